@@ -1,0 +1,1 @@
+"""Orchestrate LLM subagents from plain async functions."""

@@ -1,0 +1,1 @@
+"""The agent loop, profiles, tools and structured output."""

@@ -1,0 +1,72 @@
+"""Every error that subflows raises.
+
+SubflowsError
+├── UsageError      a mistake in a workflow or in a call to the session
+├── LimitError      a cap was reached, or a run timed out
+├── JobError        `unwrap()` on a result that is not ok
+├── RunCancelled    a foreground run was cancelled through its session
+└── ProviderError   a model call failed; a workflow meets it only as a `JobError`'s cause
+    └── SetupError  the model lacks a key, a package or its files
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from subflows.core.results import Result
+
+
+class SubflowsError(Exception):
+    """The base of every error that subflows raises."""
+
+
+class UsageError(SubflowsError):
+    """A call was wrong. It changed nothing."""
+
+
+class LimitError(SubflowsError):
+    """One of the `Limits` was reached."""
+
+
+class JobError(SubflowsError):
+    """A job failed or was cancelled. `__cause__` is the original exception, if there was one."""
+
+    def __init__(self, message: str, result: Result[Any] | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class RunCancelled(SubflowsError):
+    """The run was cancelled, and its caller was not."""
+
+
+class ProviderError(SubflowsError):
+    """A model call failed. `status` is the HTTP status, if there was one."""
+
+    def __init__(self, message: str, *, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class SetupError(ProviderError):
+    """No call to this model can work until the user acts. The message is one sentence, with the fix."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception as a line for a record."""
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    if isinstance(error, SubflowsError) and text:
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def unknown(what: str, value: object, choices: Iterable[str], hint: str = "") -> UsageError:
+    """The error for a value that is not among its choices."""
+    listed = ", ".join(map(repr, choices))
+    options = f"Choose from {listed}." if listed else f"There are none. {hint}".rstrip()
+    return UsageError(f"unknown {what} {value!r}. {options}")

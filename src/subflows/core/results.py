@@ -1,0 +1,58 @@
+"""What a job settles into."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar, cast
+
+from subflows.core.errors import JobError
+
+T_co = TypeVar("T_co", covariant=True)
+
+Status = Literal["completed", "failed", "cancelled"]
+ErrorKind = Literal["provider", "output", "budget", "timeout", "turns", "exception", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Tokens, and their cost in US dollars. A model with no known price costs 0."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, self.cost + other.cost
+        )
+
+
+NO_USAGE = Usage()
+
+
+@dataclass(frozen=True, slots=True)
+class Result(Generic[T_co]):
+    """How a job ended. A failure is a value: check `ok`, or call `unwrap()`."""
+
+    name: str
+    path: str
+    status: Status
+    output: T_co | None = None
+    text: str | None = None
+    error: str | None = None
+    error_kind: ErrorKind | None = None
+    id: str | None = None
+    resumable: bool = False
+    usage: Usage = NO_USAGE
+    _cause: BaseException | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "completed"
+
+    def unwrap(self) -> T_co:
+        """Return the output, or raise `JobError`."""
+        if self.status == "completed":
+            return cast(T_co, self.output)
+        ending = "was cancelled" if self.status == "cancelled" else "failed"
+        raise JobError(f"job {self.path!r} {ending}: {self.error}", self) from self._cause

@@ -1,0 +1,1 @@
+"""The `Model` protocol and the models that come with subflows."""

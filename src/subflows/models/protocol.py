@@ -1,0 +1,106 @@
+"""The seam between an agent and a model: one request in, one streamed reply out."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar, cast
+
+from subflows.core.results import Usage
+
+Message = dict[str, Any]
+"""A `user`, `assistant` or `tool` message in OpenAI's chat format."""
+
+JsonSchema = dict[str, Any] | bool
+
+EMIT_RESULT = "emit_result"
+"""The tool through which a model with no JSON Schema mode answers. Its arguments are the answer."""
+
+
+class Closable(Protocol):
+    async def aclose(self) -> None: ...
+
+
+C = TypeVar("C", bound=Closable)
+
+
+class Resources:
+    """What models keep open between requests. A root session has one, and closes it when it ends.
+
+    Connections belong here, not on the model, so that one model object can serve many sessions and event loops.
+    """
+
+    def __init__(self) -> None:
+        self._open: dict[Callable[[], Closable], Closable] = {}
+
+    def get(self, factory: Callable[[], C]) -> C:
+        """The session's one `factory()`, made on first use."""
+        if factory not in self._open:
+            self._open[factory] = factory()
+        return cast(C, self._open[factory])
+
+    async def aclose(self) -> None:
+        while self._open:
+            _, resource = self._open.popitem()
+            try:
+                await resource.aclose()
+            except Exception:
+                logging.getLogger("subflows").exception("could not close %s", type(resource).__name__)
+
+
+def _discard(kind: str, text: str) -> None:
+    pass
+
+
+@dataclass(slots=True)
+class Request:
+    """One turn of an agent. Treat it as read-only: requests share their messages, tools and schema."""
+
+    name: str
+    path: str
+    prompt: str
+    """The job's prompt, on every turn."""
+    messages: Sequence[Message]
+    """The conversation so far, without the system prompt."""
+    system: str | None = None
+    model: str | None = None
+    """The model name that the call or its profile gave, if any."""
+    reasoning: str | None = None
+    output_schema: JsonSchema | None = None
+    tools: Sequence[Mapping[str, Any]] = ()
+    """Definitions in OpenAI's tool format."""
+    max_output_tokens: int | None = None
+    stream: Callable[[Literal["text", "reasoning"], str], None] = field(default=_discard, repr=False, compare=False)
+    """Takes each piece of the reply as it arrives. Call it on the event loop that called `complete`."""
+    resources: Resources = field(default_factory=Resources, repr=False, compare=False)
+
+
+@dataclass(slots=True)
+class ToolCall:
+    name: str
+    arguments: str
+    """JSON text, as the model wrote it."""
+    id: str = ""
+    """The agent loop fills in an id that is missing or repeated."""
+
+
+@dataclass(slots=True)
+class Reply:
+    """A model's whole reply. A structured answer is JSON in `text`, or a call to `emit_result`."""
+
+    text: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    usage: Usage | None = None
+    """`None` when the provider reported none."""
+    finish: Literal["stop", "length", "refusal"] = "stop"
+    extra: Mapping[str, Any] | None = None
+    """JSON fields that the provider wants back on this assistant message in later turns, such as reasoning blocks."""
+
+
+class Model(Protocol):
+    """Anything that answers a `Request`."""
+
+    async def complete(self, request: Request) -> Reply:
+        """Send the request once. Raising fails the job; being cancelled must stop the call."""
+        ...

@@ -1,0 +1,49 @@
+import asyncio
+import selectors
+
+import hypothesis
+import pytest
+import trio.testing
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+class JumpingSelector(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        if timeout is None:
+            return super().select()
+        ready = super().select(0)
+        if not ready:
+            self.now += timeout
+        return ready
+
+
+class FakeClockLoop(asyncio.SelectorEventLoop):
+    """asyncio's counterpart of trio's autojumping clock."""
+
+    def __init__(self):
+        self.clock = JumpingSelector()
+        super().__init__(self.clock)
+
+    def time(self):
+        return self.clock.now
+
+
+def fake_clock_options(backend):
+    if backend == "trio":
+        return {"clock": trio.testing.MockClock(autojump_threshold=0)}
+    return {"loop_factory": FakeClockLoop}
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    fake = request.node.get_closest_marker("fake_clock")
+    return request.param, fake_clock_options(request.param) if fake else {}
+
+
+@pytest.fixture(autouse=True)
+def no_default_model(monkeypatch):
+    monkeypatch.delenv("SUBFLOWS_MODEL", raising=False)
