@@ -84,8 +84,8 @@ def recover(text: str, shape: Shape, refused: Invalid | None = None) -> Verdicts
             raise _failed(Invalid(f"output: two different answers, {first} and {second}; give only one"))
     longest_refused = max(refusals, key=lambda refusal: refusal[0], default=None)
     for answer in answers.values():
-        # Beside a failed attempt, `[]` or a citation such as `[1]` is part of the prose, however valid.
-        if longest_refused is None or not _is_incidental(answer.json):
+        # Beside a failed attempt, `[]` or a citation such as `[1]` in mid-line is part of the prose, however valid.
+        if longest_refused is None or not _is_incidental(answer.json, text):
             return answer
     assert longest_refused is not None
     raise _failed(longest_refused[1])
@@ -102,8 +102,9 @@ def _failed(reason: Invalid) -> OutputError:
     return error
 
 
-def _is_incidental(compact: str) -> bool:
-    return compact in ("[]", "{}") or (compact[0] == "[" and compact[1:-1].isdigit())
+def _is_incidental(compact: str, text: str) -> bool:
+    slight = compact in ("[]", "{}") or (compact[0] == "[" and compact[1:-1].isdigit())
+    return slight and compact not in map(str.strip, text.splitlines())
 
 
 def _fragments(text: str, shape: Shape) -> list[str]:

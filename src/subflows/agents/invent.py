@@ -81,11 +81,14 @@ def _invent_text(schema_text: str) -> str:
     reason = ""
     # Guessing and checking covers `not`, `oneOf` and `if` without reasoning about them.
     for attempt in range(_ATTEMPTS):
+        inventor = _Inventor(root, attempt)
         try:
-            text = dumps(_Inventor(root, attempt).value([root], "output", attempt // 2, ()))
+            text = dumps(inventor.value([root], "output", attempt // 2, ()))
             return checker.validate(text).json if checker else text
         except (_NoFit, Invalid) as error:
             reason = reason or str(error)
+        if inventor.sparse and inventor.steps > _MAX_STEPS:
+            break
     raise UsageError(f"can't invent an answer that fits the schema ({reason}). Give the FakeModel a reply function.")
 
 
@@ -94,9 +97,9 @@ class _Inventor:
 
     def __init__(self, root: Any, attempt: int) -> None:
         self._root = root
-        self._sparse = attempt % 2 == 1
+        self.sparse = attempt % 2 == 1
         self._turn = attempt // 2
-        self._steps = 0
+        self.steps = 0
 
     def value(self, schemas: list[Any], name: str, index: int, above: tuple[frozenset[int], ...]) -> Any:
         """A value for all of `schemas`. `index` varies it, and `above` identifies the schemas of its ancestors."""
@@ -111,7 +114,7 @@ class _Inventor:
                 continue
             if choices := _choices(parts):
                 return choices[index % len(choices)]
-            sparse = self._sparse or visits > 0 or len(above) >= _FULL_DEPTH
+            sparse = self.sparse or visits > 0 or len(above) >= _FULL_DEPTH
             for kind in self._types(parts):
                 try:
                     return self._typed(kind, parts, name, index, (*above, identity), sparse)
@@ -121,8 +124,8 @@ class _Inventor:
 
     def _expand(self, pending: list[Any], parts: Parts) -> Iterator[Parts]:
         """Each way to pick one branch of every union."""
-        self._steps += 1
-        if self._steps > _MAX_STEPS:
+        self.steps += 1
+        if self.steps > _MAX_STEPS:
             raise _NoFit("it is too large")
         if not pending:
             yield parts
@@ -194,7 +197,9 @@ class _Inventor:
 
     def _key(self, parts: Parts, index: int, above: tuple[frozenset[int], ...]) -> str:
         patterns = [{"pattern": pattern} for group in _all(parts, "patternProperties") for pattern in group]
-        return str(self.value([{"type": "string"}, *_all(parts, "propertyNames"), *patterns[:1]], "key", index, above))
+        rules = [*_all(parts, "propertyNames"), *patterns[:1]]
+        # Plain keys are digits because pydantic gives `dict[int, T]` and `dict[str, T]` the same schema.
+        return str(self.value([{"type": "string"}, *rules], "key", index, above) if rules else index + 1)
 
     def _array(self, parts: Parts, name: str, index: int, above: tuple[frozenset[int], ...], sparse: bool) -> list[Any]:
         layouts = [positional_items(part) for part in parts]

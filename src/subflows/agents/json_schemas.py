@@ -35,6 +35,7 @@ class Checker:
             schema = json.loads(schema_text)
             draft: Any = Draft202012Validator
             if isinstance(schema, dict) and isinstance(schema.get("$schema"), str):
+                _check_draft(schema)
                 draft = validator_for(schema, default=draft)
                 # jsonschema goes back to its stock class wherever it meets `$schema`, as it would at `"$ref": "#"`.
                 del schema["$schema"]
@@ -78,6 +79,11 @@ def _improved(draft: Any) -> Any:
     return extend(draft, {"multipleOf": multiple_of, "uniqueItems": unique_items})
 
 
+def _check_draft(schema: dict[str, Any]) -> None:
+    if "/draft-03/" in str(schema.get("$schema")):
+        raise BadSchema("draft 3 is not supported. Remove $schema, or name draft 4 or a later one.")
+
+
 def _check_keywords(schema: Any, draft: Any, root: str = "schema") -> None:
     from jsonschema import FormatChecker
     from jsonschema.exceptions import best_match
@@ -96,6 +102,7 @@ def _check_keywords(schema: Any, draft: Any, root: str = "schema") -> None:
 
 
 _KEYWORD_FIXES = {
+    "type": "Choose from 'string', 'integer', 'number', 'boolean', 'object', 'array' and 'null'.",
     "required": 'List the names on the object that has them: "required": ["name"].',
     "items": "Give one schema for all items, or use prefixItems for one per position.",
 }
@@ -118,6 +125,7 @@ def _check_references(schema: Any, draft: Any) -> None:
     def visit(node: Any, resolver: Any) -> None:
         if not isinstance(node, dict) or id(node) in same_value:
             return
+        _check_draft(node)
         same_value[id(node)] = [id(child) for child in _applied_in_place(node)]
         references.extend((node, node[key], resolver) for key in ("$ref", "$dynamicRef") if key in node)
         if patterns := node.get("patternProperties"):

@@ -23,6 +23,7 @@ def strings_matching(pattern: str, variant: int, min_length: int) -> Iterator[st
     for repeats in dict.fromkeys([3, 1, 0, min_length, *range(2, min(min_length, 100))]):
         for choice in (variant, variant + 1):
             text = _Writer(repeats, choice).write(tree)
+            yield f"{text}{variant + 1}" if variant and not pattern.endswith("$") else text
             yield text
             yield text.ljust(min_length, "x")
 

@@ -120,14 +120,27 @@ def _type_validator(adapter: TypeAdapter[T], shape: Shape, has_numbers: bool) ->
         if has_numbers and ("true" in compact or "false" in compact) and (path := _misplaced_boolean(data, shape)):
             raise invalid([(path[:0:-1], f"{show(path[0])} is not a number")])
         try:
-            return Answer(validate_json(compact), compact)
+            value = validate_json(compact)
         except ValidationError as error:
             raise invalid(_problems(error.errors(include_url=False), data)) from None
         except Exception as error:
             # A user's validator that trips over an odd answer; the model may well do better next turn.
             raise invalid([((), f"a validator raised {describe(error)}")]) from error
+        if type(data) is dict and len(data) == 1 and _ignored_a_wrapper(value, data, shape):
+            raise invalid([(data, "the fields belong at the top level, not under this key")])
+        return Answer(value, compact)
 
     return validate
+
+
+def _ignored_a_wrapper(value: object, data: dict[str, Any], shape: Shape) -> bool:
+    """Whether a model made only of defaults took `{"result": {...}}` as an unknown field, and so lost the answer."""
+    (inner,) = data.values()
+    return (
+        isinstance(inner, dict)
+        and getattr(value, "model_fields_set", None) == set()
+        and not shape.names.isdisjoint(inner)
+    )
 
 
 def _misplaced_boolean(value: Any, shape: Shape) -> list[Any] | None:
@@ -153,5 +166,7 @@ def _problems(errors: list[ErrorDetails], data: Any) -> Iterator[tuple[list[str 
                 node = node[step]
         if missing:
             yield [*path, *error["loc"][-1:]], error["msg"]
+        elif steps[-1:] == ("[key]",):
+            yield path, f"bad key: {error['msg']}"
         else:
             yield path, error["msg"] if isinstance(node, (dict, list)) else f"{error['msg']} (got {show(node)})"

@@ -50,7 +50,8 @@ def positional_items(schema: dict[str, Any]) -> tuple[list[Any], Any]:
     items = schema.get("items", True)
     if isinstance(items, list):
         return items, schema.get("additionalItems", True)
-    return schema.get("prefixItems", []), items
+    first = schema.get("prefixItems")  # older drafts don't know it, so it may be anything
+    return first if isinstance(first, list) else [], items
 
 
 class Shape:

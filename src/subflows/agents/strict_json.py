@@ -36,10 +36,8 @@ class NotJson(Invalid):
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) != len(pairs):
-        seen: dict[str, str] = {}
         for key, value in pairs:
-            text = canonical(value)
-            if seen.setdefault(key, text) != text:
+            if value is not members[key] and canonical(value) != canonical(members[key]):
                 raise Invalid(f"output: the key {show(key)} appears twice, with different values")
     return members
 
