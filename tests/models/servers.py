@@ -1,0 +1,309 @@
+"""Loopback servers that speak a provider's wire format: scripted replies, recorded requests, watched connections.
+
+with OpenAI(Say("hello"), Fail(429)) as server:
+    model = LiteLLM("openai/gpt-4o-mini", api_base=server.url, api_key="test-key")
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Literal, Self
+
+import anyio.to_thread
+
+PATIENCE = 60
+
+
+@dataclass
+class Say:
+    """A streamed reply."""
+
+    text: str | Sequence[str] = ()
+    calls: Sequence[tuple[str, Any]] = ()
+    """Tool names with their arguments."""
+    thinking: Sequence[str] = ()
+    finish: Literal["stop", "length", "refusal"] = "stop"
+    usage: tuple[int, int] | None = (10, 5)
+    cut: Literal["reset", "eof", "stall"] | None = None
+    """After the content: drop the connection, end the body cleanly, or go quiet until the client leaves."""
+
+    @property
+    def pieces(self) -> Sequence[str]:
+        return [self.text] if isinstance(self.text, str) else self.text
+
+
+@dataclass
+class Fail:
+    status: int
+    message: str = "it went wrong"
+
+
+@dataclass
+class Silence:
+    """No answer at all: hang up, or wait until the client leaves."""
+
+    hang_up: bool = False
+
+
+@dataclass
+class Received:
+    path: str
+    headers: dict[str, str]
+    body: Any
+
+
+Answer = Say | Fail | Silence
+
+
+class Provider:
+    """Gives its answers in order, and repeats the last. An answer may be a function of the request."""
+
+    content_type = "text/event-stream"
+
+    def __init__(self, *answers: Answer | Callable[[Received], Answer]) -> None:
+        self.answers = answers
+        self.requests: list[Received] = []
+        self.connections: set[socket.socket] = set()
+        self.changed = threading.Condition()
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.provider = self
+        self._thread = threading.Thread(target=self._server.serve_forever, args=[0.005], name="provider")
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._server.shutdown()
+        for connection in list(self.connections):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self._server.server_close()
+        self._thread.join()
+
+    async def until_requests(self, count: int) -> None:
+        await self._until(lambda: len(self.requests) >= count, f"fewer than {count} requests came")
+
+    async def until_disconnected(self) -> None:
+        await self._until(lambda: not self.connections, "a connection stayed open")
+
+    async def _until(self, condition: Callable[[], bool], otherwise: str) -> None:
+        def wait() -> bool:
+            with self.changed:
+                return self.changed.wait_for(condition, PATIENCE)
+
+        assert await anyio.to_thread.run_sync(wait), otherwise
+
+    def objection(self, body: Any) -> str | None:
+        """Why the real provider would answer 400, if it would."""
+        return None
+
+    def error(self, message: str) -> Any:
+        return {"error": {"message": message, "type": "error"}}
+
+    def content(self, say: Say, model: str) -> Iterator[str]:
+        raise NotImplementedError
+
+    def ending(self, say: Say, model: str) -> Iterator[str]:
+        raise NotImplementedError
+
+
+class OpenAI(Provider):
+    def objection(self, body: Any) -> str | None:
+        schemas = [tool["function"]["parameters"] for tool in body.get("tools", ())]
+        if "response_format" in body:
+            schemas.append(body["response_format"]["json_schema"]["schema"])
+        if any(schema.get("type") != "object" for schema in schemas):
+            return "schema must be of type object"
+        if not body.get("tools") and ("tools" in body or "tool_choice" in body):
+            return "tools must not be empty"
+        return None
+
+    def content(self, say: Say, model: str) -> Iterator[str]:
+        deltas: list[Any] = [{"role": "assistant", "content": ""}]
+        deltas += [{"reasoning_content": piece} for piece in say.thinking]
+        deltas += [{"refusal" if say.finish == "refusal" else "content": piece} for piece in say.pieces]
+        for index, (name, arguments) in enumerate(say.calls):
+            opening = {"id": f"call_{index}", "type": "function", "function": {"name": name, "arguments": ""}}
+            parts = [opening, *({"function": {"arguments": half}} for half in _halves(arguments))]
+            deltas += [{"tool_calls": [{"index": index, **part}]} for part in parts]
+        for delta in deltas:
+            yield self._chunk(model, choices=[{"index": 0, "delta": delta, "finish_reason": None}])
+
+    def ending(self, say: Say, model: str) -> Iterator[str]:
+        reason = "length" if say.finish == "length" else "tool_calls" if say.calls else "stop"
+        yield self._chunk(model, choices=[{"index": 0, "delta": {}, "finish_reason": reason}])
+        if say.usage:
+            usage = {"prompt_tokens": say.usage[0], "completion_tokens": say.usage[1], "total_tokens": sum(say.usage)}
+            yield self._chunk(model, choices=[], usage=usage)
+        yield "data: [DONE]\n\n"
+
+    def _chunk(self, model: str, **fields: Any) -> str:
+        chunk = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": model, **fields}
+        return f"data: {json.dumps(chunk)}\n\n"
+
+
+class Anthropic(Provider):
+    SIGNATURE = "c2lnbmVk"
+
+    def objection(self, body: Any) -> str | None:
+        blocks = [block for m in body["messages"] if isinstance(m["content"], list) for block in m["content"]]
+        uses = [block for block in blocks if block["type"] == "tool_use"]
+        if uses and not body.get("tools"):
+            return "requests with tool_use blocks must define tools"
+        if any(not isinstance(use["input"], dict) for use in uses):
+            return "tool_use.input: Input should be a valid dictionary"
+        if any(tool["input_schema"].get("type") != "object" for tool in body.get("tools", ())):
+            return "input_schema.type: Input should be 'object'"
+        if "thinking" in body and body.get("tool_choice", {}).get("type") in ("any", "tool"):
+            return "Thinking may not be enabled when tool_choice forces tool use"
+        return None
+
+    def error(self, message: str) -> Any:
+        return {"type": "error", "error": {"type": "api_error", "message": message}}
+
+    def content(self, say: Say, model: str) -> Iterator[str]:
+        message = {"id": "msg_1", "type": "message", "role": "assistant", "model": model, "content": []}
+        usage = {"input_tokens": say.usage[0], "output_tokens": 1} if say.usage else {}
+        yield self._event("message_start", message={**message, "usage": usage})
+        blocks: list[tuple[Any, list[Any]]] = []
+        if say.thinking:
+            deltas = [{"type": "thinking_delta", "thinking": piece} for piece in say.thinking]
+            signature = {"type": "signature_delta", "signature": self.SIGNATURE}
+            blocks.append(({"type": "thinking", "thinking": ""}, [*deltas, signature]))
+        if say.pieces:
+            blocks.append(({"type": "text", "text": ""}, [{"type": "text_delta", "text": p} for p in say.pieces]))
+        for index, (name, arguments) in enumerate(say.calls):
+            deltas = [{"type": "input_json_delta", "partial_json": half} for half in _halves(arguments)]
+            blocks.append(({"type": "tool_use", "id": f"call_{index}", "name": name, "input": {}}, deltas))
+        for index, (block, deltas) in enumerate(blocks):
+            yield self._event("content_block_start", index=index, content_block=block)
+            yield from (self._event("content_block_delta", index=index, delta=delta) for delta in deltas)
+            yield self._event("content_block_stop", index=index)
+
+    def ending(self, say: Say, model: str) -> Iterator[str]:
+        reasons = {"stop": "tool_use" if say.calls else "end_turn", "length": "max_tokens", "refusal": "refusal"}
+        usage = {"output_tokens": say.usage[1]} if say.usage else {}
+        yield self._event("message_delta", delta={"stop_reason": reasons[say.finish]}, usage=usage)
+        yield self._event("message_stop")
+
+    def _event(self, kind: str, **fields: Any) -> str:
+        return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
+
+
+class Ollama(Provider):
+    content_type = "application/x-ndjson"
+
+    def error(self, message: str) -> Any:
+        return {"error": message}
+
+    def content(self, say: Say, model: str) -> Iterator[str]:
+        yield from (self._line(model, {"thinking": piece}, done=False) for piece in say.thinking)
+        yield from (self._line(model, {"content": piece}, done=False) for piece in say.pieces)
+        if say.calls:
+            calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in say.calls]
+            yield self._line(model, {"tool_calls": calls}, done=False)
+
+    def ending(self, say: Say, model: str) -> Iterator[str]:
+        counts = {"prompt_eval_count": say.usage[0], "eval_count": say.usage[1]} if say.usage else {}
+        yield self._line(model, {}, done=True, done_reason=say.finish, **counts)
+
+    def _line(self, model: str, message: Any, **fields: Any) -> str:
+        return json.dumps({"model": model, "message": {"role": "assistant", "content": "", **message}, **fields}) + "\n"
+
+
+class Gemini(Provider):
+    def content(self, say: Say, model: str) -> Iterator[str]:
+        parts: list[Any] = [{"text": piece, "thought": True} for piece in say.thinking]
+        parts += [{"text": piece} for piece in say.pieces]
+        parts += [{"functionCall": {"name": name, "args": arguments}} for name, arguments in say.calls]
+        yield from map(self._chunk, parts)
+
+    def ending(self, say: Say, model: str) -> Iterator[str]:
+        reason = {"stop": "STOP", "length": "MAX_TOKENS", "refusal": "SAFETY"}[say.finish]
+        yield self._chunk({"text": ""}, say.usage, finishReason=reason)
+
+    def _chunk(self, part: Any, usage: tuple[int, int] | None = None, **fields: Any) -> str:
+        chunk: Any = {"candidates": [{"index": 0, "content": {"role": "model", "parts": [part]}, **fields}]}
+        if usage:
+            names = ("promptTokenCount", "candidatesTokenCount", "totalTokenCount")
+            chunk["usageMetadata"] = dict(zip(names, (*usage, sum(usage)), strict=True))
+        return f"data: {json.dumps(chunk)}\n\n"
+
+
+def _halves(arguments: Any) -> tuple[str, str]:
+    text = json.dumps(arguments)
+    return text[: len(text) // 2], text[len(text) // 2 :]
+
+
+class _Server(ThreadingHTTPServer):
+    provider: Provider
+    daemon_threads = False
+    request_queue_size = 256
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self) -> None:
+        threading.current_thread().name = "provider"
+        provider = self.server.provider
+        with provider.changed:
+            provider.connections.add(self.connection)
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+        with provider.changed:
+            provider.connections.discard(self.connection)
+            provider.changed.notify_all()
+
+    def do_POST(self) -> None:
+        provider = self.server.provider
+        length = int(self.headers["Content-Length"])
+        if len(raw := self.rfile.read(length)) < length:
+            return
+        received = Received(self.path, {name.lower(): value for name, value in self.headers.items()}, json.loads(raw))
+        with provider.changed:
+            answer = provider.answers[min(len(provider.requests), len(provider.answers) - 1)]
+            provider.requests.append(received)
+            provider.changed.notify_all()
+        if objection := provider.objection(received.body):
+            answer = Fail(400, objection)
+        match answer(received) if callable(answer) else answer:
+            case Fail(status, message):
+                body = json.dumps(provider.error(message)).encode()
+                self._head(status, {"Content-Type": "application/json", "Content-Length": str(len(body))})
+                self.wfile.write(body)
+            case Silence(hang_up):
+                self._leave(wait=not hang_up)
+            case Say() as say:
+                self._stream(say, received.body.get("model", ""))
+
+    def _stream(self, say: Say, model: str) -> None:
+        provider = self.server.provider
+        self._head(200, {"Content-Type": provider.content_type, "Transfer-Encoding": "chunked"})
+        for event in [*provider.content(say, model), *(() if say.cut else provider.ending(say, model))]:
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(event.encode()), event.encode()))
+        if say.cut in ("reset", "stall"):
+            self._leave(wait=say.cut == "stall")
+        else:
+            self.wfile.write(b"0\r\n\r\n")
+
+    def _head(self, status: int, headers: dict[str, str]) -> None:
+        self.send_response_only(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def _leave(self, *, wait: bool) -> None:
+        self.close_connection = True
+        if wait:
+            self.rfile.read()

@@ -1,0 +1,401 @@
+import asyncio
+import copy
+import gc
+import json
+import logging
+import threading
+import traceback
+from contextlib import aclosing
+
+import anyio
+import pytest
+
+from subflows.core.errors import ProviderError, SetupError, UsageError
+from subflows.core.results import Usage
+from subflows.models.litellm import LiteLLM
+from subflows.models.protocol import EMIT_RESULT, Request, Resources
+from tests.models.servers import Anthropic, Fail, Gemini, Ollama, OpenAI, Provider, Say, Silence
+
+pytestmark = pytest.mark.anyio
+
+KEY = "planted-4f9c2e71d8"
+AWS_KEYS = {"aws_access_key_id": "test-id", "aws_secret_access_key": KEY}
+NAMES = {
+    OpenAI: "openai/gpt-4o-mini",
+    Anthropic: "anthropic/claude-sonnet-4-5",
+    Gemini: "gemini/gemini-2.5-flash",
+    Ollama: "ollama/tiny:1b",
+}
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+NUMBERS = {"type": "array", "items": {"type": "integer"}}
+WEATHER = {"type": "function", "function": {"name": "weather", "description": "Look it up.", "parameters": CITY}}
+QUESTION = {"role": "user", "content": "Hello?"}
+
+every_provider = pytest.mark.parametrize("provider", NAMES)
+
+
+@pytest.fixture(autouse=True)
+def stray(monkeypatch):
+    """Stands in for Ollama's default address, which no test may reach."""
+    with Ollama(Fail(404)) as server:
+        monkeypatch.setenv("OLLAMA_API_BASE", server.url)
+        yield
+    assert server.requests == []
+
+
+def model_on(server, name=None, **options):
+    return LiteLLM(name or NAMES[type(server)], **{"api_base": server.url, "api_key": KEY, **options})
+
+
+def request(resources, messages=(QUESTION,), **fields):
+    return Request("job", "job", "Hello?", messages, resources=resources, **fields)
+
+
+async def ask(model, **fields):
+    async with aclosing(Resources()) as resources:
+        return await model.complete(request(resources, **fields))
+
+
+def after_a_call(name, arguments, **extra):
+    call = {"id": "call_0", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return [
+        QUESTION,
+        {"role": "assistant", "content": None, "tool_calls": [call], **extra},
+        {"role": "tool", "tool_call_id": "call_0", "content": "Rain."},
+    ]
+
+
+def tool_names(body):
+    return [tool.get("function", tool)["name"] for tool in body.get("tools", ())]
+
+
+@every_provider
+async def test_pieces_arrive_in_order_on_the_hosts_thread(provider):
+    pieces = []
+    with provider(Say(["Grü", "ße ", "🌍"], thinking=["Hm", "m."])) as server:
+        reply = await ask(
+            model_on(server), system="Be brief.", stream=lambda *piece: pieces.append((*piece, threading.get_ident()))
+        )
+    expected = [("reasoning", "Hm"), ("reasoning", "m."), ("text", "Grü"), ("text", "ße "), ("text", "🌍")]
+    assert pieces == [(*piece, threading.get_ident()) for piece in expected]
+    assert (reply.text, reply.finish) == ("Grüße 🌍", "stop")
+    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (10, 5)
+    assert "Be brief." in json.dumps(server.requests[0].body)
+
+
+@pytest.mark.parametrize("prefix", ["azure", "deepseek", "groq", "hosted_vllm", "mistral", "openrouter"])
+async def test_providers_that_speak_openais_format_answer_and_fail_alike(prefix):
+    with OpenAI(Say("Hi."), Say("Half", cut="eof"), Fail(429)) as server:
+        model = model_on(server, f"{prefix}/some-model")
+        reply = await ask(model)
+        for text in ("broke off", "answered 429"):
+            with pytest.raises(ProviderError, match=text):
+                await ask(model)
+    assert (reply.text, reply.usage) == ("Hi.", Usage(10, 5))
+    assert len(server.requests) == 3
+
+
+@every_provider
+async def test_an_empty_reply_is_empty_text(provider):
+    with provider(Say()) as server:
+        assert (await ask(model_on(server))).text == ""
+
+
+@pytest.mark.parametrize(
+    ("provider", "name", "options", "cost"),
+    [
+        (OpenAI, None, {}, 1000 * 0.15e-6 + 100 * 0.6e-6),
+        (Anthropic, None, {}, 1000 * 3e-6 + 100 * 15e-6),
+        (Ollama, None, {}, 0),
+        (OpenAI, "openai/home-made", {}, 0),
+        (OpenAI, "openai/priced", {"input_cost_per_token": 0.001, "output_cost_per_token": 0.01}, 2),
+    ],
+)
+async def test_usage_is_priced(provider, name, options, cost):
+    with provider(Say("Hi.", usage=(1000, 100))) as server:
+        reply = await ask(model_on(server, name, **options))
+    assert reply.usage == Usage(1000, 100, pytest.approx(cost))
+
+
+@pytest.mark.parametrize("provider", [OpenAI, Ollama])
+async def test_usage_is_not_made_up(provider):
+    with provider(Say("Hi.", usage=None)) as server:
+        assert (await ask(model_on(server))).usage is None
+
+
+@pytest.mark.parametrize(
+    ("provider", "finish"), [*((provider, "length") for provider in NAMES), (OpenAI, "refusal"), (Anthropic, "refusal")]
+)
+async def test_the_finish_reason_is_reported(provider, finish):
+    with provider(Say("I can", finish=finish)) as server:
+        reply = await ask(model_on(server))
+    assert (reply.text, reply.finish) == ("I can", finish)
+
+
+@pytest.mark.parametrize("provider", [OpenAI, Anthropic])
+async def test_a_tool_call_cut_off_at_the_limit_says_so(provider):
+    with provider(Say(calls=[("weather", {"city": "Os"})], finish="length")) as server:
+        assert (await ask(model_on(server), tools=[WEATHER])).finish == "length"
+
+
+@pytest.mark.parametrize(("option", "sent"), [(None, 50), (20, 20), (90, 50)])
+async def test_the_lower_output_cap_and_the_options_are_sent(option, sent):
+    with OpenAI(Say("Hi.")) as server:
+        await ask(model_on(server, temperature=0.5, max_tokens=option), max_output_tokens=50)
+    [received] = server.requests
+    assert (received.body["max_tokens"], received.body["temperature"]) == (sent, 0.5)
+    assert received.headers["authorization"] == f"Bearer {KEY}"
+
+
+async def test_reasoning_is_sent_as_effort():
+    with OpenAI(Say("Hi.")) as server:
+        await ask(model_on(server, "openai/o3"), reasoning="high")
+    assert server.requests[0].body["reasoning_effort"] == "high"
+
+
+async def test_reasoning_on_a_model_without_it_is_an_error_unless_dropped():
+    with OpenAI(Say("Hi.")) as server:
+        with pytest.raises(ProviderError, match=r"reasoning_effort.*drop_params=True"):
+            await ask(model_on(server), reasoning="high")
+        await ask(model_on(server, drop_params=True), reasoning="high")
+    [received] = server.requests
+    assert "reasoning_effort" not in received.body
+
+
+@every_provider
+async def test_several_tool_calls_come_back_whole(provider):
+    calls = [("weather", {"city": "Oslo"}), ("weather", {"city": "Lima"})]
+    with provider(Say(calls=calls)) as server:
+        reply = await ask(model_on(server), tools=[WEATHER])
+    assert [(call.name, json.loads(call.arguments)) for call in reply.tool_calls] == calls
+    assert len({call.id for call in reply.tool_calls}) == 2
+
+
+async def test_thinking_blocks_go_back_signed():
+    with Anthropic(Say(thinking=["Look ", "it up."], calls=[("weather", {"city": "Oslo"})]), Say("Wet.")) as server:
+        reply = await ask(model_on(server), tools=[WEATHER], reasoning="low")
+        history = after_a_call("weather", reply.tool_calls[0].arguments, **json.loads(json.dumps(reply.extra)))
+        await ask(model_on(server), messages=history, tools=[WEATHER], reasoning="low")
+    body = server.requests[1].body
+    assert body["thinking"]["type"] == "enabled"
+    block = {"type": "thinking", "thinking": "Look it up.", "signature": Anthropic.SIGNATURE}
+    assert body["messages"][1]["content"][0] == block
+
+
+@every_provider
+@pytest.mark.parametrize("arguments", ['{"city": "Oslo"}', '{"city": ', "[1]", ""])
+async def test_any_past_call_can_be_sent_even_without_tools(provider, arguments):
+    with provider(Say("Wet.")) as server:
+        reply = await ask(model_on(server), messages=after_a_call("weather", arguments))
+    assert reply.text == "Wet."
+    assert "Rain." in json.dumps(server.requests[0].body)
+
+
+async def test_bedrock_gets_a_tool_to_go_with_past_calls():
+    with Provider(Fail(503)) as server:
+        model = model_on(server, "bedrock/amazon.nova-lite-v1:0", aws_region_name="us-east-1", **AWS_KEYS)
+        with pytest.raises(ProviderError, match="503"):
+            await ask(model, messages=after_a_call("weather", "{}"))
+    assert len(server.requests[0].body["toolConfig"]["tools"]) == 1
+
+
+@every_provider
+async def test_the_request_is_left_as_it_was(provider):
+    schema = {"type": "object", "properties": {"to": {"$ref": "#/$defs/city"}}, "$defs": {"city": CITY}}
+    fields = {"messages": after_a_call("weather", "{}"), "tools": [WEATHER], "output_schema": schema}
+    before = copy.deepcopy(fields)
+    with provider(Say("{}")) as server:
+        await ask(model_on(server), **fields)
+    assert fields == before
+
+
+@every_provider
+@pytest.mark.parametrize(
+    ("schema", "said", "answer"), [(CITY, '{"city": "Oslo"}', '{"city": "Oslo"}'), (NUMBERS, '{"result": [1]}', "[1]")]
+)
+async def test_a_schema_goes_natively_where_it_can(provider, schema, said, answer):
+    with provider(Say(said)) as server:
+        reply = await ask(model_on(server), output_schema=schema)
+    body = server.requests[0].body
+    assert reply.text == answer
+    assert tool_names(body) == []
+    native = [body.get(field) for field in ("response_format", "output_format", "output_config", "format")]
+    native.append(body.get("generationConfig"))
+    assert json.dumps(schema.get("properties", schema)) in json.dumps(native)
+
+
+@pytest.mark.parametrize(
+    ("provider", "name"), [(OpenAI, "openai/home-made"), (Anthropic, "anthropic/new"), (Ollama, None)]
+)
+async def test_emit_result_goes_beside_the_tools_otherwise(provider, name):
+    with provider(Say(calls=[(EMIT_RESULT, {"result": [1, 2]})])) as server:
+        reply = await ask(model_on(server, name), output_schema=NUMBERS, tools=[WEATHER])
+    assert tool_names(server.requests[0].body) == ["weather", EMIT_RESULT]
+    assert [(call.name, json.loads(call.arguments)) for call in reply.tool_calls] == [(EMIT_RESULT, [1, 2])]
+
+
+@pytest.mark.parametrize(("reasoning", "choice"), [(None, "any"), ("low", None)])
+async def test_claude_answers_a_recursive_schema_by_tool_forced_unless_it_thinks(reasoning, choice):
+    with Anthropic(Say(calls=[(EMIT_RESULT, {"result": [[]]})])) as server:
+        schema = {"type": "array", "items": {"$ref": "#"}}
+        reply = await ask(model_on(server), output_schema=schema, reasoning=reasoning)
+    assert reply.tool_calls[0].arguments == "[[]]"
+    assert server.requests[0].body.get("tool_choice", {}).get("type") == choice
+
+
+async def test_a_model_with_neither_is_told_the_schema():
+    with OpenAI(Say("[1]")) as server:
+        model = model_on(server, "openai/plain", model_info={"supports_function_calling": False})
+        reply = await ask(model, output_schema=NUMBERS, system="Be brief.")
+    body = server.requests[0].body
+    assert reply.text == "[1]"
+    assert not body.keys() & {"tools", "response_format"}
+    assert body["messages"][0]["content"].startswith("Be brief.")
+    assert json.dumps(NUMBERS) in body["messages"][0]["content"]
+
+
+async def test_model_info_turns_on_the_native_mode():
+    with OpenAI(Say("{}")) as server:
+        await ask(model_on(server, "openai/served", model_info={"supports_response_schema": True}), output_schema=CITY)
+    assert server.requests[0].body["response_format"]["json_schema"]["schema"] == CITY
+
+
+@every_provider
+@pytest.mark.parametrize(
+    ("status", "fix"), [(401, "API key"), (422, "options"), (429, "max_concurrency"), (529, "later")]
+)
+async def test_a_rejected_request_is_sent_once_and_explained(provider, status, fix):
+    with provider(Fail(status, "Not today.")) as server, pytest.raises(ProviderError) as caught:
+        await ask(model_on(server))
+    assert caught.match(rf"(?i)^{provider.__name__} answered {status} for \S+: Not today\. .*{fix}")
+    assert caught.value.status == status
+    assert len(server.requests) == 1
+
+
+@every_provider
+@pytest.mark.parametrize("answer", [Say("Half", cut="reset"), Say("Half", cut="eof"), Silence(hang_up=True)])
+async def test_a_broken_reply_is_an_error_and_not_sent_again(provider, answer):
+    with provider(answer) as server, pytest.raises(ProviderError, match="broke off") as caught:
+        await ask(model_on(server))
+    assert caught.value.status is None
+    assert len(server.requests) == 1
+
+
+@every_provider
+async def test_the_timeout_option_ends_a_silent_call(provider):
+    with provider(Silence()) as server, pytest.raises(ProviderError, match="timed out"):
+        await ask(model_on(server, timeout=0.05))
+
+
+@every_provider
+@pytest.mark.parametrize("source", ["option", "header", "environment"])
+async def test_an_echoed_key_appears_nowhere(provider, source, monkeypatch, caplog, capfd):
+    caplog.set_level(logging.DEBUG)
+    options = {"option": {}, "header": {"api_key": "other", "extra_headers": {"X-Gate": f"Bearer {KEY}"}}}
+    if source == "environment":
+        monkeypatch.setenv(f"{provider.__name__.upper()}_API_KEY", KEY)
+    with provider(Fail(401, f"{KEY} is wrong")) as server:
+        model = model_on(server, **options.get(source, {"api_key": None}))
+        with pytest.raises(ProviderError, match=r"\[redacted\] is wrong") as caught:
+            await ask(model)
+    assert (caught.value.__cause__, caught.value.__context__) == (None, None)
+    assert KEY not in "".join([*traceback.format_exception(caught.value), repr(model), caplog.text])
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("provider", [OpenAI, Anthropic])
+async def test_a_missing_key_is_said_before_any_request(provider, monkeypatch):
+    variable = f"{provider.__name__.upper()}_API_KEY"
+    monkeypatch.delenv(variable, raising=False)
+    monkeypatch.delenv("ANTHROPIC_AUTH_TOKEN", raising=False)
+    with provider(Say("Hi.")) as server, pytest.raises(SetupError, match=f"set {variable}"):
+        await ask(model_on(server, api_key=None))
+    assert server.requests == []
+
+
+@pytest.mark.parametrize("name", ["nobody/model", "no-such-model"])
+async def test_an_unknown_provider_is_a_setup_error(name, capfd):
+    with OpenAI(Say("Hi.")) as server, pytest.raises(SetupError, match=f"{name}.*provider/model"):
+        await ask(model_on(server, name))
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("provider", "kind", "text"),
+    [(Ollama, SetupError, "ollama serve"), (OpenAI, ProviderError, "reached"), (Anthropic, ProviderError, "reached")],
+)
+async def test_a_server_that_is_down_is_said_to_be(provider, kind, text):
+    with provider() as server:
+        model = model_on(server)
+    with pytest.raises(kind, match=text):
+        await ask(model)
+
+
+async def test_a_model_that_ollama_lacks_is_to_be_pulled():
+    with Ollama(Fail(404, "model 'tiny:1b' not found")) as server, pytest.raises(SetupError, match="pull tiny:1b"):
+        await ask(model_on(server))
+
+
+@pytest.mark.parametrize(("name", "options"), [(" ", {}), (None, {}), ("openai/gpt-4o", {"stream": False})])
+def test_a_blank_name_or_a_reserved_option_is_refused(name, options):
+    with pytest.raises(UsageError, match=r"non-empty|'stream'"):
+        LiteLLM(name, **options)
+
+
+@every_provider
+@pytest.mark.parametrize("streaming", [False, True])
+async def test_cancelling_closes_the_connection(provider, streaming):
+    heard = anyio.Event()
+    with provider(Say("Half", cut="stall") if streaming else Silence()) as server:
+        async with aclosing(Resources()) as resources:
+            async with anyio.create_task_group() as group:
+                group.start_soon(model_on(server).complete, request(resources, stream=lambda *_: heard.set()))
+                await (heard.wait() if streaming else server.until_requests(1))
+                group.cancel_scope.cancel()
+            await server.until_disconnected()
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_native_cancel_closes_the_connection(anyio_backend):
+    with OpenAI(Silence()) as server:
+        async with aclosing(Resources()) as resources:
+            task = asyncio.create_task(model_on(server).complete(request(resources)))
+            await server.until_requests(1)
+            task.cancel()
+            await asyncio.wait([task])
+            await server.until_disconnected()
+    assert task.cancelled()
+
+
+async def test_a_stream_reader_that_raises_stops_the_call():
+    with OpenAI(Say("Half", cut="stall")) as server:
+        async with aclosing(Resources()) as resources:
+            with pytest.raises(ZeroDivisionError):
+                await model_on(server).complete(request(resources, stream=lambda *_: 1 / 0))
+            await server.until_disconnected()
+
+
+@every_provider
+async def test_cancelling_a_wave_leaves_no_connection_or_warning(provider):
+    with provider(Silence()) as server:
+        async with aclosing(Resources()) as resources:
+            async with anyio.create_task_group() as group:
+                for _ in range(30):
+                    group.start_soon(model_on(server).complete, request(resources))
+                await server.until_requests(1)
+                group.cancel_scope.cancel()
+            await server.until_disconnected()
+    gc.collect()
+
+
+@every_provider
+async def test_closing_one_session_leaves_nothing_and_spares_another(provider):
+    with provider(Say("Hi.")) as server:
+        model = model_on(server)
+        async with aclosing(Resources()) as resources:
+            await model.complete(request(resources))
+            await ask(model)
+            assert (await model.complete(request(resources))).text == "Hi."
+        assert not [thread.name for thread in threading.enumerate() if thread.name.startswith(("subflows", "litellm"))]
+        await server.until_disconnected()
