@@ -147,9 +147,9 @@ class _TidyLoop(asyncio.SelectorEventLoop):
                 result.close()
 
         work = super().run_in_executor(executor, partial(contextvars.copy_context().run, func, *args))
-        waiter = asyncio.shield(work)
-        waiter.add_done_callback(lambda _: work.add_done_callback(close_orphan) if waiter.cancelled() else None)
-        return waiter
+        if task := asyncio.current_task(self):
+            task.add_done_callback(lambda done: work.add_done_callback(close_orphan) if done.cancelled() else None)
+        return asyncio.shield(work)
 
 
 def _log_stray(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
