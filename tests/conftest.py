@@ -5,6 +5,9 @@ import hypothesis
 import pytest
 import trio.testing
 
+import subflows
+from tests.stage import Stage
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -47,3 +50,14 @@ def anyio_backend(request):
 @pytest.fixture(autouse=True)
 def no_default_model(monkeypatch):
     monkeypatch.delenv("SUBFLOWS_MODEL", raising=False)
+
+
+@pytest.fixture
+def model():
+    return Stage()
+
+
+@pytest.fixture
+async def session(model):
+    async with subflows.Session(model) as session:
+        yield session

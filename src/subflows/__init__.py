@@ -1,1 +1,70 @@
-"""Orchestrate LLM subagents from plain async functions."""
+"""Orchestrate LLM subagents from plain async functions.
+
+These names and `subflows.testing` are the public API. Each is imported on first use.
+"""
+
+from importlib import import_module as _import_module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from subflows import testing as testing
+    from subflows.agents.profiles import Profile as Profile
+    from subflows.agents.tools import ToolContext as ToolContext
+    from subflows.core.context import Context as Context
+    from subflows.core.errors import JobError as JobError
+    from subflows.core.errors import LimitError as LimitError
+    from subflows.core.errors import ProviderError as ProviderError
+    from subflows.core.errors import RunCancelled as RunCancelled
+    from subflows.core.errors import SubflowsError as SubflowsError
+    from subflows.core.errors import UsageError as UsageError
+    from subflows.core.events import Event as Event
+    from subflows.core.handles import Handle as Handle
+    from subflows.core.limits import Limits as Limits
+    from subflows.core.notifications import Notification as Notification
+    from subflows.core.records import JobRecord as JobRecord
+    from subflows.core.records import WorkflowRecord as WorkflowRecord
+    from subflows.core.results import Result as Result
+    from subflows.core.results import Usage as Usage
+    from subflows.loading import load as load
+    from subflows.models.litellm import LiteLLM as LiteLLM
+    from subflows.models.protocol import Model as Model
+    from subflows.models.protocol import Reply as Reply
+    from subflows.models.protocol import Request as Request
+    from subflows.models.protocol import ToolCall as ToolCall
+    from subflows.running import run as run
+    from subflows.running import run_sync as run_sync
+    from subflows.session import Session as Session
+else:
+    _HOMES = {
+        "agents.profiles": ["Profile"],
+        "agents.tools": ["ToolContext"],
+        "core.context": ["Context"],
+        "core.errors": ["JobError", "LimitError", "ProviderError", "RunCancelled", "SubflowsError", "UsageError"],
+        "core.events": ["Event"],
+        "core.handles": ["Handle"],
+        "core.limits": ["Limits"],
+        "core.notifications": ["Notification"],
+        "core.records": ["JobRecord", "WorkflowRecord"],
+        "core.results": ["Result", "Usage"],
+        "loading": ["load"],
+        "models.litellm": ["LiteLLM"],
+        "models.protocol": ["Model", "Reply", "Request", "ToolCall"],
+        "running": ["run", "run_sync"],
+        "session": ["Session"],
+    }
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
+
+    def __getattr__(name):
+        if name == "testing":
+            return _import_module("subflows.testing")
+        for module, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(_import_module(f"subflows.{module}"), name)
+                return value
+        raise AttributeError(f"module 'subflows' has no attribute {name!r}")
+
+    def __dir__():
+        return [*__all__, "testing"]
+
+
+del TYPE_CHECKING

@@ -1,0 +1,45 @@
+"""An agent's messages, in OpenAI's chat format."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from subflows.models.protocol import Message, Reply, ToolCall
+
+
+def assistant(text: str, calls: Sequence[ToolCall], reply: Reply, earlier: Sequence[Message]) -> Message:
+    """The reply as a message. Every call in a conversation gets an id of its own, whatever the provider sent."""
+    message: Message = {**(reply.extra or {}), "role": "assistant", "content": text}
+    if calls:
+        taken = {call["id"] for old in earlier for call in old.get("tool_calls", ())}
+        message["content"] = text or None
+        message["tool_calls"] = []
+        for call in calls:
+            id, number = call.id, len(taken)
+            while not id or id in taken:
+                number += 1
+                id = f"call{number:05}"  # nine letters and digits, the strictest form that a provider asks for
+            taken.add(id)
+            function = {"name": call.name, "arguments": call.arguments or "{}"}
+            message["tool_calls"].append({"id": id, "type": "function", "function": function})
+    return message
+
+
+def tool_result(call: dict[str, Any], text: str) -> Message:
+    return {"role": "tool", "tool_call_id": call["id"], "content": text}
+
+
+def unanswered(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """The last turn's tool calls that have no result."""
+    answered = set()
+    for message in reversed(messages):
+        if message["role"] != "tool":
+            return [call for call in message.get("tool_calls", ()) if call["id"] not in answered]
+        answered.add(message["tool_call_id"])
+    return []
+
+
+def continued(messages: Sequence[Message]) -> list[Message]:
+    """A copy that can take a new prompt. Providers refuse a conversation in which a call has no result."""
+    return [*messages, *(tool_result(call, "Error: this call did not finish.") for call in unanswered(messages))]

@@ -1,0 +1,38 @@
+"""Profiles: named settings for agents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from subflows.core.errors import UsageError
+from subflows.models.protocol import Model, Request
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What an agent started with `profile=name` uses, unless its call says otherwise."""
+
+    name: str
+    system: str | None = None
+    model: str | Model | None = None
+    reasoning: str | None = None
+    tools: Sequence[str | Callable[..., Any]] = ()
+    """Which of the session's tools its agents may call."""
+    capabilities: Sequence[str] = ()
+    """Labels for choosing among profiles."""
+    _: KW_ONLY
+    description: str | None = None
+    """What it is for, for whoever chooses."""
+    runner: Callable[[Request], Any] | None = None
+    """An agent of your own. `await runner(request)` replaces the model loop, and returns the answer or a `Reply`."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise UsageError(f"a profile's name must be a non-empty string; got {self.name!r}.")
+        if self.runner is not None and not callable(self.runner):
+            raise UsageError(f"the runner of profile {self.name!r} must be a function that takes the request.")
+        for field in ("tools", "capabilities"):
+            value = getattr(self, field)
+            object.__setattr__(self, field, (value,) if isinstance(value, str) else tuple(value or ()))

@@ -1,0 +1,147 @@
+"""`ctx`: a workflow's one way to reach the world."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
+
+from subflows.core.errors import unknown
+from subflows.core.flows import Flow
+from subflows.core.handles import Completions, Handle, gather, wait_all, wait_first
+from subflows.core.jobs import Job
+from subflows.core.limits import Limits, narrow
+from subflows.core.results import Result, Usage
+from subflows.core.steps import Step
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
+
+
+class AgentOptions(TypedDict, total=False):
+    profile: str | None
+    system: str | None
+    resume: str | None
+    model: Any
+    reasoning: str | None
+    tools: Iterable[str | Callable[..., Any]] | None
+    timeout: float | None
+
+
+class Context:
+    """Made for each call of a workflow function. It takes no new jobs once that function has ended.
+
+    Starting a job is synchronous and returns a `Handle` at once. Only a mistake in the call raises, and it uses up
+    no name. A job's own failure arrives as its `Result`.
+    """
+
+    __slots__ = ("_flow",)
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+
+    @overload
+    def agent(
+        self, name: str, prompt: str, output_schema: None = None, **options: Unpack[AgentOptions]
+    ) -> Handle[str]: ...
+    @overload
+    def agent(self, name: str, prompt: str, output_schema: type[T], **options: Unpack[AgentOptions]) -> Handle[T]: ...
+    @overload
+    def agent(
+        self, name: str, prompt: str, output_schema: Mapping[str, Any] | bool, **options: Unpack[AgentOptions]
+    ) -> Handle[Any]: ...
+    @overload
+    def agent(
+        self, name: str, prompt: str, output_schema: TypeForm[T], **options: Unpack[AgentOptions]
+    ) -> Handle[T]: ...
+    @overload
+    def agent(self, name: str, prompt: str, output_schema: object, **options: Unpack[AgentOptions]) -> Handle[Any]: ...
+    def agent(self, name: str, prompt: str, output_schema: Any = None, **options: Unpack[AgentOptions]) -> Handle[Any]:
+        """Start a model in a loop with its tools.
+
+        Args:
+            name: Unique in the run.
+            prompt: The task.
+            output_schema: A type that pydantic can validate, or a JSON Schema. Without one the output is text.
+            profile: One of the session's profiles. It gives the settings that the call leaves out.
+            system: The system prompt.
+            resume: An earlier result's `id`. The agent continues a copy of that conversation.
+            model: A model's name, or a `Model`.
+            reasoning: The reasoning effort, such as `"low"` or `"high"`.
+            tools: Which of the session's tools the agent may call.
+            timeout: Seconds, counted from the job's first slot.
+        """
+        flow = self._flow
+        flow.check(name)
+        job = flow.run.host.make_agent(flow, name, prompt, output_schema, options)
+        flow.count_agent()
+        return self._admit(job)
+
+    def workflow(
+        self, name: str, workflow: Callable[..., Awaitable[T]], input: Any = None, *, limits: Limits | None = None
+    ) -> Handle[T]:
+        """Start a subflow. Its jobs have the path `name/child`, and `limits` can only narrow this workflow's."""
+        flow = self._flow
+        flow.check(name)
+        flow.check_depth()
+        return self._admit(Flow(flow.run, flow, name, workflow, input, narrow(flow.limits, limits)))
+
+    @overload
+    def step(self, name: str, fn: Callable[..., Awaitable[T]], *args: Any) -> Handle[T]: ...
+    @overload
+    def step(self, name: str, fn: Callable[..., T], *args: Any) -> Handle[T]: ...
+    def step(self, name: str, fn: Callable[..., Any], *args: Any) -> Handle[Any]:
+        """Start `fn(*args)`, in a thread unless it is async. The arguments and result must be writable as JSON."""
+        self._flow.check(name)
+        return self._admit(Step(self._flow, name, fn, args))
+
+    def _admit(self, job: Job) -> Handle[Any]:
+        caller = sys._getframe(2)
+        job.site = (caller.f_code.co_filename, caller.f_lineno)
+        self._flow.admit(job)
+        return Handle(job)
+
+    @overload
+    async def wait(self, handles: Handle[T] | Iterable[Handle[T]], mode: Literal["all"] = "all") -> list[Result[T]]: ...
+    @overload
+    async def wait(
+        self, handles: Handle[T] | Iterable[Handle[T]], mode: Literal["first"]
+    ) -> tuple[Result[T] | None, list[Handle[T]]]: ...
+    async def wait(self, handles: Handle[T] | Iterable[Handle[T]], mode: str = "all") -> Any:
+        """Wait for `"all"` results, in input order, or for the `"first"` and the remaining handles.
+
+        Of handles that have already settled, the first in input order wins. The losers run on until cancelled.
+        """
+        if mode not in ("all", "first"):
+            raise unknown("wait mode", mode, ("all", "first"))
+        found = gather(self._flow.run, handles)
+        return await (wait_all(found) if mode == "all" else wait_first(found))
+
+    def as_completed(self, handles: Handle[T] | Iterable[Handle[T]]) -> AsyncIterator[Result[T]]:
+        """Each result once, in the order of settling."""
+        return Completions(self._flow.run, gather(self._flow.run, handles))
+
+    def log(self, message: object) -> None:
+        """Add a `log` event to the run. Safe to call from a thread."""
+        flow, text = self._flow, str(message)
+        if threading.get_ident() == flow.run.tasks.thread:
+            flow.run.log(flow, text)
+        else:
+            flow.run.tasks.from_thread(lambda: flow.run.log(flow, text))
+
+    @property
+    def usage(self) -> Usage:
+        """What this workflow and its subflows have spent so far."""
+        return self._flow.usage
+
+    @property
+    def limits(self) -> Limits:
+        return self._flow.limits
+
+    @property
+    def deps(self) -> Any:
+        """What the host passed as `deps`. Never stored, and never shown to a model."""
+        return self._flow.run.deps

@@ -1,0 +1,174 @@
+"""A flow: one call of a workflow function, and the jobs that it started. A run's root is one, and so is a subflow."""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+import os
+import threading
+import types
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from subflows.core.errors import LimitError, UsageError
+from subflows.core.jobs import STOPPED, Failure, Job
+from subflows.core.limits import Limits
+from subflows.core.slots import FlowGate
+from subflows.core.values import as_text
+
+if TYPE_CHECKING:
+    from subflows.core.runs import Run
+
+Workflow = Callable[..., Awaitable[Any]]
+
+current_run: contextvars.ContextVar[object] = contextvars.ContextVar("subflows_run", default=None)
+"""The `token` of the run that the calling code is part of."""
+
+
+class Flow(Job):
+    """Settles when its function has ended and its last job has settled."""
+
+    kind = "workflow"
+
+    __slots__ = ("agents", "arguments", "depth", "function", "gate", "limits", "open", "prefix")
+
+    def __init__(
+        self, run: Run, parent: Flow | None, name: str, workflow: Workflow, input: Any, limits: Limits
+    ) -> None:
+        super().__init__(run, parent, name)
+        self.arguments = arguments_for(workflow, input)
+        self.function: Workflow | None = workflow
+        self.limits = limits
+        self.prefix: str = "" if parent is None else self.path + "/"
+        self.depth: int = 0 if parent is None else parent.depth + 1
+        self.gate: FlowGate = FlowGate(parent.gate if parent else run.host.gate, limits.max_concurrency, self.order)
+        self.open: dict[Job, None] = {}
+        self.agents = 0
+
+    def lineage(self) -> Iterator[Flow]:
+        flow: Flow | None = self
+        while flow is not None:
+            yield flow
+            flow = flow.parent
+
+    def check(self, name: str) -> None:
+        """Raise unless a job of this name may start now."""
+        if threading.get_ident() != self.run.tasks.thread:
+            raise UsageError("jobs can't be started from another thread. Start them in the workflow, or make it async.")
+        if self.halted or self.function is None:
+            state = "is cancelled" if self.halted else "has ended"
+            raise UsageError(f"can't start job {name!r}: the workflow {state}.")
+        if not isinstance(name, str) or not name.strip():
+            raise UsageError(f"a job's name must be a non-empty string; got {name!r}.")
+        if (first := self.run.jobs.get(self.prefix + name)) is not None:
+            where = f" (first used at {os.path.basename(first.site[0])}:{first.site[1]})" if first.site else ""
+            raise UsageError(
+                f'duplicate job name {first.path!r}{where}. Names are unique in a run; try f"{name}-{{i}}".'
+            )
+
+    def count_agent(self) -> None:
+        flow: Flow | None = self
+        while flow is not None:
+            if (cap := flow.limits.max_jobs) is not None and flow.agents >= cap:
+                raise LimitError(f"workflow job limit exceeded (max {cap}). Start fewer agents, or raise max_jobs.")
+            flow = flow.parent
+        flow = self
+        while flow is not None:
+            flow.agents += 1
+            flow = flow.parent
+
+    def check_depth(self) -> None:
+        for flow in self.lineage():
+            if (cap := flow.limits.max_depth) is not None and self.depth - flow.depth >= cap:
+                raise LimitError(f"subflows are nested too deeply (max_depth is {cap}). Flatten them, or raise it.")
+
+    def admit(self, job: Job) -> None:
+        self.open[job] = None
+        self.run.add(job)
+        if job.result is None:  # unless an `on_event` has cancelled it already
+            job.launch()
+
+    def lose(self, job: Job) -> None:
+        del self.open[job]
+        if not self.open and self.function is None:
+            self.settle()
+
+    def launch(self) -> None:
+        # A subflow that only inherits a timeout needs no timer: its parent's runs out first.
+        inherited = self.parent is not None and self.limits.timeout == self.parent.limits.timeout
+        self.start(None if inherited else self.limits.timeout)
+
+    async def work(self) -> Any:
+        from subflows.core.context import Context
+
+        assert self.function is not None
+        current_run.set(self.run.token)
+        call = self.function(Context(self), *self.arguments)
+        if not inspect.isawaitable(call):
+            raise UsageError(f"workflow {name_of(self.function)!r} is not async. Define it with `async def`.")
+        return await self.run.tasks.interruptible(call)
+
+    def worked(self) -> None:
+        if self.function is not None:
+            self.function = None
+            self.arguments = ()
+            if self.failure is not None and not self.halted:
+                self._stop_jobs()
+            elif self.failure is None and self.parent is not None:
+                self.shown = as_text(self.output)
+        if not self.open:
+            self.settle()
+
+    def halt(self) -> None:
+        super().halt()  # the function first, or it would wake to its jobs' results and carry on
+        timed_out = self.failure is not None and self.failure.kind == "timeout"
+        for job in list(self.open):
+            job.cancel("cancelled because its workflow timed out" if timed_out else "cancelled with its workflow")
+
+    def stop(self) -> None:
+        if self.function is not None and not self.halted:
+            self.failure = Failure("cancelled", STOPPED)
+            super().halt()  # the function alone
+        self._stop_jobs()
+
+    def _stop_jobs(self) -> None:
+        for job in list(self.open):
+            job.stop()
+
+    def settle(self) -> None:
+        self.gate.waiting.clear()
+        super().settle()
+
+
+def name_of(workflow: object) -> str:
+    name = getattr(workflow, "__name__", None) or getattr(workflow, "name", None)
+    return name if isinstance(name, str) else type(workflow).__name__
+
+
+def arguments_for(workflow: Workflow, input: Any) -> tuple[Any, ...]:
+    """What follows `ctx` in the call."""
+    if type(workflow) is types.FunctionType and not workflow.__defaults__ and workflow.__code__.co_argcount == 2:
+        return (input,)
+    if not callable(workflow):
+        hint = " Pass the function without calling it." if inspect.iscoroutine(workflow) else ""
+        raise UsageError(f"a workflow is an `async def name(ctx, input)`; got {type(workflow).__name__}.{hint}")
+    try:
+        signature = inspect.signature(workflow, follow_wrapped=False)
+        if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in signature.parameters.values()):
+            signature = inspect.signature(workflow)
+    except ValueError:
+        return (input,)
+    for arguments in ((), (None,)) if input is None else ((input,),):
+        if _accepts(signature, 1 + len(arguments)):
+            return arguments
+    if _accepts(signature, 1):
+        raise UsageError(f"workflow {name_of(workflow)!r} takes no input. Add a parameter after ctx, or pass none.")
+    raise UsageError(f"workflow {name_of(workflow)!r} must take (ctx) or (ctx, input), not {signature}.")
+
+
+def _accepts(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,131 @@
+"""A host: the runs of one session, from their start until it closes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from subflows.core.errors import UsageError
+from subflows.core.events import Entry, expand
+from subflows.core.flows import Flow, Workflow, current_run
+from subflows.core.jobs import Job
+from subflows.core.limits import Limits, override
+from subflows.core.notifications import notification_for
+from subflows.core.relays import Relay
+from subflows.core.runs import Run
+from subflows.core.slots import Gate, RootGate, SessionGate
+from subflows.core.tasks import Tasks, current_tasks
+
+if TYPE_CHECKING:
+    from subflows.core.context import AgentOptions
+
+ENDED_RUNS_KEPT = 1000
+
+MakeAgent = Callable[[Flow, str, str, Any, "AgentOptions"], Job]
+"""All that the core knows of agents. It checks a call to `ctx.agent`, and makes the job without starting it."""
+
+
+class Host:
+    def __init__(
+        self,
+        parent: Host | None,
+        make_agent: MakeAgent,
+        limits: Limits,
+        owner: str | None,
+        notify: Callable[[Any], object] | None,
+        on_event: Callable[[Any], object] | None,
+    ) -> None:
+        self.parent = parent
+        self.make_agent = make_agent
+        self.limits = limits
+        self.owner = owner
+        self.tasks: Tasks = parent.tasks if parent else current_tasks()
+        self.numbers: Iterator[int] = parent.numbers if parent else itertools.count(1)
+        cap = limits.max_concurrency
+        self.gate: Gate = SessionGate(parent.gate, cap) if parent else RootGate(self.tasks, cap)
+        self.notify: Relay[Run] | None = None if notify is None else Relay(self, "notify", notify, notification_for)
+        self.on_event: Relay[Entry] | None = None if on_event is None else Relay(self, "on_event", on_event, expand)
+        self.runs: dict[str, Run] = {}
+        self.live: dict[str, Run] = {}
+        self.ended: deque[str] = deque()
+        self.closed = False
+        # Weak, so that a child that was dropped without being closed is freed. Its live runs keep it alive.
+        self.children: weakref.WeakSet[Host] = weakref.WeakSet()
+        if parent is not None:
+            parent.children.add(self)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise UsageError("the session is closed. Start runs inside its `async with` block.")
+
+    def start(
+        self,
+        workflow: Workflow,
+        input: Any,
+        limits: Limits | None,
+        deps: Any,
+        *,
+        background: bool,
+        tool_call_id: str | None = None,
+    ) -> Run:
+        self.check_open()
+        run = Run(self, workflow, input, override(self.limits, limits), deps, tool_call_id)
+        run.id = f"workflow-{next(self.numbers)}"
+        run.background = background
+        self.runs[run.id] = self.live[run.id] = run
+        run.root.launch()
+        return run
+
+    def find(self, id: str) -> Run:
+        if isinstance(id, str) and id in self.runs:
+            return self.runs[id]
+        recent = ", ".join(reversed(list(itertools.islice(reversed(self.runs), 5))))
+        raise UsageError(f"unknown run {id!r}. " + (f"The latest are {recent}." if recent else "There are no runs."))
+
+    def retire(self, run: Run) -> None:
+        del self.live[run.id]
+        self.ended.append(run.id)
+        if len(self.ended) > ENDED_RUNS_KEPT:
+            del self.runs[self.ended.popleft()]
+
+    def announce(self, run: Run) -> None:
+        if self.notify is not None and run.background and run.root.status != "cancelled":
+            self.notify.send(run)
+
+    async def cancel(self, runs: list[Run]) -> None:
+        for run in runs:
+            run.root.cancel()
+        if not any(run.token is current_run.get() for run in runs):  # a run can't wait for its own end
+            for run in runs:
+                await run.done.wait()
+
+    def drop_notifications(self) -> None:
+        if self.notify is not None:
+            self.notify.waiting.clear()
+
+    def family(self) -> Iterator[Host]:
+        yield self
+        for child in list(self.children):
+            yield from child.family()
+
+    async def aclose(self) -> None:
+        """Cancel every run here and in child sessions, and wait for them, even if the caller is cancelled."""
+        family = list(self.family())
+        runs = [run for host in family for run in host.live.values()]
+        for host in family:
+            host.closed = True
+        for run in runs:
+            run.root.cancel("cancelled because its session closed")
+        if any(run.token is current_run.get() for run in runs):
+            return
+        async with contextlib.AsyncExitStack() as stack:  # last in, first out; each runs whatever the others raise
+            for host in family:
+                for relay in (host.notify, host.on_event):
+                    if relay is not None:
+                        stack.push_async_callback(relay.aclose, host.limits.cancel_grace)
+            for run in runs:
+                stack.push_async_callback(self.tasks.outlast, run.done)

@@ -1,0 +1,34 @@
+"""What a host is told when a background run ends."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from subflows.core.runs import Run
+from subflows.core.values import as_text
+
+_PREVIEW = 500
+
+
+@dataclass(frozen=True, slots=True)
+class Notification:
+    id: str
+    status: str
+    tool_call_id: str | None
+    text: str
+    """For a person or a model to read: the status, the job counts, and the start of the result or error."""
+
+
+def notification_for(run: Run) -> Notification:
+    result = run.root.result
+    assert result is not None
+    total = len(run.started)
+    counts = ", ".join(f"{run.endings[ending]} {ending}" for ending in ("completed", "failed", "cancelled"))
+    detail = as_text(result.output) if result.ok else str(result.error)
+    if len(detail) > _PREVIEW:
+        detail = f"{detail[:_PREVIEW]}... ({len(detail):,} characters in all)"
+    text = (
+        f"{run.id} {result.status}. {total} job{'' if total == 1 else 's'}: {counts}.\n"
+        f"{'Result' if result.ok else 'Error'}: {detail}"
+    )
+    return Notification(run.id, result.status, run.tool_call_id, text)

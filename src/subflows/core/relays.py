@@ -1,0 +1,110 @@
+"""Delivering events and notifications to the host's callbacks."""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import anyio
+
+if TYPE_CHECKING:
+    from subflows.core.hosts import Host
+    from subflows.core.tasks import Signal
+
+T = TypeVar("T")
+
+logger = logging.getLogger("subflows")
+
+_delivering: contextvars.ContextVar[object] = contextvars.ContextVar("subflows_relay", default=None)
+
+
+class Relay(Generic[T]):
+    """Calls one callback with each item, in order and one at a time.
+
+    A sync callback is called on the spot. An async one is awaited in a task of its own while later items wait here,
+    as references to what the run holds anyway, so no run ever waits for it.
+    """
+
+    def __init__(self, host: Host, name: str, callback: Callable[[Any], object], prepare: Callable[[T], Any]) -> None:
+        self.host = host
+        self.name = name
+        self.callback = callback
+        self.prepare = prepare
+        self.context = contextvars.copy_context()
+        self.waiting: deque[T] = deque()
+        self.busy = False
+        self.scope: anyio.CancelScope | None = None
+        self.idle: Signal | None = None
+
+    def send(self, item: T) -> None:
+        self.waiting.append(item)
+        if self.busy:
+            return
+        self.busy = True
+        try:
+            pending = self.context.run(self._deliver)
+        except KeyboardInterrupt:
+            pending = None
+            self.host.tasks.interrupt()
+        if pending is None:
+            self.busy = False
+        else:
+            self.idle = self.host.tasks.signal()
+            self.host.tasks.spawn(lambda: self._follow(pending), self.context.copy(), self._rest)
+
+    def _deliver(self) -> Awaitable[object] | None:
+        """Deliver until the callback has to be awaited."""
+        while self.waiting:
+            try:
+                returned = self.callback(self.prepare(self.waiting.popleft()))
+            except (Exception, SystemExit, self.host.tasks.cancelled):
+                logger.exception("%s raised", self.name)
+            else:
+                if returned is not None and inspect.isawaitable(returned):
+                    return returned
+        return None
+
+    async def _follow(self, pending: Awaitable[object] | None) -> None:
+        _delivering.set(self)
+        with anyio.CancelScope() as self.scope:
+            while pending is not None:
+                try:
+                    await pending
+                except KeyboardInterrupt:
+                    self.host.tasks.interrupt()
+                except (Exception, SystemExit):
+                    logger.exception("%s raised", self.name)
+                except self.host.tasks.cancelled:
+                    if self.scope.cancel_called:
+                        raise
+                pending = self._deliver()
+        self._rest()
+
+    def _rest(self) -> None:
+        self.busy = False
+        self.scope = None
+        if self.idle is not None:
+            self.idle.set()
+            self.idle = None
+
+    async def aclose(self, grace: float | None) -> None:
+        """Give the callback `grace` seconds to catch up, then cancel it."""
+        if self.idle is None or _delivering.get() is self:
+            return
+        tasks = self.host.tasks
+        call_off = None if grace is None else tasks.timer(grace, self._give_up)
+        try:
+            await tasks.outlast(self.idle)
+        finally:
+            if call_off is not None:
+                call_off()
+
+    def _give_up(self) -> None:
+        if self.scope is not None:
+            logger.warning("%s was still running when its session closed, and was cancelled", self.name)
+            self.waiting.clear()
+            self.scope.cancel()

@@ -1,0 +1,146 @@
+"""Who gets the next model request.
+
+Gates form a tree: the root session, its child sessions, their runs, and subflows. A slot counts against every gate on
+its way down, so each level can have a cap of its own. A gate is listed with its parent only while it may have a taker,
+so a grant costs one step a level, however many runs are idle or full. Nothing is ever searched for and removed: a
+cancelled job or an empty gate is dropped when its turn comes.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import deque
+from heapq import heappop, heappush
+from typing import Protocol
+
+from subflows.core.tasks import Tasks
+
+
+class Taker(Protocol):
+    wants_slot: bool
+
+    def granted(self) -> None: ...
+
+
+class Gate(ABC):
+    __slots__ = ("cap", "listed", "order", "parent", "used")
+
+    def __init__(self, parent: Gate | None, cap: int | None, order: int = 0) -> None:
+        self.parent = parent
+        self.cap = math.inf if cap is None else cap
+        self.order = order
+        self.used = 0
+        self.listed = False
+
+    @abstractmethod
+    def add(self, gate: Gate) -> None: ...
+
+    @abstractmethod
+    def take(self) -> Taker | None:
+        """Count one slot against this gate and those below it, and say whose it is."""
+
+    def offer(self) -> None:
+        """There may be a taker here now."""
+        assert self.parent is not None
+        if not self.listed:
+            self.listed = True
+            self.parent.add(self)
+        self.parent.offer()
+
+    def release(self) -> None:
+        gate: Gate | None = self
+        while gate is not None:
+            gate.used -= 1
+            gate = gate.parent
+        self.offer()
+
+
+class FlowGate(Gate):
+    """Serves the earliest-started work, a subflow as a whole."""
+
+    __slots__ = ("waiting",)
+
+    def __init__(self, parent: Gate, cap: int | None, order: int) -> None:
+        super().__init__(parent, cap, order)
+        self.waiting: list[tuple[int, Taker | FlowGate]] = []
+
+    def request(self, taker: Taker, order: int) -> None:
+        taker.wants_slot = True
+        heappush(self.waiting, (order, taker))
+        self.offer()
+
+    def add(self, gate: Gate) -> None:
+        assert isinstance(gate, FlowGate)
+        heappush(self.waiting, (gate.order, gate))
+
+    def take(self) -> Taker | None:
+        while self.waiting and self.used < self.cap:
+            first = self.waiting[0][1]
+            if type(first) is FlowGate:
+                taker = first.take()
+                if taker is None:
+                    heappop(self.waiting)
+                    first.listed = False
+                    continue
+            else:
+                taker = heappop(self.waiting)[1]  # type: ignore[assignment]
+                assert taker is not None
+                if not taker.wants_slot:
+                    continue
+            self.used += 1
+            return taker
+        return None
+
+
+class SessionGate(Gate):
+    """Serves its runs and child sessions in turn."""
+
+    __slots__ = ("served", "waiting")
+
+    def __init__(self, parent: Gate | None, cap: int | None) -> None:
+        super().__init__(parent, cap)
+        self.waiting: deque[Gate] = deque()
+        self.served = False
+
+    def add(self, gate: Gate) -> None:
+        self.waiting.append(gate)
+
+    def take(self) -> Taker | None:
+        while self.waiting and self.used < self.cap:
+            if self.served:  # only now does it go to the back, behind all who arrived since
+                self.served = False
+                self.waiting.rotate(-1)
+            taker = self.waiting[0].take()
+            if taker is not None:
+                self.served = True
+                self.used += 1
+                return taker
+            self.waiting.popleft().listed = False
+        return None
+
+
+class RootGate(SessionGate):
+    """Hands out slots a moment after they are asked for or freed, and in batches.
+
+    In that moment a workflow that was woken by a result starts its next job, which then goes ahead of later work,
+    and a job that is cancelled straight after it was started costs nothing.
+    """
+
+    __slots__ = ("due", "tasks")
+
+    def __init__(self, tasks: Tasks, cap: int | None) -> None:
+        super().__init__(None, cap)
+        self.tasks = tasks
+        self.due = False
+
+    def offer(self) -> None:
+        if not self.due:
+            self.due = True
+            self.tasks.later(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self.due = False
+        while (taker := self.take()) is not None:
+            taker.wants_slot = False
+            taker.granted()

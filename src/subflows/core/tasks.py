@@ -1,0 +1,190 @@
+"""Tasks, timers and wake-ups on asyncio or trio.
+
+Jobs don't run in task groups. `ctx.agent` is synchronous, a job ends by other rules than a group's child does, and a
+child session may be closed from any task. So tasks are spawned free here, and the job tree bounds their lifetime:
+a flow settles only after its jobs, and a session closes only after its runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import signal
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+Callback = Callable[[], object]
+Body = Callable[[], Coroutine[Any, Any, None]]
+
+MAX_THREADS = 64
+
+
+class Signal(Protocol):
+    """What `asyncio.Event` and `trio.Event` have in common."""
+
+    def set(self) -> None: ...
+    def is_set(self) -> bool: ...
+    def wait(self) -> Awaitable[object]: ...
+
+
+class Tasks(ABC):
+    """The event loop of a root session."""
+
+    signal: Callable[[], Signal]
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.cancelled = anyio.get_cancelled_exc_class()
+        self.live: dict[object, Callback] = {}
+
+    @cached_property
+    def threads(self) -> anyio.CapacityLimiter:
+        return anyio.CapacityLimiter(MAX_THREADS)
+
+    @abstractmethod
+    def spawn(self, body: Body, context: contextvars.Context, lost: Callback) -> None:
+        """Start `body`, which must not raise. `lost` is called if the loop cancels it before its first line."""
+
+    @abstractmethod
+    def later(self, callback: Callback) -> None:
+        """Call back after the tasks that are being woken now have run."""
+
+    @abstractmethod
+    def timer(self, seconds: float, callback: Callback) -> Callback:
+        """Call back after a delay. Returns the function that calls it off."""
+
+    @abstractmethod
+    def from_thread(self, callback: Callback) -> None:
+        """Call back on the loop, unless it has ended."""
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """Hand a `KeyboardInterrupt` that landed in one of our tasks back to the program."""
+
+    def interruptible(self, work: Awaitable[T]) -> Awaitable[T]:
+        """Let Ctrl-C land in the user's code, which may be blocking the loop."""
+        return work
+
+    async def outlast(self, done: Signal, seconds: float | None = None) -> None:
+        """Wait for `done`, or `seconds` and then set it, however the caller is cancelled meanwhile."""
+        call_off = None if seconds is None else self.timer(seconds, done.set)
+        postponed = None
+        with anyio.CancelScope(shield=True):
+            while not done.is_set():
+                try:
+                    await done.wait()
+                except (self.cancelled, KeyboardInterrupt) as error:  # no shield stops Task.cancel() or Ctrl-C
+                    postponed = error
+        if call_off is not None:
+            call_off()
+        if postponed is not None:
+            raise postponed
+
+    async def drain(self) -> None:
+        """Let tasks that have done their work leave the loop."""
+        for _ in range(4):
+            if self.live:
+                await anyio.lowlevel.cancel_shielded_checkpoint()
+
+
+class AsyncioTasks(Tasks):
+    def __init__(self) -> None:
+        import asyncio
+
+        super().__init__()
+        self.loop = asyncio.get_running_loop()
+        self.signal = asyncio.Event
+        self.task = asyncio.Task
+
+    def spawn(self, body: Body, context: contextvars.Context, lost: Callback) -> None:
+        # Not loop.create_task: an eager task factory would run the body inside the call that starts it.
+        task = self.task(body(), loop=self.loop, context=context)
+        self.live[task] = lost
+        task.add_done_callback(self._forget, context=context)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        lost = self.live.pop(task)
+        if task.cancelled():
+            lost()
+
+    def later(self, callback: Callback) -> None:
+        self.loop.call_soon(self.loop.call_soon, callback)
+
+    def timer(self, seconds: float, callback: Callback) -> Callback:
+        return self.loop.call_later(seconds, callback).cancel
+
+    def from_thread(self, callback: Callback) -> None:
+        with contextlib.suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(callback)
+
+    def interrupt(self) -> None:
+        self.loop.call_soon(signal.default_int_handler, signal.SIGINT, None)
+
+
+class TrioTasks(Tasks):
+    def __init__(self) -> None:
+        import trio
+
+        super().__init__()
+        self.trio = trio
+        self.signal = trio.Event
+        self.token = trio.lowlevel.current_trio_token()
+
+    def spawn(self, body: Body, context: contextvars.Context, lost: Callback) -> None:
+        self.live[self.trio.lowlevel.spawn_system_task(self._run, body, context=context, name=body)] = lost
+
+    async def _run(self, body: Body) -> None:
+        try:
+            await body()
+        finally:
+            del self.live[self.trio.lowlevel.current_task()]
+
+    def later(self, callback: Callback) -> None:
+        async def later() -> None:
+            await self.trio.lowlevel.cancel_shielded_checkpoint()
+            callback()
+
+        self.spawn(later, contextvars.Context(), callback)
+
+    def timer(self, seconds: float, callback: Callback) -> Callback:
+        scope = self.trio.CancelScope()
+        deadline = self.trio.current_time() + seconds
+
+        async def timer() -> None:
+            with scope:
+                await self.trio.sleep_until(deadline)
+                if not scope.cancel_called:
+                    callback()
+
+        self.spawn(timer, contextvars.copy_context(), callback)
+        return scope.cancel
+
+    def from_thread(self, callback: Callback) -> None:
+        with contextlib.suppress(self.trio.RunFinishedError):
+            self.token.run_sync_soon(callback)
+
+    def interrupt(self) -> None:
+        signal.raise_signal(signal.SIGINT)  # in a system task, trio's handler passes it to the main task
+
+    def interruptible(self, work: Awaitable[T]) -> Awaitable[T]:
+        return self.trio.lowlevel.disable_ki_protection(_awaiting)(work)
+
+
+async def _awaiting(work: Awaitable[T]) -> T:
+    return await work
+
+
+def current_tasks() -> Tasks:
+    trio = sys.modules.get("trio")
+    return TrioTasks() if trio and anyio.get_cancelled_exc_class() is trio.Cancelled else AsyncioTasks()

@@ -1,0 +1,88 @@
+"""A fake model, for testing workflows without paying for them."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+from subflows.core.errors import UsageError
+from subflows.core.results import Usage
+from subflows.core.values import as_text
+from subflows.models.protocol import Reply, Request, ToolCall
+
+__all__ = ["FakeModel", "call", "reply"]
+
+_REQUESTS_KEPT = 1000
+_INPUT_PRICE = 1e-6
+_OUTPUT_PRICE = 5e-6
+
+
+class FakeModel:
+    """Answers each request with `reply(request)`, or without `reply` invents an answer that fits the schema.
+
+    `reply` is sync or async. It returns the model's text, any other JSON value or pydantic object (a structured
+    answer), a `call(...)` or a list of them, or a `reply(...)`. If it raises, the call fails. Unless `reply(...)` says
+    otherwise, four characters are a token, and a million tokens cost $1 in and $5 out.
+    """
+
+    stands_in = True  # for every model that an agent or profile names
+
+    def __init__(self, reply: Callable[[Request], Any] | None = None) -> None:
+        if reply is not None and not callable(reply):
+            raise UsageError(f"FakeModel takes a function of the request, such as `lambda request: {reply!r}`.")
+        self._reply = reply or _invent
+        self.requests: list[Request] = []
+        """The last 1,000 requests, oldest first."""
+
+    async def complete(self, request: Request) -> Reply:
+        self.requests.append(request)
+        if len(self.requests) > _REQUESTS_KEPT:
+            del self.requests[0]
+        value = self._reply(request)
+        if type(value) is not str and inspect.isawaitable(value):
+            value = await value
+        if isinstance(value, Reply):
+            return value
+        answer = _as_reply(value)
+        read = len(request.system or "")
+        for message in request.messages:
+            read += len(message["content"] or "")
+        written = len(answer.text)
+        for each in answer.tool_calls:
+            written += len(each.arguments)
+        answer.usage = _usage((read + 3) // 4, (written + 3) // 4, None)
+        return answer
+
+
+def call(tool: str, /, **arguments: Any) -> ToolCall:
+    """The model calls a tool. Return a list of these for several calls in one turn."""
+    return ToolCall(tool, json.dumps(arguments))
+
+
+def reply(value: Any, *, input_tokens: int = 0, output_tokens: int = 0, cost: float | None = None) -> Reply:
+    """A reply with this usage. Without `cost`, the tokens are priced as the fake's always are."""
+    answer = _as_reply(value)
+    answer.usage = _usage(input_tokens, output_tokens, cost)
+    return answer
+
+
+def _as_reply(value: Any) -> Reply:
+    if isinstance(value, ToolCall):
+        return Reply("", [value])
+    if isinstance(value, list | tuple) and value and all(isinstance(item, ToolCall) for item in value):
+        return Reply("", list(value))
+    return Reply(as_text(value))
+
+
+def _usage(read: int, written: int, cost: float | None) -> Usage:
+    return Usage(read, written, read * _INPUT_PRICE + written * _OUTPUT_PRICE if cost is None else cost)
+
+
+def _invent(request: Request) -> str:
+    if request.output_schema is None:
+        return f"An invented answer for {request.path}."
+    from subflows.agents.invent import invent
+
+    return json.dumps(invent(request.output_schema))

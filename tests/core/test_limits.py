@@ -1,0 +1,28 @@
+import copy
+import pickle
+
+import pytest
+
+import subflows
+from subflows import Limits, UsageError
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"max_concurrency": 0}, {"max_jobs": -1}, {"max_jobs": 1.5}, {"max_turns": True}, {"timeout": float("nan")},
+     {"timeout": "5"}, {"max_job": 1}],
+)  # fmt: skip
+def test_a_bad_limit_is_named(fields):
+    with pytest.raises(UsageError, match=next(iter(fields))):
+        Limits(**fields)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("copied", [lambda limits: limits, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+async def test_a_run_overrides_only_the_fields_that_it_sets(model, copied):
+    async def flow(ctx):
+        return ctx.limits
+
+    async with subflows.Session(model, limits=Limits(max_turns=3, max_jobs=5, max_depth=2)) as session:
+        limits = await session.run(flow, limits=copied(Limits(max_turns=25, max_jobs=None)))
+    assert limits == Limits(max_depth=2)
