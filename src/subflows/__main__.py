@@ -1,0 +1,3 @@
+from subflows.cli import main
+
+raise SystemExit(main())

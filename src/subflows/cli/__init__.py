@@ -1,0 +1,35 @@
+"""The command line. Only the parser is imported until a command is chosen, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from subflows.cli.parser import build_parser
+from subflows.core.errors import SubflowsError
+
+FAILED = 1
+WRONG_USE = 2
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    from subflows.cli import terminal
+
+    args = build_parser().parse_args(argv)
+    terminal.prepare()
+    try:
+        module, _, function = args.command.partition(":")
+        status: int = getattr(importlib.import_module(f"subflows.cli.{module}"), function)(args)
+        sys.stdout.flush()
+    except SubflowsError as error:
+        terminal.say(f"subflows: {error}")
+        return WRONG_USE
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `subflows run ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    return status

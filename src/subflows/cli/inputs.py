@@ -1,0 +1,56 @@
+"""INPUT, from the command line to the workflow's parameter."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import json
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from subflows import files
+from subflows.core import values
+from subflows.core.errors import UsageError
+from subflows.core.flows import Workflow, arguments_for
+
+
+def read_input(args: argparse.Namespace, workflow: Workflow) -> Any:
+    text: str | None = args.input
+    if args.input_file is not None:
+        if text is not None:
+            raise UsageError("give INPUT or --input-file, not both.")
+        if args.input_file == "-":
+            text = files.decode(sys.stdin.buffer.read(), "standard input")
+        else:
+            text = files.read_text(Path(args.input_file))
+    value = None if text is None else parse(text)
+    if not arguments_for(workflow, value):
+        return None
+    parameters = list(inspect.signature(workflow).parameters)
+    annotation = values.annotation_of(workflow, parameters[1]) if len(parameters) > 1 else Any
+    if annotation is Any:
+        return value
+    try:
+        return values.decode(json.dumps(value), annotation)
+    except ValueError as error:
+        if text is None:
+            raise UsageError(f"the workflow needs an input for {parameters[1]!r}. Give it after the file.") from None
+        try:  # a folder named 2024 parses as JSON, and is text all the same
+            return values.decode(json.dumps(text), annotation)
+        except ValueError:
+            raise UsageError(f"INPUT does not fit the type of {parameters[1]!r}: {values.explain(error)}.") from None
+
+
+def parse(text: str) -> Any:
+    """JSON if it parses, else the text."""
+    try:
+        return json.loads(text, parse_constant=_not_json)
+    except ValueError:
+        return text
+    except RecursionError:
+        raise UsageError("INPUT is nested too deeply to read as JSON. Flatten it.") from None
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(constant)

@@ -1,0 +1,68 @@
+"""A run's progress on stderr: a reader of events like any other."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+
+import anyio
+
+from subflows.cli import terminal
+from subflows.core.errors import SetupError
+from subflows.core.events import Event
+from subflows.core.records import WorkflowRecord
+
+_LINES_PER_STATUS = 100  # after this many jobs, only the totals are shown
+_STATUSES = ("queued", "running", "completed", "failed", "cancelled")
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.live = terminal.is_live()
+        self.began = time.monotonic()
+        self.open: dict[tuple[str, str | None], str] = {}
+        self.counts: Counter[str] = Counter()
+        self.errors: set[str] = set()
+        self.records: Mapping[str, WorkflowRecord] = {}
+
+    def on_event(self, event: Event) -> None:
+        if event.type == "log":
+            terminal.say(f"{event.path}: {event.data['message']}" if event.path else event.data["message"])
+        elif event.type in ("job.queued", "job.started", "job.ended"):
+            job = (event.run_id, event.path)
+            status = {"job.queued": "queued", "job.started": "running"}.get(event.type) or event.data["status"]
+            if job in self.open:
+                self.counts[self.open.pop(job)] -= 1
+            self.counts[status] += 1
+            if event.type != "job.ended":
+                self.open[job] = status
+            elif self.counts[status] <= _LINES_PER_STATUS:
+                self.report(event)
+
+    def report(self, event: Event) -> None:
+        status, error = event.data["status"], event.data["error"]
+        line = f"{status:<9}  {terminal.one_line(str(event.path))}"
+        if status == "failed" and error not in self.errors:  # one bad key fails every job in the same words
+            self.errors.add(error)
+            line += f": {terminal.one_line(error, 400)}"
+        result = self.records[event.run_id].jobs[str(event.path)]._job.result
+        if result is None or not isinstance(result._cause, SetupError):  # that is said once, at the end
+            terminal.say(line)
+
+    def summary(self, record: WorkflowRecord) -> str:
+        jobs = ", ".join(f"{self.counts[status]:,} {status}" for status in _STATUSES if self.counts[status])
+        tokens = record.usage.input_tokens + record.usage.output_tokens
+        return (
+            f"{record.id} {record.status} | {jobs or 'no jobs'} | {tokens:,} tokens | ${record.usage.cost:.4f} | "
+            f"{time.monotonic() - self.began:.1f} s"
+        )
+
+    async def follow(self, record: WorkflowRecord) -> None:
+        """Keep the totals on show until cancelled."""
+        try:
+            while True:
+                await anyio.sleep(0.1 if self.live else 10)
+                (terminal.status if self.live else terminal.say)(self.summary(record))
+        finally:
+            terminal.status("")

@@ -1,0 +1,21 @@
+"""Running the command line as a user does."""
+
+import subprocess
+import sys
+import textwrap
+
+COMMAND = [sys.executable, "-m", "subflows"]
+
+FAKE = """
+import anyio, pydantic, subflows
+from subflows.testing import FakeModel, call
+FAKE = FakeModel(lambda request: "re: " + request.prompt)
+"""
+
+
+def write(folder, source, name="flow.py"):
+    (folder / name).write_text(FAKE + textwrap.dedent(source))
+
+
+def subflows(folder, *arguments, **options):
+    return subprocess.run([*COMMAND, *arguments], cwd=folder, capture_output=True, text=True, timeout=120, **options)
