@@ -122,7 +122,18 @@ def download(name: str, send: Send) -> Path:
     return folder
 
 
+def limit_threads() -> None:
+    """The engine's threads wait for each other by spinning, so one that loses its core stalls the rest.
+
+    On two cores a second thread gains little, and is several times slower as soon as anything else runs.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if cores <= 2:
+        os.environ.setdefault("CANDLE_NUM_THREADS", os.environ.setdefault("RAYON_NUM_THREADS", "1"))
+
+
 def load(source: str, send: Send) -> Any:
+    limit_threads()
     import mistralrs
 
     folder = Path(source).expanduser()
