@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypedDict, TypeVar, Unpack
 
 import anyio
@@ -14,6 +15,7 @@ import anyio
 from subflows.agents.profiles import Profile
 from subflows.core.errors import unknown
 from subflows.core.events import Event
+from subflows.core.flows import Workflow
 from subflows.core.limits import Limits
 from subflows.core.notifications import Notification
 from subflows.models.protocol import Model
@@ -30,6 +32,7 @@ class Options(TypedDict, total=False):
     owner: str | None
     notify: Callable[[Notification], object] | None
     on_event: Callable[[Event], object] | None
+    saved: Mapping[str, Workflow] | str | os.PathLike[str] | None
     deps: Any
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, Literal, Self, TypeVar
@@ -13,11 +14,13 @@ from subflows.agents.profiles import Profile
 from subflows.agents.roster import Roster
 from subflows.core.errors import UsageError, unknown
 from subflows.core.events import Event, EventReader
+from subflows.core.flows import Workflow
 from subflows.core.hosts import Host
 from subflows.core.limits import Limits, override
 from subflows.core.notifications import Notification
 from subflows.core.records import WorkflowRecord, WorkflowRecords
 from subflows.models.protocol import Model
+from subflows.saved import Saved
 
 T = TypeVar("T")
 
@@ -33,6 +36,7 @@ class Session:
         tools: Typed functions that agents can pick.
         limits: For every run, unless it sets its own.
         owner: Whose runs these are. Tools get it in their `ToolContext`.
+        saved: Workflows that scripts and the toolkit may start by name: a mapping, or a folder of files.
         notify: Called once when a background run completes or fails. Sync or async.
         on_event: Called with every event of every run. Sync or async.
     """
@@ -47,8 +51,9 @@ class Session:
         owner: str | None = None,
         notify: Callable[[Notification], object] | None = None,
         on_event: Callable[[Event], object] | None = None,
+        saved: Mapping[str, Workflow] | str | os.PathLike[str] | None = None,
     ) -> None:
-        self._roster = Roster(model, profiles, tools)
+        self._roster = Roster(model, profiles, tools, Saved(saved))
         self._configure(override(Limits(), limits), owner, notify, on_event)
 
     def _configure(self, limits: Limits, owner: str | None, notify: Any, on_event: Any) -> None:
@@ -70,7 +75,7 @@ class Session:
 
     async def __aenter__(self) -> Self:
         if self._entered is None:
-            self._entered = Host(None, self._roster.make_agent, *self._settings)
+            self._entered = Host(None, self._roster, *self._settings)
         elif self._entered.parent is None or self._entered.closed:
             raise UsageError("a session is entered once. Make a new one, or use session.child().")
         return self
@@ -107,7 +112,7 @@ class Session:
         child = object.__new__(type(self))
         child._roster = self._roster
         child._configure(override(parent.limits, limits), owner, notify, on_event)
-        child._entered = Host(parent, parent.make_agent, *child._settings)
+        child._entered = Host(parent, parent.services, *child._settings)
         return child
 
     async def run(

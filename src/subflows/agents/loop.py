@@ -10,7 +10,7 @@ import anyio
 
 from subflows.agents import conversations
 from subflows.agents.answers import OutputError, read_answer
-from subflows.agents.schemas import Schema
+from subflows.agents.schemas import RemoteSchema, Schema
 from subflows.agents.tools import BadArguments, Tool, ToolContext
 from subflows.core.calls import call
 from subflows.core.errors import describe
@@ -49,7 +49,7 @@ class Agent(Job):
         flow: Flow,
         name: str,
         prompt: str,
-        schema: Schema[Any] | None,
+        schema: Schema[Any] | RemoteSchema | None,
         settings: Settings,
         history: Sequence[Message],
         timeout: float | None,
@@ -132,7 +132,8 @@ class Agent(Job):
                 return text
             else:
                 try:
-                    answer = read_answer(text, self.schema)
+                    schema = self.schema
+                    answer = read_answer(text, schema) if isinstance(schema, Schema) else await schema.read(text)
                 except OutputError as error:
                     self.run.emit("output.rejected", self, None, {"error": str(error)})
                     if last or repairs == limits.output_retries:

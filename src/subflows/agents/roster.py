@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from subflows.agents import conversations
 from subflows.agents.loop import Agent, Settings
 from subflows.agents.profiles import Profile
-from subflows.agents.schemas import compile_schema
+from subflows.agents.schemas import RemoteSchema, compile_schema
 from subflows.agents.tools import Tool
 from subflows.core.context import AgentOptions
 from subflows.core.errors import UsageError, unknown
-from subflows.core.flows import Flow
+from subflows.core.flows import Flow, Workflow
 from subflows.core.limits import check_number
 from subflows.models.names import Models
 from subflows.models.protocol import Message, Model, Resources
@@ -21,16 +22,30 @@ from subflows.models.protocol import Message, Model, Resources
 _OPTIONS = AgentOptions.__optional_keys__
 
 
+class Shelf(Protocol):
+    """The session's saved workflows."""
+
+    def find(self, name: str) -> Workflow:
+        """Raises `UsageError` for a name that fits none, or several."""
+
+    def describe(self) -> dict[str, str]:
+        """Each one's name, and a line on what it does."""
+
+
 class Roster:
     def __init__(
-        self, model: str | Model | None, profiles: Iterable[Profile], tools: Iterable[Callable[..., Any]]
+        self, model: str | Model | None, profiles: Iterable[Profile], tools: Iterable[Callable[..., Any]], saved: Shelf
     ) -> None:
+        self.saved = saved
+        self.invent: Callable[[Any], Any] | None = None
         self.models = Models(model)
         self.resources = Resources()
         self.tools: dict[str, Tool] = {}
         for tool in map(Tool, [tools] if callable(tools) else tools):
             if self.tools.setdefault(tool.name, tool).function != tool.function:
                 raise UsageError(f"duplicate tool name {tool.name!r}. Rename one of the functions.")
+        self.model_names = {getattr(self.models.default, "name", None)} - {None}
+        """The models that the host has named, which are all that a script may."""
         self.default = Settings(self.models.default, None, None, None, {}, (), None, self.resources)
         self.profiles: dict[str, Profile] = {}
         self.settings: dict[str, Settings] = {}
@@ -44,11 +59,24 @@ class Roster:
             self.settings[profile.name] = self._apply(
                 base, profile.system, profile.model, profile.reasoning, profile.tools
             )
+            self.model_names |= {self.settings[profile.name].model_name} - {None}
+
+    def rehearsal(self, stand_in: Model, invent: Callable[[Any], Any]) -> Roster:
+        """The same offer for a dry run, in which no model, runner or step is called."""
+        dry = copy.copy(self)
+        dry.invent = invent
+        dry.resources = Resources()
+        dry.models = Models(stand_in, only=True)
+        changes: dict[str, Any] = {"model": stand_in, "runner": None, "resources": dry.resources}
+        dry.default = dataclasses.replace(self.default, **changes)
+        dry.settings = {name: dataclasses.replace(each, **changes) for name, each in self.settings.items()}
+        return dry
 
     def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Agent:
         if not isinstance(prompt, str):
             raise UsageError(f"the prompt of job {name!r} must be a string; got {type(prompt).__name__}.")
-        schema = None if output_schema is None else compile_schema(output_schema)
+        ready = output_schema is None or isinstance(output_schema, RemoteSchema)
+        schema = output_schema if ready else compile_schema(output_schema)
         if not options:
             return Agent(flow, name, prompt, schema, self.default, (), None)
 

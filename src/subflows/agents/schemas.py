@@ -34,6 +34,16 @@ class Schema(Generic[T]):
     shape: Shape = field(repr=False)
 
 
+class RemoteSchema:
+    """A checked schema that is not safe to apply in this process."""
+
+    json_schema: dict[str, Any] | bool
+
+    async def read(self, text: str) -> Answer[Any]:
+        """As `read_answer`."""
+        raise NotImplementedError
+
+
 def compile_schema(source: object) -> Schema[Any]:
     """The `Schema` for a JSON Schema or for a type that pydantic can validate. Raises `UsageError`."""
     if isinstance(source, type):

@@ -76,9 +76,7 @@ class Context:
         """
         flow = self._flow
         flow.check(name)
-        job = flow.run.host.make_agent(flow, name, prompt, output_schema, options)
-        flow.count_agent()
-        return self._admit(job)
+        return self._admit(flow.run.host.services.make_agent(flow, name, prompt, output_schema, options))
 
     def workflow(
         self, name: str, workflow: Callable[..., Awaitable[T]], input: Any = None, *, limits: Limits | None = None

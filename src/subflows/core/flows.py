@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Workflow = Callable[..., Awaitable[Any]]
 
+OTHER_JOBS_PER_AGENT = 32
+
 current_run: contextvars.ContextVar[object] = contextvars.ContextVar("subflows_run", default=None)
 """The `token` of the run that the calling code is part of."""
 
@@ -30,7 +32,10 @@ class Flow(Job):
 
     kind = "workflow"
 
-    __slots__ = ("agents", "arguments", "depth", "function", "gate", "limits", "open", "prefix")
+    __slots__ = (
+        "agents", "arguments", "depth", "function", "gate", "limits", "max_agents", "max_others", "open", "others",
+        "prefix",
+    )  # fmt: skip
 
     def __init__(
         self, run: Run, parent: Flow | None, name: str, workflow: Workflow, input: Any, limits: Limits
@@ -43,7 +48,9 @@ class Flow(Job):
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.gate: FlowGate = FlowGate(parent.gate if parent else run.host.gate, limits.max_concurrency, self.order)
         self.open: dict[Job, None] = {}
-        self.agents = 0
+        self.agents = self.others = 0
+        self.max_agents = limits.max_jobs
+        self.max_others: int | None = None
 
     def lineage(self) -> Iterator[Flow]:
         flow: Flow | None = self
@@ -66,15 +73,27 @@ class Flow(Job):
                 f'duplicate job name {first.path!r}{where}. Names are unique in a run; try f"{name}-{{i}}".'
             )
 
-    def count_agent(self) -> None:
+    def confine(self) -> None:
+        """A model wrote this flow's function, so `max_script_jobs` applies to all that starts under it."""
+        if (cap := self.limits.max_script_jobs) is not None:
+            self.max_agents = cap if self.max_agents is None else min(cap, self.max_agents)
+            self.max_others = max(cap, 32) * OTHER_JOBS_PER_AGENT
+
+    def count(self, job: Job) -> None:
+        """Count a job against this flow and those above it, or raise."""
+        is_agent = job.kind == "agent"
         flow: Flow | None = self
         while flow is not None:
-            if (cap := flow.limits.max_jobs) is not None and flow.agents >= cap:
-                raise LimitError(f"workflow job limit exceeded (max {cap}). Start fewer agents, or raise max_jobs.")
+            used, cap = (flow.agents, flow.max_agents) if is_agent else (flow.others, flow.max_others)
+            if cap is not None and used >= cap:
+                what = "agents" if is_agent else "subflows, questions and timers"
+                limit = "max_jobs" if is_agent and cap == flow.limits.max_jobs else "max_script_jobs"
+                raise LimitError(f"workflow job limit exceeded (max {cap}). Start fewer {what}; the host sets {limit}.")
             flow = flow.parent
         flow = self
         while flow is not None:
-            flow.agents += 1
+            flow.agents += is_agent
+            flow.others += not is_agent
             flow = flow.parent
 
     def check_depth(self) -> None:
@@ -83,6 +102,7 @@ class Flow(Job):
                 raise LimitError(f"subflows are nested too deeply (max_depth is {cap}). Flatten them, or raise it.")
 
     def admit(self, job: Job) -> None:
+        self.count(job)
         self.open[job] = None
         self.run.add(job)
         if job.result is None:  # unless an `on_event` has cancelled it already

@@ -7,7 +7,9 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+import anyio
 
 from subflows.core.errors import UsageError
 from subflows.core.events import Entry, expand
@@ -25,22 +27,29 @@ if TYPE_CHECKING:
 
 ENDED_RUNS_KEPT = 1000
 
-MakeAgent = Callable[[Flow, str, str, Any, "AgentOptions"], Job]
-"""All that the core knows of agents. It checks a call to `ctx.agent`, and makes the job without starting it."""
+
+class Services(Protocol):
+    """All that the core needs from the layers above it."""
+
+    invent: Callable[[Any], Any] | None
+    """In a dry run, makes up a value of a type, in place of running a step."""
+
+    def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Job:
+        """Check a call to `ctx.agent`, and make its job without starting it."""
 
 
 class Host:
     def __init__(
         self,
         parent: Host | None,
-        make_agent: MakeAgent,
+        services: Services,
         limits: Limits,
         owner: str | None,
         notify: Callable[[Any], object] | None,
         on_event: Callable[[Any], object] | None,
     ) -> None:
         self.parent = parent
-        self.make_agent = make_agent
+        self.services = services
         self.limits = limits
         self.owner = owner
         self.tasks: Tasks = parent.tasks if parent else current_tasks()
@@ -75,7 +84,7 @@ class Host:
         self.check_open()
         run = Run(self, workflow, input, override(self.limits, limits), deps, tool_call_id)
         run.id = f"workflow-{next(self.numbers)}"
-        run.background = background
+        run.background = run.unannounced = background
         self.runs[run.id] = self.live[run.id] = run
         run.root.launch()
         return run
@@ -93,8 +102,22 @@ class Host:
             del self.runs[self.ended.popleft()]
 
     def announce(self, run: Run) -> None:
-        if self.notify is not None and run.background and run.root.status != "cancelled":
+        if self.notify is not None and run.unannounced and not run.listeners and run.root.status != "cancelled":
+            run.unannounced = False
             self.notify.send(run)
+
+    async def listen(self, run: Run, seconds: float) -> None:
+        """Wait a while for a run's end, for a caller who will report it, so that no notification need."""
+        run.listeners += 1
+        try:
+            with anyio.move_on_after(seconds):
+                await run.done.wait()
+            if run.done.is_set():
+                run.unannounced = False
+        finally:
+            run.listeners -= 1
+            if run.done.is_set():
+                self.announce(run)
 
     async def cancel(self, runs: list[Run]) -> None:
         for run in runs:

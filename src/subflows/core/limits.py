@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from subflows.core.errors import UsageError, unknown
 
-_SECONDS = {"timeout", "cancel_grace"}
-_MAY_BE_ZERO = {"max_jobs", "max_depth", "output_retries", "cancel_grace"}
+_SECONDS = {"timeout", "cancel_grace", "max_script_cpu"}
+_MAY_BE_ZERO = {"max_jobs", "max_script_jobs", "max_depth", "output_retries", "cancel_grace"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,8 @@ class Limits:
 
     max_jobs: int | None = None
     """Agents in a run, those of its subflows included."""
+    max_script_jobs: int | None = 32
+    """Agents under each script."""
     max_concurrency: int | None = 16
     """Model requests in flight across a root session."""
     max_output_tokens: int | None = None
@@ -32,6 +34,18 @@ class Limits:
     """Times that an invalid answer goes back to the model."""
     cancel_grace: float | None = 5
     """Seconds that a cancelled job waits for its thread before abandoning it."""
+    max_script_cpu: float | None = 5
+    """Seconds of a script's own CPU time. Waiting for jobs is free."""
+    max_script_memory: int | None = 256 * 2**20
+    """Bytes of a script's memory."""
+    max_script_source: int | None = 100_000
+    """Characters of a script's source."""
+    max_script_nesting: int | None = 100
+    """Levels of nesting in a script's source, and in the values that it hands over."""
+    max_script_logs: int | None = 1_000_000
+    """Characters that a script logs and prints, in all."""
+    max_script_result: int | None = 1_000_000
+    """Characters of a script's result, as JSON."""
 
     def __new__(cls, **given: Any) -> Self:
         # A field set to its default still overrides, so the values alone don't say which were set.

@@ -28,6 +28,8 @@ class Run:
         self.deps = deps
         self.tool_call_id = tool_call_id
         self.background = False
+        self.unannounced = False
+        self.listeners = 0
         self.jobs: dict[str, Job] = {}
         self.started: list[Job] = []
         self.agents: list[Job] = []

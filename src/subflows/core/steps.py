@@ -34,8 +34,9 @@ class Step(Job):
         self.args = args
 
     async def work(self) -> Any:
-        value = await call(self, self.function, *self.args)
         returns = values.annotation_of(self.function, "return")
+        invent = self.run.host.services.invent
+        value = invent(returns) if invent else await call(self, self.function, *self.args)
         try:
             text = values.encode(value, returns)
             value = values.decode(text, returns)

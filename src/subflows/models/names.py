@@ -14,7 +14,8 @@ logger = logging.getLogger("subflows")
 class Models:
     """A session's model, and one for each other name that its agents use."""
 
-    def __init__(self, model: str | Model | None) -> None:
+    def __init__(self, model: str | Model | None, only: bool = False) -> None:
+        self._only = only
         self.default: Model
         if model is None:
             self.default = _Unchosen()
@@ -25,8 +26,9 @@ class Models:
     def resolve(self, model: str | Model) -> tuple[Model, str | None]:
         """The model to call, and the name to put in its requests."""
         name = model if isinstance(model, str) else getattr(_checked(model), "name", None)
-        if name and getattr(self.default, "stands_in", False) and not getattr(model, "stands_in", False):
-            return self.default, name  # under a fake, no name leads to a real model
+        faked = name and getattr(self.default, "stands_in", False) and not getattr(model, "stands_in", False)
+        if faked or self._only:  # under a fake, no name leads to a real model
+            return self.default, name
         if not isinstance(model, str):
             return model, name
         if name not in self._named:

@@ -1,0 +1,1 @@
+"""What runs in a sandbox child process. It never imports subflows."""
