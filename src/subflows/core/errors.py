@@ -4,6 +4,7 @@ SubflowsError
 ├── UsageError      a mistake in a workflow or in a call to the session
 ├── LimitError      a cap was reached, or a run timed out
 ├── JobError        `unwrap()` on a result that is not ok
+├── ScriptError     a script was refused, or raised an exception of its own
 ├── RunCancelled    a foreground run was cancelled through its session
 └── ProviderError   a model call failed; a workflow meets it only as a `JobError`'s cause
     └── SetupError  the model lacks a key, a package or its files
@@ -36,6 +37,20 @@ class JobError(SubflowsError):
     def __init__(self, message: str, result: Result[Any] | None = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+class ScriptError(SubflowsError):
+    """A script was refused, or failed. `line` and `column` count from 1 in its source, and `hint` says what to do."""
+
+    def __init__(
+        self, message: str, line: int | None = None, column: int | None = None, hint: str | None = None
+    ) -> None:
+        place = "" if line is None else f"line {line}: " if column is None else f"line {line}, column {column}: "
+        super().__init__(f"{place}{message}\nHint: {hint}" if hint else f"{place}{message}")
+        self.message = message
+        self.line = line
+        self.column = column
+        self.hint = hint
 
 
 class RunCancelled(SubflowsError):
