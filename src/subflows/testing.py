@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+from subflows.agents.schemas import RemoteDocument
 from subflows.core.errors import UsageError
 from subflows.core.results import Usage
 from subflows.core.values import as_text
@@ -80,9 +81,11 @@ def _usage(read: int, written: int, cost: float | None) -> Usage:
     return Usage(read, written, read * _INPUT_PRICE + written * _OUTPUT_PRICE if cost is None else cost)
 
 
-def _invent(request: Request) -> str:
+def _invent(request: Request) -> str | Awaitable[str]:
     if request.output_schema is None:
         return f"An invented answer for {request.path}."
+    if isinstance(request.output_schema, RemoteDocument):
+        return request.output_schema.invent()
     from subflows.agents.invent import invent
 
     return json.dumps(invent(request.output_schema))

@@ -7,9 +7,9 @@ import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from subflows_sandbox.schemas.answers import MAX_RECOVERED_REPLY, MAX_REPLY, OutputError, read_answer, recover
 
 import subflows
-from subflows.agents.answers import MAX_RECOVERED_REPLY, MAX_REPLY, OutputError, read_answer, recover
 from subflows.agents.schemas import Invalid, compile_schema
 from subflows.testing import FakeModel
 

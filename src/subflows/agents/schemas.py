@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_origin
+from typing import TYPE_CHECKING, Any, TypeVar, get_origin
 
-from subflows.agents.json_schemas import BadSchema, Checker
-from subflows.agents.shapes import Shape
-from subflows.agents.strict_json import Answer, Invalid, clip, dumps, invalid, parse, show
+from subflows_sandbox.schemas.answers import Schema
+from subflows_sandbox.schemas.json_schemas import BadSchema, Checker
+from subflows_sandbox.schemas.shapes import Shape
+from subflows_sandbox.schemas.strict_json import Answer, Invalid, clip, dumps, invalid, parse, show
+
 from subflows.core.errors import UsageError, describe
 
 if TYPE_CHECKING:
@@ -24,16 +25,6 @@ T = TypeVar("T")
 CACHE_SIZE = 256
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Schema(Generic[T]):
-    """A checked schema. Jobs share it, so treat `json_schema` as read-only."""
-
-    json_schema: dict[str, Any] | bool
-    validate: Callable[[str], Answer[T]] = field(repr=False)
-    """Takes JSON text as it stands, with no recovery. Raises `Invalid`."""
-    shape: Shape = field(repr=False)
-
-
 class RemoteSchema:
     """A checked schema that is not safe to apply in this process."""
 
@@ -42,6 +33,15 @@ class RemoteSchema:
     async def read(self, text: str) -> Answer[Any]:
         """As `read_answer`."""
         raise NotImplementedError
+
+
+class RemoteDocument(dict[str, Any]):
+    """The `json_schema` of a `RemoteSchema`. A fake model must not invent an answer from it here, so it asks."""
+
+    invent: Callable[[], Awaitable[str]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # a copy must not drag a process along
 
 
 def compile_schema(source: object) -> Schema[Any]:

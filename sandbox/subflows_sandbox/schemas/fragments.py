@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from subflows.agents.strict_json import MAX_DEPTH, TOO_DEEP, Invalid, dumps
+from subflows_sandbox.schemas.strict_json import MAX_DEPTH, TOO_DEEP, Invalid, dumps
 
 MAX_FRAGMENTS = 100
 

@@ -1,7 +1,4 @@
-"""Checks a JSON Schema, and answers against it.
-
-This module and `strict_json` need nothing else from subflows, so that a process without it can run them.
-"""
+"""Checks a JSON Schema, and answers against it."""
 
 from __future__ import annotations
 
@@ -14,7 +11,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from .strict_json import Answer, Invalid, canonical, clip, format_path, invalid, parse, show
+from subflows_sandbox.schemas.strict_json import Answer, Invalid, canonical, clip, format_path, invalid, parse, show
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
