@@ -1,0 +1,69 @@
+"""Compiles a script and starts it."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from collections.abc import Callable, Coroutine
+from types import CodeType
+from typing import Any
+
+from . import bodies
+from .modules import Importer
+from .namespaces import namespace
+from .ownership import SCRIPT
+from .policy import Policy
+from .refusals import Refusal
+from .sources import Source, parse
+from .trees import bound_names, too_deep
+
+_FLATTEN = "Split long expressions and deep blocks into variables and functions."
+
+
+class Compiled:
+    """A script that passed the policy. `modules` names the modules that it imports."""
+
+    def __init__(self, code: CodeType, source: Source, modules: frozenset[str], unimported: frozenset[str]) -> None:
+        self.code = code
+        self.source = source
+        self.modules = modules
+        self.unimported = unimported
+
+
+def compile_script(source: str, max_nesting: int | None) -> Compiled:
+    """Checks and compiles the source without running any of it. Raises `Refusal`."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # such as for "\d", which works as its author meant
+            return _compile(*parse(source), max_nesting)
+    except (RecursionError, MemoryError):  # the parser reports a full stack as the latter
+        raise Refusal("the script is nested too deeply or too large to compile", 1, 1, _FLATTEN) from None
+
+
+def _compile(source: Source, tree: ast.Module, max_nesting: int | None) -> Compiled:
+    if max_nesting is not None and (node := too_deep(tree, max_nesting)):
+        raise source.refusal(node, f"the script is nested too deeply (max nesting {max_nesting})", _FLATTEN)
+    policy = Policy(source, bound_names(ast.walk(tree)))
+    module = bodies.as_module(policy.block(bodies.with_result(tree.body, source)))
+    try:
+        code = compile(module, SCRIPT, "exec", dont_inherit=True, optimize=0)
+    except SyntaxError as error:
+        raise source.syntax_refusal(error, parsed=True) from None
+    return Compiled(code, source, frozenset(policy.modules), frozenset(policy.unimported))
+
+
+def entry(
+    compiled: Compiled, provided: dict[str, object], modules: dict[str, object]
+) -> Callable[[Any, Any], Coroutine[Any, Any, Any]]:
+    """The script as a workflow. Each call runs it from its first line, with globals of its own.
+
+    `provided` are further globals. The public attributes of each of `modules` can be imported under its name.
+    """
+
+    async def run(ctx: Any, input: Any) -> Any:
+        importer = Importer(modules)
+        scope = namespace(importer) | provided | {"ctx": ctx, "input": input, "<ctx>": ctx, "<input>": input}
+        scope |= {name: importer(name) for name in compiled.unimported}
+        exec(compiled.code, scope)
+        return await scope[bodies.BODY]()
+
+    return run
