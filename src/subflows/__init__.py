@@ -8,6 +8,8 @@ from importlib import import_module as _import_module
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from subflows import testing as testing
+    from subflows.agents.file_tools import file_tools as file_tools
+    from subflows.agents.profile_files import load_profiles as load_profiles
     from subflows.agents.profiles import Profile as Profile
     from subflows.agents.tools import ToolContext as ToolContext
     from subflows.core.context import Context as Context
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from subflows.core.errors import LimitError as LimitError
     from subflows.core.errors import ProviderError as ProviderError
     from subflows.core.errors import RunCancelled as RunCancelled
+    from subflows.core.errors import ScriptError as ScriptError
     from subflows.core.errors import SubflowsError as SubflowsError
     from subflows.core.errors import UsageError as UsageError
     from subflows.core.events import Event as Event
@@ -25,7 +28,6 @@ if TYPE_CHECKING:
     from subflows.core.records import WorkflowRecord as WorkflowRecord
     from subflows.core.results import Result as Result
     from subflows.core.results import Usage as Usage
-    from subflows.loading import load as load
     from subflows.models.litellm import LiteLLM as LiteLLM
     from subflows.models.protocol import Model as Model
     from subflows.models.protocol import Reply as Reply
@@ -33,25 +35,34 @@ if TYPE_CHECKING:
     from subflows.models.protocol import ToolCall as ToolCall
     from subflows.running import run as run
     from subflows.running import run_sync as run_sync
+    from subflows.saved import load as load
+    from subflows.scripts import Script as Script
     from subflows.session import Session as Session
+    from subflows.toolkit import Toolkit as Toolkit
 else:
     _HOMES = {
+        "agents.file_tools": ["file_tools"],
+        "agents.profile_files": ["load_profiles"],
         "agents.profiles": ["Profile"],
         "agents.tools": ["ToolContext"],
         "core.context": ["Context"],
-        "core.errors": ["JobError", "LimitError", "ProviderError", "RunCancelled", "SubflowsError", "UsageError"],
+        "core.errors": [
+            "JobError", "LimitError", "ProviderError", "RunCancelled", "ScriptError", "SubflowsError", "UsageError",
+        ],
         "core.events": ["Event"],
         "core.handles": ["Handle"],
         "core.limits": ["Limits"],
         "core.notifications": ["Notification"],
         "core.records": ["JobRecord", "WorkflowRecord"],
         "core.results": ["Result", "Usage"],
-        "loading": ["load"],
         "models.litellm": ["LiteLLM"],
         "models.protocol": ["Model", "Reply", "Request", "ToolCall"],
         "running": ["run", "run_sync"],
+        "saved": ["load"],
+        "scripts": ["Script"],
         "session": ["Session"],
-    }
+        "toolkit": ["Toolkit"],
+    }  # fmt: skip
     __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name):

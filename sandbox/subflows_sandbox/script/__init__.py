@@ -1,0 +1,1 @@
+"""What a script runs on: its `ctx`, its event loop, and its line to the host."""

@@ -1,0 +1,31 @@
+"""What `import asyncio` and `import subflows` give a script."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from subflows_sandbox.script import combinators, context, locks, scheduler, values
+from subflows_sandbox.script.errors import ERRORS
+
+
+def _module(name: str, homes: dict[ModuleType, str], **others: Any) -> ModuleType:
+    module = ModuleType(name)
+    vars(module).update(others, **{each: getattr(home, each) for home in homes for each in homes[home].split()})
+    return module
+
+
+MODULES: dict[str, object] = {
+    "asyncio": _module(
+        "asyncio",
+        {
+            combinators: "ALL_COMPLETED FIRST_COMPLETED FIRST_EXCEPTION TaskGroup as_completed create_task "
+            "current_task ensure_future gather iscoroutine run shield sleep wait wait_for",
+            locks: "BoundedSemaphore Event Lock Queue QueueEmpty QueueFull Semaphore",
+            scheduler: "CancelledError Future InvalidStateError Task",
+        },
+        TimeoutError=TimeoutError,
+        timeout=combinators.Timeout,
+    ),
+    "subflows": _module("subflows", {context: "Context Handle", values: "Limits Result Usage"}, **ERRORS),
+}

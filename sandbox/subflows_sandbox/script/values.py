@@ -1,0 +1,62 @@
+"""Results, usage and limits as a script sees them. Not dataclasses: importing those would slow every start."""
+
+from __future__ import annotations
+
+from types import GenericAlias
+from typing import Any, NoReturn
+
+from subflows_sandbox.script.errors import JobError
+
+
+class Frozen:
+    """Fields that are set once."""
+
+    def __init__(self, **fields: Any) -> None:
+        self.__dict__.update(fields)
+
+    def __class_getitem__(cls, item: Any) -> GenericAlias:
+        return GenericAlias(cls, item)
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"cannot assign to field {name!r}: a {type(self).__name__} is read-only")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"cannot delete field {name!r}: a {type(self).__name__} is read-only")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+class Usage(Frozen):
+    def __init__(self, input_tokens: int = 0, output_tokens: int = 0, cost: float = 0.0) -> None:
+        super().__init__(input_tokens=input_tokens, output_tokens=output_tokens, cost=cost)
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(*(mine + getattr(other, name) for name, mine in vars(self).items()))
+
+
+class Limits(Frozen):
+    """The host checks the fields, when they are given to a subflow."""
+
+
+class Result(Frozen):
+    path: str
+    status: str
+    output: Any
+    error: str | None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "completed"
+
+    def unwrap(self) -> Any:
+        if self.status == "completed":
+            return self.output
+        ending = "was cancelled" if self.status == "cancelled" else "failed"
+        raise JobError(f"job {self.path!r} {ending}: {self.error}", self)

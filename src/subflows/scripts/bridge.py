@@ -1,0 +1,247 @@
+"""One run of a script: its process, its functions that are running, and the jobs that it has started."""
+
+from __future__ import annotations
+
+import contextvars
+import copy
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+
+from subflows.core.context import Context
+from subflows.core.errors import LimitError, SubflowsError, UsageError, describe
+from subflows.core.handles import Handle
+from subflows.core.jobs import Job
+from subflows.core.tasks import Signal
+from subflows.scripts import messages, values
+from subflows.scripts.children import Child, passed
+from subflows.scripts.messages import BadMessage
+from subflows.scripts.operations import OPERATIONS, ROOT, Fatal, Operation
+from subflows.scripts.schemas import Schemas
+
+_WAIT_BYTES = 4000
+_HANDLE_BYTES = 100
+_UNSEEN = 65536  # a thread may have written this much that the loop has not yet heard of
+
+_nested: contextvars.ContextVar[tuple[object, itertools.count[int]]] = contextvars.ContextVar("subflows_scripts")
+"""A run's token, and a count of the scripts under its outermost one."""
+
+
+class Function:
+    """The script's main function, or one that it runs as a subflow."""
+
+    def __init__(self, ctx: Context) -> None:
+        self.ctx = ctx
+        self.ended: Signal = ctx._flow.run.tasks.signal()
+        self.value: Any = None
+        self.error: SubflowsError | None = None
+
+
+class Bridge:
+    """Turns the child's messages into calls of the real `ctx`, and tells the child what comes of them.
+
+    The process lasts until the last of the script's functions has ended, which may be a subflow after `main`.
+    """
+
+    def __init__(self, ctx: Context, name: str) -> None:
+        self.flow = flow = ctx._flow
+        self.name = name
+        self.limits = ctx.limits
+        self.functions = {ROOT: Function(ctx)}
+        self.handles: list[Handle[Any]] = []
+        self.logged = 0
+        self._tasks = flow.run.tasks
+        self._unended = {ROOT}
+        self._waits: dict[int, anyio.CancelScope] = {}
+        self._replied = 0
+        self._kept = 0
+        self._holding = False
+        self._count_nested()
+        flow.confine()
+        self.schemas = Schemas(self._tasks, self.limits)
+        self.child = Child(self._tasks, "script.program", "the script", self.limits, self._receive, self._ended)
+        flow.watch(self._close)
+
+    def _count_nested(self) -> None:
+        """Each script takes a process, so those under one script are capped as its agents are."""
+        token, count = _nested.get((None, None))
+        cap = self.limits.max_script_jobs
+        if count is None or token is not self.flow.run.token or not self._under_a_script():
+            _nested.set((self.flow.run.token, itertools.count(1)))
+        elif cap is not None and next(count) > max(cap, 32):
+            raise LimitError(f"a script can start {max(cap, 32)} other scripts; the host sets max_script_jobs.")
+
+    def _under_a_script(self) -> bool:
+        return any(flow.max_others is not None for flow in self.flow.lineage() if flow is not self.flow)
+
+    async def run(self, source: str, input: Any) -> Any:
+        self.child.send("run", source, self.limits.max_script_nesting, values.limits_json(self.limits), input)
+        return await self._outcome(ROOT)
+
+    def subflow(self) -> Callable[[Context], Awaitable[Any]]:
+        """The workflow that stands for the script's function in the next job."""
+        number = len(self.handles)
+
+        async def subflow(ctx: Context) -> Any:
+            ctx._flow.confine()
+            self.functions[number] = Function(ctx)
+            self.child.send("enter", number, values.limits_json(ctx.limits))
+            return await self._outcome(number)
+
+        return subflow
+
+    async def _outcome(self, number: int) -> Any:
+        function = self.functions[number]
+        try:
+            if self.child.ending is None:
+                await function.ended.wait()
+            else:
+                function.error = copy.copy(self.child.ending)
+        finally:
+            if not function.ended.is_set():
+                self.child.send("halt", number)
+            self._forget(number)
+        if function.error is not None:
+            raise function.error
+        return function.value
+
+    def _forget(self, number: int) -> None:
+        self._unended.discard(number)
+        if not self._unended:
+            self.child.kill()
+
+    def adopt(self, handle: Handle[Any], line: int | None, *, own: bool = False) -> list[Any]:
+        """Follow a job that the script has started. Returns what the child needs for its handle."""
+        number, job = len(self.handles), handle._job
+        self.handles.append(handle)
+        job.site = None if line is None else (self.name, line)
+
+        def result() -> dict[str, Any] | None:
+            if job.result is None:
+                return None
+            fields = values.result_json(job.result, output_is_json=own or job.kind == "agent")
+            return fields | {"output": None} if own else fields
+
+        def settled(job: Job) -> None:
+            if self.child.ending is None:
+                self.child.send("settled", number, result())
+                self._forget(number)
+
+        if job.result is None:
+            job.watch(settled)
+            if own:
+                self._unended.add(number)
+        return [number, job.path, result()]
+
+    def hold(self) -> None:
+        """Send no model request until the script next waits, just as a workflow in the host holds the loop.
+
+        So a job that is cancelled at once costs nothing, and nor do those started just before a mistake.
+        """
+        self._holding = True
+        self.flow.gate.cap = 0
+
+    def release(self) -> None:
+        if self._holding:
+            self._holding = False
+            self.flow.gate.cap = self.limits.max_concurrency or float("inf")
+            self.flow.gate.offer()
+
+    def keep(self, size: int) -> None:
+        """Count bytes that the host holds on the script's behalf."""
+        self._kept += size
+        if self.limits.max_script_memory is not None and self._kept > self.limits.max_script_memory:
+            raise Fatal(passed("max_script_memory", self.limits))
+
+    def function(self, number: int) -> Function:
+        if number not in self.functions:
+            raise BadMessage("there is no such function")
+        return self.functions[number]
+
+    def handle(self, number: object) -> Handle[Any]:
+        if type(number) is not int or not 0 <= number < len(self.handles):
+            raise BadMessage("there is no such job")
+        return self.handles[number]
+
+    def begin_wait(self, number: int, handles: int, wait: Callable[[], Awaitable[None]]) -> None:
+        """Run `wait` in a task of its own, until it ends or the child drops it."""
+        if number in self._waits:
+            raise BadMessage("that wait has begun already")
+        size = _WAIT_BYTES + _HANDLE_BYTES * handles
+        self.keep(size)
+        scope = self._waits[number] = anyio.CancelScope()
+
+        def over() -> None:
+            del self._waits[number]
+            self._kept -= size
+
+        async def body() -> None:
+            try:
+                with scope:
+                    await wait()
+            except self._tasks.cancelled:  # the loop is closing
+                pass
+            except Exception as error:
+                self.child.kill(error if isinstance(error, SubflowsError) else UsageError(describe(error)))
+            finally:
+                over()
+
+        self._tasks.spawn(body, contextvars.copy_context(), over)
+
+    def drop_wait(self, number: int) -> None:
+        if number in self._waits:
+            self._waits[number].cancel()
+
+    def _receive(self, kind: str, arguments: list[Any]) -> Awaitable[None] | None:
+        if (operation := OPERATIONS.get(kind)) is None:
+            raise BadMessage(f"there is no operation {kind[:40]!r}")
+        messages.check(kind, arguments, operation.signature)
+        if operation.replies and self.child.written < self._replied - _UNSEEN:
+            raise BadMessage("it does not read its replies")
+        text = None if operation.schema is None else arguments[operation.schema]
+        if text is not None and text not in self.schemas.checked:
+            return self._check_then_perform(text, operation, arguments)
+        self._perform(operation, arguments)
+        return None
+
+    async def _check_then_perform(self, text: str, operation: Operation, arguments: list[Any]) -> None:
+        try:
+            await self.schemas.check(text)
+        except UsageError as error:
+            self._reply("error", "UsageError", str(error))
+        else:
+            self._perform(operation, arguments)
+
+    def _perform(self, operation: Operation, arguments: list[Any]) -> None:
+        try:
+            value = operation.perform(self, *arguments)
+        except Fatal as fatal:
+            raise fatal.error from None
+        except BadMessage:
+            raise
+        except Exception as error:
+            if not operation.replies:
+                raise BadMessage(describe(error)[:200]) from error
+            self._reply("error", "LimitError" if isinstance(error, LimitError) else "UsageError", describe(error))
+        else:
+            if operation.replies:
+                self._reply("reply", value)
+
+    def _reply(self, *message: Any) -> None:
+        self.child.send(*message, now=True)
+        self._replied = self.child.queued
+
+    def _ended(self, reason: SubflowsError) -> None:
+        self.release()
+        for scope in self._waits.values():
+            scope.cancel()
+        for function in self.functions.values():
+            if not function.ended.is_set():
+                function.error = copy.copy(reason)
+                function.ended.set()
+
+    def _close(self, flow: Job) -> None:
+        self.child.close()
+        self.schemas.close()

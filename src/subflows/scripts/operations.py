@@ -1,0 +1,247 @@
+"""All that a script can ask of its host: one function for each kind of message."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import NoneType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
+
+from subflows.agents.roster import Roster
+from subflows.core.context import Context
+from subflows.core.errors import JobError, LimitError, ScriptError, SubflowsError, UsageError, unknown
+from subflows.core.limits import Limits
+from subflows.core.records import WorkflowRecords
+from subflows.scripts import messages, records, values
+from subflows.scripts.children import at, passed
+from subflows.scripts.messages import BadMessage, Signature
+from subflows.scripts.values import argument
+
+if TYPE_CHECKING:
+    from subflows.scripts.bridge import Bridge
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+ROOT = -1
+"""Stands for the script's main function, where a subflow has its job's number."""
+
+MAX_NAME = 1000
+MAX_ERROR = 2000
+SHORTEST_LOG = 20
+"""What a shorter line counts as, since its event takes room however short it is."""
+
+AGENT_OPTIONS = {"model", "profile", "reasoning", "resume", "system", "timeout", "tools"}
+"""Listed here, so that an option that is new to `ctx.agent` reaches scripts only once it is known to be safe."""
+
+_INT = (int, NoneType)
+_STR = (str, NoneType)
+_DICT = (dict, NoneType)
+_START = (int, _INT, object)
+"""The function whose `ctx` starts the job, the script's line, and the job's name."""
+
+RAISED = (int, str, str, _INT, _INT, _STR, _STR)
+
+
+class Fatal(Exception):
+    """Ends the script, where any other error is raised inside it and can be caught."""
+
+    def __init__(self, error: SubflowsError) -> None:
+        self.error = error
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    perform: Callable[..., Any]
+    signature: Signature
+    replies: bool
+    schema: int | None
+    """Which argument is a schema's text, to be checked before the operation is performed."""
+
+
+OPERATIONS: dict[str, Operation] = {}
+
+
+def _operation(*signature: Any, replies: bool = False, schema: int | None = None) -> Callable[[F], F]:
+    def register(perform: F) -> F:
+        OPERATIONS[perform.__name__] = Operation(perform, signature, replies, schema)
+        return perform
+
+    return register
+
+
+@_operation(*_START, object, _STR, dict, replies=True, schema=4)
+def agent(
+    bridge: Bridge, caller: int, line: int | None, name: Any, prompt: Any, schema: str | None, given: dict[str, Any]
+) -> list[Any]:
+    ctx = _starting(bridge, caller, name)
+    options: Any = {option: argument(value) for option, value in given.items()}
+    for option in options.keys() - AGENT_OPTIONS:
+        raise unknown("agent option", option, sorted(AGENT_OPTIONS))
+    if (model := options.get("model")) is not None:
+        offered = sorted(map(str, _roster(bridge).model_names))
+        if model not in offered:
+            raise unknown("model", model, offered, "Leave `model` out to use the session's.")
+    checked = None if schema is None else bridge.schemas.checked[schema]
+    handle = ctx.agent(argument(name), argument(prompt), checked, **options)
+    bridge.keep(len(prompt) + (len(repr(given)) if given else 0))
+    return bridge.adopt(handle, line)
+
+
+@_operation(*_START, _DICT, replies=True)
+def subflow(bridge: Bridge, caller: int, line: int | None, name: Any, limits: dict[str, Any] | None) -> list[Any]:
+    handle = _starting(bridge, caller, name).workflow(argument(name), bridge.subflow(), limits=_limits(limits))
+    return bridge.adopt(handle, line, own=True)
+
+
+@_operation(*_START, str, object, _DICT, replies=True)
+def saved(
+    bridge: Bridge, caller: int, line: int | None, name: Any, workflow: str, input: Any, limits: dict[str, Any] | None
+) -> list[Any]:
+    ctx = _starting(bridge, caller, name)
+    if (cap := bridge.limits.max_script_nesting) is not None:
+        messages.check_nesting(input, cap)
+    bridge.keep(values.weight(input))
+    handle = ctx.workflow(argument(name), _roster(bridge).saved.find(workflow), input, limits=_limits(limits))
+    return bridge.adopt(handle, line)
+
+
+def _starting(bridge: Bridge, caller: int, name: Any) -> Context:
+    bridge.hold()
+    if isinstance(name, str) and len(name) > MAX_NAME:
+        raise UsageError(f"a job's name can have {MAX_NAME:,} characters; got {len(name):,}. The prompt comes second.")
+    return bridge.function(caller).ctx
+
+
+def _roster(bridge: Bridge) -> Roster:
+    roster = bridge.flow.run.host.services
+    assert isinstance(roster, Roster)
+    return roster
+
+
+def _limits(fields: dict[str, Any] | None) -> Limits | None:
+    return None if fields is None else Limits(**{name: argument(value) for name, value in fields.items()})
+
+
+@_operation()
+def release(bridge: Bridge) -> None:
+    bridge.release()
+
+
+@_operation(replies=True)
+def poll(bridge: Bridge) -> None:
+    """Does nothing, but the child has had all earlier news by the time it has the reply."""
+
+
+@_operation(int, replies=True)
+def cancel(bridge: Bridge, number: int) -> None:
+    bridge.handle(number).cancel()
+
+
+@_operation(int, list)
+def first(bridge: Bridge, wait: int, numbers: list[Any]) -> None:
+    handles = {bridge.handle(number): number for number in numbers}
+    by_path = {handle.path: number for handle, number in handles.items()}
+
+    async def race() -> None:
+        winner, _ = await bridge.function(ROOT).ctx.wait(list(handles), "first")
+        bridge.child.send("value", wait, winner and by_path[winner.path])
+
+    bridge.begin_wait(wait, len(handles), race)
+
+
+@_operation(int, list)
+def as_completed(bridge: Bridge, wait: int, numbers: list[Any]) -> None:
+    handles = {bridge.handle(number): number for number in numbers}
+    by_path = {handle.path: number for handle, number in handles.items()}
+    bridge.keep(50 * len(handles))  # its watchers stay until the jobs settle, even if it is dropped
+    results = bridge.function(ROOT).ctx.as_completed(list(handles))
+
+    async def follow() -> None:
+        async for result in results:
+            bridge.child.send("value", wait, by_path[result.path])
+
+    bridge.begin_wait(wait, len(handles), follow)
+
+
+@_operation(int, float)
+def pause(bridge: Bridge, wait: int, seconds: float) -> None:
+    async def sleep() -> None:
+        await anyio.sleep(max(seconds, 0))
+        bridge.child.send("value", wait, None)
+
+    bridge.begin_wait(wait, 0, sleep)
+
+
+@_operation(int)
+def drop(bridge: Bridge, wait: int) -> None:
+    bridge.drop_wait(wait)
+
+
+@_operation(int, _INT, str)
+def log(bridge: Bridge, caller: int, line: int | None, text: str) -> None:
+    bridge.logged += max(len(text), SHORTEST_LOG)
+    if (cap := bridge.limits.max_script_logs) is not None and bridge.logged > cap:
+        raise Fatal(passed("max_script_logs", bridge.limits, line))
+    bridge.function(caller).ctx.log(text)
+
+
+@_operation(int, replies=True)
+def usage(bridge: Bridge, caller: int) -> list[float]:
+    return values.usage_json(bridge.function(caller).ctx.usage)
+
+
+@_operation(list, (str, int), replies=True)
+def record(bridge: Bridge, steps: list[Any], step: str | int) -> tuple[str, Any]:
+    return records.read(WorkflowRecords(bridge.flow.run.host.runs), steps, step)
+
+
+@_operation(list, replies=True)
+def keys(bridge: Bridge, steps: list[Any]) -> list[str]:
+    return records.keys(WorkflowRecords(bridge.flow.run.host.runs), steps)
+
+
+@_operation(int, str)
+def returned(bridge: Bridge, number: int, text: str) -> None:
+    """`text` is the main function's result as JSON, or what a subflow's record is to show."""
+    function, limits = bridge.function(number), bridge.limits
+    if function.ended.is_set():
+        raise BadMessage("that function has ended already")
+    too_long = limits.max_script_result is not None and len(text) > limits.max_script_result
+    if number != ROOT:
+        bridge.keep(len(text))
+        function.value = f"{text[:-1]}..." if too_long else text
+    elif too_long:
+        function.error = passed("max_script_result", limits)
+    else:
+        function.value = messages.load(text, limits.max_script_nesting)
+        if function.value is None:
+            raise BadMessage("the result is null")
+    function.ended.set()
+
+
+@_operation(*RAISED)
+def raised(bridge: Bridge, number: int, kind: str, *details: Any) -> None:
+    function = bridge.function(number)
+    if function.ended.is_set():
+        raise BadMessage("that function has ended already")
+    message, line, column, hint, path = details
+    error = function.error = error_from(kind, message, line, column, hint)
+    if isinstance(error, JobError):
+        error.result = next((handle.result for handle in bridge.handles if handle.path == path), None)
+        error.__cause__ = error.result._cause if error.result else None
+    function.ended.set()
+
+
+def error_from(kind: str, message: str, line: int | None, column: int | None, hint: str | None) -> SubflowsError:
+    for error in (UsageError, LimitError, JobError):
+        if kind == error.__name__:
+            return error(at(line) + message[:MAX_ERROR])
+    return ScriptError(message[:MAX_ERROR], line, column, hint and hint[:MAX_ERROR])
+
+
+@_operation(_INT)
+def stuck(bridge: Bridge, line: int | None) -> None:
+    hint = "No job or timer is left that could wake it. Look for an event, lock or queue that nothing releases."
+    raise Fatal(ScriptError("the script waits for something that can never happen", line, None, hint))

@@ -1,0 +1,105 @@
+"""Starting a walled process, and moving bytes to and from it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+
+BOOT = (
+    "import sys; role, host, *paths = sys.argv[1:]; sys.path += paths; "
+    "from subflows_sandbox.child import main; main(role, int(host))"
+)
+
+_PACKAGES = (
+    "subflows_sandbox", "RestrictedPython", "jsonschema", "jsonschema_specifications", "referencing", "rpds", "attrs",
+    "typing_extensions",
+)  # fmt: skip
+_LOADER_VARIABLES = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "SYSTEMROOT")
+"""Some interpreters can't start without these. The child drops them first thing."""
+
+_CHUNK = 65536
+_WINDOWS = sys.platform == "win32"
+
+
+def spawn(role: str) -> subprocess.Popen[bytes]:
+    """Start a child that runs the module `subflows_sandbox.<role>`.
+
+    Call this on a thread that outlives the child, such as the event loop's: Linux kills the child when the thread
+    that started it ends. It returns as soon as the new program is loaded, in about a millisecond.
+    """
+    # In a Windows virtual environment `executable` is a launcher, and killing it would not be killing the child.
+    python = getattr(sys, "_base_executable", sys.executable) if _WINDOWS else sys.executable
+    return subprocess.Popen(
+        [python, "-I", "-S", "-X", "utf8", "-c", BOOT, f"subflows_sandbox.{role}", str(os.getpid()), *_paths()],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={name: os.environ[name] for name in _LOADER_VARIABLES if name in os.environ},
+        cwd=os.path.abspath(os.sep),
+        start_new_session=True,  # no terminal, and Ctrl-C goes to the host alone
+    )
+
+
+@functools.cache
+def _paths() -> list[str]:
+    """Where the child's packages are. The host's whole path may hold folders that agents write to."""
+    specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
+    homes = [Path(spec.origin).parents[bool(spec.submodule_search_locations)] for spec in specs if spec.origin]
+    return [str(home.absolute()) for home in dict.fromkeys(homes)]
+
+
+class Pipes:
+    """A child's standard input and output. Windows can't wait on a pipe, so there each wait takes a thread."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdin is not None
+        assert process.stdout is not None
+        self._files = (process.stdin, process.stdout)
+        self._input, self._output = process.stdin.fileno(), process.stdout.fileno()
+        self._threads = anyio.CapacityLimiter(2) if _WINDOWS else None
+        if self._threads is None:
+            os.set_blocking(self._input, False)
+            os.set_blocking(self._output, False)
+
+    async def read(self) -> bytes:
+        """Some bytes, or none once the child has gone. Always lets other tasks run."""
+        if self._threads is not None:
+            return await anyio.to_thread.run_sync(os.read, self._output, _CHUNK, limiter=self._threads)
+        while True:
+            await anyio.wait_readable(self._output)
+            with contextlib.suppress(BlockingIOError):
+                return os.read(self._output, _CHUNK)
+
+    def write_nowait(self, data: bytearray) -> int:
+        if self._threads is not None:
+            return 0
+        try:
+            return os.write(self._input, data)
+        except BlockingIOError:
+            return 0
+        except OSError:  # the child has gone, which the reader will report
+            return len(data)
+
+    async def write(self, data: bytearray) -> int:
+        """Write some of `data`, or wait until `write_nowait` can."""
+        if self._threads is None:
+            await anyio.wait_writable(self._input)
+            return 0
+        chunk = bytes(data[:_CHUNK])
+        try:
+            return await anyio.to_thread.run_sync(os.write, self._input, chunk, limiter=self._threads)
+        except OSError:
+            return len(chunk)
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()

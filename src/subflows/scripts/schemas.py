@@ -1,0 +1,74 @@
+"""The schemas that a script wrote. They get a child of their own, since the script's could lie, and ends sooner."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from subflows.agents.answers import OutputError
+from subflows.agents.schemas import Answer, RemoteDocument, RemoteSchema
+from subflows.core.errors import SubflowsError, UsageError
+from subflows.core.jobs import Failure
+from subflows.core.limits import Limits
+from subflows.core.tasks import Tasks
+from subflows.scripts import messages
+from subflows.scripts.workers import Refused, Worker
+
+MAX_SCHEMA = 100_000
+
+
+class Schemas:
+    """One script's schemas, by their text. The child starts with the first."""
+
+    def __init__(self, tasks: Tasks, limits: Limits) -> None:
+        self._tasks = tasks
+        self._limits = limits
+        self._worker: Worker | None = None
+        self.checked: dict[str, ScriptSchema] = {}
+
+    async def check(self, text: str) -> None:
+        """Raises `UsageError` for a bad schema, and another `SubflowsError` if the child has ended."""
+        if len(text) > MAX_SCHEMA:
+            raise UsageError(f"invalid schema: it is longer than {MAX_SCHEMA:,} characters. Simplify it.")
+        try:
+            document = messages.load(text, self._limits.max_script_nesting)
+            self._worker = self._worker or Worker(self._tasks, "schemas.worker", "the script's schema", self._limits)
+            await self._worker.ask("check", text)
+        except messages.TooDeep:
+            raise UsageError("invalid schema: it is nested too deeply. Move inner parts to $defs.") from None
+        except Refused as refusal:
+            raise UsageError(f"invalid schema: {refusal}") from None
+        self.checked[text] = ScriptSchema(self._worker, text, document)
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+
+
+class ScriptSchema(RemoteSchema):
+    def __init__(self, worker: Worker, text: str, document: dict[str, Any] | bool) -> None:
+        self._worker = worker
+        self._text = text
+        if isinstance(document, dict):
+            document = RemoteDocument(document)
+            document.invent = self._invent
+        self.json_schema = document
+
+    async def read(self, text: str) -> Answer[Any]:
+        try:
+            compact = await self._ask("read", text)
+        except Refused as refusal:
+            raise OutputError(str(refusal)) from None
+        return Answer(json.loads(compact), compact)
+
+    async def _invent(self) -> str:
+        try:
+            return await self._ask("invent")
+        except Refused as refusal:
+            raise UsageError(str(refusal)) from None
+
+    async def _ask(self, operation: str, *arguments: str) -> str:
+        try:
+            return await self._worker.ask(operation, self._text, *arguments)
+        except SubflowsError as error:  # no other answer would fare better, so the model is not asked again
+            raise Failure("output", str(error), error) from None
