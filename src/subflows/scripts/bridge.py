@@ -70,8 +70,8 @@ class Bridge:
         cap = self.limits.max_script_jobs
         if count is None or token is not self.flow.run.token or not self._under_a_script():
             _nested.set((self.flow.run.token, itertools.count(1)))
-        elif cap is not None and next(count) > max(cap, 32):
-            raise LimitError(f"a script can start {max(cap, 32)} other scripts; the host sets max_script_jobs.")
+        elif cap is not None and next(count) > cap:
+            raise LimitError(f"a script can start {cap} other scripts; the host sets max_script_jobs.")
 
     def _under_a_script(self) -> bool:
         return any(flow.max_others is not None for flow in self.flow.lineage() if flow is not self.flow)
