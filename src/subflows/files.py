@@ -5,11 +5,13 @@ from __future__ import annotations
 import codecs
 import io
 import tokenize
+from collections.abc import Collection
 from pathlib import Path
 
 from subflows.core.errors import UsageError
 
 MAX_FILE_BYTES = 64 * 1024 * 1024
+PROJECT_FOLDER = ".subflows"
 
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -17,6 +19,15 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
+
+
+def listed(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """A folder's files of these kinds, without those that editors and systems leave or that start with `_`."""
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise UsageError(f"can't list {folder} ({error.strerror}); check the path and its permissions.") from None
+    return [path for path in paths if path.suffix.lower() in suffixes and path.name[0] not in "._~" and path.is_file()]
 
 
 def read_text(path: Path) -> str:

@@ -1,0 +1,130 @@
+"""Profiles from Markdown files: YAML front matter, then the system prompt."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from subflows import files
+from subflows.agents.profiles import Profile
+from subflows.agents.tools import Tool
+from subflows.core.errors import UsageError
+
+logger = logging.getLogger("subflows")
+
+_FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
+_FIELD = re.compile(
+    r"^(name|description|tools|disallowedTools|model|reasoning|effort|capabilities|color)[ \t]*:",
+    re.IGNORECASE | re.MULTILINE,
+)
+_OTHER_NAMES = {
+    "list_files": ("glob", "ls", "list", "list_directory"),
+    "read_file": ("read", "read_many_files"),
+    "search_files": ("grep", "search", "search_file_content"),
+    "write_file": ("write", "edit", "multiedit"),
+}
+_OUR_NAME = {other: ours for ours, others in _OTHER_NAMES.items() for other in others}
+_NICKNAMES = {"sonnet", "opus", "haiku", "fast"}  # they name no provider, and guessing one could cost money
+
+
+def load_profiles(folder: str | os.PathLike[str], tools: Iterable[Callable[..., Any]] = ()) -> list[Profile]:
+    """A profile for each `.md` file in a folder.
+
+    `tools` are the session's. A file may have been written for another program, so a tool that it names and that is
+    not among them is left out, with a warning.
+    """
+    paths = [path for path in files.listed(Path(folder).expanduser(), {".md"}) if path.stem.lower() != "readme"]
+    offered = [Tool(tool).name for tool in tools] if paths else []
+    found: dict[str, tuple[Path, Profile]] = {}
+    for path in paths:
+        if not (content := files.read_text(path).lstrip()):
+            logger.warning("%s is empty, and was left out.", path)
+            continue
+        profile = _parse(path, content, offered)
+        if (first := found.setdefault(profile.name, (path, profile))[0]) != path:
+            raise UsageError(f"{first} and {path} both define the profile {profile.name!r}. Rename one of them.")
+    return [profile for _, profile in found.values()]
+
+
+def _parse(path: Path, content: str, offered: list[str]) -> Profile:
+    front = _FRONT_MATTER.match(content)
+    if front is None and content.startswith("---"):
+        raise UsageError(f"{path}: the front matter never ends. Put a line of --- before the system prompt.")
+    fields = _fields(path, front[1]) if front else {}
+
+    def text(key: str) -> str | None:
+        value = fields.get(key, "")
+        if not isinstance(value, str):
+            raise UsageError(f"{path}: `{key}` must be text. Put it in quotes.")
+        return None if value.strip() in ("", "~", "null") else value.strip()
+
+    def names(key: str) -> list[str]:
+        value = fields.get(key, [])
+        if isinstance(value, dict):
+            value = [name for name, on in value.items() if isinstance(on, str) and on.lower() in ("true", "yes", "on")]
+        elif isinstance(value, str):
+            value = re.findall(r"[^\s,;(]+(?:\([^)]*\))?" if "tools" in key else r"[^,]+", text(key) or "")
+        if not all(isinstance(name, str) for name in value):
+            raise UsageError(f"{path}: `{key}` must be a list of names, as in `{key}: one, two`.")
+        return [name.strip() for name in value if name.strip()]
+
+    def ours(name: str) -> list[str]:
+        if name in offered:
+            return [name]
+        return [tool for tool in offered if name == "*" or tool.lower() in (name.lower(), _OUR_NAME.get(name.lower()))]
+
+    barred = {tool for name in names("disallowedtools") for tool in ours(name.partition("(")[0])}
+    picked = dict.fromkeys(tool for name in names("tools") for tool in ours(name) if tool not in barred)
+    lacking = [f"the tool {name}" for name in names("tools") if name != "*" and not ours(name)]
+    model = text("model") or "inherit"
+    if model.lower() in _NICKNAMES:
+        lacking.append(f"the model {model} (give its full name)")
+    if lacking:
+        logger.warning("%s: going without %s.", path, ", ".join(lacking))
+    return Profile(
+        text("name") or path.stem,
+        content[front.end() if front else 0 :].strip() or None,
+        None if model.lower() in {"inherit", *_NICKNAMES} else model,
+        text("reasoning") or text("effort"),
+        list(picked),
+        names("capabilities"),
+        description=text("description"),
+    )
+
+
+def _fields(path: Path, front: str) -> dict[str, Any]:
+    import yaml
+
+    marks = list(_FIELD.finditer(front))
+    keys = [mark[1].lower() for mark in marks]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise UsageError(f"{path}: `{key}` is given twice. Keep one.")
+    try:
+        # BaseLoader keeps every scalar as text, so that a profile named `no` is not False.
+        fields = yaml.load(front, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        fields = None
+    try:
+        if fields is None and "description" in keys:
+            # Other programs take a description as it stands, colons and all. The rest must still be YAML.
+            at = keys.index("description")
+            start, end = marks[at].end(), marks[at + 1].start() if at + 1 < len(marks) else len(front)
+            prose = front[start:end]
+            fields = yaml.load(front[:start] + "\n" * prose.count("\n") + front[end:], yaml.BaseLoader)
+            if isinstance(fields, dict):
+                fields[marks[at][1]] = " ".join(prose.split())
+        elif fields is None:
+            fields = yaml.load(front, yaml.BaseLoader) or {}
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 2}" if mark else path
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise UsageError(f"{where}: the front matter is not YAML ({problem}). Put the value in quotes.") from None
+    if not isinstance(fields, dict):
+        raise UsageError(f"{path}: the front matter must be lines of `key: value`, with a space after the colon.")
+    return {key.lower(): value for key, value in fields.items()}

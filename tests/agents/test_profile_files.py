@@ -1,0 +1,89 @@
+import pytest
+
+import subflows
+from subflows import Profile
+
+REVIEWER = """\
+---
+name: reviewer
+description: Use when: the code is done. Café.
+tools: Read, Grep
+model: inherit
+---
+
+You review code.
+
+---
+Be brief.
+"""
+
+
+def load(folder, text, name="file.md", **options):
+    (folder / name).write_text(text, **options)
+    return subflows.load_profiles(folder, subflows.file_tools(folder, writable=True))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_written_for_another_program_loads_however_it_was_saved(tmp_path, encoding, caplog):
+    (tmp_path / "README.md").write_text("About these files.")
+    (tmp_path / "._file.md").write_bytes(b"\0")
+    assert load(tmp_path, REVIEWER, "FILE.MD", encoding=encoding, newline="\r\n") == [
+        Profile(
+            "reviewer",
+            "You review code.\n\n---\nBe brief.",
+            tools=["read_file", "search_files"],
+            description="Use when: the code is done. Café.",
+        )
+    ]
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("front", "field", "value"),
+    [
+        ("", "name", "file"),
+        ("", "tools", ()),
+        ("name: no", "name", "no"),
+        ("Model: openai/gpt-4o", "model", "openai/gpt-4o"),
+        ("effort: high", "reasoning", "high"),
+        ("tools: [Glob, read_file, Read]", "tools", ("list_files", "read_file")),
+        ("tools:\n  write: false\n  read: true", "tools", ("read_file",)),
+        ("tools: '*'\ndisallowedTools: Write, Grep", "tools", ("list_files", "read_file")),
+        ("capabilities: code review, sql", "capabilities", ("code review", "sql")),
+        ("description: >\n  One\n  two.", "description", "One two."),
+        (
+            'description: Like: this\n<example>\nuser: "hi"\ncolor: red',
+            "description",
+            'Like: this <example> user: "hi"',
+        ),
+    ],
+)
+def test_front_matter(tmp_path, front, field, value):
+    (profile,) = load(tmp_path, f"---\n{front}\n---\nPrompt")
+    assert (getattr(profile, field), profile.system) == (value, "Prompt")
+
+
+def test_what_the_session_lacks_is_left_out_with_a_warning(tmp_path, caplog):
+    (tmp_path / "empty.md").touch()
+    (profile,) = load(tmp_path, "---\ntools: Read, Bash(git add, rm), Write(docs/*)\nmodel: opus\n---\n")
+    assert (profile.tools, profile.model) == (("read_file",), None)
+    assert "the tool Bash(git add, rm), the tool Write(docs/*), the model opus" in caplog.text
+    assert "empty.md is empty" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("---\nname: a\nPrompt", "never ends"),
+        ("---\nname: a\nmodel: b: c\n---", "line 3"),
+        ("---\ntools: Read\ntools: Write\n---", "given twice"),
+        ("---\nname: [a]\n---", "`name` must be text"),
+        ("---\ntools: [[a]]\n---", "list of names"),
+        ("---\nwords\n---", "key: value"),
+        ("---\nname: other\n---", "both define"),
+    ],
+)
+def test_a_broken_file_is_named_with_the_cause(tmp_path, text, message):
+    (tmp_path / "other.md").write_text("A prompt alone.")
+    with pytest.raises(subflows.UsageError, match=rf"file\.md.*{message}"):
+        load(tmp_path, text)
