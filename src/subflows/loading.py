@@ -5,25 +5,42 @@ from __future__ import annotations
 import difflib
 import hashlib
 import inspect
+import json
 import os
+import re
 import sys
 import types
 from pathlib import Path
+from typing import Any
 
+from subflows.core import values
 from subflows.core.errors import UsageError
-from subflows.core.flows import Workflow
+from subflows.core.flows import Workflow, arguments_for
 from subflows.files import read_source
 
+SCRIPT_SUFFIX = ".script"
+SCRIPT_MARK = "%subflows script"
+"""A script's first line. It travels with the text, and it is not Python, so nothing can import or run the file."""
 
-def load(path: str | os.PathLike[str]) -> Workflow:
-    """The workflow in a file: `file.py` gives its `main`, and `file.py:name` another function.
+_MARKED = re.compile(rf"^[ \t]*{SCRIPT_MARK}\b:?(.*)", re.MULTILINE | re.IGNORECASE)
 
-    The file is run as trusted code, like any module that you import.
-    """
+
+def load_file(path: str | os.PathLike[str], *, sandbox: bool = False) -> Workflow:
+    """A `Script` if the file is marked as one or `sandbox` is set; else a function of the file, run as trusted code."""
     file, name = split_target(path)
+    source = read_source(file)
+    mark = script_mark(source)
+    if sandbox or mark or file.suffix.lower() == SCRIPT_SUFFIX:
+        from subflows.scripts import Script
+
+        if name not in (None, "main"):
+            raise UsageError(f"a script starts at its `main`, so it can't be given as {file}:{name}. Give {file}.")
+        return Script(source[: mark.start()] + source[mark.end() :] if mark else source, file.stem)
     if file.suffix.lower() != ".py":
-        raise UsageError(f"{file} is not a workflow file. Give a Python file, as file.py or file.py:function.")
-    module = _execute(file)
+        raise UsageError(
+            f"{file} is not a workflow file. Give file.py, file.py:function, or a script as file{SCRIPT_SUFFIX}."
+        )
+    module = _execute(file, source)
     workflow: Workflow | None = getattr(module, name or "main", None)
     if not callable(workflow):
         found = [
@@ -37,6 +54,22 @@ def load(path: str | os.PathLike[str]) -> Workflow:
 
 
 _DEFINE = "Define `async def main(ctx, input)` in it."
+
+
+def script_mark(source: str) -> re.Match[str] | None:
+    """The line that marks a script, with its description as group 1. Only comments may stand above it."""
+    mark = _MARKED.search(source)
+    above = source[: mark.start()].split("\n") if mark else []
+    return mark if all(line.strip()[:1] in ("", "#") for line in above) else None
+
+
+def typed_input(workflow: Workflow, value: Any) -> Any:
+    """Plain JSON as the type of the workflow's input parameter. Raises `ValueError` if it does not fit."""
+    if not arguments_for(workflow, value):
+        return None
+    parameters = list(inspect.signature(workflow).parameters)
+    annotation = values.annotation_of(workflow, parameters[1]) if len(parameters) > 1 else Any
+    return value if annotation is Any else values.decode(json.dumps(value), annotation)
 
 
 def split_target(target: str | os.PathLike[str]) -> tuple[Path, str | None]:
@@ -60,12 +93,12 @@ def split_target(target: str | os.PathLike[str]) -> tuple[Path, str | None]:
 _CHECK = "; check the path, which is read from the current folder."
 
 
-def _execute(file: Path) -> types.ModuleType:
+def _execute(file: Path, source: str) -> types.ModuleType:
     """Run the file as a module that can import its neighbours, and whose name hides no other module."""
     path = file.resolve()
     module = types.ModuleType(f"subflows_workflow_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}")
     module.__file__ = str(path)
-    code = compile(read_source(file), str(path), "exec", dont_inherit=True)
+    code = compile(source, str(path), "exec", dont_inherit=True)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     sys.modules[module.__name__] = module  # pydantic and dataclasses look annotations up here

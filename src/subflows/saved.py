@@ -1,28 +1,174 @@
-"""Saved workflows: those that scripts and the toolkit may start by name."""
+"""Saved workflows: those that can be started by name."""
 
 from __future__ import annotations
 
+import ast
 import inspect
 import os
-from collections.abc import Mapping
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from subflows.core.errors import unknown
+from subflows import files
+from subflows.core.errors import SubflowsError, UsageError, describe, unknown
 from subflows.core.flows import Workflow
-from subflows.loading import load
+from subflows.loading import SCRIPT_MARK, SCRIPT_SUFFIX, load_file, script_mark
+
+WORKFLOWS = Path(files.PROJECT_FOLDER, "workflows")
+
+_NEW_NAME = re.compile(r"[^\W_][\w-]{0,63}")
+
+
+@dataclass
+class Entry:
+    id: str
+    name: str | None = None
+    about: str = ""
+    path: Path | None = None
+    workflow: Workflow | None = None
+    """For a file, `None` until it is first started."""
 
 
 class Saved:
+    """A mapping, or a folder that is read again at each use. A name is looked up in the list, never made a path."""
+
     def __init__(self, source: Mapping[str, Workflow] | str | os.PathLike[str] | None) -> None:
+        self._given: list[Entry] = []
+        self._folder: Path | None = None
+        self._read: dict[Path, tuple[tuple[int, int], list[Entry]]] = {}
         if source is None or isinstance(source, Mapping):
-            self._workflows = dict(source or {})
+            self._given = [_given(id, workflow) for id, workflow in (source or {}).items()]
         else:
-            self._workflows = {path.stem: load(path) for path in sorted(Path(source).glob("*.py"))}
+            self._folder = Path(source).expanduser().absolute()
+            if not self._folder.is_dir():
+                raise UsageError(f"{source} is not a folder. `saved` takes a folder, or workflows by name in a dict.")
+
+    def entries(self) -> list[Entry]:
+        if self._folder is None or not self._folder.is_dir():
+            return self._given
+        known, self._read = self._read, {}
+        for path in files.listed(self._folder, _READERS):
+            status = path.stat()
+            stamp = (status.st_mtime_ns, status.st_size)
+            self._read[path] = known[path] if path in known and known[path][0] == stamp else (stamp, _entries(path))
+        return [entry for _, entries in self._read.values() for entry in entries]
+
+    def matches(self, name: str) -> list[Entry]:
+        entries, wanted = self.entries(), _folded(name)
+        exact = [entry for entry in entries if entry.id == name]
+        return exact or [entry for entry in entries if wanted in (_folded(entry.id), _folded(entry.name or entry.id))]
+
+    def entry(self, name: str) -> Entry:
+        found = self.matches(name) if isinstance(name, str) else []
+        if not found:
+            ids = [entry.id for entry in self.entries()]
+            raise unknown("saved workflow", name, ids[:50], f"Give some to Session(saved=...), or in {WORKFLOWS}.")
+        if len(found) > 1:
+            listed = ", ".join(repr(each.id) + (f" ({each.path.name})" if each.path else "") for each in found)
+            raise UsageError(f"{name!r} fits several saved workflows: {listed}. Give the exact id, or rename one.")
+        return found[0]
 
     def find(self, name: str) -> Workflow:
-        if name not in self._workflows:
-            raise unknown("saved workflow", name, self._workflows)
-        return self._workflows[name]
+        entry = self.entry(name)
+        if entry.workflow is None:
+            assert entry.path is not None
+            try:
+                entry.workflow = load_file(entry.path)
+            except (Exception, SystemExit) as error:
+                raise UsageError(f"the saved workflow {entry.id!r} can't be loaded: {describe(error)}") from error
+        return entry.workflow
 
     def describe(self) -> dict[str, str]:
-        return {name: (inspect.getdoc(each) or "").partition("\n")[0] for name, each in self._workflows.items()}
+        return {each.id: ": ".join(filter(None, (each.name, each.about))) for each in self.entries()}
+
+
+def load(path_or_name: str | os.PathLike[str]) -> Workflow:
+    """The workflow in a file, or the one saved under this name in `.subflows/workflows`.
+
+    `file.py` gives its `main`, and `file.py:name` another function. Such a file is run as trusted code, like any
+    module that you import. A saved script is always a `Script`, whatever its file is called.
+    """
+    return load_file(locate(path_or_name))
+
+
+def locate(path_or_name: str | os.PathLike[str], project: Path = Path()) -> str | os.PathLike[str]:
+    """The file that a saved name stands for. A path is returned as it is."""
+    if not isinstance(path_or_name, str) or not (project / WORKFLOWS).is_dir():
+        return path_or_name
+    if re.search(r"[/\\]|\.py:", path_or_name, re.IGNORECASE) or Path(path_or_name).suffix.lower() in _READERS:
+        return path_or_name
+    saved = Saved(project / WORKFLOWS)
+    if not saved.matches(path_or_name) and (os.path.exists(path_or_name) or "." in path_or_name):
+        return path_or_name
+    return saved.entry(path_or_name).path or path_or_name
+
+
+def place_for(name: str, folder: Path) -> Path:
+    """Where a new script of this name would be kept. Raises if the name is unfit or taken."""
+    if not _NEW_NAME.fullmatch(name):
+        raise UsageError(f"{name!r} can't name a saved workflow. Use up to 64 letters, digits, - and _.")
+    if folder.is_dir() and (taken := Saved(folder).matches(name)):
+        raise UsageError(f"{name!r} is already saved as {taken[0].path}. Pick another name, or delete that file.")
+    return folder / f"{name}{SCRIPT_SUFFIX}"
+
+
+def save_script(path: Path, source: str, about: str) -> None:
+    text = f"{SCRIPT_MARK}: {' '.join(about.split())[:200]}\n{source.rstrip()}\n"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "x", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"can't save the script as {path} ({error.strerror}).") from None
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
+def _first_line(text: str | None) -> str:
+    return (text or "").strip().partition("\n")[0]
+
+
+def _given(id: str, workflow: Workflow) -> Entry:
+    if not isinstance(id, str) or not callable(workflow):
+        raise UsageError(f"`saved` maps names to workflows; it holds {id!r}: {workflow!r}.")
+    name = getattr(workflow, "name", None)
+    about = _first_line(workflow.__doc__) if inspect.isroutine(workflow) else ""
+    return Entry(id, name if isinstance(name, str) and name != id else None, about, workflow=workflow)
+
+
+def _entries(path: Path) -> list[Entry]:
+    try:
+        return _READERS[path.suffix.lower()](path, files.read_source(path))
+    except (SubflowsError, SyntaxError, ValueError, RecursionError, MemoryError):
+        return [Entry(path.stem, about="(can't be read)", path=path)]  # starting it says why; the others still work
+
+
+def _script_entries(path: Path, source: str) -> list[Entry]:
+    mark = script_mark(source)
+    return [Entry(path.stem, about=mark[1].strip() if mark else "", path=path)]
+
+
+def _python_entries(path: Path, source: str) -> list[Entry]:
+    if script_mark(source):
+        return _script_entries(path, source)
+    module = ast.parse(source)
+    name, about, has_main = None, ast.get_docstring(module), False
+    for statement in module.body:
+        match statement:
+            case ast.Assign([ast.Name("NAME")], ast.Constant(str(text))):
+                name = text
+            case ast.AsyncFunctionDef("main") | ast.FunctionDef("main"):
+                about, has_main = about or ast.get_docstring(statement), True
+            case ast.Assign([ast.Name("main")]):
+                has_main = True
+            case ast.ImportFrom(names=names):
+                has_main |= any((alias.asname or alias.name) == "main" for alias in names)
+    return [Entry(path.stem, name, _first_line(about), path)] if has_main else []
+
+
+_READERS: dict[str, Callable[[Path, str], list[Entry]]] = {".py": _python_entries, SCRIPT_SUFFIX: _script_entries}
+"""For each kind of file, the workflows that it holds, learnt without running it."""

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 from subflows import files
 from subflows.core import values
 from subflows.core.errors import UsageError
-from subflows.core.flows import Workflow, arguments_for
+from subflows.core.flows import Workflow
+from subflows.loading import typed_input
 
 
 def read_input(args: argparse.Namespace, workflow: Workflow) -> Any:
@@ -25,21 +26,16 @@ def read_input(args: argparse.Namespace, workflow: Workflow) -> Any:
         else:
             text = files.read_text(Path(args.input_file))
     value = None if text is None else parse(text)
-    if not arguments_for(workflow, value):
-        return None
-    parameters = list(inspect.signature(workflow).parameters)
-    annotation = values.annotation_of(workflow, parameters[1]) if len(parameters) > 1 else Any
-    if annotation is Any:
-        return value
     try:
-        return values.decode(json.dumps(value), annotation)
+        return typed_input(workflow, value)
     except ValueError as error:
+        parameter = list(inspect.signature(workflow).parameters)[1]
         if text is None:
-            raise UsageError(f"the workflow needs an input for {parameters[1]!r}. Give it after the file.") from None
+            raise UsageError(f"the workflow needs an input for {parameter!r}. Give it after the file.") from None
         try:  # a folder named 2024 parses as JSON, and is text all the same
-            return values.decode(json.dumps(text), annotation)
+            return typed_input(workflow, text)
         except ValueError:
-            raise UsageError(f"INPUT does not fit the type of {parameters[1]!r}: {values.explain(error)}.") from None
+            raise UsageError(f"INPUT does not fit the type of {parameter!r}: {values.explain(error)}.") from None
 
 
 def parse(text: str) -> Any:

@@ -6,6 +6,13 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any
 
+
+def _size(text: str) -> int:
+    number = text.strip().upper().removesuffix("B").removesuffix("I")
+    unit = {"K": 2**10, "M": 2**20, "G": 2**30}.get(number[-1:])
+    return int(number) if unit is None else int(number[:-1]) * unit
+
+
 LIMITS: dict[str, tuple[Callable[[str], float], str]] = {
     "max_jobs": (int, "agents in the run"),
     "max_concurrency": (int, "model requests at once (default 16)"),
@@ -15,6 +22,13 @@ LIMITS: dict[str, tuple[Callable[[str], float], str]] = {
     "output_retries": (int, "repairs of an invalid answer (default 2)"),
     "timeout": (float, "seconds for the whole run"),
     "cancel_grace": (float, "seconds to wait for a thread after a cancel (default 5)"),
+    "max_script_jobs": (int, "agents under each script (default 32)"),
+    "max_script_cpu": (float, "seconds of a script's own CPU time (default 5)"),
+    "max_script_memory": (_size, "bytes of a script's memory, or as 512M or 1G (default 256M)"),
+    "max_script_source": (int, "characters of a script's source (default 100000)"),
+    "max_script_nesting": (int, "levels of nesting in a script and its values (default 100)"),
+    "max_script_logs": (int, "characters that a script prints (default 1000000)"),
+    "max_script_result": (int, "characters of a script's result (default 1000000)"),
 }
 
 
@@ -53,20 +67,39 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = command("run", "run:run", "run a workflow and print its result")
     _workflow(run)
-    _model(run)
+    run.add_argument("--sandbox", action="store_true", help="run FILE as a script, not as trusted code")
     _json(run)
-    _limits(run)
+    _session(run)
+
+    check = command("check", "check:check", "check a script, then try it for free on invented answers")
+    _workflow(check)
+    check.add_argument("--trusted", action="store_true", help="run FILE's own code as ordinary Python, with no sandbox")
+    _json(check)
+    _session(check)
+
+    ask = command("ask", "ask:ask", "have a model write and run a workflow for a task")
+    ask.add_argument("task", metavar="TASK", help="what you want, in words")
+    ask.add_argument("-y", "--yes", action="store_true", help="run the model's scripts without asking")
+    ask.add_argument("--save", metavar="NAME", help="keep the script that worked in .subflows/workflows")
+    _json(ask)
+    _session(ask)
+
+    _session(command("mcp", "mcp:mcp", "serve the workflow tools to an MCP client on stdin and stdout"))
     return parser
 
 
 def _workflow(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE[:function]", help="a Python file; the function is `main` unless named")
+    parser.add_argument("file", metavar="FILE", help="file.py (its `main`), file.py:function, or a saved name")
     parser.add_argument("input", metavar="INPUT", nargs="?", help="JSON if it parses, else text")
     parser.add_argument("--input-file", metavar="F", help="read INPUT from a file, or from standard input for -")
 
 
-def _model(parser: argparse.ArgumentParser) -> None:
+def _session(parser: argparse.ArgumentParser) -> None:
+    """The flags that `sessions.build_session` reads."""
     parser.add_argument("--model", metavar="M", help="a litellm name, or local (default: $SUBFLOWS_MODEL, else local)")
+    parser.add_argument("--project", metavar="DIR", help="the folder for file tools and .subflows (default: this one)")
+    parser.add_argument("--write", action="store_true", help="offer agents the tool write_file too")
+    _limits(parser)
 
 
 def _json(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +118,7 @@ def _or_none(number: Callable[[str], float]) -> Callable[[str], float | None]:
         try:
             return None if text.strip().lower() == "none" else number(text)
         except ValueError:
-            wanted = "a whole number" if number is int else "a number"
+            wanted = "a number" if number is float else "a whole number"
             raise argparse.ArgumentTypeError(f"{text!r} is not {wanted} or `none`") from None
 
     return convert

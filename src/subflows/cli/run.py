@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import asyncio
 import contextlib
 import dataclasses
 import json
-import signal
 import sys
 from typing import Any
 
@@ -15,58 +13,39 @@ import anyio
 
 from subflows.cli import FAILED, INTERRUPTED, terminal
 from subflows.cli.inputs import read_input
-from subflows.cli.parser import LIMITS
 from subflows.cli.progress import Progress
+from subflows.cli.sessions import build_session, drive
+from subflows.cli.targets import load_target
 from subflows.cli.tracebacks import is_complaint, user_traceback
-from subflows.core.errors import SetupError, SubflowsError, UsageError
+from subflows.core.errors import SetupError
 from subflows.core.flows import Workflow
 from subflows.core.jobs import Job
-from subflows.core.limits import Limits
 from subflows.core.records import WorkflowRecord
 from subflows.core.values import as_text
-from subflows.loading import load
 from subflows.session import Session
 
 
 def run(args: argparse.Namespace) -> int:
-    limits = Limits(**{name: getattr(args, name) for name in LIMITS if name in args})
     progress = Progress()
     with contextlib.redirect_stdout(sys.stderr) if args.json else contextlib.nullcontext():
-        try:
-            workflow = load(args.file)
-        except SubflowsError:
-            raise
-        except Exception as error:
-            if isinstance(error, ModuleNotFoundError):
-                raise UsageError(f"{args.file} imports {error.name!r}, which is not installed; install it.") from None
-            terminal.say(user_traceback(error))
+        workflow = load_target(args, args.sandbox)
+        if workflow is None:
             return FAILED
         input = read_input(args, workflow)
-        offered = getattr(workflow, "__globals__", {})
-        session = Session(
-            args.model,
-            profiles=offered.get("PROFILES", ()),
-            tools=offered.get("TOOLS", ()),
-            limits=limits,
-            on_event=progress.on_event,
-        )
-        with contextlib.suppress(KeyboardInterrupt):
-            asyncio.run(_drive(session, workflow, input, progress))
+        session = build_session(args, workflow, on_event=progress.on_event)
+        drive(session, lambda: _follow(session, workflow, input, progress))
     if not session.workflows:
         return INTERRUPTED
     return _report(next(iter(session.workflows.values())), progress, args.json)
 
 
-async def _drive(session: Session, workflow: Workflow, input: Any, progress: Progress) -> None:
-    async with session:
-        progress.records = session.workflows
-        id = await session.start(workflow, input)
-        async with anyio.create_task_group() as group:
-            with contextlib.suppress(NotImplementedError, RuntimeError):  # Windows; another thread
-                asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, group.cancel_scope.cancel)
-            group.start_soon(progress.follow, session.workflows[id])
-            await session.wait(id)
-            group.cancel_scope.cancel()
+async def _follow(session: Session, workflow: Workflow, input: Any, progress: Progress) -> None:
+    progress.records = session.workflows
+    id = await session.start(workflow, input)
+    async with anyio.create_task_group() as group:
+        group.start_soon(progress.follow, session.workflows[id])
+        await session.wait(id)
+        group.cancel_scope.cancel()
 
 
 def _report(record: WorkflowRecord, progress: Progress, as_json: bool) -> int:

@@ -1,0 +1,123 @@
+"""`subflows ask`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+
+from subflows.cli import FAILED, INTERRUPTED, terminal
+from subflows.cli.primary import SYSTEM, Primary
+from subflows.cli.progress import Progress
+from subflows.cli.run import describe
+from subflows.cli.sessions import build_session, drive, project, project_tools
+from subflows.core.errors import LimitError, ProviderError, SetupError, UsageError
+from subflows.core.notifications import Notification
+from subflows.saved import WORKFLOWS, place_for, save_script
+from subflows.scripts import Script
+from subflows.toolkit import Toolkit
+
+_TO_BE_SAVED = " The script will be saved and run again without you, so it must return the finished answer."
+
+
+def ask(args: argparse.Namespace) -> int:
+    if not args.task.strip():
+        raise UsageError('the task is empty. Say what you want, as in `subflows ask "Review each file in src"`.')
+    if not args.yes and not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        raise UsageError("there is no terminal on which to approve scripts. Add --yes to run them without asking.")
+    place = None if args.save is None else place_for(args.save, project(args) / WORKFLOWS)
+    progress = Progress()
+    news: list[Notification] = []
+    session = build_session(args, on_event=progress.on_event, notify=news.append)
+    toolkit = Toolkit(session, _show if args.yes else _confirm)
+    primary = Primary(session, toolkit, project_tools(args, writable=False), SYSTEM + (_TO_BE_SAVED if place else ""))
+    answer, status = None, INTERRUPTED
+
+    async def converse() -> None:
+        nonlocal answer, status
+        progress.records = session.workflows
+        said = await primary.tell(args.task)
+        while message := await _next_news(primary, news, progress):
+            said = await primary.tell(message)
+        answer, status = said, 0
+
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            drive(session, converse)
+    except SetupError:
+        raise
+    except (LimitError, ProviderError) as error:
+        terminal.say(f"subflows: {error}")
+        status = FAILED
+
+    records = list(session.workflows.values())
+    usage = sum((record.usage for record in records), primary.usage)
+    runs = ", ".join(f"{record.id} {record.status}" for record in records) or "no runs"
+    terminal.say(f"{runs} | {usage.input_tokens + usage.output_tokens:,} tokens | ${usage.cost:.4f}")
+    if args.json:
+        report = {"answer": answer, "usage": dataclasses.asdict(usage), "runs": list(map(describe, records))}
+        terminal.output(json.dumps(report, indent=2))
+    elif answer is not None:
+        terminal.output(answer)
+    if place is not None:
+        _save(primary, place, args.task)
+    none_worked = records and not any(record.status == "completed" for record in records)
+    return status or (FAILED if none_worked else 0)
+
+
+async def _next_news(primary: Primary, news: list[Notification], progress: Progress) -> str | None:
+    """What the model has not heard yet, waiting for it if need be. `None` when nothing more can come."""
+    session = primary.session
+    while True:
+        unheard = [each.text for each in news if each.id not in primary.seen_ended]
+        news.clear()
+        if unheard:
+            return "\n\n".join(f"[notification] {text}" for text in unheard)
+        live = [record for record in session.workflows.values() if record.ended_at is None]
+        if not live:
+            return None
+        async with anyio.create_task_group() as group:
+
+            async def wake_at_end(id: str) -> None:
+                await session.wait(id)
+                group.cancel_scope.cancel()
+
+            group.start_soon(progress.follow, live[-1])
+            for record in live:
+                group.start_soon(wake_at_end, record.id)
+
+
+def _show(script: Script) -> bool:
+    lines = re.split(r"\r\n?|\n", script.source.rstrip())  # where Python ends a line, and nowhere else
+    # The margin keeps a script from passing its own lines off as ours.
+    terminal.say("\n".join(f"{number:>4} | {line}" for number, line in enumerate(lines, 1)))
+    return True
+
+
+async def _confirm(script: Script) -> bool | str:
+    _show(script)
+    print("Run this script? [y/N, or say what to change] ", end="", file=sys.stderr, flush=True)
+    # Not `input`: after Ctrl-C its thread would still hold the lock of stdin when Python exits.
+    line = await anyio.to_thread.run_sync(os.read, sys.stdin.fileno(), 4096, abandon_on_cancel=True)
+    typed = line.decode(errors="replace").strip()
+    if typed.lower() in ("y", "yes"):
+        return True
+    return "The user said no; stop here." if typed.lower() in ("", "n", "no") else f"The user says: {typed}"
+
+
+def _save(primary: Primary, place: Path, task: str) -> None:
+    records = primary.session.workflows
+    worked = [source for id, source in primary.scripts.items() if records[id].status == "completed"]
+    if worked:
+        save_script(place, worked[-1], task)
+        terminal.say(f"Saved {place}. Run it again with `subflows run {place.stem}`.")
+    else:
+        terminal.say("Nothing was saved, because no script completed.")

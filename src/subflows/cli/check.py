@@ -1,0 +1,71 @@
+"""`subflows check`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import re
+import sys
+from typing import Any
+
+from subflows.cli import FAILED, INTERRUPTED, terminal
+from subflows.cli.inputs import read_input
+from subflows.cli.sessions import build_session, drive
+from subflows.cli.targets import load_target
+from subflows.core.errors import ScriptError
+from subflows.scripts import Script, walls
+from subflows.toolkit.rehearsals import rehearse
+
+_IMPORTS_US = re.compile(r"^(import .*|from )\bsubflows\b", re.MULTILINE)
+
+
+def check(args: argparse.Namespace) -> int:
+    report: dict[str, Any] = {"ok": False, "sandboxed": True, "refused": None, "dry_run": None, "walls": []}
+    with contextlib.redirect_stdout(sys.stderr):
+        workflow = load_target(args, sandbox=not args.trusted)
+        if workflow is None:
+            return FAILED
+        input = read_input(args, workflow)
+        session = build_session(args, workflow)
+
+        async def examine() -> None:
+            try:
+                if isinstance(workflow, Script):
+                    await workflow.check(session._host.limits)
+            except ScriptError as error:
+                report["refused"] = str(error)
+            else:
+                report["dry_run"] = dry = await rehearse(session, workflow, input)
+                del dry["dry_run"]
+                report["ok"] = dry["status"] == "completed" and not dry["failed_jobs"]
+
+        drive(session, examine)
+    if report["refused"] is None and report["dry_run"] is None:
+        return INTERRUPTED
+    report["sandboxed"] = isinstance(workflow, Script)
+    if report["sandboxed"]:
+        report["walls"] = [{"name": wall, "stands": stands, "about": line} for wall, stands, line in walls()]
+    terminal.output(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    if not report["ok"] and isinstance(workflow, Script) and _IMPORTS_US.search(workflow.source):
+        terminal.say("The file was checked as a script. If you trust it as ordinary Python, add --trusted.")
+    elif report["dry_run"] and not report["ok"] and input is None:
+        terminal.say("The dry run had no input. If the workflow needs one, give it after the file.")
+    return 0 if report["ok"] else FAILED
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    if report["refused"] is not None:
+        lines = [f"source: refused, {report['refused']}"]
+    else:
+        dry = report["dry_run"]
+        lines = [
+            "source: syntax and policy pass" if report["sandboxed"] else "source: trusted Python, with no sandbox",
+            f"dry run: {dry['status']}; jobs: {dry['jobs']}, agents among them: {dry['agents']}",
+            *(f"  {line}" for line in (*dry["failed_jobs"], *(dry["error"] or "").splitlines())),
+        ]
+    if report["walls"]:
+        lines.append("walls:")
+    return lines + [
+        f"  {'stands ' if wall['stands'] else 'MISSING'}  {wall['name']}: {wall['about']}" for wall in report["walls"]
+    ]

@@ -1,0 +1,81 @@
+"""The session of every command: its flags and its project folder, put together."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from subflows.agents.file_tools import file_tools
+from subflows.agents.profile_files import load_profiles
+from subflows.agents.profiles import Profile
+from subflows.cli import terminal
+from subflows.cli.parser import LIMITS
+from subflows.core.errors import UsageError
+from subflows.core.flows import Workflow
+from subflows.core.limits import Limits
+from subflows.files import PROJECT_FOLDER
+from subflows.saved import WORKFLOWS
+from subflows.session import Session
+
+
+def project(args: argparse.Namespace) -> Path:
+    folder = Path(args.project or ".").expanduser()
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder. Give --project the folder that holds {PROJECT_FOLDER}.")
+    return folder
+
+
+def project_tools(args: argparse.Namespace, writable: bool) -> list[Callable[..., Any]]:
+    folder = project(args)
+    # MCP clients often start their servers in one of these, where nobody chose to show every file.
+    if args.project is None and Path(os.path.expanduser("~")).resolve().is_relative_to(folder.resolve()):
+        return []
+    return file_tools(folder, writable)
+
+
+def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **callbacks: Any) -> Session:
+    """A trusted file's own `TOOLS` and `PROFILES` go before the project's of the same name."""
+    folder, offered = project(args), getattr(workflow, "__globals__", {})
+    tools, profiles = _listed(offered.get("TOOLS", ())), _listed(offered.get("PROFILES", ()))
+    built_in = project_tools(args, args.write)
+    if not built_in and (args.write or workflow is None):
+        terminal.say(f"No file tools: {folder.resolve()} holds your whole home folder. Name a folder with --project.")
+    taken = {getattr(tool, "__name__", None) for tool in tools}
+    tools += [tool for tool in built_in if tool.__name__ not in taken]
+    if (agents := folder / PROJECT_FOLDER / "agents").is_dir():
+        taken = {getattr(profile, "name", None) for profile in profiles}
+        profiles += [profile for profile in load_profiles(agents, tools) if profile.name not in taken]
+    return Session(
+        args.model,
+        profiles=profiles,
+        tools=tools,
+        limits=Limits(**{name: getattr(args, name) for name in LIMITS if name in args}),
+        saved=folder / WORKFLOWS if (folder / WORKFLOWS).is_dir() else None,
+        **callbacks,
+    )
+
+
+def drive(session: Session, main: Callable[[], Awaitable[object]]) -> None:
+    """Run `main` in the open session. Ctrl-C or SIGTERM cancels it, and this returns once the runs have stopped."""
+
+    async def inside() -> None:
+        async with session:
+            with anyio.CancelScope() as scope:
+                with contextlib.suppress(NotImplementedError, RuntimeError):  # Windows; another thread
+                    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, scope.cancel)
+                await main()
+
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(inside())
+
+
+def _listed(offered: Any) -> list[Any]:
+    return [offered] if callable(offered) or isinstance(offered, Profile) else list(offered)

@@ -1,0 +1,78 @@
+"""The toolkit as an MCP server. Needs the extra `subflows[mcp]`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+from mcp import types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+
+from subflows.session import Session
+from subflows.toolkit import Toolkit
+
+_READ_ONLY = {"get_workflow", "list_workflows"}
+_INSTRUCTIONS = (
+    "Use start_workflow for work that splits into many model calls: one subagent per file or item, reviews, races. "
+    "It returns at once; get_workflow with `wait` gives the result."
+)
+
+
+async def serve(session: Session) -> None:
+    """Open the session and serve one client on stdin and stdout. When the client leaves, its runs are cancelled."""
+    server = build_server(session)
+    async with stdio_server() as (incoming, outgoing):
+        # The SDK diverts the descriptor, but what `print` had buffered would be flushed after it is restored.
+        with contextlib.redirect_stdout(sys.stderr):
+            async with session:
+                await server.run(incoming, outgoing, server.create_initialization_options())
+
+
+def build_server(session: Session) -> Server[Any]:
+    toolkit = Toolkit(session)
+
+    async def list_tools(context: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
+        tools = [
+            types.Tool(**tool, annotations=types.ToolAnnotations(read_only_hint=tool["name"] in _READ_ONLY))
+            for tool in toolkit.anthropic_definitions
+        ]
+        return types.ListToolsResult(tools=tools)
+
+    async def call_tool(
+        context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        arguments = params.arguments or {}
+        id = arguments.get("id")
+        async with anyio.create_task_group() as group:
+            if params.name == "get_workflow" and isinstance(id, str) and id in session.workflows:
+                group.start_soon(_report_progress, session, id, context)
+            text = await toolkit.call(params.name, arguments, str(context.request_id))
+            group.cancel_scope.cancel()
+        mistaken = json.loads(text).keys() == {"error"}
+        return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=mistaken)
+
+    return Server(
+        "subflows",
+        version=version("subflows"),
+        instructions=_INSTRUCTIONS,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+async def _report_progress(session: Session, id: str, context: ServerRequestContext[Any]) -> None:
+    """Where the run stands, and then each job that ends. The protocol wants a number that only grows."""
+    jobs = session.workflows[id].jobs
+    reported = sum(job.ended_at is not None for job in jobs.values())
+    events, ended = session.events(id), 0
+    await context.session.report_progress(reported, len(jobs) or None, f"{id} {session.workflows[id].status}")
+    async for event in events:
+        ended += event.type == "job.ended"
+        if ended > reported:
+            reported = ended
+            await context.session.report_progress(ended, len(jobs), f"{event.path!r:.200} {event.data['status']}")

@@ -1,0 +1,70 @@
+"""What each tool takes. One class gives both the schema that a model reads and the check of what it wrote."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from subflows.core.errors import UsageError, unknown
+from subflows.core.values import explain
+
+MAX_WAIT = 600
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @classmethod
+    def read(cls, arguments: Mapping[str, Any] | str | None) -> Self:
+        try:
+            # A dict takes the same road as text, so a run never shares objects with the caller.
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=dict)
+            given = json.loads(text.strip() or "null")
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UsageError(f"the arguments are not valid JSON: {error}.") from None
+        if not isinstance(given, dict | None):
+            raise UsageError(f"the arguments must be a JSON object; got {type(given).__name__}.")
+        # Models fill the arguments that they don't mean with null or "".
+        meant = {key: value for key, value in (given or {}).items() if value not in (None, "") or key == "input"}
+        for key in meant.keys() - cls.model_fields.keys():
+            raise unknown("argument", key, cls.model_fields)
+        try:
+            return cls.model_validate(meant)
+        except ValueError as error:
+            raise UsageError(f"invalid arguments: {explain(error)}.") from None
+
+    @classmethod
+    def parameters(cls) -> dict[str, Any]:
+        schema = cls.model_json_schema()
+        properties = {
+            name: {key: field[key] for key in ("type", "description") if key in field}
+            for name, field in schema["properties"].items()
+        }
+        return {"type": "object", "properties": properties, "required": schema.get("required", [])}
+
+
+class Start(Arguments):
+    script: str = Field("", description="Python source.")
+    name: str = Field("", description="A saved workflow, instead of a script.")
+    input: Any = Field(None, description="Any JSON value, passed as `input`.")
+    dry_run: bool = Field(False, description="Try it for free on invented answers; gives the job count or the error.")
+
+
+class Cancel(Arguments):
+    id: str = Field(description="As start_workflow gave it.")
+
+
+class Get(Cancel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    wait: float = Field(0, ge=0, description=f"Seconds to wait for the run to end, up to {MAX_WAIT}.")
+    agent: str = Field("", description="An agent's name, to read its output instead of the run's result.")
+    offset: int = Field(0, ge=0, description="Where to go on in a long text: the last next_offset.")
+    agents_offset: int = Field(0, ge=0, description="Where to go on in the agents: the last next_agents_offset.")
+
+
+class List(Arguments):
+    offset: int = Field(0, ge=0, description="Where to go on in long lists: the last next_offset.")

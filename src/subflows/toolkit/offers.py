@@ -1,0 +1,27 @@
+"""What a session offers to scripts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from subflows.session import Session
+
+
+def offers(session: Session) -> dict[str, dict[str, str]]:
+    """For each kind of thing that a script can name, the names, with a line on each."""
+    roster = session._roster
+    profiles = {}
+    for name, profile in roster.profiles.items():
+        tools = ", ".join(roster.settings[name].tools)
+        about = profile.description or ", ".join(profile.capabilities) or profile.system or ""
+        profiles[name] = f"[{tools}] {about}" if tools else about
+    return {
+        "profiles": profiles,
+        "tools": {name: _about(tool.definition) for name, tool in roster.tools.items()},
+        "models": dict.fromkeys(sorted(map(str, roster.model_names)), ""),
+        "saved": roster.saved.describe(),
+    }
+
+
+def _about(definition: Any) -> str:
+    return str(definition["function"]["description"]).partition("\n")[0]

@@ -1,0 +1,99 @@
+"""Runs as a model reads them: never more than a page at a time."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Any
+
+from subflows.core.errors import UsageError
+from subflows.core.records import JobRecord, WorkflowRecord
+from subflows.core.results import Usage
+from subflows.core.values import as_text
+from subflows.session import Session
+
+PAGE_CHARACTERS = 12_000
+PAGE_LINES = 50
+_LOG_LINES = 10
+
+
+def clip(text: str, width: int) -> str:
+    line = " ".join(text[: width * 4].split())
+    return line if len(line) <= width else f"{line[:width]}..."
+
+
+def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[str, Any]:
+    report: dict[str, Any] = {"id": record.id, "status": record.status, "result": None, "error": None}
+    if record.status == "completed":
+        report |= _page("result", record.result, offset)
+    elif record.error is not None:
+        report |= _page("error", record.error, offset)
+    if offset and not agents_offset:  # the first page had the rest
+        return report
+    if agents_offset:
+        report = {"id": record.id, "status": record.status}
+    agents, end = record.agents, agents_offset + PAGE_LINES
+    report["usage"] = _usage(record.usage)
+    report["counts"] = Counter(job.status for job in agents.values())
+    report["agents"] = [job_line(agents[index]) for index in range(agents_offset, min(end, len(agents)))]
+    if end < len(agents):
+        report["next_agents_offset"] = end
+    return report
+
+
+def agent_report(record: WorkflowRecord, path: str, offset: int) -> dict[str, Any]:
+    if path not in record.jobs:
+        close = difflib.get_close_matches(path[:200], list(record.jobs)[:1000], 3)
+        fix = f"Did you mean {', '.join(map(repr, close))}?" if close else "Leave out `agent` to list them."
+        raise UsageError(f"{record.id} has no agent {path!r}. {fix}")
+    job = record.jobs[path]
+    report = {"id": record.id, "agent": job.path, "status": job.status, "output": None, "error": None}
+    report |= _page("output", job.output, offset) if job.error is None else _page("error", job.error, offset)
+    return report | {"usage": _usage(job.usage)}
+
+
+async def last_logs(session: Session, id: str) -> list[str]:
+    """The end of an ended run's log."""
+    lines: deque[str] = deque(maxlen=_LOG_LINES)
+    async for event in session.events(id):
+        if event.type == "log":
+            lines.append(event.data["message"])
+    return [clip(line, 200) for line in lines]
+
+
+def listing(
+    records: Mapping[str, WorkflowRecord], offers: Mapping[str, Mapping[str, str]], offset: int
+) -> dict[str, Any]:
+    end = offset + PAGE_LINES
+    runs = [records[id] for id in list(records)[::-1][offset:end]]
+    report: dict[str, Any] = {
+        "runs": [{"id": run.id, "name": run.name, "status": run.status, "agents": len(run.agents)} for run in runs]
+    }
+    for kind, named in offers.items():
+        report[kind] = {name: clip(about, 200) for name, about in list(named.items())[offset:end]}
+    if any(end < len(each) for each in (records, *offers.values())):
+        report["next_offset"] = end
+    return report
+
+
+def job_line(job: JobRecord) -> str:
+    detail = job.error if job.status == "failed" else job.output
+    path = job.path if len(job.path) <= 200 else f"{job.path[:200]}..."
+    return f"{path}: {job.status}" + (f": {clip(detail, 300 if job.error else 60)}" if detail else "")
+
+
+def _page(key: str, value: Any, offset: int) -> dict[str, Any]:
+    """The value itself if it fits on a page, else a slice of its text."""
+    text, end = as_text(value), offset + PAGE_CHARACTERS
+    if offset == 0 and len(text) <= end:
+        try:
+            return {key: value if isinstance(value, str) else json.loads(text, parse_constant=str)}
+        except (ValueError, RecursionError):
+            return {key: text}
+    return {key: text[offset:end], "length": len(text)} | ({"next_offset": end} if end < len(text) else {})
+
+
+def _usage(usage: Usage) -> dict[str, float]:
+    return {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "cost": round(usage.cost, 6)}

@@ -1,0 +1,42 @@
+import dataclasses
+import subprocess
+import sys
+
+from subflows import Limits
+from subflows.cli.parser import LIMITS
+from tests.cli.command import subflows, write
+
+SCRIBE = """
+    def reply(r):
+        return r.messages[-1]["content"] if r.messages[1:] else call("write_file", path="out.txt", content=r.system)
+    model = FakeModel(reply)
+    async def main(ctx): return (await ctx.agent("a", "x", profile="scribe", model=model)).output
+    """
+
+
+def test_the_project_folder_gives_profiles_saved_workflows_and_file_tools_that_write_only_on_request(tmp_path):
+    for folder in ("agents", "workflows"):
+        (tmp_path / "p/.subflows" / folder).mkdir(parents=True)
+    (tmp_path / "p/.subflows/agents/scribe.md").write_text("---\ntools: Read, Write\n---\nYou write.")
+    write(tmp_path / "p/.subflows/workflows", SCRIBE, "note.py")
+    assert "there is no tool 'write_file'. Your tools: read_file." in subflows(tmp_path / "p", "run", "NOTE").stdout
+    assert subflows(tmp_path, "run", "note", "--project", "p", "--write").returncode == 0
+    assert (tmp_path / "p/out.txt").read_text() == "You write."
+
+
+def test_a_sandboxed_file_starts_a_saved_workflow_by_name(tmp_path):
+    (tmp_path / ".subflows/workflows").mkdir(parents=True)
+    (tmp_path / ".subflows/workflows/double.py").write_text("async def main(ctx, n): return 2 * n")
+    (tmp_path / "s.py").write_text("return (await ctx.workflow('w', 'Double', input)).unwrap()")
+    assert subflows(tmp_path, "run", "--sandbox", "s.py", "21").stdout == "42\n"
+
+
+def test_every_limit_has_a_flag():
+    assert LIMITS.keys() == {field.name for field in dataclasses.fields(Limits)}
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "subflows", "ask", "-h"], capture_output=True)
+    imported = {line.rpartition(b"|")[2].strip() for line in done.stderr.splitlines()}
+    assert b"subflows.cli.parser" in imported
+    assert not imported & {b"anyio", b"asyncio", b"pydantic", b"mcp", b"yaml", b"litellm"}

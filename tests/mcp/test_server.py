@@ -1,0 +1,102 @@
+import json
+import subprocess
+import sys
+
+import anyio
+import pytest
+from mcp import Client, StdioServerParameters
+
+from tests.cli.command import COMMAND, MODEL, pointed_at, subflows
+from tests.models.servers import OpenAI, Say, Silence
+
+NOISY = """
+import os, anyio
+print("noise")
+async def main(ctx):
+    os.write(1, b"more noise\\n")
+    try:
+        await anyio.sleep_forever()
+    finally:
+        print("unwound")
+"""
+
+
+@pytest.mark.anyio
+async def test_the_official_client_starts_polls_and_cancels_a_script(tmp_path):
+    progressed, progress = anyio.Event(), []
+
+    async def call(tool, on_progress=None, **arguments):
+        result = await client.call_tool(tool, arguments, progress_callback=on_progress)
+        return json.loads(result.content[0].text) | {"is_error": result.is_error}
+
+    async def on_progress(done, total, message):
+        progress.append((done, total, message))
+        progressed.set()
+
+    async def cancel_once_watched():
+        await progressed.wait()
+        assert (await call("cancel_workflow", id="workflow-2"))["status"] == "cancelled"
+
+    with OpenAI(Say("hello"), Silence()) as provider:
+        arguments = [*COMMAND[1:], "mcp", *MODEL, "--project", str(tmp_path)]
+        async with Client(
+            StdioServerParameters(command=COMMAND[0], args=arguments, env=pointed_at(provider))
+        ) as client:
+            tools = (await client.list_tools()).tools
+            assert [tool.name.removesuffix("_workflow") for tool in tools] == [
+                "start",
+                "get",
+                "list_workflows",
+                "cancel",
+            ]
+            assert "read_file" in tools[0].description
+            assert (await call("start_workflow", script="import os"))["is_error"]
+
+            script = "return (await ctx.agent('a', input)).unwrap()"
+            assert (await call("start_workflow", script=script, input="hi"))["id"] == "workflow-1"
+            assert (await call("get_workflow", id="workflow-1", wait=100))["result"] == "hello"
+
+            await call("start_workflow", script=script, input="hi")
+            await provider.until_requests(2)
+            assert (await call("get_workflow", id="workflow-2"))["agents"] == ["a: running"]
+            async with anyio.create_task_group() as group:
+                group.start_soon(cancel_once_watched)
+                ended = await call("get_workflow", on_progress, id="workflow-2", wait=100)
+            assert (ended["status"], ended["is_error"]) == ("cancelled", False)
+            assert progress[0] == (0, 1, "workflow-2 running")
+            await provider.until_disconnected()
+
+
+def test_a_client_that_leaves_cancels_everything_and_stdout_holds_only_the_protocol(tmp_path):
+    (tmp_path / ".subflows/workflows").mkdir(parents=True)
+    (tmp_path / ".subflows/workflows/noisy.py").write_text(NOISY)
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, "mcp"], cwd=tmp_path, text=True, **pipes) as server:
+
+        def send(method, id=None, **params):
+            message = {"jsonrpc": "2.0", "method": method, "params": params} | ({"id": id} if id else {})
+            print(json.dumps(message), file=server.stdin, flush=True)
+
+        send("initialize", 1, protocolVersion="2025-06-18", capabilities={}, clientInfo={"name": "t", "version": "1"})
+        assert json.loads(server.stdout.readline())["result"]["serverInfo"]["name"] == "subflows"
+        send("notifications/initialized")
+        send("tools/call", 2, name="start_workflow", arguments={"name": "noisy"})
+        assert "workflow-1" in json.loads(server.stdout.readline())["result"]["content"][0]["text"]
+        waiting = {"id": "workflow-1", "wait": 600}
+        send("tools/call", 3, name="get_workflow", arguments=waiting, _meta={"progressToken": "p"})
+        assert json.loads(server.stdout.readline())["method"] == "notifications/progress"
+        rest, noise = server.communicate(timeout=60)
+    assert (server.returncode, noise) == (0, "noise\nmore noise\nunwound\n")
+    assert all(json.loads(line)["jsonrpc"] == "2.0" for line in rest.splitlines())
+
+
+def test_a_missing_extra_is_one_sentence(tmp_path):
+    program = "import sys; sys.modules['mcp_types'] = None; from subflows.cli import main; sys.exit(main(['mcp']))"
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, input="")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "subflows[mcp]" in done.stderr
+
+
+def test_a_server_started_in_the_home_folder_offers_no_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert "No file tools" in subflows(tmp_path, "mcp", input="").stderr

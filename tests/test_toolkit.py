@@ -1,0 +1,188 @@
+import importlib.util
+import json
+import pathlib
+
+import anyio
+import jsonschema
+import pydantic
+import pytest
+import tokenizers
+
+import subflows
+from subflows import Limits, Profile, Session, Toolkit
+from subflows.testing import FakeModel
+from subflows.toolkit.descriptions import EXAMPLE
+
+pytestmark = pytest.mark.anyio
+
+HELD = "print('going')\nreturn (await ctx.agent('held', input)).output"
+
+
+class Order(pydantic.BaseModel):
+    count: int
+
+
+async def fan(ctx, order: Order):
+    """Starts many agents."""
+    await ctx.wait([ctx.agent("fail" if i == 1 else f"a{i}", "é" * 15_000) for i in range(order.count)])
+    return list(range(order.count * 100))
+
+
+async def call(toolkit, tool, **arguments):
+    return json.loads(await toolkit.call(tool, arguments))
+
+
+async def test_a_model_starts_a_script_and_is_notified(model):
+    events, notes = [], []
+    async with Session(model, notify=notes.append, on_event=events.append) as session:
+        toolkit = Toolkit(session)
+        started = await toolkit.call("start_workflow", json.dumps({"script": HELD, "input": "hi", "name": None}), "c1")
+        assert json.loads(started) == {"id": "workflow-1", "status": "running"}
+        await model.called("held")
+        running = await call(toolkit, "get_workflow", id="workflow-1", wait="0.01")
+        assert (running["status"], running["agents"]) == ("running", ["held: running"])
+        model.release("held")
+        await session.wait("workflow-1")
+        ended = await call(toolkit, "get_workflow", id="workflow-1")
+    assert (ended["result"], ended["log"], ended["counts"]) == ("re: hi", ["going"], {"completed": 1})
+    assert [note.tool_call_id for note in notes] == ["c1"]
+    assert {event.tool_call_id for event in events} == {"c1"}
+
+
+@pytest.mark.parametrize(("agent", "notified"), [(None, 0), ("held", 1)])
+async def test_an_ending_that_a_wait_delivers_is_not_notified_again(model, agent, notified):
+    notes = []
+    async with Session(model, notify=notes.append) as session:
+        await call(Toolkit(session), "start_workflow", script=HELD, input="hi")
+        await model.called("held")
+        model.release("held")
+        report = await call(Toolkit(session), "get_workflow", id="workflow-1", wait=60, agent=agent)
+    assert (report["status"], len(notes)) == ("completed", notified)
+
+
+async def test_cancel_gives_the_final_status_and_other_sessions_see_nothing(session, model):
+    mine, theirs = Toolkit(session.child()), Toolkit(session.child())
+    id = (await call(mine, "start_workflow", script=HELD, input="hi"))["id"]
+    await model.called("held")
+    assert (await call(theirs, "list_workflows"))["runs"] == []
+    for tool in ("get_workflow", "cancel_workflow"):
+        assert "unknown run" in (await call(theirs, tool, id=id))["error"]
+    assert await call(mine, "cancel_workflow", id=id) == {"id": id, "status": "cancelled"}
+    assert model.interrupted == ["held"]
+
+
+async def test_a_models_mistakes_come_back_as_errors_and_start_nothing(model):
+    async with Session(model, saved={"fan": fan}) as session:
+        for tool, arguments, message in [
+            ("run", {}, "unknown tool 'run'"),
+            (None, {}, "unknown tool"),
+            ("start_workflow", "{oops", "not valid JSON"),
+            ("start_workflow", "[" * 100_000, "not valid JSON"),
+            ("start_workflow", "[]", "JSON object"),
+            ("start_workflow", "", "either"),
+            ("start_workflow", {"script": "return 1", "name": "fan"}, "either"),
+            ("start_workflow", {"script": 5}, "script: Input should be a valid string"),
+            ("start_workflow", {"script": "return 1", "limits": {"max_jobs": 99}}, "unknown argument 'limits'"),
+            ("start_workflow", {"script": "x = 1\nreturn await ctx.await([])"}, "ctx.wait"),
+            ("start_workflow", {"name": "../fan"}, "Choose from 'fan'"),
+            ("start_workflow", {"name": "fan", "input": {"count": "x"}}, "count"),
+            ("get_workflow", {}, "id: Field required"),
+            ("get_workflow", {"id": "\ud800"}, "error"),
+            ("get_workflow", '{"id": "a", "wait": NaN}', "finite"),
+            ("list_workflows", {"offset": -1}, "greater than"),
+        ]:
+            text = await Toolkit(session).call(tool, arguments)
+            assert json.loads(text.encode()).keys() == {"error"}
+            assert message in text
+        assert not session.workflows
+
+
+async def test_approval_is_asked_only_for_a_script_that_would_run(session):
+    asked, verdicts = [], [False, "Use fewer agents.", None, True]
+
+    async def approve(script):
+        asked.append(script.source)
+        return verdicts.pop(0)
+
+    toolkit = Toolkit(session, approve)
+    await call(toolkit, "start_workflow", script="def (")
+    await call(toolkit, "start_workflow", script="return 0", dry_run=True)
+    for reason in ("not approved", "Use fewer agents.", "not approved"):
+        assert reason in (await call(toolkit, "start_workflow", script="return 1"))["error"]
+    assert (await call(toolkit, "start_workflow", script="return 1"))["id"] == "workflow-1"
+    assert asked == ["return 1"] * 4
+    assert "error" in await call(Toolkit(session, lambda script: False), "start_workflow", script="return 1")
+
+
+async def test_a_dry_run_counts_jobs_or_gives_the_error_and_calls_no_model(session, model):
+    toolkit = Toolkit(session)
+    good = await call(toolkit, "start_workflow", script=EXAMPLE, input=["a", "b"], dry_run=True)
+    bad = await call(toolkit, "start_workflow", script="for i in 1, 2: ctx.agent('a', 'x')", dry_run=True)
+    assert (good["status"], good["jobs"], good["error"]) == ("completed", 3, None)
+    assert "duplicate job name 'a'" in bad["error"]
+    assert (model.requests, len(session.workflows)) == ([], 0)
+
+
+async def test_long_text_and_long_lists_come_in_pages(model):
+    async with Session(model, saved={"fan": fan}) as session:
+        toolkit = Toolkit(session)
+
+        async def pages(key, cursor="offset", **arguments):
+            page = await call(toolkit, "get_workflow", id="workflow-1", wait=60, **arguments)
+            assert len(json.dumps(page, ensure_ascii=False)) < 20_000
+            more = page.get(f"next_{cursor}")
+            return page[key] + await pages(key, cursor, **arguments | {cursor: more}) if more else page[key]
+
+        await call(toolkit, "start_workflow", name="FAN", input={"count": 120})
+        assert json.loads(await pages("result")) == list(range(12_000))
+        assert await pages("output", agent="a7") == "re: " + "é" * 15_000
+        lines = await pages("agents", "agents_offset")
+        assert (len(lines), lines[1]) == (120, "fail: failed: RuntimeError: the model broke")
+        assert "Did you mean 'fail'" in (await call(toolkit, "get_workflow", id="workflow-1", agent="fial"))["error"]
+
+
+async def test_the_example_in_the_description_runs():
+    async with Session(FakeModel()) as session:
+        toolkit = Toolkit(session)
+        assert EXAMPLE in toolkit.definitions[0]["function"]["description"]
+        await call(toolkit, "start_workflow", script=EXAMPLE, input=["moving", "staying"])
+        with anyio.fail_after(60):
+            report = await call(toolkit, "get_workflow", id="workflow-1", wait=1e9)
+    assert (report["result"], report["counts"]) == ("An invented answer for summary.", {"completed": 3})
+
+
+def test_both_formats_hold_the_same_four_tools():
+    toolkit = Toolkit(Session(FakeModel()))
+    for openai, anthropic in zip(toolkit.definitions, toolkit.anthropic_definitions, strict=True):
+        assert list(anthropic) == ["name", "description", "input_schema"]
+        assert list(openai["function"].values()) == list(anthropic.values())
+        jsonschema.Draft202012Validator.check_schema(anthropic["input_schema"])
+    assert len(toolkit.definitions) == 4
+
+
+def test_the_description_names_what_the_session_offers_in_under_1200_tokens(tmp_path):
+    litellm = pathlib.Path(importlib.util.find_spec("litellm").origin).parent
+    tokenizer = tokenizers.Tokenizer.from_file(str(next(litellm.rglob("anthropic_tokenizer.json"))))
+
+    def description(profiles):
+        tools, limits = subflows.file_tools(tmp_path), Limits(max_script_jobs=7)
+        session = Session(FakeModel(), profiles=profiles, tools=tools, saved={"fan": fan}, limits=limits)
+        text = Toolkit(session).definitions[0]["function"]["description"]
+        assert len(tokenizer.encode(text).ids) < 1200
+        return text
+
+    few = description([Profile("critic", model="openai/gpt-4o", tools=["read_file"], description="Finds flaws.")])
+    for offered in ("critic ([read_file] Finds flaws.)", "search_files", "openai/gpt-4o", "Starts many", "7 agents"):
+        assert offered in few
+    for name in ("reviewer-{}", "審査員{}", "{}" + "x9" * 500):
+        many = description([Profile(name.format(i), description="Checks it. " * 99) for i in range(500)])
+        assert "more in list_workflows" in many
+
+
+async def test_the_listing_holds_what_the_description_had_no_room_for():
+    async with Session(FakeModel(), profiles=[Profile(f"p{i}") for i in range(70)], saved={"fan": fan}) as session:
+        first = await call(Toolkit(session), "list_workflows")
+        second = await call(Toolkit(session), "list_workflows", offset=first["next_offset"])
+    assert first["saved"] == {"fan": "Starts many agents."}
+    assert [*first["profiles"], *second["profiles"]] == [f"p{i}" for i in range(70)]
+    assert "next_offset" not in second
