@@ -27,7 +27,7 @@ _INSTEAD = {
     "sys argparse": "Arguments come in through `input`. " + _EXIT,
     "subprocess": "Scripts can't start processes. Ask an agent that has a tool for it.",
     "socket ssl http urllib requests httpx aiohttp": "Scripts have no network. Ask an agent that has a tool for it.",
-    "threading multiprocessing concurrent anyio trio": "Jobs already run at once: start them, then `await ctx.wait(handles)`.",
+    "threading multiprocessing concurrent anyio trio": "Jobs run at once anyway. Collect them with ctx.wait().",
     "pydantic jsonschema": SCHEMAS,
     "openai anthropic litellm": "Call a model with `await ctx.agent(name, prompt)`.",
     "time": "Wait with `await asyncio.sleep(seconds)`; read the clock with datetime.datetime.now().",

@@ -9,7 +9,7 @@ from __future__ import annotations
 import _string  # type: ignore[import-not-found]
 import string
 from collections.abc import Callable, Mapping, Sequence
-from types import BuiltinMethodType, MethodType, MethodWrapperType
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES
@@ -18,6 +18,7 @@ from .ownership import (
     describe,
     is_class,
     is_harmless_base,
+    is_harmless_function,
     is_own,
     is_own_function,
     mro_of,
@@ -98,9 +99,15 @@ def forbidden(value: object, name: str) -> Forbidden:
     return Forbidden(f"attribute {name!r} of {describe(value)} is not available in a script", hint)
 
 
+def _subject(value: Any) -> Any:
+    """The object whose attributes a lookup gives."""
+    kind = type(value)
+    return value.__self__ if kind is super else value
+
+
 def read_private(value: Any, name: str) -> Any:
     """`read` for a name that is guarded but has no rule of its own, such as `_count`."""
-    subject = value.__self__ if type(value) is super else value
+    subject = _subject(value)
     if owns_attribute(subject, name) or (name in _DOCUMENTED and is_own(subject)):
         return getattr(value, name)
     raise forbidden(subject, name)
@@ -111,16 +118,23 @@ def is_private(name: str) -> bool:
 
 
 def read(value: Any, name: str) -> Any:
-    if name in _OPEN or not is_guarded(name):
+    if not is_guarded(name):
         return getattr(value, name)
+    if name in _OPEN:
+        found = getattr(value, name)
+        # An unbound method takes any object for `self`, and one that goes through `vars(self)` would show its state.
+        if type(found) is FunctionType and not is_harmless_function(found):
+            raise forbidden(value, name)
+        return found
     if name in _FORMATS:
         return _safe_format(getattr(value, name))
     if not is_dunder(name):
         return read_private(value, name)
+    subject = _subject(value)
     if name in _TABLES:
-        return dict(getattr(value, name))
-    subject = value.__self__ if type(value) is super else value
-    if name in _MUTATORS or name in _ACCESSORS:
+        if is_own(subject) or name == "__members__":
+            return dict(getattr(value, name))
+    elif name in _MUTATORS or name in _ACCESSORS:
         if is_own(subject) or (is_class(subject) and all(map(is_harmless_base, mro_of(subject)))):
             return _confined(getattr(value, name), name)
     elif name == "__dict__":
@@ -154,10 +168,11 @@ def _confined(method: Any, name: str) -> Callable[..., Any]:
     """The method, bound or not, for use on the script's own objects alone."""
     kind = type(method)
     bound = name != "__new__" and (kind is MethodType or kind is MethodWrapperType or kind is BuiltinMethodType)
-    receiver = (method.__self__,) if bound else ()
+    receiver: list[Any] = [method.__self__] if bound else []
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        target, *rest = (*receiver, *args)
+        rest = [*receiver, *args]
+        target = rest.pop(0) if rest else None
         writable(target)
         if name in _ACCESSORS:
             if kwargs or not rest:
@@ -238,12 +253,12 @@ def _reads_attributes(template: str) -> bool:
 
 def _format(template: str, /, *args: Any, **kwargs: Any) -> str:
     text = str.__str__(template)
-    return _Template().render(text, args, kwargs) if _reads_attributes(text) else text.format(*args, **kwargs)
+    return _Template().render(text, args, kwargs) if _reads_attributes(text) else str.format(template, *args, **kwargs)
 
 
 def _format_map(template: str, mapping: Mapping[str, Any], /) -> str:
     text = str.__str__(template)
-    return _Template().render(text, (), mapping) if _reads_attributes(text) else text.format_map(mapping)
+    return _Template().render(text, (), mapping) if _reads_attributes(text) else str.format_map(template, mapping)
 
 
 def _safe_format(found: Any) -> Any:

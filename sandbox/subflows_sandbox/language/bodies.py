@@ -23,6 +23,8 @@ def with_result(body: list[ast.stmt], source: Source) -> list[ast.stmt]:
     body = [inner for statement in _without_trial(body) for inner in _without_main_guard(statement)]
     body = [_AwaitRuns().visit(statement) for statement in body]
     main = _main(body)
+    if main is not None:
+        main.body = [_AwaitRuns().visit(statement) for statement in main.body]
     if isinstance(main, ast.FunctionDef) and any(isinstance(node, ast.Await) for node in in_scope(main.body)):
         index = body.index(main)
         main = body[index] = ast.copy_location(ast.AsyncFunctionDef(**dict(ast.iter_fields(main))), main)
@@ -71,7 +73,7 @@ def _is_trial(guard: ast.If) -> bool:
 
 
 class _AwaitRuns(ast.NodeTransformer):
-    """At the top level, where a loop is running already, `asyncio.run(x)` means `await x`."""
+    """At the top level and in `main`, where a loop is running already, `asyncio.run(x)` means `await x`."""
 
     def visit(self, node: ast.AST) -> ast.stmt:
         if isinstance(node, Function | ast.ClassDef | ast.Lambda):

@@ -60,7 +60,7 @@ def singledispatch(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return dispatcher(*args, **kwargs)
 
-    call.__name__ = dispatcher.__name__
+    call.__name__ = getattr(function, "__name__", "function")
     vars(call).update(register=register, dispatch=dispatcher.dispatch)
     return call
 

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import inspect
 import keyword
 import sys
 import typing
 import unicodedata
 from collections.abc import Callable, Iterable
-from types import ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from .attributes import forbidden, is_dunder, is_guarded, is_plain, read
+from .attributes import is_dunder, is_plain, read
 from .copies import deepcopy
-from .ownership import SCRIPT, claims_script, is_class, mro_of, vars_of, writable
+from .data_methods import add_methods
+from .ownership import SCRIPT, is_class, mro_of, vars_of, writable
 
 _FIELDS = "__dataclass_fields__"
-_READERS = ("__repr__", "__eq__", "__lt__", "__le__", "__gt__", "__ge__")
 
 # Field tables made here, by id. One that a script wrote itself could hold any text as a name.
 _genuine: dict[int, object] = {}
@@ -33,29 +34,47 @@ vars(sys.modules[SCRIPT]).update(
 )
 
 
+def _get_field(cls: type, name: Any, *rest: object) -> object:
+    if not _is_field_name(name) or not is_plain(cls, name):
+        raise TypeError(f"{name!r} can't be the name of a field")
+    field = vars(dataclasses)["_get_field"](cls, name, *rest)
+    if type(field) is not dataclasses.Field:
+        raise TypeError(f"field {name!r} must be made by dataclasses.field()")
+    return field
+
+
+def _checking_dataclass() -> Callable[..., Any]:
+    """`dataclasses.dataclass`, with each field checked as it is taken in.
+
+    A check beforehand would not do: defaults and annotations can run the script's code halfway through, and change
+    the class. The signature, wanted only for a docstring, is left out because `inspect` evaluates text to find it.
+    """
+    scope = dict(vars(dataclasses), _get_field=_get_field)
+    scope["inspect"] = SimpleNamespace(**vars(inspect) | {"signature": lambda *args, **kwargs: ""})
+    for name in ("_process_class", "dataclass"):
+        original = scope[name]
+        scope[name] = FunctionType(original.__code__, scope, name, original.__defaults__)
+        scope[name].__kwdefaults__ = original.__kwdefaults__
+    return typing.cast("Callable[..., Any]", scope["dataclass"])
+
+
+_dataclass = _checking_dataclass()
+
+
 def dataclass(cls: Any = None, /, **options: object) -> Any:
     if cls is None:
         return lambda cls: dataclass(cls, **options)
     if not is_class(writable(cls)) or _has_custom_metaclass(cls):
         raise TypeError("a dataclass must be a class without a metaclass of its own")
-    for base in filter(claims_script, mro_of(cls)):
-        if _FIELDS in vars_of(base) and id(vars_of(base)[_FIELDS]) not in _genuine:
+    for namespace in map(vars_of, mro_of(cls)):
+        forged = _FIELDS in namespace and id(namespace[_FIELDS]) not in _genuine
+        if forged or any(type(name) is not str for name in namespace):
             raise TypeError(f"{_FIELDS} can't be written by hand")
-    annotations = dict(cls.__annotations__)
-    for name in annotations:
-        if not _is_field_name(name) or not is_plain(cls, name):
-            raise TypeError(f"{name!r} can't be the name of a field")
-    cls.__annotations__ = annotations
-    # Without one, `inspect.signature` is asked for it, and that evaluates names in `__text_signature__`.
-    doc = vars_of(cls).get("__doc__")
-    cls.__doc__ = doc if type(doc) is str and doc else cls.__name__
-    made = dataclasses.dataclass(cls, **{name: bool(value) for name, value in options.items()})
+    flags = {name: bool(value) for name, value in options.items()}
+    made = _dataclass(cls, **flags | dict.fromkeys(("repr", "eq", "order", "unsafe_hash"), False))
     fields = vars_of(made)[_FIELDS]
     _genuine[id(fields)] = fields
-    if guarded := [name for name in fields if is_guarded(name)]:
-        for name in _READERS:
-            if name in vars_of(made):
-                setattr(made, name, _checked(getattr(made, name), guarded))
+    add_methods(made, flags)
     return made
 
 
@@ -69,17 +88,6 @@ def _is_field_name(name: object) -> bool:
     if type(name) is not str or not name.isidentifier():
         return False
     return not keyword.iskeyword(name) and not is_dunder(name) and unicodedata.is_normalized("NFKC", name)
-
-
-def _checked(method: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
-    def call(self: object, *others: Any) -> Any:
-        for value in (self, *(other for other in others if other.__class__ is self.__class__)):
-            for name in names:
-                if not is_plain(value, name):
-                    raise forbidden(value, name)
-        return method(self, *others)
-
-    return call
 
 
 def make_dataclass(

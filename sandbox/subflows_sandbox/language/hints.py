@@ -14,6 +14,7 @@ from .scripts import Compiled
 _HANDLE = "A job gives a handle. Await it first: `result = await handle`, then use `result.output`."
 _RESULT = "That is a job's result. Its value is `result.output` (None unless `result.ok`), or `result.unwrap()`."
 _CONTEXT = "Start jobs with ctx.agent(name, prompt), ctx.workflow(...) or ctx.sleep(...); collect them with ctx.wait()."
+_OTHERWISE = "Correct that line, or catch the error with try/except, and start the script again."
 
 # Searched in order, in "ErrorName: message".
 _BY_MESSAGE = (
@@ -40,7 +41,7 @@ _BY_MESSAGE = (
     (r"^AttributeError: 'dict' object has no", 'Inputs and structured outputs are plain JSON: write value["key"].'),
     (
         r"^(Type|Attribute)Error: .*NoneType",
-        "A failed job's output is None, and so is `input` if none was given. Check `result.ok`, or use result.unwrap().",
+        "A failed job's output is None, and so is `input` if none was given. Check `result.ok` first.",
     ),
     (
         r"string indices must be|^JSONDecodeError",
@@ -50,7 +51,7 @@ _BY_MESSAGE = (
     (r"^JobError", "unwrap() raises when its job failed. Check `result.ok` and `result.error`, or catch JobError."),
     (
         r"^KeyError",
-        "Use .get(key), or list the key under `required` in the schema. In str.format, double literal braces.",
+        "Use .get(key), or make the key `required` in the schema. In str.format, double literal braces.",
     ),
     (r"^UnboundLocalError", "Assign it first, or declare it `nonlocal` or `global` in this function."),
     (r"^RecursionError", "Give the recursion an end, or use a loop."),
@@ -67,12 +68,12 @@ _NAMES = {
 }
 
 
-def explain(error: BaseException, compiled: Compiled) -> tuple[str, int | None, int | None, str | None]:
-    """The error's message, the script's innermost line and column if it came through the script, and a hint if any."""
+def explain(error: BaseException, compiled: Compiled) -> tuple[str, int | None, int | None, str]:
+    """The error's message, the script's innermost line and column if it came through the script, and a hint."""
     kind = type(error)
     try:
         text = str(error)
-    except Exception:  # the script wrote its `__str__`
+    except BaseException:  # the script wrote its `__str__`
         text = ""
     name = "AttributeError" if kind is Forbidden else name_of(kind)
     message = f"{name}: {text}" if text else name
@@ -96,7 +97,7 @@ def _position(error: BaseException, compiled: Compiled) -> tuple[int | None, int
     return (line, compiled.source.column(line, offset or 0)) if line else (None, None)
 
 
-def _hint(error: BaseException, message: str, code: str) -> str | None:
+def _hint(error: BaseException, message: str, code: str) -> str:
     if type(error) is Forbidden:
         return str(error.hint)
     if type(error) is ModuleNotFoundError:
@@ -109,4 +110,4 @@ def _hint(error: BaseException, message: str, code: str) -> str | None:
         return f"Define or import {error.name!r} before this line, or check its spelling."
     if message.endswith("object is not callable") and "input(" in code:
         return "`input` is the value that the script was started with, not a function."
-    return next((hint for pattern, hint in _BY_MESSAGE if re.search(pattern, message[:500])), None)
+    return next((hint for pattern, hint in _BY_MESSAGE if re.search(pattern, message[:500])), _OTHERWISE)

@@ -43,7 +43,7 @@ def exports(name: str) -> Mapping[str, object]:
     if name in _SUBMODULES:
         child = f"{name}.{_SUBMODULES[name]}"
         members[_SUBMODULES[name]] = Module(child, exports(child))
-    return members | _replacements(name)
+    return {**members, **_replacements(name)}
 
 
 def _replacements(name: str) -> Mapping[str, object]:

@@ -45,7 +45,7 @@ def claims_script(cls: type) -> bool:
 
 
 def is_harmless_base(cls: type) -> bool:
-    if cls is Generic or cls is Protocol or issubclass(cls, BaseException):  # type: ignore[comparison-overlap]
+    if cls is Generic or cls is Protocol or issubclass(cls, BaseException):
         return True
     module = _module_of(cls)
     return type(module) is str and module in _HARMLESS_MODULES and cls is not super
@@ -64,6 +64,11 @@ def inherited(cls: type) -> frozenset[str] | None:
 
 def is_own_function(value: object) -> bool:
     return type(value) is FunctionType and value.__code__.co_filename == SCRIPT
+
+
+def is_harmless_function(function: FunctionType) -> bool:
+    module = function.__module__
+    return is_own_function(function) or module in _HARMLESS_MODULES or module == f"{__package__}.data_methods"
 
 
 def is_own(value: Any) -> bool:

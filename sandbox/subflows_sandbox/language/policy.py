@@ -92,9 +92,10 @@ class Policy(RestrictingNodeTransformer):
             self.unimported.add(name)
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
-        target = node.target
-        is_attribute = isinstance(target, ast.Attribute)
-        node.target = self.visit_Attribute(target, updated=True) if is_attribute else self.visit(target)  # type: ignore[arg-type]
+        if isinstance(node.target, ast.Attribute):
+            node.target = self.visit_Attribute(node.target, updated=True)
+        else:
+            node.target = self.visit(node.target)
         node.value = self.visit(node.value)
         return node
 
@@ -133,8 +134,12 @@ class Policy(RestrictingNodeTransformer):
 
     def visit_FunctionDef(self, node: Function) -> ast.AST:
         returns, node.returns = node.returns, None
+        as_text = self.text_annotations
+        # Python 3.12 allows no lambda in the annotations of a generic method.
+        self.text_annotations |= self.in_class_body and bool(getattr(node, "type_params", None))
         self.definition(node)
         node.returns = returns and self.annotation(returns, forgiving=True)
+        self.text_annotations = as_text
         return node
 
     visit_AsyncFunctionDef = visit_FunctionDef
