@@ -7,6 +7,7 @@ nothing, which is sound as long as nothing within a script's reach has a dangero
 from __future__ import annotations
 
 import _string  # type: ignore[import-not-found]
+import functools
 import string
 from collections.abc import Callable, Mapping, Sequence
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
@@ -22,6 +23,7 @@ from .ownership import (
     is_own,
     is_own_function,
     mro_of,
+    own_instances,
     owns_attribute,
     vars_of,
     writable,
@@ -107,6 +109,9 @@ def _subject(value: Any) -> Any:
 
 def read_private(value: Any, name: str) -> Any:
     """`read` for a name that is guarded but has no rule of its own, such as `_count`."""
+    inherited = own_instances.get(id(type(value)))
+    if inherited is not None and name not in inherited:
+        return getattr(value, name)
     subject = _subject(value)
     if owns_attribute(subject, name) or (name in _DOCUMENTED and is_own(subject)):
         return getattr(value, name)
@@ -118,6 +123,8 @@ def is_private(name: str) -> bool:
 
 
 def read(value: Any, name: str) -> Any:
+    if name in _FORMATS:
+        return _safe_format(getattr(value, name))
     if not is_guarded(name):
         return getattr(value, name)
     if name in _OPEN:
@@ -126,8 +133,6 @@ def read(value: Any, name: str) -> Any:
         if type(found) is FunctionType and not is_harmless_function(found):
             raise forbidden(value, name)
         return found
-    if name in _FORMATS:
-        return _safe_format(getattr(value, name))
     if not is_dunder(name):
         return read_private(value, name)
     subject = _subject(value)
@@ -207,6 +212,18 @@ class Attributes:
         delattr(self._value, name)
 
 
+class PrivateAttributes(Attributes):
+    """The same for names like `_count`, which are common enough to deserve the short way."""
+
+    __slots__ = ()
+
+    def __getitem__(self, name: str) -> Any:
+        return read_private(self._value, name)
+
+    def __setitem__(self, name: str, new: object) -> None:
+        setattr(writable(self._value), name, new)
+
+
 def _get_field(self: Any, field: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, str | int]:
     first, rest = _string.formatter_field_name_split(field)
     value = self.get_value(first, args, kwargs)
@@ -244,6 +261,7 @@ class _Template(Formatter):  # type: ignore[misc]
         return "".join(parts)
 
 
+@functools.lru_cache(maxsize=64)
 def _reads_attributes(template: str) -> bool:
     return "." in template and any(
         field is not None and ("." in field or _reads_attributes(spec))

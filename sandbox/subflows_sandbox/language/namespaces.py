@@ -8,7 +8,7 @@ from types import CoroutineType
 from typing import Any
 
 from . import policy
-from .attributes import Attributes, exact, read, read_private
+from .attributes import Attributes, PrivateAttributes, exact, read, read_private
 from .bodies import FINISH
 from .modules import Importer
 from .ownership import SCRIPT, writable
@@ -85,6 +85,7 @@ def namespace(importer: Importer) -> dict[str, Any]:
         policy.READ_PRIVATE: read_private,
         policy.WRITABLE: writable,
         policy.ATTRIBUTES: Attributes,
+        policy.PRIVATE_ATTRIBUTES: PrivateAttributes,
         policy.PATTERN: ClassPattern,
         policy.ANNOTATION: _annotation,
         FINISH: _finish,

@@ -30,6 +30,8 @@ _HARMLESS_MODULES = frozenset(
 # By id, since a metaclass decides how its classes hash and compare. Keeping the class keeps its id taken.
 _inherited: dict[int, frozenset[str]] = {}
 _kept: list[type] = []
+own_instances: dict[int, frozenset[str]] = {}
+"""The same without metaclasses, so that the guards can pass an ordinary `self._x` with one lookup."""
 
 
 def is_class(value: object) -> bool:
@@ -59,6 +61,8 @@ def inherited(cls: type) -> frozenset[str] | None:
         if foreign and all(map(is_harmless_base, foreign)):
             names = _inherited[id(cls)] = frozenset().union(*map(vars_of, foreign))
             _kept.append(cls)
+            if not any(base is type for base in foreign):
+                own_instances[id(cls)] = names
     return names
 
 
@@ -89,8 +93,7 @@ def owns_attribute(value: Any, name: str) -> bool:
 
 def writable(value: Any) -> Any:
     """The value, if the script may set its attributes."""
-    cls = type(value)
-    if (id(cls) in _inherited and not issubclass(cls, type)) or is_own(value):
+    if id(type(value)) in own_instances or is_own(value):
         return value
     raise Forbidden(
         f"{describe(value)} is read-only",

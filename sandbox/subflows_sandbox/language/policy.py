@@ -17,7 +17,7 @@ from .sources import Source
 
 # No script can spell these names, so none can rebind them.
 READ, READ_PRIVATE, WRITABLE, ATTRIBUTES = "<read>", "<read private>", "<writable>", "<attributes>"
-PATTERN, ANNOTATION = "<pattern>", "<annotation>"
+PRIVATE_ATTRIBUTES, PATTERN, ANNOTATION = "<private attributes>", "<pattern>", "<annotation>"
 
 _INTERNAL_NAMES = frozenset({"__builtins__", "__build_class__", "__import__", "__loader__", "__spec__"})
 
@@ -79,7 +79,8 @@ class Policy(RestrictingNodeTransformer):
             guard = READ_PRIVATE if is_private(name) else READ
             return _call(guard, node, node.value, ast.Constant(name)) if is_guarded(name) else node
         if is_dunder(name) or (updated and is_guarded(name)):
-            item = ast.Subscript(_call(ATTRIBUTES, node, node.value), ast.Constant(name), node.ctx)
+            guard = PRIVATE_ATTRIBUTES if is_private(name) else ATTRIBUTES
+            item = ast.Subscript(_call(guard, node, node.value), ast.Constant(name), node.ctx)
             return ast.copy_location(item, node)
         node.value = _call(WRITABLE, node, node.value)
         return node
@@ -147,7 +148,7 @@ class Policy(RestrictingNodeTransformer):
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
         self.definition(node)
         # A metaclass supplies the namespace of a class body, and could answer for the guards' names.
-        guards = ast.Global([READ, READ_PRIVATE, WRITABLE, ATTRIBUTES, ANNOTATION])
+        guards = ast.Global([READ, READ_PRIVATE, WRITABLE, ATTRIBUTES, PRIVATE_ATTRIBUTES, ANNOTATION])
         node.body.insert(ast.get_docstring(node) is not None, ast.copy_location(guards, node))
         return node
 
