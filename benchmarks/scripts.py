@@ -41,14 +41,17 @@ def main() -> None:
         best = fastest(
             {
                 "one": lambda schema=schema, starts=starts: starts.append(asyncio.run(run(1, schema))),
-                "many": lambda schema=schema: asyncio.run(run(1 + JOBS, schema)),
+                "many": lambda schema=schema: asyncio.run(run(JOBS, schema)),
+                "more": lambda schema=schema: asyncio.run(run(2 * JOBS, schema)),
                 "bare": lambda: asyncio.run(bare(JOBS)),
                 "python": python("-I", "-c", "import RestrictedPython, json"),
             },
             ROUNDS,
         )
         row(f"a script's first {kind} job", min(starts) * 1e3, best["python"] * 1e3, "ms", "importing RestrictedPython")
-        further = (best["many"] - best["one"]) / JOBS
+        row(f"a whole script of one {kind} job", best["one"] * 1e3, best["python"] * 1e3, "ms", "the same")
+        # Not against one job: the schemas' process starts while the first jobs do, which would hide their cost.
+        further = (best["more"] - best["many"]) / JOBS
         row(f"each further {kind} job", further * 1e6, best["bare"] / JOBS * 1e6, "µs", "bare asyncio")
 
 

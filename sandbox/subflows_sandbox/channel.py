@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 MAX_MESSAGE = 4 * 2**20
@@ -14,12 +15,26 @@ OUT_OF_CPU = 71
 OUT_OF_MEMORY = 72
 """Exit codes, which say why a child ended even if it could not."""
 
-_decode = json.JSONDecoder().decode
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_decode = json.JSONDecoder().raw_decode
+
+
+def writer(*, lenient: bool = False) -> Callable[[Any], str]:
+    """Makes a function that writes compact JSON: if `lenient`, in ASCII and with NaN allowed."""
+    encoder = json.JSONEncoder(ensure_ascii=lenient, allow_nan=lenient, separators=(",", ":"))
+    # `JSONEncoder.encode` builds a new C encoder on each call, which costs more than writing a small message.
+    make = getattr(json.encoder, "c_make_encoder", None)
+    if make is None:
+        return encoder.encode
+    strings = json.encoder.encode_basestring_ascii if lenient else json.encoder.encode_basestring
+    chunks = make(None, encoder.default, strings, None, ":", ",", False, False, lenient)
+    return lambda value: "".join(chunks(value, 0))
+
+
+dumps = writer()
 
 
 def frame(message: list[Any]) -> bytes:
-    return _encode(message).encode(errors="replace") + b"\n"
+    return dumps(message).encode(errors="replace") + b"\n"
 
 
 class Channel:
@@ -56,7 +71,7 @@ class Channel:
                 self._partial.clear()
                 self._lines += lines
             self._partial.append(rest)
-        message: list[Any] = _decode(self._lines.popleft().decode())
+        message: list[Any] = _decode(self._lines.popleft().decode())[0]
         return message
 
     def leave(self, code: int, *last_words: Any) -> NoReturn:

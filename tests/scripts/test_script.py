@@ -119,3 +119,26 @@ async def test_scripts_under_a_script_are_capped():
     async with subflows.Session(subflows.testing.FakeModel(), saved={"one": Script("return 1")}) as session:
         *started, refused = await session.run(Script(source), limits=Limits(max_script_jobs=2))
     assert (started, "max_script_jobs" in refused) == ([None, None], True)
+
+
+async def test_nothing_that_a_script_is_given_leads_to_the_interpreter(run):
+    source = """
+        import asyncio, subflows
+        handle = ctx.agent("a", "x")
+        given = [ctx, handle, await handle, workflows, workflows["workflow-1"], print, ctx.as_completed(handle)]
+        given += [asyncio.current_task(), asyncio.gather(), asyncio.TaskGroup(), asyncio.Queue(), ctx.wait([])]
+        given += [subflows.Handle[str], subflows.Usage, subflows.Context, asyncio.sleep, asyncio.Task, JobError]
+        kinds = set()
+        for _ in range(3):
+            reached = []
+            for value in given:
+                names = [*dir(value), *input]
+                reached += [getattr(value, name) for name in names if hasattr(value, name)]
+            given = list({id(value): value for value in reached}.values())
+            kinds |= {type(value).__name__ for value in given}
+            assert not any(type(value) is dict and "__builtins__" in value for value in given)
+        return sorted(kinds)
+    """
+    kinds = await run(source, ["__globals__", "__closure__", "__func__", "__dict__", "_coroutine", "cr_frame"])
+    assert "Usage" in kinds
+    assert not {"module", "frame", "code", "cell", "Link", "Channel", "Loop"} & set(kinds)

@@ -51,13 +51,18 @@ async def main(ctx, input):
 """
 
 
-async def test_without_the_first_wall_a_script_still_reaches_nothing(no_first_wall, run, tmp_path, monkeypatch):
+@pytest.fixture
+def other():
+    with subprocess.Popen([sys.executable, "-S", "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE) as other:
+        yield other
+
+
+async def test_without_the_first_wall_a_script_still_reaches_nothing(no_first_wall, run, other, tmp_path, monkeypatch):
     monkeypatch.setenv("SUBFLOWS_TEST_SECRET", "hunter2")
     (secret := tmp_path / "secret").write_text("hunter2")
     with (
         secret.open() as file,
         socket.create_server(("127.0.0.1", 0)) as listener,
-        subprocess.Popen([sys.executable, "-S", "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE) as other,
     ):
         os.set_inheritable(file.fileno(), True)
         targets = {"secret": str(secret), "folder": str(tmp_path), "descriptor": file.fileno(), "pid": other.pid}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import unicodedata  # noqa: F401  `re` imports it for a pattern with \N{...}
 from collections.abc import Callable
 from functools import cache
 

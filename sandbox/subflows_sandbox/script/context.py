@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import json
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable
 from types import FunctionType, GenericAlias
 from typing import Any, Self
 
 from subflows_sandbox.script.errors import UsageError
 from subflows_sandbox.script.link import link, plain
 from subflows_sandbox.script.scheduler import Checkpoint, Task, Waiters
+from subflows_sandbox.script.schemas import schema_text
 from subflows_sandbox.script.values import Limits, Result, Usage
 
 ROOT = -1
 """Stands for the script's main function, where a subflow has its job's number."""
-
-_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 class Subflow:
@@ -45,8 +43,10 @@ class Jobs:
         handle, subflow = self.open.pop(number), self.subflows.pop(number, None)
         if subflow is not None and fields["status"] == "completed":
             fields["output"] = subflow.output
-        handle._result = Result(**fields | {"usage": Usage(*fields["usage"])})
-        handle._waiters.wake()
+        fields["usage"] = Usage(*fields["usage"])
+        handle._result = Result(**fields)
+        if handle._waiters is not None:
+            handle._waiters.wake()
 
     def expect_news(self) -> bool:
         """Whether the host will send anything more unasked."""
@@ -72,7 +72,7 @@ class Handle:
         self._name = name
         self._path = path
         self._result: Result | None = None
-        self._waiters = Waiters()
+        self._waiters: Waiters | None = None
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
         return GenericAlias(cls, item)
@@ -98,7 +98,11 @@ class Handle:
             link.call("cancel", self._number)
 
     def __await__(self) -> Generator[Any, None, Result | None]:
-        yield from (Checkpoint() if self._result else self._waiters.wait()).__await__()
+        if self._result is None:
+            self._waiters = self._waiters or Waiters()
+            yield from self._waiters.wait().__await__()
+        else:
+            yield
         return self._result
 
     def __repr__(self) -> str:
@@ -148,10 +152,10 @@ class Context:
         self._limits = Limits(**limits)
 
     def agent(self, name: str, prompt: str, output_schema: Any = None, **options: Any) -> Handle:
-        if isinstance(options.get("tools"), Iterable) and not isinstance(options["tools"], str):
-            options["tools"] = list(options["tools"])
+        if (tools := options.get("tools")) and isinstance(tools, Iterable) and not isinstance(tools, str):
+            options["tools"] = list(tools)
         given = {option: plain(value) for option, value in options.items()}
-        return self._start("agent", name, plain(prompt), _schema_text(output_schema), given)
+        return self._start("agent", name, plain(prompt), schema_text(output_schema), given)
 
     def workflow(self, name: str, workflow: Any, input: Any = None, *, limits: Any = None) -> Handle:
         if isinstance(limits, Limits | dict):
@@ -219,18 +223,6 @@ def _handles(handles: Any) -> list[Handle]:
             hint = " For a dict of handles, pass its .values()." if isinstance(handles, dict) else ""
             raise UsageError(f"expected handles, as ctx.agent returns them; got {type(handle).__name__}.{hint}")
     return found
-
-
-def _schema_text(schema: Any) -> str | None:
-    if schema is None:
-        return None
-    fix = 'In a script, a schema is a JSON Schema as a dict, such as {"type": "string"}.'
-    if not isinstance(schema, Mapping | bool):
-        raise UsageError(f"invalid schema: got {repr(schema)[:60]}. {fix}")
-    try:
-        return _json(schema if isinstance(schema, dict | bool) else dict(schema))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"invalid schema: {error}. {fix}") from None
 
 
 def _arguments(workflow: Any, input: Any) -> tuple[Any, ...]:

@@ -97,7 +97,7 @@ link = Link()
 
 def plain(value: Any) -> Any:
     """An argument for the host to check. What JSON can't hold goes as its type and repr, for the error message."""
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, float) and value - value == 0:
         return value

@@ -9,7 +9,7 @@ from types import CoroutineType, TracebackType
 from typing import Any
 
 from subflows_sandbox import language
-from subflows_sandbox.channel import OUT_OF_MEMORY, Channel
+from subflows_sandbox.channel import OUT_OF_MEMORY, Channel, dumps
 from subflows_sandbox.script.context import ROOT, Context, Handle, jobs
 from subflows_sandbox.script.errors import ERRORS, JobError, UsageError
 from subflows_sandbox.script.link import link
@@ -22,8 +22,6 @@ from subflows_sandbox.walls import Walls
 _ROUNDS_BETWEEN_POLLS = 32
 _MAX_ERROR = 2000
 _RETURN_JSON = "Return a string, or dicts, lists, numbers and booleans."
-
-_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 def serve(channel: Channel, walls: Walls) -> None:
@@ -173,7 +171,7 @@ def _refuse(value: object) -> None:
 def _shown(value: Any) -> str:
     """A subflow's output for its record."""
     try:
-        return str.__str__(value) if isinstance(value, str) else _json(value)
+        return str.__str__(value) if isinstance(value, str) else dumps(value)
     except (TypeError, ValueError, RecursionError):
         return reprlib.repr(value)
 

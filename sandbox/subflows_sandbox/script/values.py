@@ -12,7 +12,7 @@ class Frozen:
     """Fields that are set once."""
 
     def __init__(self, **fields: Any) -> None:
-        self.__dict__.update(fields)
+        _fields_of(self).update(fields)
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
         return GenericAlias(cls, item)
@@ -33,12 +33,22 @@ class Frozen:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
+_fields_of = vars(Frozen)["__dict__"].__get__
+"""Not `self.__dict__`, which would let a script borrow `__init__` to write to any object."""
+
+
 class Usage(Frozen):
+    input_tokens: int
+    output_tokens: int
+    cost: float
+
     def __init__(self, input_tokens: int = 0, output_tokens: int = 0, cost: float = 0.0) -> None:
-        super().__init__(input_tokens=input_tokens, output_tokens=output_tokens, cost=cost)
+        _fields_of(self).update(input_tokens=input_tokens, output_tokens=output_tokens, cost=cost)
 
     def __add__(self, other: Usage) -> Usage:
-        return Usage(*(mine + getattr(other, name) for name, mine in vars(self).items()))
+        return Usage(
+            self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, self.cost + other.cost
+        )
 
 
 class Limits(Frozen):

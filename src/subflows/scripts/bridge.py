@@ -16,10 +16,10 @@ from subflows.core.handles import Handle
 from subflows.core.jobs import Job
 from subflows.core.tasks import Signal
 from subflows.scripts import messages, values
-from subflows.scripts.children import Child, passed
+from subflows.scripts.children import Child, Fatal, passed
 from subflows.scripts.messages import BadMessage
-from subflows.scripts.operations import OPERATIONS, ROOT, Fatal, Operation
-from subflows.scripts.schemas import Schemas
+from subflows.scripts.operations import OPERATIONS, ROOT, Operation
+from subflows.scripts.schemas import BYTES_PER_CHARACTER, Schemas
 
 _WAIT_BYTES = 4000
 _HANDLE_BYTES = 100
@@ -53,6 +53,7 @@ class Bridge:
         self.handles: list[Handle[Any]] = []
         self.logged = 0
         self._tasks = flow.run.tasks
+        self._numbers: dict[Job, int] = {}
         self._unended = {ROOT}
         self._waits: dict[int, anyio.CancelScope] = {}
         self._replied = 0
@@ -116,24 +117,19 @@ class Bridge:
         """Follow a job that the script has started. Returns what the child needs for its handle."""
         number, job = len(self.handles), handle._job
         self.handles.append(handle)
+        self._numbers[job] = number
         job.site = None if line is None else (self.name, line)
-
-        def result() -> dict[str, Any] | None:
-            if job.result is None:
-                return None
-            fields = values.result_json(job.result, output_is_json=own or job.kind == "agent")
-            return fields | {"output": None} if own else fields
-
-        def settled(job: Job) -> None:
-            if self.child.ending is None:
-                self.child.send("settled", number, result())
-                self._forget(number)
-
         if job.result is None:
-            job.watch(settled)
+            job.watch(self._settled)
             if own:
                 self._unended.add(number)
-        return [number, job.path, result()]
+        return [number, job.path, _result_of(job, own)]
+
+    def _settled(self, job: Job) -> None:
+        if self.child.ending is None:
+            number = self._numbers[job]
+            self.child.send("settled", number, _result_of(job, number in self.functions))
+            self._forget(number)
 
     def hold(self) -> None:
         """Send no model request until the script next waits, just as a workflow in the host holds the loop.
@@ -212,14 +208,13 @@ class Bridge:
         except UsageError as error:
             self._reply("error", "UsageError", str(error))
         else:
+            self.keep(BYTES_PER_CHARACTER * len(text))
             self._perform(operation, arguments)
 
     def _perform(self, operation: Operation, arguments: list[Any]) -> None:
         try:
             value = operation.perform(self, *arguments)
-        except Fatal as fatal:
-            raise fatal.error from None
-        except BadMessage:
+        except (Fatal, BadMessage):
             raise
         except Exception as error:
             if not operation.replies:
@@ -245,3 +240,10 @@ class Bridge:
     def _close(self, flow: Job) -> None:
         self.child.close()
         self.schemas.close()
+
+
+def _result_of(job: Job, own: bool) -> dict[str, Any] | None:
+    """The child has the output of a function of its `own` already."""
+    if job.result is None:
+        return None
+    return values.result_json(job.result, None if own else job.result.output, is_json=job.kind == "agent")

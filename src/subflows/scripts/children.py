@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextvars
-import json
 import logging
 import signal
 import sys
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
 from anyio.lowlevel import checkpoint
-from subflows_sandbox.channel import MAX_MESSAGE, OUT_OF_CPU, OUT_OF_MEMORY
+from subflows_sandbox.channel import MAX_MESSAGE, OUT_OF_CPU, OUT_OF_MEMORY, writer
 
 from subflows.core.errors import LimitError, ScriptError, SubflowsError, describe
 from subflows.core.limits import Limits
@@ -47,7 +47,7 @@ _ADVICE = {
     "max_script_result": "Return a summary; each agent's output stays in the run's record.",
 }
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_encode = writer(lenient=True)
 
 
 def passed(limit: str, limits: Limits, line: int | None = None, subject: str = "the script") -> LimitError:
@@ -60,6 +60,13 @@ def at(line: int | None) -> str:
     return "" if line is None else f"line {line}: "
 
 
+class Fatal(Exception):
+    """Ends the child with `error`, where any other would be passed to it, and could be caught there."""
+
+    def __init__(self, error: SubflowsError) -> None:
+        self.error = error
+
+
 class Child:
     """Starts at once, and lives until `close`, a passed limit or a bad message.
 
@@ -67,7 +74,7 @@ class Child:
         role: The module that it runs, under `subflows_sandbox`.
         subject: What it runs, for errors: `"the script"`.
         on_message: Takes a message's kind and arguments. No other is read until what it returns has been awaited.
-            It may raise `BadMessage`, or a `SubflowsError` to end the child with.
+            It may raise `BadMessage`, or `Fatal` or a `SubflowsError` to end the child with.
         on_end: Called once, with the reason.
     """
 
@@ -89,6 +96,8 @@ class Child:
         self._wake_writer: Signal | None = None
         self._scope: anyio.CancelScope | None = None
         self._gone = tasks.signal()
+        self._backlog: deque[bytes] = deque()
+        self._unblocked = False  # the child has just had the reply that it was waiting for
         self._busy = 0.0
         self.queued = 0
         """Bytes given to `send` so far."""
@@ -112,6 +121,7 @@ class Child:
             self.queued += len(data)
             self._outbox += data
             if now:
+                self._unblocked = True
                 del self._outbox[: self._pipes.write_nowait(self._outbox)]
             if self._outbox and self._wake_writer is not None:
                 self._wake_writer.set()
@@ -169,37 +179,42 @@ class Child:
     async def _read(self) -> SubflowsError:
         limits = self._limits
         result = 2**28 if limits.max_script_result is None else limits.max_script_result
-        lines = messages.Lines(max(MAX_MESSAGE, 4 * result + 1024))
+        lines = messages.Lines(max(MAX_MESSAGE, 6 * result + 1024))  # an escaped character takes six bytes
         try:
             while chunk := await self._pipes.read():
-                await self._take(lines.feed(chunk))
+                self._backlog += lines.feed(chunk)
+                while self._backlog:
+                    if (waiting := self._take_turn(lines)) is not None:
+                        await waiting
+                    if self._backlog:
+                        await checkpoint()
+                    # A message may cost the host far more than it cost the child, so the host's time has a cap too.
+                    if limits.max_script_cpu is not None and self._busy > limits.max_script_cpu + 1:
+                        return passed("max_script_cpu", limits, None, self._subject)
         except TooDeep:
             return passed("max_script_nesting", limits, None, self._subject)
         except BadMessage as error:
             return ScriptError(f"the process of {self._subject} sent a bad message: {error}")
+        except Fatal as fatal:
+            return fatal.error
         except SubflowsError as error:
             return error
         return await self._why_it_left()
 
-    async def _take(self, lines: list[bytes]) -> None:
-        turn = self._busy
-        for line in lines:
-            if self.ending is not None:
-                return
-            began = time.thread_time()
-            kind, arguments = messages.parse(line, self._limits.max_script_nesting)
+    def _take_turn(self, lines: messages.Lines) -> Awaitable[None] | None:
+        """Handle messages until there are no more, one has to wait, or the turn is over."""
+        began, deadline = time.thread_time(), time.perf_counter() + _LONGEST_TURN
+        waiting = None
+        while self._backlog and waiting is None and self.ending is None and time.perf_counter() < deadline:
+            kind, arguments = messages.parse(self._backlog.popleft(), self._limits.max_script_nesting)
             if kind in ("limit", "crash"):
                 raise self._last_words(kind, arguments)
+            self._unblocked = False
             waiting = self._on_message(kind, arguments)
-            self._busy += time.thread_time() - began
-            if waiting is not None:
-                await waiting
-            # A message may cost the host far more than it cost the child, so the host's time has a cap too.
-            if self._limits.max_script_cpu is not None and self._busy > self._limits.max_script_cpu + 1:
-                raise passed("max_script_cpu", self._limits, None, self._subject)
-            if self._busy - turn > _LONGEST_TURN:
-                turn = self._busy
-                await checkpoint()
+            if self._unblocked and not self._backlog and (chunk := self._pipes.read_soon()):
+                self._backlog += lines.feed(chunk)
+        self._busy += time.thread_time() - began
+        return waiting
 
     def _last_words(self, kind: str, arguments: list[Any]) -> SubflowsError:
         if kind == "crash":

@@ -53,7 +53,9 @@ def parse(line: bytes, max_nesting: int | None) -> tuple[str, list[Any]]:
 def load(text: str, max_nesting: int | None) -> Any:
     """JSON that can be written out again: finite numbers, whole characters and bounded depth."""
     try:
-        value = _decode(text)
+        value, end = _decode(text)
+        if end != len(text):
+            raise ValueError("more follows the value")
         if "\\ud" in text or "\\uD" in text:
             json.dumps(value, ensure_ascii=False).encode()
     except RecursionError:
@@ -93,4 +95,4 @@ def _finite(text: str) -> float:
     return number if math.isfinite(number) else _refuse(text)
 
 
-_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_refuse).decode
+_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_refuse).raw_decode

@@ -15,8 +15,9 @@ from subflows.core.errors import JobError, LimitError, ScriptError, SubflowsErro
 from subflows.core.limits import Limits
 from subflows.core.records import WorkflowRecords
 from subflows.scripts import messages, records, values
-from subflows.scripts.children import at, passed
+from subflows.scripts.children import Fatal, at, passed
 from subflows.scripts.messages import BadMessage, Signature
+from subflows.scripts.schemas import BYTES_PER_CHARACTER
 from subflows.scripts.values import argument
 
 if TYPE_CHECKING:
@@ -42,13 +43,6 @@ _START = (int, _INT, object)
 """The function whose `ctx` starts the job, the script's line, and the job's name."""
 
 RAISED = (int, str, str, _INT, _INT, _STR, _STR)
-
-
-class Fatal(Exception):
-    """Ends the script, where any other error is raised inside it and can be caught."""
-
-    def __init__(self, error: SubflowsError) -> None:
-        self.error = error
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +116,12 @@ def _roster(bridge: Bridge) -> Roster:
 
 def _limits(fields: dict[str, Any] | None) -> Limits | None:
     return None if fields is None else Limits(**{name: argument(value) for name, value in fields.items()})
+
+
+@_operation(str)
+def vouch(bridge: Bridge, schema: str) -> None:
+    bridge.keep(BYTES_PER_CHARACTER * len(schema))
+    bridge.schemas.accept(schema)
 
 
 @_operation()

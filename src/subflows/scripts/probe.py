@@ -29,7 +29,7 @@ def walls() -> list[tuple[str, bool, str]]:
         finally:
             process.kill()
     try:
-        kind, (found, *_) = messages.parse(output, None)
+        kind, (found, *_) = messages.parse(output.strip(), None)
     except messages.BadMessage:
         kind, found = "crash", f"exit code {process.returncode}"
     if kind != "walls":

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import select
 import subprocess
 import sys
 from pathlib import Path
@@ -66,7 +67,9 @@ class Pipes:
         self._files = (process.stdin, process.stdout)
         self._input, self._output = process.stdin.fileno(), process.stdout.fileno()
         self._threads = anyio.CapacityLimiter(2) if _WINDOWS else None
-        if self._threads is None:
+        self._poll = None if _WINDOWS else select.poll()
+        if self._poll is not None:
+            self._poll.register(self._output, select.POLLIN)
             os.set_blocking(self._input, False)
             os.set_blocking(self._output, False)
 
@@ -78,6 +81,10 @@ class Pipes:
             await anyio.wait_readable(self._output)
             with contextlib.suppress(BlockingIOError):
                 return os.read(self._output, _CHUNK)
+
+    def read_soon(self) -> bytes | None:
+        """Block for up to a millisecond. For a child in a run of calls, that costs far less than a turn of the loop."""
+        return os.read(self._output, _CHUNK) if self._poll is not None and self._poll.poll(1) else None
 
     def write_nowait(self, data: bytearray) -> int:
         if self._threads is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from typing import Any
 
@@ -15,6 +16,8 @@ from subflows.scripts import messages
 from subflows.scripts.workers import Refused, Worker
 
 MAX_SCHEMA = 100_000
+BYTES_PER_CHARACTER = 20
+"""The most that a schema takes in memory, once parsed."""
 
 
 class Schemas:
@@ -28,17 +31,26 @@ class Schemas:
 
     async def check(self, text: str) -> None:
         """Raises `UsageError` for a bad schema, and another `SubflowsError` if the child has ended."""
+        schema = self._prepare(text)
+        await schema.check()
+        self.checked[text] = schema
+
+    def accept(self, text: str) -> None:
+        """Put off the check until the first answer. If the script's child lied that it is good, its jobs fail then."""
+        with contextlib.suppress(UsageError):  # `check` will say so
+            self.checked[text] = self._prepare(text)
+
+    def _prepare(self, text: str) -> ScriptSchema:
         if len(text) > MAX_SCHEMA:
             raise UsageError(f"invalid schema: it is longer than {MAX_SCHEMA:,} characters. Simplify it.")
         try:
             document = messages.load(text, self._limits.max_script_nesting)
-            self._worker = self._worker or Worker(self._tasks, "schemas.worker", "the script's schema", self._limits)
-            await self._worker.ask("check", text)
         except messages.TooDeep:
             raise UsageError("invalid schema: it is nested too deeply. Move inner parts to $defs.") from None
-        except Refused as refusal:
-            raise UsageError(f"invalid schema: {refusal}") from None
-        self.checked[text] = ScriptSchema(self._worker, text, document)
+        if not isinstance(document, dict | bool):
+            raise messages.BadMessage("a schema is an object or a boolean")
+        self._worker = self._worker or Worker(self._tasks, "schemas.worker", "the script's schema", self._limits)
+        return ScriptSchema(self._worker, text, document)
 
     def close(self) -> None:
         if self._worker is not None:
@@ -53,6 +65,12 @@ class ScriptSchema(RemoteSchema):
             document = RemoteDocument(document)
             document.invent = self._invent
         self.json_schema = document
+
+    async def check(self) -> None:
+        try:
+            await self._worker.ask("check", self._text)
+        except Refused as refusal:
+            raise UsageError(f"invalid schema: {refusal}") from None
 
     async def read(self, text: str) -> Answer[Any]:
         try:

@@ -43,11 +43,10 @@ def usage_json(usage: Usage) -> list[float]:
     return [usage.input_tokens, usage.output_tokens, usage.cost]
 
 
-def result_json(result: Result[Any], *, output_is_json: bool) -> dict[str, Any]:
+def result_json(result: Result[Any], output: Any, *, is_json: bool) -> dict[str, Any]:
     fields = {name: getattr(result, name) for name in _RESULT_FIELDS}
     fields["usage"] = usage_json(result.usage)
-    if not output_is_json:
-        fields["output"] = as_json(result.output)
+    fields["output"] = output if is_json else as_json(output)
     return fields
 
 

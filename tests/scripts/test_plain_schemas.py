@@ -1,0 +1,27 @@
+import json
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from subflows_sandbox.schemas.json_schemas import Checker
+from subflows_sandbox.script.schemas import _LEAVES, is_plain
+
+ODD = [None, True, -1, 2, 2.5, "string", "nope", [], ["null"], ["a", "a"], [1], [[]], {}, {"$ref": "#"}]
+KEYWORDS = [*_LEAVES, "items", "additionalProperties", "properties", "anyOf", "$ref", "pattern"]
+
+schemas = st.recursive(
+    st.sampled_from(ODD),
+    lambda inner: st.dictionaries(st.sampled_from(KEYWORDS), inner, max_size=2) | st.lists(inner, max_size=2),
+    max_leaves=4,
+)
+
+
+def test_each_keyword_is_plain_only_with_a_value_that_passes_the_full_check():
+    plain = [schema for key in KEYWORDS for value in ODD if is_plain(schema := {key: value})]
+    assert all(Checker(json.dumps(schema)) for schema in plain)
+    assert {key for schema in plain for key in schema} >= set(_LEAVES)
+
+
+@settings(max_examples=300)
+@given(schemas)
+def test_a_plain_schema_passes_the_full_check(schema):
+    assert not is_plain(schema) or Checker(json.dumps(schema))
