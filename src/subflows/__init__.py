@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from subflows.core.errors import ProviderError as ProviderError
     from subflows.core.errors import RunCancelled as RunCancelled
     from subflows.core.errors import ScriptError as ScriptError
+    from subflows.core.errors import StoreError as StoreError
     from subflows.core.errors import SubflowsError as SubflowsError
     from subflows.core.errors import UsageError as UsageError
     from subflows.core.events import Event as Event
@@ -47,7 +48,8 @@ else:
         "agents.tools": ["ToolContext"],
         "core.context": ["Context"],
         "core.errors": [
-            "JobError", "LimitError", "ProviderError", "RunCancelled", "ScriptError", "SubflowsError", "UsageError",
+            "JobError", "LimitError", "ProviderError", "RunCancelled", "ScriptError", "StoreError", "SubflowsError",
+            "UsageError",
         ],
         "core.events": ["Event"],
         "core.handles": ["Handle"],

@@ -29,11 +29,14 @@ class Options(TypedDict, total=False):
     profiles: Iterable[Profile]
     tools: Iterable[Callable[..., Any]]
     limits: Limits | None
+    store: str | os.PathLike[str] | None
     owner: str | None
     notify: Callable[[Notification], object] | None
     on_event: Callable[[Event], object] | None
     saved: Mapping[str, Workflow] | str | os.PathLike[str] | None
     deps: Any
+    reuse: str | None
+    rerun: Iterable[str]
 
 
 async def run(workflow: Callable[..., Awaitable[T]], input: Any = None, **options: Unpack[Options]) -> T:
@@ -41,7 +44,7 @@ async def run(workflow: Callable[..., Awaitable[T]], input: Any = None, **option
     for option in options.keys() - Options.__optional_keys__:
         raise unknown("option", option, Options.__annotations__)
     for_session: dict[str, Any] = dict(options)
-    for_run = {name: for_session.pop(name) for name in ("deps",) if name in for_session}
+    for_run = {name: for_session.pop(name) for name in ("deps", "reuse", "rerun") if name in for_session}
     async with Session(**for_session) as session:
         return await session.run(workflow, input, **for_run)
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from typing import Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
@@ -16,13 +17,21 @@ from subflows.core.errors import UsageError, unknown
 from subflows.core.events import Event, EventReader
 from subflows.core.flows import Workflow
 from subflows.core.hosts import Host
-from subflows.core.limits import Limits, override
+from subflows.core.limits import Limits, check_number, given, override
 from subflows.core.notifications import Notification
-from subflows.core.records import WorkflowRecord, WorkflowRecords
+from subflows.core.records import RunStatus, WorkflowRecord, WorkflowRecords
+from subflows.core.replay import Replay
+from subflows.core.runs import Run
 from subflows.models.protocol import Model
 from subflows.saved import Saved
 
+if TYPE_CHECKING:
+    from subflows.store.database import Database
+    from subflows.store.keeper import Keeper
+
 T = TypeVar("T")
+
+_STATUSES = get_args(RunStatus)
 
 
 class Session:
@@ -35,6 +44,7 @@ class Session:
         profiles: Named settings that agents can pick.
         tools: Typed functions that agents can pick.
         limits: For every run, unless it sets its own.
+        store: A SQLite file that keeps runs, so that they can be resumed. Without one they stay in memory.
         owner: Whose runs these are. Tools get it in their `ToolContext`.
         saved: Workflows that scripts and the toolkit may start by name: a mapping, or a folder of files.
         notify: Called once when a background run completes or fails. Sync or async.
@@ -48,12 +58,19 @@ class Session:
         profiles: Iterable[Profile] = (),
         tools: Iterable[Callable[..., Any]] = (),
         limits: Limits | None = None,
+        store: str | os.PathLike[str] | None = None,
         owner: str | None = None,
         notify: Callable[[Notification], object] | None = None,
         on_event: Callable[[Event], object] | None = None,
         saved: Mapping[str, Workflow] | str | os.PathLike[str] | None = None,
     ) -> None:
         self._roster = Roster(model, profiles, tools, Saved(saved))
+        self._database: Database | None = None
+        self._keeper: Keeper | None = None
+        if store is not None:
+            from subflows.store.keeper import database_at
+
+            self._database = database_at(store)
         self._configure(override(Limits(), limits), owner, notify, on_event)
 
     def _configure(self, limits: Limits, owner: str | None, notify: Any, on_event: Any) -> None:
@@ -75,7 +92,14 @@ class Session:
 
     async def __aenter__(self) -> Self:
         if self._entered is None:
-            self._entered = Host(None, self._roster, *self._settings)
+            host = Host(None, self._roster, *self._settings)
+            if self._database is not None:
+                from subflows.store.keeper import Keeper
+
+                keeper = Keeper(self._database, host.tasks)
+                await keeper.open()
+                self._keeper, self._roster.recall = keeper, keeper.conversation
+            self._entered = host
         elif self._entered.parent is None or self._entered.closed:
             raise UsageError("a session is entered once. Make a new one, or use session.child().")
         return self
@@ -84,7 +108,10 @@ class Session:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Cancel this session's runs and its children's, without notifications, and wait until they have stopped."""
+        """Cancel this session's runs and its children's, without notifications, and wait until they have stopped.
+
+        With a store, a paused run is parked instead: its questions and deadlines stay open.
+        """
         if self._entered is None:
             return
         host = self._host
@@ -94,6 +121,8 @@ class Session:
             if host.parent is None:
                 with anyio.CancelScope(shield=True):
                     await self._roster.resources.aclose()
+                    if self._keeper is not None:
+                        await self._keeper.aclose()
                     await host.tasks.drain()
 
     def child(
@@ -103,14 +132,14 @@ class Session:
         on_event: Callable[[Event], object] | None = None,
         limits: Limits | None = None,
     ) -> Session:
-        """A session of its own runs, say one per chat, on this one's models, profiles, tools and slots.
+        """A session of its own runs, say one per chat, on this one's models, profiles, tools, slots and store.
 
         It is open at once, and ends with `aclose()`, `async with`, or its parent.
         """
         parent = self._host
         parent.check_open()
         child = object.__new__(type(self))
-        child._roster = self._roster
+        child._roster, child._keeper = self._roster, self._keeper
         child._configure(override(parent.limits, limits), owner, notify, on_event)
         child._entered = Host(parent, parent.services, *child._settings)
         return child
@@ -122,10 +151,22 @@ class Session:
         *,
         limits: Limits | None = None,
         deps: Any = None,
+        reuse: str | None = None,
+        rerun: Iterable[str] = (),
     ) -> T:
-        """Run a workflow to its end. Returns its value, or raises its exception or `RunCancelled`."""
-        await checkpoint_if_cancelled()
-        value: T = await self._host.start(workflow, input, limits, deps, background=False).value()
+        """Run a workflow to its end. Returns its value, or raises its exception or `RunCancelled`.
+
+        Args:
+            workflow: An async function, a `Script` or the like.
+            input: What it gets after `ctx`.
+            limits: Overrides the fields that it sets.
+            deps: For `ctx.deps` and tools. Never stored.
+            reuse: An earlier run. Its agents and steps are served wherever their path and request are the same.
+            rerun: Globs of the paths that run again all the same.
+        """
+        run = await self._prepare(workflow, input, limits, deps, reuse, rerun, None)
+        self._host.launch(run, background=False)
+        value: T = await run.value()
         return value
 
     async def start(
@@ -135,23 +176,146 @@ class Session:
         *,
         limits: Limits | None = None,
         deps: Any = None,
+        reuse: str | None = None,
+        rerun: Iterable[str] = (),
         tool_call_id: str | None = None,
     ) -> str:
-        """Start a workflow in the background, and return its id before its first line runs."""
-        await checkpoint_if_cancelled()
-        return self._host.start(workflow, input, limits, deps, background=True, tool_call_id=tool_call_id).id
+        """Like `run`, in the background. Returns the run's id before its first line runs."""
+        run = await self._prepare(workflow, input, limits, deps, reuse, rerun, tool_call_id)
+        self._host.launch(run, background=True)
+        return run.id
 
-    async def wait(self, id: str, until: Literal["ended"] = "ended") -> WorkflowRecord:
-        """The run's record, once it has ended in whatever way. Cancelling this call never cancels the run."""
-        if until != "ended":
-            raise unknown("state to wait for", until, ["ended"])
+    async def _prepare(
+        self,
+        workflow: Workflow,
+        input: Any,
+        limits: Limits | None,
+        deps: Any,
+        reuse: str | None,
+        rerun: Iterable[str],
+        tool_call_id: str | None,
+    ) -> Run:
+        await checkpoint_if_cancelled()
+        run, globs = self._host.prepare(workflow, input, limits, deps, tool_call_id), _globs(rerun)
+        if globs and reuse is None:
+            raise UsageError("rerun picks among reused jobs. Say which run to reuse.")
+        if self._keeper is not None:
+            from subflows.definitions import define
+
+            await self._keeper.create(run, json.dumps(define(workflow, input, limits, self._roster)), reuse, globs)
+        elif reuse is not None:
+            earlier = self._host.find(reuse)
+            run.replay = Replay.of_run(earlier, globs)
+            run.artifacts, run.blobs = dict(earlier.artifacts), dict(earlier.blobs)
+        return run
+
+    async def resume(
+        self,
+        id: str,
+        workflow: Callable[..., Awaitable[Any]] | None = None,
+        *,
+        limits: Limits | None = None,
+        deps: Any = None,
+        rerun: Iterable[str] = (),
+    ) -> str:
+        """Continue a stored run that neither completed nor is live, in the background, under the same id.
+
+        A Python workflow is passed in again, unless it is one of the session's saved ones.
+        """
+        from subflows import definitions
+        from subflows.store.tables import check_resumable
+
+        host, keeper, globs = self._host, self._keeper, _globs(rerun)
+        if keeper is None:
+            raise UsageError("resume needs a store. Give Session(store=...) one, or start a new run with reuse=.")
+        row = await keeper.run(host.owner, id)
+        check_resumable(row)
+        stored = await keeper.read(keeper.tables.definition, row.number)
+        workflow = workflow or definitions.recall(id, stored["workflow"], self._roster)
+        stored.update(workflow=definitions.describe(workflow, self._roster), limits=stored["limits"] | given(limits))
+        input = definitions.rebuild_input(stored["input"], workflow)
+        run = host.prepare(workflow, input, Limits(**stored["limits"]), deps, row.data["tool_call_id"])
+        await keeper.claim(run, id, json.dumps(stored), globs)
+        host.launch(run, background=True)
+        return id
+
+    def _elsewhere(self, id: str) -> Keeper | None:
+        """The store, if only it knows how this run stands."""
+        return None if isinstance(id, str) and id in self._host.runs else self._keeper
+
+    async def wait(self, id: str, until: Literal["ended", "paused"] = "ended") -> WorkflowRecord:
+        """The run's record, once it has ended in whatever way, or paused if `until` says so.
+
+        Cancelling this call never cancels the run.
+        """
+        if until not in ("ended", "paused"):
+            raise unknown("state to wait for", until, ["ended", "paused"])
+        if keeper := self._elsewhere(id):
+            return await keeper.wait(self._host.owner, id, until == "paused")
         run = self._host.find(id)
+        while until == "paused" and not run.done.is_set():
+            if run.status == "paused" and self._keeper is not None:
+                await self._keeper.catch_up(run)
+            if run.status == "paused":
+                return WorkflowRecord(run)
+            if not run.done.is_set():
+                await run.changed()
         await run.done.wait()
-        return WorkflowRecord(run.root)
+        return WorkflowRecord(run)
+
+    async def answer(self, id: str, name: str, value: Any) -> None:
+        """Answer a question, from any process. A run that is not live then needs `resume`.
+
+        An answer that does not fit the schema raises `UsageError`, and the question stays open.
+        """
+        from subflows.answering import answer
+
+        await answer(self._host, self._keeper, id, name, value)
+
+    async def inspect(self, id: str) -> WorkflowRecord:
+        """The record of one of this owner's stored runs, as it is now."""
+        if self._keeper is None:
+            return WorkflowRecord(self._host.find(id))
+        return await self._keeper.record(await self._keeper.run(self._host.owner, id))
+
+    async def runs(self, status: RunStatus | None = None, *, limit: int | None = None) -> list[WorkflowRecord]:
+        """This owner's stored runs, newest first. Each reads its jobs from the store when they are first used."""
+        if status is not None and status not in _STATUSES:
+            raise unknown("status", status, _STATUSES)
+        check_number("limit", limit, whole=True)
+        if self._keeper is not None:
+            return await self._keeper.records(self._host.owner, status, limit)
+        return [WorkflowRecord(run) for run in reversed(self._host.runs.values()) if status in (None, run.status)][
+            :limit
+        ]
+
+    async def artifact(self, id: str, name: str) -> bytes:
+        """The content of one of a run's artifacts. Text is UTF-8."""
+        host, keeper = self._host, self._keeper
+        if keeper is None:
+            references = host.find(id).artifacts
+        else:
+            references = await keeper.read(keeper.tables.artifacts, (await keeper.run(host.owner, id)).number)
+        if name not in references:
+            raise unknown("artifact", name, references)
+        sha256 = references[name]["sha256"]
+        content = (
+            host.find(id).blobs[sha256] if keeper is None else await keeper.read(keeper.tables.blob, host.owner, sha256)
+        )
+        if content is None:
+            raise UsageError(f"{id} has just been pruned.")
+        return content
 
     async def cancel(self, id: str) -> None:
-        """Cancel a run, and return once its jobs have stopped. From inside that run, only ask."""
-        await self._host.cancel([self._host.find(id)])
+        """Cancel a run, in whichever process, and return once its jobs have stopped. From inside it, only ask."""
+        host, keeper = self._host, self._keeper
+        run = host.find(id) if keeper is None else keeper.live(host.owner, id)
+        if run is not None:
+            await host.cancel([run])
+        elif keeper is not None:
+            await keeper.cancel(host.owner, id)
+            if id in host.live:  # its last commit was in flight
+                await host.live[id].done.wait()
 
     async def cancel_all(self, suppress_notification: bool = False) -> None:
         """Cancel this session's live runs. `suppress_notification` also drops notifications not yet delivered."""
@@ -161,9 +325,21 @@ class Session:
 
     def events(self, id: str) -> AsyncIterator[Event]:
         """A run's past events, then its live ones until it ends."""
-        return EventReader(self._host.find(id))
+        host = self._host
+        if self._keeper is None:
+            return EventReader(host.find(id))
+        from subflows.store.events import StoredEvents
+
+        return StoredEvents(self._keeper, host.owner, id, host.runs.get(id))
 
     @property
     def workflows(self) -> Mapping[str, WorkflowRecord]:
         """The live runs and the last 1,000 ended ones, by id."""
         return WorkflowRecords(self._entered.runs if self._entered else {})
+
+
+def _globs(rerun: Iterable[str] | None) -> list[str]:
+    globs = [rerun] if isinstance(rerun, str) else list(rerun or ())
+    if not all(isinstance(glob, str) for glob in globs):
+        raise UsageError(f"rerun takes globs of job paths, such as ['review-*']; got {rerun!r}.")
+    return globs

@@ -43,3 +43,32 @@ def unanswered(messages: Sequence[Message]) -> list[dict[str, Any]]:
 def continued(messages: Sequence[Message]) -> list[Message]:
     """A copy that can take a new prompt. Providers refuse a conversation in which a call has no result."""
     return [*messages, *(tool_result(call, "Error: this call did not finish.") for call in unanswered(messages))]
+
+
+def sort_results(messages: list[Message]) -> None:
+    """Put the last turn's tool results, which were added as they came, in the order of their calls."""
+    first = len(messages)
+    while messages[first - 1]["role"] == "tool":
+        first -= 1
+    order = {call["id"]: place for place, call in enumerate(messages[first - 1]["tool_calls"])}
+    messages[first:] = sorted(messages[first:], key=lambda message: order[message["tool_call_id"]])
+
+
+def unfinished(messages: Sequence[Message]) -> list[Message]:
+    """A copy that ends where there is something to do: a call to answer, or a message to reply to."""
+    last = messages[-1]
+    return list(messages[:-1] if last["role"] == "assistant" and "tool_calls" not in last else messages)
+
+
+def last_text(messages: Sequence[Message]) -> str | None:
+    """`None` if the model has never answered."""
+    texts = [message["content"] for message in messages if message["role"] == "assistant"]
+    return next((text for text in reversed(texts) if text), "") if texts else None
+
+
+def essence(messages: Sequence[Message]) -> list[Any]:
+    """What was said, without the ids and signatures that differ each time."""
+    return [
+        (message["role"], message["content"], [call["function"] for call in message.get("tool_calls", ())])
+        for message in messages
+    ]

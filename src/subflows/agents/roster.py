@@ -8,14 +8,19 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from subflows.agents import conversations
-from subflows.agents.loop import Agent, Settings
+from subflows.agents.loop import Agent
 from subflows.agents.profiles import Profile
+from subflows.agents.questions import Ask, Form
 from subflows.agents.schemas import RemoteSchema, compile_schema
+from subflows.agents.settings import Settings
 from subflows.agents.tools import Tool
 from subflows.core.context import AgentOptions
 from subflows.core.errors import UsageError, unknown
 from subflows.core.flows import Flow, Workflow
+from subflows.core.jobs import Job
+from subflows.core.journal import JobRow, row_of
 from subflows.core.limits import check_number
+from subflows.core.requests import digest_value
 from subflows.models.names import Models
 from subflows.models.protocol import Message, Model, Resources
 
@@ -38,6 +43,8 @@ class Roster:
     ) -> None:
         self.saved = saved
         self.invent: Callable[[Any], Any] | None = None
+        self.recall: Callable[[str | None, str, str], JobRow | None] | None = None
+        """Finds a job in the store by owner, run and path."""
         self.models = Models(model)
         self.resources = Resources()
         self.tools: dict[str, Tool] = {}
@@ -55,7 +62,7 @@ class Roster:
             if profile.name in self.profiles:
                 raise UsageError(f"duplicate profile name {profile.name!r}. Rename one of them.")
             self.profiles[profile.name] = profile
-            base = dataclasses.replace(self.default, runner=profile.runner)
+            base = dataclasses.replace(self.default, runner=profile.runner, profile=profile.name)
             self.settings[profile.name] = self._apply(
                 base, profile.system, profile.model, profile.reasoning, profile.tools
             )
@@ -75,10 +82,9 @@ class Roster:
     def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Agent:
         if not isinstance(prompt, str):
             raise UsageError(f"the prompt of job {name!r} must be a string; got {type(prompt).__name__}.")
-        ready = output_schema is None or isinstance(output_schema, RemoteSchema)
-        schema = output_schema if ready else compile_schema(output_schema)
+        schema = _compile(output_schema)
         if not options:
-            return Agent(flow, name, prompt, schema, self.default, (), None)
+            return Agent(flow, name, prompt, schema, self.default)
 
         for option in options.keys() - _OPTIONS:
             raise unknown("agent option", option, sorted(_OPTIONS))
@@ -86,9 +92,13 @@ class Roster:
         settings = self.default
         history: Sequence[Message] = ()
         if (resume := options.get("resume")) is not None:
-            earlier = _conversation(flow, resume)
-            history = conversations.continued(earlier.messages)
-            settings = dataclasses.replace(earlier.settings, tools={}, definitions=())
+            job, earlier = self._conversation(flow, resume)
+            history = conversations.continued(earlier.messages or ())
+            if isinstance(job, Agent):
+                settings = dataclasses.replace(job.settings, tools={}, definitions=())
+            else:
+                system, model, reasoning = earlier.data.get("settings", (None, None, None))
+                settings = self._apply(settings, system, model, reasoning, None)
         if (profile := options.get("profile")) is not None:
             if not isinstance(profile, str) or profile not in self.settings:
                 raise unknown("profile", profile, self.settings, "Give some to Session(profiles=...).")
@@ -96,7 +106,31 @@ class Roster:
         settings = self._apply(
             settings, options.get("system"), options.get("model"), options.get("reasoning"), options.get("tools")
         )
-        return Agent(flow, name, prompt, schema, settings, history, options.get("timeout"))
+        try:
+            key = digest_value(options.get("key"))
+        except ValueError as error:
+            raise UsageError(f"the key of job {name!r} can't be written as JSON ({error}).") from None
+        return Agent(flow, name, prompt, schema, settings, history, options.get("timeout"), key)
+
+    def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Ask:
+        return Ask(flow, name, question, _compile(output_schema), self.default.model if self.invent else None)
+
+    def _conversation(self, flow: Flow, id: str) -> tuple[Job | None, JobRow]:
+        host = flow.run.host
+        run_id, _, path = id.partition(":") if isinstance(id, str) else ("", "", "")
+        job = host.runs[run_id].jobs.get(path) if run_id in host.runs else None
+        if job is not None:
+            row: JobRow | None = row_of(job, 0)
+        else:  # a script sees only its own session's runs
+            confined = any(each.confined for each in flow.lineage())
+            row = None if confined or self.recall is None else self.recall(host.owner, run_id, path)
+        if row is None or row.kind != "agent" or "runner" in row.data:
+            raise UsageError(f"unknown conversation {id!r}. `resume` takes the `id` of one of your agents' results.")
+        settled = row.status not in ("queued", "running")
+        if not settled or conversations.last_text(row.messages or ()) is None:
+            why = "its model never answered" if settled else "it has not settled"
+            raise UsageError(f"job {row.path!r} is not resumable: {why}. Check `result.resumable` first.")
+        return job, row
 
     def _apply(
         self,
@@ -129,13 +163,5 @@ class Roster:
         raise unknown("tool", getattr(wanted, "__qualname__", wanted), self.tools, "Give some to Session(tools=...).")
 
 
-def _conversation(flow: Flow, id: str) -> Agent:
-    run_id, _, path = id.partition(":") if isinstance(id, str) else ("", "", "")
-    run = flow.run.host.runs.get(run_id)
-    job = run.jobs.get(path) if run else None
-    if not isinstance(job, Agent):
-        raise UsageError(f"unknown conversation {id!r}. `resume` takes the `id` of an agent's result in this session.")
-    if job.result is None or not job.result.resumable:
-        why = "it has not settled" if job.result is None else "its model never answered"
-        raise UsageError(f"job {job.path!r} is not resumable: {why}. Check `result.resumable` first.")
-    return job
+def _compile(schema: Any) -> Form:
+    return schema if schema is None or isinstance(schema, RemoteSchema) else compile_schema(schema)

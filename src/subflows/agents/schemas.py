@@ -13,6 +13,7 @@ from subflows_sandbox.schemas.shapes import Shape
 from subflows_sandbox.schemas.strict_json import Answer, Invalid, clip, dumps, invalid, parse, show
 
 from subflows.core.errors import UsageError, describe
+from subflows.core.requests import digest_value
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -42,6 +43,17 @@ class RemoteDocument(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)  # a copy must not drag a process along
+
+
+@lru_cache(CACHE_SIZE)
+def _digest(schema: Schema[Any]) -> str:
+    return digest_value(schema.json_schema)
+
+
+def schema_digest(schema: Schema[Any] | RemoteSchema | None) -> str:
+    if schema is None:
+        return ""
+    return digest_value(schema.json_schema) if isinstance(schema, RemoteSchema) else _digest(schema)
 
 
 def compile_schema(source: object) -> Schema[Any]:

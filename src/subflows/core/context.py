@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import datetime
 import sys
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
+from subflows.core import artifacts
 from subflows.core.errors import unknown
 from subflows.core.flows import Flow
 from subflows.core.handles import Completions, Handle, gather, wait_all, wait_first
@@ -14,6 +15,7 @@ from subflows.core.jobs import Job
 from subflows.core.limits import Limits, narrow
 from subflows.core.results import Result, Usage
 from subflows.core.steps import Step
+from subflows.core.waits import Timer
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -29,6 +31,7 @@ class AgentOptions(TypedDict, total=False):
     reasoning: str | None
     tools: Iterable[str | Callable[..., Any]] | None
     timeout: float | None
+    key: Any
 
 
 class Context:
@@ -73,6 +76,7 @@ class Context:
             reasoning: The reasoning effort, such as `"low"` or `"high"`.
             tools: Which of the session's tools the agent may call.
             timeout: Seconds, counted from the job's first slot.
+            key: Anything else that shapes the answer, as JSON. A stored result is served only for the same key.
         """
         flow = self._flow
         flow.check(name)
@@ -88,13 +92,30 @@ class Context:
         return self._admit(Flow(flow.run, flow, name, workflow, input, narrow(flow.limits, limits)))
 
     @overload
-    def step(self, name: str, fn: Callable[..., Awaitable[T]], *args: Any) -> Handle[T]: ...
+    def step(self, name: str, fn: Callable[..., Awaitable[T]], *args: Any, key: Any = None) -> Handle[T]: ...
     @overload
-    def step(self, name: str, fn: Callable[..., T], *args: Any) -> Handle[T]: ...
-    def step(self, name: str, fn: Callable[..., Any], *args: Any) -> Handle[Any]:
+    def step(self, name: str, fn: Callable[..., T], *args: Any, key: Any = None) -> Handle[T]: ...
+    def step(self, name: str, fn: Callable[..., Any], *args: Any, key: Any = None) -> Handle[Any]:
         """Start `fn(*args)`, in a thread unless it is async. The arguments and result must be writable as JSON."""
         self._flow.check(name)
-        return self._admit(Step(self._flow, name, fn, args))
+        return self._admit(Step(self._flow, name, fn, args, key))
+
+    @overload
+    def ask(self, name: str, question: str, output_schema: None = None) -> Handle[str]: ...
+    @overload
+    def ask(self, name: str, question: str, output_schema: type[T]) -> Handle[T]: ...
+    @overload
+    def ask(self, name: str, question: str, output_schema: object) -> Handle[Any]: ...
+    def ask(self, name: str, question: str, output_schema: Any = None) -> Handle[Any]:
+        """Ask a person. The handle settles when `session.answer` is given a value that fits the schema."""
+        flow = self._flow
+        flow.check(name)
+        return self._admit(flow.run.host.services.make_question(flow, name, question, output_schema))
+
+    def sleep(self, name: str, seconds: float | None = None, *, until: datetime.datetime | None = None) -> Handle[None]:
+        """Start a timer whose deadline survives restarts. A datetime without a time zone is local time."""
+        self._flow.check(name)
+        return self._admit(Timer(self._flow, name, seconds, until))
 
     def _admit(self, job: Job) -> Handle[Any]:
         caller = sys._getframe(2)
@@ -116,7 +137,7 @@ class Context:
         if mode not in ("all", "first"):
             raise unknown("wait mode", mode, ("all", "first"))
         found = gather(self._flow.run, handles)
-        return await (wait_all(found) if mode == "all" else wait_first(found))
+        return await (wait_all if mode == "all" else wait_first)(self._flow.run, found)
 
     def as_completed(self, handles: Handle[T] | Iterable[Handle[T]]) -> AsyncIterator[Result[T]]:
         """Each result once, in the order of settling."""
@@ -125,10 +146,11 @@ class Context:
     def log(self, message: object) -> None:
         """Add a `log` event to the run. Safe to call from a thread."""
         flow, text = self._flow, str(message)
-        if threading.get_ident() == flow.run.tasks.thread:
-            flow.run.log(flow, text)
-        else:
-            flow.run.tasks.from_thread(lambda: flow.run.log(flow, text))
+        flow.run.tasks.on_loop(lambda: flow.run.log(flow, text))
+
+    def artifact(self, name: str, data: str | bytes, media_type: str | None = None) -> dict[str, Any]:
+        """Keep text or bytes with the run, and return a JSON reference to them. Safe to call from a thread."""
+        return artifacts.keep(self._flow, name, data, media_type)
 
     @property
     def usage(self) -> Usage:

@@ -5,6 +5,7 @@ SubflowsError
 ├── LimitError      a cap was reached, or a run timed out
 ├── JobError        `unwrap()` on a result that is not ok
 ├── ScriptError     a script was refused, or raised an exception of its own
+├── StoreError      the store could not be opened, read or written
 ├── RunCancelled    a foreground run was cancelled through its session
 └── ProviderError   a model call failed; a workflow meets it only as a `JobError`'s cause
     └── SetupError  the model lacks a key, a package or its files
@@ -51,6 +52,10 @@ class ScriptError(SubflowsError):
         self.line = line
         self.column = column
         self.hint = hint
+
+
+class StoreError(SubflowsError):
+    """The store could not be opened, read or written. What it held before is intact."""
 
 
 class RunCancelled(SubflowsError):

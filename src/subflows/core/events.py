@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -32,19 +33,34 @@ class Event:
     tool_call_id: str | None = None
 
 
-def expand(entry: Entry) -> Event:
+def flatten(entry: Entry) -> tuple[str, str | None, float, dict[str, Any]]:
+    """An event's type, path, time and data."""
     type, job, time, extra = entry
     data = dict(extra or ())
     if type.startswith("job."):
         data["kind"] = job.kind
-    if type in ("job.ended", "run.ended"):
-        assert job.result is not None
-        usage = job.result.usage
-        data["status"] = job.result.status
-        data["error"] = job.result.error
-        data["error_kind"] = job.result.error_kind
+    if type == "job.ended" or type == "run.ended":
+        assert job.ending is not None
+        usage = job.ending.usage
+        data["status"] = job.ending.status
+        data["error"] = job.ending.error
+        data["error_kind"] = job.ending.error_kind
         data["usage"] = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "cost": usage.cost}
-    return Event(type, job.run.id, None if job.parent is None else job.path, time, data, job.run.tool_call_id)
+        if job.reused and job.kind != "workflow":
+            data["reused"] = True
+    return type, None if job.parent is None else job.path, time, data
+
+
+def expand(entry: Entry) -> Event:
+    type, path, time, data = flatten(entry)
+    run = entry[1].run
+    return Event(type, run.id, path, time, copy.deepcopy(data) if entry[3] else data, run.tool_call_id)
+
+
+def entries_from(run: Run, position: int) -> Iterator[Entry]:
+    """The entries from the `position`th on."""
+    fields = iter(run.entries[position * _WIDTH :])
+    return zip(fields, fields, fields, fields, strict=True)
 
 
 class EventReader:
@@ -65,8 +81,7 @@ class EventReader:
         while self._closed or self._position == len(run.entries):
             if self._closed or run.done.is_set():
                 raise StopAsyncIteration
-            run.news = run.news or run.tasks.signal()
-            await run.news.wait()
+            await run.changed()
         self._position += _WIDTH
         return expand(tuple(run.entries[self._position - _WIDTH : self._position]))
 

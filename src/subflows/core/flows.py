@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.jobs import STOPPED, Failure, Job
+from subflows.core.journal import JobRow
 from subflows.core.limits import Limits
+from subflows.core.results import Usage
 from subflows.core.slots import FlowGate
-from subflows.core.values import as_text
+from subflows.core.values import annotation_of, as_text
 
 if TYPE_CHECKING:
     from subflows.core.runs import Run
@@ -33,8 +35,8 @@ class Flow(Job):
     kind = "workflow"
 
     __slots__ = (
-        "agents", "arguments", "depth", "function", "gate", "limits", "max_agents", "max_others", "open", "others",
-        "prefix",
+        "agents", "arguments", "confined", "depth", "function", "gate", "limits", "max_agents", "max_others", "open",
+        "others", "prefix",
     )  # fmt: skip
 
     def __init__(
@@ -48,6 +50,7 @@ class Flow(Job):
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.gate: FlowGate = FlowGate(parent.gate if parent else run.host.gate, limits.max_concurrency, self.order)
         self.open: dict[Job, None] = {}
+        self.confined = False
         self.agents = self.others = 0
         self.max_agents = limits.max_jobs
         self.max_others: int | None = None
@@ -75,6 +78,7 @@ class Flow(Job):
 
     def confine(self) -> None:
         """A model wrote this flow's function, so `max_script_jobs` applies to all that starts under it."""
+        self.confined = True
         if (cap := self.limits.max_script_jobs) is not None:
             self.max_agents = cap if self.max_agents is None else min(cap, self.max_agents)
             self.max_others = max(cap, 32) * OTHER_JOBS_PER_AGENT
@@ -104,14 +108,36 @@ class Flow(Job):
     def admit(self, job: Job) -> None:
         self.count(job)
         self.open[job] = None
+        replay = self.run.replay
+        row = None if replay is None else replay.look_up(job)
         self.run.add(job)
-        if job.result is None:  # unless an `on_event` has cancelled it already
+        self.rest(bool(self.open))
+        if job.ending is not None:  # an `on_event` has cancelled it already
+            return
+        if replay is None:
             job.launch()
+        else:
+            replay.launch(job, row)
 
     def lose(self, job: Job) -> None:
         del self.open[job]
-        if not self.open and self.function is None:
-            self.settle()
+        if not self.open:
+            self.rest(False)
+            if self.function is None:
+                self.settle()
+
+    def request(self) -> str:
+        return "workflow:"
+
+    def restore(self, row: JobRow) -> bool:
+        """A subflow is always entered again. It keeps its spend, and its place among its siblings' results."""
+        if row.attempt and "usage" in row.data:
+            self.usage = Usage(*row.data["usage"])
+        if "rank" not in row.data:
+            return False
+        self.reused, self.rank = True, row.data["rank"]
+        self.launch()
+        return True
 
     def launch(self) -> None:
         # A subflow that only inherits a timeout needs no timer: its parent's runs out first.
@@ -136,6 +162,10 @@ class Flow(Job):
                 self._stop_jobs()
             elif self.failure is None and self.parent is not None:
                 self.shown = as_text(self.output)
+            for job in [job for job in self.open if job.kind in ("ask", "sleep")] if self.others else ():
+                job.cancel("cancelled because its workflow ended")
+            if self.run.replay is not None:
+                self.run.replay.release(self.open)
         if not self.open:
             self.settle()
 
@@ -184,6 +214,15 @@ def arguments_for(workflow: Workflow, input: Any) -> tuple[Any, ...]:
     if _accepts(signature, 1):
         raise UsageError(f"workflow {name_of(workflow)!r} takes no input. Add a parameter after ctx, or pass none.")
     raise UsageError(f"workflow {name_of(workflow)!r} must take (ctx) or (ctx, input), not {signature}.")
+
+
+def input_type(workflow: Workflow) -> Any:
+    """The annotation of the parameter after `ctx`."""
+    try:
+        parameters = list(inspect.signature(workflow).parameters)
+    except ValueError:
+        return Any
+    return annotation_of(workflow, parameters[1]) if len(parameters) > 1 else Any
 
 
 def _accepts(signature: inspect.Signature, count: int) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -47,11 +46,7 @@ class Handle(Generic[T_co]):
 
     def cancel(self) -> None:
         """Stop the job. Does nothing to one that has settled."""
-        tasks = self._job.run.tasks
-        if threading.get_ident() == tasks.thread:
-            self._job.cancel()
-        else:
-            tasks.from_thread(self._job.cancel)
+        self._job.run.tasks.on_loop(self._job.cancel)
 
     def __await__(self) -> Generator[Any, Any, Result[T_co]]:
         return result_of(self._job).__await__()
@@ -91,46 +86,70 @@ async def next_settled(jobs: Sequence[Job]) -> Job:
     return settled[0]
 
 
+async def pass_turn(run: Run) -> None:
+    run.activity.stirs += 1
+    await checkpoint()
+
+
+def want(run: Run, jobs: Iterable[Job]) -> None:
+    if run.replay is not None and run.replay.held:
+        run.replay.release(jobs)
+
+
 async def result_of(job: Job) -> Result[Any]:
+    want(job.run, (job,))
     if job.result is None:
         await next_settled((job,))
     else:
-        await checkpoint()
+        await pass_turn(job.run)
     assert job.result is not None
     return job.result
 
 
-async def wait_all(handles: list[Handle[T]]) -> list[Result[T]]:
-    await checkpoint()
+async def wait_all(run: Run, handles: list[Handle[T]]) -> list[Result[T]]:
+    want(run, (handle._job for handle in handles))
+    await pass_turn(run)
     for handle in reversed(handles):  # jobs mostly settle in order, so this mostly wakes once
         if handle._job.result is None:
             await next_settled((handle._job,))
     return [handle._job.result for handle in handles]  # type: ignore[misc]
 
 
-async def wait_first(handles: list[Handle[T]]) -> tuple[Result[T] | None, list[Handle[T]]]:
+async def wait_first(run: Run, handles: list[Handle[T]]) -> tuple[Result[T] | None, list[Handle[T]]]:
     jobs = [handle._job for handle in handles]
-    winner = next((job for job in jobs if job.result is not None), None)
-    if winner is None and jobs:
-        winner = await next_settled(jobs)
-    else:
-        await checkpoint()
-    return winner.result if winner else None, [handle for handle in handles if handle._job is not winner]
+    race = run.name_race(jobs)
+    earlier = None if run.replay is None else run.replay.winners.get(race)
+    winner = next((job for job in jobs if job.path == earlier and job.reused), None) if earlier else None
+    if winner is None or not (await result_of(winner)).ok:
+        winner = next((job for job in jobs if job.result is not None), None)
+        if winner is None and jobs:
+            want(run, jobs)
+            winner = next((job for job in jobs if job.result is not None), None) or await next_settled(jobs)
+        else:
+            await pass_turn(run)
+    if winner is None:
+        return None, []
+    run.choose(race, winner)
+    return winner.result, [handle for handle in handles if handle._job is not winner]
 
 
 class Completions(Generic[T]):
-    """Results in the order of settling. Not a generator, so that leaving the loop early needs no clean-up."""
+    """Results in the order of settling, stored ones first.
+
+    Not a generator, so that leaving the loop early needs no clean-up.
+    """
 
     def __init__(self, run: Run, handles: list[Handle[T]]) -> None:
         jobs = dict.fromkeys(handle._job for handle in handles)
-        self._tasks = run.tasks
+        self._run = run
         self._left = len(jobs)
-        self._ready = deque(sorted((job for job in jobs if job.result is not None), key=lambda job: job.rank))
+        known = [job for job in jobs if job.result is not None or job.reused]
+        self._ready = deque(sorted(known, key=lambda job: job.rank))
+        self._open = [job for job in jobs if job.result is None and not job.reused]
         self._woken: Signal | None = None
         arrive = self._arrive
-        for job in jobs:
-            if job.result is None:
-                job.watch(arrive)
+        for job in self._open:
+            job.watch(arrive)
 
     def _arrive(self, job: Job) -> None:
         self._ready.append(job)
@@ -143,14 +162,21 @@ class Completions(Generic[T]):
 
     async def __anext__(self) -> Result[T]:
         if self._ready:
-            await checkpoint()
-        while self._left and not self._ready:
-            self._woken = self._woken or self._tasks.signal()
-            await self._woken.wait()
-        if not self._left:
-            raise StopAsyncIteration
-        self._left -= 1
-        return self._ready.popleft().result  # type: ignore[return-value]
+            await pass_turn(self._run)
+        while self._left:
+            if self._ready and (result := self._ready[0].result) is not None:
+                self._left -= 1
+                self._ready.popleft()
+                return result
+            if self._ready:  # a subflow that is being replayed keeps its place
+                await next_settled((self._ready[0],))
+            elif self._open:
+                want(self._run, self._open)
+                self._open = []
+            else:
+                self._woken = self._woken or self._run.tasks.signal()
+                await self._woken.wait()
+        raise StopAsyncIteration
 
     async def aclose(self) -> None:
         self._left = 0

@@ -16,7 +16,7 @@ from subflows.core.events import Entry, expand
 from subflows.core.flows import Flow, Workflow, current_run
 from subflows.core.jobs import Job
 from subflows.core.limits import Limits, override
-from subflows.core.notifications import notification_for
+from subflows.core.notifications import Notification, notification_for, notification_of
 from subflows.core.relays import Relay
 from subflows.core.runs import Run
 from subflows.core.slots import Gate, RootGate, SessionGate
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from subflows.core.context import AgentOptions
 
 ENDED_RUNS_KEPT = 1000
+_NOTIFIED = ("completed", "failed")
 
 
 class Services(Protocol):
@@ -36,6 +37,8 @@ class Services(Protocol):
 
     def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Job:
         """Check a call to `ctx.agent`, and make its job without starting it."""
+
+    def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Job: ...
 
 
 class Host:
@@ -56,7 +59,7 @@ class Host:
         self.numbers: Iterator[int] = parent.numbers if parent else itertools.count(1)
         cap = limits.max_concurrency
         self.gate: Gate = SessionGate(parent.gate, cap) if parent else RootGate(self.tasks, cap)
-        self.notify: Relay[Run] | None = None if notify is None else Relay(self, "notify", notify, notification_for)
+        self.notify: Relay[Notification] | None = None if notify is None else Relay(self, "notify", notify, lambda n: n)
         self.on_event: Relay[Entry] | None = None if on_event is None else Relay(self, "on_event", on_event, expand)
         self.runs: dict[str, Run] = {}
         self.live: dict[str, Run] = {}
@@ -71,23 +74,21 @@ class Host:
         if self.closed:
             raise UsageError("the session is closed. Start runs inside its `async with` block.")
 
-    def start(
-        self,
-        workflow: Workflow,
-        input: Any,
-        limits: Limits | None,
-        deps: Any,
-        *,
-        background: bool,
-        tool_call_id: str | None = None,
+    def prepare(
+        self, workflow: Workflow, input: Any, limits: Limits | None, deps: Any, tool_call_id: str | None = None
     ) -> Run:
         self.check_open()
-        run = Run(self, workflow, input, override(self.limits, limits), deps, tool_call_id)
-        run.id = f"workflow-{next(self.numbers)}"
+        return Run(self, workflow, input, override(self.limits, limits), deps, tool_call_id)
+
+    def launch(self, run: Run, *, background: bool) -> None:
+        run.id = run.id or f"workflow-{next(self.numbers)}"
         run.background = run.unannounced = background
+        if run.replay is not None:
+            run.last_rank = run.replay.last_rank
+        if self.runs.pop(run.id, None) is not None:  # its earlier drive
+            self.ended.remove(run.id)
         self.runs[run.id] = self.live[run.id] = run
         run.root.launch()
-        return run
 
     def find(self, id: str) -> Run:
         if isinstance(id, str) and id in self.runs:
@@ -102,16 +103,23 @@ class Host:
             del self.runs[self.ended.popleft()]
 
     def announce(self, run: Run) -> None:
-        if self.notify is not None and run.unannounced and not run.listeners and run.root.status != "cancelled":
+        if self.notify is not None and run.unannounced and not run.listeners and run.status in _NOTIFIED:
             run.unannounced = False
-            self.notify.send(run)
+            self.notify.send(notification_for(run))
+
+    def announce_questions(self, run: Run) -> None:
+        paths, run.unasked = run.unasked, []
+        for path in paths:
+            if self.notify is not None and path in run.questions:
+                self.notify.send(notification_of(run, run.questions[path]))
 
     async def listen(self, run: Run, seconds: float) -> None:
-        """Wait a while for a run's end, for a caller who will report it, so that no notification need."""
+        """Wait a while for a run's end or a question, for a caller who will report it, so that no notification need."""
         run.listeners += 1
         try:
             with anyio.move_on_after(seconds):
-                await run.done.wait()
+                while not run.done.is_set() and not (run.activity.paused and run.questions):
+                    await run.changed()
             if run.done.is_set():
                 run.unannounced = False
         finally:
@@ -136,12 +144,14 @@ class Host:
             yield from child.family()
 
     async def aclose(self) -> None:
-        """Cancel every run here and in child sessions, and wait for them, even if the caller is cancelled."""
+        """Park or cancel every run here and in child sessions, and wait for them, even if the caller is cancelled."""
         family = list(self.family())
         runs = [run for host in family for run in host.live.values()]
         for host in family:
             host.closed = True
         for run in runs:
+            if run.journal is not None and run.activity.still:
+                run.journal.park()
             run.root.cancel("cancelled because its session closed")
         if any(run.token is current_run.get() for run in runs):
             return

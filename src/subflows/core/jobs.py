@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import anyio
 
 from subflows.core.errors import LimitError, describe
+from subflows.core.pauses import Countdown
 from subflows.core.results import NO_USAGE, ErrorKind, Result, Status, Usage
 
 if TYPE_CHECKING:
     from subflows.core.flows import Flow
+    from subflows.core.journal import JobRow
     from subflows.core.runs import Run
     from subflows.core.tasks import Callback
 
-JobKind = Literal["agent", "workflow", "step"]
+JobKind = Literal["agent", "workflow", "step", "ask", "sleep"]
 JobStatus = Literal["queued", "running"] | Status
 
 
@@ -39,9 +41,9 @@ class Job:
     kind: ClassVar[JobKind]
 
     __slots__ = (
-        "busy", "call_off", "context", "created_at", "ended_at", "failure", "halted", "name", "order", "output",
-        "parent", "path", "rank", "result", "run", "scope", "shown", "site", "started_at", "status", "stopping",
-        "usage", "watchers",
+        "busy", "call_off", "context", "created_at", "ended_at", "ending", "failure", "halted", "idle", "name", "order",
+        "output", "parent", "path", "rank", "reason", "result", "reused", "run", "scope", "shown", "site", "started_at",
+        "status", "stopping", "usage", "watchers",
     )  # fmt: skip
 
     def __init__(self, run: Run, parent: Flow | None, name: str) -> None:
@@ -66,6 +68,10 @@ class Job:
         self.output: Any = None
         self.shown: str | None = None  # the output as text, for records
         self.failure: Failure | None = None
+        self.idle = False  # it only waits for questions, timers or its own jobs
+        self.reused = False  # it is being served from the store; a subflow, that it had completed there
+        self.reason: str | None = None  # why it runs again
+        self.ending: Result[Any] | None = None  # final, and the workflow sees it as `result` once it is committed
         self.result: Result[Any] | None = None
         self.watchers: list[Callable[[Job], object]] | None = None
 
@@ -73,22 +79,65 @@ class Job:
     def id(self) -> str | None:
         return None
 
+    @property
+    def error(self) -> str | None:
+        return None if self.result is None or self.status == "running" else self.result.error
+
+    @property
+    def error_kind(self) -> ErrorKind | None:
+        return None if self.result is None or self.status == "running" else self.result.error_kind
+
     async def work(self) -> Any:
         raise NotImplementedError
+
+    def request(self) -> str:
+        """The fingerprint of all that shapes its result."""
+        raise NotImplementedError
+
+    def describe(self, row: JobRow) -> None:
+        """Add what `restore` will need."""
+
+    def restore(self, row: JobRow) -> bool:
+        """Take up a row with this job's path and request. True if it is served from it, and needs no `launch`."""
+        raise NotImplementedError
+
+    def serve(self, row: JobRow, output: Any) -> bool:
+        self.reused, self.rank = True, row.data["rank"]
+        self.output, self.shown = output, row.data["output"]
+        self.started_at = self.created_at
+        self.settle()
+        return True
 
     def launch(self) -> None:
         """Called once, when the job has joined its run."""
         self.start()
 
     def start(self, timeout: float | None = None) -> None:
+        self.spawn()
+        if timeout is not None:
+            self.call_off = Countdown(self.run.activity, timeout, lambda: self.time_out(timeout)).call_off
+        self.begin()
+
+    def spawn(self) -> None:
         assert self.context is not None
+        self.busy = True
+        self.run.tasks.spawn(self._drive, self.context, self._lost)
+
+    def begin(self) -> None:
         self.status = "running"
         self.started_at = time.time()
-        self.busy = True
-        if timeout is not None:
-            self.call_off = self.run.tasks.timer(timeout, lambda: self.time_out(timeout))
-        self.run.tasks.spawn(self._drive, self.context, self._lost)
         self.run.emit("job.started", self, self.started_at)
+
+    def rest(self, idle: bool) -> None:
+        if idle != self.idle:
+            self.idle = idle
+            self.run.activity.add(-1 if idle else 1)
+
+    def commit_then(self, then: Callback) -> None:
+        if self.run.journal is None:
+            then()
+        else:
+            self.run.journal.commit(self, then)
 
     async def _drive(self) -> None:
         try:
@@ -120,7 +169,7 @@ class Job:
         self.settle()
 
     def cancel(self, why: str = "cancelled") -> None:
-        if self.result is None:
+        if self.ending is None:
             if self.failure is None or self.failure.kind != "cancelled":
                 self.failure = Failure("cancelled", why)
             self.halt()
@@ -160,23 +209,45 @@ class Job:
         )
 
     def settle(self) -> None:
-        if self.result is not None:
+        if self.ending is not None:
             return
         if self.call_off is not None:
             self.call_off()
-        self.result = self.outcome()
-        self.status = self.result.status
+        self.ending = self.outcome()
         self.ended_at = time.time()
         self.context = self.call_off = self.output = self.failure = None
-        self.rank = self.run.count_settled(self)
+        run = self.run
+        if not self.reused:
+            self.rank = run.last_rank = run.last_rank + 1
+        if run.journal is None or (self.parent is not None and (self.reused or self.ending.status == "cancelled")):
+            self.publish()
+        else:
+            run.journal.commit(self, self.publish)
+
+    def refuse(self, error: Exception) -> None:
+        """The job could not be committed."""
+        if self.ending is None or (self.ending.ok and self.result is None):
+            self.failure = Failure("exception", describe(error), error)
+            if self.ending is None:
+                self.halt()
+            else:
+                self.ending, self.failure = self.outcome(), None
+
+    def publish(self) -> None:
+        assert self.ending is not None
+        self.result = self.ending
+        if not self.run.parked:
+            self.status = self.result.status
         watchers, self.watchers = self.watchers, None
         for watcher in watchers or ():
             watcher(self)
         if self.parent is None:
             self.run.end()
         else:
+            self.run.endings[self.status] += 1
             self.run.emit("job.ended", self, self.ended_at)
             self.parent.lose(self)
+            self.rest(True)
 
     def watch(self, watcher: Callable[[Job], object]) -> None:
         if self.watchers is None:

@@ -1,9 +1,10 @@
-"""What a host is told when a background run ends."""
+"""What a host is told when a background run ends, or a run asks a question."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from subflows.core.records import Question
 from subflows.core.runs import Run
 from subflows.core.values import as_text
 
@@ -17,6 +18,13 @@ class Notification:
     tool_call_id: str | None
     text: str
     """For a person or a model to read: the status, the job counts, and the start of the result or error."""
+    question: str | None = None
+    """The name to answer, if this is about a new question."""
+
+
+def notification_of(run: Run, question: Question) -> Notification:
+    text = f"{run.id} is waiting for an answer to {question.name!r}: {question.text}"
+    return Notification(run.id, run.status, run.tool_call_id, text, question.name)
 
 
 def notification_for(run: Run) -> Notification:

@@ -3,21 +3,54 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Literal, Protocol
 
 from subflows.core.jobs import Job, JobKind, JobStatus
-from subflows.core.results import ErrorKind, Status, Usage
-from subflows.core.runs import Run
+from subflows.core.results import ErrorKind, Usage
 
-RunStatus = Literal["running"] | Status
+RunStatus = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """An open question. `name` is its job's path, and `schema` is JSON Schema, or `None` for text."""
+
+    name: str
+    text: str
+    schema: dict[str, Any] | bool | None
+
+
+class RunState(Protocol):
+    """A run in memory or one read from a store. Its jobs have the fields that the records below show."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def status(self) -> RunStatus: ...
+    @property
+    def result(self) -> Any: ...
+    @property
+    def root(self) -> Any: ...
+    @property
+    def jobs(self) -> Mapping[str, Any]: ...
+    @property
+    def started(self) -> Sequence[Any]: ...
+    @property
+    def agents(self) -> Sequence[Any]: ...
+    @property
+    def questions(self) -> Mapping[str, Question]: ...
+    @property
+    def artifacts(self) -> Mapping[str, dict[str, Any]]: ...
 
 
 class _Record:
     __slots__ = ("_job",)
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Any) -> None:
+        self._job: Job = job
 
     @property
     def name(self) -> str:
@@ -25,11 +58,11 @@ class _Record:
 
     @property
     def error(self) -> str | None:
-        return None if self._job.result is None else self._job.result.error
+        return self._job.error
 
     @property
     def error_kind(self) -> ErrorKind | None:
-        return None if self._job.result is None else self._job.result.error_kind
+        return self._job.error_kind
 
     @property
     def usage(self) -> Usage:
@@ -79,6 +112,16 @@ class JobRecord(_Record):
         return self._job.shown if self._job.status == "completed" else None
 
     @property
+    def reused(self) -> bool:
+        """Whether its result was served from an earlier run or drive, at no cost."""
+        return self._job.reused and self._job.kind != "workflow"
+
+    @property
+    def reason(self) -> str | None:
+        """Why it ran again, such as `"prompt changed"`. `None` if it is new or reused."""
+        return self._job.reason
+
+    @property
     def created_at(self) -> float:
         return self._job.created_at
 
@@ -91,7 +134,7 @@ class JobRecords(Mapping[str, JobRecord]):
 
     __slots__ = ("_jobs", "_run")
 
-    def __init__(self, run: Run, jobs: list[Job]) -> None:
+    def __init__(self, run: RunState, jobs: Sequence[Job]) -> None:
         self._run = run
         self._jobs = jobs
 
@@ -117,34 +160,47 @@ class _NoSuchIndex(KeyError, IndexError):
 
 
 class WorkflowRecord(_Record):
-    """One run, from `session.workflows` or `session.wait`."""
+    """One run. One that was read from the store shows the run as it was then."""
 
-    __slots__ = ()
+    __slots__ = ("_run",)
+
+    def __init__(self, run: RunState) -> None:
+        super().__init__(run.root)
+        self._run = run
 
     @property
     def id(self) -> str:
-        return self._job.run.id
+        return self._run.id
 
     @property
     def status(self) -> RunStatus:
-        return "running" if self._job.result is None else self._job.result.status
+        return self._run.status
 
     @property
     def result(self) -> Any:
-        """A copy of what the workflow returned, once the run has completed."""
-        value = None if self._job.result is None else self._job.result.output
+        """A copy of what the workflow returned, once the run has completed. From the store, it is plain JSON."""
         try:
-            return copy.deepcopy(value)
+            return copy.deepcopy(self._run.result)
         except Exception:  # a lock, a connection: there is only the one
-            return value
+            return self._run.result
 
     @property
     def agents(self) -> JobRecords:
-        return JobRecords(self._job.run, self._job.run.agents)
+        return JobRecords(self._run, self._run.agents)
 
     @property
     def jobs(self) -> JobRecords:
-        return JobRecords(self._job.run, self._job.run.started)
+        return JobRecords(self._run, self._run.started)
+
+    @property
+    def questions(self) -> Mapping[str, Question]:
+        """The open questions, by name."""
+        return MappingProxyType(copy.deepcopy(dict(self._run.questions)))
+
+    @property
+    def artifacts(self) -> Mapping[str, dict[str, Any]]:
+        """References by name. `session.artifact` reads one."""
+        return MappingProxyType(copy.deepcopy(dict(self._run.artifacts)))
 
     def __repr__(self) -> str:
         return f"<WorkflowRecord {self.id!r} {self.status}>"
@@ -155,11 +211,11 @@ class WorkflowRecords(Mapping[str, WorkflowRecord]):
 
     __slots__ = ("_runs",)
 
-    def __init__(self, runs: Mapping[str, Run]) -> None:
+    def __init__(self, runs: Mapping[str, RunState]) -> None:
         self._runs = runs
 
     def __getitem__(self, id: str) -> WorkflowRecord:
-        return WorkflowRecord(self._runs[id].root)
+        return WorkflowRecord(self._runs[id])
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._runs))

@@ -7,13 +7,19 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from subflows.core.errors import RunCancelled
+from subflows.core.errors import RunCancelled, describe
 from subflows.core.flows import Flow, Workflow, name_of
-from subflows.core.jobs import Job
+from subflows.core.jobs import Failure, Job
 from subflows.core.limits import Limits
+from subflows.core.pauses import Activity
+from subflows.core.requests import digest
+from subflows.core.waits import Wait
 
 if TYPE_CHECKING:
     from subflows.core.hosts import Host
+    from subflows.core.journal import Journal
+    from subflows.core.records import Question, RunStatus
+    from subflows.core.replay import Replay
     from subflows.core.tasks import Signal
 
 
@@ -33,7 +39,18 @@ class Run:
         self.jobs: dict[str, Job] = {}
         self.started: list[Job] = []
         self.agents: list[Job] = []
-        self.settled = 0
+        self.last_rank = 0
+        self.races: Counter[str] = Counter()
+        self.winners: dict[str, str] = {}
+        self.questions: dict[str, Question] = {}
+        self.answers: dict[tuple[str, str], str] = {}  # from the store, by path and request
+        self.unasked: list[str] = []  # questions that the host has not been told of
+        self.artifacts: dict[str, dict[str, Any]] = {}
+        self.blobs: dict[str, bytes] = {}  # their contents, where there is no store
+        self.journal: Journal | None = None
+        self.replay: Replay | None = None
+        self.parked = False
+        self.activity = Activity(self)
         self.endings: Counter[str] = Counter()
         self.entries: list[Any] = []  # laid end to end: a tuple each would burden the garbage collector
         self.news: Signal | None = None  # exists while a reader waits
@@ -46,27 +63,59 @@ class Run:
         self.started.append(job)
         if job.kind == "agent":
             self.agents.append(job)
-        self.emit("job.queued", job, job.created_at)
+        self.activity.add(1)
+        self.emit("job.queued", job, job.created_at, {"reason": job.reason} if job.reason else None)
 
-    def count_settled(self, job: Job) -> int:
-        if job.parent is not None:
-            self.endings[job.status] += 1
-        self.settled += 1
-        return self.settled
+    @property
+    def status(self) -> RunStatus:
+        if self.parked or (self.activity.paused and self.root.ending is None):
+            return "paused"
+        return "running" if self.root.result is None else self.root.result.status
+
+    @property
+    def result(self) -> Any:
+        return None if self.root.result is None else self.root.result.output
+
+    def name_race(self, jobs: list[Job]) -> str:
+        """The same name in every drive of the run, for this `"first"` over these jobs."""
+        among = digest("\0".join(sorted(job.path for job in jobs)))
+        self.races[among] += 1
+        return f"{among}.{self.races[among]}"
+
+    def choose(self, race: str, winner: Job) -> None:
+        self.winners[race] = winner.path
+        if self.journal is not None:
+            self.journal.choose(race, winner.path)
+
+    def receive(self, answers: dict[tuple[str, str], str]) -> None:
+        self.answers.update(answers)
+        for path, _ in answers:
+            if isinstance(job := self.jobs.get(path), Wait):
+                job.offer()
+
+    def fail(self, error: Exception) -> None:
+        """End the run at once, for a reason that is not the workflow's."""
+        if self.root.ending is None:
+            self.root.failure = self.root.failure or Failure("exception", describe(error), error)
+            self.root.halt()
 
     def emit(self, type: str, job: Job, at: float | None = None, data: Mapping[str, Any] | None = None) -> None:
         if job.parent is None and type == "job.started":
             type, data = "run.started", {"name": job.name}
-        entry = (type, job, at or time.time(), data)
-        self.entries += entry
         if self.news is not None:
             self.news.set()
             self.news = None
+        if self.parked:  # it unwinds in memory, but nothing has happened to it
+            return
+        entry = (type, job, at or time.time(), data)
+        self.entries += entry
+        if self.journal is not None:
+            self.journal.note(job)
         if self.host.on_event is not None:
             self.host.on_event.send(entry)
 
     def log(self, job: Job, message: str) -> None:
-        if self.root.result is None:
+        if self.root.ending is None:
             self.emit("log", job, None, {"message": message})
 
     def interrupted(self, interrupt: KeyboardInterrupt) -> None:
@@ -78,11 +127,16 @@ class Run:
             self.interrupt = interrupt
 
     def end(self) -> None:
-        self.deps = None
+        self.deps = self.replay = None
         self.done.set()
         self.host.retire(self)
         self.emit("run.ended", self.root, self.root.ended_at)
         self.host.announce(self)
+
+    async def changed(self) -> None:
+        """Wait for the next event."""
+        self.news = self.news or self.tasks.signal()
+        await self.news.wait()
 
     async def value(self) -> Any:
         """Wait in the foreground: return the workflow's value or raise. The run ends before the caller leaves."""
@@ -99,7 +153,7 @@ class Run:
         if self.interrupt is not None:
             raise self.interrupt
         if result.status == "cancelled":
-            raise RunCancelled(f"{self.id} was cancelled")
+            raise RunCancelled(f"{self.id} was {'parked, and can be resumed' if self.parked else 'cancelled'}")
         if result._cause is not None:
             result._cause.add_note(f"in subflows run {self.id}")
             raise result._cause

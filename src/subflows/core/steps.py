@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,9 @@ from subflows.core.calls import call
 from subflows.core.errors import UsageError
 from subflows.core.flows import Flow
 from subflows.core.jobs import Job
+from subflows.core.journal import JobRow
+from subflows.core.replay import INVALID
+from subflows.core.requests import digest_value, fingerprint
 
 
 class Step(Job):
@@ -17,21 +21,42 @@ class Step(Job):
 
     kind = "step"
 
-    __slots__ = ("args", "function")
+    __slots__ = ("args", "fingerprint", "function", "is_text")
 
-    def __init__(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    def __init__(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> None:
         if not callable(function):
             raise UsageError(f"step {name!r} needs a function and then its arguments; got {type(function).__name__}.")
         try:
             values.encode(args)
+            self.fingerprint = fingerprint("step", digest_value(args), digest_value(key))
         except ValueError as error:
             raise UsageError(
-                f"the arguments of step {name!r} can't be written as JSON ({values.explain(error)}). "
+                f"the arguments or key of step {name!r} can't be written as JSON ({values.explain(error)}). "
                 "Pass plain data, and reach clients and connections through a closure or ctx.deps."
             ) from None
         super().__init__(flow.run, flow, name)
         self.function = function
         self.args = args
+        self.is_text = False
+
+    def request(self) -> str:
+        return self.fingerprint
+
+    def describe(self, row: JobRow) -> None:
+        if self.is_text:
+            row.data["text"] = True
+
+    def restore(self, row: JobRow) -> bool:
+        if row.status != "completed":
+            return False
+        self.is_text = "text" in row.data
+        text = json.dumps(row.data["output"]) if self.is_text else row.data["output"]
+        try:
+            value = values.decode(text, values.annotation_of(self.function, "return"))
+        except Exception:
+            self.reason, self.is_text = INVALID, False
+            return False
+        return self.serve(row, value)
 
     async def work(self) -> Any:
         returns = values.annotation_of(self.function, "return")
@@ -45,7 +70,8 @@ class Step(Job):
                 f"the result of step {self.name!r} can't be kept as JSON ({values.explain(error)}). "
                 "Return plain data or a pydantic type that fits the function's return annotation."
             ) from error
-        self.shown = value if isinstance(value, str) else text
+        self.is_text = text.startswith('"')
+        self.shown = json.loads(text) if self.is_text else text
         return value
 
     def settle(self) -> None:

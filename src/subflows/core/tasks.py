@@ -42,6 +42,7 @@ class Tasks(ABC):
     """The event loop of a root session."""
 
     signal: Callable[[], Signal]
+    now: Callable[[], float]
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
@@ -71,6 +72,13 @@ class Tasks(ABC):
     @abstractmethod
     def interrupt(self) -> None:
         """Hand a `KeyboardInterrupt` that landed in one of our tasks back to the program."""
+
+    def on_loop(self, callback: Callback) -> None:
+        """Call back now, or soon if this is another thread."""
+        if threading.get_ident() == self.thread:
+            callback()
+        else:
+            self.from_thread(callback)
 
     def interruptible(self, work: Awaitable[T]) -> Awaitable[T]:
         """Let Ctrl-C land in the user's code, which may be blocking the loop."""
@@ -105,6 +113,7 @@ class AsyncioTasks(Tasks):
         super().__init__()
         self.loop = asyncio.get_running_loop()
         self.signal = asyncio.Event
+        self.now = self.loop.time
         self.task = asyncio.Task
 
     def spawn(self, body: Body, context: contextvars.Context, lost: Callback) -> None:
@@ -139,6 +148,7 @@ class TrioTasks(Tasks):
         super().__init__()
         self.trio = trio
         self.signal = trio.Event
+        self.now = trio.current_time
         self.token = trio.lowlevel.current_trio_token()
 
     def spawn(self, body: Body, context: contextvars.Context, lost: Callback) -> None:

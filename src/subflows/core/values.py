@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import json
@@ -52,17 +53,26 @@ def annotation_of(function: Callable[..., Any], name: str) -> Any:
         return Any
 
 
-def encode(value: Any, annotation: Any = Any) -> str:
+def encode(value: Any, annotation: Any = Any, *, by_alias: bool = False) -> str:
     """JSON that `decode` turns back into the value. Raises `ValueError` if there is none."""
     for item in value if isinstance(value, tuple) else (value,):
         if isinstance(item, Iterator):  # pydantic would write it, and use it up
             raise ValueError(f"a {type(item).__name__} can be read only once; make it a list")
-    return _adapter(annotation).dump_json(value, round_trip=True, by_alias=False, warnings=False).decode()
+    return _adapter(annotation).dump_json(value, round_trip=True, by_alias=by_alias, warnings=False).decode()
 
 
 def decode(text: str, annotation: Any = Any) -> Any:
     """Raises `ValueError` if the JSON does not fit the type."""
     return _adapter(annotation).validate_json(text, by_name=True)
+
+
+def unpack(value: Any) -> Any:
+    """One layer closer to JSON: a model as a dict that keeps its sets, a date as a string. Raises `ValueError`."""
+    if dataclasses.is_dataclass(value) or hasattr(value, "__pydantic_serializer__"):
+        unpacked = _adapter(Any).dump_python(value, by_alias=False, warnings=False)
+        if type(unpacked) is not type(value):
+            return unpacked
+    return json.loads(encode(value))
 
 
 def explain(error: ValueError) -> str:

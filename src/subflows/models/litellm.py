@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from subflows.core.errors import ProviderError, SetupError, UsageError, describe
 from subflows.core.results import Usage
+from subflows.core.values import as_text
 from subflows.models import failures, wire
 from subflows.models.litellm_runtime import Runtime
 from subflows.models.protocol import Reply, Request, ToolCall
@@ -18,6 +20,11 @@ _Piece = tuple[Literal["text", "reasoning"], str]
 _SET_PER_REQUEST = ("model", "messages", "tools", "response_format", "stream", "n")
 _OLLAMA = "ollama_chat"
 _PLACEHOLDER_TOOL = {"name": "unused", "description": "Never call this.", "parameters": {"type": "object"}}
+
+_SHAPING = (
+    "extra_body", "frequency_penalty", "logit_bias", "presence_penalty", "reasoning_effort", "seed", "stop",
+    "temperature", "thinking", "top_k", "top_p", "verbosity", "web_search_options",
+)  # fmt: skip
 
 
 class LiteLLM:
@@ -36,6 +43,12 @@ class LiteLLM:
                 raise UsageError(f"LiteLLM sets {option!r} itself for each request. Leave that option out.")
         self.name = name
         self._options = litellm_options
+
+    @property
+    def identity(self) -> object:
+        """What shapes its answers, for finding stored ones: the name and these options, never a key or an address."""
+        shaping = {name: self._options[name] for name in _SHAPING if name in self._options}
+        return [self.name, json.loads(as_text(shaping))] if shaping else self.name
 
     def __repr__(self) -> str:
         return f"LiteLLM({self.name!r}{''.join(f', {option}=...' for option in self._options)})"

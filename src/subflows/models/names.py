@@ -30,6 +30,8 @@ class Models:
         if faked or self._only:  # under a fake, no name leads to a real model
             return self.default, name
         if not isinstance(model, str):
+            if name is not None:
+                self._named.setdefault(name, model)  # a conversation that it holds is resumed by name
             return model, name
         if name not in self._named:
             self._named[name] = by_name(model)

@@ -1,0 +1,137 @@
+"""A question: a job that a person completes."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from subflows.agents.answers import OutputError
+from subflows.agents.schemas import Answer, Invalid, RemoteSchema, Schema, schema_digest
+from subflows.core.errors import UsageError
+from subflows.core.flows import Flow
+from subflows.core.journal import JobRow
+from subflows.core.records import Question
+from subflows.core.requests import digest, fingerprint
+from subflows.core.waits import Wait
+from subflows.models.protocol import Model, Request
+
+Form = Schema[Any] | RemoteSchema | None
+
+
+async def check_answer(name: str, schema: Form, text: str) -> Answer[Any]:
+    """Validate an answer given as JSON. Raises `UsageError`."""
+    try:
+        if isinstance(schema, RemoteSchema):
+            return await schema.read(text)
+        if schema is not None:
+            return schema.validate(text)
+        if isinstance(value := json.loads(text), str):
+            return Answer(value, value)
+        problem = "it must be text"
+    except (Invalid, OutputError) as error:
+        problem = str(error).removeprefix("structured output failed validation: ").replace("output", "answer", 1)
+    raise UsageError(f"the answer to {name!r} was refused, and the question is still open: {problem}")
+
+
+class Ask(Wait):
+    kind = "ask"
+
+    __slots__ = ("given", "is_new", "schema", "stand_in", "text")
+
+    def __init__(self, flow: Flow, name: str, text: str, schema: Form, stand_in: Model | None) -> None:
+        if not isinstance(text, str) or not text.strip():
+            raise UsageError(f"question {name!r} needs non-empty text; got {text!r}.")
+        super().__init__(flow, name)
+        self.text = text
+        self.schema = schema
+        self.stand_in = stand_in  # answers in a dry run
+        self.given: str | None = None  # an answer from the store, not yet validated here
+        self.is_new = True
+
+    def request(self) -> str:
+        return fingerprint("ask", digest(self.text), schema_digest(self.schema))
+
+    def describe(self, row: JobRow) -> None:
+        row.data["question"] = self.text
+        row.data["schema"] = None if self.schema is None else self.schema.json_schema
+        if isinstance(self.schema, RemoteSchema):
+            row.data["untrusted"] = True
+        if self.is_new and self.given is None and self.ending is None:
+            row.data["fresh"] = True  # no answer that was stored before this counts
+
+    def restore(self, row: JobRow) -> bool:
+        self.is_new = row.status != "running"
+        self.given = self.run.answers.pop((self.path, row.request), None)
+        if self.given is None:
+            return False
+        if "rank" in row.data:
+            self.reused, self.rank = True, row.data["rank"]
+        self.start()
+        return True
+
+    def launch(self) -> None:
+        if self.stand_in is None:
+            super().launch()
+        else:
+            self.start()
+
+    def opened(self) -> None:
+        schema = None if self.schema is None else self.schema.json_schema
+        self.run.questions[self.path] = Question(self.path, self.text, schema)
+        if self.is_new:
+            self.is_new = False
+            self.run.answers.pop((self.path, self.request()), None)
+            self.run.unasked.append(self.path)
+            self.run.activity.review()
+        self.run.emit("question", self, None, {"text": self.text, "schema": schema})
+        self.offer()
+
+    def accept(self, answer: Answer[Any]) -> None:
+        if self.ending is None and not self.busy:
+            self.given = answer.json
+            self.output, self.shown = answer.value, answer.json
+            self.settle()
+
+    def offer(self) -> None:
+        """Take an answer that another process stored. That one knew only the JSON Schema, and no validators."""
+        key = (self.path, self.request())
+        if self.is_open and not self.busy and not self.is_new and key in self.run.answers:
+            self.given = self.run.answers.pop(key)
+            self.rest(False)
+            self.spawn()
+
+    async def work(self) -> Any:
+        if self.stand_in is not None:
+            schema = {"type": "string"} if self.schema is None else self.schema.json_schema
+            self.given = (
+                await self.stand_in.complete(Request(self.name, self.path, "", [], output_schema=schema))
+            ).text
+        assert self.given is not None
+        try:
+            answer = await check_answer(self.path, self.schema, self.given)
+        except UsageError as error:
+            if self.stand_in is not None:
+                raise
+            self.run.log(self, str(error))
+            self.given, self.reused, self.rank, self.is_new = None, False, 0, True
+            return None
+        self.shown = answer.json
+        return answer.value
+
+    def worked(self) -> None:
+        if self.given is not None or self.failure is not None:
+            self.settle()
+        elif self.is_open:
+            self.commit_then(self._reopen)
+        else:
+            self.commit_then(self._open)
+
+    def _reopen(self) -> None:
+        if self.is_open:
+            self.rest(True)
+            self.opened()
+
+    def settle(self) -> None:
+        if not self.run.parked:
+            self.run.questions.pop(self.path, None)
+        super().settle()

@@ -1,0 +1,103 @@
+"""Serving a run's jobs from the results of an earlier one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from subflows.core.journal import JobRow, row_of
+from subflows.core.requests import difference
+
+if TYPE_CHECKING:
+    from subflows.core.jobs import Job
+    from subflows.core.runs import Run
+
+QUIET = 0.25
+INVALID = "stored output no longer valid"
+
+_WHY = {"failed": "failed before", "cancelled": "cancelled before", "running": "interrupted"}
+
+
+class Replay:
+    """Rows are found by path and request, never by position, so the order in which jobs start doesn't matter.
+
+    A job that was left unfinished may be the loser of a race, which the workflow is about to cancel again. So it is
+    held back until someone waits for it, its workflow ends, or nothing has been served for `QUIET` seconds.
+    """
+
+    def __init__(self, rows: Iterable[JobRow], winners: dict[str, str], rerun: Sequence[str]) -> None:
+        self.rows: dict[str, list[JobRow]] = {}
+        self.last_rank = 0
+        for row in rows:
+            self.rows.setdefault(row.path, []).append(row)
+            self.last_rank = max(self.last_rank, row.data.get("rank", 0))
+        self.winners = winners
+        self.rerun = rerun
+        self.held: dict[Job, None] = {}
+        self.checking: set[Job] = set()  # stored outputs that are being validated in another process
+        self._served = 0
+        self._ticking = False
+
+    @classmethod
+    def of_run(cls, run: Run, rerun: Sequence[str]) -> Replay:
+        """For `reuse` without a store."""
+        rows = [row_of(job, 0) for job in run.started if job.kind not in ("ask", "sleep")]
+        return cls(rows, dict(run.winners), rerun)
+
+    def look_up(self, job: Job) -> JobRow | None:
+        """The row that this job continues. Notes on the job why it runs again, if it does."""
+        rows = self.rows.pop(job.path, None)
+        if not rows:
+            return None
+        request = job.request()
+        row = next((row for row in rows if row.request == request), None)
+        if job.kind == "workflow":
+            return row
+        if self.forces(job):
+            job.reason = "forced by rerun"
+            return None
+        if row is None:
+            job.reason = difference(max(rows, key=lambda row: row.attempt).request, request)
+        elif job.kind in ("agent", "step"):
+            job.reason = _WHY.get(row.status)
+        return row
+
+    def forces(self, job: Job) -> bool:
+        """A glob that fits a subflow covers its jobs."""
+        if not self.rerun or job.parent is None:
+            return False
+        return any(glob == job.path or fnmatchcase(job.path, glob) for glob in self.rerun) or self.forces(job.parent)
+
+    def launch(self, job: Job, row: JobRow | None) -> None:
+        if row is None:
+            job.launch()
+        elif job.restore(row):
+            self._served += 1
+        elif row.status in ("completed", "failed") or job.kind in ("ask", "sleep"):
+            job.launch()
+        else:
+            self.held[job] = None
+            self._tick(job.run)
+
+    def release(self, jobs: Iterable[Job]) -> None:
+        for job in [job for job in jobs if job in self.held]:
+            self.held.pop(job, None)
+            if job.ending is None:
+                job.launch()
+
+    def _tick(self, run: Run) -> None:
+        if self._ticking:
+            return
+        self._ticking = True
+        served = self._served
+
+        def check() -> None:
+            self._ticking = False
+            if self._served == served and all(job.ending for job in self.checking):
+                self.release(self.held)
+            elif self.held:
+                self._tick(run)
+
+        call_off = run.tasks.timer(QUIET, check)
+        run.root.watch(lambda _: call_off())

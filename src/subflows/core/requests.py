@@ -1,0 +1,65 @@
+"""Fingerprints of requests. Stored results are found by them, so they must never change for the same request."""
+
+from __future__ import annotations
+
+import binascii
+import hashlib
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+PARTS = {
+    "agent": ("prompt", "schema", "model", "system", "reasoning", "tools", "conversation", "key", "attachments"),
+    "step": ("arguments", "key"),
+    "ask": ("question", "schema"),
+    "sleep": ("time",),
+    "workflow": (),
+}
+"""A fingerprint is the digests of these, joined by dots. An absent part is empty, so new ones can go at the end."""
+
+
+def digest(text: str | None) -> str:
+    if text is None:
+        return ""
+    hashed = hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest()
+    return binascii.b2a_base64(hashed[:15], newline=False).decode()
+
+
+def digest_value(value: Any) -> str:
+    """The same for equal values, whatever the order of their sets and dicts. Raises `ValueError` if it isn't JSON."""
+    try:
+        return "" if value is None else digest(_canonical(value))
+    except RecursionError:
+        raise ValueError("it contains itself or is nested too deeply") from None
+
+
+def fingerprint(kind: str, *digests: str) -> str:
+    return f"{kind}:{'.'.join(digests).rstrip('.')}"
+
+
+def difference(old: str, new: str) -> str:
+    """Such as `prompt and model changed`."""
+    (old_kind, _, before), (kind, _, after) = old.partition(":"), new.partition(":")
+    if old_kind != kind:
+        return "kind changed"
+    pairs = itertools.zip_longest(before.split("."), after.split("."), fillvalue="")
+    return " and ".join(part for part, (a, b) in zip(PARTS[kind], pairs, strict=False) if a != b) + " changed"
+
+
+def _canonical(value: Any) -> str:
+    if value is None or isinstance(value, str | int | float):
+        return json.dumps(value)
+    if isinstance(value, Mapping):
+        return "{" + ",".join(sorted(f"{_canonical(key)}:{_canonical(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_canonical, value)) + "]"
+    if isinstance(value, set | frozenset):
+        return "[" + ",".join(sorted(map(_canonical, value))) + "]"
+    if isinstance(value, bytes | bytearray):
+        return f"b{value.hex()}"
+    if callable(reveal := getattr(value, "get_secret_value", None)):  # every secret is written as the same stars
+        return _canonical(reveal())
+    from subflows.core.values import unpack
+
+    return _canonical(unpack(value))

@@ -1,0 +1,50 @@
+"""What is stored of a run so that it can be started again. Nothing that the store names is ever imported."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import Any
+
+from subflows.agents.roster import Roster
+from subflows.core import values
+from subflows.core.errors import UsageError
+from subflows.core.flows import Workflow, input_type, name_of
+from subflows.core.limits import Limits, given
+from subflows.saved import Saved
+from subflows.scripts import Script
+
+
+def define(workflow: Workflow, input: Any, limits: Limits | None, roster: Roster) -> dict[str, Any]:
+    try:
+        text = values.encode(input, input_type(workflow))
+    except ValueError as error:
+        raise UsageError(
+            f"the input can't be stored as JSON ({values.explain(error)}). Pass plain data, and the rest as deps."
+        ) from None
+    model = getattr(roster.models.default, "name", None)
+    return {"workflow": describe(workflow, roster), "input": text, "limits": given(limits), "model": model}
+
+
+def describe(workflow: Workflow, roster: Roster) -> dict[str, Any]:
+    if isinstance(workflow, Script):
+        return {"kind": "script", "source": workflow.source, "name": workflow.name}
+    entries = roster.saved.entries() if isinstance(roster.saved, Saved) else []
+    saved = next((entry.id for entry in entries if entry.workflow is workflow), None)
+    return {"kind": "python", "name": name_of(workflow), "saved": saved}
+
+
+def recall(id: str, stored: dict[str, Any], roster: Roster) -> Workflow:
+    if stored["kind"] == "script":
+        return Script(stored["source"], stored["name"])
+    if stored["kind"] == "python" and stored["saved"] is not None:
+        with contextlib.suppress(UsageError):
+            return roster.saved.find(stored["saved"])
+    raise UsageError(f"{id} ran the Python workflow {stored['name']!r}, whose code is not stored. Pass it in again.")
+
+
+def rebuild_input(text: str, workflow: Workflow) -> Any:
+    try:
+        return values.decode(text, input_type(workflow))
+    except ValueError:  # the first drive was not held to the annotation either
+        return json.loads(text)

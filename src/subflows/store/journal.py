@@ -1,0 +1,208 @@
+"""The journal: what live runs have done, gathered on the event loop and committed in batches on a thread."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any
+
+from subflows.core import values
+from subflows.core.errors import StoreError, describe
+from subflows.core.events import entries_from, flatten
+from subflows.core.jobs import Job
+from subflows.core.journal import row_of
+from subflows.core.results import Usage
+from subflows.core.runs import Run
+from subflows.core.tasks import Callback, Tasks
+from subflows.store import rows
+from subflows.store.rows import Batch, RunRow
+from subflows.store.tables import Tables
+
+LAZY_SECONDS = 0.05
+
+
+class Committer:
+    """One commit is in flight at a time, and the next holds all that every run did meanwhile.
+
+    So a lone job waits for one commit, and a thousand at once share a few. What nobody waits for, such as a job's
+    move from queued to running, rides along with the next commit or is written after `LAZY_SECONDS`.
+    """
+
+    def __init__(self, tables: Tables, tasks: Tasks, thread: Executor) -> None:
+        self.tables = tables
+        self.tasks = tasks
+        self.thread = thread
+        self.dirty: dict[RunJournal, None] = {}
+        self.urgent = False
+        self.busy = False
+        self.call_off: Callback | None = None
+
+    def add(self, journal: RunJournal, urgent: bool) -> None:
+        self.dirty[journal] = None
+        self.urgent |= urgent
+        if not self.busy:
+            self._plan()
+
+    def _plan(self) -> None:
+        if self.urgent:
+            self.busy = True
+            self.tasks.later(self._send)
+        elif self.dirty and self.call_off is None:
+            self.call_off = self.tasks.timer(LAZY_SECONDS, self._time_up)
+
+    def _time_up(self) -> None:
+        self.call_off = None
+        self.urgent = True
+        if not self.busy:
+            self._plan()
+
+    def _send(self) -> None:
+        if self.call_off is not None:
+            self.call_off()
+            self.call_off = None
+        journals, self.dirty, self.urgent = list(self.dirty), {}, False
+        batches = [batch for journal in journals if (batch := journal.take()) is not None]
+        future = self.thread.submit(self.tables.write, batches)
+        future.add_done_callback(lambda _: self.tasks.from_thread(lambda: self._done(journals, future)))
+
+    def _done(self, journals: list[RunJournal], future: Future[set[int]]) -> None:
+        error = future.exception()
+        if error is not None and not isinstance(error, StoreError):
+            error = StoreError(f"the store could not be written ({describe(error)}). Resume the run.")
+        for journal in journals:
+            if error is None and journal.number in future.result():
+                journal.written(StoreError(f"{journal.run.id} was taken over or deleted, so this driver has stopped."))
+            else:
+                journal.written(error)
+        self.busy = False
+        self._plan()
+
+
+class RunJournal:
+    """One drive of one run."""
+
+    def __init__(self, committer: Committer, run: Run, row: RunRow) -> None:
+        self.committer = committer
+        self.run = run
+        self.number = row.number
+        self.attempt = row.attempt
+        self.summary = row.data
+        self.earlier_events: int = row.data["events"]
+        self.events = 0  # of this drive, taken so far
+        self.signals = 0  # seen so far
+        self.jobs: dict[Job, None] = {}
+        self.races: dict[str, str] = {}
+        self.artifacts: list[tuple[dict[str, Any], bytes]] = []
+        self.waiting: list[tuple[Job | None, Callback]] = []
+        self.sent: list[tuple[Job | None, Callback]] = []
+        self.last: Batch | None = None  # made when the run was parked
+        self.closed = False
+        self.error: StoreError | None = None
+        run.root.usage = Usage(*row.data["usage"])
+
+    def note(self, job: Job) -> None:
+        if not self.closed:
+            self.jobs[job] = None
+            if self not in self.committer.dirty:
+                self.committer.add(self, False)
+
+    def commit(self, job: Job | None, then: Callable[[], object]) -> None:
+        if self.error is not None:
+            if job is not None:
+                job.refuse(self.error)
+            then()
+            return
+        self.waiting.append((job, then))
+        if job is not None and not self.closed:
+            self.jobs[job] = None
+        self.committer.add(self, True)
+
+    def choose(self, race: str, winner: str) -> None:
+        self.races[race] = winner
+        self.note(self.run.root)
+
+    def keep(self, reference: dict[str, Any], data: bytes) -> None:
+        self.artifacts.append((reference, data))
+
+    def park(self) -> None:
+        if not self.closed:
+            if not self.run.activity.paused:
+                self.run.emit("run.paused", self.run.root)
+            self.last = self._batch("paused", release=True)
+            self.closed = self.run.parked = True
+            self.committer.add(self, True)
+
+    def take(self) -> Batch | None:
+        self.sent, self.waiting = self.waiting, []
+        if self.closed:
+            last, self.last = self.last, None
+            return last
+        ending = self.run.root.ending
+        self.closed = ending is not None
+        return self._batch(self.run.status if ending is None else ending.status, release=self.closed)
+
+    def _batch(self, status: str, release: bool) -> Batch:
+        run, root = self.run, self.run.root
+        batch = Batch(self.number, self.attempt, status, "", release)
+        jobs, self.jobs = self.jobs, {}
+        for parent in {job.parent for job in jobs}:  # for what they have spent
+            jobs.update(dict.fromkeys(parent.lineage() if parent else ()))
+        jobs.pop(root, None)
+        batch.jobs = [self._pack(job, batch) for job in jobs]
+        batch.races = [(self.number, race, rows.dumps(winner)) for race, winner in self.races.items()]
+        batch.artifacts, self.artifacts, self.races = self.artifacts, [], {}
+
+        events = list(map(flatten, entries_from(run, self.events)))
+        self.events += len(events)
+        if root.ending is not None:
+            events.append(flatten(("run.ended", root, root.ended_at or 0, None)))
+            self.events += 1
+            self.summary.update(error=root.ending.error, error_kind=root.ending.error_kind, ended_at=root.ended_at)
+            batch.result = _as_json(root.ending.output) if root.ending.ok else None
+        self.summary.update(
+            usage=(root.usage.input_tokens, root.usage.output_tokens, root.usage.cost),
+            events=self.earlier_events + self.events,
+            jobs={"all": len(run.started), **run.endings},
+        )
+        batch.events = (self.summary["events"], rows.dumps(events)) if events else None
+        batch.summary = rows.dumps(self.summary)
+        return batch
+
+    def _pack(self, job: Job, batch: Batch) -> tuple[Any, ...]:
+        row = row_of(job, self.attempt)
+        if row.data.pop("fresh", False):
+            batch.unanswered.append((self.number, rows.key(row.path), row.request))
+        try:
+            return rows.pack(self.number, row)
+        except ValueError as reason:
+            job.refuse(StoreError(f"job {job.path!r} can't be stored: {reason}."))
+            row = row_of(job, self.attempt)
+            row.messages = None
+            row.data = {name: row.data.get(name) for name in ("name", "times", "error", "error_kind")}
+            row.status = "failed"
+            return rows.pack(self.number, row)
+
+    def written(self, error: StoreError | None) -> None:
+        done, self.sent = self.sent, []
+        if error is not None and self.error is None:
+            # Nothing more may be paid for that can't be kept.
+            self.error, self.closed = error, True
+            self.committer.tables.abandoned.add((self.number, self.attempt))
+            done, self.waiting = done + self.waiting, []
+            self.run.fail(error)
+            for job, _ in done:
+                if job is not None:
+                    job.refuse(error)
+        for _, then in done:
+            then()
+
+
+def _as_json(value: Any) -> str:
+    """A run's result is only shown, never served, so one that isn't JSON is kept as it prints."""
+    text = values.as_text(value)
+    if not isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return rows.dumps(json.loads(text))
+    return rows.dumps(text)

@@ -1,0 +1,121 @@
+import contextlib
+import datetime
+import time
+
+import anyio
+import pytest
+
+from subflows import Session, UsageError
+from tests.stage import statuses
+
+pytestmark = pytest.mark.anyio
+
+
+async def gate(ctx):
+    draft = await ctx.agent("draft", "x")
+    day = await ctx.ask("day", f"When shall I send {draft.output}?", datetime.date)
+    return day.unwrap().isoformat()
+
+
+async def parked(model, store, workflow=gate):
+    async with Session(model, store=store) as session:
+        return await session.wait(await session.start(workflow), until="paused")
+
+
+async def test_leaving_parks_a_paused_run_which_an_answer_and_a_resume_finish(model, store, other):
+    record = await parked(model, store)
+    for seen in (record, await other.inspect(record.id), (await other.runs("paused"))[0]):
+        assert (seen.status, seen.error, list(seen.questions)) == ("paused", None, ["day"])
+        assert statuses(seen) == {"draft": "completed", "day": "running"}
+    with pytest.raises(UsageError, match="still open"):
+        await other.answer(record.id, "day", 7)
+    await other.answer(record.id, "day", "2030-01-02")
+    with pytest.raises(UsageError, match="unknown open question"):
+        await other.answer(record.id, "day", "2030-01-03")
+    assert (await other.wait(await other.resume(record.id, gate))).result == "2030-01-02"
+    assert model.paths == ["draft"]
+    types = [event.type async for event in other.events(record.id)]
+    assert [type for type in types if type.startswith(("run.", "question"))] == [
+        "run.started", "question", "run.paused", "run.started", "run.ended",
+    ]  # fmt: skip
+
+
+async def test_an_answer_straight_after_a_resume_is_taken_and_nobody_is_asked_twice(model, store):
+    id, notes = (await parked(model, store)).id, []
+    async with Session(model, store=store, notify=notes.append) as session:
+        await session.answer(await session.resume(id, gate), "day", datetime.date(2030, 1, 2))
+        assert (await session.wait(id, until="paused")).result == "2030-01-02"
+    assert [note.question for note in notes] == [None]
+
+
+async def test_a_live_run_takes_its_answer_from_another_session(session, other):
+    id = await session.start(gate)
+    assert list((await other.wait(id, until="paused")).questions) == ["day"]
+    await other.answer(id, "day", "2030-01-02")
+    assert (await other.wait(id, until="paused")).result == "2030-01-02"
+
+
+async def test_an_answer_that_only_the_driver_can_refuse_reopens_the_question(session, other):
+    id = await session.start(gate)
+    await session.wait(id, until="paused")
+    await other.answer(id, "day", "not a date")  # a string, which is all that JSON Schema enforces
+    asked = 0
+    async for event in session.events(id):
+        if (asked := asked + (event.type == "question")) == 2:
+            break
+    await other.answer(id, "day", "2030-01-02")
+    assert (await session.wait(id)).result == "2030-01-02"
+
+
+async def test_of_two_answers_at_once_one_is_refused(session, other):
+    id, taken = await session.start(gate), []
+    await session.wait(id, until="paused")
+
+    async def answer(by, day):
+        with contextlib.suppress(UsageError):
+            await by.answer(id, "day", day)
+            taken.append(day)
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(answer, session, "2030-01-01")
+        group.start_soon(answer, other, "2030-01-02")
+    assert [(await session.wait(id)).result] == taken
+
+
+async def test_answers_carry_over_on_resume_alone_and_not_to_a_changed_question(session):
+    async def flow(ctx):
+        await ctx.ask("ok", ctx.deps)
+        raise KeyError
+
+    async def status(id):
+        return (await session.wait(id, until="paused")).status
+
+    id = await session.start(flow, deps="Send?")
+    await status(id)
+    await session.answer(id, "ok", "yes")
+    assert await status(id) == await status(await session.resume(id, flow, deps="Send?")) == "failed"
+    assert await status(await session.start(flow, deps="Send?", reuse=id)) == "paused"
+    assert await status(await session.resume(id, flow, deps="Delete?")) == "paused"
+    await session.cancel(id)
+    assert await status(await session.resume(id, flow, deps="Send?", rerun=["ok"])) == "paused"
+    await session.answer(id, "ok", "no")
+    assert (await session.wait(id)).jobs["ok"].output == "no"
+
+
+async def test_a_deadline_survives_a_restart(model, store, other, monkeypatch):
+    async def flow(ctx):
+        return (await ctx.sleep("night", 8 * 3600)).ok
+
+    id = (await parked(model, store, flow)).id
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 8 * 3600)
+    assert (await other.wait(await other.resume(id, flow))).result is True
+
+
+async def test_cancel_ends_a_parked_run_and_withdraws_its_question(model, store, other):
+    id = (await parked(model, store)).id
+    await other.cancel(id)
+    record = await other.inspect(id)
+    assert (record.status, dict(record.questions), record.jobs["day"].status) == ("cancelled", {}, "cancelled")
+    with pytest.raises(UsageError):
+        await other.answer(id, "day", "2030-01-02")
