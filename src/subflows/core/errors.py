@@ -63,11 +63,34 @@ class RunCancelled(SubflowsError):
 
 
 class ProviderError(SubflowsError):
-    """A model call failed. `status` is the HTTP status, if there was one."""
+    """A model call failed.
 
-    def __init__(self, message: str, *, status: int | None = None) -> None:
+    Args:
+        message: Names the provider, the status and the fix, and holds no key.
+        status: The HTTP status, if there was one. The other arguments follow from it unless they are given.
+        retry: The same request may well succeed later.
+        retry_after: Seconds that the provider asked us to wait.
+        lasting: No request to this model can succeed for now, as with a bad key or an exhausted quota.
+        billed: The provider may charge for the call, as it may for a stream that broke off.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        retry: bool | None = None,
+        retry_after: float | None = None,
+        lasting: bool | None = None,
+        billed: bool | None = None,
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self.lasting = status in (401, 402) or isinstance(self, SetupError) if lasting is None else lasting
+        passing = status is not None and (status in (408, 429) or status >= 500)
+        self.retry = passing and not self.lasting if retry is None else retry
+        self.retry_after = retry_after
+        self.billed = status is None and not self.lasting if billed is None else billed
 
 
 class SetupError(ProviderError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -98,9 +99,35 @@ class Reply:
     """JSON fields that the provider wants back on this assistant message in later turns, such as reasoning blocks."""
 
 
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """What budgets, attachments and compaction need to know of a model."""
+
+    price: tuple[float, float] | None = None
+    """The most that an input token and an output token can cost, in US dollars."""
+    max_output_tokens: int | None = None
+    context_tokens: int | None = None
+    images: bool = False
+    pdfs: bool = False
+
+
 class Model(Protocol):
-    """Anything that answers a `Request`."""
+    """Anything that answers a `Request`.
+
+    It may also have `name`, `price` (as in `ModelInfo`), `requests_per_minute`, `tokens_per_minute` and `fallbacks`
+    (models or their names). Ours have `async def info(resources) -> ModelInfo` in place of `price`.
+    """
 
     async def complete(self, request: Request) -> Reply:
-        """Send the request once. Raising fails the job; being cancelled must stop the call."""
+        """Send the request once. Raising fails the job, unless a `ProviderError` says to retry.
+
+        Being cancelled must stop the call.
+        """
         ...
+
+
+async def info_of(model: Model, resources: Resources) -> ModelInfo:
+    info = getattr(model, "info", None)
+    if inspect.iscoroutinefunction(info):
+        return cast(ModelInfo, await info(resources))
+    return ModelInfo(getattr(model, "price", None))
