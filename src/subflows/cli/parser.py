@@ -16,6 +16,11 @@ def _size(text: str) -> int:
 LIMITS: dict[str, tuple[Callable[[str], float], str]] = {
     "max_jobs": (int, "agents in the run"),
     "max_concurrency": (int, "model requests at once (default 16)"),
+    "token_budget": (int, "tokens for the run and its resumes"),
+    "cost_budget": (float, "US dollars for the run and its resumes"),
+    "max_retries": (int, "times that a request is sent again after a passing fault (default 8)"),
+    "tool_timeout": (float, "seconds for one call of a tool"),
+    "max_tool_output": (int, "characters of a tool's result that the model is shown (default 100000)"),
     "max_output_tokens": (int, "tokens in one reply"),
     "max_depth": (int, "levels of subflows (default 8)"),
     "max_turns": (int, "model requests of one agent (default 25)"),

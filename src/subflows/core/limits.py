@@ -8,8 +8,17 @@ from typing import Any, Self
 
 from subflows.core.errors import UsageError, unknown
 
-_SECONDS = {"timeout", "cancel_grace", "max_script_cpu"}
-_MAY_BE_ZERO = {"max_jobs", "max_script_jobs", "max_depth", "output_retries", "cancel_grace"}
+_FRACTIONAL = {"timeout", "tool_timeout", "cost_budget", "cancel_grace", "max_script_cpu"}
+_MAY_BE_ZERO = {
+    "token_budget",
+    "cost_budget",
+    "max_retries",
+    "max_jobs",
+    "max_script_jobs",
+    "max_depth",
+    "output_retries",
+    "cancel_grace",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +31,10 @@ class Limits:
     """Agents under each script."""
     max_concurrency: int | None = 16
     """Model requests in flight across a root session."""
+    token_budget: int | None = None
+    """Input and output tokens of a run and its resumes; on a child session, of all its runs together."""
+    cost_budget: float | None = None
+    """The same, in US dollars."""
     max_output_tokens: int | None = None
     """Tokens in one reply."""
     timeout: float | None = None
@@ -34,6 +47,12 @@ class Limits:
     """Times that an invalid answer goes back to the model."""
     cancel_grace: float | None = 5
     """Seconds that a cancelled job waits for its thread before abandoning it."""
+    max_retries: int | None = 8
+    """Times that a request is sent again after a passing fault."""
+    tool_timeout: float | None = None
+    """Seconds for one call of a tool."""
+    max_tool_output: int | None = 100_000
+    """Characters of a tool's result that the model is shown."""
     max_script_cpu: float | None = 5
     """Seconds of a script's own CPU time. Waiting for jobs is free."""
     max_script_memory: int | None = 256 * 2**20
@@ -57,7 +76,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         for name, value in given(self).items():
-            check_number(name, value, whole=name not in _SECONDS, zero=name in _MAY_BE_ZERO)
+            check_number(name, value, whole=name not in _FRACTIONAL, zero=name in _MAY_BE_ZERO)
 
 
 def check_number(name: str, value: object, *, whole: bool = False, zero: bool = False) -> None:
