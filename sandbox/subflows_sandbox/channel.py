@@ -42,6 +42,7 @@ class Channel:
         self._lines: deque[bytes] = deque()
         self._partial: list[bytes] = []
         self._writing = False
+        self.received = 0
 
     def send(self, *message: Any) -> None:
         self.write(frame(list(message)))
@@ -71,6 +72,7 @@ class Channel:
                 self._partial.clear()
                 self._lines += lines
             self._partial.append(rest)
+        self.received += 1
         message: list[Any] = _decode(self._lines.popleft().decode())[0]
         return message
 

@@ -117,8 +117,8 @@ async def test_a_script_is_a_subflow_of_a_python_workflow_and_caps_only_its_own_
 async def test_scripts_under_a_script_are_capped():
     source = 'return [r.error for r in await ctx.wait(ctx.workflow(str(i), "one") for i in range(3))]'
     async with subflows.Session(subflows.testing.FakeModel(), saved={"one": Script("return 1")}) as session:
-        *started, refused = await session.run(Script(source), limits=Limits(max_script_jobs=2))
-    assert (started, "max_script_jobs" in refused) == ([None, None], True)
+        errors = await session.run(Script(source), limits=Limits(max_script_jobs=2))
+    assert ["max_script_jobs" in error for error in errors if error] == [True]
 
 
 async def test_nothing_that_a_script_is_given_leads_to_the_interpreter(run):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import binascii
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from types import FunctionType, GenericAlias
@@ -64,9 +66,10 @@ jobs = Jobs()
 
 
 class Handle:
-    __slots__ = ("_name", "_number", "_parent", "_path", "_result", "_waiters")
+    __slots__ = ("_held", "_name", "_number", "_parent", "_path", "_result", "_waiters")
 
-    def __init__(self, number: int, parent: int, name: str, path: str) -> None:
+    def __init__(self, number: int, parent: int, name: str, path: str, held: bool) -> None:
+        self._held = held  # a resumed run starts it only once someone waits for it
         self._number = number
         self._parent = parent
         self._name = name
@@ -99,6 +102,7 @@ class Handle:
 
     def __await__(self) -> Generator[Any, None, Result | None]:
         if self._result is None:
+            _want([self])
             self._waiters = self._waiters or Waiters()
             yield from self._waiters.wait().__await__()
         else:
@@ -113,13 +117,16 @@ class Completions:
     def __init__(self, handles: list[Handle]) -> None:
         self._coming = {handle._number: handle for handle in handles}
         self._ready: deque[Handle] = deque()
+        self._lazy = any(handle._held for handle in handles)  # looking ahead would start those
         self._waiters = Waiters()
+        self._due = not self._lazy
         if self._coming:
-            self._number = link.subscribe(self._arrive, "as_completed", list(self._coming))
-            jobs.awaited[self] = lambda: any(handle._result for handle in self._coming.values())
+            self._number = link.subscribe(self._arrive, "as_completed", list(self._coming), self._lazy)
+            jobs.awaited[self] = lambda: self._due and any(handle._result for handle in self._coming.values())
 
     def _arrive(self, number: int) -> None:
         self._ready.append(self._coming.pop(number))
+        self._due = not self._lazy
         self._waiters.wake()
         if not self._coming:
             del link.waits[self._number], jobs.awaited[self]
@@ -131,6 +138,9 @@ class Completions:
         if self._ready:
             await Checkpoint()
         while self._coming and not self._ready:
+            if not self._due:
+                self._due = True
+                link.note("more", self._number)
             await self._waiters.wait()
         if not self._ready:
             raise StopAsyncIteration
@@ -154,7 +164,7 @@ class Context:
     def agent(self, name: str, prompt: str, output_schema: Any = None, **options: Any) -> Handle:
         if (tools := options.get("tools")) and isinstance(tools, Iterable) and not isinstance(tools, str):
             options["tools"] = list(tools)
-        given = {option: plain(value) for option, value in options.items()}
+        given = {option: value if option == "key" else plain(value) for option, value in options.items()}
         return self._start("agent", name, plain(prompt), schema_text(output_schema), given)
 
     def workflow(self, name: str, workflow: Any, input: Any = None, *, limits: Any = None) -> Handle:
@@ -168,10 +178,26 @@ class Context:
         timed = limits is not None and limits.get("timeout") is not None
         return self._start("subflow", name, limits, subflow=Subflow(workflow, _arguments(workflow, input), timed))
 
+    def ask(self, name: str, question: str, output_schema: Any = None) -> Handle:
+        return self._start("ask", name, plain(question), schema_text(output_schema))
+
+    def sleep(self, name: str, seconds: float | None = None, *, until: Any = None) -> Handle:
+        datetime = sys.modules.get("datetime")  # only a script that has imported it can have one
+        if datetime is not None and isinstance(until, datetime.datetime):
+            return self._start("sleep", name, plain(seconds), until.timestamp(), None)
+        return self._start("sleep", name, plain(seconds), None, plain(until))
+
+    def artifact(self, name: str, data: str | bytes, media_type: str | None = None) -> Any:
+        if isinstance(data, bytes | bytearray | memoryview):
+            content, binary = binascii.b2a_base64(data, newline=False).decode(), True
+        else:
+            content, binary = plain(data), False
+        return link.call("artifact", self._number, plain(name), content, binary, plain(media_type))
+
     def _start(self, operation: str, name: str, *arguments: Any, subflow: Subflow | None = None) -> Handle:
         link.holding = True
-        number, path, result = link.call(operation, self._number, link.line(), plain(name), *arguments)
-        handle = jobs.open[number] = Handle(number, self._number, name, path)
+        number, path, held, result = link.call(operation, self._number, link.line(), plain(name), *arguments)
+        handle = jobs.open[number] = Handle(number, self._number, name, path, held)
         if subflow is not None:
             jobs.subflows[number] = subflow
         if result is not None:
@@ -190,6 +216,7 @@ class Context:
                 del jobs.awaited[key]
             winner = next(handle for handle in found if handle._number == number)
             return winner._result, [handle for handle in found if handle is not winner]
+        _want(found)
         await Checkpoint()
         for handle in reversed(found):
             if handle._result is None:
@@ -214,6 +241,13 @@ class Context:
 
     def __repr__(self) -> str:
         return "<Context>"
+
+
+def _want(handles: list[Handle]) -> None:
+    if held := [handle for handle in handles if handle._held]:
+        link.note("want", [handle._number for handle in held])
+        for handle in held:
+            handle._held = False
 
 
 def _handles(handles: Any) -> list[Handle]:

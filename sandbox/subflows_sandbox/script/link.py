@@ -80,7 +80,9 @@ class Link:
 
     def listen(self) -> None:
         """Block until the host has news, and take all that has come."""
-        self.release()
+        if not self.channel.has_more:
+            self.holding = False
+            self.note("idle", self.channel.received)
         while True:
             kind, *rest = self.channel.receive()
             self.news[kind](*rest)

@@ -52,13 +52,15 @@ class Bridge:
         self.functions = {ROOT: Function(ctx)}
         self.handles: list[Handle[Any]] = []
         self.logged = 0
+        self.credits: dict[int, anyio.Semaphore] = {}
+        """For each `as_completed` that must not look ahead, the results that the script has asked for."""
         self._tasks = flow.run.tasks
         self._numbers: dict[Job, int] = {}
         self._unended = {ROOT}
         self._waits: dict[int, anyio.CancelScope] = {}
         self._replied = 0
         self._kept = 0
-        self._holding = False
+        self._holding = self._working = False
         self._count_nested()
         flow.confine()
         self.schemas = Schemas(self._tasks, self.limits)
@@ -75,10 +77,10 @@ class Bridge:
             raise LimitError(f"a script can start {cap} other scripts; the host sets max_script_jobs.")
 
     def _under_a_script(self) -> bool:
-        return any(flow.max_others is not None for flow in self.flow.lineage() if flow is not self.flow)
+        return any(flow.confined for flow in self.flow.lineage() if flow is not self.flow)
 
     async def run(self, source: str, input: Any) -> Any:
-        self.child.send("run", source, self.limits.max_script_nesting, values.limits_json(self.limits), input)
+        self.send("run", source, self.limits.max_script_nesting, values.limits_json(self.limits), input)
         return await self._outcome(ROOT)
 
     def subflow(self) -> Callable[[Context], Awaitable[Any]]:
@@ -88,7 +90,7 @@ class Bridge:
         async def subflow(ctx: Context) -> Any:
             ctx._flow.confine()
             self.functions[number] = Function(ctx)
-            self.child.send("enter", number, values.limits_json(ctx.limits))
+            self.send("enter", number, values.limits_json(ctx.limits))
             return await self._outcome(number)
 
         return subflow
@@ -102,7 +104,7 @@ class Bridge:
                 function.error = copy.copy(self.child.ending)
         finally:
             if not function.ended.is_set():
-                self.child.send("halt", number)
+                self.send("halt", number)
             self._forget(number)
         if function.error is not None:
             raise function.error
@@ -123,13 +125,30 @@ class Bridge:
             job.watch(self._settled)
             if own:
                 self._unended.add(number)
-        return [number, job.path, _result_of(job, own)]
+        replay = job.run.replay
+        return [number, job.path, replay is not None and job in replay.held, _result_of(job, own)]
 
     def _settled(self, job: Job) -> None:
         if self.child.ending is None:
             number = self._numbers[job]
-            self.child.send("settled", number, _result_of(job, number in self.functions))
+            self.send("settled", number, _result_of(job, number in self.functions))
             self._forget(number)
+
+    def send(self, *message: Any, now: bool = False) -> None:
+        self._work(self.child.ending is None)
+        self.child.send(*message, now=now)
+
+    def rest(self, received: int) -> None:
+        """The script waits, having read this many messages."""
+        self.release()
+        if received == self.child.sent:
+            self._work(False)
+
+    def _work(self, working: bool) -> None:
+        """A run is not paused while its script is deciding what to do next."""
+        if working != self._working:
+            self._working = working
+            self.flow.run.activity.add(1 if working else -1)
 
     def hold(self) -> None:
         """Send no model request until the script next waits, just as a workflow in the host holds the loop.
@@ -171,6 +190,7 @@ class Bridge:
 
         def over() -> None:
             del self._waits[number]
+            self.credits.pop(number, None)
             self._kept -= size
 
         async def body() -> None:
@@ -225,11 +245,12 @@ class Bridge:
                 self._reply("reply", value)
 
     def _reply(self, *message: Any) -> None:
-        self.child.send(*message, now=True)
+        self.send(*message, now=True)
         self._replied = self.child.queued
 
     def _ended(self, reason: SubflowsError) -> None:
         self.release()
+        self._work(False)
         for scope in self._waits.values():
             scope.cancel()
         for function in self.functions.values():

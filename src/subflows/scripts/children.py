@@ -99,8 +99,8 @@ class Child:
         self._backlog: deque[bytes] = deque()
         self._unblocked = False  # the child has just had the reply that it was waiting for
         self._busy = 0.0
-        self.queued = 0
-        """Bytes given to `send` so far."""
+        self.sent = self.queued = 0
+        """Messages and bytes given to `send` so far."""
         self.ending: SubflowsError | None = None
         try:
             self._process = processes.spawn(role)
@@ -118,6 +118,7 @@ class Child:
         """Never blocks. Unless `now`, the message goes out with the others of this turn of the loop."""
         if self.ending is None:
             data = _encode(message).encode() + b"\n"
+            self.sent += 1
             self.queued += len(data)
             self._outbox += data
             if now:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import datetime
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import NoneType
@@ -10,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import anyio
 
 from subflows.agents.roster import Roster
+from subflows.core import handles as core_handles
 from subflows.core.context import Context
 from subflows.core.errors import JobError, LimitError, ScriptError, SubflowsError, UsageError, unknown
 from subflows.core.limits import Limits
@@ -30,10 +33,12 @@ ROOT = -1
 
 MAX_NAME = 1000
 MAX_ERROR = 2000
+ARTIFACT_BYTES = 4000
+"""What an artifact takes beyond its content."""
 SHORTEST_LOG = 20
 """What a shorter line counts as, since its event takes room however short it is."""
 
-AGENT_OPTIONS = {"model", "profile", "reasoning", "resume", "system", "timeout", "tools"}
+AGENT_OPTIONS = {"key", "model", "profile", "reasoning", "resume", "system", "timeout", "tools"}
 """Listed here, so that an option that is new to `ctx.agent` reaches scripts only once it is known to be safe."""
 
 _INT = (int, NoneType)
@@ -70,7 +75,7 @@ def agent(
     bridge: Bridge, caller: int, line: int | None, name: Any, prompt: Any, schema: str | None, given: dict[str, Any]
 ) -> list[Any]:
     ctx = _starting(bridge, caller, name)
-    options: Any = {option: argument(value) for option, value in given.items()}
+    options: Any = {option: value if option == "key" else argument(value) for option, value in given.items()}
     for option in options.keys() - AGENT_OPTIONS:
         raise unknown("agent option", option, sorted(AGENT_OPTIONS))
     if (model := options.get("model")) is not None:
@@ -101,6 +106,33 @@ def saved(
     return bridge.adopt(handle, line)
 
 
+@_operation(*_START, object, _STR, replies=True, schema=4)
+def ask(bridge: Bridge, caller: int, line: int | None, name: Any, question: Any, schema: str | None) -> list[Any]:
+    checked = None if schema is None else bridge.schemas.checked[schema]
+    handle = _starting(bridge, caller, name).ask(argument(name), argument(question), checked)
+    bridge.keep(len(question))
+    return bridge.adopt(handle, line)
+
+
+@_operation(*_START, object, (float, NoneType), object, replies=True)
+def sleep(
+    bridge: Bridge, caller: int, line: int | None, name: Any, seconds: Any, timestamp: float | None, until: Any
+) -> list[Any]:
+    """`until` is what the script gave in place of a datetime, if it did."""
+    until = argument(until) if timestamp is None else datetime.datetime.fromtimestamp(timestamp, datetime.UTC)
+    return bridge.adopt(_starting(bridge, caller, name).sleep(argument(name), argument(seconds), until=until), line)
+
+
+@_operation(int, object, object, bool, object, replies=True)
+def artifact(bridge: Bridge, caller: int, name: Any, content: Any, binary: bool, media_type: Any) -> dict[str, Any]:
+    if any(isinstance(text, str) and len(text) > MAX_NAME for text in (name, media_type)):
+        raise UsageError(f"an artifact's name and media type can have {MAX_NAME:,} characters. The data comes second.")
+    data = base64.b64decode(content) if binary else argument(content)
+    reference = bridge.function(caller).ctx.artifact(argument(name), data, argument(media_type))
+    bridge.keep(ARTIFACT_BYTES + reference["size"])
+    return reference
+
+
 def _starting(bridge: Bridge, caller: int, name: Any) -> Context:
     bridge.hold()
     if isinstance(name, str) and len(name) > MAX_NAME:
@@ -129,6 +161,16 @@ def release(bridge: Bridge) -> None:
     bridge.release()
 
 
+@_operation(int)
+def idle(bridge: Bridge, received: int) -> None:
+    bridge.rest(received)
+
+
+@_operation(list)
+def want(bridge: Bridge, numbers: list[Any]) -> None:
+    core_handles.want(bridge.flow.run, [bridge.handle(number)._job for number in numbers])
+
+
 @_operation(replies=True)
 def poll(bridge: Bridge) -> None:
     """Does nothing, but the child has had all earlier news by the time it has the reply."""
@@ -146,32 +188,42 @@ def first(bridge: Bridge, wait: int, numbers: list[Any]) -> None:
 
     async def race() -> None:
         winner, _ = await bridge.function(ROOT).ctx.wait(list(handles), "first")
-        bridge.child.send("value", wait, winner and by_path[winner.path])
+        bridge.send("value", wait, winner and by_path[winner.path])
 
     bridge.begin_wait(wait, len(handles), race)
 
 
-@_operation(int, list)
-def as_completed(bridge: Bridge, wait: int, numbers: list[Any]) -> None:
+@_operation(int, list, bool)
+def as_completed(bridge: Bridge, wait: int, numbers: list[Any], lazy: bool) -> None:
     handles = {bridge.handle(number): number for number in numbers}
     by_path = {handle.path: number for handle, number in handles.items()}
     bridge.keep(50 * len(handles))  # its watchers stay until the jobs settle, even if it is dropped
     results = bridge.function(ROOT).ctx.as_completed(list(handles))
 
     async def follow() -> None:
-        async for result in results:
-            bridge.child.send("value", wait, by_path[result.path])
+        for _ in handles:
+            if lazy:
+                await bridge.credits[wait].acquire()
+            bridge.send("value", wait, by_path[(await anext(results)).path])
 
     bridge.begin_wait(wait, len(handles), follow)
+    if lazy:
+        bridge.credits[wait] = anyio.Semaphore(0)
+
+
+@_operation(int)
+def more(bridge: Bridge, wait: int) -> None:
+    if wait in bridge.credits:
+        bridge.credits[wait].release()
 
 
 @_operation(int, float)
 def pause(bridge: Bridge, wait: int, seconds: float) -> None:
-    async def sleep() -> None:
+    async def timer() -> None:
         await anyio.sleep(max(seconds, 0))
-        bridge.child.send("value", wait, None)
+        bridge.send("value", wait, None)
 
-    bridge.begin_wait(wait, 0, sleep)
+    bridge.begin_wait(wait, 0, timer)
 
 
 @_operation(int)

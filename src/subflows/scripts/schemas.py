@@ -57,6 +57,13 @@ class Schemas:
             self._worker.close()
 
 
+class Unusable(Failure, SubflowsError):
+    """The schemas' child has ended. This fails a job, and also reaches whoever answers a question."""
+
+    def __str__(self) -> str:
+        return self.message
+
+
 class ScriptSchema(RemoteSchema):
     def __init__(self, worker: Worker, text: str, document: dict[str, Any] | bool) -> None:
         self._worker = worker
@@ -89,4 +96,4 @@ class ScriptSchema(RemoteSchema):
         try:
             return await self._worker.ask(operation, self._text, *arguments)
         except SubflowsError as error:  # no other answer would fare better, so the model is not asked again
-            raise Failure("output", str(error), error) from None
+            raise Unusable("output", str(error), error) from None
