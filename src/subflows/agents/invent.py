@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from subflows.core.errors import UsageError
 from subflows_sandbox.schemas import invent as inventor
+
+from subflows.core.errors import UsageError
 
 
 def invent(json_schema: dict[str, Any] | bool) -> Any:
