@@ -1,0 +1,137 @@
+"""Attachments as one model takes them: images and PDFs as they are where it can, and otherwise text."""
+
+from __future__ import annotations
+
+import base64
+import json
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import anyio.to_thread
+from anyio.lowlevel import RunVar
+
+from subflows.agents.attachment_text import Extract, from_pdf, from_text
+from subflows.core.errors import UsageError
+from subflows.core.runs import Run
+from subflows.models.protocol import Message, ModelInfo
+
+PDF = "application/pdf"
+MAX_NATIVE_PAGES = 100  # Anthropic's limit for a request, and the lowest
+
+_PICTURE_TOKENS = 6_000  # for an image or a page: providers scale either down to less
+_MINI_PICTURE_TOKENS = 50_000  # gpt-4o-mini counts an image some 33 times over
+_EXTRACTS_KEPT = 64
+
+
+class _Native(dict[str, Any]):
+    """A content part. What budgets need to know is an attribute, because providers refuse keys of ours."""
+
+    pictures = 1
+
+
+# Requests in flight share one encoded copy, which goes with the last of them.
+_natives: weakref.WeakValueDictionary[tuple[str, str], _Native] = weakref.WeakValueDictionary()
+_reader: RunVar[tuple[anyio.Lock, dict[str, Extract]]] = RunVar("subflows_extracts")
+
+
+async def expand(messages: Sequence[Message], run: Run, info: ModelInfo) -> list[Message]:
+    """The messages as they are sent. Content stays a string unless it holds an image or a PDF."""
+    expanded = []
+    pages = MAX_NATIVE_PAGES if info.pdfs else 0
+    for message in messages:
+        if "attachments" in message:
+            message = dict(message)
+            references = message.pop("attachments")
+            shown: list[_Native | Extract] = []
+            for reference in references:
+                if reference["media_type"].startswith("image/"):
+                    shown.append(_native(run, reference, 1) if info.images else _UNSEEN)
+                    continue
+                extract = await _extract(run, reference)
+                if 0 < extract.pages <= pages:
+                    pages -= extract.pages
+                    shown.append(_native(run, reference, extract.pages))
+                else:
+                    shown.append(extract)
+            message["content"] = _compose(references, shown, message["content"], info)
+        expanded.append(message)
+    return expanded
+
+
+def tokens(messages: Sequence[Message], model: str | None = None) -> int:
+    """A high estimate for the images and PDFs in expanded messages."""
+    parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
+    pictures = sum(part.pictures for part in parts if isinstance(part, _Native))
+    return pictures * (_MINI_PICTURE_TOKENS if "gpt-4o-mini" in (model or "") else _PICTURE_TOKENS)
+
+
+_UNSEEN = Extract("", "This is an image, which this model can't see. Say so if the task depends on it.")
+
+
+def _compose(
+    references: list[dict[str, Any]], shown: list[_Native | Extract], prompt: str, info: ModelInfo
+) -> str | list[dict[str, Any]]:
+    sizes = [len(each.text.encode()) for each in shown if isinstance(each, Extract)]
+    # At three bytes a token, this leaves half of the context for the rest of the conversation.
+    share = None if info.context_tokens is None else _share(sizes, info.context_tokens * 3 // 2)
+    parts: list[dict[str, Any]] = []
+    for reference, each in zip(references, shown, strict=True):
+        tag = f"attachment-{reference['sha256'][:8]}"  # which the content can't hold, and so can't close
+        name = json.dumps(reference["name"], ensure_ascii=False)
+        if isinstance(each, _Native):
+            parts += [{"type": "text", "text": f"Attachment {name}:"}, each]
+        else:
+            parts.append({"type": "text", "text": f"<{tag} name={name}>\n{each.within(share)}\n</{tag}>"})
+    if prompt.strip():
+        parts.append({"type": "text", "text": prompt})
+    return parts if len(sizes) < len(shown) else "\n\n".join(part["text"] for part in parts)
+
+
+def _share(sizes: list[int], room: int) -> int | None:
+    """The size to cut at so that all fit: short texts stay whole, and long ones split what is left."""
+    for done, size in enumerate(sorted(sizes)):
+        if size > (share := room // (len(sizes) - done)):
+            return share
+        room -= size
+    return None
+
+
+def _content(run: Run, reference: dict[str, Any]) -> bytes:
+    content: bytes | None = run.host.services.content(run, reference["sha256"])
+    if content is None:
+        raise UsageError(f"attachment {reference['name']!r} is no longer kept. Attach it to a new agent.")
+    return content
+
+
+def _native(run: Run, reference: dict[str, Any], pictures: int) -> _Native:
+    key = reference["sha256"], reference["name"]
+    if (part := _natives.get(key)) is None:
+        url = f"data:{reference['media_type']};base64,{base64.b64encode(_content(run, reference)).decode()}"
+        if reference["media_type"] == PDF:
+            name = reference["name"].rpartition("/")[2]
+            name += "" if name.lower().endswith(".pdf") else ".pdf"
+            part = _Native(type="file", file={"filename": name, "file_data": url})
+        else:
+            part = _Native(type="image_url", image_url={"url": url})
+        part.pictures = pictures
+        _natives[key] = part
+    return part
+
+
+async def _extract(run: Run, reference: dict[str, Any]) -> Extract:
+    if (reader := _reader.get(None)) is None:
+        _reader.set(reader := (anyio.Lock(), {}))
+    turn, extracts = reader
+    sha256 = reference["sha256"]
+    if sha256 not in extracts and reference["media_type"] != PDF:
+        extracts[sha256] = from_text(_content(run, reference))
+    elif sha256 not in extracts:
+        async with turn:  # pypdf holds the GIL, so taking turns loses nothing, and a fan-out reads its PDF once
+            if sha256 not in extracts:
+                content = _content(run, reference)
+                extracts[sha256] = await anyio.to_thread.run_sync(from_pdf, content, abandon_on_cancel=True)
+    extract = extracts[sha256] = extracts.pop(sha256)
+    if len(extracts) > _EXTRACTS_KEPT:
+        del extracts[next(iter(extracts))]
+    return extract

@@ -1,0 +1,154 @@
+"""What `ctx.agent(attachments=...)` takes, as references: the contents stay with the run, never in a message."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import stat
+import time
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from subflows.agents.attachment_parts import PDF, expand, tokens
+from subflows.core.errors import LimitError, UsageError
+from subflows.core.flows import Flow
+from subflows.core.runs import Run
+from subflows.files import decode
+
+__all__ = ["expand", "gather", "tokens"]
+
+MAX_COUNT = 20
+MAX_BYTES = 20 * 2**20  # of one job's together; in base64 that still fits the 32 MB that Anthropic allows a request
+
+_SETTLED_SECONDS = 2  # the coarsest clock of a file system: a younger file can change and keep its times
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+    PDF: rb"(\xef\xbb\xbf)?\s{0,1000}%PDF-\d",
+}
+
+Reference = dict[str, Any]
+
+# So that a fan-out over one file reads and hashes it once.
+_known: weakref.WeakKeyDictionary[Run, dict[object, Reference]] = weakref.WeakKeyDictionary()
+
+
+def gather(flow: Flow, given: object) -> list[Reference]:
+    """One reference for each path, bytes or artifact. If any is refused, nothing is kept."""
+    if given is None:
+        return []
+    single = isinstance(given, str | bytes | bytearray | memoryview | Mapping) or hasattr(given, "read")
+    if isinstance(given, set | frozenset):
+        raise UsageError("attachments can't be a set, whose order changes from run to run. Pass sorted(...).")
+    run = flow.run
+    known = _known.setdefault(run, {})
+    references: list[Reference] = []
+    fresh: list[tuple[object, Reference, bytes | None]] = []
+    for number, item in enumerate(given if isinstance(given, Iterable) and not single else [given], 1):
+        if number > MAX_COUNT:
+            raise LimitError(f"too many attachments (max {MAX_COUNT}). Share them out among several agents.")
+        room = MAX_BYTES - sum(reference["size"] for reference in references)
+        key: object = None
+        content: bytes | None = None
+        if isinstance(item, Mapping):
+            name, key = _artifact(flow, item)
+        elif flow.confined:
+            raise UsageError("a script can attach only its own run's artifacts. Pass what ctx.artifact returned.")
+        elif isinstance(item, bytes | bytearray | memoryview):
+            name = f"attachment-{number}"
+            _check_size(name, memoryview(item).nbytes, room)
+            content = bytes(item)
+        elif isinstance(item, str | os.PathLike):
+            path = os.path.expanduser(os.fsdecode(item))
+            name, key = os.path.basename(path), _identify(path, room)
+            content = None if key in known else _read(path, room)
+        else:
+            raise UsageError(
+                f"an attachment is a path, bytes or what ctx.artifact returned; got {type(item).__name__}."
+            )
+        name = name.encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
+        if key in known:
+            reference = {**known[key], "name": name}
+        else:
+            reference = _refer(name, _stored(run, name, str(key)) if content is None else content, room)
+            fresh.append((key, reference, content))
+        _check_size(name, reference["size"], room)
+        references.append(reference)
+    for key, reference, content in fresh:
+        if content is not None:
+            run.hold(reference["sha256"], content)
+        if key is not None:
+            known[key] = reference
+    return references
+
+
+def _artifact(flow: Flow, item: Mapping[Any, Any]) -> tuple[str, str]:
+    name, sha256 = item.get("artifact"), item.get("sha256")
+    if not isinstance(name, str) or not isinstance(sha256, str) or not re.fullmatch("[0-9a-f]{64}", sha256):
+        raise UsageError("a dict among the attachments must be what ctx.artifact returned, unchanged.")
+    if flow.confined and flow.run.artifacts.get(name, {}).get("sha256") != sha256:
+        raise UsageError(f"a script can attach only its own run's artifacts, and {name!r:.200} is not one of them.")
+    return name, sha256
+
+
+def _stored(run: Run, name: str, sha256: str) -> bytes:
+    content: bytes | None = run.host.services.content(run, sha256)
+    if content is None:
+        raise UsageError(f"unknown artifact {name!r}. Attach one that this session or its store keeps.")
+    return content
+
+
+def _identify(path: str, room: int) -> object:
+    """What stays the same while the file does, or `None` if it is too new to tell."""
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError) as error:
+        if re.match("https?://", path):
+            raise UsageError("can't attach a URL. Download it in a ctx.step, and attach the file.") from None
+        raise UsageError(
+            f"can't attach {path!r:.200} ({getattr(error, 'strerror', error)}). A string is a file's path; "
+            "for text, attach ctx.artifact(name, text)."
+        ) from None
+    if stat.S_ISDIR(found.st_mode):
+        raise UsageError(f"can't attach {path!r}: it is a folder. List the files that you want from it.")
+    if not stat.S_ISREG(found.st_mode):
+        raise UsageError(f"can't attach {path!r}: it is a pipe or a device. Read it, and attach the bytes.")
+    _check_size(path, found.st_size, room)
+    if time.time() - max(found.st_mtime, found.st_ctime) < _SETTLED_SECONDS:
+        return None
+    return os.path.abspath(path), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _read(path: str, room: int) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(room + 1)
+    except OSError as error:
+        raise UsageError(f"can't attach {path!r} ({error.strerror}). Check its permissions.") from None
+
+
+def _check_size(name: str, size: int, room: int) -> None:
+    if size > room:
+        raise LimitError(
+            f"{name!r} takes this agent's attachments over {MAX_BYTES // 2**20} MB. "
+            "Attach less, or let the agent search the files with file_tools."
+        )
+
+
+def _refer(name: str, content: bytes, room: int) -> Reference:
+    _check_size(name, len(content), room)
+    media_type = next((kind for kind, start in _SIGNATURES.items() if re.match(start, content, re.DOTALL)), None)
+    if media_type is None:
+        try:
+            decode(content, name)
+        except UsageError:
+            raise UsageError(
+                f"can't attach {name!r}: it is not text, a PDF, or a PNG, JPEG, GIF or WebP image. "
+                "Export it as one of those, and text as UTF-8."
+            ) from None
+    sha256 = hashlib.sha256(content).hexdigest()
+    return {"name": name, "media_type": media_type or "text/plain", "size": len(content), "sha256": sha256}
