@@ -9,6 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from subflows import testing as testing
     from subflows.agents.file_tools import file_tools as file_tools
+    from subflows.agents.mcp_tools import MCPTools as MCPTools
     from subflows.agents.profile_files import load_profiles as load_profiles
     from subflows.agents.profiles import Profile as Profile
     from subflows.agents.tools import ToolContext as ToolContext
@@ -40,9 +41,11 @@ if TYPE_CHECKING:
     from subflows.scripts import Script as Script
     from subflows.session import Session as Session
     from subflows.toolkit import Toolkit as Toolkit
+    from subflows.traces import Traces as Traces
 else:
     _HOMES = {
         "agents.file_tools": ["file_tools"],
+        "agents.mcp_tools": ["MCPTools"],
         "agents.profile_files": ["load_profiles"],
         "agents.profiles": ["Profile"],
         "agents.tools": ["ToolContext"],
@@ -64,6 +67,7 @@ else:
         "scripts": ["Script"],
         "session": ["Session"],
         "toolkit": ["Toolkit"],
+        "traces": ["Traces"],
     }  # fmt: skip
     __all__ = sorted(name for names in _HOMES.values() for name in names)
 
