@@ -11,7 +11,7 @@ import json
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal, Self
 
@@ -42,6 +42,9 @@ class Say:
 class Fail:
     status: int
     message: str = "it went wrong"
+    headers: dict[str, str] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
+    """More of the error object, such as its `code`."""
 
 
 @dataclass
@@ -164,6 +167,11 @@ class Anthropic(Provider):
             return "input_schema.type: Input should be 'object'"
         if "thinking" in body and body.get("tool_choice", {}).get("type") in ("any", "tool"):
             return "Thinking may not be enabled when tool_choice forces tool use"
+        budget = body.get("thinking", {}).get("budget_tokens")
+        if budget is not None and not 1024 <= budget < body["max_tokens"]:
+            return "thinking.budget_tokens must be at least 1024, and less than max_tokens"
+        if body["max_tokens"] > 64_000 and "4-5" in body["model"]:
+            return "max_tokens is more than the model's maximum"
         return None
 
     def error(self, message: str) -> Any:
@@ -278,9 +286,10 @@ class _Handler(BaseHTTPRequestHandler):
         if objection := provider.objection(received.body):
             answer = Fail(400, objection)
         match answer(received) if callable(answer) else answer:
-            case Fail(status, message):
-                body = json.dumps(provider.error(message)).encode()
-                self._head(status, {"Content-Type": "application/json", "Content-Length": str(len(body))})
+            case Fail(status, message, headers, fields):
+                error = provider.error(message)
+                body = json.dumps({**error, "error": {**error["error"], **fields}} if fields else error).encode()
+                self._head(status, {"Content-Type": "application/json", "Content-Length": str(len(body)), **headers})
                 self.wfile.write(body)
             case Silence(hang_up):
                 self._leave(wait=not hang_up)

@@ -13,7 +13,7 @@ import pytest
 from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.results import Usage
 from subflows.models.litellm import LiteLLM
-from subflows.models.protocol import EMIT_RESULT, Request, Resources
+from subflows.models.protocol import EMIT_RESULT, ModelInfo, Request, Resources
 from tests.models.servers import Anthropic, Fail, Gemini, Ollama, OpenAI, Provider, Say, Silence
 
 pytestmark = pytest.mark.anyio
@@ -109,6 +109,7 @@ async def test_an_empty_reply_is_empty_text(provider):
         (Ollama, None, {}, 0),
         (OpenAI, "openai/home-made", {}, 0),
         (OpenAI, "openai/priced", {"input_cost_per_token": 0.001, "output_cost_per_token": 0.01}, 2),
+        (OpenAI, None, {"price": (0.001, 0.01)}, 2),
     ],
 )
 async def test_usage_is_priced(provider, name, options, cost):
@@ -277,14 +278,118 @@ async def test_a_rejected_request_is_sent_once_and_explained(provider, status, f
 async def test_a_broken_reply_is_an_error_and_not_sent_again(provider, answer):
     with provider(answer) as server, pytest.raises(ProviderError, match="broke off") as caught:
         await ask(model_on(server))
-    assert caught.value.status is None
+    assert (caught.value.status, caught.value.retry, caught.value.billed) == (None, True, True)
     assert len(server.requests) == 1
 
 
 @every_provider
-async def test_the_timeout_option_ends_a_silent_call(provider):
-    with provider(Silence()) as server, pytest.raises(ProviderError, match="timed out"):
-        await ask(model_on(server, timeout=0.05))
+@pytest.mark.parametrize("answer", [Silence(), Say("Half", cut="stall")])
+async def test_a_silent_call_times_out_and_is_closed(provider, answer):
+    with provider(answer) as server:
+        async with aclosing(Resources()) as resources:
+            with pytest.raises(ProviderError, match=r"timed out.*stall_timeout") as caught:
+                await model_on(server, stall_timeout=0.1).complete(request(resources))
+            await server.until_disconnected()
+    assert (caught.value.retry, caught.value.billed) == (True, True)
+
+
+def quota(name):
+    return {"details": [{"violations": [{"quotaId": f"GenerateRequestsPer{name}PerProject"}]}, {"retryDelay": "36.5s"}]}
+
+
+@pytest.mark.parametrize("provider", [OpenAI, Anthropic, Gemini])
+async def test_a_failure_says_whether_and_when_to_retry(provider):
+    dates = {"Date": "Tue, 01 Sep 2026 10:00:00 GMT", "Retry-After": "Tue, 01 Sep 2026 10:00:09 GMT"}
+    passing = [
+        (Fail(408), None),
+        (Fail(529, "Overloaded", {"Retry-After": "nan"}), None),
+        (Fail(429, headers={"Retry-After": "2"}), 2),
+        (Fail(429, headers={"Retry-After": "2", "retry-after-ms": "1500"}), 1.5),
+        (Fail(503, headers=dates), 9),
+        (Fail(429, "You exceeded your current quota", fields=quota("Minute")), 36.5),
+    ]
+    lasting = [
+        Fail(401),
+        Fail(403),
+        Fail(400, "API key not valid"),
+        Fail(400, "Your credit balance is too low"),
+        Fail(429, "You have reached your specified API usage limits"),
+        Fail(429, fields={"code": "insufficient_quota"}),
+        Fail(429, "You exceeded your current quota", fields=quota("Day")),
+    ]
+    final = [
+        Fail(400),
+        Fail(400, "prompt is too long: 9 tokens > 8 maximum"),
+        Fail(500, "the request exceeds the available context size"),
+        Fail(429, "Request too large for gpt-4o on tokens per min"),
+        Fail(400, fields={"code": "content_filter"}),
+    ]
+    cases = [(fail, (True, after, False)) for fail, after in passing]
+    cases += [(fail, (False, None, fail in lasting)) for fail in lasting + final]
+    with provider(*(fail for fail, _ in cases)) as server:
+        async with aclosing(Resources()) as resources:
+            for fail, expected in cases:
+                with pytest.raises(ProviderError) as caught:
+                    await model_on(server).complete(request(resources))
+                error = caught.value
+                assert (error.retry, error.retry_after, error.lasting) == expected, fail
+                assert (error.status, error.billed) == (fail.status, False)
+    assert len(server.requests) == len(cases)
+
+
+async def test_info_has_the_dearest_price_and_needs_no_key():
+    async with aclosing(Resources()) as resources:
+
+        async def info(name, **options):
+            return await LiteLLM(name, **options).info(resources)
+
+        assert await info(NAMES[Anthropic]) == ModelInfo((3e-6, 15e-6), 64_000, 200_000, True, True)
+        assert (await info("gemini/gemini-2.5-pro")).price == (2.5e-6, 15e-6)
+        assert (await info(NAMES[OpenAI], service_tier="priority")).price == (0.25e-6, 1e-6)
+        assert (await info(NAMES[OpenAI], input_cost_per_token=1, output_cost_per_token=2)).price == (1, 2)
+        assert (await info(NAMES[Ollama])).price == (0, 0)
+        assert await info("openai/unheard-of") == ModelInfo()
+
+
+@pytest.mark.parametrize(("cap", "budget"), [(1, None), (1024, None), (1025, 1024), (4000, 3000), (10**6, 4096)])
+async def test_claude_thinks_within_the_output_cap(cap, budget):
+    with Anthropic(Say("Hi.")) as server:
+        await ask(model_on(server), reasoning="high", max_output_tokens=cap)
+    body = server.requests[0].body
+    assert (body["max_tokens"], body.get("thinking", {}).get("budget_tokens")) == (min(cap, 64_000), budget)
+
+
+async def test_the_pace_and_fallbacks_stay_out_of_litellm():
+    options = {"requests_per_minute": 60, "tokens_per_minute": 900, "fallbacks": ("openai/gpt-4o",)}
+    with OpenAI(Fail(500)) as server, pytest.raises(ProviderError):
+        await ask(model := model_on(server, **options))
+    [received] = server.requests
+    assert not received.body.keys() & options
+    assert {name: getattr(model, name) for name in options} == options
+
+
+PNG, PDF = "iVBORw0KGgoAAAANSUhEUg==", "JVBERi0xLjQKJSVFT0YK"
+PARTS = [
+    {"type": "text", "text": "Read these."},
+    {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}},
+    {"type": "file", "file": {"filename": "a.pdf", "file_data": f"data:application/pdf;base64,{PDF}"}},
+]
+
+
+@pytest.mark.parametrize("provider", [OpenAI, Anthropic, Gemini])
+async def test_images_and_pdfs_arrive_in_native_form(provider):
+    with provider(Say("Hi.")) as server:
+        await ask(model_on(server), messages=[{"role": "user", "content": PARTS}])
+    body, files = server.requests[0].body, [("image/png", PNG), ("application/pdf", PDF)]
+    if provider is OpenAI:
+        assert body["messages"][0]["content"] == PARTS
+    elif provider is Anthropic:
+        _, *blocks = body["messages"][0]["content"]
+        assert [block["type"] for block in blocks] == ["image", "document"]
+        assert [(block["source"]["media_type"], block["source"]["data"]) for block in blocks] == files
+    else:
+        _, *parts = body["contents"][0]["parts"]
+        assert [(part["inline_data"]["mime_type"], part["inline_data"]["data"]) for part in parts] == files
 
 
 @every_provider
@@ -327,8 +432,9 @@ async def test_an_unknown_provider_is_a_setup_error(name, capfd):
 async def test_a_server_that_is_down_is_said_to_be(provider, kind, text):
     with provider() as server:
         model = model_on(server)
-    with pytest.raises(kind, match=text):
+    with pytest.raises(kind, match=text) as caught:
         await ask(model)
+    assert (caught.value.retry, caught.value.billed) == (kind is ProviderError, False)
 
 
 async def test_a_model_that_ollama_lacks_is_to_be_pulled():
@@ -336,10 +442,26 @@ async def test_a_model_that_ollama_lacks_is_to_be_pulled():
         await ask(model_on(server))
 
 
-@pytest.mark.parametrize(("name", "options"), [(" ", {}), (None, {}), ("openai/gpt-4o", {"stream": False})])
-def test_a_blank_name_or_a_reserved_option_is_refused(name, options):
-    with pytest.raises(UsageError, match=r"non-empty|'stream'"):
-        LiteLLM(name, **options)
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"name": " "},
+        {"name": None},
+        {"stream": False},
+        {"num_retries": 3},
+        {"price": 1e-6},
+        {"price": (1, -1)},
+        {"requests_per_minute": 0},
+        {"tokens_per_minute": "many"},
+        {"stall_timeout": float("nan")},
+        {"fallbacks": "openai/gpt-4o"},
+        {"fallbacks": [{"model": "openai/gpt-4o"}]},
+    ],
+    ids=str,
+)
+def test_a_wrong_option_is_refused_by_name(wrong):
+    with pytest.raises(UsageError, match=next(iter(wrong))):
+        LiteLLM(**{"name": "openai/gpt-4o", **wrong})
 
 
 @every_provider

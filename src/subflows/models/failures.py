@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import quote
 
@@ -20,26 +25,106 @@ _FIXES = {
     401: "Check the API key.",
     402: "Check the account's billing.",
     403: "Check that the API key may use this model.",
-    404: "Check the model's name, and api_base if you set one.",
-    408: "Try again, or raise the model's timeout.",
+    404: "Check the model's name, and the address if you set one.",
+    408: "Try again later.",
     413: "Shorten the prompt.",
-    429: "Lower max_concurrency, or check the account's quota.",
+    429: "Lower max_concurrency, or set the model's requests_per_minute.",
 }
 
+# What a status hides, as (words in the body, fix, lasting). None of these passes with another try. Gemini says
+# "exceeded your current quota" of a limit per minute too, so only the quota's id tells the two apart.
+_CAUSES = (
+    (r"API_KEY_INVALID|invalid_api_key|API key (not valid|expired)|Incorrect API key", _FIXES[401], True),
+    (
+        r"insufficient_quota|billing_(hard_limit_reached|not_active)|credit balance is too low|monthly spend limit"
+        r'|spend_limit_(reached|exceeded)|reached your [\w ]*API usage limits|"quotaId": *"\w*PerDay|, limit: 0\b',
+        "Check the account's quota and billing.",
+        True,
+    ),
+    (
+        r"context_length_exceeded|exceed_context_size|maximum context length|exceeds? (the )?context (limit|window)"
+        r"|exceeds the (available context|maximum number of tokens)|(prompt|input) is too long|Request too large for",
+        _FIXES[413],
+        False,
+    ),
+    (
+        r'"(code|type)": *"(content_filter|content_policy_violation|invalid_prompt)"|requires moderation',
+        "A content filter stopped it: reword the prompt.",
+        False,
+    ),
+    (r"No endpoints found that", "Choose a model that takes this request.", False),
+)
+_RETRY_DELAY = re.compile(r'"retryDelay": *"(\d+(?:\.\d+)?)s"')
 
-def rejected(provider: str, model: str, status: int, detail: str, fix: str | None = None) -> ProviderError:
-    """The error for an HTTP status. `detail` has been through `redact`."""
-    fix = fix or _FIXES.get(status) or ("Try again later." if status >= 500 else "Check the request and its options.")
-    return ProviderError(f"{provider} answered {status} for {model}: {detail}. {fix}", status=status)
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Failures:
+    """The errors of one model. Whatever someone else wrote is given raw, and is redacted here."""
+
+    provider: str
+    model: str
+    options: Mapping[str, Any]
+
+    def rejected(self, status: int, body: str, headers: Mapping[str, str]) -> ProviderError:
+        """An HTTP error. `headers` ignores letter case."""
+        said = f"{self.provider} answered {status} for {self.model}: {self._clause(body)}."
+        if cause := _cause(body):
+            return ProviderError(f"{said} {cause[0]}", status=status, retry=False, lasting=cause[1])
+        fix = _FIXES.get(status) or ("Try again later." if status >= 500 else "Check the request and its options.")
+        lasting = status in (401, 402, 403, 404)
+        return ProviderError(f"{said} {fix}", status=status, retry_after=_retry_after(body, headers), lasting=lasting)
+
+    def broken(self, why: str) -> ProviderError:
+        """A connection that dropped, or a stream that ended early or with an error."""
+        said = f"{self.provider} broke off its reply for {self.model}: {self._clause(why)}."
+        if cause := _cause(why):
+            return ProviderError(f"{said} {cause[0]}", lasting=cause[1], billed=False)
+        return ProviderError(f"{said} Try again.", retry=True)
+
+    def stalled(self) -> ProviderError:
+        fix = "Try again, or raise the model's stall_timeout."
+        return ProviderError(f"{self.provider} timed out on {self.model}: it went silent. {fix}", retry=True)
+
+    def unreachable(self, why: str) -> ProviderError:
+        said = f"{self.provider} could not be reached for {self.model}: {self._clause(why)}."
+        retry = "CERTIFICATE_VERIFY_FAILED" not in why
+        return ProviderError(f"{said} Check the network, and the address if you set one.", retry=retry, billed=False)
+
+    def unsent(self, why: str) -> ProviderError:
+        said = f"{self.provider} could not be called for {self.model}: {self._clause(why)}."
+        return ProviderError(f"{said} Check the model's credentials and options.", billed=False)
+
+    def _clause(self, text: str) -> str:
+        return redact(_message_in(text), self.options)
 
 
-def message_in(body: str) -> str:
+def _cause(body: str) -> tuple[str, bool] | None:
+    return next(((fix, lasting) for words, fix, lasting in _CAUSES if re.search(words, body, re.IGNORECASE)), None)
+
+
+def _retry_after(body: str, headers: Mapping[str, str]) -> float | None:
+    delay = _RETRY_DELAY.search(body)
+    after = headers.get("retry-after", "")
+    for text, unit in ((headers.get("retry-after-ms", ""), 0.001), (after, 1), (delay[1] if delay else "", 1)):
+        with suppress(ValueError):
+            if 0 <= float(text) < math.inf:
+                return float(text) * unit
+    with suppress(ValueError, OverflowError):
+        if then := parsedate_tz(after):
+            now = parsedate_tz(headers.get("date", ""))  # the server's clock, since ours may be off
+            return max(0.0, mktime_tz(then) - (mktime_tz(now) if now else time.time()))
+    return None
+
+
+def _message_in(body: str) -> str:
     """The message in an error's JSON body, else the body."""
     try:
         found = json.loads(body)
-    except ValueError:
+    except (ValueError, RecursionError):
         return body
-    for field in ("error", "message"):
+    if isinstance(found, list) and found:
+        found = found[0]
+    for field in ("error", "detail", "message"):
         if isinstance(found, dict):
             found = found.get(field, found)
     return found if isinstance(found, str) else body

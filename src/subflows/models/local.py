@@ -22,10 +22,11 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.results import Usage
 from subflows.models.local_grammar import grammars
-from subflows.models.protocol import Message, Reply, Request
+from subflows.models.protocol import Message, ModelInfo, Reply, Request, Resources
 
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_OUTPUT_TOKENS = 512
+DEFAULT_CONTEXT_TOKENS = 8192
 
 _PROGRAM = Path(__file__).with_name("local_process.py")
 _PIPE_ERRORS = (anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
@@ -47,10 +48,14 @@ class Local:
     def __repr__(self) -> str:
         return f"Local({self.source!r})"
 
+    async def info(self, resources: Resources) -> ModelInfo:
+        return ModelInfo((0.0, 0.0), context_tokens=DEFAULT_CONTEXT_TOKENS if self.source == DEFAULT_SOURCE else None)
+
     async def complete(self, request: Request) -> Reply:
         if request.tools:
             raise ProviderError(
-                f"{self.name} can't call tools; give this agent a model that can, such as 'ollama_chat/<name>'."
+                f"{self.name} can't call tools; give this agent a model that can, such as 'ollama_chat/<name>'.",
+                billed=False,
             )
         return await request.resources.get(_Engines).of(self.source).complete(request)
 
@@ -163,7 +168,7 @@ class _Child:
             while True:
                 kind, value = await self._receive()
                 if kind == "error":
-                    raise ProviderError(value)
+                    raise ProviderError(value, billed=bool(pieces))
                 if kind == "done":
                     finish, input_tokens, output_tokens = value
                     return Reply("".join(pieces), usage=Usage(input_tokens, output_tokens), finish=finish)
@@ -228,7 +233,9 @@ def _plain(message: Message) -> dict[str, str]:
     content = message.get("content") or ""
     if not isinstance(content, str):
         if any(part.get("type") != "text" for part in content):
-            raise ProviderError("the embedded model reads only text; give this agent a model that takes images.")
+            raise ProviderError(
+                "the embedded model reads only text; give this agent a model that takes images.", billed=False
+            )
         content = "\n".join(part["text"] for part in content)
     calls = [f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls") or ()]
     role = "assistant" if message["role"] == "assistant" else "user"

@@ -1,0 +1,117 @@
+"""What every model behind HTTP has: a name, a price, a pace, fallbacks, and options for the provider."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from subflows.core.errors import UsageError
+from subflows.core.limits import check_number
+from subflows.core.results import Usage
+from subflows.core.values import as_text
+from subflows.models.protocol import Model
+
+STALL_TIMEOUT = 600.0
+"""Some reasoning models send nothing at all while they think."""
+
+_SET_PER_REQUEST = ("model", "messages", "tools", "response_format", "stream", "n")
+_SHAPING = (
+    "extra_body", "frequency_penalty", "logit_bias", "presence_penalty", "reasoning_effort", "seed", "stop",
+    "temperature", "thinking", "top_k", "top_p", "verbosity", "web_search_options",
+)  # fmt: skip
+
+
+class RemoteModel:
+    def __init__(
+        self,
+        name: str,
+        *,
+        price: tuple[float, float] | None = None,
+        requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
+        fallbacks: Sequence[str | Model] = (),
+        stall_timeout: float | None = STALL_TIMEOUT,
+        **options: Any,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise UsageError(f"a model's name is non-empty text, such as 'openai/gpt-4o-mini', not {name!r}.")
+        for option in _SET_PER_REQUEST:
+            if option in options:
+                raise UsageError(f"{type(self).__name__} sets {option!r} itself for each request. Leave it out.")
+        for option in ("max_retries", "num_retries"):
+            if options.pop(option, None):
+                raise UsageError(f"subflows retries calls itself, within the run's budgets. Leave {option!r} out.")
+        check_number("requests_per_minute", requests_per_minute)
+        check_number("tokens_per_minute", tokens_per_minute)
+        check_number("stall_timeout", stall_timeout)
+        self.name = name
+        self.price = _price(price)
+        self.requests_per_minute = requests_per_minute
+        self.tokens_per_minute = tokens_per_minute
+        self.fallbacks = _fallbacks(fallbacks)
+        self.stall_timeout = stall_timeout
+        self._options = options
+
+    @property
+    def identity(self) -> object:
+        """What shapes its answers, for finding stored ones: the name and these options, never a key or an address."""
+        shaping = {name: self._options[name] for name in _SHAPING if name in self._options}
+        return [self.name, json.loads(as_text(shaping))] if shaping else self.name
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}{''.join(f', {option}=...' for option in self._options)})"
+
+
+class Watch:
+    """On asyncio, raises `TimeoutError` from its block when `heard` has not been called for `seconds`."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = seconds
+        self._timeout = asyncio.timeout(seconds)
+
+    async def __aenter__(self) -> Self:
+        await self._timeout.__aenter__()
+        return self
+
+    async def __aexit__(self, *exc_info: Any) -> None:
+        await self._timeout.__aexit__(*exc_info)
+
+    def heard(self) -> None:
+        if self._seconds is not None and not self._timeout.expired():
+            self._timeout.reschedule(asyncio.get_running_loop().time() + self._seconds)
+
+
+def priced(input_tokens: int, output_tokens: int, price: tuple[float, float] | None) -> Usage:
+    cost = input_tokens * price[0] + output_tokens * price[1] if price else 0.0
+    return Usage(input_tokens, output_tokens, cost)
+
+
+def lowest_cap(options: Mapping[str, Any], *caps: int | None) -> int | None:
+    own = (options.get("max_tokens"), options.get("max_completion_tokens"))
+    return min((cap for cap in (*own, *caps) if cap), default=None)
+
+
+def _price(price: object) -> tuple[float, float] | None:
+    if price is None:
+        return None
+    if not isinstance(price, tuple | list) or len(price) != 2 or None in price:
+        raise UsageError(f"price is dollars per input and per output token, such as (3e-6, 15e-6), not {price!r}.")
+    for part in price:
+        check_number("price", part, zero=True)
+    return price[0], price[1]
+
+
+def _fallbacks(fallbacks: object) -> tuple[str | Model, ...]:
+    def is_model(model: object) -> bool:
+        if isinstance(model, str):
+            return bool(model.strip())
+        return not isinstance(model, type) and callable(getattr(model, "complete", None))
+
+    if fallbacks is None:
+        return ()
+    if not isinstance(fallbacks, tuple | list) or not all(map(is_model, fallbacks)):
+        # The value is not shown: litellm's own form of this option holds keys.
+        raise UsageError("fallbacks is a list of models or their names, such as ['openai/gpt-4o-mini'].")
+    return tuple(fallbacks)
