@@ -100,5 +100,5 @@ def test_a_terminal_is_shown_the_script_and_asked(tmp_path, typed, status, said)
 def test_a_model_that_gets_nowhere_exits_1_and_saves_nothing(tmp_path, reply, message):
     command = faked(reply, "--yes", "--max-turns", "3", "--save", "x", "--json")
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, message in done.stderr, os.listdir(tmp_path)) == (1, True, [])
+    assert (done.returncode, message in done.stderr, (tmp_path / ".subflows/workflows").exists()) == (1, True, False)
     assert json.loads(done.stdout).keys() == {"answer", "usage", "runs"}

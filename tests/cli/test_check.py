@@ -31,9 +31,9 @@ def test_a_good_script_gets_its_job_count_and_the_walls(tmp_path):
         ("for i in range(4): ctx.agent(str(i), 'x')", "(max 3)"),
     ],
 )
-def test_problems_are_reported_and_exit_1(tmp_path, source, problem):
+def test_problems_are_reported_and_exit_1(cli, tmp_path, source, problem):
     (tmp_path / "s.py").write_text(source)
-    done = subflows(tmp_path, "check", "s.py", "--max-script-jobs", "3", "--max-script-memory", "300MB")
+    done = cli("check s.py --max-script-jobs 3 --max-script-memory 300MB")
     assert (done.returncode, problem in done.stdout) == (1, True), done.stdout + done.stderr
 
 

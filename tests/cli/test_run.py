@@ -25,16 +25,16 @@ def test_the_result_goes_to_stdout_and_plain_progress_to_stderr(tmp_path):
     [("", '{"a": 1}', "{'a': 1}"), ("", "{oops", "'{oops'"), ("", "NaN", "'NaN'"), (": str", "2024", "'2024'"),
      (": set[int]", "[1]", "{1}")],
 )  # fmt: skip
-def test_input_is_json_if_it_parses_and_follows_the_annotation(tmp_path, annotation, text, value):
+def test_input_is_json_if_it_parses_and_follows_the_annotation(cli, tmp_path, annotation, text, value):
     write(tmp_path, f"async def main(ctx, input{annotation}):\n    return repr(input)")
-    assert subflows(tmp_path, "run", "flow.py", text).stdout == value + "\n"
+    assert cli("run flow.py", text).stdout == value + "\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_files_read_the_same_however_they_were_saved(tmp_path, encoding):
+def test_files_read_the_same_however_they_were_saved(cli, tmp_path, encoding):
     (tmp_path / "FLOW.PY").write_text(f"# é\n{ECHO}\n", encoding, newline="\r\n")
     (tmp_path / "in.json").write_text('\n{"é":\n 1}\n', encoding, newline="\r\n")
-    assert json.loads(subflows(tmp_path, "run", "FLOW.PY", "--input-file", "in.json").stdout) == [{"é": 1}]
+    assert json.loads(cli("run FLOW.PY --input-file in.json").stdout) == [{"é": 1}]
 
 
 def test_json_is_the_only_thing_on_stdout(tmp_path):
@@ -66,7 +66,7 @@ def test_a_workflows_exception_shows_only_the_users_frames(tmp_path):
         (["flow.py", "--model", "anthropic/claude-sonnet-4-5"], "ANTHROPIC_API_KEY"),
     ],
 )
-def test_wrong_use_gives_the_fix_and_no_traceback(tmp_path, monkeypatch, arguments, fix):
+def test_wrong_use_gives_the_fix_and_no_traceback(cli, tmp_path, monkeypatch, arguments, fix):
     monkeypatch.delenv("ANTHROPIC_API_KEY", raising=False)
     write(
         tmp_path,
@@ -76,9 +76,9 @@ def test_wrong_use_gives_the_fix_and_no_traceback(tmp_path, monkeypatch, argumen
         async def picky(ctx): raise subflows.UsageError("Give a folder.")
         """,
     )
-    done = subflows(tmp_path, "run", *arguments)
+    done = subflows(tmp_path, "run", *arguments) if "--model" in arguments else cli("run", *arguments)
     assert (done.returncode, done.stdout, done.stderr.count(fix)) == (2, "", 1)
-    assert done.stderr.splitlines()[-1].startswith("subflows: ")
+    assert any(line.startswith("subflows: ") and fix in line for line in done.stderr.splitlines())
     assert "Traceback" not in done.stderr
 
 
@@ -105,6 +105,7 @@ def test_ctrl_c_cancels_the_run_and_exits_130(tmp_path, sent):
         child.send_signal(sent)
         rest = child.stderr.read()
     assert (child.returncode, "1 cancelled" in rest, "Traceback" in rest) == (130, True, False)
+    assert rest.endswith("Resume with: subflows resume workflow-1 flow.py\n")
 
 
 def test_a_terminal_gets_a_live_line_and_no_escape_codes_from_a_model(tmp_path):

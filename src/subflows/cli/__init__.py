@@ -8,10 +8,11 @@ import sys
 from collections.abc import Sequence
 
 from subflows.cli.parser import build_parser
-from subflows.core.errors import SubflowsError
+from subflows.core.errors import StoreError, SubflowsError
 
 FAILED = 1
 WRONG_USE = 2
+PAUSED = 3
 INTERRUPTED = 130
 
 
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except SubflowsError as error:
         terminal.say(f"subflows: {error}")
-        return WRONG_USE
+        return FAILED if isinstance(error, StoreError) else WRONG_USE
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # as in `subflows run ... | head`

@@ -6,21 +6,22 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import os
 import re
 import sys
 from pathlib import Path
 
 import anyio
-import anyio.to_thread
 
-from subflows.cli import FAILED, INTERRUPTED, terminal
-from subflows.cli.primary import SYSTEM, Primary
+from subflows.cli import FAILED, INTERRUPTED, PAUSED, hints, terminal
+from subflows.cli.descriptions import describe
+from subflows.cli.driving import NOBODY_TO_ASK
+from subflows.cli.primary import SYSTEM, Primary, Unanswered
 from subflows.cli.progress import Progress
-from subflows.cli.run import describe
-from subflows.cli.sessions import build_session, drive, project, project_tools
+from subflows.cli.sessions import build_session, drive, project_tools
+from subflows.cli.stores import project, store_of
 from subflows.core.errors import LimitError, ProviderError, SetupError, UsageError
 from subflows.core.notifications import Notification
+from subflows.core.records import WorkflowRecord
 from subflows.saved import WORKFLOWS, place_for, save_script
 from subflows.scripts import Script
 from subflows.toolkit import Toolkit
@@ -31,7 +32,7 @@ _TO_BE_SAVED = " The script will be saved and run again without you, so it must 
 def ask(args: argparse.Namespace) -> int:
     if not args.task.strip():
         raise UsageError('the task is empty. Say what you want, as in `subflows ask "Review each file in src"`.')
-    if not args.yes and not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+    if not args.yes and not terminal.can_ask():
         raise UsageError("there is no terminal on which to approve scripts. Add --yes to run them without asking.")
     place = None if args.save is None else place_for(args.save, project(args) / WORKFLOWS)
     progress = Progress()
@@ -52,6 +53,8 @@ def ask(args: argparse.Namespace) -> int:
     try:
         with contextlib.redirect_stdout(sys.stderr):
             drive(session, converse)
+    except Unanswered:
+        status = PAUSED
     except SetupError:
         raise
     except (LimitError, ProviderError) as error:
@@ -62,6 +65,13 @@ def ask(args: argparse.Namespace) -> int:
     usage = sum((record.usage for record in records), primary.usage)
     runs = ", ".join(f"{record.id} {record.status}" for record in records) or "no runs"
     terminal.say(f"{runs} | {usage.input_tokens + usage.output_tokens:,} tokens | ${usage.cost:.4f}")
+    if store_of(args) is not None:
+        for record in records:
+            if record.status == "paused" or (status and record.status != "completed"):
+                hints.say_next(args, record)
+    elif status == PAUSED:
+        terminal.say(NOBODY_TO_ASK)
+        status = FAILED
     if args.json:
         report = {"answer": answer, "usage": dataclasses.asdict(usage), "runs": list(map(describe, records))}
         terminal.output(json.dumps(report, indent=2))
@@ -77,22 +87,33 @@ async def _next_news(primary: Primary, news: list[Notification], progress: Progr
     """What the model has not heard yet, waiting for it if need be. `None` when nothing more can come."""
     session = primary.session
     while True:
-        unheard = [each.text for each in news if each.id not in primary.seen_ended]
+        unheard = [each.text for each in news if each.question is None and each.id not in primary.seen_ended]
         news.clear()
         if unheard:
             return "\n\n".join(f"[notification] {text}" for text in unheard)
         live = [record for record in session.workflows.values() if record.ended_at is None]
         if not live:
             return None
-        async with anyio.create_task_group() as group:
+        if not await _until_one_ends(primary, live, progress):
+            raise Unanswered
 
-            async def wake_at_end(id: str) -> None:
-                await session.wait(id)
+
+async def _until_one_ends(primary: Primary, live: list[WorkflowRecord], progress: Progress) -> bool:
+    """False if each is paused on a question that nobody here can answer."""
+    left = len(live)
+    async with anyio.create_task_group() as group:
+
+        async def attend(id: str) -> None:
+            nonlocal left
+            ended = await primary.attendant.attend(id)
+            left -= not ended
+            if ended or not left:
                 group.cancel_scope.cancel()
 
-            group.start_soon(progress.follow, live[-1])
-            for record in live:
-                group.start_soon(wake_at_end, record.id)
+        group.start_soon(progress.follow, live[-1])
+        for record in live:
+            group.start_soon(attend, record.id)
+    return left > 0
 
 
 def _show(script: Script) -> bool:
@@ -104,10 +125,7 @@ def _show(script: Script) -> bool:
 
 async def _confirm(script: Script) -> bool | str:
     _show(script)
-    print("Run this script? [y/N, or say what to change] ", end="", file=sys.stderr, flush=True)
-    # Not `input`: after Ctrl-C its thread would still hold the lock of stdin when Python exits.
-    line = await anyio.to_thread.run_sync(os.read, sys.stdin.fileno(), 4096, abandon_on_cancel=True)
-    typed = line.decode(errors="replace").strip()
+    typed = await terminal.prompt("Run this script? [y/N, or say what to change] ") or ""
     if typed.lower() in ("y", "yes"):
         return True
     return "The user said no; stop here." if typed.lower() in ("", "n", "no") else f"The user says: {typed}"

@@ -38,14 +38,14 @@ def read_input(args: argparse.Namespace, workflow: Workflow) -> Any:
             raise UsageError(f"INPUT does not fit the type of {parameter!r}: {values.explain(error)}.") from None
 
 
-def parse(text: str) -> Any:
+def parse(text: str, what: str = "INPUT") -> Any:
     """JSON if it parses, else the text."""
     try:
         return json.loads(text, parse_constant=_not_json)
     except ValueError:
         return text
     except RecursionError:
-        raise UsageError("INPUT is nested too deeply to read as JSON. Flatten it.") from None
+        raise UsageError(f"{what} is nested too deeply to read as JSON. Flatten it.") from None
 
 
 def _not_json(constant: str) -> NoReturn:

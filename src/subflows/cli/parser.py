@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +36,10 @@ LIMITS: dict[str, tuple[Callable[[str], float], str]] = {
     "max_script_logs": (int, "characters that a script prints (default 1000000)"),
     "max_script_result": (int, "characters of a script's result (default 1000000)"),
 }
+
+
+_AT_REST = ("paused", "completed", "failed", "cancelled", "interrupted")
+_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 class _Command(argparse.ArgumentParser):
@@ -73,8 +78,45 @@ def build_parser() -> argparse.ArgumentParser:
     run = command("run", "run:run", "run a workflow and print its result")
     _workflow(run)
     run.add_argument("--sandbox", action="store_true", help="run FILE as a script, not as trusted code")
-    _json(run)
-    _session(run)
+    run.add_argument("--reuse", metavar="ID", type=_run_id, help="serve unchanged jobs from this stored run")
+    _driving(run)
+
+    resume = command("resume", "resume:resume", "go on with a stored run, without repeating its finished jobs")
+    _id(resume)
+    resume.add_argument("file", metavar="FILE", nargs="?", help="the workflow; a script's source is stored")
+    resume.add_argument("--sandbox", action="store_true", help="run FILE as a script, as it is if the run was one")
+    _driving(resume)
+
+    runs = command("runs", "runs:runs", "list the stored runs, newest first")
+    runs.add_argument("--status", type=str.lower, choices=("running", *_AT_REST), help="only those with this status")
+    runs.add_argument("--limit", metavar="N", type=_or_none(int), default=20, help="how many, or none (default 20)")
+    _stored(runs)
+
+    show = command("show", "show:show", "show a stored run, or one job with its conversation")
+    _id(show)
+    show.add_argument("job", metavar="JOB", nargs="?", help="a job's path")
+    _stored(show)
+
+    answer = command("answer", "answer:answer", "answer a run's question")
+    _id(answer)
+    answer.add_argument("name", metavar="NAME", help="the question's name")
+    answer.add_argument("value", metavar="VALUE", help="JSON if it parses and fits, else text; or yes or no")
+    _stored(answer)
+
+    cancel = command("cancel", "cancel:cancel", "cancel a run, in whichever process")
+    _id(cancel)
+    _stored(cancel)
+
+    prune = command("prune", "prune:prune", "delete old runs from the store")
+    prune.add_argument("--older-than", metavar="AGE", type=_age, default="30d", help="as 12h, 7d or 0 (default 30d)")
+    prune.add_argument(
+        "--status",
+        type=str.lower,
+        choices=_AT_REST,
+        action="append",
+        help="may be repeated (default: completed, failed and cancelled)",
+    )
+    _stored(prune)
 
     check = command("check", "check:check", "check a script, then try it for free on invented answers")
     _workflow(check)
@@ -88,8 +130,11 @@ def build_parser() -> argparse.ArgumentParser:
     ask.add_argument("--save", metavar="NAME", help="keep the script that worked in .subflows/workflows")
     _json(ask)
     _session(ask)
+    _store(ask)
 
-    _session(command("mcp", "mcp:mcp", "serve the workflow tools to an MCP client on stdin and stdout"))
+    mcp = command("mcp", "mcp:mcp", "serve the workflow tools to an MCP client on stdin and stdout")
+    _session(mcp)
+    _store(mcp)
     return parser
 
 
@@ -105,6 +150,48 @@ def _session(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--project", metavar="DIR", help="the folder for file tools and .subflows (default: this one)")
     parser.add_argument("--write", action="store_true", help="offer agents the tool write_file too")
     _limits(parser)
+
+
+def _driving(parser: argparse.ArgumentParser) -> None:
+    """The flags of a command that sees one run through."""
+    parser.add_argument(
+        "--rerun", metavar="GLOB", action="append", default=[], help="run these finished jobs again; may be repeated"
+    )
+    parser.add_argument("--stream", action="store_true", help="show what agents write, as they write it")
+    _json(parser)
+    _session(parser)
+    _store(parser)
+
+
+def _stored(parser: argparse.ArgumentParser) -> None:
+    """The flags of a command that works on the store, and runs nothing."""
+    parser.add_argument("--project", metavar="DIR", help="the folder that holds .subflows (default: this one)")
+    _store(parser)
+    _json(parser)
+
+
+def _store(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--store", metavar="F", help="a file, or none (default: $SUBFLOWS_STORE, else .subflows/runs.db)"
+    )
+    parser.add_argument("--owner", metavar="NAME", help="whose runs these are; each owner sees only their own")
+
+
+def _id(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", type=_run_id, help="such as workflow-3, or just 3")
+
+
+def _run_id(text: str) -> str:
+    found = re.fullmatch(r"(?:workflow-)?0*([0-9]+)", text.strip(), re.IGNORECASE)
+    return f"workflow-{found[1]}" if found else text
+
+
+def _age(text: str) -> float:
+    """In seconds. A number without a unit is refused, because a wrong guess would delete runs."""
+    found = re.fullmatch(r"0|([0-9]{1,9}(?:\.[0-9]+)?) *(s|min|h|d|w)", text.strip(), re.IGNORECASE)
+    if found is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an age such as 30s, 10min, 12h, 7d, 2w or 0")
+    return float(found[1]) * _SECONDS[found[2].lower()] if found[1] else 0
 
 
 def _json(parser: argparse.ArgumentParser) -> None:

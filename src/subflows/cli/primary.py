@@ -12,6 +12,7 @@ import anyio.to_thread
 from subflows.agents import conversations
 from subflows.agents.tools import BadArguments, Tool, ToolContext
 from subflows.cli import terminal
+from subflows.cli.questions import Attendant
 from subflows.core.errors import LimitError, ProviderError, UsageError
 from subflows.core.results import Usage
 from subflows.models.protocol import Message, Reply, Request
@@ -22,8 +23,12 @@ SYSTEM = (
     "You carry out the user's task by directing subagents. Write one script and start it with start_workflow; if it "
     "is refused or fails, correct it. Then end your turn: a notification will wake you when the run ends. If the "
     "result in it is cut short, read the rest with get_workflow. Your last message is all that the user sees, so "
-    "make it the whole answer. The user can't reply."
+    "make it the whole answer. The user can't reply to you, but a script can put questions to them with ctx.ask."
 )
+
+
+class Unanswered(Exception):
+    """The runs wait for answers that nobody here can give."""
 
 
 class Primary:
@@ -32,6 +37,7 @@ class Primary:
     def __init__(self, session: Session, toolkit: Toolkit, readers: Iterable[Callable[..., Any]], system: str) -> None:
         self.session = session
         self.toolkit = toolkit
+        self.attendant = Attendant(session)
         self.readers = {tool.name: tool for tool in map(Tool, readers)}
         self.system = system
         self.messages: list[Message] = []
@@ -84,6 +90,10 @@ class Primary:
             return await self._read(self.readers[name], arguments)
         text = await self.toolkit.call(name, arguments, call_id)
         answer = json.loads(text)
+        if answer.get("status") == "paused" and "questions" in answer:  # they are for the user, not for the model
+            if not await self.attendant.attend(answer["id"]):
+                raise Unanswered
+            return await self._use(name, arguments, call_id)
         if answer.keys() == {"error"}:
             terminal.say(f"{name}: {terminal.one_line(answer['error'], 400)}")
         elif name == "start_workflow" and "id" in answer:

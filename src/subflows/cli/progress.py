@@ -9,16 +9,18 @@ from collections.abc import Mapping
 import anyio
 
 from subflows.cli import terminal
+from subflows.cli.streams import Streams
 from subflows.core.errors import SetupError
 from subflows.core.events import Event
 from subflows.core.records import WorkflowRecord
 
 _LINES_PER_STATUS = 100  # after this many jobs, only the totals are shown
-_STATUSES = ("queued", "running", "completed", "failed", "cancelled")
+_STATUSES = ("queued", "running", "reused", "completed", "failed", "cancelled")
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, stream: bool = False) -> None:
+        self.streams = Streams() if stream else None
         self.live = terminal.is_live()
         self.began = time.monotonic()
         self.open: dict[tuple[str, str | None], str] = {}
@@ -27,11 +29,18 @@ class Progress:
         self.records: Mapping[str, WorkflowRecord] = {}
 
     def on_event(self, event: Event) -> None:
-        if event.type == "log":
+        if self.streams is not None:
+            self.streams.on_event(event)
+        if event.type == "job.retrying":
+            self.counts["retries"] += 1
+            if self.counts["retries"] <= _LINES_PER_STATUS:
+                path, error = terminal.one_line(str(event.path)), terminal.one_line(str(event.data["error"]))
+                terminal.say(f"retrying   {path} in {event.data['seconds']:.1f} s: {error}")
+        elif event.type == "log":
             terminal.say(f"{event.path}: {event.data['message']}" if event.path else event.data["message"])
         elif event.type in ("job.queued", "job.started", "job.ended"):
             job = (event.run_id, event.path)
-            status = {"job.queued": "queued", "job.started": "running"}.get(event.type) or event.data["status"]
+            status = {"job.queued": "queued", "job.started": "running"}.get(event.type) or _ending(event)
             if job in self.open:
                 self.counts[self.open.pop(job)] -= 1
             self.counts[status] += 1
@@ -41,17 +50,21 @@ class Progress:
                 self.report(event)
 
     def report(self, event: Event) -> None:
-        status, error = event.data["status"], event.data["error"]
+        status, error = _ending(event), event.data["error"]
+        job = self.records[event.run_id].jobs[str(event.path)]
         line = f"{status:<9}  {terminal.one_line(str(event.path))}"
+        if job.reason and status in ("completed", "failed"):
+            line += f" (ran again: {job.reason})"
         if status == "failed" and error not in self.errors:  # one bad key fails every job in the same words
             self.errors.add(error)
             line += f": {terminal.one_line(error, 400)}"
-        result = self.records[event.run_id].jobs[str(event.path)]._job.result
+        result = job._job.result
         if result is None or not isinstance(result._cause, SetupError):  # that is said once, at the end
             terminal.say(line)
 
     def summary(self, record: WorkflowRecord) -> str:
         jobs = ", ".join(f"{self.counts[status]:,} {status}" for status in _STATUSES if self.counts[status])
+        jobs = jobs.replace(" running", " waiting") if record.status == "paused" else jobs
         tokens = record.usage.input_tokens + record.usage.output_tokens
         return (
             f"{record.id} {record.status} | {jobs or 'no jobs'} | {tokens:,} tokens | ${record.usage.cost:.4f} | "
@@ -60,9 +73,18 @@ class Progress:
 
     async def follow(self, record: WorkflowRecord) -> None:
         """Keep the totals on show until cancelled."""
+        said = None
         try:
             while True:
                 await anyio.sleep(0.1 if self.live else 10)
-                (terminal.status if self.live else terminal.say)(self.summary(record))
+                if self.live:
+                    terminal.status(self.summary(record))
+                elif not terminal.is_prompting() and not said == record.status == "paused":  # a pause may last days
+                    said = record.status
+                    terminal.say(self.summary(record))
         finally:
             terminal.status("")
+
+
+def _ending(event: Event) -> str:
+    return "reused" if event.data.get("reused") else str(event.data["status"])

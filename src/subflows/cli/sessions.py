@@ -18,19 +18,12 @@ from subflows.agents.profile_files import load_profiles
 from subflows.agents.profiles import Profile
 from subflows.cli import terminal
 from subflows.cli.parser import LIMITS
-from subflows.core.errors import UsageError
+from subflows.cli.stores import project, store_to_write
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits
 from subflows.files import PROJECT_FOLDER
 from subflows.saved import WORKFLOWS
 from subflows.session import Session
-
-
-def project(args: argparse.Namespace) -> Path:
-    folder = Path(args.project or ".").expanduser()
-    if not folder.is_dir():
-        raise UsageError(f"{folder} is not a folder. Give --project the folder that holds {PROJECT_FOLDER}.")
-    return folder
 
 
 def project_tools(args: argparse.Namespace, writable: bool) -> list[Callable[..., Any]]:
@@ -39,6 +32,10 @@ def project_tools(args: argparse.Namespace, writable: bool) -> list[Callable[...
     if args.project is None and Path(os.path.expanduser("~")).resolve().is_relative_to(folder.resolve()):
         return []
     return file_tools(folder, writable)
+
+
+def limits_of(args: argparse.Namespace) -> Limits:
+    return Limits(**{name: getattr(args, name) for name in LIMITS if name in args})
 
 
 def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **callbacks: Any) -> Session:
@@ -57,7 +54,9 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
         args.model,
         profiles=profiles,
         tools=tools,
-        limits=Limits(**{name: getattr(args, name) for name in LIMITS if name in args}),
+        limits=limits_of(args),
+        store=store_to_write(args),
+        owner=getattr(args, "owner", None),
         saved=folder / WORKFLOWS if (folder / WORKFLOWS).is_dir() else None,
         **callbacks,
     )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import inspect
+import os
 
 from subflows.cli import terminal
-from subflows.cli.sessions import project
+from subflows.cli.stores import project
 from subflows.cli.tracebacks import user_traceback
 from subflows.core.errors import SubflowsError, UsageError
 from subflows.core.flows import Workflow
@@ -16,7 +18,8 @@ from subflows.saved import locate
 def load_target(args: argparse.Namespace, sandbox: bool) -> Workflow | None:
     """`None` if the file's own code raised, which has then been shown."""
     try:
-        return load_file(locate(args.file, project(args)), sandbox=sandbox)
+        place = locate(args.file, project(args))
+        workflow = load_file(place, sandbox=sandbox)
     except SubflowsError:
         raise
     except ModuleNotFoundError as error:
@@ -24,3 +27,6 @@ def load_target(args: argparse.Namespace, sandbox: bool) -> Workflow | None:
     except Exception as error:
         terminal.say(user_traceback(error))
         return None
+    if inspect.isfunction(workflow):  # or every stored run would be called "main"
+        workflow.__name__ = os.fspath(place)
+    return workflow

@@ -1,0 +1,98 @@
+"""Seeing one run through, and saying how it ended."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+from subflows.cli import FAILED, INTERRUPTED, PAUSED, WRONG_USE, hints, terminal
+from subflows.cli.descriptions import describe, result_text
+from subflows.cli.progress import Progress
+from subflows.cli.questions import Attendant
+from subflows.cli.sessions import drive
+from subflows.cli.stores import store_of
+from subflows.cli.tracebacks import is_complaint, user_traceback
+from subflows.core.errors import SetupError, StoreError
+from subflows.core.jobs import Job
+from subflows.core.records import WorkflowRecord
+from subflows.session import Session
+
+NOBODY_TO_ASK = "subflows: the run asked a question, and has no terminal to ask on and no store to wait in."
+
+
+def json_only(args: argparse.Namespace) -> contextlib.AbstractContextManager[object]:
+    """With `--json`, what a workflow prints goes to stderr."""
+    return contextlib.redirect_stdout(sys.stderr) if args.json else contextlib.nullcontext()
+
+
+def see_through(
+    args: argparse.Namespace, session: Session, start: Callable[[], Awaitable[str]], progress: Progress
+) -> int:
+    """Open the session, follow the run that `start` gives, close the session, and report. Returns the exit status."""
+    unanswered = False
+
+    async def main() -> None:
+        nonlocal unanswered
+        progress.records = session.workflows
+        unanswered = not await follow(session, await start(), progress)
+
+    with json_only(args):
+        drive(session, main)
+    if not session.workflows:
+        return INTERRUPTED
+    return report(args, next(iter(session.workflows.values())), progress, unanswered)
+
+
+async def follow(session: Session, id: str, progress: Progress) -> bool:
+    """Show progress and ask questions. False if the run is left paused, because nobody here can answer."""
+    async with anyio.create_task_group() as group:
+        group.start_soon(progress.follow, session.workflows[id])
+        try:
+            return await Attendant(session).attend(id)
+        except StoreError as error:  # raised here, it would come out in an exception group
+            failure = error
+        finally:
+            group.cancel_scope.cancel()
+    raise failure
+
+
+def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress, unanswered: bool = False) -> int:
+    """Print a run's result or error, and how to go on with it. Returns the exit status."""
+    result = record._job.result
+    if result is None:
+        return INTERRUPTED
+    if args.json:
+        terminal.output(json.dumps(describe(record), indent=2))
+    error, stored = result._cause, store_of(args) is not None
+    status = {"completed": 0, "failed": FAILED, "cancelled": INTERRUPTED}[result.status]
+    agents = record._job.run.agents
+    setup = _setup_error(agents)
+    if setup is not None:
+        terminal.say(f"subflows: {setup}")
+    if setup is not None and not (result.ok and any(job.status == "completed" for job in agents)):
+        status = WRONG_USE  # unless the workflow got by with another model
+    elif error is not None and is_complaint(error):
+        raise error
+    else:
+        if error is not None:
+            terminal.say(f"subflows: {error}" if isinstance(error, StoreError) else user_traceback(error))
+        terminal.say(progress.summary(record))
+        if result.ok and not args.json and result.output is not None:
+            terminal.output(result_text(result.output))
+    if unanswered and status == INTERRUPTED:
+        status = PAUSED if stored else FAILED
+        if not stored:
+            terminal.say(NOBODY_TO_ASK)
+    if stored:
+        hints.say_next(args, record)
+    return status
+
+
+def _setup_error(agents: list[Job]) -> SetupError | None:
+    causes = (job.result._cause for job in agents if job.result is not None)
+    return next((cause for cause in causes if isinstance(cause, SetupError)), None)

@@ -1,0 +1,66 @@
+"""The commands that take a run further, ready to paste into a shell."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import shlex
+from collections.abc import Sequence
+
+from subflows.cli import terminal
+from subflows.cli.questions import show_question
+from subflows.cli.stores import shown
+from subflows.core.records import WorkflowRecord
+from subflows.store.rows import ENDED
+
+STORE_FLAGS = ("project", "store", "owner")
+SESSION_FLAGS = (*STORE_FLAGS, "model", "write", "sandbox")
+"""What a resume must repeat. The input and the limits are stored."""
+
+_PYTHON_FILE = re.compile(r"\.py(:\w+)?$", re.IGNORECASE)
+
+
+def command(args: argparse.Namespace, name: str, words: Sequence[str], flags: Sequence[str] = STORE_FLAGS) -> str:
+    options: list[str] = []
+    for flag in flags:
+        value, option = getattr(args, flag, None), "--" + flag.replace("_", "-")
+        if value is True:
+            options.append(option)
+        elif isinstance(value, str):
+            value = shown(value) if flag == "store" else value
+            options += [f"{option}={value}"] if value.startswith("-") else [option, value]
+    dashed = any(word.startswith("-") for word in words)
+    return " ".join(map(_quoted, ["subflows", name, *([*options, "--", *words] if dashed else [*words, *options])]))
+
+
+def _quoted(word: str) -> str:
+    """A control character can't be shown, so it is spelled in the way that bash and zsh read."""
+    if word.isprintable():
+        return shlex.quote(word)
+    data = word.encode(errors="surrogatepass")
+    return "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"\\'" else f"\\x{b:02x}" for b in data) + "'"
+
+
+def resume_command(args: argparse.Namespace, record: WorkflowRecord, needs_file: bool = False) -> str:
+    """A run that the command line started is named after its file. That is offered to the user, and never loaded."""
+    file = getattr(args, "file", None)
+    if file is None and needs_file:
+        file = record.name if _PYTHON_FILE.search(record.name) else "FILE"
+    return command(args, "resume", [record.id, file] if file else [record.id], SESSION_FLAGS)
+
+
+def needs_file(definition: dict[str, dict[str, object]]) -> bool:
+    return definition["workflow"]["kind"] == "python" and definition["workflow"]["saved"] is None
+
+
+def say_questions(args: argparse.Namespace, record: WorkflowRecord) -> None:
+    for question in record.questions.values() if record.status not in ENDED else ():
+        show_question(record.id, question)
+        terminal.say(f"Answer with: {command(args, 'answer', [record.id, question.name, 'VALUE'])}")
+
+
+def say_next(args: argparse.Namespace, record: WorkflowRecord, needs_file: bool = False) -> None:
+    """How to go on with a stored run that nothing drives."""
+    say_questions(args, record)
+    if record.status != "completed":
+        terminal.say(f"Resume with: {resume_command(args, record, needs_file)}")

@@ -1,0 +1,31 @@
+"""`subflows prune`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+
+from subflows.cli import terminal
+from subflows.cli.runs import when
+from subflows.cli.stores import is_missing, open_tables
+from subflows.store.rows import ENDED, id_of
+
+_NAMED = 20
+
+
+def prune(args: argparse.Namespace) -> int:
+    before, statuses = max(time.time() - args.older_than, 0), args.status or ENDED
+    ids: list[str] = []
+    if not is_missing(args):
+        with open_tables(args) as tables:
+            ids = list(map(id_of, tables.prune(args.owner, before, statuses)))
+    if args.json:
+        terminal.output(json.dumps({"deleted": ids}, indent=2))
+    elif ids:
+        more = f" and {len(ids) - _NAMED:,} more" if len(ids) > _NAMED else ""
+        terminal.output(f"Deleted {len(ids):,} run{'s' * (len(ids) > 1)}: {', '.join(ids[:_NAMED])}{more}.")
+    else:
+        which = " or ".join(statuses)
+        terminal.output(f"Deleted nothing: no {which} run has been idle since {when(before)}. See --older-than.")
+    return 0

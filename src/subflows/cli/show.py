@@ -1,0 +1,104 @@
+"""`subflows show`."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from subflows.cli import hints, terminal
+from subflows.cli.descriptions import describe, describe_job, result_text
+from subflows.cli.runs import when
+from subflows.cli.stores import find_run, open_tables
+from subflows.core.errors import UsageError
+from subflows.core.journal import JobRow
+from subflows.core.records import JobRecord, WorkflowRecord
+from subflows.core.results import Usage
+from subflows.core.values import as_text
+from subflows.store.snapshots import StoredRun, stored_job
+
+
+def show(args: argparse.Namespace) -> int:
+    with open_tables(args) as tables:
+        run = StoredRun(tables, find_run(tables, args, args.id))
+        (_show_run if args.job is None else _show_job)(args, run)
+    return 0
+
+
+def _show_run(args: argparse.Namespace, run: StoredRun) -> None:
+    record, definition = WorkflowRecord(run), run.tables.definition(run.row.number)
+    if args.json:
+        terminal.output(json.dumps(describe(record) | {"model": definition["model"]}, indent=2))
+        return
+    terminal.output(terminal.harmless("\n".join(_run_lines(record, definition["model"]))))
+    if run.row.live:
+        hints.say_questions(args, record)
+    else:
+        hints.say_next(args, record, hints.needs_file(definition))
+
+
+def _run_lines(record: WorkflowRecord, model: str | None) -> Iterator[str]:
+    about = [f"{record.id} {record.status}", record.name, model, when(record.started_at or 0), _spent(record.usage)]
+    yield " | ".join(terminal.one_line(part) for part in about if part)
+    if jobs := list(record.jobs.values()):
+        rows = [(job.path, job.kind, job.status, f"${job.usage.cost:.4f}", _note(job)) for job in jobs]
+        yield "\n" + terminal.table([("JOB", "KIND", "STATUS", "COST", "NOTE"), *rows])
+    if record.artifacts:
+        yield "\nartifacts: " + ", ".join(map(terminal.one_line, record.artifacts))
+    if record.status == "failed":
+        yield from _section("error", record.error)
+    elif record.result is not None:
+        yield from _section("result", result_text(record.result))
+
+
+def _note(job: JobRecord) -> str:
+    notes = ["reused" if job.reused else job.reason and f"ran again: {job.reason}"]
+    return "; ".join(filter(None, [*notes, job.error if job.status == "failed" else None]))
+
+
+def _show_job(args: argparse.Namespace, run: StoredRun) -> None:
+    row = run.tables.job(run.row.number, args.job)
+    if row is None:
+        close = difflib.get_close_matches(args.job[:200], list(run.jobs)[:1000], 3)
+        fix = f"Did you mean {', '.join(map(repr, close))}?" if close else "Leave out JOB to list them."
+        raise UsageError(f"{run.id} has no job {args.job!r}. {fix}")
+    job = JobRecord(stored_job(run.row, row))
+    system = row.data.get("settings", [None])[0]
+    if args.json:
+        more = {"output": job.output, "system": system, "messages": row.messages, "question": row.data.get("question")}
+        terminal.output(json.dumps(describe_job(job) | more, indent=2))
+    else:
+        terminal.output(terminal.harmless("\n".join(_job_lines(job, row, system))))
+
+
+def _job_lines(job: JobRecord, row: JobRow, system: str | None) -> Iterator[str]:
+    about = [job.path, f"{job.kind} {job.status}", _spent(job.usage), _note(job)]
+    yield " | ".join(terminal.one_line(part) for part in about if part)
+    yield from _section("question", row.data.get("question"))
+    yield from _section("deadline", when(row.data["deadline"]) if "deadline" in row.data else None)
+    yield from _section("system", system)
+    said = None
+    for message in row.messages or ():
+        said = _content(message.get("content"))
+        yield from _section(message["role"], said)
+        for call in message.get("tool_calls", ()):
+            yield from _section(f"assistant calls {call['function']['name']}", call["function"]["arguments"])
+    yield from _section("output", job.output if job.output != said else None)
+    yield from _section("error", job.error)
+
+
+def _content(content: Any) -> str | None:
+    if isinstance(content, list):  # text among attachments
+        return "\n".join(part.get("text") or f"[{part.get('type')}]" for part in content)
+    return None if content is None else as_text(content)
+
+
+def _section(heading: str, text: str | None) -> Iterator[str]:
+    if text:
+        yield f"\n{terminal.one_line(heading)}:\n{terminal.quoted(text)}"
+
+
+def _spent(usage: Usage) -> str:
+    return f"{usage.input_tokens + usage.output_tokens:,} tokens | ${usage.cost:.4f}"

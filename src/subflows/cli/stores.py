@@ -1,0 +1,95 @@
+"""Which store a command uses."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from subflows.core.errors import StoreError, UsageError
+from subflows.files import PROJECT_FOLDER
+from subflows.store.keeper import database_at
+from subflows.store.rows import RunRow, number_of
+from subflows.store.tables import Tables
+
+_FILE = "runs.db"
+
+
+def project(args: argparse.Namespace) -> Path:
+    folder = Path(args.project or ".").expanduser()
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder. Give --project the folder that holds {PROJECT_FOLDER}.")
+    return folder
+
+
+def named_store(args: argparse.Namespace) -> str | None:
+    named: str | None = args.store
+    return (os.environ.get("SUBFLOWS_STORE", "").strip() or None) if named is None else named
+
+
+def store_of(args: argparse.Namespace) -> str | None:
+    """`None` if runs stay in memory, as they do for a command that has no `--store`."""
+    if "store" not in args:
+        return None
+    named = named_store(args)
+    if named is None:
+        return str(project(args) / PROJECT_FOLDER / _FILE)
+    if not named.strip():
+        raise UsageError("--store is empty. Give a file's path, or `none` to keep nothing.")
+    return None if named.strip().lower() == "none" else named
+
+
+def store_to_write(args: argparse.Namespace) -> str | None:
+    """A project's first run tells git to ignore the store, which holds prompts and answers as plain text."""
+    place = store_of(args)
+    if place is not None and named_store(args) is None and not os.path.exists(place):
+        ignore = Path(place).with_name(".gitignore")
+        try:
+            ignore.parent.mkdir(exist_ok=True)
+            rules = ignore.read_bytes() if ignore.exists() else b"/.gitignore"
+            if f"{_FILE}*".encode() not in rules:
+                ignore.write_bytes(rules.rstrip(b"\n") + f"\n/{_FILE}*\n".encode())
+        except OSError as error:
+            raise StoreError(
+                f"the store {place} can't be made ({error.strerror}). Name another with --store, or give --store none."
+            ) from None
+    return place
+
+
+def shown(place: str | None) -> str:
+    """An address that holds a password is never printed."""
+    return "URL" if re.search(r":/+[^/@]*:.*@|password=", place or "", re.IGNORECASE) else str(place)
+
+
+def is_missing(args: argparse.Namespace) -> bool:
+    place = store_of(args)
+    return place is not None and "://" not in place and not os.path.exists(os.path.expanduser(place))
+
+
+def existing_store(args: argparse.Namespace) -> str:
+    place = store_of(args)
+    if place is None:
+        raise UsageError("this needs a store, and the store is set to none. Name one with --store.")
+    if is_missing(args):
+        raise UsageError(
+            f"there is no store at {shown(place)}. Go to the project's folder, or give --project or --store."
+        )
+    return place
+
+
+@contextlib.contextmanager
+def open_tables(args: argparse.Namespace) -> Iterator[Tables]:
+    """For work that needs no session. It never makes a store."""
+    with contextlib.closing(database_at(existing_store(args))) as database:
+        database.open()
+        yield Tables(database)
+
+
+def find_run(tables: Tables, args: argparse.Namespace, id: str) -> RunRow:
+    try:
+        return tables.run(args.owner, number_of(id))
+    except UsageError:
+        raise UsageError(f"unknown run {id!r}. `subflows runs` lists them; check --owner and --store too.") from None
