@@ -1,11 +1,39 @@
+import contextlib
+import sqlite3
+
 import pytest
 
 import subflows
+from tests.servers import Postgres
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with contextlib.closing(Postgres()) as server:
+        yield server
 
 
 @pytest.fixture
-def store(tmp_path):
+def file(tmp_path):
     return tmp_path / "runs.db"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, file):
+    return file if request.param == "sqlite" else request.getfixturevalue("postgres").empty()
+
+
+@pytest.fixture
+def sql(request, store):
+    """Runs a statement on the store, as another program would."""
+
+    def run(statement):
+        if isinstance(store, str):
+            return request.getfixturevalue("postgres").sql(statement.format(schema="subflows."))
+        with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as db:
+            return db.execute(statement.format(schema="")).fetchall()
+
+    return run
 
 
 @pytest.fixture
@@ -16,6 +44,6 @@ async def session(model, store):
 
 @pytest.fixture
 async def other(model, store):
-    """A second session on the same store. It shares nothing with the first but the file."""
+    """A second session on the same store. It shares nothing with the first but the database."""
     async with subflows.Session(model, store=store) as session:
         yield session

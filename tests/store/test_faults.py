@@ -20,6 +20,7 @@ from subflows.testing import FakeModel
 from tests.stage import Stage
 
 pytestmark = pytest.mark.anyio
+on_a_file = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
 VICTIM = """
 import json, os, signal, sys
@@ -70,7 +71,7 @@ def intact(store):
         return db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
-def test_30_kills_never_repeat_a_job_whose_result_was_seen(tmp_path, store):
+def test_kills_never_repeat_a_job_whose_result_was_seen(tmp_path, store):
     def victim(store, log, backend, fatal):
         command = [sys.executable, "-c", VICTIM, store, log, backend, fatal]
         return subprocess.run(
@@ -79,15 +80,17 @@ def test_30_kills_never_repeat_a_job_whose_result_was_seen(tmp_path, store):
 
     log, seen, points = tmp_path / "log", set(), random.Random(4)
     undisturbed = victim(tmp_path / "other.db", tmp_path / "other.log", "asyncio", "never")
-    for kill in range(31):
-        fatal = "never" if kill == 30 else f"{points.choice(['call', 'result'])} {points.randint(1, 3)}"
+    kills = 30 if isinstance(store, Path) else 6
+    for kill in range(kills + 1):
+        fatal = "never" if kill == kills else f"{points.choice(['call', 'result'])} {points.randint(1, 3)}"
         log.unlink(missing_ok=True)
         done = victim(store, log, ["asyncio", "trio"][kill % 2], fatal)
-        assert (done.returncode, done.stderr) == (0 if kill == 30 else -signal.SIGKILL, "")
+        assert (done.returncode, done.stderr) == (0 if kill == kills else -signal.SIGKILL, "")
         lines = [line.split() for line in log.read_text().splitlines()]
         assert seen.isdisjoint(path for what, path in lines if what == "called")
         seen.update(path for what, path in lines if what == "seen")
-    assert (len(seen), done.stdout, intact(store)) == (200, undisturbed.stdout, True)
+    assert (len(seen), done.stdout) == (200, undisturbed.stdout)
+    assert isinstance(store, str) or intact(store)
     assert len(json.loads(done.stdout)) == 40
     assert list(tmp_path.glob("*-driver-*")) == []
 
@@ -96,7 +99,7 @@ async def one(ctx):
     return (await ctx.agent("a", "x")).unwrap()
 
 
-def sql(store, statement):
+def run_sql(store, statement):
     with contextlib.closing(sqlite3.connect(store)) as db:
         db.executescript(statement)
 
@@ -111,12 +114,13 @@ def damage(store):
     [
         (lambda store: store.write_text("my notes\n"), "not a subflows store"),
         (lambda store: store.write_text("\n"), "not a subflows store"),
-        (lambda store: (store.unlink(), sql(store, "CREATE TABLE theirs (x)")), "not a subflows store"),
-        (lambda store: sql(store, "PRAGMA user_version = 999"), "newer version.*Upgrade"),
+        (lambda store: (store.unlink(), run_sql(store, "CREATE TABLE theirs (x)")), "not a subflows store"),
+        (lambda store: run_sql(store, "PRAGMA user_version = 999"), "newer version.*Upgrade"),
         (damage, "damaged"),
         (lambda store: os.truncate(store, 6000), "damaged"),
     ],
 )
+@on_a_file
 async def test_a_file_that_cannot_be_used_is_named_and_left_as_it_is(store, model, spoil, message):
     await subflows.run(one, model=Stage(), store=store)
     spoil(store)
@@ -145,6 +149,7 @@ def with_pragma(monkeypatch, pragma):
     monkeypatch.setattr(sqlite.SQLite, "_connect", connect_with)
 
 
+@on_a_file
 async def test_a_read_only_store_is_refused_before_any_call(store, model, monkeypatch):
     await subflows.run(one, model=Stage(), store=store)
     with_pragma(monkeypatch, "PRAGMA query_only = ON")  # file modes don't bind root
@@ -154,6 +159,7 @@ async def test_a_read_only_store_is_refused_before_any_call(store, model, monkey
         assert ((await session.inspect("workflow-1")).result, model.paths) == ("re: x", [])
 
 
+@on_a_file
 async def test_a_full_disk_stops_the_run_and_keeps_what_was_committed(store, monkeypatch):
     async def flow(ctx):
         for i in range(20):
@@ -172,6 +178,7 @@ async def test_a_full_disk_stops_the_run_and_keeps_what_was_committed(store, mon
     assert (len(first.requests) + len(second.requests), intact(store)) == (21, True)
 
 
+@on_a_file
 async def test_a_locked_store_fails_the_run_which_the_same_session_can_resume(store, model, monkeypatch):
     async def flow(ctx):
         await ctx.agent("a", "x")
@@ -192,13 +199,13 @@ async def test_a_locked_store_fails_the_run_which_the_same_session_can_resume(st
     assert model.paths == ["a", "b", "b"]
 
 
-async def test_a_driver_that_was_replaced_writes_nothing_more(session, other, model, store):
+async def test_a_driver_that_was_replaced_writes_nothing_more(session, other, model, sql):
     async def flow(ctx):
         await ctx.agent("held", ctx.deps)
 
     id = await session.start(flow, deps="old")
     await model.called("held")
-    sql(store, "UPDATE runs SET driver = NULL")
+    sql("UPDATE {schema}runs SET driver = NULL")
     await other.resume(id, flow, deps="new")
     model.release("held")
     assert "taken over" in (await session.wait(id)).error
@@ -233,6 +240,7 @@ async def kept(ctx, topic):
 @pytest.mark.parametrize(
     "fixture", sorted((Path(__file__).parent / "formats").glob("*.db")), ids=lambda path: path.name
 )
+@on_a_file
 async def test_a_store_of_every_released_format_opens_whole(fixture, store, model):
     shutil.copy(fixture, store)
     async with Session(model, store=store, owner="me") as session:

@@ -1,5 +1,4 @@
-import contextlib
-import sqlite3
+import random
 import threading
 
 import anyio
@@ -11,10 +10,11 @@ from subflows import Session, UsageError
 pytestmark = pytest.mark.anyio
 
 ODD = "a\0\udcff\n'; DROP TABLE runs; é"
+LONG = random.Random(0).randbytes(3000).hex()
 
 
 async def busy(ctx):
-    name = ctx.deps if ctx.deps == ODD else "a"
+    name = ctx.deps if ctx.deps in (ODD, LONG) else "a"
     ctx.log(name)
     await ctx.wait([ctx.agent(name, name), ctx.agent("fail", "x"), ctx.workflow("sub", lambda ctx: ctx.step("s", int))])
     return {name: ctx.artifact(name, b"\xff"), "text": ctx.artifact("notes.md", "é")}
@@ -26,7 +26,7 @@ def fields(record):
     return record.id, record.name, record.status, record.result, record.usage, dict(record.artifacts), jobs
 
 
-@pytest.mark.parametrize("name", ["a", ODD])
+@pytest.mark.parametrize("name", ["a", ODD, LONG], ids=["plain", "odd", "long"])
 async def test_another_session_reads_the_same_record_events_and_artifacts(session, other, name):
     id = await session.start(busy, deps=name, tool_call_id="call-1")
     followed = [event async for event in other.events(id)]
@@ -45,11 +45,10 @@ async def test_artifacts_work_without_a_store(model):
             await session.artifact("workflow-1", "b")
 
 
-async def test_a_result_is_committed_before_the_workflow_sees_it(session, store):
+async def test_a_result_is_committed_before_the_workflow_sees_it(session, sql):
     async def flow(ctx):
         await ctx.agent("a", "x")
-        with contextlib.closing(sqlite3.connect(store)) as db:
-            return db.execute("SELECT path, status FROM jobs").fetchall()
+        return sql("SELECT path, status FROM {schema}jobs")
 
     assert await session.run(flow) == [("a", "completed")]
 
@@ -115,6 +114,7 @@ async def test_of_several_that_resume_at_once_one_drives(session, other, model):
     assert sorted(outcomes, key=str) == [True, True, id]
 
 
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 async def test_deps_are_never_stored_and_no_thread_or_lock_is_left(model, store):
     await subflows.run(busy, model=model, store=store, deps="s3cret")
     assert (b"s3cret" in store.read_bytes(), store.stat().st_mode & 0o777) == (False, 0o600)

@@ -2,9 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+from subflows.core.errors import StoreError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_TRIES = 8
+
+
+class RolledBack(StoreError):
+    """A transaction was cut short by a passing fault, and certainly changed nothing."""
+
+
+def repeated(function: Callable[P, T]) -> Callable[P, T]:
+    """Call it again if it is rolled back. For a function that writes in one transaction at most."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        tries = 0
+        while True:
+            try:
+                return function(*args, **kwargs)
+            except RolledBack:
+                if (tries := tries + 1) == _TRIES:
+                    raise
+
+    return call
 
 
 class Cursor(Protocol):
@@ -28,8 +56,8 @@ class Database(Protocol):
     def read(self) -> AbstractContextManager[Transaction]:
         """One consistent view."""
 
-    def write(self, run: int | None = None) -> AbstractContextManager[Transaction]:
-        """Durable once the block is left. Two blocks that name the same run never overlap."""
+    def write(self, run: int | None = None, *, alone: Sequence[str] = ()) -> AbstractContextManager[Transaction]:
+        """Durable once the block is left. No other block writes that run, or the tables in `alone`, meanwhile."""
 
     def driver(self) -> str:
         """A name that `is_alive` until this object closes or its process dies."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import threading
 import time
 import weakref
@@ -19,7 +20,7 @@ from subflows.core.records import WorkflowRecord
 from subflows.core.replay import Replay
 from subflows.core.runs import Run
 from subflows.core.tasks import Signal, Tasks
-from subflows.store.database import Database
+from subflows.store.database import Database, repeated
 from subflows.store.journal import Committer, RunJournal
 from subflows.store.rows import ENDED, RunRow, id_of, number_of
 from subflows.store.snapshots import StoredRun
@@ -31,14 +32,24 @@ POLL_SECONDS = 0.1
 
 
 def database_at(place: str | os.PathLike[str]) -> Database:
-    from subflows.store.sqlite import SQLite
-
     if not isinstance(place, str | os.PathLike) or os.fspath(place).strip() in ("", ":memory:"):
-        raise UsageError(f"store must be a file's path, or None to keep runs in memory; got {place!r}.")
+        raise UsageError(f"store must be a file's path, a postgresql:// URL, or None for memory; got {place!r}.")
     scheme, marked, _ = os.fspath(place).partition("://")
-    if marked:
-        raise UsageError(f"a store can't be a {scheme}:// address. Give a file's path, such as runs.db.")
-    return SQLite(place)
+    if not marked and re.match(r"postgres(ql)?:/", scheme, re.IGNORECASE):
+        raise UsageError(
+            "the store's URL has lost a slash. Give it as a string, not a Path: postgresql://host/database."
+        )
+    if not marked:
+        from subflows.store.sqlite import SQLite
+
+        return SQLite(place)
+    if scheme.strip().lower() not in ("postgresql", "postgres"):
+        raise UsageError(f"a store can't be a {scheme}:// address. Give a file's path, or a postgresql:// URL.")
+    try:
+        from subflows.store.postgres import PostgreSQL
+    except ImportError as error:
+        raise UsageError("a PostgreSQL store needs psycopg. Run: pip install 'subflows[postgres]'") from error
+    return PostgreSQL(os.fspath(place))
 
 
 class Keeper:
@@ -61,7 +72,7 @@ class Keeper:
         return future, done
 
     async def read(self, function: Callable[..., T], *args: Any) -> T:
-        future, done = self._submit(self.reader, function, *args)
+        future, done = self._submit(self.reader, repeated(function), *args)
         await done.wait()
         return future.result()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -76,8 +77,9 @@ def loads(text: str) -> Any:
 
 
 def key(name: str) -> str:
-    """A name as a column that is searched."""
-    return name if name.isprintable() else _UNSTORABLE.sub(_escaped, name)
+    """A name as a column that is searched. PostgreSQL indexes no more than 2,700 bytes."""
+    text = name if name.isprintable() else _UNSTORABLE.sub(_escaped, name)
+    return text if len(text) <= 500 else f"{text[:400]}#{hashlib.sha256(text.encode()).hexdigest()}"
 
 
 def _escaped(found: re.Match[str]) -> str:

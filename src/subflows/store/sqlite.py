@@ -8,7 +8,7 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from subflows.core.errors import StoreError
@@ -101,7 +101,9 @@ class SQLite:
     def read(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
         return self._transaction("BEGIN")
 
-    def write(self, run: int | None = None) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+    def write(
+        self, run: int | None = None, *, alone: Sequence[str] = ()
+    ) -> contextlib.AbstractContextManager[sqlite3.Connection]:
         return self._transaction("BEGIN IMMEDIATE")
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 from subflows.core.errors import UsageError
 from subflows.core.journal import JobRow
-from subflows.store.database import Database, Transaction
+from subflows.store.database import Database, Transaction, repeated
 from subflows.store.rows import ENDED, Batch, RunRow, dumps, id_of, key, loads, unknown_run, unpack
 
 _RUN = "SELECT number, status, attempt, driver, data FROM runs"
@@ -45,6 +45,7 @@ class Tables:
 
     # Reading
 
+    @repeated
     def run(self, owner: str | None, number: int) -> RunRow:
         with self.database.read() as db:
             row = self._find(db, owner, number)
@@ -53,6 +54,7 @@ class Tables:
                 row = self._find(db, owner, number)
         return row
 
+    @repeated
     def runs(self, owner: str | None, status: str | None, limit: int | None, before: int | None) -> list[RunRow]:
         """Newest first."""
         exact = status is None or status in ENDED
@@ -66,6 +68,7 @@ class Tables:
             rows = [self._row(columns, alive) for columns in db.execute(sql, parameters).fetchall()]
         return [row for row in rows if status in (None, row.status)][:limit]
 
+    @repeated
     def _all(self, sql: str, *parameters: Any) -> list[Any]:
         with self.database.read() as db:
             return db.execute(sql, parameters).fetchall()
@@ -110,8 +113,8 @@ class Tables:
         return {(path, request): text for request, value in rows for path, text in [loads(value)]}
 
     def artifacts(self, number: int) -> dict[str, dict[str, Any]]:
-        rows = self._all("SELECT data FROM artifacts WHERE run = ? ORDER BY name", number)
-        return {reference["artifact"]: reference for (data,) in rows for reference in [loads(data)]}
+        rows = sorted(self._all("SELECT name, data FROM artifacts WHERE run = ?", number))
+        return {reference["artifact"]: reference for _, data in rows for reference in [loads(data)]}
 
     def blob(self, owner: str | None, sha256: str) -> bytes | None:
         mine = "SELECT 1 FROM artifacts JOIN runs ON number = run WHERE sha256 = ? AND owner = ?"
@@ -134,6 +137,7 @@ class Tables:
 
     # Driving
 
+    @repeated
     def create(self, owner: str | None, definition: str, summary: dict[str, Any], reuse: int | None) -> RunRow:
         driver = self.database.driver()
         with self.database.write() as db:
@@ -155,6 +159,7 @@ class Tables:
                     db.execute(f"INSERT INTO {sql} run = ?", (number, reuse))
         return RunRow(number, "running", 1, True, summary)
 
+    @repeated
     def claim(self, owner: str | None, number: int, definition: str) -> RunRow:
         """Become the run's one driver."""
         driver = self.database.driver()
@@ -171,6 +176,7 @@ class Tables:
             db.execute("UPDATE definitions SET data = ? WHERE run = ?", (definition, number))
         return row
 
+    @repeated
     def write(self, batches: Sequence[Batch]) -> set[int]:
         """Commit them together. Returns the runs that were left out because this is no longer their driver."""
         driver, lost = self.database.driver(), set()
@@ -187,6 +193,7 @@ class Tables:
             _write(db, [batch for batch in batches if batch.number not in lost])
         return lost
 
+    @repeated
     def signals(self) -> list[tuple[int, int, int]]:
         """For each of this driver's runs that another has spoken to: its number, how often, and whether to cancel."""
         for drive in list(self.abandoned):
@@ -201,6 +208,7 @@ class Tables:
 
     # From any process
 
+    @repeated
     def answer(self, owner: str | None, number: int, path: str, request: str, text: str) -> None:
         question = (number, key(path), request)
         with self.database.write(number) as db:
@@ -210,6 +218,7 @@ class Tables:
             db.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", (*question, dumps([path, text])))
             db.execute("UPDATE runs SET signals = signals + 1 WHERE number = ?", (number,))
 
+    @repeated
     def cancel(self, owner: str | None, number: int) -> bool:
         """Ask the run's driver to cancel it, or do so here if it has none. True once it has ended."""
         if self.run(owner, number).status in ENDED:
@@ -238,12 +247,14 @@ class Tables:
                 for (number,) in candidates[start : start + 200]:
                     found = db.execute(f"{_RUN} WHERE number = ? AND updated < ?", (number, before)).fetchone()
                     if found and not (row := self._row(found, {})).live and row.status in statuses:
-                        db.execute("DELETE FROM runs WHERE number = ?", (number,))
+                        sql = "DELETE FROM runs WHERE number = ? AND updated < ?"
+                        if not db.execute(sql, (number, before)).rowcount:  # it has just been resumed
+                            continue
                         for table in _CHILD_TABLES:
                             db.execute(f"DELETE FROM {table} WHERE run = ?", (number,))
                         pruned.append(number)
         if pruned:
-            with self.database.write() as db:
+            with self.database.write(alone=("blobs", "artifacts")) as db:
                 db.execute("DELETE FROM blobs WHERE sha256 NOT IN (SELECT sha256 FROM artifacts)")
             self.database.shrink()
         return sorted(pruned)
@@ -278,6 +289,8 @@ def _write(db: Transaction, batches: Sequence[Batch]) -> None:
 def _upsert(db: Transaction, table: str, unique: str, changes: Sequence[str], rows: list[tuple[Any, ...]]) -> None:
     """Many rows to a statement: after each statement this thread has to win the interpreter back from a busy loop."""
     tail = f"ON CONFLICT ({unique}) DO UPDATE SET " + ", ".join(f"{name} = excluded.{name}" for name in changes)
+    width = unique.count(",") + 1
+    rows = list({row[:width]: row for row in rows}.values())  # PostgreSQL changes a row only once in a statement
     start = 0
     while start < len(rows):
         count = min(512, 1 << (len(rows) - start).bit_length() - 1)  # few sizes, so that statements stay prepared
