@@ -71,6 +71,33 @@ async def test_cancel_gives_the_final_status_and_other_sessions_see_nothing(sess
     assert model.interrupted == ["held"]
 
 
+async def test_an_edited_script_reuses_only_this_sessions_runs(tmp_path):
+    script = "return [(await ctx.agent(name, prompt)).output for name, prompt in input.items()]"
+    async with Session(model := FakeModel(), store=tmp_path / "runs.db") as session:
+        mine, theirs = Toolkit(session.child()), Toolkit(session.child())
+        for prompt, reuse in [("old", None), ("new", "workflow-1")]:
+            started = await call(mine, "start_workflow", script=script, input={"a": "x", "b": prompt}, reuse=reuse)
+            report = await call(mine, "get_workflow", id=started["id"], wait=60)
+        assert "unknown run" in (await call(theirs, "start_workflow", script=script, reuse="workflow-1"))["error"]
+    assert ([request.prompt for request in model.requests], report["reused"]) == (["x", "old", "new"], 1)
+    assert [line.partition("): ")[0] for line in report["agents"]] == [
+        "a: completed (reused",
+        "b: completed (ran again: prompt changed",
+    ]
+
+
+async def test_a_wait_ends_at_a_question_and_shows_it(session):
+    toolkit = Toolkit(session)
+    await call(toolkit, "start_workflow", script="return (await ctx.ask('ok', 'Go?', {'type': 'boolean'})).output")
+    paused = await call(toolkit, "get_workflow", id="workflow-1", wait=600)
+    assert paused["status"] == "paused"
+    assert paused["questions"] == [{"name": "ok", "text": "Go?", "schema": {"type": "boolean"}}]
+    assert (await call(toolkit, "get_workflow", id="workflow-1", agent="ok", wait=600))["status"] == "running"
+    await session.answer("workflow-1", "ok", True)
+    ended = await call(toolkit, "get_workflow", id="workflow-1", wait=600)
+    assert (ended["result"], "questions" in ended) == (True, False)
+
+
 async def test_a_models_mistakes_come_back_as_errors_and_start_nothing(model):
     async with Session(model, saved={"fan": fan}) as session:
         for tool, arguments, message in [

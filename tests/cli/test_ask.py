@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.cli.command import MODEL, pointed_at, subflows
+from subflows.testing import FakeModel, call
+from tests.cli.command import MODEL, on_terminal, pointed_at, subflows
 from tests.models.servers import OpenAI, Say
 
 WRONG = "results = await ctx.await([ctx.agent('a', 'Name a colour.')])\nreturn results[0].output"
@@ -102,3 +103,24 @@ def test_a_model_that_gets_nowhere_exits_1_and_saves_nothing(tmp_path, reply, me
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (done.returncode, message in done.stderr, (tmp_path / ".subflows/workflows").exists()) == (1, True, False)
     assert json.loads(done.stdout).keys() == {"answer", "usage", "runs"}
+
+
+ASKING = "return (await ctx.ask('size', 'How big?', {'type': 'integer'})).output + 1"
+
+
+def test_a_scripts_question_is_put_to_the_user(tmp_path):
+    reply = f'call("start_workflow", script={ASKING!r}) if last["content"] == "task" else last["content"]'
+    with on_terminal(tmp_path, faked(reply, "--yes")) as (child, until, type):
+        until("asks 'size' (a whole number)")
+        type("41\n")
+        assert child.communicate(timeout=60)[0].endswith("Result: 42\n")
+
+
+@pytest.mark.parametrize("then", ["Started.", call("get_workflow", id="workflow-1", wait=600)])
+def test_without_a_terminal_a_question_leaves_the_run_to_be_answered_and_resumed(cli, monkeypatch, then):
+    model = FakeModel(lambda request: then if request.messages[1:] else call("start_workflow", script=ASKING))
+    monkeypatch.setattr("subflows.models.names.by_name", lambda name: model)
+    done = cli("ask task --yes --model fake")
+    assert (done.returncode, "subflows answer workflow-1 size VALUE" in done.stderr) == (3, True)
+    assert (cli("answer 1 size 41").returncode, cli("resume 1").stdout) == (0, "42\n")
+    assert cli("ask task --yes --model fake --store none").returncode == 1

@@ -62,12 +62,14 @@ def test_a_workflows_exception_shows_only_the_users_frames(tmp_path):
         (["flow.py:picky"], "Give a folder"),
         (["flow.py", "extra"], "takes no input"),
         (["flow.py", "--input-file", "none.txt"], "can't read none.txt"),
+        (["flow.py:typed", "--input-file", "bad.json"], "line 1 column"),
         (["flow.py", "--max-concurrency", "0"], "above 0"),
         (["flow.py", "--model", "anthropic/claude-sonnet-4-5"], "ANTHROPIC_API_KEY"),
     ],
 )
 def test_wrong_use_gives_the_fix_and_no_traceback(cli, tmp_path, monkeypatch, arguments, fix):
     monkeypatch.delenv("ANTHROPIC_API_KEY", raising=False)
+    (tmp_path / "bad.json").write_text("[1,]")
     write(
         tmp_path,
         """

@@ -21,7 +21,7 @@ THREE = """
     """
 ASKS = """
     async def main(ctx):
-        jobs = [ctx.ask("go on?", "Send it?\\x1b[2J", bool), ctx.ask("count", "How many?", int), ctx.ask("note", "Why?")]
+        jobs = [ctx.ask("go on?", "Send it?\\x1b[2J", bool), ctx.ask("count", "How many?", int), ctx.ask("note", "Why")]
         return [result.output for result in await ctx.wait(jobs)]
     """
 RACE = """
@@ -142,7 +142,7 @@ def test_a_terminal_asks_in_place_asks_again_and_moves_on_when_another_process_a
         until("Resume with")
         assert child.wait(60) == 3
     with on_terminal(tmp_path, [*COMMAND, "resume", "1", "flow.py"]) as (child, until, type):
-        assert "Why?" in until("> ")
+        assert "Why" in until("> ")
         type("café\n")
         assert json.loads(child.communicate(timeout=60)[0]) == [False, 7, "café"]
 

@@ -1,4 +1,8 @@
+import contextlib
 import json
+import re
+import shlex
+import signal
 import subprocess
 import sys
 
@@ -67,11 +71,12 @@ async def test_the_official_client_starts_polls_and_cancels_a_script(tmp_path):
             await provider.until_disconnected()
 
 
-def test_a_client_that_leaves_cancels_everything_and_stdout_holds_only_the_protocol(tmp_path):
-    (tmp_path / ".subflows/workflows").mkdir(parents=True)
-    (tmp_path / ".subflows/workflows/noisy.py").write_text(NOISY)
+@contextlib.contextmanager
+def connected(folder):
+    (folder / ".subflows/workflows").mkdir(parents=True)
+    (folder / ".subflows/workflows/noisy.py").write_text(NOISY)
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen([*COMMAND, "mcp"], cwd=tmp_path, text=True, **pipes) as server:
+    with subprocess.Popen([*COMMAND, "mcp"], cwd=folder, text=True, **pipes) as server:
 
         def send(method, id=None, **params):
             message = {"jsonrpc": "2.0", "method": method, "params": params} | ({"id": id} if id else {})
@@ -80,6 +85,31 @@ def test_a_client_that_leaves_cancels_everything_and_stdout_holds_only_the_proto
         send("initialize", 1, protocolVersion="2025-06-18", capabilities={}, clientInfo={"name": "t", "version": "1"})
         assert json.loads(server.stdout.readline())["result"]["serverInfo"]["name"] == "subflows"
         send("notifications/initialized")
+        yield server, send
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_a_question_is_answered_from_a_shell_and_a_signal_stops_the_runs_first(tmp_path, sent):
+    with connected(tmp_path) as (server, send):
+
+        def call(tool, **arguments):
+            send("tools/call", 2, name=tool, arguments=arguments)
+            return json.loads(json.loads(server.stdout.readline())["result"]["content"][0]["text"])
+
+        call("start_workflow", name="noisy")
+        call("start_workflow", script="await ctx.ask('a', 'Go?')\nawait ctx.ask('b', 'Sure?')")
+        how = call("get_workflow", id="workflow-2", wait=600)["how_to_answer"]
+        words = shlex.split(re.sub(".*subflows answer ID NAME VALUE", "answer 2 a yes", how))
+        assert subflows(tmp_path.parent, *words).returncode == 0
+        while call("get_workflow", id="workflow-2", wait=600)["questions"][0]["name"] == "a":
+            pass
+        server.send_signal(sent)
+        assert (server.wait(60), server.stderr.read()) == (130, "noise\nmore noise\nunwound\n")
+    assert [run["status"] for run in json.loads(subflows(tmp_path, "runs", "--json").stdout)] == ["paused", "cancelled"]
+
+
+def test_a_client_that_leaves_cancels_everything_and_stdout_holds_only_the_protocol(tmp_path):
+    with connected(tmp_path) as (server, send):
         send("tools/call", 2, name="start_workflow", arguments={"name": "noisy"})
         assert "workflow-1" in json.loads(server.stdout.readline())["result"]["content"][0]["text"]
         waiting = {"id": "workflow-1", "wait": 600}

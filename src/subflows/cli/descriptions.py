@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import sys
 from typing import Any
 
 from subflows.core.records import JobRecord, WorkflowRecord
@@ -23,7 +24,8 @@ def plain(value: Any) -> Any:
 
 def result_text(result: Any) -> str:
     value = plain(result)
-    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+    narrow = (sys.stdout.encoding or "utf-8").lower() != "utf-8"  # the stream's own escapes are not JSON's
+    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=narrow)
 
 
 def outline(record: WorkflowRecord) -> dict[str, Any]:

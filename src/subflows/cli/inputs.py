@@ -26,6 +26,8 @@ def read_input(args: argparse.Namespace, workflow: Workflow) -> Any:
         else:
             text = files.read_text(Path(args.input_file))
     value = None if text is None else parse(text)
+    if text is not None and value is text and str(args.input_file).lower().endswith(".json"):
+        _refuse_as_json(text, args.input_file)
     try:
         return typed_input(workflow, value)
     except ValueError as error:
@@ -46,6 +48,13 @@ def parse(text: str, what: str = "INPUT") -> Any:
         return text
     except RecursionError:
         raise UsageError(f"{what} is nested too deeply to read as JSON. Flatten it.") from None
+
+
+def _refuse_as_json(text: str, file: str) -> None:
+    try:
+        json.loads(text, parse_constant=_not_json)
+    except ValueError as error:
+        raise UsageError(f"{file} is not valid JSON ({error}). Correct it, or rename it to pass it as text.") from None
 
 
 def _not_json(constant: str) -> NoReturn:

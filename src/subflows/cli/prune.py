@@ -26,6 +26,5 @@ def prune(args: argparse.Namespace) -> int:
         more = f" and {len(ids) - _NAMED:,} more" if len(ids) > _NAMED else ""
         terminal.output(f"Deleted {len(ids):,} run{'s' * (len(ids) > 1)}: {', '.join(ids[:_NAMED])}{more}.")
     else:
-        which = " or ".join(statuses)
-        terminal.output(f"Deleted nothing: no {which} run has been idle since {when(before)}. See --older-than.")
+        terminal.output(f"Deleted nothing: no run ({', '.join(statuses)}) has been idle since {when(before)}.")
     return 0

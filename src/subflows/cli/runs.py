@@ -9,13 +9,14 @@ import time
 from subflows.cli import terminal
 from subflows.cli.descriptions import outline
 from subflows.cli.stores import is_missing, open_tables, shown, store_of
-from subflows.core.limits import check_number
+from subflows.core.errors import UsageError
 from subflows.core.records import WorkflowRecord
 from subflows.store.snapshots import StoredRun
 
 
 def runs(args: argparse.Namespace) -> int:
-    check_number("--limit", args.limit, whole=True)
+    if args.limit is not None and args.limit < 1:
+        raise UsageError(f"--limit must be above 0, or `none`; got {args.limit}.")
     found: list[StoredRun] = []
     if not is_missing(args):
         with open_tables(args) as tables:

@@ -43,7 +43,7 @@ def _run_lines(record: WorkflowRecord, model: str | None) -> Iterator[str]:
     about = [f"{record.id} {record.status}", record.name, model, when(record.started_at or 0), _spent(record.usage)]
     yield " | ".join(terminal.one_line(part) for part in about if part)
     if jobs := list(record.jobs.values()):
-        rows = [(job.path, job.kind, job.status, f"${job.usage.cost:.4f}", _note(job)) for job in jobs]
+        rows = [(job.path, job.kind, _status(job), f"${job.usage.cost:.4f}", _note(job)) for job in jobs]
         yield "\n" + terminal.table([("JOB", "KIND", "STATUS", "COST", "NOTE"), *rows])
     if record.artifacts:
         yield "\nartifacts: " + ", ".join(map(terminal.one_line, record.artifacts))
@@ -51,6 +51,10 @@ def _run_lines(record: WorkflowRecord, model: str | None) -> Iterator[str]:
         yield from _section("error", record.error)
     elif record.result is not None:
         yield from _section("result", result_text(record.result))
+
+
+def _status(job: JobRecord) -> str:
+    return "waiting" if job.kind in ("ask", "sleep") and job.status == "running" else job.status
 
 
 def _note(job: JobRecord) -> str:
@@ -74,7 +78,7 @@ def _show_job(args: argparse.Namespace, run: StoredRun) -> None:
 
 
 def _job_lines(job: JobRecord, row: JobRow, system: str | None) -> Iterator[str]:
-    about = [job.path, f"{job.kind} {job.status}", _spent(job.usage), _note(job)]
+    about = [job.path, f"{job.kind} {_status(job)}", _spent(job.usage), _note(job)]
     yield " | ".join(terminal.one_line(part) for part in about if part)
     yield from _section("question", row.data.get("question"))
     yield from _section("deadline", when(row.data["deadline"]) if "deadline" in row.data else None)

@@ -23,9 +23,14 @@ _INSTRUCTIONS = (
 )
 
 
-async def serve(session: Session) -> None:
-    """Open the session and serve one client on stdin and stdout. When the client leaves, its runs are cancelled."""
-    server = build_server(session)
+async def serve(session: Session, answering: str | None = None) -> None:
+    """Open the session and serve one client on stdin and stdout. When the client leaves, its runs are cancelled.
+
+    Args:
+        session: Not yet open. With a store, its paused runs are parked, not cancelled.
+        answering: Tells the client's model how its user can answer a run's questions.
+    """
+    server = build_server(session, answering)
     async with stdio_server() as (incoming, outgoing):
         # The SDK diverts the descriptor, but what `print` had buffered would be flushed after it is restored.
         with contextlib.redirect_stdout(sys.stderr):
@@ -33,7 +38,7 @@ async def serve(session: Session) -> None:
                 await server.run(incoming, outgoing, server.create_initialization_options())
 
 
-def build_server(session: Session) -> Server[Any]:
+def build_server(session: Session, answering: str | None = None) -> Server[Any]:
     toolkit = Toolkit(session)
 
     async def list_tools(context: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
@@ -53,7 +58,10 @@ def build_server(session: Session) -> Server[Any]:
                 group.start_soon(_report_progress, session, id, context)
             text = await toolkit.call(params.name, arguments, str(context.request_id))
             group.cancel_scope.cancel()
-        mistaken = json.loads(text).keys() == {"error"}
+        answer = json.loads(text)
+        if answering and "questions" in answer:
+            text = json.dumps(answer | {"how_to_answer": answering})
+        mistaken = answer.keys() == {"error"}
         return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=mistaken)
 
     return Server(

@@ -88,6 +88,8 @@ class Toolkit:
         if bool(call.script) == bool(call.name):
             raise UsageError("give either `script` (Python source) or `name` (a saved workflow).")
         session = self._session
+        if call.reuse:
+            session._host.find(call.reuse)  # the store also holds this owner's other sessions
         written = Script(call.script) if call.script else None
         workflow: Workflow = written or session._roster.saved.find(call.name)
         if isinstance(workflow, Script):
@@ -100,7 +102,7 @@ class Toolkit:
             return await rehearse(session, workflow, input)
         if written is not None:
             await self._ask_approval(written)
-        id = await session.start(workflow, input, tool_call_id=tool_call_id)
+        id = await session.start(workflow, input, reuse=call.reuse or None, tool_call_id=tool_call_id)
         return {"id": id, "status": session.workflows[id].status}
 
     async def _ask_approval(self, script: Script) -> None:
@@ -117,7 +119,8 @@ class Toolkit:
         record = session.workflows[call.id]
         if call.agent:  # this answer leaves out the run's result, so the notification is still due
             with anyio.move_on_after(seconds):
-                await session.wait(call.id)
+                while not run.done.is_set() and not (run.status == "paused" and run.questions):
+                    await run.changed()
             return reports.agent_report(record, call.agent, call.offset)
         if seconds:
             await session._host.listen(run, seconds)

@@ -50,6 +50,7 @@ class Start(Arguments):
     script: str = Field("", description="Python source.")
     name: str = Field("", description="A saved workflow, instead of a script.")
     input: Any = Field(None, description="Any JSON value, passed as `input`.")
+    reuse: str = Field("", description="An earlier run's id. Agents with the same name and request are not run again.")
     dry_run: bool = Field(False, description="Try it for free on invented answers; gives the job count or the error.")
 
 

@@ -21,10 +21,15 @@ Run a Python script that directs subagents, in the background. Returns its id at
 
 main returns a string or other JSON value. Starting a job needs no await: it gives a handle, and jobs run in \
 parallel. Job names must be unique.
-- ctx.agent(name, prompt, output_schema=None, *, system, profile, tools, model, reasoning, timeout, resume): a \
+- ctx.agent(name, prompt, output_schema=None, *, system, profile, tools, model, reasoning, timeout, resume, \
+attachments): a \
 subagent. It sees only its prompt, and has only the tools named in tools=[...] or its profile. With a JSON Schema \
 its output is checked JSON, else text. resume=result.id continues that conversation.
 - ctx.workflow(name, fn, input): a subflow; fn is your own async def fn(ctx, input), or a saved workflow's name.
+- ctx.ask(name, question, output_schema=None): a job that a person answers; the run pauses for it, maybe for days.
+- ctx.sleep(name, seconds): a timer job. Race it with a question to give that a deadline.
+- ctx.artifact(name, text, media_type=None): keeps a file with the run and returns a reference; \
+attachments=[reference] shows it to an agent. Only your own artifacts can be attached.
 - await handle -> result; handle.cancel()
 - await ctx.wait(handles) -> results, in order
 - await ctx.wait(handles, "first") -> (result, remaining handles); cancel the losers
@@ -34,11 +39,12 @@ its output is checked JSON, else text. resume=result.id continues that conversat
 - workflows[id].status, .result, .agents[name].output: earlier runs, read-only
 Imports: json re math statistics collections itertools functools operator dataclasses enum typing datetime \
 textwrap string difflib copy, and asyncio for gather and sleep. The script has no files, network, eval or dunder \
-attributes: give such work to an agent with tools."""
+attributes: give such work to an agent with tools.
+To correct or extend a run, start the edited script with reuse=its id, and pay only for what changed."""
 
 GET = (
     "A run's status, result or error, usage, log and a line per agent. Pass wait rather than polling. "
-    "Long text and long lists come in pages."
+    "A paused run lists its open questions, which only the user can answer. Long text and long lists come in pages."
 )
 LIST = "This session's runs, newest first, and the saved workflows, profiles, tools and models that scripts can name."
 CANCEL = "Stop a run and all its agents. Returns its final status."

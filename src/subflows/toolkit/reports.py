@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from subflows.core.errors import UsageError
-from subflows.core.records import JobRecord, WorkflowRecord
+from subflows.core.records import JobRecord, Question, WorkflowRecord
 from subflows.core.results import Usage
 from subflows.core.values import as_text
 from subflows.session import Session
@@ -17,6 +17,7 @@ from subflows.session import Session
 PAGE_CHARACTERS = 12_000
 PAGE_LINES = 50
 _LOG_LINES = 10
+_QUESTIONS = 5
 
 
 def clip(text: str, width: int) -> str:
@@ -37,10 +38,25 @@ def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[
     agents, end = record.agents, agents_offset + PAGE_LINES
     report["usage"] = _usage(record.usage)
     report["counts"] = Counter(job.status for job in agents.values())
+    if reused := sum(job.reused for job in record.jobs.values()):
+        report["reused"] = reused
+    if record.ended_at is None and (questions := list(record.questions.values())):
+        report["questions"] = list(map(_question, questions[:_QUESTIONS]))
+        if len(questions) > _QUESTIONS:
+            report["more_questions"] = len(questions) - _QUESTIONS
     report["agents"] = [job_line(agents[index]) for index in range(agents_offset, min(end, len(agents)))]
     if end < len(agents):
         report["next_agents_offset"] = end
     return report
+
+
+def _question(question: Question) -> dict[str, Any]:
+    schema = json.dumps(question.schema, ensure_ascii=False)
+    return {
+        "name": question.name[:200],
+        "text": question.text if len(question.text) <= 1500 else f"{question.text[:1500]}...",
+        "schema": question.schema if len(schema) <= 700 else clip(schema, 700),
+    }
 
 
 def agent_report(record: WorkflowRecord, path: str, offset: int) -> dict[str, Any]:
@@ -81,7 +97,8 @@ def listing(
 def job_line(job: JobRecord) -> str:
     detail = job.error if job.status == "failed" else job.output
     path = job.path if len(job.path) <= 200 else f"{job.path[:200]}..."
-    return f"{path}: {job.status}" + (f": {clip(detail, 300 if job.error else 60)}" if detail else "")
+    note = " (reused)" if job.reused else f" (ran again: {job.reason})" if job.reason else ""
+    return f"{path}: {job.status}{note}" + (f": {clip(detail, 300 if job.error else 60)}" if detail else "")
 
 
 def _page(key: str, value: Any, offset: int) -> dict[str, Any]:
