@@ -162,7 +162,7 @@ async def test_a_callback_that_raises_is_logged_and_changes_nothing(model, caplo
     callback = broken if sync else broken_later
     async with subflows.Session(model, notify=callback, on_event=callback) as session:
         assert (await session.wait(await session.start(one))).result == "re: x"
-    assert [record.message for record in caplog.records].count("on_event raised") == 5
+    assert [record.message for record in caplog.records].count("on_event raised") == 6
     assert "notify raised" in caplog.text
 
 
@@ -178,7 +178,7 @@ async def test_a_stuck_reader_holds_up_neither_the_run_nor_the_close(model, capl
         await anext(reader)
         await session.wait(id)
         assert anyio.current_time() == began
-        assert len([event async for event in reader]) == 4
+        assert len([event async for event in reader]) == 5
     assert anyio.current_time() - began == pytest.approx(7)
     assert "on_event was still running" in caplog.text
 
@@ -205,6 +205,7 @@ async def test_events_give_the_past_and_then_the_live_ones(session, model):
         ("job.ended", "step"),
         ("job.queued", "held"),
         ("job.started", "held"),
+        ("text", "held"),
         ("job.ended", "held"),
         ("run.ended", None),
     ]

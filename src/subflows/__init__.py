@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from subflows.agents.mcp_tools import MCPTools as MCPTools
     from subflows.agents.profile_files import load_profiles as load_profiles
     from subflows.agents.profiles import Profile as Profile
+    from subflows.agents.tool_calls import ask_user as ask_user
     from subflows.agents.tools import ToolContext as ToolContext
+    from subflows.agents.tools import tool as tool
     from subflows.core.context import Context as Context
     from subflows.core.errors import JobError as JobError
     from subflows.core.errors import LimitError as LimitError
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from subflows.core.records import WorkflowRecord as WorkflowRecord
     from subflows.core.results import Result as Result
     from subflows.core.results import Usage as Usage
+    from subflows.flow_tools import as_tool as as_tool
     from subflows.models.litellm import LiteLLM as LiteLLM
     from subflows.models.protocol import Model as Model
     from subflows.models.protocol import Reply as Reply
@@ -48,7 +51,8 @@ else:
         "agents.mcp_tools": ["MCPTools"],
         "agents.profile_files": ["load_profiles"],
         "agents.profiles": ["Profile"],
-        "agents.tools": ["ToolContext"],
+        "agents.tool_calls": ["ask_user"],
+        "agents.tools": ["ToolContext", "tool"],
         "core.context": ["Context"],
         "core.errors": [
             "JobError", "LimitError", "ProviderError", "RunCancelled", "ScriptError", "StoreError", "SubflowsError",
@@ -60,6 +64,7 @@ else:
         "core.notifications": ["Notification"],
         "core.records": ["JobRecord", "WorkflowRecord"],
         "core.results": ["Result", "Usage"],
+        "flow_tools": ["as_tool"],
         "models.litellm": ["LiteLLM"],
         "models.protocol": ["Model", "Reply", "Request", "ToolCall"],
         "running": ["run", "run_sync"],

@@ -16,6 +16,7 @@ from subflows.agents.profiles import Profile
 from subflows.core.errors import unknown
 from subflows.core.events import Event
 from subflows.core.flows import Workflow
+from subflows.core.hosts import Tracer
 from subflows.core.limits import Limits
 from subflows.core.notifications import Notification
 from subflows.models.protocol import Model
@@ -27,13 +28,14 @@ T = TypeVar("T")
 class Options(TypedDict, total=False):
     model: str | Model | None
     profiles: Iterable[Profile]
-    tools: Iterable[Callable[..., Any]]
+    tools: Iterable[Any]
     limits: Limits | None
     store: str | os.PathLike[str] | None
     owner: str | None
     notify: Callable[[Notification], object] | None
     on_event: Callable[[Event], object] | None
     saved: Mapping[str, Workflow] | str | os.PathLike[str] | None
+    traces: Tracer | None
     deps: Any
     reuse: str | None
     rerun: Iterable[str]

@@ -6,6 +6,7 @@ import json
 import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
 
 import anyio
@@ -16,7 +17,7 @@ from subflows.agents.roster import Roster
 from subflows.core.errors import UsageError, unknown
 from subflows.core.events import Event, EventReader
 from subflows.core.flows import Workflow
-from subflows.core.hosts import Host
+from subflows.core.hosts import Host, Tracer
 from subflows.core.limits import Limits, check_number, given, override
 from subflows.core.notifications import Notification
 from subflows.core.records import RunStatus, WorkflowRecord, WorkflowRecords
@@ -42,13 +43,14 @@ class Session:
     Args:
         model: A litellm name, `"local"`, or a `Model`. Left out: `SUBFLOWS_MODEL`, else `"local"`.
         profiles: Named settings that agents can pick.
-        tools: Typed functions that agents can pick.
+        tools: Typed functions that agents can pick, and `MCPTools`.
         limits: For every run, unless it sets its own.
         store: A SQLite file that keeps runs, so that they can be resumed. Without one they stay in memory.
         owner: Whose runs these are. Tools get it in their `ToolContext`.
         saved: Workflows that scripts and the toolkit may start by name: a mapping, or a folder of files.
         notify: Called once when a background run completes or fails. Sync or async.
         on_event: Called with every event of every run. Sync or async.
+        traces: A `Traces`, for OpenTelemetry spans.
     """
 
     def __init__(
@@ -56,22 +58,26 @@ class Session:
         model: str | Model | None = None,
         *,
         profiles: Iterable[Profile] = (),
-        tools: Iterable[Callable[..., Any]] = (),
+        tools: Iterable[Any] = (),
         limits: Limits | None = None,
         store: str | os.PathLike[str] | None = None,
         owner: str | None = None,
         notify: Callable[[Notification], object] | None = None,
         on_event: Callable[[Event], object] | None = None,
         saved: Mapping[str, Workflow] | str | os.PathLike[str] | None = None,
+        traces: Tracer | None = None,
     ) -> None:
-        self._roster = Roster(model, profiles, tools, Saved(saved))
+        if traces is not None and not hasattr(traces, "observe"):
+            raise UsageError(f"traces must be a subflows.Traces(); got {traces!r}.")
+        self._roster = Roster(model, profiles, tools, Saved(saved), traces)
+        self._opened = AsyncExitStack()
         self._database: Database | None = None
         self._keeper: Keeper | None = None
         if store is not None:
             from subflows.store.keeper import database_at
 
             self._database = database_at(store)
-        self._configure(override(Limits(), limits), owner, notify, on_event)
+        self._configure(Limits(**given(limits)), owner, notify, on_event)
 
     def _configure(self, limits: Limits, owner: str | None, notify: Any, on_event: Any) -> None:
         for name, callback in (("notify", notify), ("on_event", on_event)):
@@ -93,19 +99,34 @@ class Session:
     async def __aenter__(self) -> Self:
         if self._entered is None:
             host = Host(None, self._roster, *self._settings)
-            if self._database is not None:
-                from subflows.store.keeper import Keeper
-
-                keeper = Keeper(self._database, host.tasks)
-                await keeper.open()
-                self._keeper, self._roster.recall = keeper, keeper.conversation
+            try:
+                await self._open(host)
+            except BaseException:
+                await self._opened.aclose()
+                raise
             self._entered = host
         elif self._entered.parent is None or self._entered.closed:
             raise UsageError("a session is entered once. Make a new one, or use session.child().")
         return self
 
+    async def _open(self, host: Host) -> None:
+        if self._database is not None:
+            from subflows.store.keeper import Keeper
+
+            keeper = self._keeper = Keeper(self._database, host.tasks)
+            self._opened.push_async_callback(keeper.aclose)
+            await keeper.open()
+            self._roster.recall, self._roster.recall_blob = keeper.conversation, keeper.tables.blob
+            if path := getattr(self._database, "path", None):
+                self._roster.work_home = path.with_name(f"{path.name}-work")
+        await self._roster.connect(self._opened)
+
     async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
+        try:
+            await self.aclose()
+        finally:
+            if self._host.parent is None:
+                await self._opened.aclose()  # told of no exception, so that no task group wraps the block's
 
     async def aclose(self) -> None:
         """Cancel this session's runs and its children's, without notifications, and wait until they have stopped.
@@ -141,7 +162,7 @@ class Session:
         child = object.__new__(type(self))
         child._roster, child._keeper = self._roster, self._keeper
         child._configure(override(parent.limits, limits), owner, notify, on_event)
-        child._entered = Host(parent, parent.services, *child._settings)
+        child._entered = Host(parent, parent.services, *child._settings, limits)
         return child
 
     async def run(

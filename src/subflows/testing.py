@@ -29,6 +29,7 @@ class FakeModel:
     """
 
     stands_in = True  # for every model that an agent or profile names
+    price = (_INPUT_PRICE, _OUTPUT_PRICE)
 
     def __init__(self, reply: Callable[[Request], Any] | None = None) -> None:
         if reply is not None and not callable(reply):
@@ -45,7 +46,7 @@ class FakeModel:
         if type(value) is not str and inspect.isawaitable(value):
             value = await value
         if isinstance(value, Reply):
-            return value
+            return _within(value, request.max_output_tokens)
         answer = _as_reply(value)
         read = len(request.system or "")
         for message in request.messages:
@@ -54,7 +55,7 @@ class FakeModel:
         for each in answer.tool_calls:
             written += len(each.arguments)
         answer.usage = _usage((read + 3) // 4, (written + 3) // 4, None)
-        return answer
+        return _within(answer, request.max_output_tokens)
 
 
 def call(tool: str, /, **arguments: Any) -> ToolCall:
@@ -75,6 +76,16 @@ def _as_reply(value: Any) -> Reply:
     if isinstance(value, list | tuple) and value and all(isinstance(item, ToolCall) for item in value):
         return Reply("", list(value))
     return Reply(as_text(value))
+
+
+def _within(answer: Reply, cap: int | None) -> Reply:
+    """Cut off at the output cap, as a provider would."""
+    usage = answer.usage
+    if cap is None or usage is None or usage.output_tokens <= cap:
+        return answer
+    text = answer.text[: len(answer.text) * cap // usage.output_tokens]
+    cost = max(usage.cost - (usage.output_tokens - cap) * _OUTPUT_PRICE, 0)
+    return Reply(text, usage=Usage(usage.input_tokens, cap, cost), finish="length")
 
 
 def _usage(read: int, written: int, cost: float | None) -> Usage:

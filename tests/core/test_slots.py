@@ -25,6 +25,14 @@ async def test_the_sessions_cap_covers_all_runs_and_a_run_cannot_widen_it(sessio
     assert (model.flying, counts) == (16, [{"running": 8, "queued": 12}] * 2)
 
 
+@pytest.mark.parametrize("cap", [40, None])
+async def test_a_root_session_sets_any_cap(model, cap):
+    async with subflows.Session(model, limits=Limits(max_concurrency=cap)) as session:
+        await session.start(held, 50)
+        await anyio.wait_all_tasks_blocked()
+        assert model.flying == (cap or 50)
+
+
 async def test_a_run_a_subflow_and_a_child_session_can_each_narrow_it(session, model):
     async def outer(ctx):
         await ctx.workflow("sub", held, 9, limits=Limits(max_concurrency=2))

@@ -5,6 +5,7 @@ import time
 import anyio
 import pytest
 
+import subflows
 from subflows import Session, UsageError
 from tests.stage import statuses
 
@@ -119,3 +120,22 @@ async def test_cancel_ends_a_parked_run_and_withdraws_its_question(model, store,
     assert (record.status, dict(record.questions), record.jobs["day"].status) == ("cancelled", {}, "cancelled")
     with pytest.raises(UsageError):
         await other.answer(id, "day", "2030-01-02")
+
+
+async def test_a_scripts_question_is_checked_in_the_sandbox_by_whoever_answers(model, store, other):
+    script = subflows.Script("""
+ctx.artifact("note.txt", "kept")
+await ctx.sleep("pause", 0)
+return (await ctx.ask("code", "Code?", {"type": "string", "pattern": "^a+$"})).output
+""")
+    async with Session(model, store=store) as session:
+        id = await session.start(script)
+        async for event in session.events(id):
+            if event.type == "question":
+                break
+        await session.wait(id, until="paused")
+    with pytest.raises(UsageError, match="still open"):
+        await other.answer(id, "code", "b")
+    await other.answer(id, "code", "aa")
+    assert (await other.wait(await other.resume(id))).result == "aa"
+    assert await other.artifact(id, "note.txt") == b"kept"

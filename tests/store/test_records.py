@@ -32,7 +32,7 @@ async def test_another_session_reads_the_same_record_events_and_artifacts(sessio
     followed = [event async for event in other.events(id)]
     record = await session.wait(id)
     assert fields(await other.inspect(id)) == fields(await other.wait(id)) == fields(record)
-    assert followed == [event async for event in session.events(id)]
+    assert followed == [event async for event in session.events(id) if event.type != "text"]
     assert (await other.artifact(id, name), await other.artifact(id, "notes.md")) == (b"\xff", "é".encode())
     assert record.result["text"]["media_type"] == "text/markdown"
 

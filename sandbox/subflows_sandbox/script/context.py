@@ -164,7 +164,7 @@ class Context:
     def agent(self, name: str, prompt: str, output_schema: Any = None, **options: Any) -> Handle:
         if (tools := options.get("tools")) and isinstance(tools, Iterable) and not isinstance(tools, str):
             options["tools"] = list(tools)
-        given = {option: value if option == "key" else plain(value) for option, value in options.items()}
+        given = {option: value if option in ("key", "attachments") else plain(value) for option, value in options.items()}
         return self._start("agent", name, plain(prompt), schema_text(output_schema), given)
 
     def workflow(self, name: str, workflow: Any, input: Any = None, *, limits: Any = None) -> Handle:

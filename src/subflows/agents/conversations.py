@@ -69,6 +69,11 @@ def last_text(messages: Sequence[Message]) -> str | None:
 def essence(messages: Sequence[Message]) -> list[Any]:
     """What was said, without the ids and signatures that differ each time."""
     return [
-        (message["role"], message["content"], [call["function"] for call in message.get("tool_calls", ())])
+        [
+            message["role"],
+            message["content"],
+            [call["function"] for call in message.get("tool_calls", ())],
+            *message.get("attachments", ()),
+        ]
         for message in messages
     ]

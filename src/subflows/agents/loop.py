@@ -2,39 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import anyio
-
 from subflows.agents import conversations
 from subflows.agents.answers import OutputError, read_answer
+from subflows.agents.calling import Caller
+from subflows.agents.compaction import compact, visible
 from subflows.agents.schemas import Answer, Invalid, RemoteSchema, Schema, schema_digest
 from subflows.agents.settings import Settings
-from subflows.agents.tools import BadArguments, ToolContext
-from subflows.core.calls import call
-from subflows.core.errors import describe
+from subflows.agents.tool_calls import Round
+from subflows.agents.work_folders import WorkFolder
 from subflows.core.flows import Flow
-from subflows.core.jobs import STOPPED, Failure, Job
+from subflows.core.jobs import Failure
 from subflows.core.journal import JobRow
 from subflows.core.replay import INVALID
 from subflows.core.requests import digest, digest_value, fingerprint
 from subflows.core.results import Result
-from subflows.core.tasks import Signal
-from subflows.core.values import as_text
-from subflows.models.protocol import EMIT_RESULT, Message, Reply, Request
+from subflows.models.lines import Line
+from subflows.models.protocol import EMIT_RESULT, Message, Request
 
 
-class Agent(Job):
-    """Has no task until its first slot, so a queued agent costs only this object."""
-
+class Agent(Caller):
     kind = "agent"
-    parent: Flow
 
-    __slots__ = (
-        "fingerprint", "has_slot", "history", "key", "messages", "prompt", "schema", "settings", "stored", "text",
-        "timeout", "wants_slot", "woken",
-    )  # fmt: skip
+    __slots__ = ("attachments", "fingerprint", "folder", "history", "key", "messages", "prompt", "schema", "stored")
 
     def __init__(
         self,
@@ -46,21 +39,18 @@ class Agent(Job):
         history: Sequence[Message] = (),
         timeout: float | None = None,
         key: str = "",
+        attachments: Sequence[dict[str, Any]] = (),
     ) -> None:
-        super().__init__(flow.run, flow, name)
+        super().__init__(flow, name, settings, timeout)
         self.prompt = prompt
         self.schema = schema
-        self.settings = settings
         self.history = history
+        self.attachments = attachments
         self.messages: list[Message] | None = None  # the history, the prompt, and all that has followed
         self.key = key
         self.fingerprint: str | None = None
         self.stored: JobRow | None = None  # a completed row that is still being validated
-        self.timeout = timeout
-        self.text: str | None = None  # None until the model has answered once
-        self.wants_slot = False
-        self.has_slot = False
-        self.woken: Signal | None = None
+        self.folder: WorkFolder | None = None
 
     @property
     def id(self) -> str | None:
@@ -70,7 +60,7 @@ class Agent(Job):
         if self.fingerprint is None:
             history = digest_value(conversations.essence(self.history)) if self.history else ""
             parts = (digest(self.prompt), schema_digest(self.schema), *self.settings.digests, history, self.key)
-            self.fingerprint = fingerprint("agent", *parts)
+            self.fingerprint = fingerprint("agent", *parts, digest_value(self.attachments or None))
         return self.fingerprint
 
     def describe(self, row: JobRow) -> None:
@@ -79,6 +69,8 @@ class Agent(Job):
             return
         row.messages = self.messages
         settings = self.settings
+        if self.retrying:
+            row.data["retrying"] = True
         if settings.runner is not None:
             row.data["runner"] = True
         if settings.system or settings.model_name or settings.reasoning:
@@ -87,7 +79,7 @@ class Agent(Job):
     def restore(self, row: JobRow) -> bool:
         if row.status != "completed":
             # It goes on from its last finished turn, unless the conversation itself is what failed.
-            if row.messages and row.data.get("error_kind") not in ("output", "turns") and not self.settings.runner:
+            if row.messages and row.data.get("error_kind") not in _DEAD_ENDS and not self.settings.runner:
                 self.messages = conversations.unfinished(row.messages)
                 self.text = conversations.last_text(self.messages[len(self.history) :])
             return False
@@ -120,41 +112,10 @@ class Agent(Job):
             self.stored = None
         return answer
 
-    async def checkpoint(self) -> None:
-        """Commit the conversation so far, so that no crash repeats a finished turn."""
-        if self.run.journal is not None:
-            done = self.run.tasks.signal()
-            self.run.journal.commit(self, done.set)
-            await done.wait()
-
-    def launch(self) -> None:
-        self.parent.gate.request(self, self.order)
-
-    def granted(self) -> None:
-        self.has_slot = True
-        if self.woken is None:
-            self.start(self.timeout)
-        else:
-            self.woken.set()
-
-    def release(self) -> None:
-        self.wants_slot = False
-        if self.has_slot:
-            self.has_slot = False
-            self.parent.gate.release()
-
     def worked(self) -> None:
-        self.release()
-        self.settle()
-
-    def halt(self) -> None:
-        self.wants_slot = False
-        super().halt()
-
-    def stop(self) -> None:
-        super().stop()
-        if self.wants_slot:
-            self.cancel(STOPPED)
+        if self.folder is not None:
+            self.folder.close(may_go_on=self.failure is not None and self.failure.kind not in _DEAD_ENDS)
+        super().worked()
 
     def outcome(self, text: str | None = None, resumable: bool = False) -> Result[Any]:
         return super().outcome(self.text, self.text is not None and self.settings.runner is None)
@@ -165,16 +126,22 @@ class Agent(Job):
         limits = self.parent.limits
         turns = repairs = 0
         if self.messages is None:
-            self.messages = [*self.history, {"role": "user", "content": self.prompt}]
+            opening: Message = {"role": "user", "content": self.prompt}
+            if self.attachments:
+                opening["attachments"] = self.attachments
+            self.messages = [*self.history, opening]
         else:
             roles = [message["role"] for message in self.messages[len(self.history) + 1 :]]
             turns, repairs = roles.count("assistant"), roles.count("user")
             if conversations.unanswered(self.messages):
                 self.release()
+                self.begin(self.timeout)
                 await self.use_tools(self.messages)
         messages = self.messages
         while True:
-            reply = await self.ask(messages)
+            if self.settings.compact:
+                await compact(self, messages)
+            reply = await self.ask(self.next_request(messages))
             turns += 1
             text, calls = reply.text or "", reply.tool_calls
             if calls and self.schema is not None:
@@ -214,20 +181,13 @@ class Agent(Job):
                     self.shown = answer.json
                     return answer.value
 
-    async def ask(self, messages: list[Message]) -> Reply:
-        """One request, in one slot."""
-        if not self.has_slot and not self.stopping:
-            self.woken = self.run.tasks.signal()
-            self.parent.gate.request(self, self.order)
-            await self.woken.wait()
-        if self.stopping:
-            raise Failure("cancelled", STOPPED)
+    def next_request(self, messages: list[Message]) -> Request:
         settings = self.settings
-        request = Request(
+        return Request(
             self.name,
             self.path,
             self.prompt,
-            list(messages),
+            visible(messages, len(self.history)) if settings.compact or self.history else list(messages),
             settings.system,
             settings.model_name,
             settings.reasoning,
@@ -236,61 +196,33 @@ class Agent(Job):
             self.parent.limits.max_output_tokens,
             resources=settings.resources,
         )
-        try:
-            if settings.runner is None:
-                reply = await settings.model.complete(request)
-            else:
-                reply = await call(self, settings.runner, request)
-                reply = reply if isinstance(reply, Reply) else Reply(as_text(reply))
-        except Failure:
-            raise
-        except Exception as error:
-            raise Failure("exception" if settings.runner else "provider", describe(error), error) from None
-        finally:
-            self.release()
-        if not isinstance(reply, Reply):
-            raise Failure("provider", f"a model's `complete` must return a subflows.Reply, not {type(reply).__name__}.")
-        if reply.usage is not None:
-            self.spend(reply.usage)
-        return reply
+
+    @property
+    def has_attachments(self) -> bool:
+        return bool(self.attachments or (self.history and any("attachments" in message for message in self.history)))
+
+    async def dress(self, request: Request, line: Line) -> Request:
+        from subflows.agents.attachments import expand
+
+        messages = await expand(request.messages, self.run, await line.info(request.resources))
+        return dataclasses.replace(request, messages=messages)
+
+    def estimate(self, request: Request, line: Line) -> int:
+        if not self.has_attachments:
+            return super().estimate(request, line)
+        from subflows.agents.attachments import tokens
+
+        return super().estimate(request, line) + tokens(request.messages)
 
     async def use_tools(self, messages: list[Message]) -> None:
-        if self.stopping:
-            raise Failure("cancelled", STOPPED)
-        calls = conversations.unanswered(messages)
-        if len(calls) == 1:
-            await self.use_tool(calls[0], messages)
-        else:
-            async with anyio.create_task_group() as group:
-                for each in calls:
-                    group.start_soon(self.use_tool, each, messages)
-        conversations.sort_results(messages)
+        self.check_stop()
+        await Round(self, messages).run()
         await self.checkpoint()
-
-    async def use_tool(self, tool_call: dict[str, Any], messages: list[Message]) -> None:
-        name, arguments = tool_call["function"]["name"], tool_call["function"]["arguments"]
-        run, tools = self.run, self.settings.tools
-        about = {"tool": name, "call_id": tool_call["id"]}
-        run.emit("tool.started", self, None, {**about, "arguments": arguments})
-        error: str | None = "cancelled"
-        try:
-            if name not in tools:
-                raise BadArguments(f"there is no tool {name!r}. Your tools: {', '.join(tools) or 'none'}.")
-            args, kwargs = tools[name].bind(arguments, ToolContext(run.id, self.path, run.host.owner, run.deps))
-            value = await call(self, tools[name].function, *args, **kwargs)
-            messages.append(conversations.tool_result(tool_call, as_text(value)))
-            error = None
-        except Failure:  # the job was stopped before this call got a thread
-            pass
-        except (Exception, SystemExit) as raised:
-            error = str(raised) if isinstance(raised, BadArguments) else describe(raised)
-            messages.append(conversations.tool_result(tool_call, f"Error: {error}"))
-        finally:
-            run.emit("tool.ended", self, None, {**about, "error": error})
 
 
 def _reached(count: int, cap: int | None) -> bool:
     return cap is not None and count >= cap
 
 
+_DEAD_ENDS = ("output", "turns")
 _TRY_AGAIN = "Answer again, with the whole corrected value as JSON and nothing else."

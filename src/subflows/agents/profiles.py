@@ -27,12 +27,16 @@ class Profile:
     """What it is for, for whoever chooses."""
     runner: Callable[[Request], Any] | None = None
     """An agent of your own. `await runner(request)` replaces the model loop, and returns the answer or a `Reply`."""
+    compact: bool | int = False
+    """Summarise a conversation that passes this many tokens; `True` is four fifths of the model's context."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
             raise UsageError(f"a profile's name must be a non-empty string; got {self.name!r}.")
         if self.runner is not None and not callable(self.runner):
             raise UsageError(f"the runner of profile {self.name!r} must be a function that takes the request.")
+        if not isinstance(self.compact, int) or self.compact < 0:
+            raise UsageError(f"compact must be True, False or a number of tokens; got {self.compact!r}.")
         for field in ("tools", "capabilities"):
             value = getattr(self, field)
             object.__setattr__(self, field, (value,) if isinstance(value, str) else tuple(value or ()))

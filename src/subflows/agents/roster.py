@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Any, Protocol
 
 from subflows.agents import conversations
@@ -13,14 +16,17 @@ from subflows.agents.profiles import Profile
 from subflows.agents.questions import Ask, Form
 from subflows.agents.schemas import RemoteSchema, compile_schema
 from subflows.agents.settings import Settings
-from subflows.agents.tools import Tool
+from subflows.agents.tools import BuiltIn, Tool
 from subflows.core.context import AgentOptions
 from subflows.core.errors import UsageError, unknown
 from subflows.core.flows import Flow, Workflow
+from subflows.core.hosts import Tracer
 from subflows.core.jobs import Job
 from subflows.core.journal import JobRow, row_of
 from subflows.core.limits import check_number
 from subflows.core.requests import digest_value
+from subflows.core.runs import Run
+from subflows.models.lines import Lines
 from subflows.models.names import Models
 from subflows.models.protocol import Message, Model, Resources
 
@@ -39,45 +45,75 @@ class Shelf(Protocol):
 
 class Roster:
     def __init__(
-        self, model: str | Model | None, profiles: Iterable[Profile], tools: Iterable[Callable[..., Any]], saved: Shelf
+        self,
+        model: str | Model | None,
+        profiles: Iterable[Profile],
+        tools: Iterable[Callable[..., Any]],
+        saved: Shelf,
+        traces: Tracer | None = None,
     ) -> None:
         self.saved = saved
+        self.traces = traces
         self.invent: Callable[[Any], Any] | None = None
         self.recall: Callable[[str | None, str, str], JobRow | None] | None = None
         """Finds a job in the store by owner, run and path."""
+        self.recall_blob: Callable[[str | None, str], bytes | None] | None = None
+        self.work_home: Path | None = None
         self.models = Models(model)
         self.resources = Resources()
-        self.tools: dict[str, Tool] = {}
-        for tool in map(Tool, [tools] if callable(tools) else tools):
-            if self.tools.setdefault(tool.name, tool).function != tool.function:
-                raise UsageError(f"duplicate tool name {tool.name!r}. Rename one of the functions.")
         self.model_names = {getattr(self.models.default, "name", None)} - {None}
         """The models that the host has named, which are all that a script may."""
-        self.default = Settings(self.models.default, None, None, None, {}, (), None, self.resources)
+        self.default = Settings(self.models.default, None, None, None, {}, (), None, self.resources, Lines(self.models))
         self.profiles: dict[str, Profile] = {}
-        self.settings: dict[str, Settings] = {}
         for profile in [profiles] if isinstance(profiles, Profile) else profiles:
             if not isinstance(profile, Profile):
                 raise UsageError(f"profiles must be a list of subflows.Profile; it holds {profile!r}.")
             if profile.name in self.profiles:
                 raise UsageError(f"duplicate profile name {profile.name!r}. Rename one of them.")
             self.profiles[profile.name] = profile
-            base = dataclasses.replace(self.default, runner=profile.runner, profile=profile.name)
-            self.settings[profile.name] = self._apply(
-                base, profile.system, profile.model, profile.reasoning, profile.tools
-            )
-            self.model_names |= {self.settings[profile.name].model_name} - {None}
+        self.settings: dict[str, Settings] = {}
+        self.tools: dict[str, Tool] = {}
+        given: list[Any] = [tools] if callable(tools) or _is_source(tools) else list(tools)
+        self.sources = [each for each in given if _is_source(each)]
+        self._add_tools(each for each in given if not _is_source(each))
+        if not self.sources:
+            self._settle_profiles()
+
+    async def connect(self, stack: AsyncExitStack) -> None:
+        """Open the tool sources, whose tools the profiles may name."""
+        if self.sources:
+            for source in self.sources:
+                self._add_tools(await stack.enter_async_context(source.connect()))
+            self._settle_profiles()
+
+    def _add_tools(self, functions: Iterable[Callable[..., Any]]) -> None:
+        for tool in map(Tool, functions):
+            if self.tools.setdefault(tool.name, tool).function != tool.function:
+                raise UsageError(f"duplicate tool name {tool.name!r}. Rename one of them.")
+
+    def _settle_profiles(self) -> None:
+        for name, profile in self.profiles.items():
+            base = dataclasses.replace(self.default, runner=profile.runner, profile=name, compact=profile.compact)
+            self.settings[name] = self._apply(base, profile.system, profile.model, profile.reasoning, profile.tools)
+            self.model_names |= {self.settings[name].model_name} - {None}
 
     def rehearsal(self, stand_in: Model, invent: Callable[[Any], Any]) -> Roster:
         """The same offer for a dry run, in which no model, runner or step is called."""
         dry = copy.copy(self)
-        dry.invent = invent
+        dry.invent, dry.sources, dry.traces, dry.work_home = invent, [], None, None
         dry.resources = Resources()
         dry.models = Models(stand_in, only=True)
-        changes: dict[str, Any] = {"model": stand_in, "runner": None, "resources": dry.resources}
+        changes: dict[str, Any] = {
+            "model": stand_in, "runner": None, "resources": dry.resources, "lines": Lines(dry.models), "compact": False,
+        }  # fmt: skip
         dry.default = dataclasses.replace(self.default, **changes)
         dry.settings = {name: dataclasses.replace(each, **changes) for name, each in self.settings.items()}
         return dry
+
+    def content(self, run: Run, sha256: str) -> bytes | None:
+        held = (each.blobs.get(sha256) for each in itertools.chain([run], run.host.runs.values()))
+        found = next((content for content in held if content is not None), None)
+        return self.recall_blob(run.host.owner, sha256) if found is None and self.recall_blob else found
 
     def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Agent:
         if not isinstance(prompt, str):
@@ -110,7 +146,12 @@ class Roster:
             key = digest_value(options.get("key"))
         except ValueError as error:
             raise UsageError(f"the key of job {name!r} can't be written as JSON ({error}).") from None
-        return Agent(flow, name, prompt, schema, settings, history, options.get("timeout"), key)
+        attachments: Sequence[dict[str, Any]] = ()
+        if options.get("attachments") is not None:
+            from subflows.agents.attachments import gather
+
+            attachments = gather(flow, options["attachments"])
+        return Agent(flow, name, prompt, schema, settings, history, options.get("timeout"), key, attachments)
 
     def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Ask:
         return Ask(flow, name, question, _compile(output_schema), self.default.model if self.invent else None)
@@ -155,13 +196,19 @@ class Roster:
         return dataclasses.replace(base, **changes) if changes else base
 
     def _tool(self, wanted: object) -> Tool:
+        if isinstance(wanted, BuiltIn):
+            return wanted
         if isinstance(wanted, str) and wanted in self.tools:
             return self.tools[wanted]
         for tool in self.tools.values():
-            if tool.function == wanted:
+            if wanted is not None and wanted in (tool.function, getattr(tool.function, "__wrapped__", None)):
                 return tool
         raise unknown("tool", getattr(wanted, "__qualname__", wanted), self.tools, "Give some to Session(tools=...).")
 
 
 def _compile(schema: Any) -> Form:
     return schema if schema is None or isinstance(schema, RemoteSchema) else compile_schema(schema)
+
+
+def _is_source(tools: object) -> bool:
+    return not callable(tools) and callable(getattr(tools, "connect", None))

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from subflows.agents.tools import Tool
 from subflows.core.requests import digest, digest_value
+from subflows.core.tasks import Tasks
+from subflows.models.lines import Line, Lines
 from subflows.models.protocol import Model, Request, Resources
 
 
@@ -24,7 +26,17 @@ class Settings:
     definitions: Sequence[Mapping[str, Any]]
     runner: Callable[[Request], Any] | None
     resources: Resources
+    lines: Lines
     profile: str | None = None
+    compact: bool | int = False
+
+    def line(self, tasks: Tasks) -> Line:
+        if "_line" not in self.__dict__:  # a runner has no model, and shares no pace with one
+            self.__dict__["_line"] = self.lines.get(
+                self.model if self.runner is None else cast(Model, self.runner), tasks
+            )
+        line: Line = self.__dict__["_line"]
+        return line
 
     @cached_property
     def digests(self) -> tuple[str, str, str, str]:

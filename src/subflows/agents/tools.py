@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 import re
+import threading
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar, overload
 
+from subflows.agents.work_folders import WorkFolder
 from subflows.core.errors import UsageError
+from subflows.core.limits import check_number
 from subflows.core.values import annotation_of, explain
 from subflows.models.protocol import EMIT_RESULT
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MAKING_FOLDER = threading.Lock()
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -27,6 +35,44 @@ class ToolContext:
     """The calling job's path."""
     owner: str | None
     deps: Any = field(repr=False)
+    _call: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def folder(self) -> Path:
+        """A folder of the job's own, made on first use and deleted when the job ends."""
+        agent = self._call.agent
+        with _MAKING_FOLDER:  # sync tools ask from their threads
+            agent.folder = agent.folder or WorkFolder(agent)
+        path: Path = agent.folder.path
+        return path
+
+
+@overload
+def tool(function: F, *, approval: bool = False, timeout: float | None = None, max_output: int | None = None) -> F: ...
+@overload
+def tool(
+    *, approval: bool = False, timeout: float | None = None, max_output: int | None = None
+) -> Callable[[F], F]: ...
+def tool(
+    function: Any = None, *, approval: bool = False, timeout: float | None = None, max_output: int | None = None
+) -> Any:
+    """Give a tool settings of its own. A plain function is a tool without this.
+
+    Args:
+        function: The tool. Leave it out to use this as a decorator.
+        approval: Ask a person before each call. The run may pause on that, and be resumed days later.
+        timeout: Seconds for one call, in place of `Limits.tool_timeout`.
+        max_output: Characters of its result that the model sees, in place of `Limits.max_tool_output`.
+    """
+    check_number("timeout", timeout)
+    check_number("max_output", max_output, whole=True)
+    if function is None:
+        return functools.partial(tool, approval=approval, timeout=timeout, max_output=max_output)
+    if not callable(function):
+        raise UsageError(f"subflows.tool takes a function; got {function!r}.")
+    marked = functools.update_wrapper(functools.partial(function), function)
+    vars(marked).update(approval=approval, timeout=timeout, max_output=max_output)
+    return marked
 
 
 class BadArguments(Exception):
@@ -35,21 +81,32 @@ class BadArguments(Exception):
 
 class Tool:
     def __init__(self, function: Callable[..., Any]) -> None:
-        import docstring_parser
-        import pydantic
-
         if not callable(function):
             raise UsageError(f"a session's tools are functions; got {function!r}.")
         described = function
         while isinstance(described, functools.partial) and not hasattr(described, "__name__"):
             described = described.func
         self.function = function
-        self.name: str = getattr(described, "__name__", type(described).__name__)
+        self.approval = getattr(function, "approval", False) is True
+        self.timeout: float | None = _setting(function, "timeout")
+        self.max_output: int | None = _setting(function, "max_output")
+        ready = getattr(function, "definition", None)  # from a tool source, which also checks the arguments
+        self.is_ready_made = isinstance(ready, dict)
+        self.name: str = (
+            ready["name"] if isinstance(ready, dict) else getattr(described, "__name__", type(described).__name__)
+        )
         if not _NAME.fullmatch(self.name) or self.name == EMIT_RESULT:
             raise UsageError(
                 f"{self.name!r} can't name a tool. Use a function whose name has at most 64 ASCII letters, digits "
                 f"and underscores, and is not {EMIT_RESULT!r}."
             )
+        self.definition = {"type": "function", "function": ready if self.is_ready_made else self._define(described)}
+
+    def _define(self, described: Callable[..., Any]) -> dict[str, Any]:
+        import docstring_parser
+        import pydantic
+
+        function = self.function
         doc = docstring_parser.parse(inspect.getdoc(described) or "")
         notes = {parameter.arg_name: parameter.description for parameter in doc.params}
 
@@ -86,15 +143,17 @@ class Tool:
             ) from None
         for titled in (schema, *schema["properties"].values()):
             titled.pop("title", None)
-        self.definition = {
-            "type": "function",
-            "function": {"name": self.name, "description": (doc.description or "").strip(), "parameters": schema},
-        }
+        return {"name": self.name, "description": (doc.description or "").strip(), "parameters": schema}
 
     def bind(self, arguments: str, context: ToolContext) -> tuple[list[Any], dict[str, Any]]:
         """The function's arguments, from the JSON that a model wrote."""
+        text = "{}" if arguments.strip() in ("", "null") else arguments
         try:
-            parsed = self.model.model_validate_json("{}" if arguments.strip() in ("", "null") else arguments)
+            if self.is_ready_made:
+                if not isinstance(given := json.loads(text), dict):
+                    raise ValueError("they must be a JSON object")
+                return [], given
+            parsed = self.model.model_validate_json(text)
         except ValueError as error:
             raise BadArguments(f"invalid arguments for {self.name}: {explain(error)}") from None
         args, kwargs = [], {}
@@ -105,3 +164,12 @@ class Tool:
             else:
                 kwargs[parameter.name] = value
         return args, kwargs
+
+
+class BuiltIn(Tool):
+    """A tool of our own that an agent may be given although the session does not list it."""
+
+
+def _setting(function: Callable[..., Any], name: str) -> Any:
+    """Only what `tool` set: a callable object may have such an attribute for its own reasons."""
+    return getattr(function, name, None) if isinstance(function, functools.partial) else None

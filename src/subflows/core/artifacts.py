@@ -27,20 +27,21 @@ def keep(flow: Flow, name: str, data: str | bytes, media_type: str | None) -> di
     if len(content) > MAX_ARTIFACT_BYTES:
         raise LimitError(f"artifact {name!r} is over {MAX_ARTIFACT_BYTES // 2**20} MB. Keep it in a file of your own.")
     fallback = "text/plain" if isinstance(data, str) else "application/octet-stream"
+    sha256 = hashlib.sha256(content).hexdigest()
     reference = {
         "artifact": flow.prefix + name,
         "media_type": media_type or mimetypes.guess_type(name)[0] or fallback,
         "size": len(content),
-        "sha256": hashlib.sha256(content).hexdigest(),
+        "sha256": sha256,
     }
     run = flow.run
 
     def add() -> None:
         run.artifacts[flow.prefix + name] = reference
-        if run.journal is None:
-            run.blobs[str(reference["sha256"])] = content
-        else:
+        run.blobs[sha256] = content
+        if run.journal is not None:
             run.journal.keep(reference, content)
+            run.journal.commit(flow, lambda: run.blobs.pop(sha256, None))
         run.emit("artifact", flow, None, reference)
 
     run.tasks.on_loop(add)

@@ -30,6 +30,7 @@ class AgentOptions(TypedDict, total=False):
     model: Any
     reasoning: str | None
     tools: Iterable[str | Callable[..., Any]] | None
+    attachments: Any
     timeout: float | None
     key: Any
 
@@ -75,6 +76,7 @@ class Context:
             model: A model's name, or a `Model`.
             reasoning: The reasoning effort, such as `"low"` or `"high"`.
             tools: Which of the session's tools the agent may call.
+            attachments: Paths, bytes, or references from `ctx.artifact`.
             timeout: Seconds, counted from the job's first slot.
             key: Anything else that shapes the answer, as JSON. A stored result is served only for the same key.
         """

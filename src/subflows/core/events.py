@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -10,13 +12,16 @@ from typing import TYPE_CHECKING, Any, Self
 from anyio.lowlevel import checkpoint
 
 from subflows.core.jobs import Job
+from subflows.core.streams import Place, Stream
 
 if TYPE_CHECKING:
     from subflows.core.runs import Run
 
-Entry = tuple[str, Job, float, Mapping[str, Any] | None]
+Entry = tuple[str, Job, float, Mapping[str, Any] | str | Stream | None]
 """An event as a run keeps it: type, job, time, and the data that the job doesn't hold. Most are never read."""
 _WIDTH = 4
+
+SPEECH = ("text", "reasoning")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +40,9 @@ class Event:
 
 def flatten(entry: Entry) -> tuple[str, str | None, float, dict[str, Any]]:
     """An event's type, path, time and data."""
-    type, job, time, extra = entry
-    data = dict(extra or ())
+    type, job, at, extra = entry
+    assert not isinstance(extra, Stream)
+    data: dict[str, Any] = {"text": extra} if isinstance(extra, str) else dict(extra or ())
     if type.startswith("job."):
         data["kind"] = job.kind
     if type == "job.ended" or type == "run.ended":
@@ -48,13 +54,13 @@ def flatten(entry: Entry) -> tuple[str, str | None, float, dict[str, Any]]:
         data["usage"] = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "cost": usage.cost}
         if job.reused and job.kind != "workflow":
             data["reused"] = True
-    return type, None if job.parent is None else job.path, time, data
+    return type, None if job.parent is None else job.path, at, data
 
 
 def expand(entry: Entry) -> Event:
-    type, path, time, data = flatten(entry)
+    type, path, at, data = flatten(entry)
     run = entry[1].run
-    return Event(type, run.id, path, time, copy.deepcopy(data) if entry[3] else data, run.tool_call_id)
+    return Event(type, run.id, path, at, copy.deepcopy(data) if entry[3] else data, run.tool_call_id)
 
 
 def entries_from(run: Run, position: int) -> Iterator[Entry]:
@@ -69,6 +75,8 @@ class EventReader:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._position = 0
+        self._streams: dict[Job, list[Place]] = {}  # those that it has met and not yet read to their end
+        self._ready: deque[Entry] = deque()
         self._closed = False
 
     def __aiter__(self) -> Self:
@@ -78,12 +86,37 @@ class EventReader:
         run = self._run
         if self._position % (64 * _WIDTH) == 0:  # catching up on a long log must not hold the loop
             await checkpoint()
-        while self._closed or self._position == len(run.entries):
-            if self._closed or run.done.is_set():
-                raise StopAsyncIteration
-            await run.changed()
-        self._position += _WIDTH
-        return expand(tuple(run.entries[self._position - _WIDTH : self._position]))
+        while not self._closed:
+            if self._ready:
+                return expand(self._ready.popleft())
+            if self._position < len(run.entries):
+                self._position += _WIDTH
+                self._read(tuple(run.entries[self._position - _WIDTH : self._position]))
+                continue
+            for job in list(self._streams):
+                self._catch_up(job)
+            if not self._ready:
+                if run.done.is_set():
+                    break
+                await run.changed()
+        raise StopAsyncIteration
+
+    def _read(self, entry: Entry) -> None:
+        _, job, _, data = entry
+        if isinstance(data, Stream):
+            self._streams.setdefault(job, []).append(Place(data))
+        if job in self._streams:
+            self._catch_up(job)
+        if not isinstance(data, Stream):
+            self._ready.append(entry)
+
+    def _catch_up(self, job: Job) -> None:
+        places = self._streams.pop(job)
+        for place in places:
+            if data := place.advance():
+                self._ready.append((place.stream.kind, job, time.time(), data))
+        if still_open := [place for place in places if place.stream.open]:
+            self._streams[job] = still_open
 
     async def aclose(self) -> None:
         self._closed = True

@@ -10,6 +10,7 @@ import types
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from subflows.core.budgets import Purse, purse_for
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.jobs import STOPPED, Failure, Job
 from subflows.core.journal import JobRow
@@ -36,7 +37,7 @@ class Flow(Job):
 
     __slots__ = (
         "agents", "arguments", "confined", "depth", "function", "gate", "limits", "max_agents", "max_others", "open",
-        "others", "prefix",
+        "others", "prefix", "purse", "purses",
     )  # fmt: skip
 
     def __init__(
@@ -50,6 +51,9 @@ class Flow(Job):
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.gate: FlowGate = FlowGate(parent.gate if parent else run.host.gate, limits.max_concurrency, self.order)
         self.open: dict[Job, None] = {}
+        own = purse_for(limits, parent.limits if parent else None)
+        self.purse = own[0] if own else None
+        self.purses: tuple[Purse, ...] = (parent.purses if parent else run.host.purses) + own
         self.confined = False
         self.agents = self.others = 0
         self.max_agents = limits.max_jobs
@@ -68,6 +72,9 @@ class Flow(Job):
         if self.halted or self.function is None:
             state = "is cancelled" if self.halted else "has ended"
             raise UsageError(f"can't start job {name!r}: the workflow {state}.")
+        self.check_name(name)
+
+    def check_name(self, name: str) -> None:
         if not isinstance(name, str) or not name.strip():
             raise UsageError(f"a job's name must be a non-empty string; got {name!r}.")
         if (first := self.run.jobs.get(self.prefix + name)) is not None:
@@ -129,10 +136,20 @@ class Flow(Job):
     def request(self) -> str:
         return "workflow:"
 
+    def describe(self, row: JobRow) -> None:
+        if self.purse is not None:
+            row.data["charged"] = self.purse.charged
+
+    def carry(self, stored: dict[str, Any]) -> None:
+        """Start from what its earlier drives spent."""
+        self.usage = Usage(*stored.get("usage", ()))
+        if self.purse is not None:
+            self.purse.carry(self.usage, stored.get("charged"))
+
     def restore(self, row: JobRow) -> bool:
         """A subflow is always entered again. It keeps its spend, and its place among its siblings' results."""
-        if row.attempt and "usage" in row.data:
-            self.usage = Usage(*row.data["usage"])
+        if row.attempt:
+            self.carry(row.data)
         if "rank" not in row.data:
             return False
         self.reused, self.rank = True, row.data["rank"]
@@ -162,7 +179,7 @@ class Flow(Job):
                 self._stop_jobs()
             elif self.failure is None and self.parent is not None:
                 self.shown = as_text(self.output)
-            for job in [job for job in self.open if job.kind in ("ask", "sleep")] if self.others else ():
+            for job in [job for job in self.open if job.ends_with_function] if self.others else ():
                 job.cancel("cancelled because its workflow ended")
             if self.run.replay is not None:
                 self.run.replay.release(self.open)

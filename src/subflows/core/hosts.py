@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 
+from subflows.core.budgets import Purse, purse_for
 from subflows.core.errors import UsageError
 from subflows.core.events import Entry, expand
 from subflows.core.flows import Flow, Workflow, current_run
@@ -29,11 +30,20 @@ ENDED_RUNS_KEPT = 1000
 _NOTIFIED = ("completed", "failed")
 
 
+class Tracer(Protocol):
+    def observe(self, type: str, job: Job, time: float, data: Any, /) -> None: ...
+
+
 class Services(Protocol):
     """All that the core needs from the layers above it."""
 
     invent: Callable[[Any], Any] | None
     """In a dry run, makes up a value of a type, in place of running a step."""
+
+    traces: Tracer | None
+
+    def content(self, run: Run, sha256: str) -> bytes | None:
+        """The bytes of an artifact or attachment that this run's owner has."""
 
     def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Job:
         """Check a call to `ctx.agent`, and make its job without starting it."""
@@ -50,12 +60,16 @@ class Host:
         owner: str | None,
         notify: Callable[[Any], object] | None,
         on_event: Callable[[Any], object] | None,
+        own_limits: Limits | None = None,
     ) -> None:
         self.parent = parent
         self.services = services
         self.limits = limits
         self.owner = owner
         self.tasks: Tasks = parent.tasks if parent else current_tasks()
+        # A root session's budgets are each run's. A child's own also cover all its runs together.
+        self.purses: tuple[Purse, ...] = (parent.purses + purse_for(own_limits or Limits())) if parent else ()
+        self.traces: Tracer | None = services.traces
         self.numbers: Iterator[int] = parent.numbers if parent else itertools.count(1)
         cap = limits.max_concurrency
         self.gate: Gate = SessionGate(parent.gate, cap) if parent else RootGate(self.tasks, cap)

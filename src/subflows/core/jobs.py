@@ -39,6 +39,7 @@ class Job:
     """
 
     kind: ClassVar[JobKind]
+    ends_with_function = False
 
     __slots__ = (
         "busy", "call_off", "context", "created_at", "ended_at", "ending", "failure", "halted", "idle", "name", "order",
@@ -114,16 +115,16 @@ class Job:
 
     def start(self, timeout: float | None = None) -> None:
         self.spawn()
-        if timeout is not None:
-            self.call_off = Countdown(self.run.activity, timeout, lambda: self.time_out(timeout)).call_off
-        self.begin()
+        self.begin(timeout)
 
     def spawn(self) -> None:
         assert self.context is not None
         self.busy = True
         self.run.tasks.spawn(self._drive, self.context, self._lost)
 
-    def begin(self) -> None:
+    def begin(self, timeout: float | None = None) -> None:
+        if timeout is not None:
+            self.call_off = Countdown(self.run.activity, timeout, lambda: self.time_out(timeout)).call_off
         self.status = "running"
         self.started_at = time.time()
         self.run.emit("job.started", self, self.started_at)

@@ -200,7 +200,9 @@ class WorkflowRecord(_Record):
     @property
     def artifacts(self) -> Mapping[str, dict[str, Any]]:
         """References by name. `session.artifact` reads one."""
-        return MappingProxyType(copy.deepcopy(dict(self._run.artifacts)))
+        return MappingProxyType(
+            {name: dict(kept) for name, kept in self._run.artifacts.items() if "attachment" not in kept}
+        )
 
     def __repr__(self) -> str:
         return f"<WorkflowRecord {self.id!r} {self.status}>"

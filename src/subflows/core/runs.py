@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from subflows.core.requests import digest
 from subflows.core.waits import Wait
 
 if TYPE_CHECKING:
+    from subflows.core.budgets import Experience
     from subflows.core.hosts import Host
     from subflows.core.journal import Journal
     from subflows.core.records import Question, RunStatus
@@ -46,7 +48,8 @@ class Run:
         self.answers: dict[tuple[str, str], str] = {}  # from the store, by path and request
         self.unasked: list[str] = []  # questions that the host has not been told of
         self.artifacts: dict[str, dict[str, Any]] = {}
-        self.blobs: dict[str, bytes] = {}  # their contents, where there is no store
+        self.blobs: dict[str, bytes] = {}  # their contents and those of attachments, until a store has them
+        self.experience: dict[object, Experience] = {}
         self.journal: Journal | None = None
         self.replay: Replay | None = None
         self.parked = False
@@ -102,17 +105,44 @@ class Run:
     def emit(self, type: str, job: Job, at: float | None = None, data: Mapping[str, Any] | None = None) -> None:
         if job.parent is None and type == "job.started":
             type, data = "run.started", {"name": job.name}
-        if self.news is not None:
-            self.news.set()
-            self.news = None
+        self.wake_readers()
         if self.parked:  # it unwinds in memory, but nothing has happened to it
             return
         entry = (type, job, at or time.time(), data)
         self.entries += entry
         if self.journal is not None:
             self.journal.note(job)
+        if self.host.traces is not None:
+            self.trace(type, job, data)
         if self.host.on_event is not None:
             self.host.on_event.send(entry)
+
+    def say(self, job: Job, text: str) -> None:
+        """A reply that came whole."""
+        entry = ("text", job, time.time(), text)
+        self.entries += entry
+        self.wake_readers()
+        if self.host.on_event is not None:
+            self.host.on_event.send(entry)
+
+    def wake_readers(self) -> None:
+        if self.news is not None:
+            self.news.set()
+            self.news = None
+
+    def trace(self, type: str, job: Job, data: Any) -> None:
+        if self.host.traces is not None and not self.parked:
+            try:
+                self.host.traces.observe(type, job, time.time(), data)
+            except Exception:
+                logging.getLogger("subflows").exception("tracing failed")
+
+    def hold(self, sha256: str, content: bytes) -> None:
+        """Keep an attachment's bytes, once however many jobs attach them."""
+        if sha256 not in self.blobs:
+            self.blobs[sha256] = content
+            if self.journal is not None:
+                self.journal.keep({"artifact": f"attachment:{sha256}", "sha256": sha256, "attachment": True}, content)
 
     def log(self, job: Job, message: str) -> None:
         if self.root.ending is None:
@@ -128,6 +158,8 @@ class Run:
 
     def end(self) -> None:
         self.deps = self.replay = None
+        if self.journal is not None:
+            self.blobs = {}
         self.done.set()
         self.host.retire(self)
         self.emit("run.ended", self.root, self.root.ended_at)

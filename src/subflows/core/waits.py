@@ -14,13 +14,14 @@ from subflows.core.requests import digest, fingerprint
 
 
 class Wait(Job):
-    """A question or a timer. It is cancelled when the function that started it ends."""
+    """A question or a timer. It is cancelled when the function that started it ends, unless an agent did."""
 
-    __slots__ = ("is_open",)
+    __slots__ = ("ends_with_function", "is_open")
 
     def __init__(self, flow: Flow, name: str) -> None:
         super().__init__(flow.run, flow, name)
         self.is_open = False
+        self.ends_with_function = True
 
     def launch(self) -> None:
         self.begin()

@@ -6,7 +6,7 @@ import logging
 import os
 
 from subflows.core.errors import UsageError
-from subflows.models.protocol import Model, Reply, Request
+from subflows.models.protocol import Model, ModelInfo, Reply, Request, Resources, info_of
 
 logger = logging.getLogger("subflows")
 
@@ -70,6 +70,9 @@ class _Unchosen:
             if chosen
             else "Using the small embedded model (local). Name another with model=, --model or SUBFLOWS_MODEL."
         )
+
+    async def info(self, resources: Resources) -> ModelInfo:
+        return await info_of(self._model, resources)
 
     async def complete(self, request: Request) -> Reply:
         if self._notice:

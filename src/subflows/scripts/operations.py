@@ -38,7 +38,7 @@ ARTIFACT_BYTES = 4000
 SHORTEST_LOG = 20
 """What a shorter line counts as, since its event takes room however short it is."""
 
-AGENT_OPTIONS = {"key", "model", "profile", "reasoning", "resume", "system", "timeout", "tools"}
+AGENT_OPTIONS = {"attachments", "key", "model", "profile", "reasoning", "resume", "system", "timeout", "tools"}
 """Listed here, so that an option that is new to `ctx.agent` reaches scripts only once it is known to be safe."""
 
 _INT = (int, NoneType)
@@ -75,7 +75,7 @@ def agent(
     bridge: Bridge, caller: int, line: int | None, name: Any, prompt: Any, schema: str | None, given: dict[str, Any]
 ) -> list[Any]:
     ctx = _starting(bridge, caller, name)
-    options: Any = {option: value if option == "key" else argument(value) for option, value in given.items()}
+    options: Any = {option: value if option in ("key", "attachments") else argument(value) for option, value in given.items()}
     for option in options.keys() - AGENT_OPTIONS:
         raise unknown("agent option", option, sorted(AGENT_OPTIONS))
     if (model := options.get("model")) is not None:

@@ -10,10 +10,9 @@ from typing import Any
 
 from subflows.core import values
 from subflows.core.errors import StoreError, describe
-from subflows.core.events import entries_from, flatten
+from subflows.core.events import SPEECH, entries_from, flatten
 from subflows.core.jobs import Job
 from subflows.core.journal import row_of
-from subflows.core.results import Usage
 from subflows.core.runs import Run
 from subflows.core.tasks import Callback, Tasks
 from subflows.store import rows
@@ -90,7 +89,8 @@ class RunJournal:
         self.attempt = row.attempt
         self.summary = row.data
         self.earlier_events: int = row.data["events"]
-        self.events = 0  # of this drive, taken so far
+        self.entries = 0  # of this drive's log, read so far
+        self.events = 0  # and kept
         self.signals = 0  # seen so far
         self.jobs: dict[Job, None] = {}
         self.races: dict[str, str] = {}
@@ -100,7 +100,7 @@ class RunJournal:
         self.last: Batch | None = None  # made when the run was parked
         self.closed = False
         self.error: StoreError | None = None
-        run.root.usage = Usage(*row.data["usage"])
+        run.root.carry(row.data)
 
     def note(self, job: Job) -> None:
         if not self.closed:
@@ -131,6 +131,7 @@ class RunJournal:
             if not self.run.activity.paused:
                 self.run.emit("run.paused", self.run.root)
             self.last = self._batch("paused", release=True)
+            self.run.trace("run.parked", self.run.root, None)
             self.closed = self.run.parked = True
             self.committer.add(self, True)
 
@@ -154,8 +155,12 @@ class RunJournal:
         batch.races = [(self.number, race, rows.dumps(winner)) for race, winner in self.races.items()]
         batch.artifacts, self.artifacts, self.races = self.artifacts, [], {}
 
-        events = list(map(flatten, entries_from(run, self.events)))
+        entries = list(entries_from(run, self.entries))
+        events = [flatten(entry) for entry in entries if entry[0] not in SPEECH]  # the conversation has that
+        self.entries += len(entries)
         self.events += len(events)
+        if root.purse is not None:
+            self.summary["charged"] = root.purse.charged
         if root.ending is not None:
             events.append(flatten(("run.ended", root, root.ended_at or 0, None)))
             self.events += 1

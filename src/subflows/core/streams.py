@@ -1,0 +1,107 @@
+"""A reply as it arrives."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from subflows.core.jobs import Job
+
+_BACKLOG = 256
+
+
+class Stream:
+    """One entry in the run's log, however many pieces it has. Each reader takes what is new to it when it looks.
+
+    So a reader that keeps up gets every piece, a slow one gets fewer and longer ones, and none loses any text.
+    """
+
+    __slots__ = ("job", "kind", "open", "pieces", "relayed", "reset")
+
+    def __init__(self, job: Job, kind: str, reset: bool) -> None:
+        self.job = job
+        self.kind = kind
+        self.reset = reset
+        self.pieces: list[str] = []
+        self.open = True
+        self.relayed = Place(self)
+
+    def add(self, piece: str) -> None:
+        self.pieces.append(piece)
+        self.job.run.wake_readers()
+        relay = self.job.run.host.on_event
+        if relay is not None and len(relay.waiting) < _BACKLOG:
+            self._relay()
+
+    def close(self) -> None:
+        self._relay()
+        self.open = False
+        self.pieces = ["".join(self.pieces)]
+
+    def _relay(self) -> None:
+        run = self.job.run
+        if run.host.on_event is not None and not run.parked and (data := self.relayed.advance()):
+            run.host.on_event.send((self.kind, self.job, time.time(), data))
+
+
+class Place:
+    """How far one reader has got in a stream."""
+
+    __slots__ = ("characters", "pieces", "reset", "stream")
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.pieces = self.characters = 0
+        self.reset = stream.reset
+
+    def advance(self) -> dict[str, object] | None:
+        """An event's data, if there is anything new."""
+        stream = self.stream
+        text = "".join(stream.pieces[self.pieces :]) if stream.open else stream.pieces[0][self.characters :]
+        self.pieces = len(stream.pieces)
+        self.characters += len(text)
+        reset, self.reset = self.reset, False
+        return {"text": text, "reset": True} if reset else {"text": text} if text else None
+
+
+class Voice:
+    """One kind of text from one turn, over all its tries. What a retry only repeats is not said twice."""
+
+    __slots__ = ("matched", "said", "stream")
+
+    def __init__(self, job: Job, kind: str) -> None:
+        self.stream = self._begin(job, kind, reset=False)
+        self.said = ""  # by earlier tries
+        self.matched = 0
+
+    @staticmethod
+    def _begin(job: Job, kind: str, reset: bool) -> Stream:
+        stream = Stream(job, kind, reset)
+        job.run.entries += (kind, job, time.time(), stream)
+        return stream
+
+    def say(self, piece: str) -> None:
+        if self.matched < len(self.said):
+            expected = self.said[self.matched : self.matched + len(piece)]
+            if not piece.startswith(expected):
+                self._restart(piece)
+                return
+            self.matched += len(expected)
+            piece = piece[len(expected) :]
+        if piece:
+            self.stream.add(piece)
+
+    def rewind(self) -> None:
+        self.said, self.matched = "".join(self.stream.pieces), 0
+
+    def close(self, complete: bool) -> None:
+        if complete and self.matched < len(self.said):
+            self._restart("")
+        self.stream.close()
+
+    def _restart(self, piece: str) -> None:
+        self.stream.close()
+        self.stream = self._begin(self.stream.job, self.stream.kind, reset=True)
+        text, self.said, self.matched = self.said[: self.matched] + piece, "", 0
+        self.stream.add(text)
