@@ -95,7 +95,19 @@ def build_parser() -> argparse.ArgumentParser:
     show = command("show", "show:show", "show a stored run, or one job with its conversation")
     _id(show)
     show.add_argument("job", metavar="JOB", nargs="?", help="a job's path")
+    show.add_argument("--html", metavar="FILE", help="write the inspector's view of the run as one file")
     _stored(show)
+
+    watch = command("watch", "watch:watch", "follow a stored run as a live tree, in whichever process")
+    _id(watch)
+    _place(watch)
+
+    ui = command("ui", "ui:ui", "serve the inspector: a page that shows and steers the stored runs")
+    ui.add_argument("--port", metavar="N", type=int, default=0, help="on 127.0.0.1 (default: any free one)")
+    ui.add_argument("--open", action="store_true", help="open the page in a browser")
+    ui.add_argument("--model", metavar="M", help="for runs that are resumed from the page (default: each run's own)")
+    ui.add_argument("--write", action="store_true", help="offer their agents the tool write_file too")
+    _place(ui)
 
     answer = command("answer", "answer:answer", "answer a run's question")
     _id(answer)
@@ -165,9 +177,13 @@ def _driving(parser: argparse.ArgumentParser) -> None:
 
 def _stored(parser: argparse.ArgumentParser) -> None:
     """The flags of a command that works on the store, and runs nothing."""
+    _place(parser)
+    _json(parser)
+
+
+def _place(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--project", metavar="DIR", help="the folder that holds .subflows (default: this one)")
     _store(parser)
-    _json(parser)
 
 
 def _store(parser: argparse.ArgumentParser) -> None:

@@ -23,8 +23,19 @@ from subflows.store.snapshots import StoredRun, stored_job
 def show(args: argparse.Namespace) -> int:
     with open_tables(args) as tables:
         run = StoredRun(tables, find_run(tables, args, args.id))
-        (_show_run if args.job is None else _show_job)(args, run)
+        (_write_html if args.html is not None else _show_run if args.job is None else _show_job)(args, run)
     return 0
+
+
+def _write_html(args: argparse.Namespace, run: StoredRun) -> None:
+    from subflows.web.export import save
+
+    if args.job is not None or args.json:
+        raise UsageError("--html writes the whole run as a page. Leave out JOB and --json.")
+    save(run.tables, args.owner, run.row, args.html)
+    terminal.say(
+        f"Wrote {args.html}. It holds the run's prompts, answers and artifacts, so read it before you share it."
+    )
 
 
 def _show_run(args: argparse.Namespace, run: StoredRun) -> None:

@@ -1,0 +1,44 @@
+"""`subflows ui`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import sys
+import webbrowser
+
+import anyio
+import anyio.to_thread
+
+from subflows.cli import terminal
+from subflows.cli.sessions import build_session, drive
+from subflows.cli.stores import existing_store
+from subflows.core.errors import UsageError
+from subflows.session import Session
+from subflows.web.resumes import Definition
+
+
+def ui(args: argparse.Namespace) -> int:
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+        raise UsageError("the inspector needs an extra, which `pip install 'subflows[ui]'` installs.")
+    from subflows.web.server import serving
+
+    session = Session(store=existing_store(args), owner=args.owner)
+
+    def session_for(stored: Definition) -> Session:
+        return build_session(
+            argparse.Namespace(**stored["limits"] | vars(args) | {"model": args.model or stored["model"]})
+        )
+
+    async def serve() -> None:
+        async with serving(session, session_for, args.port) as address:
+            terminal.output(address)
+            terminal.say("Whoever has this address can read and steer your runs. Ctrl-C stops the server.")
+            if args.open:
+                await anyio.to_thread.run_sync(webbrowser.open, address, abandon_on_cancel=True)
+            with contextlib.redirect_stdout(sys.stderr):  # for what resumed workflows print
+                await anyio.sleep_forever()
+
+    drive(session, serve)
+    return 0

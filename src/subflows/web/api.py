@@ -1,0 +1,186 @@
+"""The routes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, get_args
+
+import anyio
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from subflows.core.errors import StoreError, SubflowsError, UsageError, unknown
+from subflows.core.records import RunStatus
+from subflows.session import Session
+from subflows.store.rows import RunRow, number_of
+from subflows.web.outline import STATUSES
+from subflows.web.page import assemble
+from subflows.web.reports import NotFound, Reports, encode
+from subflows.web.resumes import Resumes
+
+MAX_BODY = 2**20
+MAX_PAGE = 1000
+_LAST = 2**31 - 1
+_POLL_SECONDS = 0.2
+_CANCEL_SECONDS = 10
+
+
+class Api:
+    def __init__(self, session: Session, resumes: Resumes) -> None:
+        assert session._keeper is not None
+        self.session = session
+        self.read = session._keeper.read
+        self.reports = Reports(session._keeper.tables, session._host.owner)
+        self.resumes = resumes
+        self.html, self.policy = assemble()
+        self.closing = False
+        """Set it to end every stream."""
+        run = "/api/runs/{id}"
+        routes = [
+            Route("/", self.page),
+            Route("/api/runs", self.runs),
+            Route(run, self.run),
+            Route(f"{run}/stream", self.stream),
+            Route(f"{run}/jobs", self.jobs),
+            Route(f"{run}/jobs/{{index}}", self.job),
+            Route(f"{run}/events", self.events),
+            Route(f"{run}/workflow", self.workflow),
+            Route(f"{run}/values", self.values),
+            Route(f"{run}/artifacts/{{sha256}}", self.artifact),
+            Route(f"{run}/answer", self.answer, methods=["POST"]),
+            Route(f"{run}/cancel", self.cancel, methods=["POST"]),
+            Route(f"{run}/resume", self.resume, methods=["POST"]),
+        ]
+        self.app = Starlette(routes=routes, exception_handlers={SubflowsError: _refuse, HTTPException: _refuse})
+
+    async def _find(self, request: Request) -> RunRow:
+        return await self.read(self.reports.find, request.path_params["id"])
+
+    async def _report(self, request: Request, report: Callable[..., Any], *arguments: Any) -> Response:
+        return _json(await self.read(report, await self._find(request), *arguments))
+
+    async def page(self, request: Request) -> Response:
+        return HTMLResponse(self.html, headers={"content-security-policy": f"{self.policy}; frame-ancestors 'none'"})
+
+    async def runs(self, request: Request) -> Response:
+        query = request.query_params
+        before = number_of(query["before"]) if query.get("before") else None
+        status, limit = _status(request, get_args(RunStatus)), _limit(request, 50)
+        return _json(await self.read(self.reports.runs, status, query.get("name", ""), before, limit))
+
+    async def run(self, request: Request) -> Response:
+        return await self._report(request, self.reports.run)
+
+    async def stream(self, request: Request) -> Response:
+        await self._find(request)
+        return StreamingResponse(self._changes(request), media_type="text/event-stream")
+
+    async def _changes(self, request: Request) -> AsyncIterator[str]:
+        """Goes on after the run ends, since it may be resumed."""
+        last = None
+        while not self.closing:
+            began = anyio.current_time()
+            try:
+                row = await self._find(request)
+                now = await self.read(self.reports.summary, row)
+                report = None if now == last else await self.read(self.reports.run, row)
+            except SubflowsError:  # whoever reconnects is told why
+                return
+            if report is not None:
+                yield f"retry: 1000\ndata: {encode(report)}\n\n"
+            last = now
+            await anyio.sleep(max(_POLL_SECONDS, 4 * (anyio.current_time() - began)))  # a huge run gets fewer looks
+
+    async def jobs(self, request: Request) -> Response:
+        query = request.query_params
+        offset, status = _number("offset", query.get("offset") or "0"), _status(request, STATUSES)
+        folded = {_number("fold", index) for index in query.get("fold", "").split(",") if index}
+        return await self._report(
+            request, self.reports.jobs, offset, _limit(request, 100), status, query.get("path", ""), folded
+        )
+
+    async def job(self, request: Request) -> Response:
+        return await self._report(request, self.reports.job, _number("a job's index", request.path_params["index"]))
+
+    async def events(self, request: Request) -> Response:
+        query = request.query_params
+        types = [type for type in query.get("type", "").split(",") if type]
+        if len(types) > 20 or not all(type.isprintable() for type in types):
+            raise UsageError("type takes up to 20 types of events, such as log,job.ended.")
+        after = _number("after", query.get("after") or "0")
+        return await self._report(request, self.reports.events, after, types, _limit(request, MAX_PAGE))
+
+    async def workflow(self, request: Request) -> Response:
+        return await self._report(request, self.reports.workflow)
+
+    async def values(self, request: Request) -> Response:
+        return await self._report(request, self.reports.values)
+
+    async def artifact(self, request: Request) -> Response:
+        content = await self.read(self.reports.artifact, await self._find(request), request.path_params["sha256"])
+        return Response(content, headers={"content-disposition": "attachment"}, media_type="application/octet-stream")
+
+    async def answer(self, request: Request) -> Response:
+        await self._find(request)
+        body = await _body(request)
+        if not isinstance(body, dict) or not isinstance(body.get("name"), str) or "value" not in body:
+            raise UsageError('an answer is a JSON object such as {"name": "approve", "value": true}.')
+        await self.session.answer(request.path_params["id"], body["name"], body["value"])
+        return await self.run(request)
+
+    async def cancel(self, request: Request) -> Response:
+        await self._find(request)
+        with anyio.move_on_after(_CANCEL_SECONDS):  # a driver that is slow to stop has been told all the same
+            await self.session.cancel(request.path_params["id"])
+        return await self.run(request)
+
+    async def resume(self, request: Request) -> Response:
+        definition = await self.read(self.reports.tables.definition, (await self._find(request)).number)
+        await self.resumes.start(request.path_params["id"], definition)
+        return await self.run(request)
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    return Response(encode(value), status, media_type="application/json")
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        response = _json({"error": error.detail}, error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+    status = 404 if isinstance(error, NotFound) else 503 if isinstance(error, StoreError) else 400
+    return _json({"error": str(error)}, status)
+
+
+async def _body(request: Request) -> Any:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY:
+            raise HTTPException(413, f"the body is over {MAX_BODY:,} bytes. Send a shorter answer.")
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        raise UsageError('the body is not JSON. Send an object such as {"name": "approve", "value": true}.') from None
+
+
+def _number(name: str, text: str, least: int = 0, most: int = _LAST) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 10 and least <= int(text) <= most):
+        raise UsageError(f"{name} must be a whole number from {least} to {most}; got {text[:40]!r}.")
+    return int(text)
+
+
+def _limit(request: Request, default: int) -> int:
+    return _number("limit", request.query_params.get("limit") or str(default), 1, MAX_PAGE)
+
+
+def _status(request: Request, choices: Sequence[str]) -> str | None:
+    status = request.query_params.get("status") or None
+    if status is not None and status not in choices:
+        raise unknown("status", status, choices)
+    return status

@@ -1,0 +1,81 @@
+// Where the views get their data: the server, or the snapshot in an exported file.
+import { parse } from "./words.js";
+
+async function request(path, query = {}, options = {}) {
+  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  const response = await fetch(`api/runs${path}?${new URLSearchParams(given)}`, options).catch(() => {
+    throw new Error("The server does not answer. If subflows ui was started again, open the address that it printed.");
+  });
+  const body = parse(await response.text());
+  if (!response.ok) throw new Error(body.error);
+  return body;
+}
+
+export const server = {
+  live: true,
+  runs: (query) => request("", query),
+  run: (id) => request(`/${id}`),
+  jobs: (id, query) => request(`/${id}/jobs`, query),
+  job: (id, index) => request(`/${id}/jobs/${index}`),
+  logs: (id, after, limit) => request(`/${id}/events`, { type: "log", after, limit }),
+  workflow: (id) => request(`/${id}/workflow`),
+  values: (id) => request(`/${id}/values`),
+  artifact: (id, sha256) => `api/runs/${id}/artifacts/${sha256}`,
+  act: (id, action, body) => request(`/${id}/${action}`, {}, { method: "POST", body: JSON.stringify(body) }),
+
+  // A browser allows six connections to a server, so a hidden tab gives its own up.
+  follow(id, signal, changed, lost) {
+    let stream;
+    const connect = () => {
+      stream?.close();
+      if (document.hidden || signal.aborted) return;
+      stream = new EventSource(`api/runs/${id}/stream`);
+      stream.onmessage = (message) => changed(parse(message.data));
+      stream.onerror = lost;
+    };
+    document.addEventListener("visibilitychange", connect, { signal });
+    signal.addEventListener("abort", connect);
+    connect();
+  },
+};
+
+export function fromSnapshot(snapshot) {
+  const addresses = {};
+  return {
+    live: false,
+    only: snapshot.run.id,
+    run: async () => snapshot.run,
+    workflow: async () => snapshot.workflow,
+    values: async () => snapshot.values,
+    follow() {},
+
+    async jobs(id, { offset, limit, status, path, fold }) {
+      const wanted = (job) => (!status || job.status === status) && job.path.toLowerCase().includes(path.toLowerCase());
+      let needed = 0;
+      let shut = Infinity;
+      const jobs = snapshot.jobs
+        .toReversed()
+        .filter((job) => (job.depth < needed || wanted(job)) && ((needed = job.depth), true))
+        .reverse()
+        .filter((job) => job.depth <= shut && ((shut = fold.includes(job.index) ? job.depth : Infinity), true));
+      return { total: jobs.length, offset, jobs: jobs.slice(offset, offset + limit) };
+    },
+
+    async job(id, index) {
+      const job = snapshot.jobs.find((job) => job.index === index);
+      if (!job) throw new Error(`${id} has no job ${index}.`);
+      return job;
+    },
+
+    async logs(id, after, limit) {
+      const events = snapshot.logs.filter((event) => event.number > after).slice(0, limit);
+      return { events, next: events.at(-1)?.number ?? after };
+    },
+
+    artifact(id, sha256) {
+      if (!(sha256 in snapshot.contents)) return null;
+      const content = () => Uint8Array.from(atob(snapshot.contents[sha256]), (letter) => letter.charCodeAt(0));
+      return (addresses[sha256] ??= URL.createObjectURL(new Blob([content()], { type: "application/octet-stream" })));
+    },
+  };
+}

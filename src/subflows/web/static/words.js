@@ -1,0 +1,46 @@
+// Numbers, times and values, as people read them.
+
+export const count = (number) => number.toLocaleString("en");
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const tokens = (usage) => usage.input_tokens + usage.output_tokens;
+export const money = (cost) => `$${cost.toFixed(cost && cost < 1 ? 4 : 2)}`;
+export const moment = (time) => new Date(time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+export const timeOfDay = (time) => new Date(time * 1000).toLocaleTimeString([], { hourCycle: "h23" });
+export const settled = (jobs) => jobs.completed + jobs.failed + jobs.cancelled;
+export const hasEnded = (status) => ["completed", "failed", "cancelled"].includes(status);
+export const stateOf = (job) => (job.retrying ? "retrying" : job.reused && job.status === "completed" ? "reused" : job.status);
+
+export function duration(seconds) {
+  if (seconds < 0.9995) return `${Math.round(Math.max(seconds, 0) * 1000)} ms`;
+  if (seconds < 59.95) return `${seconds.toFixed(1)} s`;
+  const whole = Math.round(seconds);
+  if (whole < 3600) return `${Math.floor(whole / 60)}m ${whole % 60}s`;
+  if (whole < 86400) return `${Math.floor(whole / 3600)}h ${Math.floor(whole / 60) % 60}m`;
+  return `${Math.floor(whole / 86400)}d ${Math.floor(whole / 3600) % 24}h`;
+}
+
+export function age(seconds) {
+  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([size]) => seconds >= size) ?? [];
+  return size ? `${Math.floor(seconds / size)} ${unit} ago` : "just now";
+}
+
+export function bytes(size) {
+  return size < 1000 ? `${size} B` : size < 1e6 ? `${(size / 1e3).toFixed(1)} kB` : `${(size / 1e6).toFixed(1)} MB`;
+}
+
+// Keeps the digits of integers that a double can't hold, such as long ids.
+export function parse(text) {
+  return JSON.parse(text, (_, value, context) =>
+    Number.isInteger(value) && !Number.isSafeInteger(value) && context ? JSON.rawJSON(context.source) : value,
+  );
+}
+
+export const pretty = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+
+export function indented(text) {
+  try {
+    return /^\s*[[{]/.test(text) ? pretty(parse(text)) : text;
+  } catch {
+    return text;
+  }
+}
