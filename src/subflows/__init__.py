@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from subflows.core.results import Usage as Usage
     from subflows.flow_tools import as_tool as as_tool
     from subflows.models.litellm import LiteLLM as LiteLLM
+    from subflows.models.openai_compatible import OpenAICompatible as OpenAICompatible
     from subflows.models.protocol import Model as Model
     from subflows.models.protocol import Reply as Reply
     from subflows.models.protocol import Request as Request
@@ -66,6 +67,7 @@ else:
         "core.results": ["Result", "Usage"],
         "flow_tools": ["as_tool"],
         "models.litellm": ["LiteLLM"],
+        "models.openai_compatible": ["OpenAICompatible"],
         "models.protocol": ["Model", "Reply", "Request", "ToolCall"],
         "running": ["run", "run_sync"],
         "saved": ["load"],
