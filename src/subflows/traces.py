@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Mapping
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -23,7 +22,7 @@ _PROVIDERS = {
     "mistral": "mistral_ai", "vertex_ai": "gcp.vertex_ai", "watsonx": "ibm.watsonx.ai", "xai": "x_ai",
 }  # fmt: skip
 _FAMILIES = {"gpt-": "openai", "claude-": "anthropic", "local": "local"}
-_NOTED = {"job.started", "run.paused", "run.continued", "output.rejected", "question", "artifact"}
+_NOTED = {"job.started", "job.retrying", "job.compacted", "run.paused", "run.continued", "output.rejected"}
 
 _Key = tuple[Job, str | None]
 """A job with `None` for its own span, `""` for its model call, or the id of a tool call."""
@@ -53,13 +52,10 @@ class Traces:
 
     def observe(self, type: str, job: Job, time: float, data: Mapping[str, Any] | None) -> None:
         """The session calls this for each event. It is not part of the public API."""
-        try:
-            if type == "run.started":
-                self._open[job.run] = {}
-            if job.run in self._open:
-                self._observe(type, job, int(time * 1e9), data or {})
-        except Exception:
-            logging.getLogger("subflows").exception("could not trace %s", type)
+        if type == "run.started":
+            self._open[job.run] = {}
+        if job.run in self._open:
+            self._observe(type, job, int(time * 1e9), data or {})
 
     def _observe(self, type: str, job: Job, at: int, data: Mapping[str, Any]) -> None:
         spans = self._open[job.run]

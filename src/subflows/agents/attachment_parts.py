@@ -22,6 +22,7 @@ MAX_NATIVE_PAGES = 100  # Anthropic's limit for a request, and the lowest
 _PICTURE_TOKENS = 6_000  # for an image or a page: providers scale either down to less
 _MINI_PICTURE_TOKENS = 50_000  # gpt-4o-mini counts an image some 33 times over
 _EXTRACTS_KEPT = 64
+_UNSEEN = Extract("", "This is an image, which this model can't see. Say so if the task depends on it.")
 
 
 class _Native(dict[str, Any]):
@@ -32,7 +33,7 @@ class _Native(dict[str, Any]):
 
 # Requests in flight share one encoded copy, which goes with the last of them.
 _natives: weakref.WeakValueDictionary[tuple[str, str], _Native] = weakref.WeakValueDictionary()
-_reader: RunVar[tuple[anyio.Lock, dict[str, Extract]]] = RunVar("subflows_extracts")
+_reader: RunVar[tuple[anyio.Lock, dict[tuple[str, bool], Extract]]] = RunVar("subflows_extracts")
 
 
 async def expand(messages: Sequence[Message], run: Run, info: ModelInfo) -> list[Message]:
@@ -47,13 +48,11 @@ async def expand(messages: Sequence[Message], run: Run, info: ModelInfo) -> list
             for reference in references:
                 if reference["media_type"].startswith("image/"):
                     shown.append(_native(run, reference, 1) if info.images else _UNSEEN)
-                    continue
-                extract = await _extract(run, reference)
-                if 0 < extract.pages <= pages:
-                    pages -= extract.pages
-                    shown.append(_native(run, reference, extract.pages))
+                elif pages and 0 < (count := await _pages(run, reference)) <= pages:
+                    pages -= count
+                    shown.append(_native(run, reference, count))
                 else:
-                    shown.append(extract)
+                    shown.append(await _extract(run, reference))
             message["content"] = _compose(references, shown, message["content"], info)
         expanded.append(message)
     return expanded
@@ -64,9 +63,6 @@ def tokens(messages: Sequence[Message], model: str | None = None) -> int:
     parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
     pictures = sum(part.pictures for part in parts if isinstance(part, _Native))
     return pictures * (_MINI_PICTURE_TOKENS if "gpt-4o-mini" in (model or "") else _PICTURE_TOKENS)
-
-
-_UNSEEN = Extract("", "This is an image, which this model can't see. Say so if the task depends on it.")
 
 
 def _compose(
@@ -119,19 +115,25 @@ def _native(run: Run, reference: dict[str, Any], pictures: int) -> _Native:
     return part
 
 
-async def _extract(run: Run, reference: dict[str, Any]) -> Extract:
+async def _pages(run: Run, reference: dict[str, Any]) -> int:
+    return (await _extract(run, reference, count_only=True)).pages if reference["media_type"] == PDF else 0
+
+
+async def _extract(run: Run, reference: dict[str, Any], count_only: bool = False) -> Extract:
     if (reader := _reader.get(None)) is None:
         _reader.set(reader := (anyio.Lock(), {}))
     turn, extracts = reader
-    sha256 = reference["sha256"]
-    if sha256 not in extracts and reference["media_type"] != PDF:
-        extracts[sha256] = from_text(_content(run, reference))
-    elif sha256 not in extracts:
+    key = reference["sha256"], count_only
+    extract = extracts.get(key)
+    if extract is None and reference["media_type"] != PDF:
+        extract = from_text(_content(run, reference))
+    elif extract is None:
         async with turn:  # pypdf holds the GIL, so taking turns loses nothing, and a fan-out reads its PDF once
-            if sha256 not in extracts:
-                content = _content(run, reference)
-                extracts[sha256] = await anyio.to_thread.run_sync(from_pdf, content, abandon_on_cancel=True)
-    extract = extracts[sha256] = extracts.pop(sha256)
+            extract = extracts[key] = extracts.get(key) or await anyio.to_thread.run_sync(
+                from_pdf, _content(run, reference), count_only, abandon_on_cancel=True
+            )
+    extracts.pop(key, None)
+    extracts[key] = extract  # the most recently used is last
     if len(extracts) > _EXTRACTS_KEPT:
         del extracts[next(iter(extracts))]
     return extract

@@ -41,7 +41,7 @@ def from_text(content: bytes) -> Extract:
     return Extract(text, "" if text.strip() else "The file is empty.")
 
 
-def from_pdf(content: bytes) -> Extract:
+def from_pdf(content: bytes, count_only: bool) -> Extract:
     """Call it in one of anyio's worker threads."""
     import pypdf
 
@@ -58,8 +58,11 @@ def from_pdf(content: bytes) -> Extract:
     except pypdf.errors.FileNotDecryptedError:
         return Extract("", "This PDF can't be read: it needs a password.")
     except Exception as error:  # pypdf raises all sorts for a damaged file
-        why = "its encryption needs pypdf[crypto]" if "DependencyError" in type(error).__name__ else "it is damaged"
+        locked = isinstance(error, pypdf.errors.DependencyError)
+        why = "its encryption needs pypdf[crypto]" if locked else "it is damaged"
         return Extract("", f"This PDF can't be read: {why}.")
+    if count_only:
+        return Extract("", pages=0 if reader.is_encrypted else count)
 
     texts: list[str] = []
     notes = ["This is only the PDF's text, without its pictures or layout."]
@@ -79,4 +82,4 @@ def from_pdf(content: bytes) -> Extract:
             notes.append(f"Cut: all after this point in page {number} of {count} is left out.")
             break
     text = "\n\n".join(texts)[:MAX_CHARACTERS].encode(errors="replace").decode()
-    return Extract(text, " ".join(notes), 0 if reader.is_encrypted else count)
+    return Extract(text, " ".join(notes))

@@ -80,7 +80,8 @@ class Connection:
                 async with contextlib.AsyncExitStack() as stack:
                     client = await stack.enter_async_context(Client(await self._transport(stack), cache=None))
                     self.tools = await _list(client)
-                    starting.deadline = float("inf")
+                    # Even when the host is cancelled, the server stays until the session has stopped its runs.
+                    starting.deadline, starting.shield = float("inf"), True
                     self.client = client
                     self.settled.set()
                     await self.leaving.wait()

@@ -43,7 +43,7 @@ def functions_of(
     names = _names([tool.name for tool in tools], prefix)
     guarded = set(names if approval else ()) if isinstance(approval, bool) else approval
     for name in guarded - {*names, *names.values()}:  # a slip here would let the tool run unasked
-        raise unknown("tool in approval:", name, names, f"{connection.label} offers no tools.")
+        raise unknown("tool to approve", name, names, f"{connection.label} offers no tools.")
     return [
         Function(connection, tool, names[tool.name], tool.name in guarded or names[tool.name] in guarded)
         for tool in tools
