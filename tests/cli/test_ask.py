@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from subflows import ProviderError
 from subflows.testing import FakeModel, call
 from tests.cli.command import MODEL, on_terminal, pointed_at, subflows
 from tests.models.servers import OpenAI, Say
@@ -124,3 +125,16 @@ def test_without_a_terminal_a_question_leaves_the_run_to_be_answered_and_resumed
     assert (done.returncode, "subflows answer workflow-1 size VALUE" in done.stderr) == (3, True)
     assert (cli("answer 1 size 41").returncode, cli("resume 1").stdout) == (0, "42\n")
     assert cli("ask task --yes --model fake --store none").returncode == 1
+
+
+@pytest.mark.parametrize(("retries", "status"), [(1, 0), (0, 1)])
+def test_the_model_is_asked_again_after_a_passing_fault(cli, monkeypatch, retries, status):
+    def reply(request):
+        if len(model.requests) == 1:
+            raise ProviderError("overloaded", status=503)
+        return "Done."
+
+    model = FakeModel(reply)
+    monkeypatch.setattr("subflows.models.names.by_name", lambda name: model)
+    done = cli(f"ask task --yes --model fake --max-retries {retries}")
+    assert (done.returncode, "overloaded" in done.stderr, len(model.requests)) == (status, True, retries + 1)

@@ -65,5 +65,5 @@ def test_only_the_flag_shows_what_agents_do(cli, tmp_path):
         """
     write(tmp_path, source)
     streamed = cli("run flow.py --stream")
-    assert (streamed.stdout, 'a > double {"n": 4}\na < double done\n' in streamed.stderr) == ("8\n", True)
+    assert (streamed.stdout, 'a > double {"n": 4}\na < double done\na | 8\n' in streamed.stderr) == ("8\n", True)
     assert "double" not in cli("run flow.py").stderr

@@ -26,7 +26,7 @@ def read_input(args: argparse.Namespace, workflow: Workflow) -> Any:
         else:
             text = files.read_text(Path(args.input_file))
     value = None if text is None else parse(text)
-    if text is not None and value is text and str(args.input_file).lower().endswith(".json"):
+    if isinstance(text, str) and value == text and str(args.input_file).lower().endswith(".json"):
         _refuse_as_json(text, args.input_file)
     try:
         return typed_input(workflow, value)

@@ -35,7 +35,8 @@ class Progress:
             self.counts["retries"] += 1
             if self.counts["retries"] <= _LINES_PER_STATUS:
                 path, error = terminal.one_line(str(event.path)), terminal.one_line(str(event.data["error"]))
-                terminal.say(f"retrying   {path} in {event.data['seconds']:.1f} s: {error}")
+                how = f"on {event.data['model']}" if "model" in event.data else f"in {event.data['seconds']:.1f} s"
+                terminal.say(f"retrying   {path} {how}: {error}")
         elif event.type == "log":
             terminal.say(f"{event.path}: {event.data['message']}" if event.path else event.data["message"])
         elif event.type in ("job.queued", "job.started", "job.ended"):
