@@ -5,6 +5,7 @@ SubflowsError
 ├── LimitError      a cap was reached, or a run timed out
 ├── JobError        `unwrap()` on a result that is not ok
 ├── ScriptError     a script was refused, or raised an exception of its own
+├── GraphError      a graph is not valid, or one of its templates or expressions failed
 ├── StoreError      the store could not be opened, read or written
 ├── RunCancelled    a foreground run was cancelled through its session
 └── ProviderError   a model call failed; a workflow meets it only as a `JobError`'s cause
@@ -52,6 +53,14 @@ class ScriptError(SubflowsError):
         self.line = line
         self.column = column
         self.hint = hint
+
+
+class GraphError(SubflowsError):
+    """A graph is not valid, or one of its templates or expressions failed. Each of `problems` names its place."""
+
+    def __init__(self, message: str, problems: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.problems = list(problems) or [message]
 
 
 class StoreError(SubflowsError):
