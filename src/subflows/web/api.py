@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, get_args
@@ -159,10 +160,11 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 async def _body(request: Request) -> Any:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY:
-            raise HTTPException(413, f"the body is over {MAX_BODY:,} bytes. Send a shorter answer.")
+    async with contextlib.aclosing(request.stream()) as chunks:
+        async for chunk in chunks:
+            body += chunk
+            if len(body) > MAX_BODY:
+                raise HTTPException(413, f"the body is over {MAX_BODY:,} bytes. Send a shorter answer.")
     try:
         return json.loads(body)
     except (ValueError, RecursionError):

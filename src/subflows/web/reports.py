@@ -102,7 +102,7 @@ class Reports:
         workflow = self.tables.definition(row.number)["workflow"]
         if workflow["kind"] == "graph":
             events = self.events(row, 0, drawings.EVENTS, EVERY)["events"]
-            return drawings.graph(workflow["definition"], events, outline(self.views, row))
+            return drawings.graph(row, workflow["definition"], events, outline(self.views, row))
         return {name: workflow[name] for name in ("kind", "name", "saved", "source") if name in workflow}
 
     def jobs(
@@ -156,7 +156,7 @@ def brief(run: RunRow, row: JobRow) -> Json:
         "kind": job.kind,
         "status": status,
         "reused": job.reused,
-        "retrying": status == "running" and bool(row.data.get("retrying")),
+        "retrying": status in ("queued", "running") and bool(row.data.get("retrying")),
         "reason": job.reason,
         "error": job.error and job.error[:_PREVIEW],
         "error_kind": job.error_kind,
@@ -182,7 +182,7 @@ def in_full(run: RunRow, row: JobRow, retries: Sequence[Json]) -> Json:
 
 def _message(message: Json) -> Json:
     """Without the fields that providers add, such as signatures, and with attachments only named."""
-    kept = {name: message[name] for name in ("role", "content", "tool_calls", "tool_call_id") if name in message}
+    kept: Json = {name: message[name] for name in ("role", "content", "tool_calls", "tool_call_id") if name in message}
     if isinstance(parts := kept.get("content"), list):
         kept["content"] = "\n".join(part.get("text") or f"[{part.get('type')}]" for part in parts)
     return kept

@@ -50,10 +50,12 @@ async def serving(session: Session, session_for: SessionFor, port: int = 0) -> A
 
 
 def _listen(port: int) -> socket.socket:
+    if not 0 <= port <= 65535:
+        raise UsageError(f"a port is a number up to 65535; got {port}.")
     try:
         listener = socket.create_server(("127.0.0.1", port))
-    except (OSError, OverflowError) as error:
-        why = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else "ports go up to 65535"
+    except OSError as error:
+        why = os.strerror(error.errno or 0)
         raise UsageError(f"can't listen on port {port} ({why}). Pick another, or leave --port out.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets that it made
     return listener

@@ -56,7 +56,7 @@ export function jobDetails(job, run) {
     ]),
     job.error != null && part(job.status === "failed" ? `Error: ${job.error_kind}` : "Cancelled", job.error, job.status),
     job.output != null && job.kind !== "sleep" && valuePart(job.kind === "ask" ? "Answer" : "Output", job.output, "completed"),
-    job.retries.map((retry) => part(`Retry after ${duration(retry.seconds)}, at ${timeOfDay(retry.time)}`, retry.error, "retrying")),
+    job.retries.map((retry) => part(`Retry after ${duration(retry.seconds)}, at ${timeOfDay(retry.time)}${retry.model ? `, with ${retry.model}` : ""}`, retry.error, "retrying")),
     job.question != null && part("Question", job.question),
     job.schema != null && part("Schema", pretty(job.schema), null, "pre"),
     job.system && part("System prompt", job.system),

@@ -6,11 +6,12 @@ import { artifactsTab, logsTab, valuesTab, workflowTab } from "./tabs.js";
 import { timeline } from "./timeline.js";
 import { count, duration, hasEnded, moment, money, settled, tokens } from "./words.js";
 
+const QUESTIONS_AT_ONCE = 5;
 const TABS = { jobs: timeline, workflow: workflowTab, logs: logsTab, artifacts: artifactsTab, values: valuesTab };
 
 function totals(run, seconds) {
   const { jobs, usage, limits } = run;
-  const total = (title, value, of, meter) => el("div", null, el("dt", null, title), el("dd", null, el("b", null, value), of && el("small", null, ` ${of}`), meter));
+  const total = (title, value, of, meter) => el("div", null, el("dt", null, title), el("dd", null, el("b", null, value), of && [" ", el("small", null, of)], meter));
   const against = (title, used, limit, words) => {
     const state = used >= limit ? "failed" : used > 0.85 * limit ? "retrying" : "running";
     const meter = el("span.meter", { "aria-hidden": "true" }, el("i", { "data-state": state, style: { width: `${Math.min((100 * used) / limit, 100)}%` } }));
@@ -32,15 +33,17 @@ function notices(run, live) {
     interrupted: "The process that drove this run has stopped. Its finished jobs are kept.",
     paused: "No process is driving this run, so it goes on only when it is resumed.",
   }[run.status];
-  const how = !run.resumable && live && [
-    " Its Python code is not stored, so resume it with ", el("code", null, `subflows resume ${run.id} FILE`),
-    " or ", el("code", null, `session.resume("${run.id}", workflow)`), ".",
-  ];
+  const code = (text) => el("code", null, text);
+  const how = live && (run.resumable
+    ? [" If it is resumed here, it runs inside ", code("subflows ui"), " and stops with it."]
+    : [" Python code is not stored. To resume, run ", code(`subflows resume ${run.id} FILE`), " or pass it to ", code("session.resume"), "."]);
+  const more = run.questions.length - QUESTIONS_AT_ONCE;
   return [
     run.status === "failed" && el("section.card.error", { tabindex: 0, "data-state": "failed" },
-      el("h2", null, `The run failed: ${run.error_kind}`), textBlock(run.error ?? "", "p"),
+      el("h2", null, "The run failed"), textBlock(run.error ?? "", "p"),
     ),
     idle && (why || how) && el("p.aside", null, why, how),
+    more > 0 && el("p.aside", null, `${count(run.questions.length)} questions are open. These are the first ${QUESTIONS_AT_ONCE}.`),
   ];
 }
 
@@ -52,7 +55,8 @@ export function runView({ source, signal, complain }, id) {
   const cards = new Map();
   const page = {
     source, signal, complain, id, run: null, job: null,
-    clock: () => (source.live && page.run.status === "running" ? Date.now() / 1000 - ahead : (page.run.ended_at ?? page.run.updated_at)),
+    now: () => (source.live ? Date.now() / 1000 - ahead : page.run.now),
+    clock: () => (page.run.status === "running" ? page.now() : (page.run.ended_at ?? page.run.updated_at)),
     open(index) {
       if (!panel.contains(document.activeElement)) opener = document.activeElement;
       history.replaceState(null, "", `#/${id}/${tab}${index === null ? "" : `/${index}`}`);
@@ -104,8 +108,12 @@ export function runView({ source, signal, complain }, id) {
 
   // A card stays as it is while its question is open, so that nothing typed is lost.
   function showQuestions() {
-    const open = new Map(page.run.questions.map((question) => [JSON.stringify(question), question]));
-    for (const [key, card] of cards) if (!open.has(key)) cards.delete(key), card.remove();
+    const open = new Map(page.run.questions.slice(0, QUESTIONS_AT_ONCE).map((question) => [JSON.stringify(question), question]));
+    for (const [key, card] of cards) {
+      if (open.has(key)) continue;
+      card.remove();
+      cards.delete(key);
+    }
     for (const [key, question] of open) {
       if (!cards.has(key)) cards.set(key, questions.appendChild(questionCard(question, source.live && answer)));
     }
@@ -151,13 +159,13 @@ export function runView({ source, signal, complain }, id) {
     redraw(title, run.name, () => el("bdi", null, run.name));
     redraw(status, run.status, () => badge(run.status));
     const drives = run.attempt > 1 && `resumed ${run.attempt === 2 ? "once" : `${run.attempt - 1} times`}`;
-    const line = [run.id, run.model, `started ${moment(run.started_at)}`, drives].filter(Boolean).join("  ·  ");
+    const line = [run.model, `started ${moment(run.started_at)}`, drives].filter(Boolean).join("  ·  ");
     redraw(about, line, () => line);
     redraw(actions, [run.resumable, hasEnded(run.status)], () => source.live && [
-      run.resumable && el("button.primary", { onclick: () => act("resume"), title: "It goes on in the process of subflows ui" }, "Resume"),
+      run.resumable && el("button.primary", { onclick: () => act("resume") }, "Resume"),
       !hasEnded(run.status) && el("button", { onclick: () => dialog.showModal() }, "Cancel run"),
     ]);
-    redraw(notes, [run.status, run.live, run.error], () => notices(run, source.live));
+    redraw(notes, [run.status, run.live, run.error, run.questions.length], () => notices(run, source.live));
     showQuestions();
     tick();
     if (!same) showTab();
@@ -174,7 +182,7 @@ export function runView({ source, signal, complain }, id) {
   }
 
   addEventListener("keydown", (event) => event.key === "Escape" && page.job !== null && !dialog.open && close(), { signal });
-  every(0.5, signal, () => source.live && page.run?.status === "running" && tick());
+  every(0.5, signal, () => source.live && ["running", "paused"].includes(page.run?.status) && tick());
   source.run(id).then((run) => {
     show(run);
     title.focus();

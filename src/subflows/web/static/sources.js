@@ -51,13 +51,15 @@ export function fromSnapshot(snapshot) {
 
     async jobs(id, { offset, limit, status, path, fold }) {
       const wanted = (job) => (!status || job.status === status) && job.path.toLowerCase().includes(path.toLowerCase());
-      let needed = 0;
-      let shut = Infinity;
-      const jobs = snapshot.jobs
-        .toReversed()
-        .filter((job) => (job.depth < needed || wanted(job)) && ((needed = job.depth), true))
-        .reverse()
-        .filter((job) => job.depth <= shut && ((shut = fold.includes(job.index) ? job.depth : Infinity), true));
+      const matches = []; // with the subflows above them, last first
+      for (const job of snapshot.jobs.toReversed()) {
+        if (wanted(job) || job.depth < matches.at(-1)?.depth) matches.push(job);
+      }
+      const jobs = [];
+      for (const job of matches.reverse()) {
+        const above = jobs.at(-1);
+        if (!(above && fold.includes(above.index) && job.depth > above.depth)) jobs.push(job);
+      }
       return { total: jobs.length, offset, jobs: jobs.slice(offset, offset + limit) };
     },
 

@@ -32,7 +32,7 @@ export function valuesTab(page) {
   return sheet(page, load, ({ input, result, status, limits }) => {
     const set = Object.entries(limits).map(([name, value]) => `${name} = ${value === null ? "none" : count(value)}`);
     return [
-      block("Result", pretty(result), status !== "completed" && `None: the run is ${status}.`.replace("is failed", "failed")),
+      block("Result", pretty(result), status !== "completed" && "None, as the run has not completed."),
       block("Input", pretty(input), input === null && "None."),
       block("Limits", set.join("\n"), !set.length && "None were set for this run."),
     ];

@@ -1,6 +1,6 @@
 // A run's jobs. Only the rows near the viewport are fetched and drawn, so the size of the run hardly matters.
 import { badge, chips, el, empty, fill, icon, redraw, serial } from "./dom.js";
-import { count, duration, hasEnded, money, stateOf, tokens } from "./words.js";
+import { count, duration, money, stateOf, tokens } from "./words.js";
 
 const ROW = 28;
 const MARGIN = 30;
@@ -10,7 +10,7 @@ export function timeline(page) {
   const query = { status: "", path: "", fold: [] };
   let shown = { total: 0, offset: 0, jobs: [] };
   let cursor = 0;
-  let pressed = false;
+  const drawn = new Map();
 
   const filters = el("div.chips", { role: "group", "aria-label": "Status" });
   const axis = el("span.track");
@@ -25,12 +25,6 @@ export function timeline(page) {
     el("span", null, "Job"), el("span.status", null, "Status"), axis,
     el("span.number", null, "Time"), el("span.number.tokens", null, "Tokens"), el("span.number.cost", null, "Cost"),
   );
-
-  // A row that was replaced between the press and the release would get no click.
-  tree.addEventListener("pointerdown", () => (pressed = true));
-  for (const type of ["pointerup", "pointercancel"]) {
-    addEventListener(type, () => pressed && setTimeout(() => ((pressed = false), draw())), { signal: page.signal });
-  }
 
   const inView = () => [Math.floor(tree.scrollTop / ROW), Math.ceil((tree.scrollTop + innerHeight) / ROW)];
   const jobAt = (row) => shown.jobs[row - shown.offset];
@@ -84,47 +78,64 @@ export function timeline(page) {
     event.preventDefault();
   }
 
-  function jobRow(job, row, start, end) {
-    const state = stateOf(job);
-    const until = job.ended_at ?? end;
-    const share = (seconds) => `${Math.min(Math.max((100 * seconds) / (end - start), 0), 100)}%`;
-    const bar = (kind, from, to) => el(`i.${kind}`, { style: { left: share(from - start), width: share(to - from) } });
-    const folded = query.fold.includes(job.index);
-    const isFlow = job.kind === "workflow";
+  // A row's element lasts while it is in the window, so that no update spoils a click, a tooltip or a screen reader's place.
+  function rowFor(job) {
+    const cells = ["name", "status", "track", "number", "number.tokens", "number.cost"].map((classes) => el(`span.${classes}`));
+    cells[0].style.paddingLeft = `${Math.min(job.depth, 8) * 16}px`;
     const onclick = (event) => {
-      cursor = row;
-      if (event.target.closest(".twist") && isFlow) toggle(job);
+      cursor = shown.offset + shown.jobs.findIndex((each) => each.index === job.index);
+      if (job.kind === "workflow" && event.target.closest(".twist")) toggle(job);
       else page.open(job.index);
     };
-    return el("div.row", {
-      id: `job-${job.index}`, role: "treeitem", "aria-level": job.depth + 1, "aria-selected": String(job.index === page.job),
-      "aria-expanded": isFlow && String(!folded), "data-cursor": row === cursor, style: { top: `${row * ROW}px` }, onclick,
-    },
-      el("span.name", { title: job.path, style: { paddingLeft: `${Math.min(job.depth, 8) * 16}px` } },
-        el("span.twist", null, isFlow && icon("fold")),
-        el("bdi", null, job.name),
-        !["agent", "workflow"].includes(job.kind) && el("small.tag", null, job.kind),
-        job.status === "failed" && el("span.note", null, job.error),
-      ),
-      el("span.status", null, badge(state)),
-      el("span.track", { "data-state": state, "data-kind": job.kind },
-        bar("queue", job.created_at, job.started_at ?? until),
-        job.started_at != null && bar("work", job.started_at, until),
-      ),
-      el("span.number", null, job.started_at != null && !job.reused && duration(until - job.started_at)),
-      el("span.number.tokens", null, tokens(job.usage) > 0 && count(tokens(job.usage))),
-      el("span.number.cost", null, job.usage.cost > 0 && money(job.usage.cost)),
-    );
+    return el("div.row", { id: `job-${job.index}`, role: "treeitem", "aria-level": job.depth + 1, title: job.path, onclick }, cells);
+  }
+
+  function update(node, job, row, { start, end, edge }) {
+    const [name, status, track, time, used, cost] = node.children;
+    const state = stateOf(job);
+    const share = (seconds) => `${Math.min(Math.max((100 * seconds) / (edge - start), 0), 100)}%`;
+    const bar = (kind, from, to) => el(`i.${kind}`, { style: { left: share(from - start), width: share(to - from) } });
+    const waiting = job.status === "waiting";
+    const write = (cell, text) => redraw(cell, text, () => text);
+    node.style.top = `${row * ROW}px`;
+    node.ariaSelected = String(job.index === page.job);
+    node.ariaExpanded = job.kind === "workflow" ? String(!query.fold.includes(job.index)) : null;
+    node.toggleAttribute("data-cursor", row === cursor);
+    redraw(name, job.error, () => [
+      el("span.twist", null, job.kind === "workflow" && icon("fold")),
+      el("bdi", null, job.name),
+      !["agent", "workflow"].includes(job.kind) && el("small.tag", null, job.kind),
+      job.status === "failed" && el("span.note", null, job.error),
+    ]);
+    redraw(status, state, () => badge(state));
+    Object.assign(track.dataset, { state, kind: job.kind });
+    const until = job.ended_at ?? (waiting ? edge : end);
+    fill(track, bar("queue", job.created_at, job.started_at ?? until), job.started_at != null && bar("work", job.started_at, until));
+    write(time, job.started_at != null && !job.reused && duration((waiting ? page.now() : until) - job.started_at));
+    write(used, tokens(job.usage) > 0 && count(tokens(job.usage)));
+    write(cost, job.usage.cost > 0 && money(job.usage.cost));
   }
 
   function draw() {
-    if (pressed) return;
     const start = page.run.resumed_at ?? page.run.started_at;
-    const latest = hasEnded(page.run.status) && !page.run.jobs.all ? start : page.clock();
-    const end = Math.max(latest, start + 0.001, ...shown.jobs.map((job) => job.ended_at ?? job.created_at));
+    const end = Math.max(page.clock(), start + 0.001, ...shown.jobs.map((job) => job.ended_at ?? job.created_at));
+    // A pause may last for days, so the axis stops there, with a little room for what waits.
+    const edge = page.run.status === "paused" ? end + 0.15 * (end - start) : end;
+    const keyOf = (job) => JSON.stringify([job.index, job.path, job.kind]);
+    const wanted = new Set(shown.jobs.map(keyOf));
+    for (const [key, node] of drawn) {
+      if (wanted.has(key)) continue;
+      node.remove();
+      drawn.delete(key);
+    }
+    shown.jobs.forEach((job, at) => {
+      const node = drawn.get(keyOf(job)) ?? rowFor(job);
+      drawn.set(keyOf(job), node);
+      update(node, job, shown.offset + at, { start, end, edge });
+      if (rows.children[at] !== node) rows.insertBefore(node, rows.children[at] ?? null);
+    });
     rows.style.height = `${shown.total * ROW}px`;
-    fill(rows, shown.jobs.map((job, at) => jobRow(job, shown.offset + at, start, end)));
-    fill(axis, [0, 0.5, 1].map((part) => el("span", null, part ? duration(part * (end - start)) : "0")));
+    fill(axis, [0, 0.5, 1].map((part) => el("span", null, part ? duration(part * (edge - start)) : "0")));
     tree.setAttribute("aria-activedescendant", jobAt(cursor) ? `job-${jobAt(cursor).index}` : "");
   }
 
