@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from subflows.agents.tools import ToolContext as ToolContext
     from subflows.agents.tools import tool as tool
     from subflows.core.context import Context as Context
+    from subflows.core.errors import GraphError as GraphError
     from subflows.core.errors import JobError as JobError
     from subflows.core.errors import LimitError as LimitError
     from subflows.core.errors import ProviderError as ProviderError
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from subflows.core.results import Result as Result
     from subflows.core.results import Usage as Usage
     from subflows.flow_tools import as_tool as as_tool
+    from subflows.graphs.graph import Graph as Graph
     from subflows.models.litellm import LiteLLM as LiteLLM
     from subflows.models.openai_compatible import OpenAICompatible as OpenAICompatible
     from subflows.models.protocol import Model as Model
@@ -56,8 +58,8 @@ else:
         "agents.tools": ["ToolContext", "tool"],
         "core.context": ["Context"],
         "core.errors": [
-            "JobError", "LimitError", "ProviderError", "RunCancelled", "ScriptError", "StoreError", "SubflowsError",
-            "UsageError",
+            "GraphError", "JobError", "LimitError", "ProviderError", "RunCancelled", "ScriptError", "StoreError",
+            "SubflowsError", "UsageError",
         ],
         "core.events": ["Event"],
         "core.handles": ["Handle"],
@@ -66,6 +68,7 @@ else:
         "core.records": ["JobRecord", "WorkflowRecord"],
         "core.results": ["Result", "Usage"],
         "flow_tools": ["as_tool"],
+        "graphs.graph": ["Graph"],
         "models.litellm": ["LiteLLM"],
         "models.openai_compatible": ["OpenAICompatible"],
         "models.protocol": ["Model", "Reply", "Request", "ToolCall"],

@@ -8,9 +8,10 @@ from typing import Any
 
 from subflows.agents.roster import Roster
 from subflows.core import values
-from subflows.core.errors import UsageError
+from subflows.core.errors import GraphError, UsageError
 from subflows.core.flows import Workflow, input_type, name_of
 from subflows.core.limits import Limits, given
+from subflows.graphs.graph import Graph
 from subflows.saved import Saved
 from subflows.scripts import Script
 
@@ -31,16 +32,38 @@ def describe(workflow: Workflow, roster: Roster) -> dict[str, Any]:
         return {"kind": "script", "source": workflow.source, "name": workflow.name}
     entries = roster.saved.entries() if isinstance(roster.saved, Saved) else []
     saved = next((entry.id for entry in entries if entry.workflow is workflow), None)
+    if isinstance(workflow, Graph):  # `sandbox` in the definition says whether a model wrote it
+        saved = saved or workflow._saved_as
+        return {"kind": "graph", "definition": workflow.definition, "name": workflow.name, "saved": saved}
     return {"kind": "python", "name": name_of(workflow), "saved": saved}
 
 
 def recall(id: str, stored: dict[str, Any], roster: Roster) -> Workflow:
     if stored["kind"] == "script":
         return Script(stored["source"], stored["name"])
+    if stored["kind"] == "graph":
+        return _recall_graph(id, stored, roster)
     if stored["kind"] == "python" and stored["saved"] is not None:
         with contextlib.suppress(UsageError):
             return roster.saved.find(stored["saved"])
     raise UsageError(f"{id} ran the Python workflow {stored['name']!r}, whose code is not stored. Pass it in again.")
+
+
+def _recall_graph(id: str, stored: dict[str, Any], roster: Roster) -> Graph:
+    """The stored definition. Its functions and hosts can only be those of the graph that the host has saved."""
+    grants = None
+    if stored["saved"] is not None:
+        with contextlib.suppress(UsageError):
+            grants = getattr(roster.saved.find(stored["saved"]), "_grants", None)
+    functions, hosts = (grants.functions, grants.hosts.names) if grants else (None, ())
+    try:
+        graph = Graph(stored["definition"], functions=functions, allow_hosts=hosts, _origin=stored["name"])
+    except GraphError as error:
+        raise UsageError(
+            f"{id} ran a graph whose functions and allowed hosts are not stored. Pass it in again. {error}"
+        ) from None
+    graph.name, graph._saved_as = stored["name"], stored["saved"]
+    return graph
 
 
 def rebuild_input(text: str, workflow: Workflow) -> Any:

@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import types
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from subflows.core import values
 from subflows.core.errors import UsageError
 from subflows.core.flows import Workflow, arguments_for
 from subflows.files import read_source
+from subflows.graphs import documents
+from subflows.graphs.graph import Graph
 
 SCRIPT_SUFFIX = ".script"
 SCRIPT_MARK = "%subflows script"
@@ -25,11 +28,19 @@ SCRIPT_MARK = "%subflows script"
 _MARKED = re.compile(rf"^[ \t]*{SCRIPT_MARK}\b:?(.*)", re.MULTILINE | re.IGNORECASE)
 
 
-def load_file(path: str | os.PathLike[str], *, sandbox: bool = False) -> Workflow:
-    """A `Script` if the file is marked as one or `sandbox` is set; else a function of the file, run as trusted code."""
+def load_file(
+    path: str | os.PathLike[str],
+    *,
+    sandbox: bool = False,
+    functions: Mapping[str, Callable[..., Any]] | None = None,
+    allow_hosts: Iterable[str] = (),
+) -> Workflow:
+    """A graph, by its suffix; a `Script` if it is marked as one or `sandbox` is set; else a function, as trusted code."""
     file, name = split_target(path)
     source = read_source(file)
     mark = script_mark(source)
+    if is_graph(file) and not mark:
+        return load_graph(path, sandbox=sandbox, functions=functions, allow_hosts=allow_hosts)
     if sandbox or mark or file.suffix.lower() == SCRIPT_SUFFIX:
         from subflows.scripts import Script
 
@@ -38,7 +49,8 @@ def load_file(path: str | os.PathLike[str], *, sandbox: bool = False) -> Workflo
         return Script(source[: mark.start()] + source[mark.end() :] if mark else source, file.stem)
     if file.suffix.lower() != ".py":
         raise UsageError(
-            f"{file} is not a workflow file. Give file.py, file.py:function, or a script as file{SCRIPT_SUFFIX}."
+            f"{file} is not a workflow file. Give file.py, file.py:function, a script as file{SCRIPT_SUFFIX}, "
+            "or a graph in YAML, JSON or TOML."
         )
     module = _execute(file, source)
     workflow: Workflow | None = getattr(module, name or "main", None)
@@ -54,6 +66,22 @@ def load_file(path: str | os.PathLike[str], *, sandbox: bool = False) -> Workflo
 
 
 _DEFINE = "Define `async def main(ctx, input)` in it."
+
+
+def is_graph(file: Path) -> bool:
+    return file.suffix.lower() in documents.SUFFIXES
+
+
+def load_graph(path: str | os.PathLike[str], *, sandbox: bool = False, **options: Any) -> Graph:
+    from subflows.graphs import formats
+
+    file, id = split_target(path)
+    if not is_graph(file):
+        raise UsageError(f"{file} is not a graph. Give a YAML, JSON or TOML file.")
+    graph = Graph(formats.read(file, id), _origin=str(file), _sandbox=sandbox, **options)
+    if not {"id", "name"} & graph._plan.settings.model_fields_set:
+        graph.name = file.stem
+    return graph
 
 
 def script_mark(source: str) -> re.Match[str] | None:
@@ -76,7 +104,9 @@ def split_target(target: str | os.PathLike[str]) -> tuple[Path, str | None]:
     """`file` or `file:name`, as a file that exists and the name."""
     text, name = os.path.expanduser(os.fspath(target)), None
     head, colon, tail = text.rpartition(":")
-    if colon and tail.isidentifier() and not os.path.exists(text):
+    if part := re.fullmatch(r"(.+?\.(?:toml|ya?ml|json)):(.+)", text, re.IGNORECASE):  # an id may be any text
+        head, tail = part.groups()
+    if colon and (part or tail.isidentifier()) and not os.path.exists(text):
         text, name = head, tail
     if os.path.isdir(text):
         raise UsageError(f"{text} is a folder. Give the workflow's file.")

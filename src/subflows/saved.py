@@ -7,13 +7,16 @@ import inspect
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from subflows import files
 from subflows.core.errors import SubflowsError, UsageError, describe, unknown
 from subflows.core.flows import Workflow
+from subflows.graphs import documents
+from subflows.graphs.graph import Graph
 from subflows.loading import SCRIPT_MARK, SCRIPT_SUFFIX, load_file, script_mark
 
 WORKFLOWS = Path(files.PROJECT_FOLDER, "workflows")
@@ -29,6 +32,15 @@ class Entry:
     path: Path | None = None
     workflow: Workflow | None = None
     """For a file, `None` until it is first started."""
+    part: str | None = None
+    """Which of the file's workflows it is, if the file can hold several."""
+
+    @property
+    def target(self) -> str:
+        return f"{self.path}:{self.part}" if self.part else str(self.path)
+
+    def fits(self, folded: str) -> bool:
+        return folded in (_folded(name) for name in (self.id, self.name, self.path and self.path.stem) if name)
 
 
 class Saved:
@@ -58,7 +70,7 @@ class Saved:
     def matches(self, name: str) -> list[Entry]:
         entries, wanted = self.entries(), _folded(name)
         exact = [entry for entry in entries if entry.id == name]
-        return exact or [entry for entry in entries if wanted in (_folded(entry.id), _folded(entry.name or entry.id))]
+        return exact or [entry for entry in entries if entry.fits(wanted)]
 
     def entry(self, name: str) -> Entry:
         found = self.matches(name) if isinstance(name, str) else []
@@ -73,9 +85,8 @@ class Saved:
     def find(self, name: str) -> Workflow:
         entry = self.entry(name)
         if entry.workflow is None:
-            assert entry.path is not None
             try:
-                entry.workflow = load_file(entry.path)
+                entry.workflow = load_file(entry.target)
             except (Exception, SystemExit) as error:
                 raise UsageError(f"the saved workflow {entry.id!r} can't be loaded: {describe(error)}") from error
         return entry.workflow
@@ -84,25 +95,31 @@ class Saved:
         return {each.id: ": ".join(filter(None, (each.name, each.about))) for each in self.entries()}
 
 
-def load(path_or_name: str | os.PathLike[str]) -> Workflow:
+def load(
+    path_or_name: str | os.PathLike[str],
+    *,
+    functions: Mapping[str, Callable[..., Any]] | None = None,
+    allow_hosts: Iterable[str] = (),
+) -> Workflow:
     """The workflow in a file, or the one saved under this name in `.subflows/workflows`.
 
     `file.py` gives its `main`, and `file.py:name` another function. Such a file is run as trusted code, like any
-    module that you import. A saved script is always a `Script`, whatever its file is called.
+    module that you import. A saved script is always a `Script`, whatever its file is called. A YAML, JSON or TOML
+    file gives a `Graph`, with these `functions` and `allow_hosts`; `enki.toml:id` picks one of several.
     """
-    return load_file(locate(path_or_name))
+    return load_file(locate(path_or_name), functions=functions, allow_hosts=allow_hosts)
 
 
 def locate(path_or_name: str | os.PathLike[str], project: Path = Path()) -> str | os.PathLike[str]:
     """The file that a saved name stands for. A path is returned as it is."""
     if not isinstance(path_or_name, str) or not (project / WORKFLOWS).is_dir():
         return path_or_name
-    if re.search(r"[/\\]|\.py:", path_or_name, re.IGNORECASE) or Path(path_or_name).suffix.lower() in _READERS:
+    if re.search(r"[/\\]|\.(py|toml|ya?ml|json):", path_or_name, re.IGNORECASE) or Path(path_or_name).suffix.lower() in _READERS:
         return path_or_name
     saved = Saved(project / WORKFLOWS)
     if not saved.matches(path_or_name) and (os.path.exists(path_or_name) or "." in path_or_name):
         return path_or_name
-    return saved.entry(path_or_name).path or path_or_name
+    return saved.entry(path_or_name).target
 
 
 def place_for(name: str, folder: Path) -> Path:
@@ -137,6 +154,8 @@ def _given(id: str, workflow: Workflow) -> Entry:
         raise UsageError(f"`saved` maps names to workflows; it holds {id!r}: {workflow!r}.")
     name = getattr(workflow, "name", None)
     about = _first_line(workflow.__doc__) if inspect.isroutine(workflow) else ""
+    if isinstance(workflow, Graph):
+        about = _first_line(workflow._plan.settings.description)
     return Entry(id, name if isinstance(name, str) and name != id else None, about, workflow=workflow)
 
 
@@ -170,5 +189,19 @@ def _python_entries(path: Path, source: str) -> list[Entry]:
     return [Entry(path.stem, name, _first_line(about), path)] if has_main else []
 
 
-_READERS: dict[str, Callable[[Path, str], list[Entry]]] = {".py": _python_entries, SCRIPT_SUFFIX: _script_entries}
+def _graph_entries(path: Path, source: str) -> list[Entry]:
+    from subflows.graphs import formats
+
+    entries = []
+    for graph in formats.listing(path):
+        id, name, about, part = (str(graph.get(key) or "") for key in ("id", "name", "description", "part"))
+        entries.append(Entry(id or path.stem, name or None, _first_line(about), path, part=part or None))
+    return entries
+
+
+_READERS: dict[str, Callable[[Path, str], list[Entry]]] = {
+    ".py": _python_entries,
+    SCRIPT_SUFFIX: _script_entries,
+    **dict.fromkeys(documents.SUFFIXES, _graph_entries),
+}
 """For each kind of file, the workflows that it holds, learnt without running it."""

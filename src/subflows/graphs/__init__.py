@@ -1,0 +1,1 @@
+"""Workflows written as data. Nothing here is imported until a graph is used."""

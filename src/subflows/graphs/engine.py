@@ -1,0 +1,249 @@
+"""One run of a graph: which node runs when."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from subflows_sandbox.graphs.scopes import BadCode
+
+from subflows.agents.roster import Roster
+from subflows.core.context import Context
+from subflows.core.errors import GraphError, LimitError, describe
+from subflows.graphs.crews import Crew, open_crew, result_of
+from subflows.graphs.definition import Edge, Node, Retry
+from subflows.graphs.interpreter import Interpreter, Scope
+from subflows.graphs.nodes import RESULT, Nodes, job_names
+from subflows.graphs.offers import Grants
+from subflows.graphs.patches import Patches
+from subflows.graphs.plans import Plan
+from subflows.graphs.state import HIDDEN, Moment, State
+
+FINISHED = ("completed", "failed", "skipped")
+_ANSWERS = {"type": "string", "enum": ["retry", "skip", "continue", "fail"]}
+
+
+@dataclass(slots=True)
+class Progress:
+    """How one node stands."""
+
+    place: int
+    names: Iterator[str]
+    moment: Moment
+    """Of its latest run or skip."""
+    status: str = "pending"  # running, looping, or one of FINISHED
+    waiting: int = 0  # incoming edges whose source has not finished
+    runs: int = 0
+    recalled_by: list[str] = field(default_factory=list)  # the sources of loop edges that were taken to it
+    lap: list[Moment] = field(default_factory=list)  # and all that happened on the way round
+
+
+class Engine:
+    def __init__(
+        self,
+        ctx: Context,
+        origin: str,
+        plan: Plan,
+        grants: Grants,
+        roster: Roster,
+        interpreter: Interpreter,
+        input: Any,
+    ) -> None:
+        self.ctx = ctx
+        self.origin = origin
+        self.plan = plan
+        self.state = State(input)
+        self.progress = {id: Progress(at, job_names(id), self.state.start) for at, id in enumerate(plan.nodes)}
+        self.ended = False
+        self._interpreter = interpreter
+        self._patches = Patches(self, grants, roster, interpreter)
+        self._nodes = Nodes(origin, grants, roster, interpreter, self._patches.patcher)
+        self._size = len(plan.nodes)
+        self._dry = roster.invent is not None
+        self._running = 0
+        self._loops: dict[str, tuple[list[str], Iterator[bool]]] = {}
+        self._crew: Crew
+
+    async def run(self) -> Any:
+        if self.plan.settings.sandbox:
+            self.confine(0)
+        try:
+            async with open_crew(self.ctx) as self._crew:
+                self.adopt(self.plan)
+        finally:
+            self.ended = True
+        end = self.state.end()
+        found = self.state.read(end, [RESULT])
+        return found[RESULT] if found else self.state.read(end)
+
+    def confine(self, own: int) -> None:
+        """From now on a script's limits apply, on top of what has run and of the host's `own` nodes."""
+        flow, nodes = self.ctx._flow, self._nodes
+        if nodes.max_steps is None:
+            flow.confine()
+            if (cap := flow.limits.max_script_jobs) is not None and flow.max_others is not None:
+                flow.max_others += flow.others + own
+                flow.max_agents = min(cap + flow.agents + own, flow.limits.max_jobs or cap + flow.agents + own)
+                nodes.max_steps, nodes.max_subflows = nodes.steps + flow.max_others, nodes.subflows + own + cap
+
+    def emit(self, type: str, **data: Any) -> None:
+        self.ctx._flow.run.emit(type, self.ctx._flow, None, data)
+
+    def adopt(self, plan: Plan) -> None:
+        """Go on with this plan, which changes only nodes that are pending."""
+        self.plan = plan
+        known = self.progress
+        self.progress = {
+            id: known.get(id) or Progress(self._size, job_names(id), self.state.start) for id in plan.nodes
+        }
+        for id, progress in self.progress.items():
+            progress.waiting = sum(self.progress[edge.source].status not in FINISHED for edge in plan.incoming[id])
+        self.offer(plan.nodes)
+        self._advance()
+
+    def offer(self, ids: Iterable[str]) -> None:
+        """Start those that are ready."""
+        for id in sorted(ids, key=lambda id: self.progress[id].place):
+            progress = self.progress[id]
+            if progress.status == "pending" and not progress.waiting and id not in self._patches.awaited:
+                progress.status = "running"
+                self._running += 1
+                self._crew.start(self._visit, self.plan.nodes[id], progress)
+
+    async def _visit(self, node: Node, progress: Progress) -> None:
+        edges = self.plan.incoming[node.id]
+        before = [self.progress[edge.source].moment for edge in edges]
+        progress.moment = self.state.after(before + progress.lap, progress.place, node.id)
+        sources = [edge.source for edge in edges if await self._is_active(edge, self.progress[edge.source].status)]
+        sources += progress.recalled_by
+        progress.recalled_by, progress.lap = [], []
+        targets = []
+        if sources or not edges:
+            status = await self._run(node, progress, list(dict.fromkeys(sources)))
+            enough = self._dry and progress.runs > 1  # invented answers may never end a loop
+            loops = () if status == "skipped" or enough else self.plan.loops.get(node.id, ())
+            targets = [edge.target for edge in loops if await self._is_active(edge, status)]
+        else:
+            status = "skipped"
+            self.emit("node.skipped", node=node.id)
+        self._running -= 1
+        if targets:
+            progress.status = "looping"
+            self._loops[node.id] = (targets, self._lap(node.id, targets))
+        else:
+            progress.status = status
+            for edge in self.plan.forward[node.id]:
+                self.progress[edge.target].waiting -= 1
+            self.offer(edge.target for edge in self.plan.forward[node.id])
+        self._advance()
+
+    async def _is_active(self, edge: Edge, status: str) -> bool:
+        """A condition sees the state as its source left it, whenever it is worked out."""
+        if edge.when != "always" and status != ("completed" if edge.when == "success" else "failed"):
+            return False
+        scope = Scope(self.state, self.progress[edge.source].moment)
+        try:
+            return edge.condition is None or await self._interpreter.holds(edge.condition, scope)
+        except BadCode as error:
+            raise GraphError(f"{self.origin}: {edge}, condition: {error}") from None
+
+    async def _run(self, node: Node, progress: Progress, sources: list[str]) -> str:
+        cap = self.plan.settings.max_steps
+        if progress.runs >= cap:
+            raise LimitError(
+                f"{self.origin}: node {node.id!r} has run {cap} times (max_steps). "
+                "Give the loop a condition that ends it, or raise max_steps."
+            )
+        progress.runs += 1
+        self.emit("node.started", node=node.id)
+        try:
+            status, keys, error = await self._settle(node, progress, sources)
+        except BaseException as raised:
+            failed = isinstance(raised, Exception)
+            status, error = ("failed", describe(raised)) if failed else ("cancelled", None)
+            self.emit("node.ended", node=node.id, status=status, keys=[], error=error)
+            raise
+        if status == "skipped":
+            self.emit("node.skipped", node=node.id)
+        else:
+            self.emit("node.ended", node=node.id, status=status, keys=keys, error=error)
+        return status
+
+    async def _settle(self, node: Node, progress: Progress, sources: list[str]) -> tuple[str, list[str], str | None]:
+        """The node's status, the keys that it changed, and its error. Raises if it fails the run."""
+        settings, scope = self.plan.settings, Scope(self.state, progress.moment)
+        retry, policy = node.retry or settings.retry, node.failure or settings.failure
+        if policy == "pause" and self._dry:
+            policy = "fail"  # an invented answer could be `retry` for ever
+        final = policy == "fail" and all(edge.condition is not None for edge in self._handlers(node))
+        while True:
+            attempt, output = await self._nodes.perform(self.ctx, node, scope, progress.names, retry, final, sources)
+            if not isinstance(output, Exception):
+                writes = attempt.writes | dict.fromkeys(node.output_keys(), output)
+                for key, value in writes.items():
+                    self.state.write(progress.moment, key, value)
+                return "completed", [key for key in writes if key[0] != HIDDEN], None
+            answer: str = policy
+            if any([await self._is_active(edge, "failed") for edge in self._handlers(node)]):
+                answer = "continue"
+            elif policy == "pause":
+                answer = await self._ask(node, attempt.name, output)
+            if answer == "fail":
+                raise output
+            if answer != "retry":
+                return "skipped" if answer == "skip" else "failed", [], describe(output)
+            retry = Retry()
+
+    def _handlers(self, node: Node) -> list[Edge]:
+        edges = () if node.policy_first else (*self.plan.forward[node.id], *self.plan.loops.get(node.id, ()))
+        return [edge for edge in edges if edge.when == "failure"]
+
+    async def _ask(self, node: Node, name: str, error: Exception) -> str:
+        question = f"Node {node.id!r} failed: {describe(error)}\nAnswer retry, skip, continue or fail."
+        handle = self.ctx.ask(f"{name}#failed", question, _ANSWERS)
+        answer: str = (await result_of(handle)).unwrap()
+        # A `fail` that has taken effect once must not make the run impossible to resume.
+        return "retry" if answer == "fail" and handle._job.reused else answer
+
+    def _lap(self, source: str, targets: list[str]) -> Iterator[bool]:
+        """Yields until the branches beside a loop have finished this lap, so that no race decides how often they run."""
+        waited = True
+        while waited:
+            waited, stack, seen = False, list(targets), set(targets)
+            while stack:
+                if self.plan.follows(id := stack.pop(), source):
+                    continue
+                while id in self.progress and self.progress[id].status not in FINISHED:
+                    waited = True
+                    yield True
+                fresh = {edge.target for edge in self.plan.forward.get(id, ())} - seen
+                seen |= fresh
+                stack += fresh
+
+    def _advance(self) -> None:
+        for source, (_, lap) in list(self._loops.items()):
+            if not next(lap, False):
+                self._reopen([source])
+        if not self._running and self._patches.awaited:  # the run has gone another way, and those patches won't come
+            self._patches.awaited.clear()
+            self.offer(self.plan.nodes)
+        if not self._running and self._loops:  # they wait for each other
+            self._reopen(sorted(self._loops))
+
+    def _reopen(self, sources: list[str]) -> None:
+        taken = [(source, target) for source in sources for target in self._loops.pop(source)[0]]
+        stack, lap = [target for _, target in taken], []
+        while stack:
+            progress = self.progress[id := stack.pop()]
+            if progress.status in FINISHED:
+                for edge in self.plan.forward[id]:
+                    self.progress[edge.target].waiting += 1
+                    stack.append(edge.target)
+            if progress.status != "pending":
+                progress.status = "pending"
+                lap.append(progress.moment)
+        for source, target in taken:
+            self.progress[target].recalled_by.append(source)
+            self.progress[target].lap = lap
+        self.offer(target for _, target in taken)

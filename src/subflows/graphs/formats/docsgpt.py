@@ -1,0 +1,197 @@
+"""DocsGPT workflows. Its engine follows one edge at a time from the start node."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from subflows_sandbox.graphs.evaluator import Evaluator
+from subflows_sandbox.graphs.scopes import BadCode
+
+from subflows.graphs.formats.docsgpt_code import as_script
+from subflows.graphs.formats.literals import quoted, verbatim
+from subflows.graphs.problems import Problems
+
+_TYPES = ("start", "note", "agent", "state", "condition", "code", "end")
+_NAMESPACES = ("agent", "artifacts", "system", "source", "tools", "passthrough")
+_START = {
+    "query": "type(input) == string ? input : lookup('input.request', lookup('input.query', ''))",
+    "chat_history": "lookup('input.history', [])",
+}
+_HANDLE = AliasChoices("sourceHandle", "source_handle")
+
+
+class _Loose(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+
+class _Step(_Loose):
+    expression: str | None = None
+    target_variable: str | None = None
+    handle: str | None = Field(default=None, validation_alias=_HANDLE)
+
+
+class _Settings(_Loose):
+    system_prompt: str | None = None
+    prompt_template: str | None = None
+    output_template: str | None = None
+    output_variable: str | None = None
+    model_id: str | None = None
+    json_schema: dict[str, Any] | None = None
+    tools: list[str] | None = None
+    operations: list[_Step] = []
+    cases: list[_Step] = []
+    code: str | None = None
+    timeout: float | None = None
+
+
+class _Node(_Loose):
+    id: str
+    type: str
+    title: str | None = None
+    data: dict[str, Any] | None = None
+    config: dict[str, Any] | None = None
+
+
+class _Edge(_Loose):
+    source: str = Field(validation_alias=AliasChoices("source", "source_id"))
+    target: str = Field(validation_alias=AliasChoices("target", "target_id"))
+    handle: str | None = Field(default=None, validation_alias=_HANDLE)
+
+
+def fits(document: Any) -> bool:
+    if not isinstance(document, dict) or not isinstance(document.get("nodes"), list):
+        return False
+    return "workflow" in document or any(isinstance(node, dict) and "data" in node for node in document["nodes"])
+
+
+def heading(document: dict[str, Any]) -> dict[str, Any]:
+    about = document["workflow"] if isinstance(document.get("workflow"), dict) else document
+    return {key: str(about[key]) for key in ("id", "name", "description") if about.get(key)}
+
+
+def translate(document: dict[str, Any], problems: Problems) -> dict[str, Any]:
+    nodes = [node for at, each in enumerate(document["nodes"]) if (node := problems.read(_Node, each, f"nodes[{at}]"))]
+    given = document.get("edges") or []
+    kinds = {node.id: node.type for node in nodes}
+    followed: dict[str, dict[str | None, str]] = {id: {} for id in kinds}
+    for at, each in enumerate(given if isinstance(given, list) else [given]):
+        if edge := problems.read(_Edge, each, f"edges[{at}]"):
+            for id in {edge.source, edge.target} - kinds.keys():
+                problems.unknown(f"edge {edge.source!r} -> {edge.target!r}", "", "node", id, kinds)
+            kind = kinds.get(edge.source, "end")
+            if kind != "end" and edge.target in kinds and (kind != "condition" or edge.handle):
+                followed[edge.source].setdefault(edge.handle if kind == "condition" else None, edge.target)
+    start = next((node.id for node in nodes if node.type == "start"), None)
+    if start is None:
+        problems.add("", "nodes", "a DocsGPT workflow needs a start node.")
+    reached, loops = _walk(start, followed)
+    edges = []
+    for source in reached:
+        for handle, target in followed[source].items():
+            edges.append({"from": source, "to": target, "loop": (source, target) in loops or None})
+            if handle is not None:
+                edges[-1]["condition"] = f"lookup({quoted(f'node_{source}_case')}) == {quoted(handle)}"
+    _check_loops(start, followed, loops, problems)
+    return {
+        **heading(document),
+        "strict": False,
+        "nodes": [_node(node, node.id == start, node.id in reached, problems) for node in nodes],
+        "edges": [{key: value for key, value in edge.items() if value is not None} for edge in edges],
+    }
+
+
+def _walk(
+    start: str | None, followed: dict[str, dict[str | None, str]], avoid: str | None = None
+) -> tuple[dict[str, bool], set[tuple[str, str]]]:
+    """The nodes that can be reached, and the edges that lead back."""
+    if start is None or start == avoid:
+        return {}, set()
+    on_path, loops, stack = {start: True}, set(), [(start, iter(followed[start].values()))]
+    while stack:
+        source, targets = stack[-1]
+        if (target := next(targets, None)) is None:
+            on_path[stack.pop()[0]] = False
+        elif on_path.get(target):
+            loops.add((source, target))
+        elif target not in on_path and target != avoid:
+            on_path[target] = True
+            stack.append((target, iter(followed[target].values())))
+    return on_path, loops
+
+
+def _check_loops(
+    start: str | None, followed: dict[str, dict[str | None, str]], loops: set[tuple[str, str]], problems: Problems
+) -> None:
+    """An edge into the middle of a loop stays active on later laps, which matters only if a lap can pass it by."""
+    for source, target in sorted(loops):
+        if source in (outside := _walk(start, followed, target)[0]):
+            id, seen = target, {target}
+            while id not in outside and None in followed[id] and (id := followed[id][None]) not in seen:
+                seen.add(id)
+            if id not in outside:
+                why = "this loop branches, and can be entered at two places. Lead all edges into it to one node."
+                problems.add(f"edge {source!r} -> {target!r}", "", why)
+
+
+def _node(node: _Node, is_start: bool, reached: bool, problems: Problems) -> dict[str, Any]:
+    place, given = f"node {node.id!r}", node.data or node.config or {}
+    given = given.get("config", given)
+    found: dict[str, Any] = {"id": node.id, "type": "note", "name": node.title}
+    if node.type not in _TYPES:
+        problems.unknown(place, "type", "node type", node.type, _TYPES)
+    if is_start:
+        return found | {"type": "set", "config": {"values": _START}}
+    if not reached and node.type != "note":
+        return found | {"description": f"A {node.type} node that nothing leads to, so it never runs."}
+    if node.type in ("start", "note") or (settings := problems.read(_Settings, given, place)) is None:
+        return found
+    for field in ("sources", "input_documents", "inputs"):
+        if given.get(field):
+            problems.add(place, field, "it needs documents that are kept in DocsGPT. Give an agent a tool for them.")
+    config: dict[str, Any] = {}
+    if node.type in ("agent", "code"):
+        found["output_key"] = list(filter(None, (f"node_{node.id}_output", settings.output_variable)))
+        schema = settings.json_schema
+        config["output_schema"] = schema["schema"] if schema and isinstance(schema.get("schema"), dict) else schema
+    if node.type == "agent":
+        config["prompt"] = _template(settings.prompt_template or "{{ query }}", place, problems)
+        config["system"] = verbatim(settings.system_prompt or "") or None
+        config |= {"model": settings.model_id or None, "tools": settings.tools or None}
+        found |= {"type": "agent", "transform": None if settings.json_schema else "output.trim()"}
+    elif node.type == "code":
+        try:
+            config["source"] = as_script(settings.code or "", settings.json_schema is not None)
+        except ValueError as error:
+            problems.add(place, "code", str(error))
+            return found
+        found["type"], config["timeout"] = "script", settings.timeout if (settings.timeout or 0) > 0 else None
+    elif node.type == "state":
+        steps = [each for each in settings.operations if each.expression and each.target_variable]
+        found["type"], config["values"] = "set", [{each.target_variable: each.expression} for each in steps]
+    elif node.type == "condition":
+        cases = [each for each in settings.cases if (each.expression or "").strip()]
+        config["cases"] = [{"name": each.handle or "else", "expression": each.expression} for each in cases]
+        found |= {"type": "switch", "output_key": f"node_{node.id}_case"}
+    elif node.type == "end":
+        found["type"] = "end"
+        config["output"] = _template(settings.output_template, place, problems) if settings.output_template else None
+    return found | {"config": {key: value for key, value in config.items() if value is not None}}
+
+
+def _template(source: str, place: str, problems: Problems) -> str:
+    import jinja2
+
+    try:  # DocsGPT drops the white space around a {% block %}, and sends a broken template as it is
+        tokens = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True).lex(source)
+        text = "".join(value.removesuffix("\n") if kind.endswith("_end") else value for _, kind, value in tokens)
+        names, _ = Evaluator(False).names("template", text)
+    except (jinja2.TemplateSyntaxError, BadCode):
+        return verbatim(source)
+    for name in sorted({"system", "artifacts"}.intersection(names)):
+        problems.add(
+            place, "", f"its template reads {json.dumps(name)}, which only DocsGPT has. Set it in a state node."
+        )
+    given = {f"agent_{name}": f"state.{name}" for name in _NAMESPACES} | {"agent": "state", "source": "{}"}
+    return "".join(f"{{% set {name} = {value} %}}" for name, value in given.items() if name in names) + text

@@ -1,0 +1,265 @@
+"""enki manifests."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from subflows.core.errors import GraphError
+from subflows.graphs import documents
+from subflows.graphs.formats.enki_order import keep_order
+from subflows.graphs.formats.literals import quoted, verbatim
+from subflows.graphs.problems import Problems
+
+_POLICIES = {"continue_best_effort": "continue", "fail_workflow": "fail", "pause_for_intervention": "pause"}
+_TABLES = ("agent", "task", "workflow")
+_TRANSFORMS = ("identity", "extract_content")
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    id: str
+    name: str | None = None
+    description: str | None = None
+
+
+class _Agent(_Table):
+    model_config = ConfigDict(extra="ignore")
+
+    model: str | None = None
+    system_prompt: str | None = None
+    max_iterations: int | None = None
+    capabilities: list[str] = []
+    tools: list[str] = []
+
+
+class _Policies(_Table):
+    max_attempts: int | None = None
+    failure_policy: Literal["continue_best_effort", "fail_workflow", "pause_for_intervention"] | None = None
+
+    def native(self) -> dict[str, Any]:
+        retry = None if self.max_attempts is None else {"max_attempts": max(self.max_attempts, 1)}
+        found = {"name": self.name, "retry": retry, "failure": _POLICIES.get(self.failure_policy or "")}
+        return {key: value for key, value in found.items() if value is not None}
+
+
+class _Task(_Policies):
+    agent: str | None = None
+    capabilities: list[str] = []
+    prompt: str | None = None
+    input_bindings: dict[str, str] = {}
+    input_transform: Literal["identity", "extract_content"] | None = None
+    output_transform: Literal["identity", "extract_content"] | None = None
+    output_key: str | None = None
+
+
+class _Node(_Task):
+    kind: Literal["task", "decision", "human_gate", "transform", "join"]
+    task: str | None = None
+    condition: str | None = None
+    transform: str | None = None
+    input_key: str | None = None
+
+
+class _Edge(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    source: str = Field(alias="from")
+    to: str
+    on: str = "success"
+    condition: str | None = None
+
+
+class _Workflow(_Policies):
+    node: list[Any] = []
+    edge: list[Any] = []
+
+
+def fits(document: Any) -> bool:
+    if not isinstance(document, dict) or "nodes" in document:
+        return False
+    return "project" in document or any(isinstance(document.get(table), list) for table in _TABLES)
+
+
+def gather(manifest: dict[str, Any], path: Path | None) -> dict[str, list[Any]]:
+    """Its tables, with those of its `workflow_files`."""
+    project, parts = manifest.get("project"), [manifest]
+    names = project.get("workflow_files", []) if isinstance(project, dict) else []
+    for name in names if isinstance(names, list) else [names]:
+        if path is None or not (file := path.parent / str(name).replace("\\", "/")).is_file():
+            raise GraphError(f"{path or 'graph'}: workflow_files lists {name!r}, which is not beside the manifest.")
+        parts.append(documents.read(file))
+    if not all(isinstance(part, dict) and isinstance(part.get(name, []), list) for part in parts for name in _TABLES):
+        raise GraphError(f"{path or 'graph'}: write [[agent]], [[task]] and [[workflow]] with double brackets.")
+    return {table: [each for part in parts for each in part.get(table, [])] for table in _TABLES}
+
+
+def pick(tables: dict[str, list[Any]], id: str | None, origin: str) -> dict[str, list[Any]]:
+    workflows = [each for each in tables["workflow"] if isinstance(each, dict)]
+    found = [each for each in workflows if id in (None, each.get("id"))]
+    ids = [str(each.get("id")) for each in workflows]
+    if not workflows:
+        raise GraphError(f"{origin} has no [[workflow]].")
+    if len(found) > 1 and id is not None:
+        raise GraphError(f"{origin}: duplicate workflow id {id!r}. Rename one of them.")
+    if len(found) != 1:
+        what = "several workflows" if id is None else f"no workflow {id!r}"
+        raise GraphError(f"{origin} has {what}. Name one, as in {origin}:{ids[0]}; it has {', '.join(ids)}.")
+    return {**tables, "workflow": found}
+
+
+def translate(tables: dict[str, list[Any]], problems: Problems) -> dict[str, Any]:
+    def read(model: Any, what: str, given: list[Any]) -> list[Any]:
+        ids = [each.get("id", at) if isinstance(each, dict) else at for at, each in enumerate(given)]
+        found = [problems.read(model, each, f"{what} {id!r}") for id, each in zip(ids, given, strict=True)]
+        return [each for each in found if each is not None]
+
+    agents = {each.id: each for each in read(_Agent, "agent", tables["agent"])}
+    tasks = {each.id: each for each in read(_Task, "task", tables["task"])}
+    workflows = read(_Workflow, "workflow", tables["workflow"])
+    if not workflows:
+        problems.check()
+    workflow = workflows[0]
+    settings = {"id": workflow.id, "description": workflow.description, "failure": "continue", **workflow.native()}
+    nodes = [_node(each, tasks, agents, problems) for each in read(_Node, "node", workflow.node)]
+    edges = [_edge(each, problems) for each in read(_Edge, "edge", workflow.edge)]
+    handled = {edge["from"] for edge in edges if edge.get("when") == "failure"}
+    for node in nodes:
+        if node["id"] in handled and node.get("failure", settings["failure"]) != "continue":
+            node["policy_first"] = True
+    keep_order(nodes, edges)
+    return {**settings, "nodes": nodes, "edges": edges}
+
+
+def _node(node: _Node, tasks: dict[str, _Task], agents: dict[str, _Agent], problems: Problems) -> dict[str, Any]:
+    place, task = f"node {node.id!r}", tasks.get(node.task or "", node)
+    key = node.output_key or task.output_key
+    found = {"id": node.id, "type": "note", **task.native(), **node.native(), "output_key": key or node.id}
+    needs = {"task": "prompt", "decision": "condition", "human_gate": "prompt", "transform": "transform"}.get(node.kind)
+    if node.task is not None and node.task not in tasks:
+        problems.unknown(place, "task", "task", node.task, tasks)
+    elif node.task is not None and (node.agent or node.capabilities or node.prompt):
+        problems.add(place, "task", "give either a task, or an agent or capabilities and a prompt.")
+    elif needs and (getattr(task, needs) is None or not (node.kind == "task" or getattr(task, needs).strip())):
+        problems.add(place, needs, f"a {node.kind} needs this key.")
+    elif node.kind == "task":
+        found |= _task(task, agents, place, problems)
+    elif node.kind == "decision":
+        found |= {"type": "switch", "transform": "{'matched': output == 'matched'}"}
+        found["config"] = {"cases": [{"name": "matched", "expression": _condition(node.condition or "")}]}
+    elif node.kind == "human_gate":
+        found |= {"type": "ask", "config": {"prompt": verbatim(node.prompt or "")}}
+        found["transform"] = "{'response': output, 'approved': truthy(output)}"
+    elif node.kind == "join":
+        found |= {"type": "join", "transform": "{'joined': output}"}
+    else:
+        value = "state" if node.input_key is None else _lookup(node.input_key)
+        if node.transform == "extract_content":
+            value = _lookup("content" if node.input_key is None else f"{node.input_key}.content", value)
+        if node.transform in _TRANSFORMS:
+            found |= {"type": "set", "config": {"values": {found.pop("output_key"): value}}}
+        else:  # enki's host registers its own
+            found |= {"type": "function", "config": {"name": node.transform, "input": value}}
+    if found.get("output_key") == node.id != "input":
+        del found["output_key"]
+    return found
+
+
+def _task(task: _Task, agents: dict[str, _Agent], place: str, problems: Problems) -> dict[str, Any]:
+    config: dict[str, Any] = {"prompt": _prompt(task)}
+    wanted = {each.casefold() for each in task.capabilities}
+    able = [each for each in agents.values() if wanted <= {have.casefold() for have in each.capabilities}]
+    agent = agents.get(task.agent) if task.agent else able[0] if able else None
+    if bool(task.agent) == bool(wanted):
+        problems.add(place, "agent", "a task needs either an agent or capabilities.")
+    elif not agents:  # the session's profiles stand in for them
+        config |= {"profile": task.agent} if task.agent else {"capabilities": task.capabilities}
+    elif agent is None and task.agent:
+        problems.unknown(place, "agent", "agent", task.agent, agents)
+    elif agent is None:
+        problems.add(place, "capabilities", f"no agent has all of {task.capabilities}.")
+    else:
+        config["system"] = agent.system_prompt and verbatim(agent.system_prompt)
+        config["model"] = agent.model and agent.model.replace("::", "/", 1)
+        if agent.tools:  # without any, it has but one turn
+            config |= {"tools": agent.tools, "max_turns": agent.max_iterations}
+    found = {"type": "agent", "config": {key: value for key, value in config.items() if value is not None}}
+    if task.output_transform != "extract_content":
+        who = quoted(agent.id if agent else task.agent or "")
+        found["transform"] = f"{{'content': output, 'agent_id': {who}, 'attempt': attempt}}"
+    return found
+
+
+def _prompt(task: _Task) -> str:
+    """`input` is the task's bindings if it has any, and what they lack is looked for in the run's input."""
+    template, bindings = task.prompt or "", task.input_bindings
+    extract = task.input_transform == "extract_content"
+    root = bindings.get("content") if bindings else "input.content"
+
+    def value(key: str) -> str:
+        found, path = _lookup(key.removeprefix("context.")), key.removeprefix("input.")
+        alias, dot, rest = path.partition(".")
+        if path != key and extract and root is not None:
+            return _lookup(f"{root}.{path}", found)
+        if path != key and alias in bindings:
+            return _lookup(f"{bindings[alias]}.{rest}", found) if dot else _lookup(bindings[alias])
+        return found
+
+    if "{{" in template:
+        pieces = re.split(r"\{\{(.*?)\}\}", template, flags=re.DOTALL)
+        filled = (
+            f"{{{{ {value(each.strip())} | text }}}}" if at % 2 else verbatim(each) for at, each in enumerate(pieces)
+        )
+        return "".join(filled)
+    given = "{" + ", ".join(f"{quoted(alias)}: {_lookup(path)}" for alias, path in bindings.items()) + "}"
+    given = given if bindings else "input"
+    if extract and root is not None:
+        given = _lookup(root, None if bindings else "input")
+    gap = "\n\n" if template.strip() else ""
+    return (
+        f"{verbatim(template)}{{% set given = {given} %}}{{% if given is not none and given != {{}} %}}"
+        f"{gap}Workflow input:\n{{{{ given | tojson(2) }}}}{{% endif %}}"
+    )
+
+
+def _lookup(path: str, default: str | None = None) -> str:
+    return f"lookup({quoted(path)})" if default is None else f"lookup({quoted(path)}, {default})"
+
+
+def _condition(text: str) -> str:
+    def value(path: str) -> str:
+        return _lookup(path.strip().removeprefix("context."))
+
+    for operator in ("==", "!="):
+        path, found, raw = (each.strip() for each in text.partition(operator))
+        if not found:
+            continue
+        if len(raw) > 1 and raw[0] == raw[-1] and raw[0] in "'\"":
+            return f"{value(path)} {operator} {quoted(raw[1:-1])}"
+        if raw.lower() in ("true", "false", "null"):
+            return f"{value(path)} {operator} {raw.lower()}"
+        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", raw, re.ASCII):
+            return f"{value(path)} {operator} {quoted(raw)}"
+        whole = re.fullmatch(r"[-+]?\d{1,18}", raw)  # to enki, 1 is not 1.0
+        kind, number = ("int", int(raw)) if whole else ("double", float(raw))
+        return f"{'!' * (operator == '!=')}({value(path)} == {number} && type({value(path)}) == {kind})"
+    text = text.strip()
+    return f"!truthy({value(text[1:])})" if text.startswith("!") else f"truthy({value(text)})"
+
+
+def _edge(edge: _Edge, problems: Problems) -> dict[str, Any]:
+    found: dict[str, Any] = {"from": edge.source, "to": edge.to}
+    on, _, condition = (each.strip() for each in edge.on.partition(":"))
+    on = on.lower().removeprefix("on_")
+    if on in ("failure", "always"):
+        found["when"] = on
+    elif on != "success" and not (on == "condition" and (condition or edge.condition)):
+        choices = ["success", "failure", "always", "condition:<expression>"]
+        problems.unknown(f"edge {edge.source!r} -> {edge.to!r}", "on", "transition", edge.on, choices)
+    if condition := edge.condition or condition:
+        found["condition"] = _condition(condition)
+    return found

@@ -1,0 +1,92 @@
+"""Checking that the host offers all that a graph names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from subflows.agents.roster import Roster
+from subflows.core.errors import UsageError
+from subflows.graphs.definition import Agent, Call, Http, Node
+from subflows.graphs.http import Hosts
+from subflows.graphs.plans import Plan
+from subflows.graphs.problems import Problems
+
+
+@dataclass(frozen=True)
+class Grants:
+    """What the host gave with the graph. It is never stored."""
+
+    functions: Mapping[str, Callable[..., Any]]
+    hosts: Hosts
+
+    def check(self, plan: Plan, problems: Problems) -> None:
+        for place, prefix, node in plan.nested():
+            config = node.config
+            if node.type == "function" and isinstance(config, Call) and config.name not in self.functions:
+                fix = "The host gives them, as functions={name: function}."
+                problems.unknown(place, f"{prefix}name", "function", config.name, self.functions, fix)
+            elif isinstance(config, Http):
+                try:
+                    self.hosts.check_template(config.url)
+                except UsageError as error:
+                    problems.add(place, f"{prefix}url", str(error))
+
+
+def profile_for(config: Agent, roster: Roster) -> str | None:
+    """`None` if it wants none, or if none has the capabilities."""
+    if not config.capabilities:
+        return config.profile
+    wanted = {each.casefold() for each in config.capabilities}
+    for name, profile in roster.profiles.items():
+        if config.profile in (None, name) and wanted <= {each.casefold() for each in profile.capabilities}:
+            return name
+    return None
+
+
+def tools_of(node: Node, roster: Roster) -> list[str]:
+    if not isinstance(node.config, Agent):
+        return []
+    if node.config.tools is not None:
+        return node.config.tools
+    settings = roster.settings.get(profile_for(node.config, roster) or "")
+    return list(settings.tools) if settings else []
+
+
+def check_session(plan: Plan, trusted: Plan | None, roster: Roster, problems: Problems) -> None:
+    """`trusted` is what the host wrote of it. The rest may name no other model, and no file."""
+    agents = [node.config for _, _, node in (trusted.nested() if trusted else ()) if isinstance(node.config, Agent)]
+    models = sorted({str(name) for name in roster.model_names} | {each.model for each in agents if each.model})
+    saved: dict[str, str | None] = {}
+    for place, prefix, node in plan.nested():
+        config = node.config
+        if node.type == "workflow" and isinstance(config, Call):
+            if config.name not in saved:
+                saved[config.name] = _why_not_saved(config.name, roster)
+            if (why := saved[config.name]) is not None:
+                problems.add(place, f"{prefix}name", why)
+        if not isinstance(config, Agent):
+            continue
+        if config.profile is not None and config.profile not in roster.profiles:
+            fix = "The host gives them to Session(profiles=...)."
+            problems.unknown(place, f"{prefix}profile", "profile", config.profile, roster.profiles, fix)
+        elif config.capabilities and profile_for(config, roster) is None:
+            problems.add(place, f"{prefix}capabilities", f"no profile has all of {config.capabilities}.")
+        for tool in config.tools or ():
+            if tool not in roster.tools:
+                fix = "The host gives them to Session(tools=...)."
+                problems.unknown(place, f"{prefix}tools", "tool", tool, roster.tools, fix)
+        if config.model is not None and config.model not in models:
+            problems.unknown(place, f"{prefix}model", "model", config.model, models, "Or leave `model` out.")
+        # Even the host's own expression could be made to give another path, by a node that sets what it reads.
+        if config.attachments is not None and plan is not trusted:
+            problems.add(place, f"{prefix}attachments", "a graph that a model writes or changes can't attach files.")
+
+
+def _why_not_saved(name: str, roster: Roster) -> str | None:
+    try:
+        roster.saved.find(name)
+    except UsageError as error:
+        return str(error)
+    return None

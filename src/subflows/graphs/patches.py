@@ -1,0 +1,277 @@
+"""`patch_workflow`: how an agent changes the graph that it is part of.
+
+Nothing is stored but the agent's conversation, from which a resumed run applies the accepted patches again.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from subflows.agents.roster import Roster
+from subflows.agents.tools import BadArguments, BuiltIn
+from subflows.core.errors import GraphError, SubflowsError
+from subflows.graphs.definition import Edge, Http, Node
+from subflows.graphs.interpreter import Interpreter
+from subflows.graphs.nodes import Attempt
+from subflows.graphs.offers import Grants, check_session, tools_of
+from subflows.graphs.plans import Plan, as_document, can_patch, dump
+from subflows.graphs.problems import Problems
+from subflows.graphs.state import Moment
+from subflows.scripts import messages
+
+if TYPE_CHECKING:
+    from subflows.graphs.engine import Engine
+
+MAX_OPERATIONS = 200
+_APPLIED = "The patch was applied."
+_BESIDE = " Beside your branch, it changed: "
+_ORIGIN = ""
+
+
+@dataclass(frozen=True)
+class Change:
+    """A patch by ids and not by positions, so that it means the same after a patch from a branch beside it."""
+
+    moment: Moment
+    nodes: dict[str, Node | None]
+    added: list[Edge]
+    removed: set[Edge]
+
+    def apply(self, nodes: dict[str, Node], edges: list[Edge]) -> tuple[dict[str, Node], list[Edge]]:
+        kept = {id: node for id, node in (nodes | self.nodes).items() if node is not None}
+        return kept, [edge for edge in edges if edge not in self.removed] + self.added
+
+
+class Patches:
+    """The patches of one run."""
+
+    def __init__(self, engine: Engine, grants: Grants, roster: Roster, interpreter: Interpreter) -> None:
+        self._engine = engine
+        self._base = engine.plan
+        self._grants = grants
+        self._roster = roster
+        self._interpreter = interpreter
+        self._limits = engine.ctx.limits
+        self._changes: list[Change] = []
+        self._turn = anyio.Lock()
+        self._written = 0
+        self.awaited: dict[str, set[str]] = defaultdict(set)
+        """On resume, the nodes that must not start until these jobs' patches are back, since nothing else holds them."""
+        flow = engine.ctx._flow
+        if flow.run.replay is not None and any(map(can_patch, self._base.nodes.values())):
+            for path, rows in flow.run.replay.rows.items():
+                conversation = max(rows, key=lambda row: row.attempt).messages if path.startswith(flow.prefix) else ()
+                for _, reply in _accepted(conversation or []):
+                    for id in json.loads(reply.partition(_BESIDE)[2] or "[]"):
+                        self.awaited[id].add(path)
+
+    def patcher(self, attempt: Attempt) -> Patcher:
+        return Patcher(self, attempt)
+
+    def view(self, moment: Moment) -> tuple[dict[str, Node], list[Edge]]:
+        """The graph as the nodes before this one left it, which is the same in every drive."""
+        nodes, edges = self._base.nodes, list(self._base.edges)
+        for change in sorted(self._changes, key=lambda change: change.moment.stamp):
+            if moment.saw(change.moment.number):
+                nodes, edges = change.apply(nodes, edges)
+        return nodes, edges
+
+    def shown(self, moment: Moment) -> str:
+        nodes, edges = self.view(moment)
+        document = as_document(self._base.settings, nodes.values(), edges)
+        for node, shown in zip(nodes.values(), document["nodes"], strict=True):
+            for _, inner in node.nested():
+                if isinstance(inner.config, Http) and inner.config.headers:  # they may hold keys
+                    shown["config"]["headers"] = dict.fromkeys(inner.config.headers, "(hidden)")
+                shown = shown.get("config", {}).get("node")
+        return json.dumps(document, ensure_ascii=False)
+
+    def release(self, path: str) -> None:
+        for paths in self.awaited.values():
+            paths.discard(path)
+        free = [id for id, paths in self.awaited.items() if not paths]
+        for id in free:
+            del self.awaited[id]
+        self._engine.offer(id for id in free if id in self._engine.progress)
+
+    async def apply(self, attempt: Attempt, operations: list[dict[str, Any]]) -> str:
+        """Returns what the model is told. Raises a `SubflowsError` with the reason, and then nothing has changed."""
+        engine, problems = self._engine, Problems(_ORIGIN)
+        async with self._turn:
+            change = self._as_change(attempt.scope.moment, operations)
+            seen, _ = self.view(attempt.scope.moment)
+            for id in change.nodes:
+                if seen.get(id) != engine.plan.nodes.get(id):
+                    problems.add(f"node {id!r}", "", "another agent has just added or changed it. Use another id.")
+            nodes, edges = change.apply(engine.plan.nodes, list(engine.plan.edges))
+            plan = Plan(as_document(self._base.settings, nodes.values(), edges), problems)
+            self._check_gains(plan, change, problems)
+            self._grants.check(plan, problems)
+            check_session(plan, None if self._base.settings.sandbox else self._base, self._roster, problems)
+            await self._interpreter.check(plan, problems)
+            # Nothing is awaited from here on, so no node can start between the check and the change.
+            touched = self._check_progress(plan, change, problems)
+            problems.check()
+            if engine.ended:
+                raise GraphError("the run has ended.")
+            beside = sorted(touched - _downstream(engine.plan, attempt.node.id))
+            self._changes.append(change)
+            self._written += len(json.dumps(operations))
+            engine.confine(len(self._base.nodes))
+            document = plan.document()
+            engine.emit(
+                "graph.patched",
+                node=attempt.node.id,
+                operations=operations,
+                nodes=document["nodes"],
+                edges=document["edges"],
+            )
+            engine.adopt(plan)
+        return _APPLIED + (_BESIDE + json.dumps(beside) if beside else "")
+
+    def _as_change(self, moment: Moment, operations: list[dict[str, Any]]) -> Change:
+        nodes, edges = self.view(moment)
+        before = as_document(self._base.settings, nodes.values(), edges)
+        problems = Problems(_ORIGIN)
+        after = Plan(self._patched(before, operations), problems)
+        problems.check()
+        if dump(after.settings) != dump(self._base.settings):
+            raise GraphError("only /nodes and /edges can change, and not the graph's settings or limits.")
+        changed = {id: after.nodes.get(id) for id in nodes | after.nodes if nodes.get(id) != after.nodes.get(id)}
+        known = set(edges)
+        return Change(moment, changed, [edge for edge in after.edges if edge not in known], known - after.edges.keys())
+
+    def _patched(self, document: Any, operations: list[dict[str, Any]]) -> dict[str, Any]:
+        import jsonpatch
+        import jsonpointer
+
+        cap, size = self._limits.max_script_source, self._written + len(json.dumps(operations))
+        if not 0 < len(operations) <= MAX_OPERATIONS:
+            raise GraphError(f"a patch has 1 to {MAX_OPERATIONS} operations.")
+        for index, operation in enumerate(operations):
+            try:
+                if operation.get("op") == "copy":  # a few of these could double the graph until memory ran out
+                    size += len(json.dumps(jsonpointer.resolve_pointer(document, operation["from"])))
+                if cap is not None and size > cap:
+                    raise GraphError(f"a run's patches can add {cap:,} characters (max_script_source).")
+                document = jsonpatch.apply_patch(document, [json.loads(json.dumps(operation))], in_place=True)
+            except jsonpatch.JsonPatchTestFailed:
+                raise GraphError(f"operations[{index}]: the test failed.") from None
+            except (jsonpatch.InvalidJsonPatch, KeyError, TypeError, AttributeError, RecursionError) as error:
+                raise GraphError(f"operations[{index}] is not an RFC 6902 operation ({str(error)[:100]}).") from None
+            except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException, ValueError, IndexError):
+                # The library's message quotes the document, hidden headers and all.
+                raise GraphError(
+                    f"operations[{index}]: its path is not in current_workflow. Add at /nodes/- or /edges/-, "
+                    "and name a node by its position, as in /nodes/0/config/prompt."
+                ) from None
+        if not isinstance(document, dict):
+            raise GraphError("only /nodes and /edges can change.")
+        try:
+            messages.check_nesting(document, self._limits.max_script_nesting or 100)
+        except messages.TooDeep:
+            raise GraphError("the patch is nested too deeply (max_script_nesting).") from None
+        return document
+
+    def _check_gains(self, plan: Plan, change: Change, problems: Problems) -> None:
+        base = [node for _, _, node in self._base.nested()]
+        tools = {tool for node in base for tool in tools_of(node, self._roster)}
+        retries = [self._base.settings.retry, *(node.retry for node in base if node.retry)]
+        attempts = max(retry.max_attempts for retry in retries)
+        for id, outer in change.nodes.items():
+            place, old = f"node {id!r}", self._base.nodes.get(id)
+            for _, node in outer.nested() if outer else ():
+                # A script can give its agents any of the session's tools.
+                wanted = self._roster.tools if node.type == "script" else tools_of(node, self._roster)
+                if gained := sorted(set(wanted) - tools):
+                    problems.add(place, "", f"the graph would gain the tool {gained[0]!r}. It has: {sorted(tools)}.")
+                if node.retry and node.retry.max_attempts > attempts:
+                    problems.add(place, "retry", f"the graph's limit is {attempts}, and a patch can't raise it.")
+            for limit in ("timeout", "max_turns") if old and outer else ():
+                was, now = (getattr(node.config, limit, None) for node in (old, outer) if node)
+                if was is not None and (now is None or now > was):
+                    problems.add(place, f"config.{limit}", f"its limit is {was:g}, and a patch can't raise it.")
+
+    def _check_progress(self, plan: Plan, change: Change, problems: Problems) -> set[str]:
+        """Returns the nodes that exist already, have never run, and change or get other edges."""
+        progress, old = self._engine.progress, self._engine.plan
+        edges = [*change.added, *change.removed]
+        touched = {edge.source if edge.loop else edge.target for edge in edges} | change.nodes.keys()
+        for id in sorted(touched & progress.keys()):
+            status = progress[id].status
+            rewired = any(edge.target == id and not edge.loop for edge in edges)
+            if id in change.nodes:
+                fixed = status != "pending" or progress[id].runs > 0
+            else:  # a loop edge is looked at when its source ends
+                fixed = status != "pending" and (rewired or status != "running")
+            if fixed:
+                problems.add(f"node {id!r}", "", "it has started, so it and the edges into it can't change.")
+        for id, incoming in plan.incoming.items():
+            if not incoming and (id not in old.incoming or old.incoming[id]):
+                problems.add(f"node {id!r}", "", "it would be unreachable. Add an edge to it from current_node_id.")
+        return {id for id in touched & progress.keys() if progress[id].status == "pending" and not progress[id].runs}
+
+
+class Patcher:
+    """What one job of a `can_patch` node is shown and given."""
+
+    def __init__(self, patches: Patches, attempt: Attempt) -> None:
+        self._patches = patches
+        self._attempt = attempt
+        self._restored = anyio.Event()
+        self.briefing = (
+            f"\n\ncurrent_node_id: {json.dumps(attempt.node.id, ensure_ascii=False)}"
+            f"\ncurrent_workflow: {patches.shown(attempt.scope.moment)}"
+        )
+
+        async def patch_workflow(operations: list[dict[str, Any]]) -> str:
+            """Change current_workflow, the graph that you are a node of. The patch applies whole or not at all.
+
+            A new node needs an edge that leads to it, usually from current_node_id. Nodes that have started can't
+            change. Prompts are Jinja templates, in which {{ id }} is an earlier node's output; conditions are CEL.
+
+            Args:
+                operations: RFC 6902 operations, such as [{"op": "add", "path": "/nodes/-", "value": {"id": "check",
+                    "type": "agent", "config": {"prompt": "..."}}}, {"op": "add", "path": "/edges/-", "value":
+                    {"from": "<current_node_id>", "to": "check"}}].
+            """
+            if not self._restored.is_set():
+                await self._restored.wait()
+            try:
+                return await patches.apply(attempt, operations)
+            except SubflowsError as error:
+                raise BadArguments(f"the patch was refused, and the graph is unchanged: {error}") from None
+
+        self.tool = BuiltIn(patch_workflow)
+
+    async def restore(self, messages: list[Any]) -> None:
+        attempt = self._attempt
+        for operations, _ in _accepted(messages):
+            await self._patches.apply(attempt, operations)
+        self._patches.release(attempt.ctx._flow.prefix + attempt.name)
+        self._restored.set()
+
+
+def _accepted(conversation: Any) -> Iterator[tuple[list[dict[str, Any]], str]]:
+    """The patches that were applied, and what the model was told."""
+    replies = {message["tool_call_id"]: message["content"] for message in conversation if message["role"] == "tool"}
+    for message in conversation:
+        for call in message.get("tool_calls", ()):
+            reply = replies.get(call["id"], "")
+            if call["function"]["name"] == "patch_workflow" and reply.startswith(_APPLIED):
+                yield json.loads(call["function"]["arguments"])["operations"], reply
+
+
+def _downstream(plan: Plan, id: str) -> set[str]:
+    seen, stack = {id}, [id]
+    while stack:
+        fresh = {edge.target for edge in plan.forward[stack.pop()]} - seen
+        seen |= fresh
+        stack += fresh
+    return seen
