@@ -1,6 +1,5 @@
 """Makes inspector.png from a run in progress, with scripted replies for a model. Run: python -m docs.screenshot"""
 
-import io
 import random
 import tempfile
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Literal
 
 import anyio
 import pydantic
-from PIL import Image
 
 import subflows
 from subflows.testing import FakeModel, call, reply
@@ -71,13 +69,12 @@ async def main(folder: str) -> None:
         chromium() as browser,
     ):
         id = await session.start(audit, limits=limits)
-        page = await browser.new_page(viewport={"width": 1360, "height": 820})
+        page = await browser.new_page(viewport={"width": 1360, "height": 836})
         await page.goto(f"{address}#/{id}")
         await page.get_by_role("treeitem").filter(has_text="refunds.py").click()
         await page.get_by_role("treeitem").filter(has_text="index.py").filter(has_text="completed").wait_for()
         await page.get_by_role("treeitem").filter(has_text="accounts").filter(has_text="completed").wait_for()
-        picture = Image.open(io.BytesIO(await page.screenshot()))
-    picture.quantize(128, Image.Quantize.FASTOCTREE).save(Path(__file__).with_name("inspector.png"), optimize=True)
+        await page.screenshot(path=Path(__file__).with_name("inspector.png"))
 
 
 if __name__ == "__main__":

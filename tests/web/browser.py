@@ -6,9 +6,9 @@ import shutil
 
 from playwright.async_api import async_playwright
 
-QUIET = [
+FLAGS = [
     "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-    "--disable-component-update", "--disable-sync",
+    "--disable-component-update", "--disable-sync", "--disable-lcd-text",
 ]  # fmt: skip
 
 
@@ -20,7 +20,7 @@ def find_chromium():
 @contextlib.asynccontextmanager
 async def chromium():
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=find_chromium(), args=QUIET)
+        browser = await playwright.chromium.launch(executable_path=find_chromium(), args=FLAGS)
         try:
             yield browser
         finally:

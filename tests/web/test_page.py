@@ -238,3 +238,48 @@ async def test_a_retry_shows_while_it_lasts(page, address, file):
         await page.goto(f"{address}#/{await session.start(flow)}/jobs/0")
         await expect(row(page, "patient")).to_contain_text("retrying")
         await expect(page.get_by_role("complementary")).to_contain_text("overloaded")
+
+
+async def test_a_graph_is_drawn_with_its_patches_and_is_resumed_from_the_page(page, address, model, file):
+    def agent(id, **config):
+        return {"id": id, "type": "agent", "config": {"prompt": f"Do {id}.", **config}}
+
+    operations = [
+        {"op": "add", "path": "/nodes/-", "value": agent("added")},
+        {"op": "add", "path": "/edges/-", "value": {"from": "plan", "to": "added"}},
+    ]
+    patch = call("patch_workflow", operations=operations)
+    model.answer = lambda request: patch if request.name == "plan" and len(request.messages) == 1 else "done"
+    nodes = [
+        agent("plan", can_patch=True),
+        {"id": "alert", "type": "http", "config": {"url": address, "headers": {"x-key": "s3cret"}}},
+        {"id": "gate", "type": "ask", "config": {"prompt": "Go on?"}},
+    ]
+    edges = [{"from": "plan", "to": "gate"}, {"from": "plan", "to": "alert", "when": "failure"}]
+    async with subflows.Session(model, store=file) as session:
+        graph = subflows.Graph({"nodes": nodes, "edges": edges}, allow_hosts=["127.0.0.1"])
+        await session.wait(await session.start(graph), until="paused")
+        plain = subflows.Graph({"nodes": [nodes[0], nodes[2]], "edges": edges[:1]})
+        await session.wait(await session.start(plain), until="paused")
+
+    await page.goto(f"{address}#/workflow-1/workflow")
+    await expect(page.locator(".node > title")).to_have_text(
+        [
+            "plan: completed · agent",
+            "alert: skipped · http",
+            "gate: waiting · ask",
+            "added: completed · agent, patched",
+        ]
+    )
+    await expect(page.get_by_text("Patch 1, by plan")).to_be_visible()
+    assert "s3cret" not in await page.content()
+    await page.get_by_role("link", name="added").click()
+    await expect(page.get_by_role("complementary")).to_contain_text("Do added.")
+
+    await page.goto(f"{address}#/workflow-2/workflow")
+    await page.get_by_label("Your answer").fill("yes")
+    await button(page, "Send answer").click()
+    await expect(page.get_by_text("Go on?", exact=True)).to_be_hidden()
+    await button(page, "Resume").click()
+    await expect(page.get_by_role("status")).to_have_text("completed")
+    await expect(page.locator(".node[data-state=completed]")).to_have_count(3)

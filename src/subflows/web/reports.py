@@ -174,6 +174,7 @@ def in_full(run: RunRow, row: JobRow, retries: Sequence[Json]) -> Json:
         "system": system,
         "model": model,
         "reasoning": reasoning,
+        "runner": "runner" in row.data,
         "messages": list(map(_message, row.messages or ())),
         "retries": [{"time": event["time"], **event["data"]} for event in retries],
         **{name: row.data.get(name) for name in ("output", "question", "schema", "deadline")},

@@ -44,7 +44,7 @@ export function jobDetails(job, run) {
   return [
     facts([
       ["Kind", job.kind === "workflow" ? "subflow" : job.kind],
-      ["Model", job.kind === "agent" && (job.model ?? run.model)],
+      ["Model", job.kind === "agent" && !job.runner && (job.model ?? run.model)],
       ["Reasoning", job.reasoning],
       ["Started", job.started_at && timeOfDay(job.started_at)],
       ["Queued for", job.started_at - job.created_at > 0.05 && duration(job.started_at - job.created_at)],
@@ -56,7 +56,7 @@ export function jobDetails(job, run) {
     ]),
     job.error != null && part(job.status === "failed" ? `Error: ${job.error_kind}` : "Cancelled", job.error, job.status),
     job.output != null && job.kind !== "sleep" && valuePart(job.kind === "ask" ? "Answer" : "Output", job.output, "completed"),
-    job.retries.map((retry) => part(`Retry after ${duration(retry.seconds)}, at ${timeOfDay(retry.time)}${retry.model ? `, with ${retry.model}` : ""}`, retry.error, "retrying")),
+    job.retries.map((retry) => part(`Failed at ${timeOfDay(retry.time)}; retry after ${duration(retry.seconds)}${retry.model ? `, with ${retry.model}` : ""}`, retry.error, "retrying")),
     job.question != null && part("Question", job.question),
     job.schema != null && part("Schema", pretty(job.schema), null, "pre"),
     job.system && part("System prompt", job.system),

@@ -18,7 +18,7 @@ function totals(run, seconds) {
     return limit == null ? total(title, words(used)) : total(title, words(used), `of ${words(limit)}`, meter);
   };
   return [
-    total("Jobs", count(settled(jobs)), `of ${count(jobs.all)}${jobs.failed ? `, ${count(jobs.failed)} failed` : ""}`, progress(jobs)),
+    total("Jobs ended", count(settled(jobs)), `of ${count(jobs.all)}${jobs.failed ? `, ${count(jobs.failed)} failed` : ""}`, progress(jobs)),
     against("Agents", jobs.agents, limits.max_jobs ?? (run.kind === "script" ? limits.max_script_jobs : null), count),
     against("Tokens", tokens(usage), limits.token_budget, count),
     against("Cost", usage.cost, limits.cost_budget, money),
