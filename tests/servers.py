@@ -16,14 +16,22 @@ from pathlib import Path
 import pytest
 
 PASSWORD = "pa55-w0rd"
+MISSING = "needs PostgreSQL or Temporal: set SUBFLOWS_TEST_SERVERS to the folder of their programs, as .ci/run does"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """For a conftest to import: one line in the summary for its folder, not one for each test."""
+    report = yield
+    if report.skipped and MISSING in str(report.longrepr):
+        report.longrepr = (str(item.path.parent), 1, MISSING)
+    return report
 
 
 def program(name):
     folder = os.environ.get("SUBFLOWS_TEST_SERVERS")
     if not folder:
-        pytest.skip(
-            "needs PostgreSQL and Temporal: set SUBFLOWS_TEST_SERVERS to their programs' folder, as .ci/run does"
-        )
+        pytest.skip(MISSING)
     return str(Path(folder, name).absolute())
 
 

@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     tools: Iterable[Any]
     limits: Limits | None
     store: str | os.PathLike[str] | None
+    cluster: str | None
     owner: str | None
     notify: Callable[[Notification], object] | None
     on_event: Callable[[Event], object] | None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
@@ -10,24 +9,21 @@ from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
 
 import anyio
-from anyio.lowlevel import checkpoint_if_cancelled
 
 from subflows.agents.profiles import Profile
 from subflows.agents.roster import Roster
+from subflows.backends.memory import Call, Memory
 from subflows.core.errors import UsageError, unknown
-from subflows.core.events import Event, EventReader
+from subflows.core.events import Event
 from subflows.core.flows import Workflow
 from subflows.core.hosts import Host, Tracer
 from subflows.core.limits import Limits, check_number, given, override
 from subflows.core.notifications import Notification
 from subflows.core.records import RunStatus, WorkflowRecord, WorkflowRecords
-from subflows.core.replay import Replay
-from subflows.core.runs import Run
 from subflows.models.protocol import Model
 from subflows.saved import Saved
 
 if TYPE_CHECKING:
-    from subflows.store.database import Database
     from subflows.store.keeper import Keeper
 
 T = TypeVar("T")
@@ -45,7 +41,8 @@ class Session:
         profiles: Named settings that agents can pick.
         tools: Typed functions that agents can pick, and `MCPTools`.
         limits: For every run, unless it sets its own.
-        store: A SQLite file that keeps runs, so that they can be resumed. Without one they stay in memory.
+        store: A SQLite file or `postgresql://` URL that keeps runs, so that they can be resumed. Else: memory.
+        cluster: `temporal://host:7233/queue`, to have runs driven by workers, with their models, tools and `deps`.
         owner: Whose runs these are. Tools get it in their `ToolContext`.
         saved: Workflows that scripts and the toolkit may start by name: a mapping, or a folder of files.
         notify: Called once when a background run completes or fails. Sync or async.
@@ -61,6 +58,7 @@ class Session:
         tools: Iterable[Any] = (),
         limits: Limits | None = None,
         store: str | os.PathLike[str] | None = None,
+        cluster: str | None = None,
         owner: str | None = None,
         notify: Callable[[Notification], object] | None = None,
         on_event: Callable[[Event], object] | None = None,
@@ -71,12 +69,7 @@ class Session:
             raise UsageError(f"traces must be a subflows.Traces(); got {traces!r}.")
         self._roster = Roster(model, profiles, tools, Saved(saved), traces)
         self._opened = AsyncExitStack()
-        self._database: Database | None = None
-        self._keeper: Keeper | None = None
-        if store is not None:
-            from subflows.store.keeper import database_at
-
-            self._database = database_at(store)
+        self._backend = _backend_for(self._roster, store, cluster)
         self._configure(Limits(**given(limits)), owner, notify, on_event)
 
     def _configure(self, limits: Limits, owner: str | None, notify: Any, on_event: Any) -> None:
@@ -96,11 +89,18 @@ class Session:
             raise UsageError("the session belongs to the event loop of another thread. Call it from that loop.")
         return self._entered
 
+    @property
+    def _keeper(self) -> Keeper | None:
+        return self._backend.keeper
+
     async def __aenter__(self) -> Self:
         if self._entered is None:
             host = Host(None, self._roster, *self._settings)
             try:
-                await self._open(host)
+                self._opened.push_async_callback(self._backend.aclose)
+                await self._backend.open(host)
+                self._backend.admit(host)
+                await self._roster.connect(self._opened)
             except BaseException:
                 await self._opened.aclose()
                 raise
@@ -108,18 +108,6 @@ class Session:
         elif self._entered.parent is None or self._entered.closed:
             raise UsageError("a session is entered once. Make a new one, or use session.child().")
         return self
-
-    async def _open(self, host: Host) -> None:
-        if self._database is not None:
-            from subflows.store.keeper import Keeper
-
-            keeper = self._keeper = Keeper(self._database, host.tasks)
-            self._opened.push_async_callback(keeper.aclose)
-            await keeper.open()
-            self._roster.recall, self._roster.recall_blob = keeper.conversation, keeper.tables.blob
-            if path := getattr(self._database, "path", None):
-                self._roster.work_home = path.with_name(f"{path.name}-work")
-        await self._roster.connect(self._opened)
 
     async def __aexit__(self, *exception: object) -> None:
         try:
@@ -137,13 +125,12 @@ class Session:
             return
         host = self._host
         try:
-            await host.aclose()
+            await self._backend.leave(host)
         finally:
             if host.parent is None:
                 with anyio.CancelScope(shield=True):
                     await self._roster.resources.aclose()
-                    if self._keeper is not None:
-                        await self._keeper.aclose()
+                    await self._backend.aclose()
                     await host.tasks.drain()
 
     def child(
@@ -160,9 +147,10 @@ class Session:
         parent = self._host
         parent.check_open()
         child = object.__new__(type(self))
-        child._roster, child._keeper = self._roster, self._keeper
+        child._roster, child._backend = self._roster, self._backend
         child._configure(override(parent.limits, limits), owner, notify, on_event)
         child._entered = Host(parent, parent.services, *child._settings, limits)
+        self._backend.admit(child._entered)
         return child
 
     async def run(
@@ -185,9 +173,7 @@ class Session:
             reuse: An earlier run. Its agents and steps are served wherever their path and request are the same.
             rerun: Globs of the paths that run again all the same.
         """
-        run = await self._prepare(workflow, input, limits, deps, reuse, rerun, None)
-        self._host.launch(run, background=False)
-        value: T = await run.value()
+        value: T = await self._backend.run(*self._checked(Call(workflow, input, limits, deps, reuse, _globs(rerun))))
         return value
 
     async def start(
@@ -200,35 +186,22 @@ class Session:
         reuse: str | None = None,
         rerun: Iterable[str] = (),
         tool_call_id: str | None = None,
+        detach: bool = False,
     ) -> str:
-        """Like `run`, in the background. Returns the run's id before its first line runs."""
-        run = await self._prepare(workflow, input, limits, deps, reuse, rerun, tool_call_id)
-        self._host.launch(run, background=True)
-        return run.id
+        """Like `run`, in the background. Returns the run's id before its first line runs.
 
-    async def _prepare(
-        self,
-        workflow: Workflow,
-        input: Any,
-        limits: Limits | None,
-        deps: Any,
-        reuse: str | None,
-        rerun: Iterable[str],
-        tool_call_id: str | None,
-    ) -> Run:
-        await checkpoint_if_cancelled()
-        run, globs = self._host.prepare(workflow, input, limits, deps, tool_call_id), _globs(rerun)
-        if globs and reuse is None:
+        With `detach` the run is the cluster's, and goes on after this session has closed.
+        """
+        call = Call(workflow, input, limits, deps, reuse, _globs(rerun), tool_call_id, detach)
+        return await self._backend.start(*self._checked(call))
+
+    def _checked(self, call: Call) -> tuple[Host, Call]:
+        host = self._host
+        host.check_open()
+        if call.rerun and call.reuse is None:
             raise UsageError("rerun picks among reused jobs. Say which run to reuse.")
-        if self._keeper is not None:
-            from subflows.definitions import define
-
-            await self._keeper.create(run, json.dumps(define(workflow, input, limits, self._roster)), reuse, globs)
-        elif reuse is not None:
-            earlier = self._host.find(reuse)
-            run.replay = Replay.of_run(earlier, globs)
-            run.artifacts, run.blobs = dict(earlier.artifacts), dict(earlier.blobs)
-        return run
+        self._backend.check(call)
+        return host, call
 
     async def resume(
         self,
@@ -238,31 +211,16 @@ class Session:
         limits: Limits | None = None,
         deps: Any = None,
         rerun: Iterable[str] = (),
+        detach: bool = False,
     ) -> str:
         """Continue a stored run that neither completed nor is live, in the background, under the same id.
 
         A Python workflow is passed in again, unless it is one of the session's saved ones.
         """
-        from subflows import definitions
-        from subflows.store.tables import check_resumable
-
-        host, keeper, globs = self._host, self._keeper, _globs(rerun)
-        if keeper is None:
-            raise UsageError("resume needs a store. Give Session(store=...) one, or start a new run with reuse=.")
-        row = await keeper.run(host.owner, id)
-        check_resumable(row)
-        stored = await keeper.read(keeper.tables.definition, row.number)
-        workflow = workflow or definitions.recall(id, stored["workflow"], self._roster)
-        stored.update(workflow=definitions.describe(workflow, self._roster), limits=stored["limits"] | given(limits))
-        input = definitions.rebuild_input(stored["input"], workflow)
-        run = host.prepare(workflow, input, Limits(**stored["limits"]), deps, row.data["tool_call_id"])
-        await keeper.claim(run, id, json.dumps(stored), globs)
-        host.launch(run, background=True)
+        call = Call(workflow, None, limits, deps, None, _globs(rerun), None, detach)
+        self._backend.check(call)
+        await self._backend.resume(self._host, id, call)
         return id
-
-    def _elsewhere(self, id: str) -> Keeper | None:
-        """The store, if only it knows how this run stands."""
-        return None if isinstance(id, str) and id in self._host.runs else self._keeper
 
     async def wait(self, id: str, until: Literal["ended", "paused"] = "ended") -> WorkflowRecord:
         """The run's record, once it has ended in whatever way, or paused if `until` says so.
@@ -271,92 +229,62 @@ class Session:
         """
         if until not in ("ended", "paused"):
             raise unknown("state to wait for", until, ["ended", "paused"])
-        if keeper := self._elsewhere(id):
-            return await keeper.wait(self._host.owner, id, until == "paused")
-        run = self._host.find(id)
-        while until == "paused" and not run.done.is_set():
-            if run.status == "paused" and self._keeper is not None:
-                await self._keeper.catch_up(run)
-            if run.status == "paused":
-                return WorkflowRecord(run)
-            if not run.done.is_set():
-                await run.changed()
-        await run.done.wait()
-        return WorkflowRecord(run)
+        return await self._backend.wait(self._host, id, until == "paused")
 
     async def answer(self, id: str, name: str, value: Any) -> None:
         """Answer a question, from any process. A run that is not live then needs `resume`.
 
         An answer that does not fit the schema raises `UsageError`, and the question stays open.
         """
-        from subflows.answering import answer
-
-        await answer(self._host, self._keeper, id, name, value)
+        await self._backend.answer(self._host, id, name, value)
 
     async def inspect(self, id: str) -> WorkflowRecord:
         """The record of one of this owner's stored runs, as it is now."""
-        if self._keeper is None:
-            return WorkflowRecord(self._host.find(id))
-        return await self._keeper.record(await self._keeper.run(self._host.owner, id))
+        return await self._backend.inspect(self._host, id)
 
     async def runs(self, status: RunStatus | None = None, *, limit: int | None = None) -> list[WorkflowRecord]:
         """This owner's stored runs, newest first. Each reads its jobs from the store when they are first used."""
         if status is not None and status not in _STATUSES:
             raise unknown("status", status, _STATUSES)
         check_number("limit", limit, whole=True)
-        if self._keeper is not None:
-            return await self._keeper.records(self._host.owner, status, limit)
-        return [WorkflowRecord(run) for run in reversed(self._host.runs.values()) if status in (None, run.status)][
-            :limit
-        ]
+        return await self._backend.runs(self._host, status, limit)
 
     async def artifact(self, id: str, name: str) -> bytes:
         """The content of one of a run's artifacts. Text is UTF-8."""
-        host, keeper = self._host, self._keeper
-        if keeper is None:
-            references = host.find(id).artifacts
-        else:
-            references = await keeper.read(keeper.tables.artifacts, (await keeper.run(host.owner, id)).number)
-        if name not in references:
-            raise unknown("artifact", name, references)
-        sha256 = references[name]["sha256"]
-        content = (
-            host.find(id).blobs[sha256] if keeper is None else await keeper.read(keeper.tables.blob, host.owner, sha256)
-        )
-        if content is None:
-            raise UsageError(f"{id} has just been pruned.")
-        return content
+        return await self._backend.artifact(self._host, id, name)
 
     async def cancel(self, id: str) -> None:
         """Cancel a run, in whichever process, and return once its jobs have stopped. From inside it, only ask."""
-        host, keeper = self._host, self._keeper
-        run = host.find(id) if keeper is None else keeper.live(host.owner, id)
-        if run is not None:
-            await host.cancel([run])
-        elif keeper is not None:
-            await keeper.cancel(host.owner, id)
-            if id in host.live:  # its last commit was in flight
-                await host.live[id].done.wait()
+        await self._backend.cancel(self._host, id)
 
     async def cancel_all(self, suppress_notification: bool = False) -> None:
         """Cancel this session's live runs. `suppress_notification` also drops notifications not yet delivered."""
         if suppress_notification:
             self._host.drop_notifications()
-        await self._host.cancel(list(self._host.live.values()))
+        await self._backend.cancel_all(self._host)
 
     def events(self, id: str) -> AsyncIterator[Event]:
         """A run's past events, then its live ones until it ends."""
-        host = self._host
-        if self._keeper is None:
-            return EventReader(host.find(id))
-        from subflows.store.events import StoredEvents
-
-        return StoredEvents(self._keeper, host.owner, id, host.runs.get(id))
+        return self._backend.events(self._host, id)
 
     @property
     def workflows(self) -> Mapping[str, WorkflowRecord]:
         """The live runs and the last 1,000 ended ones, by id."""
         return WorkflowRecords(self._entered.runs if self._entered else {})
+
+
+def _backend_for(roster: Roster, store: str | os.PathLike[str] | None, cluster: str | None) -> Memory:
+    if store is None and cluster is None:
+        return Memory(roster)
+    from subflows.backends.stored import Stored
+    from subflows.store.keeper import database_at
+
+    if cluster is None:
+        assert store is not None
+        return Stored(roster, database_at(store))
+    from subflows.cluster.client import Cluster
+
+    return Cluster(roster, store, cluster)
 
 
 def _globs(rerun: Iterable[str] | None) -> list[str]:

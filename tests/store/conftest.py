@@ -4,7 +4,7 @@ import sqlite3
 import pytest
 
 import subflows
-from tests.servers import Postgres
+from tests.servers import Postgres, pytest_runtest_makereport  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 
 from subflows.cli import terminal
 from subflows.cli.questions import show_question
+from subflows.cli.sessions import cluster_of
 from subflows.cli.stores import shown
 from subflows.core.records import WorkflowRecord
 from subflows.store.rows import ENDED
 
 STORE_FLAGS = ("project", "store", "owner")
-SESSION_FLAGS = (*STORE_FLAGS, "model", "write", "sandbox")
+SESSION_FLAGS = (*STORE_FLAGS, "cluster", "model", "write", "sandbox")
 """What a resume must repeat. The input and the limits are stored."""
 
 _PYTHON_FILE = re.compile(r"\.py(:\w+)?$", re.IGNORECASE)
@@ -62,5 +63,5 @@ def say_questions(args: argparse.Namespace, record: WorkflowRecord) -> None:
 def say_next(args: argparse.Namespace, record: WorkflowRecord, needs_file: bool = False) -> None:
     """How to go on with a stored run that nothing drives."""
     say_questions(args, record)
-    if record.status != "completed":
+    if record.status != "completed" and not (record.status == "paused" and cluster_of(args)):  # that wakes by itself
         terminal.say(f"Resume with: {resume_command(args, record, needs_file)}")

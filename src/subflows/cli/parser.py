@@ -143,10 +143,21 @@ def build_parser() -> argparse.ArgumentParser:
     _json(ask)
     _session(ask)
     _store(ask)
+    _cluster(ask)
 
     mcp = command("mcp", "mcp:mcp", "serve the workflow tools to an MCP client on stdin and stdout")
     _session(mcp)
     _store(mcp)
+    _cluster(mcp)
+
+    worker = command("worker", "worker:worker", "drive a cluster's runs until stopped")
+    worker.add_argument("--store", metavar="URL", help="postgresql://user@host/database (default: $SUBFLOWS_STORE)")
+    _cluster(worker)
+    worker.add_argument("--app", metavar="MODULE:NAME", help="a dict of its model, tools, workflows and deps")
+    worker.add_argument("--max-runs", metavar="N", type=int, default=32, help="runs driven at once (default 32)")
+    worker.add_argument("--drain", metavar="S", type=float, default=25, help="seconds for runs to end on SIGTERM (25)")
+    worker.add_argument("--linger", metavar="S", type=float, default=5, help="seconds before a pause is parked (5)")
+    _session(worker)
     return parser
 
 
@@ -173,6 +184,7 @@ def _driving(parser: argparse.ArgumentParser) -> None:
     _json(parser)
     _session(parser)
     _store(parser)
+    _cluster(parser)
 
 
 def _stored(parser: argparse.ArgumentParser) -> None:
@@ -188,9 +200,17 @@ def _place(parser: argparse.ArgumentParser) -> None:
 
 def _store(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--store", metavar="F", help="a file, or none (default: $SUBFLOWS_STORE, else .subflows/runs.db)"
+        "--store",
+        metavar="F",
+        help="a file, a postgresql:// URL, or none (default: $SUBFLOWS_STORE, else .subflows/runs.db)",
     )
     parser.add_argument("--owner", metavar="NAME", help="whose runs these are; each owner sees only their own")
+
+
+def _cluster(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cluster", metavar="URL", help="temporal://host:7233/queue, or none (default: $SUBFLOWS_CLUSTER, else none)"
+    )
 
 
 def _id(parser: argparse.ArgumentParser) -> None:

@@ -38,6 +38,12 @@ def limits_of(args: argparse.Namespace) -> Limits:
     return Limits(**{name: getattr(args, name) for name in LIMITS if name in args})
 
 
+def cluster_of(args: argparse.Namespace) -> str | None:
+    named = getattr(args, "cluster", "none")
+    named = os.environ.get("SUBFLOWS_CLUSTER", "") if named is None else named
+    return None if named.strip().lower() in ("", "none") else str(named)
+
+
 def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **callbacks: Any) -> Session:
     """A trusted file's own `TOOLS` and `PROFILES` go before the project's of the same name."""
     folder, offered = project(args), getattr(workflow, "__globals__", {})
@@ -56,6 +62,7 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
         tools=tools,
         limits=limits_of(args),
         store=store_to_write(args),
+        cluster=cluster_of(args),
         owner=getattr(args, "owner", None),
         saved=folder / WORKFLOWS if (folder / WORKFLOWS).is_dir() else None,
         **callbacks,

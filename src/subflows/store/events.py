@@ -35,10 +35,9 @@ class StoredEvents:
     async def __anext__(self) -> Event:
         if self._here is not None and self._seen == self._earlier and not self._closed:
             return await anext(self._here)
-        keeper = self._keeper
         while not self._ready and not self._closed:
-            self._row = await keeper.run(self._owner, self._id)
-            self._ready.extend(await keeper.read(keeper.tables.events, self._number, self._seen))
+            await self._fetch()
+            assert self._row is not None
             if not self._ready:
                 if not self._row.live:
                     break
@@ -48,6 +47,11 @@ class StoredEvents:
         self._seen += 1
         type, path, time, data = self._ready.popleft()
         return Event(type, self._id, path, time, data, self._row.data["tool_call_id"])
+
+    async def _fetch(self) -> None:
+        keeper = self._keeper
+        self._row = await keeper.run(self._owner, self._id)
+        self._ready.extend(await keeper.read(keeper.tables.events, self._number, self._seen))
 
     async def aclose(self) -> None:
         self._closed = True

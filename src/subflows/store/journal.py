@@ -16,6 +16,7 @@ from subflows.core.journal import row_of
 from subflows.core.runs import Run
 from subflows.core.tasks import Callback, Tasks
 from subflows.store import rows
+from subflows.store.raised import pack_raised
 from subflows.store.rows import Batch, RunRow
 from subflows.store.tables import Tables
 
@@ -66,12 +67,12 @@ class Committer:
         future = self.thread.submit(self.tables.write, batches)
         future.add_done_callback(lambda _: self.tasks.from_thread(lambda: self._done(journals, future)))
 
-    def _done(self, journals: list[RunJournal], future: Future[set[int]]) -> None:
+    def _done(self, journals: list[RunJournal], future: Future[set[tuple[int, int]]]) -> None:
         error = future.exception()
         if error is not None and not isinstance(error, StoreError):
             error = StoreError(f"the store could not be written ({describe(error)}). Resume the run.")
         for journal in journals:
-            if error is None and journal.number in future.result():
+            if error is None and (journal.number, journal.attempt) in future.result():
                 journal.written(StoreError(f"{journal.run.id} was taken over or deleted, so this driver has stopped."))
             else:
                 journal.written(error)
@@ -127,10 +128,14 @@ class RunJournal:
         self.artifacts.append((reference, data))
 
     def park(self) -> None:
+        self.release("paused")
+
+    def release(self, status: str) -> None:
+        """Leave the run in the store as it is now, with no driver."""
         if not self.closed:
-            if not self.run.activity.paused:
+            if status == "paused" and not self.run.activity.paused:
                 self.run.emit("run.paused", self.run.root)
-            self.last = self._batch("paused", release=True)
+            self.last = self._batch(status, release=True)
             self.run.trace("run.parked", self.run.root, None)
             self.closed = self.run.parked = True
             self.committer.add(self, True)
@@ -165,6 +170,7 @@ class RunJournal:
             events.append(flatten(("run.ended", root, root.ended_at or 0, None)))
             self.events += 1
             self.summary.update(error=root.ending.error, error_kind=root.ending.error_kind, ended_at=root.ended_at)
+            self.summary["raised"] = pack_raised(root.ending._cause)
             batch.result = _as_json(root.ending.output) if root.ending.ok else None
         self.summary.update(
             usage=(root.usage.input_tokens, root.usage.output_tokens, root.usage.cost),

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import anyio
 
 from subflows.core.errors import StoreError, UsageError
+from subflows.core.jobs import Job
 from subflows.core.journal import JobRow
 from subflows.core.records import WorkflowRecord
 from subflows.core.replay import Replay
@@ -50,6 +51,24 @@ def database_at(place: str | os.PathLike[str]) -> Database:
     except ImportError as error:
         raise UsageError("a PostgreSQL store needs psycopg. Run: pip install 'subflows[postgres]'") from error
     return PostgreSQL(os.fspath(place))
+
+
+def new_summary(name: str, tool_call_id: str | None) -> dict[str, Any]:
+    return {
+        "name": name, "tool_call_id": tool_call_id, "started_at": time.time(), "usage": (0, 0, 0.0), "events": 0,
+        "jobs": {"all": 0},
+    }  # fmt: skip
+
+
+class _Rerun(Replay):
+    """A cluster drives a run many times over. `rerun` forces each job once, whichever drive comes to it."""
+
+    def __init__(self, rows: list[JobRow], winners: dict[str, str], rerun: Sequence[str], since: int | None) -> None:
+        super().__init__(rows, winners, rerun)
+        self.redone = {row.path for row in rows if since and row.attempt >= since and row.kind != "workflow"}
+
+    def forces(self, job: Job) -> bool:
+        return job.path not in self.redone and super().forces(job)
 
 
 class Keeper:
@@ -108,10 +127,7 @@ class Keeper:
         future.result()
 
     async def create(self, run: Run, definition: str, reuse: str | None, rerun: Sequence[str]) -> None:
-        summary = {
-            "name": run.root.name, "tool_call_id": run.tool_call_id, "started_at": time.time(), "usage": (0, 0, 0.0),
-            "events": 0, "jobs": {"all": 0},
-        }  # fmt: skip
+        summary = new_summary(run.root.name, run.tool_call_id)
         source = None if reuse is None else number_of(reuse)
         if reuse is not None:
             await self.flush(reuse)
@@ -120,6 +136,10 @@ class Keeper:
     async def claim(self, run: Run, id: str, definition: str, rerun: Sequence[str]) -> None:
         await self._drive(run, lambda: self.tables.claim(run.host.owner, number_of(id), definition), id, rerun)
 
+    async def adopt(self, run: Run, row: RunRow) -> None:
+        """Drive a cluster's run, which this process has taken up."""
+        await self._drive(run, lambda: row, id_of(row.number), row.data["cluster"]["rerun"])
+
     async def _drive(self, run: Run, take: Callable[[], RunRow], earlier: str | None, rerun: Sequence[str]) -> None:
         """Take the run's row and load what it may be served from. The caller launches it without another `await`."""
         taken: list[RunRow] = []
@@ -127,7 +147,8 @@ class Keeper:
         def load() -> None:
             taken.append(take())
             if earlier is not None:
-                run.replay = Replay(*self.tables.history(taken[0].number), rerun)
+                since = taken[0].data.get("cluster", {}).get("since")
+                run.replay = _Rerun(*self.tables.history(taken[0].number), rerun, since)
                 run.answers = self.tables.answers(taken[0].number)
                 run.artifacts = self.tables.artifacts(taken[0].number)
 

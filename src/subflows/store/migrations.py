@@ -48,5 +48,7 @@ MIGRATIONS: list[list[str]] = [
         )""",
         "CREATE INDEX artifacts_by_content ON artifacts (sha256)",
         "CREATE TABLE blobs (sha256 TEXT PRIMARY KEY, content {bytes} NOT NULL)",
+        # Parked runs of a cluster that have been answered or cancelled, until a worker has told Temporal.
+        "CREATE TABLE wakes (number {serial}, queue TEXT NOT NULL, ticket TEXT NOT NULL)",
     ],
 ]

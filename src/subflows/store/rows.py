@@ -29,7 +29,9 @@ class RunRow:
     """`interrupted` if it is stored as live and its driver is dead."""
     attempt: int
     live: bool
+    """It has a living driver, or a cluster that will give it one."""
     data: dict[str, Any]
+    driven: bool = True
 
 
 @dataclass(slots=True)

@@ -60,8 +60,8 @@ class StoredRun:
             data.get("error_kind"), data["started_at"], data["started_at"], data.get("ended_at"),
         )  # fmt: skip
 
-    def load(self) -> StoredRun:
-        for part in ("jobs", "result", "questions", "artifacts"):
+    def load(self, *parts: str) -> StoredRun:
+        for part in parts or ("jobs", "result", "questions", "artifacts"):
             getattr(self, part)
         return self
 

@@ -31,11 +31,12 @@ class Tables:
         number, status, attempt, driver, data = columns
         if driver is not None and driver not in alive:
             alive[driver] = self.database.is_alive(driver)
-        live = driver is not None and alive[driver] and (number, attempt) not in self.abandoned
+        driven = driver is not None and alive[driver] and (number, attempt) not in self.abandoned
+        summary = loads(data)
+        live = driven or (status not in ENDED and summary.get("cluster", {}).get("sent", False))
         parked = status == "paused" and driver is None
-        return RunRow(
-            number, status if live or parked or status in ENDED else "interrupted", attempt, live, loads(data)
-        )
+        status = status if live or parked or status in ENDED else "interrupted"
+        return RunRow(number, status, attempt, live, summary, driven)
 
     def _find(self, db: Transaction, owner: str | None, number: int) -> RunRow:
         found = db.execute(f"{_RUN} WHERE number = ? AND owner = ?", (number, json.dumps(owner))).fetchone()
@@ -73,6 +74,10 @@ class Tables:
         with self.database.read() as db:
             return db.execute(sql, parameters).fetchall()
 
+    def _among(self, sql: str, values: Sequence[Any], *first: Any) -> list[Any]:
+        chunks = (values[start : start + 500] for start in range(0, len(values), 500))
+        return [row for chunk in chunks for row in self._all(sql.format(",".join("?" * len(chunk))), *first, *chunk)]
+
     def definition(self, number: int) -> dict[str, Any]:
         rows = self._all("SELECT data FROM definitions WHERE run = ?", number)
         if not rows:
@@ -93,6 +98,17 @@ class Tables:
         sql = f"SELECT {_JOB_COLUMNS}, messages FROM jobs WHERE run = ? AND path = ? ORDER BY attempt DESC LIMIT 1"
         return next(map(unpack, self._all(sql, number, key(path))), None)
 
+    def jobs_named(self, number: int, paths: Sequence[str]) -> list[JobRow]:
+        """The latest row of each, in start order and without its conversation."""
+        sql = f"SELECT {_JOB_COLUMNS}, NULL FROM jobs WHERE run = ? AND path IN ({{}})"
+        rows = map(unpack, self._among(sql, list(map(key, paths)), number))
+        return list({row.path: row for row in sorted(rows, key=lambda row: (row.attempt, row.position))}.values())
+
+    def versions(self, numbers: Sequence[int]) -> dict[int, tuple[float, int]]:
+        """For each run, something that changes whenever it is written or spoken to."""
+        rows = self._among("SELECT number, updated, signals FROM runs WHERE number IN ({})", numbers)
+        return {number: (updated, signals) for number, updated, signals in rows}
+
     def questions(self, run: RunRow) -> list[JobRow]:
         """The open ones. Those of earlier drives count until this one has got as far as a pause."""
         if run.status in ENDED:
@@ -101,12 +117,11 @@ class Tables:
         rows = sorted(map(unpack, self._all(sql, run.number)), key=lambda row: (row.attempt, row.position))
         return [row for row in rows if row.attempt == run.attempt or run.status != "paused"]
 
+    @repeated
     def answered(self, run: RunRow) -> bool:
         """Whether an answer is waiting for the run's driver."""
-        where = "jobs.run = ? AND attempt = ? AND kind = 'ask' AND status = 'running'"
-        return bool(
-            self._all(f"SELECT 1 FROM jobs JOIN answers ON {_SAME_QUESTION} WHERE {where}", run.number, run.attempt)
-        )
+        with self.database.read() as db:
+            return is_answered(db, run)
 
     def answers(self, number: int) -> dict[tuple[str, str], str]:
         rows = self._all("SELECT request, value FROM answers WHERE run = ?", number)
@@ -114,7 +129,8 @@ class Tables:
 
     def artifacts(self, number: int) -> dict[str, dict[str, Any]]:
         rows = sorted(self._all("SELECT name, data FROM artifacts WHERE run = ?", number))
-        return {reference["artifact"]: reference for _, data in rows for reference in [loads(data)]}
+        references = (loads(data) for _, data in rows)
+        return {each["artifact"]: each for each in references if not each.get("attachment")}
 
     def blob(self, owner: str | None, sha256: str) -> bytes | None:
         mine = "SELECT 1 FROM artifacts JOIN runs ON number = run WHERE sha256 = ? AND owner = ?"
@@ -160,14 +176,16 @@ class Tables:
         return RunRow(number, "running", 1, True, summary)
 
     @repeated
-    def claim(self, owner: str | None, number: int, definition: str) -> RunRow:
-        """Become the run's one driver."""
+    def claim(self, owner: str | None, number: int, definition: str, cluster: dict[str, Any] | None = None) -> RunRow:
+        """Become the run's one driver, for good or until it is handed to this cluster."""
         driver = self.database.driver()
         with self.database.write(number) as db:
             row = self._find(db, owner, number)
             check_resumable(row)
             row.status, row.attempt, row.live = "running", row.attempt + 1, True
-            row.data.update(error=None, error_kind=None, ended_at=None)
+            row.data.update(error=None, error_kind=None, ended_at=None, raised=None)
+            row.data.pop("cluster", None)
+            row.data.update({} if cluster is None else {"cluster": cluster})
             db.execute(
                 "UPDATE runs SET status = 'running', attempt = ?, driver = ?, signals = 0, cancel = 0, updated = ?, "
                 "data = ? WHERE number = ?",
@@ -177,8 +195,8 @@ class Tables:
         return row
 
     @repeated
-    def write(self, batches: Sequence[Batch]) -> set[int]:
-        """Commit them together. Returns the runs that were left out because this is no longer their driver."""
+    def write(self, batches: Sequence[Batch]) -> set[tuple[int, int]]:
+        """Commit them together. Returns the drives that were left out because this is no longer their driver."""
         driver, lost = self.database.driver(), set()
         with self.database.write() as db:
             for batch in batches:
@@ -189,8 +207,8 @@ class Tables:
                      batch.attempt, driver),
                 )  # fmt: skip
                 if not fenced.rowcount:
-                    lost.add(batch.number)
-            _write(db, [batch for batch in batches if batch.number not in lost])
+                    lost.add((batch.number, batch.attempt))
+            _write(db, [batch for batch in batches if (batch.number, batch.attempt) not in lost])
         return lost
 
     @repeated
@@ -213,10 +231,11 @@ class Tables:
         question = (number, key(path), request)
         with self.database.write(number) as db:
             sql = f"SELECT 1 FROM jobs WHERE run = ? AND path = ? AND request = ? AND {_OPEN}"
-            if self._find(db, owner, number).status in ENDED or not db.execute(sql, question).fetchall():
+            if (row := self._find(db, owner, number)).status in ENDED or not db.execute(sql, question).fetchall():
                 raise UsageError(f"question {path!r} of {id_of(number)} has just been answered or withdrawn.")
             db.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", (*question, dumps([path, text])))
             db.execute("UPDATE runs SET signals = signals + 1 WHERE number = ?", (number,))
+            _wake(db, row)
 
     @repeated
     def cancel(self, owner: str | None, number: int) -> bool:
@@ -225,18 +244,12 @@ class Tables:
             return True
         with self.database.write(number) as db:
             row = self._find(db, owner, number)
-            if row.live:
+            if row.driven:
                 db.execute("UPDATE runs SET cancel = 1, signals = signals + 1 WHERE number = ?", (number,))
             elif row.status not in ENDED:
-                now, data = time.time(), row.data
-                data.update(error="cancelled", error_kind="cancelled", ended_at=now, events=data["events"] + 1)
-                usage = dict(zip(("input_tokens", "output_tokens", "cost"), data["usage"], strict=True))
-                ended = {"status": "cancelled", "error": "cancelled", "error_kind": "cancelled", "usage": usage}
-                events = dumps([["run.ended", None, now, ended]])
-                db.execute("INSERT INTO events VALUES (?, ?, ?)", (number, data["events"], events))
-                sql = "UPDATE runs SET status = 'cancelled', driver = NULL, updated = ?, data = ? WHERE number = ?"
-                db.execute(sql, (now, dumps(data), number))
-            return not row.live
+                _wake(db, row)
+                end(db, row, "cancelled", "cancelled", "cancelled")
+            return not row.driven
 
     def prune(self, owner: str | None, before: float, statuses: Sequence[str]) -> list[int]:
         """Delete the runs of these statuses that were last written before a time. Never a live one."""
@@ -268,6 +281,30 @@ def check_resumable(row: RunRow) -> None:
         raise UsageError(
             f"{id} has completed, so it can't be resumed. To go on from its results, reuse it in a new run."
         )
+
+
+def is_answered(db: Transaction, run: RunRow) -> bool:
+    where = "jobs.run = ? AND attempt = ? AND kind = 'ask' AND status = 'running'"
+    sql = f"SELECT 1 FROM jobs JOIN answers ON {_SAME_QUESTION} WHERE {where}"
+    return bool(db.execute(sql, (run.number, run.attempt)).fetchall())
+
+
+def end(db: Transaction, row: RunRow, status: str, error: str, error_kind: str) -> None:
+    """End a run without driving it. A driver that only seemed dead can write no more."""
+    now, data = time.time(), row.data
+    data.update(error=error, error_kind=error_kind, ended_at=now, events=data["events"] + 1)
+    usage = dict(zip(("input_tokens", "output_tokens", "cost"), data["usage"], strict=True))
+    ended = {"status": status, "error": error, "error_kind": error_kind, "usage": usage}
+    db.execute(
+        "INSERT INTO events VALUES (?, ?, ?)", (row.number, data["events"], dumps([["run.ended", None, now, ended]]))
+    )
+    sql = "UPDATE runs SET status = ?, driver = NULL, updated = ?, data = ? WHERE number = ?"
+    db.execute(sql, (status, now, dumps(data), row.number))
+
+
+def _wake(db: Transaction, row: RunRow) -> None:
+    if not row.driven and (place := row.data.get("cluster")):
+        db.execute("INSERT INTO wakes (queue, ticket) VALUES (?, ?)", (place["queue"], place["ticket"]))
 
 
 def _write(db: Transaction, batches: Sequence[Batch]) -> None:

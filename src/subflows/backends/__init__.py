@@ -1,0 +1,1 @@
+"""Where a session keeps its runs, and who drives them."""

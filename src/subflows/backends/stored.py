@@ -1,0 +1,87 @@
+"""Runs that are driven here and kept in a store, where other processes' runs can be reached too."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator
+
+from subflows import definitions
+from subflows.agents.roster import Roster
+from subflows.backends.memory import Call, Memory
+from subflows.core.errors import UsageError, unknown
+from subflows.core.events import Event
+from subflows.core.hosts import Host
+from subflows.core.limits import Limits, given
+from subflows.core.records import WorkflowRecord
+from subflows.core.runs import Run
+from subflows.store.database import Database
+from subflows.store.events import StoredEvents
+from subflows.store.keeper import Keeper
+from subflows.store.tables import check_resumable
+
+
+class Stored(Memory):
+    keeper: Keeper
+
+    def __init__(self, roster: Roster, database: Database) -> None:
+        super().__init__(roster)
+        self.database = database
+
+    async def open(self, host: Host) -> None:
+        self.keeper = Keeper(self.database, host.tasks)
+        await self.keeper.open()
+        self.roster.recall, self.roster.recall_blob = self.keeper.conversation, self.keeper.tables.blob
+        if path := getattr(self.database, "path", None):
+            self.roster.work_home = path.with_name(f"{path.name}-work")
+
+    async def aclose(self) -> None:
+        await self.keeper.aclose()
+
+    async def _enter(self, run: Run, call: Call) -> None:
+        definition = definitions.define(call.workflow, call.input, call.limits, self.roster)
+        await self.keeper.create(run, json.dumps(definition), call.reuse, call.rerun)
+
+    async def resume(self, host: Host, id: str, call: Call) -> None:
+        keeper = self.keeper
+        row = await keeper.run(host.owner, id)
+        check_resumable(row)
+        stored = await keeper.read(keeper.tables.definition, row.number)
+        workflow = call.workflow or definitions.recall(id, stored["workflow"], self.roster)
+        stored["workflow"] = definitions.describe(workflow, self.roster)
+        stored["limits"] |= given(call.limits)
+        input = definitions.rebuild_input(stored["input"], workflow)
+        run = host.prepare(workflow, input, Limits(**stored["limits"]), call.deps, row.data["tool_call_id"])
+        await keeper.claim(run, id, json.dumps(stored), call.rerun)
+        host.launch(run, background=True)
+
+    async def wait(self, host: Host, id: str, paused: bool) -> WorkflowRecord:
+        if isinstance(id, str) and id in host.runs:
+            return await super().wait(host, id, paused)
+        return await self.keeper.wait(host.owner, id, paused)
+
+    async def inspect(self, host: Host, id: str) -> WorkflowRecord:
+        return await self.keeper.record(await self.keeper.run(host.owner, id))
+
+    async def runs(self, host: Host, status: str | None, limit: int | None) -> list[WorkflowRecord]:
+        return await self.keeper.records(host.owner, status, limit)
+
+    async def artifact(self, host: Host, id: str, name: str) -> bytes:
+        keeper = self.keeper
+        references = await keeper.read(keeper.tables.artifacts, (await keeper.run(host.owner, id)).number)
+        if name not in references:
+            raise unknown("artifact", name, references)
+        content = await keeper.read(keeper.tables.blob, host.owner, references[name]["sha256"])
+        if content is None:
+            raise UsageError(f"{id} has just been pruned.")
+        return content
+
+    async def cancel(self, host: Host, id: str) -> None:
+        if (run := self.keeper.live(host.owner, id)) is not None:
+            await host.cancel([run])
+        else:
+            await self.keeper.cancel(host.owner, id)
+            if id in host.live:  # its last commit was in flight
+                await host.live[id].done.wait()
+
+    def events(self, host: Host, id: str) -> AsyncIterator[Event]:
+        return StoredEvents(self.keeper, host.owner, id, host.runs.get(id))

@@ -1,0 +1,108 @@
+"""`subflows worker`."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import importlib
+import inspect
+import logging
+import signal
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from subflows.cli import FAILED, terminal
+from subflows.cli.sessions import build_session, cluster_of, limits_of
+from subflows.cli.stores import named_store, project
+from subflows.cli.tracebacks import user_traceback
+from subflows.cluster.addresses import Address, address_of, check_store
+from subflows.core.errors import SubflowsError, UsageError, unknown
+from subflows.core.limits import Limits, check_number, given
+from subflows.session import Session
+
+_OPTIONS = ("model", "profiles", "tools", "limits", "saved", "traces", "on_event", "deps")
+
+
+def worker(args: argparse.Namespace) -> int:
+    if (url := cluster_of(args)) is None:
+        raise UsageError(
+            "a worker needs a cluster. Give --cluster temporal://host:7233/queue, or set SUBFLOWS_CLUSTER."
+        )
+    address = address_of(url)
+    check_store(named_store(args))
+    check_number("--max-runs", args.max_runs, whole=True)
+    check_number("--drain", args.drain, zero=True)
+    check_number("--linger", args.linger, zero=True)
+    logging.getLogger("subflows.worker").setLevel(logging.INFO)
+    for handler in logging.getLogger("subflows").handlers:
+        handler.setLevel(logging.NOTSET)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    try:
+        asyncio.run(_work(args, address))
+    except SubflowsError:
+        raise
+    except Exception as error:  # in the app's own code
+        terminal.say(user_traceback(error))
+        return FAILED
+    return 0
+
+
+async def _work(args: argparse.Namespace, address: Address) -> None:
+    from subflows.cluster.drives import Drives
+    from subflows.cluster.worker import serve
+
+    async with contextlib.AsyncExitStack() as stack:
+        options = {} if args.app is None else await _open_app(args, stack)
+        deps, on_event = options.pop("deps", None), options.pop("on_event", None)
+        if args.app is None:
+            session = build_session(argparse.Namespace(**vars(args) | {"cluster": "none"}))
+        else:
+            options["limits"] = Limits(**given(options.get("limits")) | given(limits_of(args)))
+            options["model"] = args.model or options.get("model")
+            session = Session(**options, store=named_store(args))
+        await stack.enter_async_context(session)
+        assert session._keeper is not None
+        drives = Drives(
+            session._keeper,
+            session._roster,
+            lambda owner: session.child(owner, None, on_event)._host,
+            deps,
+            args.linger,
+        )
+        stop = asyncio.Event()
+
+        def on_signal() -> None:
+            if stop.is_set():
+                drives.let_go_of_all()
+            stop.set()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            with contextlib.suppress(NotImplementedError):  # Windows, where Ctrl-C cancels this task instead
+                asyncio.get_running_loop().add_signal_handler(number, on_signal)
+        await serve(address, drives, args.max_runs, args.drain, stop)
+
+
+async def _open_app(args: argparse.Namespace, stack: contextlib.AsyncExitStack) -> dict[str, Any]:
+    module, _, name = args.app.partition(":")
+    module = module.removesuffix(".py")
+    if not name.isidentifier() or not all(part.isidentifier() for part in module.split(".")):
+        raise UsageError(f"--app takes module:name, such as app:options for `options` in app.py; got {args.app!r}.")
+    sys.path.insert(0, str(project(args).absolute()))
+    try:
+        found = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"--app needs the module {error.name!r}. Install it, or give --project its folder.") from None
+    if not hasattr(found, name):
+        raise UsageError(f"the module {module} has no {name!r}. Define it as a dict of the worker's options.")
+    app = getattr(found, name)
+    app = app() if callable(app) else app
+    app = await app if inspect.isawaitable(app) else app
+    if isinstance(app, contextlib.AbstractAsyncContextManager) and not isinstance(app, Session):
+        app = await stack.enter_async_context(app)
+    if not isinstance(app, Mapping):
+        raise UsageError(f"{args.app} must give a dict of {', '.join(_OPTIONS)}; got {type(app).__name__}.")
+    for option in app.keys() - _OPTIONS:
+        raise unknown("option of a worker", option, _OPTIONS)
+    return dict(app)

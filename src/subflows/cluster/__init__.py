@@ -1,0 +1,1 @@
+"""Runs that are driven by workers: Temporal decides which one, and PostgreSQL holds everything else."""
