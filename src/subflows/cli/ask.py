@@ -22,6 +22,7 @@ from subflows.cli.stores import project, store_of
 from subflows.core.errors import LimitError, ProviderError, SetupError, UsageError
 from subflows.core.notifications import Notification
 from subflows.core.records import WorkflowRecord
+from subflows.graphs.graph import Graph
 from subflows.saved import WORKFLOWS, place_for, save_script
 from subflows.scripts import Script
 from subflows.toolkit import Toolkit
@@ -116,14 +117,14 @@ async def _until_one_ends(primary: Primary, live: list[WorkflowRecord], progress
     return left > 0
 
 
-def _show(script: Script) -> bool:
+def _show(script: Script | Graph) -> bool:
     lines = re.split(r"\r\n?|\n", script.source.rstrip())  # where Python ends a line, and nowhere else
     # The margin keeps a script from passing its own lines off as ours.
     terminal.say("\n".join(f"{number:>4} | {line}" for number, line in enumerate(lines, 1)))
     return True
 
 
-async def _confirm(script: Script) -> bool | str:
+async def _confirm(script: Script | Graph) -> bool | str:
     _show(script)
     typed = await terminal.prompt("Run this script? [y/N, or say what to change] ") or ""
     if typed.lower() in ("y", "yes"):

@@ -12,8 +12,12 @@ from typing import Any
 from subflows.cli import FAILED, INTERRUPTED, terminal
 from subflows.cli.inputs import read_input
 from subflows.cli.sessions import build_session, drive
+from subflows.cli.stores import project
 from subflows.cli.targets import load_target
-from subflows.core.errors import ScriptError
+from subflows.core.errors import GraphError, ScriptError
+from subflows.graphs.graph import Graph
+from subflows.loading import is_graph, split_target
+from subflows.saved import locate
 from subflows.scripts import Script, walls
 from subflows.toolkit.rehearsals import rehearse
 
@@ -23,9 +27,17 @@ _IMPORTS_US = re.compile(r"^(import .*|from )\bsubflows\b", re.MULTILINE)
 def check(args: argparse.Namespace) -> int:
     report: dict[str, Any] = {"ok": False, "sandboxed": True, "refused": None, "dry_run": None, "walls": []}
     with contextlib.redirect_stdout(sys.stderr):
-        workflow = load_target(args, sandbox=not args.trusted)
-        if workflow is None:
-            return FAILED
+        is_data = is_graph(split_target(locate(args.file, project(args)))[0])
+        try:
+            workflow = load_target(args, sandbox=not args.trusted and not is_data)
+        except GraphError as error:
+            report.update(sandboxed=False, refused=str(error))
+            workflow = None
+    if workflow is None:
+        if report["refused"] is not None:
+            terminal.output(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report, True)))
+        return FAILED
+    with contextlib.redirect_stdout(sys.stderr):
         input = read_input(args, workflow)
         session = build_session(args, workflow)
 
@@ -33,7 +45,9 @@ def check(args: argparse.Namespace) -> int:
             try:
                 if isinstance(workflow, Script):
                     await workflow.check(session._host.limits)
-            except ScriptError as error:
+                elif isinstance(workflow, Graph):
+                    await workflow._check_for(session._roster, session._host.limits)
+            except (ScriptError, GraphError) as error:
                 report["refused"] = str(error)
             else:
                 report["dry_run"] = dry = await rehearse(session, workflow, input)
@@ -43,10 +57,11 @@ def check(args: argparse.Namespace) -> int:
         drive(session, examine)
     if report["refused"] is None and report["dry_run"] is None:
         return INTERRUPTED
-    report["sandboxed"] = isinstance(workflow, Script)
+    graph = workflow if isinstance(workflow, Graph) else None
+    report["sandboxed"] = graph._plan.settings.sandbox if graph else isinstance(workflow, Script)
     if report["sandboxed"]:
         report["walls"] = [{"name": wall, "stands": stands, "about": line} for wall, stands, line in walls()]
-    terminal.output(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    terminal.output(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report, graph is not None)))
     if not report["ok"] and isinstance(workflow, Script) and _IMPORTS_US.search(workflow.source):
         terminal.say("The file was checked as a script. If you trust it as ordinary Python, add --trusted.")
     elif report["dry_run"] and not report["ok"] and input is None:
@@ -54,13 +69,14 @@ def check(args: argparse.Namespace) -> int:
     return 0 if report["ok"] else FAILED
 
 
-def _lines(report: dict[str, Any]) -> list[str]:
+def _lines(report: dict[str, Any], is_graph: bool) -> list[str]:
     if report["refused"] is not None:
         lines = [f"source: refused, {report['refused']}"]
     else:
         dry = report["dry_run"]
+        source = "syntax and policy pass" if report["sandboxed"] else "trusted Python, with no sandbox"
         lines = [
-            "source: syntax and policy pass" if report["sandboxed"] else "source: trusted Python, with no sandbox",
+            f"source: {'a valid graph' if is_graph else source}",
             f"dry run: {dry['status']}; jobs: {dry['jobs']}, agents among them: {dry['agents']}",
             *(f"  {line}" for line in (*dry["failed_jobs"], *(dry["error"] or "").splitlines())),
         ]

@@ -15,7 +15,7 @@ from subflows.core.records import WorkflowRecord
 from subflows.store.rows import ENDED
 
 STORE_FLAGS = ("project", "store", "owner")
-SESSION_FLAGS = (*STORE_FLAGS, "cluster", "model", "write", "sandbox")
+SESSION_FLAGS = (*STORE_FLAGS, "cluster", "model", "write", "sandbox", "allow_host")
 """What a resume must repeat. The input and the limits are stored."""
 
 _PYTHON_FILE = re.compile(r"\.py(:\w+)?$", re.IGNORECASE)
@@ -27,6 +27,8 @@ def command(args: argparse.Namespace, name: str, words: Sequence[str], flags: Se
         value, option = getattr(args, flag, None), "--" + flag.replace("_", "-")
         if value is True:
             options.append(option)
+        elif isinstance(value, list):
+            options += [f"{option}={each}" for each in value]
         elif isinstance(value, str):
             value = shown(value) if flag == "store" else value
             options += [f"{option}={value}"] if value.startswith("-") else [option, value]

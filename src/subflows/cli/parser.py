@@ -130,11 +130,29 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _stored(prune)
 
-    check = command("check", "check:check", "check a script, then try it for free on invented answers")
+    check = command("check", "check:check", "check a script or graph, then try it for free on invented answers")
     _workflow(check)
+    _hosts(check)
     check.add_argument("--trusted", action="store_true", help="run FILE's own code as ordinary Python, with no sandbox")
     _json(check)
     _session(check)
+
+    chat = command("chat", "chat:chat", "talk to a workflow, a line at a time")
+    chat.add_argument("file", metavar="WORKFLOW", help="a file or a saved name; it gets the request and the history")
+    chat.add_argument("--new", action="store_true", help="start afresh, not from the last stored turn")
+    chat.add_argument("--sandbox", action="store_true", help="run the file as a script, not as trusted code")
+    chat.set_defaults(json=False)
+    _hosts(chat)
+    _session(chat)
+    _store(chat)
+
+    command("schema", "graphs:schema", "print the JSON Schema of graphs, for an editor")
+    draw = command("draw", "graphs:draw", "print a graph as a Mermaid flowchart")
+    convert = command("convert", "graphs:convert", "print a graph, enki manifest or DocsGPT workflow as a native graph")
+    convert.add_argument("--yaml", action="store_true", help="print YAML, not JSON")
+    for each in (draw, convert):
+        each.add_argument("file", metavar="FILE", help="a graph's file, enki.toml:id, or a saved name")
+        each.add_argument("--project", metavar="DIR", help="the folder that holds .subflows (default: this one)")
 
     ask = command("ask", "ask:ask", "have a model write and run a workflow for a task")
     ask.add_argument("task", metavar="TASK", help="what you want, in words")
@@ -162,9 +180,15 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _workflow(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="file.py (its `main`), file.py:function, or a saved name")
+    parser.add_argument("file", metavar="FILE", help="file.py (its `main`), file.py:function, a graph, or a saved name")
     parser.add_argument("input", metavar="INPUT", nargs="?", help="JSON if it parses, else text")
     parser.add_argument("--input-file", metavar="F", help="read INPUT from a file, or from standard input for -")
+
+
+def _hosts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-host", metavar="H", action="append", default=[], help="for a graph's http nodes; may be repeated"
+    )
 
 
 def _session(parser: argparse.ArgumentParser) -> None:
@@ -181,6 +205,7 @@ def _driving(parser: argparse.ArgumentParser) -> None:
         "--rerun", metavar="GLOB", action="append", default=[], help="run these finished jobs again; may be repeated"
     )
     parser.add_argument("--stream", action="store_true", help="show what agents write, as they write it")
+    _hosts(parser)
     _json(parser)
     _session(parser)
     _store(parser)

@@ -34,7 +34,9 @@ def resume(args: argparse.Namespace) -> int:
     with json_only(args):
         if args.file is not None:
             # What ran in the sandbox stays there, even if the flag is forgotten.
-            workflow = load_target(args, args.sandbox or stored["workflow"]["kind"] == "script")
+            was = stored["workflow"]
+            walled = was["kind"] == "script" or (was["kind"] == "graph" and was["definition"].get("sandbox", False))
+            workflow = load_target(args, args.sandbox or walled)
             if workflow is None:
                 return FAILED
         session = build_session(settings, workflow, on_event=progress.on_event)

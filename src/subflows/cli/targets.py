@@ -19,7 +19,7 @@ def load_target(args: argparse.Namespace, sandbox: bool) -> Workflow | None:
     """`None` if the file's own code raised, which has then been shown."""
     try:
         place = locate(args.file, project(args))
-        workflow = load_file(place, sandbox=sandbox)
+        workflow = load_file(place, sandbox=sandbox, allow_hosts=getattr(args, "allow_host", ()))
     except SubflowsError:
         raise
     except ModuleNotFoundError as error:

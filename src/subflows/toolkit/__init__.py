@@ -12,6 +12,7 @@ import anyio
 from subflows.core.errors import SubflowsError, UsageError, unknown
 from subflows.core.flows import Workflow
 from subflows.core.values import explain
+from subflows.graphs.graph import Graph, check_length
 from subflows.loading import typed_input
 from subflows.scripts import Script
 from subflows.session import Session
@@ -22,19 +23,19 @@ from subflows.toolkit.rehearsals import rehearse
 
 _MAX_ERROR = 4000
 
+_Approve = Callable[[Any], bool | str | Awaitable[bool | str]]
+
 
 class Toolkit:
     """Four tools over one session's runs. Give the model `definitions`, and pass its calls to `call`.
 
     Args:
         session: Whose runs the model starts and sees. For one chat among many, a `session.child()`.
-        approve: Asked before a script that the model wrote is started, once it is known to compile. Sync or async.
+        approve: Gets a `Script` or `Graph` that the model wrote, once it is known to compile. Sync or async.
             `True` starts it. Anything else refuses, and a string is passed to the model as the reason.
     """
 
-    def __init__(
-        self, session: Session, approve: Callable[[Script], bool | str | Awaitable[bool | str]] | None = None
-    ) -> None:
+    def __init__(self, session: Session, approve: _Approve | None = None) -> None:
         if not isinstance(session, Session):
             raise UsageError(f"a Toolkit takes a subflows.Session; got {type(session).__name__}.")
         if approve is not None and not callable(approve):
@@ -85,15 +86,20 @@ class Toolkit:
         return json.dumps(answer, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
     async def _start(self, call: Start, tool_call_id: str | None) -> dict[str, Any]:
-        if bool(call.script) == bool(call.name):
-            raise UsageError("give either `script` (Python source) or `name` (a saved workflow).")
+        if bool(call.script) + bool(call.name) + bool(call.graph) != 1:
+            raise UsageError("give either `script` (Python source) or `name` (a saved workflow), or a `graph`.")
         session = self._session
         if call.reuse:
             session._host.find(call.reuse)  # the store also holds this owner's other sessions
-        written = Script(call.script) if call.script else None
+        written: Script | Graph | None = Script(call.script) if call.script else None
+        if call.graph:
+            check_length(call.graph, session._host.limits)
+            written = Graph(call.graph, _sandbox=True)
         workflow: Workflow = written or session._roster.saved.find(call.name)
         if isinstance(workflow, Script):
             await workflow.check(session._host.limits)
+        elif isinstance(workflow, Graph):
+            await workflow._check_for(session._roster, session._host.limits)
         try:
             input = typed_input(workflow, call.input)
         except ValueError as error:
@@ -105,7 +111,7 @@ class Toolkit:
         id = await session.start(workflow, input, reuse=call.reuse or None, tool_call_id=tool_call_id)
         return {"id": id, "status": session.workflows[id].status}
 
-    async def _ask_approval(self, script: Script) -> None:
+    async def _ask_approval(self, script: Script | Graph) -> None:
         verdict = True if self._approve is None else self._approve(script)
         if inspect.isawaitable(verdict):
             verdict = await verdict

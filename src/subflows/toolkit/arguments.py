@@ -6,12 +6,17 @@ import json
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from subflows.core.errors import UsageError, unknown
 from subflows.core.values import explain
 
 MAX_WAIT = 600
+GRAPH = (
+    'Instead of a script: {"nodes": [{"id", "type", "config"}], "edges": [{"from", "to", "condition" (CEL), "loop"}]}. '
+    "Types: agent {prompt, output_schema, profile, tools}, map {over, node}, set {values}, join, end {output}. "
+    "Prompts are Jinja over `input` and earlier nodes' ids."
+)
 
 
 class Arguments(BaseModel):
@@ -49,9 +54,19 @@ class Arguments(BaseModel):
 class Start(Arguments):
     script: str = Field("", description="Python source.")
     name: str = Field("", description="A saved workflow, instead of a script.")
+    graph: dict[str, Any] = Field({}, description=GRAPH)
     input: Any = Field(None, description="Any JSON value, passed as `input`.")
     reuse: str = Field("", description="An earlier run's id. Agents with the same name and request are not run again.")
     dry_run: bool = Field(False, description="Try it for free on invented answers; gives the job count or the error.")
+
+    @field_validator("graph", mode="before")
+    @classmethod
+    def _parsed(cls, graph: Any) -> Any:
+        """Models often send a nested object as text."""
+        try:
+            return json.loads(graph) if isinstance(graph, str) else graph
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
 
 
 class Cancel(Arguments):

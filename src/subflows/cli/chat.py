@@ -1,0 +1,119 @@
+"""`subflows chat`. Each turn is a run whose input holds the history, so the last one that completed has it all."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio.to_thread
+
+from subflows import files
+from subflows.cli import FAILED, INTERRUPTED, WRONG_USE, terminal
+from subflows.cli.driving import follow, report
+from subflows.cli.progress import Progress
+from subflows.cli.sessions import build_session, drive, limits_of
+from subflows.cli.stores import is_missing, open_tables, project, store_of
+from subflows.cli.targets import load_target
+from subflows.core import values
+from subflows.core.errors import UsageError
+from subflows.core.flows import Workflow
+from subflows.core.requests import digest
+from subflows.loading import split_target, typed_input
+from subflows.saved import locate
+
+History = list[dict[str, str]]
+
+_PAGE = 200
+
+
+def chat(args: argparse.Namespace) -> int:
+    workflow = load_target(args, args.sandbox)
+    if workflow is None:
+        return FAILED
+    _input(workflow, "", [])
+    file, part = split_target(locate(args.file, project(args)))
+    label = f"chat-{digest(f'{file.resolve()}:{part}')}"
+    history = [] if args.new else _stored_history(args, label)
+    if history:
+        terminal.say(f"Going on after {len(history) // 2:,} earlier turn(s). --new starts afresh.")
+    progress = Progress(stream=True)
+    session = build_session(args, workflow, on_event=lambda event: progress.on_event(event))
+    status, unanswered, last = INTERRUPTED, False, None
+
+    async def converse() -> None:
+        nonlocal progress, status, unanswered, last
+        worst = 0
+        async for request in _requests():
+            progress = Progress(stream=True)
+            progress.records = session.workflows
+            input = _input(workflow, request, history)
+            last = await session.start(workflow, input, limits=limits_of(args), tool_call_id=label)
+            if unanswered := not await follow(session, last, progress):
+                return
+            record, last = session.workflows[last], None
+            if record.status == "completed":
+                history.extend(_turn(request, record.result))
+                terminal.say(progress.summary(record))
+                terminal.output(history[-1]["content"])
+            elif (worst := report(args, record, progress)) == WRONG_USE:
+                break
+        status = worst
+
+    drive(session, converse)
+    return status if last is None else report(args, session.workflows[last], progress, unanswered)
+
+
+def _input(workflow: Workflow, request: str, history: History) -> Any:
+    try:
+        return typed_input(workflow, {"request": request, "history": [dict(message) for message in history]})
+    except ValueError as error:
+        raise UsageError(
+            f'a chat passes {{"request", "history"}}, which the workflow does not take: {values.explain(error)}.'
+        ) from None
+
+
+def _turn(request: str, result: Any) -> History:
+    if isinstance(result, dict) and isinstance(result.get("input"), dict) and "history" in result["input"]:
+        result = list(result.values())[-1] if len(result) > 1 else ""  # a graph's state, whose last output is the reply
+        result = result.get("content", result) if isinstance(result, dict) else result
+    reply = "" if result is None else values.as_text(result)
+    return [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
+
+
+def _stored_history(args: argparse.Namespace, label: str) -> History:
+    if store_of(args) is None or is_missing(args):
+        return []
+    with open_tables(args) as tables:
+        before = None
+        while rows := tables.runs(args.owner, "completed", _PAGE, before):
+            for row in rows:
+                if row.data.get("tool_call_id") == label:
+                    input = json.loads(tables.definition(row.number)["input"])
+                    return [*input.get("history", []), *_turn(input.get("request", ""), tables.result(row.number))]
+            before = rows[-1].number
+    return []
+
+
+async def _requests() -> AsyncIterator[str]:
+    """A line each, typed or piped."""
+    if terminal.can_ask():
+        while (line := await terminal.prompt("you> ")) is not None:
+            if line:
+                yield line
+        return
+    rest, ended = b"", sys.stdin is None
+    while not ended:
+        chunk = b""
+        with contextlib.suppress(io.UnsupportedOperation):  # not `readline`, whose lock a cancelled thread would keep
+            chunk = await anyio.to_thread.run_sync(os.read, sys.stdin.fileno(), 65536, abandon_on_cancel=True)
+        ended = not chunk
+        *lines, rest = (rest + (chunk or b"\n")).split(b"\n")
+        for each in lines:
+            if request := files.decode(each, "standard input").strip():
+                yield request
