@@ -8,14 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import socket
+import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal, Self
 
 import anyio.to_thread
+
+from tests.models import rules
 
 PATIENCE = 60
 
@@ -28,10 +32,10 @@ class Say:
     calls: Sequence[tuple[str, Any]] = ()
     """Tool names with their arguments."""
     thinking: Sequence[str] = ()
-    finish: Literal["stop", "length", "refusal"] = "stop"
+    finish: Literal["stop", "length", "refusal", "filter"] = "stop"
     usage: tuple[int, int] | None = (10, 5)
-    cut: Literal["reset", "eof", "stall"] | None = None
-    """After the content: drop the connection, end the body cleanly, or go quiet until the client leaves."""
+    cut: Literal["reset", "eof", "error", "stall"] | None = None
+    """After the content: drop the connection, end the body cleanly, send an error, or go quiet for good."""
 
     @property
     def pieces(self) -> Sequence[str]:
@@ -48,6 +52,14 @@ class Fail:
 
 
 @dataclass
+class Raw:
+    """A 200 with this body, a piece at a time."""
+
+    pieces: Sequence[bytes]
+    content_type: str = "text/event-stream"
+
+
+@dataclass
 class Silence:
     """No answer at all: hang up, or wait until the client leaves."""
 
@@ -59,9 +71,10 @@ class Received:
     path: str
     headers: dict[str, str]
     body: Any
+    port: int
 
 
-Answer = Say | Fail | Silence
+Answer = Say | Fail | Raw | Silence
 
 
 class Provider:
@@ -72,6 +85,7 @@ class Provider:
     def __init__(self, *answers: Answer | Callable[[Received], Answer]) -> None:
         self.answers = answers
         self.requests: list[Received] = []
+        self.bills: list[tuple[int, int]] = []
         self.connections: set[socket.socket] = set()
         self.changed = threading.Condition()
         self._server = _Server(("127.0.0.1", 0), _Handler)
@@ -104,9 +118,16 @@ class Provider:
 
         assert await anyio.to_thread.run_sync(wait), otherwise
 
-    def objection(self, body: Any) -> str | None:
+    def objections(self, body: Any) -> Iterator[str]:
         """Why the real provider would answer 400, if it would."""
-        return None
+        yield from ()
+
+    def cap(self, body: Any) -> int | None:
+        return body.get("max_tokens") or body.get("max_completion_tokens")
+
+    def failure(self) -> str:
+        """An error in the middle of a stream."""
+        return f"data: {json.dumps(self.error('Overloaded'))}\n\n"
 
     def error(self, message: str) -> Any:
         return {"error": {"message": message, "type": "error"}}
@@ -119,15 +140,28 @@ class Provider:
 
 
 class OpenAI(Provider):
-    def objection(self, body: Any) -> str | None:
-        schemas = [tool["function"]["parameters"] for tool in body.get("tools", ())]
-        if "response_format" in body:
-            schemas.append(body["response_format"]["json_schema"]["schema"])
-        if any(schema.get("type") != "object" for schema in schemas):
-            return "schema must be of type object"
-        if not body.get("tools") and ("tools" in body or "tool_choice" in body):
-            return "tools must not be empty"
-        return None
+    FIELDS = frozenset(["role", "content", "tool_calls", "tool_call_id", "reasoning_content", "reasoning_details"])
+
+    def objections(self, body: Any) -> Iterator[str]:
+        for function in (tool["function"] for tool in body.get("tools", ())):
+            yield from rules.openai(function["parameters"], function.get("strict"))
+        if described := body.get("response_format", {}).get("json_schema"):
+            yield from rules.openai(described["schema"], described["strict"])
+        if not body.get("tools") and body.keys() & {"tools", "tool_choice", "parallel_tool_calls"}:
+            yield "tools must not be empty"
+        if "max_tokens" in body and re.match(r"o\d|gpt-5", body["model"]):
+            yield "max_tokens is not supported with this model"
+        waiting: list[str] = []
+        for message in body["messages"]:
+            if unknown := message.keys() - self.FIELDS:
+                yield f"unknown fields in a message: {unknown}"
+            if message["role"] == "tool":
+                waiting = [id for id in waiting if id != message["tool_call_id"]]
+            waiting += [call["id"] for call in message.get("tool_calls") or ()]
+            if any(len(id) > 40 for id in waiting):
+                yield "a tool call's id is too long"
+        if waiting:
+            yield "every tool call needs a tool message"
 
     def content(self, say: Say, model: str) -> Iterator[str]:
         deltas: list[Any] = [{"role": "assistant", "content": ""}]
@@ -141,7 +175,7 @@ class OpenAI(Provider):
             yield self._chunk(model, choices=[{"index": 0, "delta": delta, "finish_reason": None}])
 
     def ending(self, say: Say, model: str) -> Iterator[str]:
-        reason = "length" if say.finish == "length" else "tool_calls" if say.calls else "stop"
+        reason = {"length": "length", "filter": "content_filter"}.get(say.finish, "tool_calls" if say.calls else "stop")
         yield self._chunk(model, choices=[{"index": 0, "delta": {}, "finish_reason": reason}])
         if say.usage:
             usage = {"prompt_tokens": say.usage[0], "completion_tokens": say.usage[1], "total_tokens": sum(say.usage)}
@@ -153,26 +187,40 @@ class OpenAI(Provider):
         return f"data: {json.dumps(chunk)}\n\n"
 
 
+class Direct(OpenAI):
+    """The same server, for tests to reach through `OpenAICompatible`."""
+
+
 class Anthropic(Provider):
     SIGNATURE = "c2lnbmVk"
 
-    def objection(self, body: Any) -> str | None:
+    def objections(self, body: Any) -> Iterator[str]:
         blocks = [block for m in body["messages"] if isinstance(m["content"], list) for block in m["content"]]
         uses = [block for block in blocks if block["type"] == "tool_use"]
         if uses and not body.get("tools"):
-            return "requests with tool_use blocks must define tools"
-        if any(not isinstance(use["input"], dict) for use in uses):
-            return "tool_use.input: Input should be a valid dictionary"
-        if any(tool["input_schema"].get("type") != "object" for tool in body.get("tools", ())):
-            return "input_schema.type: Input should be 'object'"
+            yield "requests with tool_use blocks must define tools"
+        if any(not isinstance(use["input"], dict) or not re.fullmatch(r"[\w-]+", use["id"]) for use in uses):
+            yield "a tool_use needs a plain id, and a dictionary as its input"
+        if {use["id"] for use in uses} != {block["tool_use_id"] for block in blocks if block["type"] == "tool_result"}:
+            yield "every tool_use needs a tool_result"
+        if any(block["type"] == "thinking" and block.get("signature") != self.SIGNATURE for block in blocks):
+            yield "Invalid signature in thinking block"
+        for tool in body.get("tools", ()):
+            yield from rules.claude_tool(tool["input_schema"])
+        if output := body.get("output_format") or body.get("output_config", {}).get("format"):
+            yield from rules.claude_output(output["schema"])
         if "thinking" in body and body.get("tool_choice", {}).get("type") in ("any", "tool"):
-            return "Thinking may not be enabled when tool_choice forces tool use"
+            yield "Thinking may not be enabled when tool_choice forces tool use"
         budget = body.get("thinking", {}).get("budget_tokens")
         if budget is not None and not 1024 <= budget < body["max_tokens"]:
-            return "thinking.budget_tokens must be at least 1024, and less than max_tokens"
+            yield "thinking.budget_tokens must be at least 1024, and less than max_tokens"
+        if budget and uses and not any(block["type"] == "thinking" for block in blocks):
+            yield "Expected thinking or redacted_thinking, but found tool_use"
         if body["max_tokens"] > 64_000 and "4-5" in body["model"]:
-            return "max_tokens is more than the model's maximum"
-        return None
+            yield "max_tokens is more than the model's maximum"
+
+    def failure(self) -> str:
+        return self._event("error", error={"type": "overloaded_error", "message": "Overloaded"})
 
     def error(self, message: str) -> Any:
         return {"type": "error", "error": {"type": "api_error", "message": message}}
@@ -199,7 +247,7 @@ class Anthropic(Provider):
     def ending(self, say: Say, model: str) -> Iterator[str]:
         reasons = {"stop": "tool_use" if say.calls else "end_turn", "length": "max_tokens", "refusal": "refusal"}
         usage = {"output_tokens": say.usage[1]} if say.usage else {}
-        yield self._event("message_delta", delta={"stop_reason": reasons[say.finish]}, usage=usage)
+        yield self._event("message_delta", delta={"stop_reason": reasons.get(say.finish, "refusal")}, usage=usage)
         yield self._event("message_stop")
 
     def _event(self, kind: str, **fields: Any) -> str:
@@ -211,6 +259,9 @@ class Ollama(Provider):
 
     def error(self, message: str) -> Any:
         return {"error": message}
+
+    def failure(self) -> str:
+        return json.dumps(self.error("Overloaded")) + "\n"
 
     def content(self, say: Say, model: str) -> Iterator[str]:
         yield from (self._line(model, {"thinking": piece}, done=False) for piece in say.thinking)
@@ -228,13 +279,37 @@ class Ollama(Provider):
 
 
 class Gemini(Provider):
+    SIGNATURE = "Z2VtaW5pIHNpZ25lZCB0aGlzLCBhdCBzb21lIGxlbmd0aA=="
+
+    def objections(self, body: Any) -> Iterator[str]:
+        declarations = [each for tool in body.get("tools", ()) for each in tool["function_declarations"]]
+        for declaration in declarations:
+            yield from rules.gemini(declaration["parametersJsonSchema"])
+        if schema := body.get("generationConfig", {}).get("response_json_schema"):
+            yield from rules.gemini(schema)
+            if declarations:
+                yield "Function calling with a response mime type: 'application/json' is unsupported"
+        if Anthropic.SIGNATURE in json.dumps(body):
+            yield "Corrupted thought signature"
+
+    def cap(self, body: Any) -> int | None:
+        return body.get("generationConfig", {}).get("max_output_tokens")
+
+    def failure(self) -> str:
+        return f"data: {json.dumps({'error': {'code': 503, 'message': 'Overloaded', 'status': 'UNAVAILABLE'}})}\n\n"
+
     def content(self, say: Say, model: str) -> Iterator[str]:
         parts: list[Any] = [{"text": piece, "thought": True} for piece in say.thinking]
         parts += [{"text": piece} for piece in say.pieces]
         parts += [{"functionCall": {"name": name, "args": arguments}} for name, arguments in say.calls]
+        if say.thinking and say.calls:
+            parts[-len(say.calls)]["thoughtSignature"] = self.SIGNATURE
         yield from map(self._chunk, parts)
 
     def ending(self, say: Say, model: str) -> Iterator[str]:
+        if say.finish == "filter":
+            yield f"data: {json.dumps({'promptFeedback': {'blockReason': 'PROHIBITED_CONTENT'}})}\n\n"
+            return
         reason = {"stop": "STOP", "length": "MAX_TOKENS", "refusal": "SAFETY"}[say.finish]
         yield self._chunk({"text": ""}, say.usage, finishReason=reason)
 
@@ -278,12 +353,13 @@ class _Handler(BaseHTTPRequestHandler):
         length = int(self.headers["Content-Length"])
         if len(raw := self.rfile.read(length)) < length:
             return
-        received = Received(self.path, {name.lower(): value for name, value in self.headers.items()}, json.loads(raw))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        received = Received(self.path, headers, json.loads(raw), self.client_address[1])
         with provider.changed:
             answer = provider.answers[min(len(provider.requests), len(provider.answers) - 1)]
             provider.requests.append(received)
             provider.changed.notify_all()
-        if objection := provider.objection(received.body):
+        if objection := next(provider.objections(received.body), None):
             answer = Fail(400, objection)
         match answer(received) if callable(answer) else answer:
             case Fail(status, message, headers, fields):
@@ -293,13 +369,22 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(body)
             case Silence(hang_up):
                 self._leave(wait=not hang_up)
+            case Raw(pieces, content_type):
+                self._head(200, {"Content-Type": content_type, "Transfer-Encoding": "chunked"})
+                for piece in [*pieces, b""]:
+                    self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
             case Say() as say:
+                if say.usage and say.usage[1] > (cap := provider.cap(received.body) or say.usage[1]):
+                    say = replace(say, usage=(say.usage[0], cap), finish="length")
+                if say.usage:
+                    provider.bills.append(say.usage)
                 self._stream(say, received.body.get("model", ""))
 
     def _stream(self, say: Say, model: str) -> None:
         provider = self.server.provider
         self._head(200, {"Content-Type": provider.content_type, "Transfer-Encoding": "chunked"})
-        for event in [*provider.content(say, model), *(() if say.cut else provider.ending(say, model))]:
+        ending = [provider.failure()] if say.cut == "error" else () if say.cut else provider.ending(say, model)
+        for event in [*provider.content(say, model), *ending]:
             self.wfile.write(b"%x\r\n%s\r\n" % (len(event.encode()), event.encode()))
         if say.cut in ("reset", "stall"):
             self._leave(wait=say.cut == "stall")
@@ -316,3 +401,5 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = True
         if wait:
             self.rfile.read()
+        else:
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -6,11 +6,13 @@ import copy
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal
 
 from subflows.core.errors import ProviderError, SetupError, describe
 from subflows.core.results import Usage
 from subflows.models import wire
+from subflows.models.dialects import Dialect, form
 from subflows.models.failures import Failures
 from subflows.models.litellm_runtime import Runtime
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources, ToolCall
@@ -38,6 +40,11 @@ class LiteLLM(RemoteModel):
 
     _route: _Route | None = None
 
+    @property
+    def endpoint(self) -> object:
+        """Models that agree in this share a rate limit."""
+        return self.name, self._options.get("api_base") or self._options.get("base_url")
+
     async def info(self, resources: Resources) -> ModelInfo:
         if self._route is not None:
             return self._route.facts
@@ -64,15 +71,15 @@ class LiteLLM(RemoteModel):
         route = self._find_route(litellm)
         if not route.has_key:
             _require_key(litellm, route.provider, f"{route.provider}/{route.model}")
-        mode = route.mode(request)
+        exchange = route.exchange(request, self.name)
         stream = None
         try:
             async with Watch(self.stall_timeout) as watch:
-                stream = await litellm.acompletion(**route.arguments(litellm, request, mode))
+                stream = await litellm.acompletion(**route.arguments(litellm, request, exchange))
                 reply = await _read(litellm, stream, send, watch)
             if reply.usage and (self.price or not reply.usage.cost):
                 reply.usage = priced(reply.usage.input_tokens, reply.usage.output_tokens, route.facts.price)
-            return wire.unwrap(reply, request, mode)
+            return exchange.restore(reply)
         except Exception as error:
             failure = _explain(error, route, streaming=stream is not None)
         finally:
@@ -94,21 +101,36 @@ class _Route:
     takes_tools: bool
     has_key: bool
 
-    def mode(self, request: Request) -> wire.Mode:
-        if self._takes_schema(request):
-            return "native"
-        return "tool" if self.takes_tools or request.tools else "instruction"
+    @property
+    def is_listed(self) -> bool:
+        """Whether it is in litellm's own table. Giving a price adds a row too, but one that knows of no abilities."""
+        return "supports_function_calling" in self.info and "litellm_provider" in self.info
 
-    def _takes_schema(self, request: Request) -> bool:
+    def exchange(self, request: Request, name: str) -> wire.Exchange:
+        dialect = self._dialect()
+        mode: wire.Mode = "tool" if self.takes_tools or request.tools else "instruction"
+        if self._takes_schema(request, dialect):
+            mode = "native"
+        return wire.Exchange(request, name, mode, dialect, "plain" if dialect == "claude" else dialect)
+
+    def _dialect(self) -> Dialect:
+        if "claude" in self.model:
+            return "claude"
+        if "gemini" in self.model:
+            return "gemini"
+        return "openai" if self.info.get("litellm_provider") in ("openai", "azure") and self.is_listed else "plain"
+
+    def _takes_schema(self, request: Request, dialect: Dialect) -> bool:
         if request.output_schema is None or not self.info.get("supports_response_schema", self.provider == _OLLAMA):
             return False
-        if "claude" in self.model:
-            # Its mode refuses recursion, and leaves a free-form object empty.
-            return bool(self.info.get("supports_native_structured_output")) and wire.is_closed(request.output_schema)
+        if dialect == "claude":
+            native = self.info.get("supports_native_structured_output")
+            return bool(native) and form(request.output_schema, dialect).strict
         # Most servers hold the whole reply to the schema, which rules out calling a tool first.
-        return not request.tools or self.info.get("litellm_provider") in ("openai", "azure")
+        return not request.tools or dialect == "openai"
 
-    def arguments(self, litellm: Any, request: Request, mode: wire.Mode) -> dict[str, Any]:
+    def arguments(self, litellm: Any, request: Request, exchange: wire.Exchange) -> dict[str, Any]:
+        unseen = self.provider == _OLLAMA or not self.is_listed
         arguments = {
             "max_retries": 0,
             "num_retries": 0,
@@ -116,41 +138,63 @@ class _Route:
             "stream_options": {"include_usage": True},
             **self.options,
             # litellm edits messages and schemas in place, and requests share them.
-            **copy.deepcopy(wire.body(request, mode, show_schema=self.provider == _OLLAMA)),
+            **copy.deepcopy(exchange.body(show_schema=unseen)),
             "stream": True,
         }
         if request.reasoning is not None:
             arguments["reasoning_effort"] = request.reasoning
         if request.max_output_tokens is not None:
-            self._cap_output(litellm, arguments, request.max_output_tokens)
+            cap = lowest_cap(arguments, request.max_output_tokens, self.facts.max_output_tokens)
+            arguments.pop("max_tokens", None)
+            arguments["max_completion_tokens" if "max_completion_tokens" in arguments else "max_tokens"] = cap
+        if "claude" in self.model:
+            self._fit_thinking(litellm, arguments, capped=request.max_output_tokens is not None)
         thinks = "reasoning_effort" in arguments or "thinking" in arguments
         can_be_forced = self.info.get("supports_tool_choice") and self.info.get("supports_forced_tool_use", True)
-        if mode == "tool" and "tools" in arguments and not request.tools and can_be_forced and not thinks:
+        if exchange.mode == "tool" and "tools" in arguments and not request.tools and can_be_forced and not thinks:
             arguments.setdefault("tool_choice", "required")
+        if "tools" not in arguments:
+            arguments.pop("tool_choice", None)
+            arguments.pop("parallel_tool_calls", None)
+        elif self.provider in ("gemini", "vertex_ai") and "gemini" in self.model:
+            _declare_in_json_schema(arguments)
         if self.provider == "bedrock" and any(message.get("tool_calls") for message in request.messages):
             # Past calls need some tool to be defined. litellm adds one by itself only for Anthropic's own API.
             arguments.setdefault("tools", [{"type": "function", "function": copy.deepcopy(_PLACEHOLDER_TOOL)}])
         return arguments
 
-    def _cap_output(self, litellm: Any, arguments: dict[str, Any], most: int) -> None:
-        cap = lowest_cap(arguments, most, self.facts.max_output_tokens) or most
-        field = "max_completion_tokens" if "max_completion_tokens" in arguments else "max_tokens"
-        arguments.pop("max_tokens", None)
-        arguments[field] = cap
-        if "claude" not in self.model:
-            return
-        # A thinking budget must be under the cap and at least 1,024. litellm sends it as it is.
+    def _fit_thinking(self, litellm: Any, arguments: dict[str, Any], *, capped: bool) -> None:
+        """Claude's thinking budget must be under the output cap and at least 1,024, and can't begin in mid-turn."""
         thinking = arguments.get("thinking")
         if isinstance(effort := arguments.get("reasoning_effort"), str):
             thinking = litellm.AnthropicConfig.map_reasoning_effort(effort, self.model, self.provider)
-        room = max(_LEAST_THINKING, cap * 3 // 4)  # the rest is for the answer
-        if thinking and (budget := thinking.get("budget_tokens")) and (budget > room or budget >= cap):
-            arguments.pop("reasoning_effort", None)
-            arguments["thinking"] = {**thinking, "budget_tokens": room}
-            if room >= cap:
-                del arguments["thinking"]
-                for message in arguments["messages"]:
-                    message.pop("thinking_blocks", None)
+        if not thinking or not (wanted := thinking.get("budget_tokens")):
+            return
+        budget = wanted
+        if capped and (cap := lowest_cap(arguments)):
+            budget = min(wanted, max(_LEAST_THINKING, cap * 3 // 4)) if cap > _LEAST_THINKING else 0
+        turn = [*takewhile(lambda message: message["role"] != "user", reversed(arguments["messages"]))]
+        if turn and not turn[-1].get("thinking_blocks"):
+            budget = 0
+        if budget == wanted:
+            return
+        arguments.pop("reasoning_effort", None)
+        arguments["thinking"] = {**thinking, "budget_tokens": budget}
+        if not budget:
+            del arguments["thinking"]
+            for message in arguments["messages"]:
+                message.pop("thinking_blocks", None)
+
+
+def _declare_in_json_schema(arguments: dict[str, Any]) -> None:
+    """litellm would squeeze tools into Gemini's older form, which has no recursion, free-form objects or any-values."""
+    declarations = []
+    for tool in arguments["tools"]:
+        function = tool["function"]
+        schema = function.pop("parameters")
+        declarations.append({**function, "parametersJsonSchema": schema})
+    extra = arguments.get("extra_body") or {}
+    arguments["extra_body"] = {**extra, "tools": [{"function_declarations": declarations}, *extra.get("tools", ())]}
 
 
 def _route(litellm: Any, name: str, options: Mapping[str, Any], price: tuple[float, float] | None) -> _Route:
@@ -174,12 +218,12 @@ def _route(litellm: Any, name: str, options: Mapping[str, Any], price: tuple[flo
 
     known = litellm.model_cost.get(full_name) or litellm.model_cost.get(model) or {}
     info = {**known, **(options.get("model_info") or {})}
-    takes_tools = info.get("supports_function_calling", not known) and "tools" in (
+    takes_tools = info.get("supports_function_calling", "max_input_tokens" not in known) and "tools" in (
         litellm.get_supported_openai_params(model, provider) or ()
     )
     facts = ModelInfo(
         price or _highest_price(options, model, None) or _highest_price(info, model, options.get("service_tier")),
-        info.get("max_output_tokens"),
+        lowest_cap(options, info.get("max_output_tokens")),
         info.get("max_input_tokens"),
         bool(info.get("supports_vision")),
         bool(info.get("supports_pdf_input")),
@@ -212,7 +256,7 @@ def _require_key(litellm: Any, provider: str, full_name: str) -> None:
 
 async def _read(litellm: Any, stream: Any, send: Callable[[_Piece], None], watch: Watch) -> Reply:
     chunks = []
-    refusals = _overhear_refusals(stream)
+    refusals, reasons = _overhear(stream)
     async for chunk in stream:
         watch.heard()
         chunks.append(chunk)
@@ -224,6 +268,8 @@ async def _read(litellm: Any, stream: Any, send: Callable[[_Piece], None], watch
     # litellm makes up a finish reason and a token count when the provider sent none, so ask what it really received.
     if not (stream.received_finish_reason or stream.intermittent_finish_reason or stream.received_finish_reasons):
         raise EOFError("the stream ended before the model did")
+    if failed := reasons & wire.FAILED:
+        raise EOFError(f"the model stopped with {failed.pop()}")
     counted = any(usage.total_tokens for chunk in stream.chunks if (usage := getattr(chunk, "usage", None)))
 
     whole = litellm.stream_chunk_builder(chunks)
@@ -237,26 +283,27 @@ async def _read(litellm: Any, stream: Any, send: Callable[[_Piece], None], watch
     if counted:
         usage = getattr(chunks[-1], "usage", None) or whole.usage
         reply.usage = Usage(usage.prompt_tokens, usage.completion_tokens, getattr(usage, "cost", None) or 0.0)
-    if refusals or choice.finish_reason in ("content_filter", "refusal"):
-        reply.finish = "refusal"
-    elif choice.finish_reason == "length":
-        reply.finish = "length"
+    reply.finish = "refusal" if refusals else wire.finish(choice.finish_reason)
     return reply
 
 
-def _overhear_refusals(stream: Any) -> list[str]:
-    """The pieces of a refusal, as they come. litellm drops OpenAI's, which would leave an empty answer."""
-    pieces: list[str] = []
+def _overhear(stream: Any) -> tuple[list[str], set[str]]:
+    """A refusal's pieces and the provider's own finish reasons. litellm would turn both into an empty answer."""
+    refusals: list[str] = []
+    reasons: set[str] = set()
     translate = stream.chunk_creator
 
     def overhear(chunk: Any) -> Any:
         for choice in getattr(chunk, "choices", None) or ():
             if piece := getattr(getattr(choice, "delta", None), "refusal", None):
-                pieces.append(piece)
+                refusals.append(piece)
+            if reason := getattr(choice, "finish_reason", None):
+                fields = getattr(choice, "provider_specific_fields", None) or {}
+                reasons.add(fields.get("native_finish_reason", reason))
         return translate(chunk=chunk)
 
     stream.chunk_creator = overhear
-    return pieces
+    return refusals, reasons
 
 
 def _extra(message: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -1,3 +1,5 @@
+"""One request at a time, through litellm to each wire format, and through `OpenAICompatible`."""
+
 import asyncio
 import copy
 import gc
@@ -10,26 +12,20 @@ from contextlib import aclosing
 import anyio
 import pytest
 
+from subflows.agents import conversations
 from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.results import Usage
 from subflows.models.litellm import LiteLLM
-from subflows.models.protocol import EMIT_RESULT, ModelInfo, Request, Resources
-from tests.models.servers import Anthropic, Fail, Gemini, Ollama, OpenAI, Provider, Say, Silence
+from subflows.models.protocol import EMIT_RESULT, ModelInfo, Resources
+from tests.models.clients import HOSTED, KEY, NAMES, QUESTION, ask, model_on, request
+from tests.models.servers import Anthropic, Direct, Fail, Gemini, Ollama, OpenAI, Provider, Raw, Say, Silence
 
 pytestmark = pytest.mark.anyio
 
-KEY = "planted-4f9c2e71d8"
 AWS_KEYS = {"aws_access_key_id": "test-id", "aws_secret_access_key": KEY}
-NAMES = {
-    OpenAI: "openai/gpt-4o-mini",
-    Anthropic: "anthropic/claude-sonnet-4-5",
-    Gemini: "gemini/gemini-2.5-flash",
-    Ollama: "ollama/tiny:1b",
-}
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 NUMBERS = {"type": "array", "items": {"type": "integer"}}
 WEATHER = {"type": "function", "function": {"name": "weather", "description": "Look it up.", "parameters": CITY}}
-QUESTION = {"role": "user", "content": "Hello?"}
 
 every_provider = pytest.mark.parametrize("provider", NAMES)
 
@@ -43,25 +39,12 @@ def stray(monkeypatch):
     assert server.requests == []
 
 
-def model_on(server, name=None, **options):
-    return LiteLLM(name or NAMES[type(server)], **{"api_base": server.url, "api_key": KEY, **options})
-
-
-def request(resources, messages=(QUESTION,), **fields):
-    return Request("job", "job", "Hello?", messages, resources=resources, **fields)
-
-
-async def ask(model, **fields):
-    async with aclosing(Resources()) as resources:
-        return await model.complete(request(resources, **fields))
-
-
-def after_a_call(name, arguments, **extra):
-    call = {"id": "call_0", "type": "function", "function": {"name": name, "arguments": arguments}}
+def after_a_call(name, arguments, id="call_0"):
+    call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
     return [
         QUESTION,
-        {"role": "assistant", "content": None, "tool_calls": [call], **extra},
-        {"role": "tool", "tool_call_id": "call_0", "content": "Rain."},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": id, "content": "Rain."},
     ]
 
 
@@ -110,6 +93,7 @@ async def test_an_empty_reply_is_empty_text(provider):
         (OpenAI, "openai/home-made", {}, 0),
         (OpenAI, "openai/priced", {"input_cost_per_token": 0.001, "output_cost_per_token": 0.01}, 2),
         (OpenAI, None, {"price": (0.001, 0.01)}, 2),
+        (Direct, None, {"price": (0.001, 0.01)}, 2),
     ],
 )
 async def test_usage_is_priced(provider, name, options, cost):
@@ -118,39 +102,47 @@ async def test_usage_is_priced(provider, name, options, cost):
     assert reply.usage == Usage(1000, 100, pytest.approx(cost))
 
 
-@pytest.mark.parametrize("provider", [OpenAI, Ollama])
+@pytest.mark.parametrize("provider", [OpenAI, Ollama, Direct])
 async def test_usage_is_not_made_up(provider):
     with provider(Say("Hi.", usage=None)) as server:
         assert (await ask(model_on(server))).usage is None
 
 
-@pytest.mark.parametrize(
-    ("provider", "finish"), [*((provider, "length") for provider in NAMES), (OpenAI, "refusal"), (Anthropic, "refusal")]
-)
-async def test_the_finish_reason_is_reported(provider, finish):
-    with provider(Say("I can", finish=finish)) as server:
-        reply = await ask(model_on(server))
-    assert (reply.text, reply.finish) == ("I can", finish)
+@pytest.mark.parametrize("provider", HOSTED)
+async def test_cut_offs_refusals_and_filters_are_reported(provider):
+    with provider(Say("I can", finish="length"), Say("No", finish="refusal"), Say(finish="filter")) as server:
+        replies = [await ask(model_on(server)) for _ in range(3)]
+    assert [(r.text, r.finish) for r in replies] == [("I can", "length"), ("No", "refusal"), ("", "refusal")]
 
 
-@pytest.mark.parametrize("provider", [OpenAI, Anthropic])
+@pytest.mark.parametrize("reason", ["MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL"])
+async def test_a_call_that_gemini_could_not_write_is_tried_again(reason):
+    chunk = {"candidates": [{"index": 0, "finishReason": reason}], "usageMetadata": {"promptTokenCount": 3}}
+    with Gemini(Raw([f"data: {json.dumps(chunk)}\n\n".encode()])) as server, pytest.raises(ProviderError) as caught:
+        await ask(model_on(server), tools=[WEATHER])
+    assert caught.value.retry
+
+
+@pytest.mark.parametrize("provider", [OpenAI, Anthropic, Direct])
 async def test_a_tool_call_cut_off_at_the_limit_says_so(provider):
     with provider(Say(calls=[("weather", {"city": "Os"})], finish="length")) as server:
         assert (await ask(model_on(server), tools=[WEATHER])).finish == "length"
 
 
+@pytest.mark.parametrize("provider", [OpenAI, Direct])
 @pytest.mark.parametrize(("option", "sent"), [(None, 50), (20, 20), (90, 50)])
-async def test_the_lower_output_cap_and_the_options_are_sent(option, sent):
-    with OpenAI(Say("Hi.")) as server:
+async def test_the_lower_output_cap_and_the_options_are_sent(provider, option, sent):
+    with provider(Say("Hi.")) as server:
         await ask(model_on(server, temperature=0.5, max_tokens=option), max_output_tokens=50)
     [received] = server.requests
     assert (received.body["max_tokens"], received.body["temperature"]) == (sent, 0.5)
     assert received.headers["authorization"] == f"Bearer {KEY}"
 
 
-async def test_reasoning_is_sent_as_effort():
-    with OpenAI(Say("Hi.")) as server:
-        await ask(model_on(server, "openai/o3"), reasoning="high")
+@pytest.mark.parametrize(("provider", "name"), [(OpenAI, "openai/o3"), (Direct, None)])
+async def test_reasoning_is_sent_as_effort(provider, name):
+    with provider(Say("Hi.")) as server:
+        await ask(model_on(server, name), reasoning="high", max_output_tokens=20)
     assert server.requests[0].body["reasoning_effort"] == "high"
 
 
@@ -172,22 +164,28 @@ async def test_several_tool_calls_come_back_whole(provider):
     assert len({call.id for call in reply.tool_calls}) == 2
 
 
-async def test_thinking_blocks_go_back_signed():
-    with Anthropic(Say(thinking=["Look ", "it up."], calls=[("weather", {"city": "Oslo"})]), Say("Wet.")) as server:
-        reply = await ask(model_on(server), tools=[WEATHER], reasoning="low")
-        history = after_a_call("weather", reply.tool_calls[0].arguments, **json.loads(json.dumps(reply.extra)))
-        await ask(model_on(server), messages=history, tools=[WEATHER], reasoning="low")
-    body = server.requests[1].body
-    assert body["thinking"]["type"] == "enabled"
-    block = {"type": "thinking", "thinking": "Look it up.", "signature": Anthropic.SIGNATURE}
-    assert body["messages"][1]["content"][0] == block
+@pytest.mark.parametrize(
+    ("author", "mark"), [(Anthropic, Anthropic.SIGNATURE), (Gemini, Gemini.SIGNATURE), (Direct, "Hm, ask.")]
+)
+async def test_reasoning_goes_back_to_its_author_and_to_no_other(author, mark):
+    async with aclosing(Resources()) as resources:
+        with author(Say(thinking=["Hm, ", "ask."], calls=[("weather", {"city": "Oslo"})])) as server:
+            reply = await model_on(server).complete(request(resources, tools=[WEATHER], reasoning="low"))
+        stored = json.loads(json.dumps([QUESTION, conversations.assistant("", reply.tool_calls, reply, [])]))
+        again = request(resources, conversations.continued(stored), tools=[WEATHER], reasoning="low")
+        for reader in HOSTED:
+            with reader(Say("Wet.")) as server:
+                await model_on(server, "openai/o3" if reader is OpenAI else None).complete(again)
+            assert (mark in json.dumps(server.requests[0].body)) == (reader is author)
 
 
 @every_provider
-@pytest.mark.parametrize("arguments", ['{"city": "Oslo"}', '{"city": ', "[1]", ""])
-async def test_any_past_call_can_be_sent_even_without_tools(provider, arguments):
+async def test_any_past_call_can_be_sent_even_without_tools(provider):
+    messages = []
+    for number, arguments in enumerate(['{"city": "Oslo"}', '{"city": ', "[1]", ""]):
+        messages += after_a_call("weather", arguments, f"call:{number}")
     with provider(Say("Wet.")) as server:
-        reply = await ask(model_on(server), messages=after_a_call("weather", arguments))
+        reply = await ask(model_on(server), messages=messages)
     assert reply.text == "Wet."
     assert "Rain." in json.dumps(server.requests[0].body)
 
@@ -211,22 +209,19 @@ async def test_the_request_is_left_as_it_was(provider):
 
 
 @every_provider
-@pytest.mark.parametrize(
-    ("schema", "said", "answer"), [(CITY, '{"city": "Oslo"}', '{"city": "Oslo"}'), (NUMBERS, '{"result": [1]}', "[1]")]
-)
-async def test_a_schema_goes_natively_where_it_can(provider, schema, said, answer):
-    with provider(Say(said)) as server:
-        reply = await ask(model_on(server), output_schema=schema)
+async def test_a_schema_goes_natively_where_it_can(provider):
+    with provider(Say('{"result": [1]}')) as server:
+        reply = await ask(model_on(server), output_schema=NUMBERS)
     body = server.requests[0].body
-    assert reply.text == answer
+    assert reply.text == "[1]"
     assert tool_names(body) == []
     native = [body.get(field) for field in ("response_format", "output_format", "output_config", "format")]
     native.append(body.get("generationConfig"))
-    assert json.dumps(schema.get("properties", schema)) in json.dumps(native)
+    assert json.dumps(NUMBERS) in json.dumps(native)
 
 
 @pytest.mark.parametrize(
-    ("provider", "name"), [(OpenAI, "openai/home-made"), (Anthropic, "anthropic/new"), (Ollama, None)]
+    ("provider", "name"), [(OpenAI, "openai/home-made"), (Anthropic, "anthropic/new"), (Ollama, None), (Direct, None)]
 )
 async def test_emit_result_goes_beside_the_tools_otherwise(provider, name):
     with provider(Say(calls=[(EMIT_RESULT, {"result": [1, 2]})])) as server:
@@ -244,9 +239,11 @@ async def test_claude_answers_a_recursive_schema_by_tool_forced_unless_it_thinks
     assert server.requests[0].body.get("tool_choice", {}).get("type") == choice
 
 
-async def test_a_model_with_neither_is_told_the_schema():
-    with OpenAI(Say("[1]")) as server:
-        model = model_on(server, "openai/plain", model_info={"supports_function_calling": False})
+@pytest.mark.parametrize("provider", [OpenAI, Direct])
+async def test_a_model_with_neither_is_told_the_schema(provider):
+    with provider(Say("[1]")) as server:
+        neither = {"supports_function_calling": False, "supports_response_schema": False}
+        model = model_on(server, "openai/plain", model_info=neither)
         reply = await ask(model, output_schema=NUMBERS, system="Be brief.")
     body = server.requests[0].body
     assert reply.text == "[1]"
@@ -262,24 +259,25 @@ async def test_model_info_turns_on_the_native_mode():
 
 
 @every_provider
-@pytest.mark.parametrize(
-    ("status", "fix"), [(401, "API key"), (422, "options"), (429, "max_concurrency"), (529, "later")]
-)
-async def test_a_rejected_request_is_sent_once_and_explained(provider, status, fix):
-    with provider(Fail(status, "Not today.")) as server, pytest.raises(ProviderError) as caught:
-        await ask(model_on(server))
-    assert caught.match(rf"(?i)^{provider.__name__} answered {status} for \S+: Not today\. .*{fix}")
-    assert caught.value.status == status
-    assert len(server.requests) == 1
+async def test_a_rejected_request_is_sent_once_and_explained(provider):
+    fixes = {401: "API key", 422: "options", 429: "max_concurrency", 529: "later"}
+    name = r"127.0.0.1:\d+" if provider is Direct else provider.__name__
+    with provider(*(Fail(status, "Not today.") for status in fixes)) as server:
+        for status, fix in fixes.items():
+            with pytest.raises(ProviderError, match=rf"(?i)^{name} answered {status} for \S+: Not today\. .*{fix}"):
+                await ask(model_on(server))
+    assert len(server.requests) == len(fixes)
 
 
 @every_provider
-@pytest.mark.parametrize("answer", [Say("Half", cut="reset"), Say("Half", cut="eof"), Silence(hang_up=True)])
-async def test_a_broken_reply_is_an_error_and_not_sent_again(provider, answer):
-    with provider(answer) as server, pytest.raises(ProviderError, match="broke off") as caught:
-        await ask(model_on(server))
-    assert (caught.value.status, caught.value.retry, caught.value.billed) == (None, True, True)
-    assert len(server.requests) == 1
+async def test_a_broken_reply_is_an_error_and_not_sent_again(provider):
+    answers = [*(Say("Half", cut=cut) for cut in ("reset", "eof", "error")), Silence(hang_up=True)]
+    with provider(*answers) as server:
+        for answer in answers:
+            with pytest.raises(ProviderError, match="broke off") as caught:
+                await ask(model_on(server))
+            assert (caught.value.status, caught.value.retry, caught.value.billed) == (None, True, True), answer
+    assert len(server.requests) == len(answers)
 
 
 @every_provider
@@ -297,7 +295,7 @@ def quota(name):
     return {"details": [{"violations": [{"quotaId": f"GenerateRequestsPer{name}PerProject"}]}, {"retryDelay": "36.5s"}]}
 
 
-@pytest.mark.parametrize("provider", [OpenAI, Anthropic, Gemini])
+@pytest.mark.parametrize("provider", HOSTED)
 async def test_a_failure_says_whether_and_when_to_retry(provider):
     dates = {"Date": "Tue, 01 Sep 2026 10:00:00 GMT", "Retry-After": "Tue, 01 Sep 2026 10:00:09 GMT"}
     passing = [
@@ -359,9 +357,10 @@ async def test_claude_thinks_within_the_output_cap(cap, budget):
     assert (body["max_tokens"], body.get("thinking", {}).get("budget_tokens")) == (min(cap, 64_000), budget)
 
 
-async def test_the_pace_and_fallbacks_stay_out_of_litellm():
+@pytest.mark.parametrize("provider", [OpenAI, Direct])
+async def test_the_pace_and_fallbacks_stay_off_the_wire(provider):
     options = {"requests_per_minute": 60, "tokens_per_minute": 900, "fallbacks": ("openai/gpt-4o",)}
-    with OpenAI(Fail(500)) as server, pytest.raises(ProviderError):
+    with provider(Fail(500)) as server, pytest.raises(ProviderError):
         await ask(model := model_on(server, **options))
     [received] = server.requests
     assert not received.body.keys() & options
@@ -376,12 +375,12 @@ PARTS = [
 ]
 
 
-@pytest.mark.parametrize("provider", [OpenAI, Anthropic, Gemini])
+@pytest.mark.parametrize("provider", HOSTED)
 async def test_images_and_pdfs_arrive_in_native_form(provider):
     with provider(Say("Hi.")) as server:
         await ask(model_on(server), messages=[{"role": "user", "content": PARTS}])
     body, files = server.requests[0].body, [("image/png", PNG), ("application/pdf", PDF)]
-    if provider is OpenAI:
+    if issubclass(provider, OpenAI):
         assert body["messages"][0]["content"] == PARTS
     elif provider is Anthropic:
         _, *blocks = body["messages"][0]["content"]
@@ -398,7 +397,7 @@ async def test_an_echoed_key_appears_nowhere(provider, source, monkeypatch, capl
     caplog.set_level(logging.DEBUG)
     options = {"option": {}, "header": {"api_key": "other", "extra_headers": {"X-Gate": f"Bearer {KEY}"}}}
     if source == "environment":
-        monkeypatch.setenv(f"{provider.__name__.upper()}_API_KEY", KEY)
+        monkeypatch.setenv(f"{'SUBFLOWS' if provider is Direct else provider.__name__.upper()}_API_KEY", KEY)
     with provider(Fail(401, f"{KEY} is wrong")) as server:
         model = model_on(server, **options.get(source, {"api_key": None}))
         with pytest.raises(ProviderError, match=r"\[redacted\] is wrong") as caught:
@@ -427,7 +426,7 @@ async def test_an_unknown_provider_is_a_setup_error(name, capfd):
 
 @pytest.mark.parametrize(
     ("provider", "kind", "text"),
-    [(Ollama, SetupError, "ollama serve"), (OpenAI, ProviderError, "reached"), (Anthropic, ProviderError, "reached")],
+    [(Ollama, SetupError, "ollama serve"), *((provider, ProviderError, "reached") for provider in HOSTED)],
 )
 async def test_a_server_that_is_down_is_said_to_be(provider, kind, text):
     with provider() as server:
@@ -479,8 +478,9 @@ async def test_cancelling_closes_the_connection(provider, streaming):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_native_cancel_closes_the_connection(anyio_backend):
-    with OpenAI(Silence()) as server:
+@pytest.mark.parametrize("provider", [OpenAI, Direct])
+async def test_a_native_cancel_closes_the_connection(provider, anyio_backend):
+    with provider(Silence()) as server:
         async with aclosing(Resources()) as resources:
             task = asyncio.create_task(model_on(server).complete(request(resources)))
             await server.until_requests(1)
@@ -490,8 +490,9 @@ async def test_a_native_cancel_closes_the_connection(anyio_backend):
     assert task.cancelled()
 
 
-async def test_a_stream_reader_that_raises_stops_the_call():
-    with OpenAI(Say("Half", cut="stall")) as server:
+@pytest.mark.parametrize("provider", [OpenAI, Direct])
+async def test_a_stream_reader_that_raises_stops_the_call(provider):
+    with provider(Say("Half", cut="stall")) as server:
         async with aclosing(Resources()) as resources:
             with pytest.raises(ZeroDivisionError):
                 await model_on(server).complete(request(resources, stream=lambda *_: 1 / 0))

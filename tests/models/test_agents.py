@@ -6,11 +6,10 @@ import pydantic
 import pytest
 
 import subflows
-from tests.models.servers import Anthropic, Fail, Gemini, Ollama, OpenAI, Say, Silence
+from tests.models.clients import KEY, model_on
+from tests.models.servers import Anthropic, Direct, Fail, Gemini, Ollama, OpenAI, Say, Silence
 
 pytestmark = pytest.mark.anyio
-
-KEY = "planted-4f9c2e71d8"
 
 
 class Forecast(pydantic.BaseModel):
@@ -28,7 +27,7 @@ async def forecast(ctx):
 
 
 def session_on(server, name):
-    return subflows.Session(subflows.LiteLLM(name, api_base=server.url, api_key=KEY), tools=[weather])
+    return subflows.Session(model_on(server, name), tools=[weather])
 
 
 @pytest.mark.parametrize(
@@ -40,6 +39,7 @@ def session_on(server, name):
         (Anthropic, "anthropic/new", False),
         (Gemini, "gemini/gemini-2.5-flash", False),
         (Ollama, "ollama/tiny:1b", False),
+        (Direct, "served", False),
     ],
 )
 async def test_an_agent_uses_a_tool_and_repairs_its_answer(provider, name, native, monkeypatch):
