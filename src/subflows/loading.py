@@ -35,7 +35,7 @@ def load_file(
     functions: Mapping[str, Callable[..., Any]] | None = None,
     allow_hosts: Iterable[str] = (),
 ) -> Workflow:
-    """A graph, by its suffix; a `Script` if it is marked as one or `sandbox` is set; else a function, as trusted code."""
+    """A graph by its suffix; a `Script` if it is marked or `sandbox` is set; else a function, as trusted code."""
     file, name = split_target(path)
     source = read_source(file)
     mark = script_mark(source)

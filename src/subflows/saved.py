@@ -114,7 +114,10 @@ def locate(path_or_name: str | os.PathLike[str], project: Path = Path()) -> str 
     """The file that a saved name stands for. A path is returned as it is."""
     if not isinstance(path_or_name, str) or not (project / WORKFLOWS).is_dir():
         return path_or_name
-    if re.search(r"[/\\]|\.(py|toml|ya?ml|json):", path_or_name, re.IGNORECASE) or Path(path_or_name).suffix.lower() in _READERS:
+    if (
+        re.search(r"[/\\]|\.(py|toml|ya?ml|json):", path_or_name, re.IGNORECASE)
+        or Path(path_or_name).suffix.lower() in _READERS
+    ):
         return path_or_name
     saved = Saved(project / WORKFLOWS)
     if not saved.matches(path_or_name) and (os.path.exists(path_or_name) or "." in path_or_name):

@@ -67,7 +67,8 @@ def _yaml(text: str) -> Any:
     size = aliased = line = 0
     try:
         for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
-            line, top, anchor = event.start_mark.line + 1, stack[-1], getattr(event, "anchor", None)
+            line = event.start_mark.line + 1 if event.start_mark else line
+            top, anchor = stack[-1], getattr(event, "anchor", None)
             is_key = isinstance(top.value, dict) and top.key is _NO_KEY
             if (tag := getattr(event, "tag", None)) and tag != "tag:yaml.org,2002:str":
                 raise ValueError(f"{tag} is read as a tag. Put a value that starts with ! in quotes.")

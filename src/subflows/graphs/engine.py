@@ -207,7 +207,7 @@ class Engine:
         return "retry" if answer == "fail" and handle._job.reused else answer
 
     def _lap(self, source: str, targets: list[str]) -> Iterator[bool]:
-        """Yields until the branches beside a loop have finished this lap, so that no race decides how often they run."""
+        """Yields until the branches beside a loop have finished this lap, so no race decides how often they run."""
         waited = True
         while waited:
             waited, stack, seen = False, list(targets), set(targets)

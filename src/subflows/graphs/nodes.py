@@ -82,7 +82,7 @@ class Nodes:
         self._patcher = patcher
         self.steps = self.subflows = 0
         self.max_steps: int | None = None
-        """Of attempts and items, once a model has a hand in the graph. Many start no job, so no other limit counts them."""
+        """Of attempts and items, once a model has a hand in the graph. Many start no job that a limit would count."""
         self.max_subflows: int | None = None
 
     def step(self, count: int = 1) -> None:

@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 MAX_OPERATIONS = 200
 _APPLIED = "The patch was applied."
 _BESIDE = " Beside your branch, it changed: "
-_ORIGIN = ""
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Patches:
         self._turn = anyio.Lock()
         self._written = 0
         self.awaited: dict[str, set[str]] = defaultdict(set)
-        """On resume, the nodes that must not start until these jobs' patches are back, since nothing else holds them."""
+        """On resume, the nodes that must wait for these jobs' patches, since no edge makes them."""
         flow = engine.ctx._flow
         if flow.run.replay is not None and any(map(can_patch, self._base.nodes.values())):
             for path, rows in flow.run.replay.rows.items():
@@ -102,7 +101,7 @@ class Patches:
 
     async def apply(self, attempt: Attempt, operations: list[dict[str, Any]]) -> str:
         """Returns what the model is told. Raises a `SubflowsError` with the reason, and then nothing has changed."""
-        engine, problems = self._engine, Problems(_ORIGIN)
+        engine, problems = self._engine, Problems("")
         async with self._turn:
             change = self._as_change(attempt.scope.moment, operations)
             seen, _ = self.view(attempt.scope.moment)
@@ -138,7 +137,7 @@ class Patches:
     def _as_change(self, moment: Moment, operations: list[dict[str, Any]]) -> Change:
         nodes, edges = self.view(moment)
         before = as_document(self._base.settings, nodes.values(), edges)
-        problems = Problems(_ORIGIN)
+        problems = Problems("")
         after = Plan(self._patched(before, operations), problems)
         problems.check()
         if dump(after.settings) != dump(self._base.settings):

@@ -54,7 +54,8 @@ class Problems:
             return None
 
     def _explain(self, model: type[BaseModel], error: Mapping[str, Any], place: str) -> None:
-        field, owner = "", model
+        field = ""
+        owner: Any = model
         steps = list(error["loc"])
         while steps:
             step = steps.pop(0)

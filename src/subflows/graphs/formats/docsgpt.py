@@ -16,7 +16,7 @@ from subflows.graphs.problems import Problems
 _TYPES = ("start", "note", "agent", "state", "condition", "code", "end")
 _NAMESPACES = ("agent", "artifacts", "system", "source", "tools", "passthrough")
 _START = {
-    "query": "type(input) == string ? input : lookup('input.request', lookup('input.query', ''))",
+    "query": "type(input) == map || input == null ? lookup('input.request', lookup('input.query', '')) : string(input)",
     "chat_history": "lookup('input.history', [])",
 }
 _HANDLE = AliasChoices("sourceHandle", "source_handle")
@@ -171,13 +171,23 @@ def _node(node: _Node, is_start: bool, reached: bool, problems: Problems) -> dic
         steps = [each for each in settings.operations if each.expression and each.target_variable]
         found["type"], config["values"] = "set", [{each.target_variable: each.expression} for each in steps]
     elif node.type == "condition":
-        cases = [each for each in settings.cases if (each.expression or "").strip()]
+        cases = [each for each in settings.cases if _compiles(each.expression or "")]
+        if broken := [each.expression for each in settings.cases if each.expression and each not in cases]:
+            found["description"] = f"These cases are not valid CEL, so they never match: {broken}"
         config["cases"] = [{"name": each.handle or "else", "expression": each.expression} for each in cases]
         found |= {"type": "switch", "output_key": f"node_{node.id}_case"}
     elif node.type == "end":
         found["type"] = "end"
         config["output"] = _template(settings.output_template, place, problems) if settings.output_template else None
     return found | {"config": {key: value for key, value in config.items() if value is not None}}
+
+
+def _compiles(expression: str) -> bool:
+    try:
+        Evaluator(False).names("expression", expression)
+    except BadCode:
+        return False
+    return True
 
 
 def _template(source: str, place: str, problems: Problems) -> str:
