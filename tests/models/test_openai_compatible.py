@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import subprocess
 import sys
 from contextlib import aclosing
@@ -113,6 +114,21 @@ def test_a_wrong_option_is_refused_without_showing_a_key(wrong, text):
     with pytest.raises(UsageError, match=text) as caught:
         OpenAICompatible("served", **{"base_url": "http://localhost", **wrong})
     assert KEY not in str(caught.value)
+
+
+def test_the_command_line_takes_a_base_url(tmp_path):
+    (tmp_path / "hello.py").write_text("async def main(ctx):\n    return (await ctx.agent('a', 'Hello?')).unwrap()\n")
+
+    def run(*flags):
+        command = [sys.executable, "-m", "subflows", "run", "hello.py", "--base-url", server.url, *flags]
+        environment = {**os.environ, "SUBFLOWS_API_KEY": KEY}
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    with Direct(Say("Hi.")) as server:
+        assert "needs --model" in run().stderr
+        assert run("--model", "served").stdout == "Hi.\n"
+    [received] = server.requests
+    assert (received.body["model"], received.headers["authorization"]) == ("served", f"Bearer {KEY}")
 
 
 PROGRAM = """

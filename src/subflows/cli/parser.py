@@ -194,6 +194,9 @@ def _hosts(parser: argparse.ArgumentParser) -> None:
 def _session(parser: argparse.ArgumentParser) -> None:
     """The flags that `sessions.build_session` reads."""
     parser.add_argument("--model", metavar="M", help="a litellm name, or local (default: $SUBFLOWS_MODEL, else local)")
+    parser.add_argument(
+        "--base-url", metavar="URL", help="call M on this OpenAI-compatible server, with $SUBFLOWS_API_KEY if set"
+    )
     parser.add_argument("--project", metavar="DIR", help="the folder for file tools and .subflows (default: this one)")
     parser.add_argument("--write", action="store_true", help="offer agents the tool write_file too")
     _limits(parser)

@@ -9,7 +9,7 @@ import os
 import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import anyio
 
@@ -19,9 +19,11 @@ from subflows.agents.profiles import Profile
 from subflows.cli import terminal
 from subflows.cli.parser import LIMITS
 from subflows.cli.stores import project, store_to_write
+from subflows.core.errors import UsageError
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits
 from subflows.files import PROJECT_FOLDER
+from subflows.models.protocol import Model
 from subflows.saved import WORKFLOWS
 from subflows.session import Session
 
@@ -44,6 +46,16 @@ def cluster_of(args: argparse.Namespace) -> str | None:
     return None if named.strip().lower() in ("", "none") else str(named)
 
 
+def model_of(args: argparse.Namespace) -> str | Model | None:
+    if (base_url := getattr(args, "base_url", None)) is None:
+        return cast("str | None", args.model)
+    if not (name := (args.model or os.environ.get("SUBFLOWS_MODEL", "")).strip()):
+        raise UsageError("--base-url needs --model too: the model's name on that server.")
+    from subflows.models.openai_compatible import OpenAICompatible
+
+    return OpenAICompatible(name, base_url=base_url)
+
+
 def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **callbacks: Any) -> Session:
     """A trusted file's own `TOOLS` and `PROFILES` go before the project's of the same name."""
     folder, offered = project(args), getattr(workflow, "__globals__", {})
@@ -57,7 +69,7 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
         taken = {getattr(profile, "name", None) for profile in profiles}
         profiles += [profile for profile in load_profiles(agents, tools) if profile.name not in taken]
     return Session(
-        args.model,
+        model_of(args),
         profiles=profiles,
         tools=tools,
         limits=limits_of(args),
