@@ -92,7 +92,7 @@ async def test_a_job_that_waits_for_the_budget_holds_no_slot_and_no_clock():
 
 async def test_a_cost_budget_without_a_price_says_how_to_give_one():
     model = Provider(price=None)
-    with pytest.raises(subflows.UsageError, match="input_cost_per_token"):
+    with pytest.raises(subflows.UsageError, match="price="):
         await subflows.run(fan, 3, model=model, limits=Limits(cost_budget=1))
     assert model.sent == []
 

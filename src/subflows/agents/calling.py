@@ -292,8 +292,7 @@ class Caller(Job):
         if info.price is None and not self.settings.runner and any(p.max_cost < float("inf") for p in flow.purses):
             error = UsageError(
                 f"cost_budget needs the price of {line.name or type(line.model).__name__}, which is unknown. Give the "
-                "model input_cost_per_token= and output_cost_per_token= (one of your own, a `price` pair), or use "
-                "token_budget."
+                "model price=(dollars per input token, per output token), or use token_budget."
             )
             run.fail(error)
             raise Failure("budget", str(error), error)
