@@ -18,9 +18,10 @@ SLOTS = 16
 
 
 @pytest.fixture
-def fleet(servers, key, tmp_path):
+def fleet(servers, key, tmp_path, request):
     postgres, temporal = servers
-    with contextlib.closing(Fleet(postgres.url, f"{temporal.url(key)}?heartbeat_timeout=3", tmp_path)) as fleet:
+    timeout = 3 if request.node.callspec.params.get("fault") in ("kill", "freeze") else 30
+    with contextlib.closing(Fleet(postgres.url, f"{temporal.url(key)}?heartbeat_timeout={timeout}", tmp_path)) as fleet:
         yield fleet
 
 

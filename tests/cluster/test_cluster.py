@@ -159,6 +159,20 @@ def test_a_late_activity_takes_nothing_and_a_run_that_kills_its_workers_is_faile
         assert "10 workers in a row" in tables.run(None, number).data["error"]
 
 
+@on_asyncio
+async def test_the_example_app_serves_a_worker(servers, key, tmp_path):
+    told = []
+    with contextlib.closing(Fleet(servers[0].url, servers[1].url(key), tmp_path, app="app:options")) as fleet:
+        fleet.add(1, "--project", "examples/cluster", "--max-jobs", "0")
+        async with Session(store=fleet.store, cluster=fleet.cluster, notify=told.append) as session:
+
+            async def publish(ctx, topic):
+                """Only its name is sent."""
+
+            await session.wait(await session.start(publish, "tides"))
+    assert "job limit exceeded (max 0)" in told[0].text
+
+
 def test_the_command_line_runs_a_projects_workflows_on_a_worker_in_another_namespace(servers, key, tmp_path):
     (tmp_path / ".subflows/workflows").mkdir(parents=True)
     (tmp_path / ".subflows/workflows/confirm.py").write_text(
@@ -182,3 +196,6 @@ def test_the_command_line_runs_a_projects_workflows_on_a_worker_in_another_names
         assert cli("answer", id, "ok", "yes").returncode == 0
         assert cli("watch", id).returncode == 0
         assert json.loads(cli("show", id, "--json").stdout)["result"] == ["x", True, worker.pid]
+        assert cli("show", id, "--html", "run.html").returncode == 0
+        assert "Go?" in (tmp_path / "run.html").read_text()
+        assert (cli("prune", "--older-than", "0").returncode, id in cli("runs").stdout) == (0, False)

@@ -79,6 +79,15 @@ async def test_a_background_run_has_a_record_events_artifacts_and_one_notificati
     assert "6 jobs: 5 completed, 1 failed, 0 cancelled" in told[0].text
 
 
+async def test_a_graph_travels_as_its_definition(session, key):
+    nodes = [
+        {"id": "draft", "type": "agent", "config": {"prompt": "{{ input.key }}"}},
+        {"id": "done", "type": "end", "config": {"output": "{{ draft }}!"}},
+    ]
+    graph = subflows.Graph({"nodes": nodes, "edges": [{"from": "draft", "to": "done"}]})
+    assert await session.run(graph, {"key": key}) == f"re: {key}!"
+
+
 async def test_a_failure_is_raised_with_its_kind_and_its_run(session, key):
     for workflow, input, kind, message in [
         (app.broken, "usage", UsageError, "non-empty"),

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from subflows.core.errors import JobError, LimitError, ScriptError, StoreError, SubflowsError, UsageError
+from subflows.core.errors import GraphError, JobError, LimitError, ScriptError, StoreError, SubflowsError, UsageError
 
-_OURS: dict[str, type[SubflowsError]] = {kind.__name__: kind for kind in (JobError, LimitError, StoreError, UsageError)}
+_OURS: dict[str, type[SubflowsError]] = {
+    kind.__name__: kind for kind in (GraphError, JobError, LimitError, StoreError, UsageError)
+}
 
 
 def pack_raised(error: BaseException | None) -> list[Any] | None:
