@@ -130,7 +130,7 @@ async def test_each_type_of_node_gives_its_output():
         node(
             "size", "switch", cases=[{"name": "small", "expression": "sum < 2.5"}, {"name": "big", "expression": True}]
         ),
-        node("vars", "set", values={"a": "sum + 1", "b": "[a, input.items[0] == 1.0]"}),
+        node("vars", "set", values={"a": "sum + 1", "b": "[a, input.items[0] == 1.0 && (size + '!').contains('g!')]"}),
         node("json", prompt="{{ input.items | join(' ') }}", output_schema={"type": "object"}, capabilities="Count"),
         node("each", "map", over="json.words", node={"type": "agent", "config": {"prompt": "{{ index }}:{{ item }}"}}),
         node("nap", "sleep", seconds="a * 100"),

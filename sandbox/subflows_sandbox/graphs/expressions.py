@@ -60,6 +60,12 @@ def _ordering(name: str, compare: Callable[[Any, Any], bool]) -> Callable[[Any, 
     return ordering
 
 
+def _add(a: Any, b: Any) -> Any:
+    """The library gives back a plain `str`, on which its own string functions fail."""
+    total = base_functions["_+_"](a, b)
+    return celtypes.StringType(total) if type(total) is str else total
+
+
 def _on_json(function: Callable[..., Any]) -> Callable[..., Any]:
     def adapted(*arguments: Any) -> Any:
         try:
@@ -75,6 +81,7 @@ def _on_json(function: Callable[..., Any]) -> Callable[..., Any]:
 _ORDERINGS = {"_<_": operator.lt, "_<=_": operator.le, "_>_": operator.gt, "_>=_": operator.ge}
 _FUNCTIONS: dict[str, Any] = {
     **{name: _ordering(name, compare) for name, compare in _ORDERINGS.items()},
+    "_+_": _add,
     "_==_": _on_json(_same),
     "_!=_": _on_json(lambda a, b: not _same(a, b)),
     "truthy": _on_json(truthy),

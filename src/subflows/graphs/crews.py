@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import anyio
@@ -39,12 +38,10 @@ class Crew:
             self._activity.add(-1)
 
 
-@contextlib.asynccontextmanager
-async def open_crew(ctx: Context) -> AsyncIterator[Crew]:
-    """The first exception of a task cancels the others, and is raised as it is."""
+async def run_crew(ctx: Context, begin: Callable[[Crew], None]) -> None:
+    """Wait for all that `begin` leads to. The first exception cancels the rest, and is raised as it is."""
     async with anyio.create_task_group() as group:
-        crew = Crew(ctx, group)
-        yield crew
+        begin(crew := Crew(ctx, group))
     if crew.error is not None:
         raise crew.error
 

@@ -11,7 +11,7 @@ from subflows_sandbox.graphs.scopes import BadCode
 from subflows.agents.roster import Roster
 from subflows.core.context import Context
 from subflows.core.errors import GraphError, LimitError, describe
-from subflows.graphs.crews import Crew, open_crew, result_of
+from subflows.graphs.crews import Crew, result_of, run_crew
 from subflows.graphs.definition import Edge, Node, Retry
 from subflows.graphs.interpreter import Interpreter, Scope
 from subflows.graphs.nodes import RESULT, Nodes, job_names
@@ -69,13 +69,16 @@ class Engine:
         if self.plan.settings.sandbox:
             self.confine(0)
         try:
-            async with open_crew(self.ctx) as self._crew:
-                self.adopt(self.plan)
+            await run_crew(self.ctx, self._begin)
         finally:
             self.ended = True
         end = self.state.end()
         found = self.state.read(end, [RESULT])
         return found[RESULT] if found else self.state.read(end)
+
+    def _begin(self, crew: Crew) -> None:
+        self._crew = crew
+        self.adopt(self.plan)
 
     def confine(self, own: int) -> None:
         """From now on a script's limits apply, on top of what has run and of the host's `own` nodes."""

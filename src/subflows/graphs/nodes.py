@@ -24,7 +24,7 @@ from subflows.core.jobs import Failure
 from subflows.core.journal import JobRow
 from subflows.core.limits import Limits
 from subflows.graphs import definition
-from subflows.graphs.crews import open_crew, result_of
+from subflows.graphs.crews import Crew, result_of, run_crew
 from subflows.graphs.definition import Node, Retry
 from subflows.graphs.interpreter import Interpreter, Scope
 from subflows.graphs.offers import Grants, profile_for, tools_of
@@ -297,9 +297,11 @@ class Nodes:
                 raise output
 
         async def each(ctx: Context) -> list[Any]:
-            async with open_crew(ctx) as crew:
+            def begin(crew: Crew) -> None:
                 for index in range(len(items)):
                     crew.start(one, ctx, index)
+
+            await run_crew(ctx, begin)
             return outputs
 
         return await self._subflow(attempt, each, counted=False)
