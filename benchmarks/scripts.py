@@ -15,6 +15,11 @@ async def main(ctx, input):
     return sum(result.ok for result in await ctx.wait(handles))
 """
 SCHEMAS = {"text": None, "structured": Finding.model_json_schema()}
+_REFERRING = {"$ref": "#/$defs/finding", "$defs": {"finding": {"properties": {"component": {"pattern": "^[a-z]+$"}}}}}
+FIRST_JOBS = {**SCHEMAS, "`$ref` and `pattern`": _REFERRING, "`allOf`": {"allOf": [_REFERRING["$defs"]["finding"]]}}
+"""The last is rare enough that its first job waits for the schemas' process."""
+SETTLE = 1.0
+"""Seconds for the spares to get ready."""
 
 
 class Stopwatch(Instant):
@@ -25,22 +30,45 @@ class Stopwatch(Instant):
         return await super().complete(request)
 
 
-async def run(count: int, schema: object) -> float:
-    """Returns the seconds until the model had its first request."""
-    model = Stopwatch()
-    async with subflows.Session(model, limits=subflows.Limits(max_script_jobs=None)) as session:
-        began = time.perf_counter()
+async def run(count: int, schema: object) -> None:
+    async with subflows.Session(Instant(), limits=subflows.Limits(max_script_jobs=None)) as session:
         assert await session.run(subflows.Script(SOURCE), {"count": count, "schema": schema}) == count
-    return model.first - began
+
+
+async def cold_and_warm(schema: object) -> tuple[float, float]:
+    """The seconds to the first request of a session's first script, and of its second."""
+    model, waits = Stopwatch(), []
+    async with subflows.Session(model) as session:
+        for pause in (0, SETTLE):
+            await asyncio.sleep(pause)
+            model.first, began = 0.0, time.perf_counter()
+            assert await session.run(subflows.Script(SOURCE), {"count": 1, "schema": schema}) == 1
+            waits.append(model.first - began)
+    return waits[0], waits[1]
+
+
+def first_jobs() -> None:
+    for kind, schema in FIRST_JOBS.items():
+        pairs: list[tuple[float, float]] = []
+        best = fastest(
+            {
+                "ours": lambda schema=schema, pairs=pairs: pairs.append(asyncio.run(cold_and_warm(schema))),
+                "python": python("-I", "-c", "import RestrictedPython, json"),
+            },
+            ROUNDS,
+        )
+        cold, warm = (min(waits) * 1e3 for waits in zip(*pairs, strict=True))
+        row(f"a script's first {kind} job", cold, best["python"] * 1e3, "ms", "importing RestrictedPython")
+        row(f"a script's first {kind} job, with a spare", warm, cold, "ms", "a cold start")
 
 
 def main() -> None:
     heading()
+    first_jobs()
     for kind, schema in SCHEMAS.items():
-        starts: list[float] = []
         best = fastest(
             {
-                "one": lambda schema=schema, starts=starts: starts.append(asyncio.run(run(1, schema))),
+                "one": lambda schema=schema: asyncio.run(run(1, schema)),
                 "many": lambda schema=schema: asyncio.run(run(JOBS, schema)),
                 "more": lambda schema=schema: asyncio.run(run(2 * JOBS, schema)),
                 "bare": lambda: asyncio.run(bare(JOBS)),
@@ -48,8 +76,8 @@ def main() -> None:
             },
             ROUNDS,
         )
-        row(f"a script's first {kind} job", min(starts) * 1e3, best["python"] * 1e3, "ms", "importing RestrictedPython")
-        row(f"a whole script of one {kind} job", best["one"] * 1e3, best["python"] * 1e3, "ms", "the same")
+        whole = best["one"] * 1e3
+        row(f"a whole script of one {kind} job", whole, best["python"] * 1e3, "ms", "importing RestrictedPython")
         # Not against one job: the schemas' process starts while the first jobs do, which would hide their cost.
         further = (best["more"] - best["many"]) / JOBS
         row(f"each further {kind} job", further * 1e6, best["bare"] / JOBS * 1e6, "µs", "bare asyncio")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import select
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -59,6 +61,10 @@ class Channel:
     @property
     def has_more(self) -> bool:
         return bool(self._lines)
+
+    def is_quiet(self) -> bool:
+        """Whether it is certain that no message is waiting. Windows can't tell, and nor can a locked process."""
+        return sys.platform != "win32" and not self._lines and not select.select([0], [], [], 0)[0]
 
     def receive(self) -> list[Any]:
         """Wait for the next message. The process ends if the host has gone."""

@@ -36,7 +36,7 @@ import types, subflows_sandbox.language as language
 language.compile_script = lambda source, _: types.SimpleNamespace(code=compile(source, "<script>", "exec"))
 language.preload = lambda compiled: [__import__(name) for name in ("ctypes", "socket", "subprocess", "resource")]
 language.explain = lambda error, compiled: (repr(error), None, None, None)
-language.entry = lambda compiled, provided, modules: exec(compiled.code, provided) or provided["main"]
+language.entry = lambda compiled, provided, *rest: exec(compiled.code, provided) or provided["main"]
 """
 
 

@@ -28,7 +28,7 @@ HOSTILE = {
     "a power tower": ("9**9**9", LimitError, "max_script_(cpu|memory)"),
     "a backtracking regex": ('import re\nre.match("(a+)+$", "a" * 60 + "b")', LimitError, "max_script_cpu"),
     "a memory hog": ('x = []\nwhile True: x.append("a" * 10**6)', LimitError, "line 2: .*max_script_memory"),
-    "a hog that catches": ("x = []" + CATCHING.format('x.append("a" * 10**6)'), LimitError, "max_script_(cpu|memory)"),
+    "a hog that catches": ("x = []" + CATCHING.format('x.append("a" * 10**6)'), LimitError, "max_script_memory"),
     "endless recursion": ("def f(): return f()\nf()", ScriptError, "line 1.*RecursionError"),
     "a flood of prints": (CATCHING.format("print()"), LimitError, "line 5: .*max_script_logs"),
     "one huge print": ('print("a" * 10**7)', LimitError, "max_script_logs"),

@@ -6,7 +6,8 @@ from subflows_sandbox.schemas.json_schemas import Checker
 from subflows_sandbox.script.schemas import _LEAVES, is_plain
 
 ODD = [None, True, -1, 2, 2.5, "string", "nope", [], ["null"], ["a", "a"], [1], [[]], {}, {"$ref": "#"}]
-KEYWORDS = [*_LEAVES, "items", "additionalProperties", "properties", "anyOf", "$ref", "pattern"]
+ODD += ["(", "a{99999999999}", {"$ref": "#/$defs/a"}]
+KEYWORDS = [*_LEAVES, "items", "additionalProperties", "properties", "anyOf", "$ref", "$defs", "a"]
 
 schemas = st.recursive(
     st.sampled_from(ODD),
@@ -25,3 +26,11 @@ def test_each_keyword_is_plain_only_with_a_value_that_passes_the_full_check():
 @given(schemas)
 def test_a_plain_schema_passes_the_full_check(schema):
     assert not is_plain(schema) or Checker(json.dumps(schema))
+
+
+def test_a_reference_is_plain_only_if_it_leads_somewhere_and_cannot_loop():
+    a = {"$ref": "#/$defs/a"}
+    definitions = [{"a": {}}, {"a": {"items": a}}, {"a": a}, {"a": {"anyOf": [a, True]}}, {"b": {}}, {"a": {"type": 1}}]
+    found = [{**a, "$defs": each} for each in definitions]
+    assert list(map(is_plain, found)) == [True, True, False, False, False, False]
+    assert all(Checker(json.dumps(schema)) for schema in found[:2])

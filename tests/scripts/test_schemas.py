@@ -44,7 +44,7 @@ async def test_a_schema_serves_jobs_that_outlive_the_script(children):
         await model.called("held")
         model.release("held")
         record = await session.wait(id)
-        assert [child.returncode is not None for child in children] == [True, True]
+        assert [child.returncode is not None for child in children[:2]] == [True, True]
     assert (record.result, record.agents["held"].output) == ("early", '{"n":9}')
 
 

@@ -122,6 +122,7 @@ async def test_forged_reads_of_records_reach_only_public_fields(no_first_wall, r
 HOST = """
 import subflows
 from subflows.scripts import processes
+subflows.scripts.spares.DELAY = 0
 spawn = processes.spawn
 processes.spawn = lambda role: (child := spawn(role), print(child.pid, flush=True))[0]
 source = 'await ctx.agent("a", "x", {"type": "string"})\\nprint("busy")\\nwhile True: pass\\nreturn 1'
@@ -137,8 +138,9 @@ subflows.run_sync(
 def test_killing_the_host_leaves_no_child():
     with subprocess.Popen([sys.executable, "-c", HOST], stdout=subprocess.PIPE, text=True) as host:
         try:
-            watched = [os.pidfd_open(int(host.stdout.readline())) for _ in range(2)]
-            assert host.stdout.readline() == "busy\n"
+            lines = [host.stdout.readline() for _ in range(5)]  # the script's child, its schemas' and a spare of each
+            lines.remove("busy\n")
+            watched = [os.pidfd_open(int(line)) for line in lines]
         finally:
             host.kill()
     for child in watched:
@@ -150,7 +152,8 @@ async def test_a_child_is_started_on_the_loops_thread_whose_end_would_kill_it(ru
     threads, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: threads.append(threading.get_ident()) or popen(*a, **k))
     await run('return (await ctx.agent("a", "x", True)).ok')
-    assert threads == [threading.get_ident()] * 2
+    assert len(threads) >= 2
+    assert set(threads) == {threading.get_ident()}
 
 
 def test_every_wall_stands_on_linux():

@@ -2,7 +2,7 @@
 
 MODULES = (
     *("json", "re", "math", "statistics", "collections", "itertools", "functools", "operator"),
-    *("dataclasses", "enum", "typing", "datetime", "textwrap", "string", "difflib", "copy"),
+    *("dataclasses", "enum", "typing", "datetime", "textwrap", "string", "difflib", "copy", "heapq", "bisect"),
 )
 
 SHAPE = "Define `async def main(ctx, input):` and return the result from it."
@@ -33,7 +33,6 @@ _INSTEAD = {
     "time": "Wait with `await asyncio.sleep(seconds)`; read the clock with datetime.datetime.now().",
     "random uuid secrets": "Choose by position and name jobs with a counter, so that a run can be repeated.",
     "logging traceback warnings": "Use print() or ctx.log(), and repr(error) for an exception.",
-    "heapq bisect": "Use sorted(), min() and max().",
     "abc": "Use a plain base class whose methods raise NotImplementedError.",
     "contextlib": "Use try/except/finally, or a class with __enter__ and __exit__.",
     "ast pickle yaml": "Parse data with json.loads().",

@@ -55,7 +55,6 @@ _BY_MESSAGE = (
     ),
     (r"^UnboundLocalError", "Assign it first, or declare it `nonlocal` or `global` in this function."),
     (r"^RecursionError", "Give the recursion an end, or use a loop."),
-    (r"^MemoryError", "Keep less data at once."),
 )
 
 _NAMES = {

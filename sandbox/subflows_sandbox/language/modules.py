@@ -11,6 +11,7 @@ from typing import Any
 from . import advice
 from .attributes import Formatter, is_guarded
 from .refusals import Forbidden
+from .sealing import sealed
 
 _SUBMODULES = {"collections": "abc", "json": "decoder"}
 
@@ -65,6 +66,7 @@ def _replacements(name: str) -> Mapping[str, object]:
     return {}
 
 
+@sealed
 class Module:
     """It has no `__name__`, or `from x import y` would fall back on the real `sys.modules["x.y"]`."""
 

@@ -88,5 +88,6 @@ def namespace(importer: Importer) -> dict[str, Any]:
         policy.PRIVATE_ATTRIBUTES: PrivateAttributes,
         policy.PATTERN: ClassPattern,
         policy.ANNOTATION: _annotation,
+        policy.MEMORY_ERROR: MemoryError,
         FINISH: _finish,
     }

@@ -18,6 +18,7 @@ from .sources import Source
 # No script can spell these names, so none can rebind them.
 READ, READ_PRIVATE, WRITABLE, ATTRIBUTES = "<read>", "<read private>", "<writable>", "<attributes>"
 PRIVATE_ATTRIBUTES, PATTERN, ANNOTATION = "<private attributes>", "<pattern>", "<annotation>"
+MEMORY_ERROR, CHECK_MEMORY = "<memory error>", "<check memory>"
 
 _INTERNAL_NAMES = frozenset({"__builtins__", "__build_class__", "__import__", "__loader__", "__spec__"})
 
@@ -51,8 +52,8 @@ class Policy(RestrictingNodeTransformer):
         return self.node_contents_visit(node)
 
     # The base class refuses these, or wraps them in guards for items, iteration and printing that nothing here needs.
-    visit_Assign = visit_Call = visit_Subscript = visit_For = visit_With = visit_comprehension = allow
-    visit_Await = visit_AsyncFor = visit_AsyncWith = visit_Nonlocal = visit_TryStar = visit_Module = allow
+    visit_Assign = visit_Call = visit_Subscript = visit_For = visit_comprehension = allow
+    visit_Await = visit_AsyncFor = visit_Nonlocal = visit_Module = allow
     visit_match_case = visit_MatchSingleton = visit_MatchSequence = visit_MatchOr = allow
     visit_TypeAlias = visit_TypeVar = visit_ParamSpec = visit_TypeVarTuple = allow
 
@@ -148,7 +149,9 @@ class Policy(RestrictingNodeTransformer):
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
         self.definition(node)
         # A metaclass supplies the namespace of a class body, and could answer for the guards' names.
-        guards = ast.Global([READ, READ_PRIVATE, WRITABLE, ATTRIBUTES, PRIVATE_ATTRIBUTES, ANNOTATION])
+        guards = ast.Global(
+            [READ, READ_PRIVATE, WRITABLE, ATTRIBUTES, PRIVATE_ATTRIBUTES, ANNOTATION, MEMORY_ERROR, CHECK_MEMORY]
+        )
         node.body.insert(ast.get_docstring(node) is not None, ast.copy_location(guards, node))
         return node
 
@@ -199,15 +202,39 @@ class Policy(RestrictingNodeTransformer):
             node = node.value
         self.visit(node)
 
-    def visit_Try(self, node: ast.Try) -> ast.AST:
+    def visit_Try(self, node: ast.Try | ast.TryStar) -> ast.AST:
         caught = {name.id for h in node.handlers if h.type for name in ast.walk(h.type) if isinstance(name, ast.Name)}
-        return self.with_optional_imports(node, bool(caught & {"ImportError", "ModuleNotFoundError"}))
+        self.with_optional_imports(node, bool(caught & {"ImportError", "ModuleNotFoundError"}))
+        if node.handlers:
+            node.handlers.insert(0, _memory_handler(node))
+        if node.finalbody:
+            node.finalbody.insert(0, _memory_check(node.finalbody[0]))
+        return node
+
+    def visit_TryStar(self, node: ast.TryStar) -> ast.AST:
+        return self.visit_Try(node)
+
+    def visit_With(self, node: ast.With | ast.AsyncWith) -> ast.AST:
+        """An `__exit__` is a handler too, for the block, for the later items and for the assignment to its target."""
+        self.allow(node)
+        body = node.body
+        for item in reversed(node.items):
+            if not isinstance(item.optional_vars, ast.Name | None):
+                name = f"__<with {self.gen_tmp_name()}>__"  # a dunder, so that no enum takes it for a member
+                assign = ast.Assign([item.optional_vars], ast.Name(name, ast.Load()))
+                body = [ast.copy_location(assign, item.optional_vars), *body]
+                item.optional_vars = ast.Name(name, ast.Store())
+            guarded = ast.copy_location(ast.Try(body, [_memory_handler(node)], [], []), node)
+            body = [ast.copy_location(type(node)([item], [guarded]), node)]
+        return body[0]
+
+    visit_AsyncWith = visit_With
 
     def visit_If(self, node: ast.If) -> ast.AST:
         name = getattr(node.test, "id", None) or getattr(node.test, "attr", None)
         return self.with_optional_imports(node, name == "TYPE_CHECKING")
 
-    def with_optional_imports(self, node: ast.Try | ast.If, optional: bool) -> ast.AST:
+    def with_optional_imports(self, node: ast.Try | ast.TryStar | ast.If, optional: bool) -> ast.AST:
         """An import that the script can do without is left to fail if it is reached."""
         outer = self.import_may_fail
         self.import_may_fail = outer or optional
@@ -250,6 +277,15 @@ class Policy(RestrictingNodeTransformer):
 
 def _call(guard: str, where: ast.AST, *args: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Call(ast.Name(guard, ast.Load()), list(args), []), where)
+
+
+def _memory_check(where: ast.AST) -> ast.stmt:
+    return ast.copy_location(ast.Expr(_call(CHECK_MEMORY, where)), where)
+
+
+def _memory_handler(where: ast.AST) -> ast.ExceptHandler:
+    handler = ast.ExceptHandler(ast.Name(MEMORY_ERROR, ast.Load()), None, [_memory_check(where), ast.Raise()])
+    return ast.copy_location(handler, where)
 
 
 def _thunk(body: ast.expr) -> ast.expr:

@@ -8,6 +8,7 @@ import encodings.aliases
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 
 from .modules import PERMITTED, exports, load
 from .ownership import SCRIPT
@@ -31,9 +32,7 @@ def preload(compiled: Compiled) -> None:
     text = compiled.source.text
     load("unicodedata")  # for "\N{...}" in patterns, the "namereplace" handler, and names that are not ASCII
     for name in compiled.modules & PERMITTED:
-        exports(name)
-        for lazy in _LAZY.get(name, ()):
-            load(lazy)
+        _load_permitted(name)
     if sys.version_info >= (3, 12):
         for name, signs in _LAZY_SINCE_3_12.items():
             if any(sign in text for sign in signs):
@@ -43,6 +42,19 @@ def preload(compiled: Compiled) -> None:
             codecs.lookup(name)
     # Showing a warning reads source files, and nobody would see it.
     warnings.filterwarnings("ignore", module=SCRIPT)
+
+
+def preload_all() -> Iterator[None]:
+    """One module at each step, for a process that has time to spare."""
+    for name in sorted(PERMITTED):
+        yield
+        _load_permitted(name)
+
+
+def _load_permitted(name: str) -> None:
+    exports(name)
+    for lazy in _LAZY.get(name, ()):
+        load(lazy)
 
 
 def _codecs(text: str) -> set[str]:

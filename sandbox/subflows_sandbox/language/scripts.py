@@ -14,7 +14,7 @@ from .enums import guard_members
 from .modules import Importer
 from .namespaces import namespace
 from .ownership import SCRIPT
-from .policy import Policy
+from .policy import CHECK_MEMORY, Policy
 from .refusals import Refusal
 from .sources import Source, parse
 from .trees import bound_names, too_deep
@@ -61,11 +61,15 @@ def _compile(source: Source, tree: ast.Module, max_nesting: int | None) -> Compi
 
 
 def entry(
-    compiled: Compiled, provided: dict[str, object], modules: dict[str, object]
+    compiled: Compiled,
+    provided: dict[str, object],
+    modules: dict[str, object],
+    check_memory: Callable[[], None] = lambda: None,
 ) -> Callable[[Any, Any], Coroutine[Any, Any, Any]]:
     """The script as a workflow. Each call runs it from its first line, with globals of its own.
 
     `provided` are further globals. The public attributes of each of `modules` can be imported under its name.
+    `check_memory` is called before any handler could see a `MemoryError`, and is to end the process if there is one.
     """
     guard_members()
 
@@ -73,7 +77,7 @@ def entry(
         importer = Importer(modules)
         scope = namespace(importer)
         scope.update(provided, ctx=ctx, input=input)
-        scope.update({"<ctx>": ctx, "<input>": input})
+        scope.update({"<ctx>": ctx, "<input>": input, CHECK_MEMORY: check_memory})
         scope.update({name: importer(name) for name in compiled.unimported})
         exec(compiled.code, scope)
         return await scope[bodies.BODY]()

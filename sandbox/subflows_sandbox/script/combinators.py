@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Coroutine, Iterable, Iterator
 from types import CoroutineType
 from typing import Any, NoReturn, Self
 
+from subflows_sandbox.language.sealing import is_genuine, sealed
 from subflows_sandbox.script.link import link
 from subflows_sandbox.script.scheduler import CancelledError, Checkpoint, Future, Task, Waiters, loop
 
@@ -22,7 +23,7 @@ def create_task(coro: Awaitable[Any], *, name: str | None = None) -> Task:
 
 
 def ensure_future(awaitable: Awaitable[Any]) -> Future:
-    return awaitable if isinstance(awaitable, Future) else create_task(awaitable)
+    return awaitable if is_genuine(awaitable, Future) else create_task(awaitable)
 
 
 def current_task() -> Task | None:
@@ -51,10 +52,13 @@ async def sleep(delay: float, result: Any = None) -> Any:
     return result
 
 
+@sealed
 class _Gathering(Future):
-    def __init__(self, children: list[Future], return_exceptions: bool) -> None:
+    def __init__(self, awaitables: Iterable[Awaitable[Any]], return_exceptions: bool) -> None:
         super().__init__()
-        self._children = children
+        given = list(awaitables)
+        futures = {key: ensure_future(each) for key, each in {id(each): each for each in given}.items()}
+        children = self._children = [futures[id(each)] for each in given]
         self._return_exceptions = return_exceptions
         self._left = len(children)
         self._cancelling = False
@@ -80,8 +84,7 @@ class _Gathering(Future):
 
 
 def gather(*awaitables: Awaitable[Any], return_exceptions: bool = False) -> Future:
-    futures = {key: ensure_future(each) for key, each in {id(each): each for each in awaitables}.items()}
-    return _Gathering([futures[id(each)] for each in awaitables], return_exceptions)
+    return _Gathering(awaitables, return_exceptions)
 
 
 async def wait(
@@ -114,6 +117,7 @@ async def wait(
     return {each for each in futures if each.done()}, {each for each in futures if not each.done()}
 
 
+@sealed
 class Timeout:
     def __init__(self, delay: float | None) -> None:
         self._delay = delay
@@ -180,6 +184,7 @@ def as_completed(
     return (take() for _ in range(len(left)))
 
 
+@sealed
 class TaskGroup:
     def __init__(self) -> None:
         self._tasks: dict[Task, None] = {}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable
 from types import FunctionType, GenericAlias
 from typing import Any, Self
 
+from subflows_sandbox.language.sealing import is_genuine, sealed
 from subflows_sandbox.script.errors import UsageError
 from subflows_sandbox.script.link import link, plain
 from subflows_sandbox.script.scheduler import Checkpoint, Task, Waiters
@@ -65,6 +66,7 @@ class Jobs:
 jobs = Jobs()
 
 
+@sealed
 class Handle:
     __slots__ = ("_held", "_name", "_number", "_parent", "_path", "_result", "_waiters")
 
@@ -113,8 +115,10 @@ class Handle:
         return f"<Handle {self._path!r} {self._result.status if self._result else 'running'}>"
 
 
+@sealed
 class Completions:
-    def __init__(self, handles: list[Handle]) -> None:
+    def __init__(self, given: Any) -> None:
+        handles = _handles(given)
         self._coming = {handle._number: handle for handle in handles}
         self._ready: deque[Handle] = deque()
         self._lazy = any(handle._held for handle in handles)  # looking ahead would start those
@@ -154,6 +158,7 @@ class Completions:
             link.note("drop", self._number)
 
 
+@sealed
 class Context:
     __slots__ = ("_limits", "_number")
 
@@ -164,11 +169,11 @@ class Context:
     def agent(self, name: str, prompt: str, output_schema: Any = None, **options: Any) -> Handle:
         if (tools := options.get("tools")) and isinstance(tools, Iterable) and not isinstance(tools, str):
             options["tools"] = list(tools)
-        given = {option: value if option in ("key", "attachments") else plain(value) for option, value in options.items()}
+        given = {option: _OPTIONS.get(option, plain)(value) for option, value in options.items()}
         return self._start("agent", name, plain(prompt), schema_text(output_schema), given)
 
     def workflow(self, name: str, workflow: Any, input: Any = None, *, limits: Any = None) -> Handle:
-        if isinstance(limits, Limits | dict):
+        if is_genuine(limits, Limits) or isinstance(limits, dict):
             fields = limits if isinstance(limits, dict) else vars(limits)
             limits = {str(field): plain(value) for field, value in fields.items()}
         elif limits is not None:
@@ -224,7 +229,7 @@ class Context:
         return [handle._result for handle in found] if mode == "all" else (None, [])
 
     def as_completed(self, handles: Any) -> Completions:
-        return Completions(_handles(handles))
+        return Completions(handles)
 
     def log(self, message: object) -> None:
         text, cap = str(message), vars(self._limits)["max_script_logs"]
@@ -243,6 +248,16 @@ class Context:
         return "<Context>"
 
 
+def _attachments(given: Any) -> Any:
+    """References go whole. The host refuses all else, and says why."""
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes | bytearray | memoryview | dict):
+        return [item if isinstance(item, dict) else repr(item)[:200] for item in given]
+    return given if given is None or isinstance(given, dict) else repr(given)[:200]
+
+
+_OPTIONS: dict[str, Callable[[Any], Any]] = {"attachments": _attachments, "key": lambda key: key}
+
+
 def _want(handles: list[Handle]) -> None:
     if held := [handle for handle in handles if handle._held]:
         link.note("want", [handle._number for handle in held])
@@ -253,7 +268,7 @@ def _want(handles: list[Handle]) -> None:
 def _handles(handles: Any) -> list[Handle]:
     found = list(handles) if isinstance(handles, Iterable) and not isinstance(handles, str) else [handles]
     for handle in found:
-        if not isinstance(handle, Handle):
+        if not is_genuine(handle, Handle):
             hint = " For a dict of handles, pass its .values()." if isinstance(handles, dict) else ""
             raise UsageError(f"expected handles, as ctx.agent returns them; got {type(handle).__name__}.{hint}")
     return found

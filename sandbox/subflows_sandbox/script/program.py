@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from types import CoroutineType, TracebackType
 from typing import Any
 
 from subflows_sandbox import language
 from subflows_sandbox.channel import OUT_OF_MEMORY, Channel, dumps
+from subflows_sandbox.language.sealing import is_genuine
 from subflows_sandbox.script.context import ROOT, Context, Handle, jobs
 from subflows_sandbox.script.errors import ERRORS, JobError, UsageError
 from subflows_sandbox.script.link import link
@@ -22,6 +24,12 @@ from subflows_sandbox.walls import Walls
 _ROUNDS_BETWEEN_POLLS = 32
 _MAX_ERROR = 2000
 _RETURN_JSON = "Return a string, or dicts, lists, numbers and booleans."
+
+
+def warm_up() -> Iterator[None]:
+    """What a spare does while it waits, in short steps."""
+    language.compile_script("async def main(ctx):\n    return [await ctx.agent(name, 'a') for name in 'b']", None)
+    yield from language.preload_all()
 
 
 def serve(channel: Channel, walls: Walls) -> None:
@@ -47,12 +55,14 @@ class Program:
         self._ctx = Context(ROOT, limits)
         self._max_result: int | None = limits["max_script_result"]
         provided = {"workflows": Records([]), "print": self._print, "Limits": Limits, **ERRORS}
-        self._main = self._begin(self._ctx, language.entry(compiled, provided, MODULES), (input,))
+        self._reserve = bytes(2**20)  # given back to report a lack of memory
+        entry = language.entry(compiled, provided, MODULES, self._leave_if_out_of_memory)
+        self._main = self._begin(self._ctx, entry, (input,))
+        sys.unraisablehook = lambda lost: self._leave_if_out_of_memory(lost.exc_value)  # such as from a `__del__`
         link.news.update(settled=jobs.settle, enter=self._enter, halt=self._halt)
 
     def run(self) -> None:
         """Until the host ends the process."""
-        spare = bytes(2**20)  # given back to report a lack of memory
         try:
             while True:
                 for _ in range(_ROUNDS_BETWEEN_POLLS):
@@ -67,8 +77,15 @@ class Program:
                 else:
                     link.note("stuck", self._waiting_line())
                     link.listen()
-        except MemoryError as error:
-            del spare
+        except MemoryError:
+            self._leave_if_out_of_memory()
+
+    def _leave_if_out_of_memory(self, error: BaseException | None = None) -> None:
+        error = sys.exception() if error is None else error
+        if type(error) is ExceptionGroup:  # as `except*` shows it
+            error = error.exceptions[0]
+        if error is not None and issubclass(type(error), MemoryError):
+            self._reserve = b""
             link.channel.leave(OUT_OF_MEMORY, "limit", "max_script_memory", _line_of(error.__traceback__))
 
     def _print(
@@ -123,7 +140,7 @@ class Program:
             message, line, column, hint = language.explain(error, self._compiled)
         if type(error) in ERRORS.values():
             kind, message = type(error).__name__, str(error)
-        if isinstance(error, JobError) and isinstance(result := getattr(error, "result", None), Result):
+        if isinstance(error, JobError) and is_genuine(result := getattr(error, "result", None), Result):
             path = str(vars(result).get("path"))
         link.channel.send("raised", number, kind, message[:_MAX_ERROR], line, column, hint, path)
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
+from subflows_sandbox.language.sealing import is_genuine, sealed
 from subflows_sandbox.script.link import link
 from subflows_sandbox.script.values import Usage
 
 
+@sealed
 class _View:
     """What lies at the end of some steps from `workflows`, each a key or a field."""
 
@@ -32,6 +34,7 @@ class _View:
     __setattr__ = __delattr__ = __setitem__ = __delitem__ = _refuse
 
 
+@sealed
 class Record(_View):
     __slots__ = ()
 
@@ -42,7 +45,7 @@ class Record(_View):
         return self._follow(name, missing)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Record) and other._steps[::2] == self._steps[::2]
+        return is_genuine(other, Record) and other._steps[::2] == self._steps[::2]
 
     def __hash__(self) -> int:
         return hash(tuple(self._steps[::2]))
@@ -55,6 +58,7 @@ class _NoSuchIndex(KeyError, IndexError):
     pass
 
 
+@sealed
 class Records(_View, Mapping[str, Any]):
     __slots__ = ()
 

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Generator
 from types import CoroutineType, GenericAlias
 from typing import Any
 
+from subflows_sandbox.language.sealing import is_genuine, sealed
+
 
 class CancelledError(BaseException):
     pass
@@ -32,6 +34,7 @@ class Loop:
 loop = Loop()
 
 
+@sealed
 class Future:
     def __init__(self) -> None:
         self._done = False
@@ -94,10 +97,11 @@ class Future:
         return self.result()
 
 
+@sealed
 class Task(Future):
     def __init__(self, awaitable: Awaitable[Any], *, name: str | None = None) -> None:
         super().__init__()
-        self._coroutine = awaitable if isinstance(awaitable, CoroutineType) else _awaiting(awaitable)
+        self._coroutine = awaitable if type(awaitable) is CoroutineType else _awaiting(awaitable)
         self._name = name or "Task"
         self._context: Any = loop.task._context if loop.task else None  # whose log its prints go to
         self._awaited: Future | None = None
@@ -132,7 +136,7 @@ class Task(Future):
         except BaseException as error:
             self._finish(None, error)
         else:
-            if isinstance(awaited, Future):
+            if is_genuine(awaited, Future):
                 self._awaited = awaited
                 awaited.add_done_callback(self._step)
                 if self._must_cancel and awaited.cancel():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from subflows_sandbox.script import combinators, context, locks, scheduler, values
+from subflows_sandbox.script import combinators, context, locks, loops, scheduler, values
 from subflows_sandbox.script.errors import ERRORS
 
 
@@ -21,10 +21,12 @@ MODULES: dict[str, object] = {
         {
             combinators: "ALL_COMPLETED FIRST_COMPLETED FIRST_EXCEPTION TaskGroup as_completed create_task "
             "current_task ensure_future gather iscoroutine run shield sleep wait wait_for",
-            locks: "BoundedSemaphore Event Lock Queue QueueEmpty QueueFull Semaphore",
+            locks: "BoundedSemaphore Condition Event LifoQueue Lock PriorityQueue Queue QueueEmpty QueueFull Semaphore",
+            loops: "get_running_loop iscoroutinefunction to_thread",
             scheduler: "CancelledError Future InvalidStateError Task",
         },
         TimeoutError=TimeoutError,
+        get_event_loop=loops.get_running_loop,
         timeout=combinators.Timeout,
     ),
     "subflows": _module("subflows", {context: "Context Handle", values: "Limits Result Usage"}, **ERRORS),

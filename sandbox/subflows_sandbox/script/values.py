@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from types import GenericAlias
 from typing import Any, NoReturn
 
+from subflows_sandbox.language.sealing import sealed
 from subflows_sandbox.script.errors import JobError
 
 
+@sealed
 class Frozen:
     """Fields that are set once."""
 
@@ -37,7 +40,26 @@ _fields_of = vars(Frozen)["__dict__"].__get__
 """Not `self.__dict__`, which would let a script borrow `__init__` to write to any object."""
 
 
+class _Fields:
+    """Lets a script that has imported `dataclasses` use `asdict` and the like, as it could on the host's classes."""
+
+    def __init__(self, *names: str) -> None:
+        self._names = names
+        self._fields: object = None
+
+    def __get__(self, instance: object, owner: type) -> object:
+        if self._fields is None:
+            if (dataclasses := sys.modules.get("dataclasses")) is None:
+                raise AttributeError("__dataclass_fields__")
+            self._fields = dataclasses.make_dataclass("Fields", self._names).__dataclass_fields__
+        return self._fields
+
+
+@sealed
 class Usage(Frozen):
+    __match_args__ = ("input_tokens", "output_tokens", "cost")
+    __dataclass_fields__ = _Fields(*__match_args__)
+
     input_tokens: int
     output_tokens: int
     cost: float
@@ -51,11 +73,16 @@ class Usage(Frozen):
         )
 
 
+@sealed
 class Limits(Frozen):
     """The host checks the fields, when they are given to a subflow."""
 
 
+@sealed
 class Result(Frozen):
+    __match_args__ = ("name", "path", "status", "output", "text", "error", "error_kind", "id", "resumable", "usage")
+    __dataclass_fields__ = _Fields(*__match_args__)
+
     path: str
     status: str
     output: Any

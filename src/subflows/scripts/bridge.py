@@ -20,6 +20,7 @@ from subflows.scripts.children import Child, Fatal, passed
 from subflows.scripts.messages import BadMessage
 from subflows.scripts.operations import OPERATIONS, ROOT, Operation
 from subflows.scripts.schemas import BYTES_PER_CHARACTER, Schemas
+from subflows.scripts.spares import SCRIPT, Spares
 
 _WAIT_BYTES = 4000
 _HANDLE_BYTES = 100
@@ -63,8 +64,9 @@ class Bridge:
         self._holding = self._working = False
         self._count_nested()
         flow.confine()
-        self.schemas = Schemas(self._tasks, self.limits)
-        self.child = Child(self._tasks, "script.program", "the script", self.limits, self._receive, self._ended)
+        self._spares = Spares.of(flow.run.host)
+        self.schemas = Schemas(self._tasks, self.limits, self._spares)
+        self.child = Child(self._tasks, SCRIPT, "the script", self.limits, self._receive, self._ended, self._spares)
         flow.watch(self._close)
 
     def _count_nested(self) -> None:
@@ -141,6 +143,7 @@ class Bridge:
     def rest(self, received: int) -> None:
         """The script waits, having read this many messages."""
         self.release()
+        self._spares.replenish()
         if received == self.child.sent:
             self._work(False)
 
@@ -261,6 +264,7 @@ class Bridge:
     def _close(self, flow: Job) -> None:
         self.child.close()
         self.schemas.close()
+        self._spares.replenish()
 
 
 def _result_of(job: Job, own: bool) -> dict[str, Any] | None:

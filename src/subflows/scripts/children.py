@@ -20,6 +20,7 @@ from subflows.core.limits import Limits
 from subflows.core.tasks import Signal, Tasks
 from subflows.scripts import messages, processes
 from subflows.scripts.messages import BadMessage, TooDeep
+from subflows.scripts.spares import Spares
 
 logger = logging.getLogger("subflows")
 
@@ -76,6 +77,7 @@ class Child:
         on_message: Takes a message's kind and arguments. No other is read until what it returns has been awaited.
             It may raise `BadMessage`, or `Fatal` or a `SubflowsError` to end the child with.
         on_end: Called once, with the reason.
+        spares: Where to get a process that has started already.
     """
 
     def __init__(
@@ -86,6 +88,7 @@ class Child:
         limits: Limits,
         on_message: Callable[[str, list[Any]], Awaitable[None] | None],
         on_end: Callable[[SubflowsError], None],
+        spares: Spares | None = None,
     ) -> None:
         self._tasks = tasks
         self._subject = subject
@@ -103,7 +106,7 @@ class Child:
         """Messages and bytes given to `send` so far."""
         self.ending: SubflowsError | None = None
         try:
-            self._process = processes.spawn(role)
+            self._process = processes.spawn(role) if spares is None else spares.take(role)
         except OSError as error:
             raise ScriptError(f"can't start a process for {subject}: {describe(error)}") from error
         self._pipes = processes.Pipes(self._process)

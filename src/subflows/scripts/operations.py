@@ -41,6 +41,8 @@ SHORTEST_LOG = 20
 AGENT_OPTIONS = {"attachments", "key", "model", "profile", "reasoning", "resume", "system", "timeout", "tools"}
 """Listed here, so that an option that is new to `ctx.agent` reaches scripts only once it is known to be safe."""
 
+_JSON_OPTIONS = ("attachments", "key")
+
 _INT = (int, NoneType)
 _STR = (str, NoneType)
 _DICT = (dict, NoneType)
@@ -75,7 +77,7 @@ def agent(
     bridge: Bridge, caller: int, line: int | None, name: Any, prompt: Any, schema: str | None, given: dict[str, Any]
 ) -> list[Any]:
     ctx = _starting(bridge, caller, name)
-    options: Any = {option: value if option in ("key", "attachments") else argument(value) for option, value in given.items()}
+    options: Any = {option: value if option in _JSON_OPTIONS else argument(value) for option, value in given.items()}
     for option in options.keys() - AGENT_OPTIONS:
         raise unknown("agent option", option, sorted(AGENT_OPTIONS))
     if (model := options.get("model")) is not None:
@@ -102,7 +104,8 @@ def saved(
     if (cap := bridge.limits.max_script_nesting) is not None:
         messages.check_nesting(input, cap)
     bridge.keep(values.weight(input))
-    handle = ctx.workflow(argument(name), _roster(bridge).saved.find(workflow), input, limits=_limits(limits))
+    found = _roster(bridge).saved.find(workflow)
+    handle = ctx.workflow(argument(name), found, values.input_for(found, workflow, input), limits=_limits(limits))
     return bridge.adopt(handle, line)
 
 

@@ -13,6 +13,7 @@ from subflows.core.jobs import Failure
 from subflows.core.limits import Limits
 from subflows.core.tasks import Tasks
 from subflows.scripts import messages
+from subflows.scripts.spares import SCHEMAS, Spares
 from subflows.scripts.workers import Refused, Worker
 
 MAX_SCHEMA = 100_000
@@ -23,9 +24,10 @@ BYTES_PER_CHARACTER = 20
 class Schemas:
     """One script's schemas, by their text. The child starts with the first."""
 
-    def __init__(self, tasks: Tasks, limits: Limits) -> None:
+    def __init__(self, tasks: Tasks, limits: Limits, spares: Spares | None = None) -> None:
         self._tasks = tasks
         self._limits = limits
+        self._spares = spares
         self._worker: Worker | None = None
         self.checked: dict[str, ScriptSchema] = {}
 
@@ -49,7 +51,7 @@ class Schemas:
             raise UsageError("invalid schema: it is nested too deeply. Move inner parts to $defs.") from None
         if not isinstance(document, dict | bool):
             raise messages.BadMessage("a schema is an object or a boolean")
-        self._worker = self._worker or Worker(self._tasks, "schemas.worker", "the script's schema", self._limits)
+        self._worker = self._worker or Worker(self._tasks, SCHEMAS, "the script's schema", self._limits, self._spares)
         return ScriptSchema(self._worker, text, document)
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ from subflows.core.tasks import current_tasks
 from subflows.scripts import messages, operations, values
 from subflows.scripts.bridge import Bridge
 from subflows.scripts.children import Child
+from subflows.scripts.spares import SCRIPT
 
 
 class Script:
@@ -51,7 +52,7 @@ class Script:
             accepted = True
             child.kill()
 
-        child = Child(tasks, "script.program", "the script", limits, receive, lambda reason: ended.set())
+        child = Child(tasks, SCRIPT, "the script", limits, receive, lambda reason: ended.set())
         try:
             child.send("check", self.source, limits.max_script_nesting)
             await ended.wait()

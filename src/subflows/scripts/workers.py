@@ -11,6 +11,7 @@ from subflows.core.limits import Limits
 from subflows.core.tasks import Signal, Tasks
 from subflows.scripts import messages
 from subflows.scripts.children import Child
+from subflows.scripts.spares import Spares
 
 
 class Refused(Exception):
@@ -23,10 +24,10 @@ class Worker:
     The role answers each message with `["ok", text]` or `["refused", why]`.
     """
 
-    def __init__(self, tasks: Tasks, role: str, subject: str, limits: Limits) -> None:
+    def __init__(self, tasks: Tasks, role: str, subject: str, limits: Limits, spares: Spares | None = None) -> None:
         self._tasks = tasks
         self._waiting: deque[tuple[Signal, list[str]]] = deque()
-        self._child = Child(tasks, role, subject, limits, self._answered, self._ended)
+        self._child = Child(tasks, role, subject, limits, self._answered, self._ended, spares)
 
     async def ask(self, *request: Any) -> str:
         answer: list[str] = []
