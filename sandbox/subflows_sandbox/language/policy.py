@@ -211,7 +211,7 @@ class Policy(RestrictingNodeTransformer):
             node.finalbody.insert(0, _memory_check(node.finalbody[0]))
         return node
 
-    def visit_TryStar(self, node: ast.TryStar) -> ast.AST:
+    def visit_TryStar(self, node: Any) -> ast.AST:
         return self.visit_Try(node)
 
     def visit_With(self, node: ast.With | ast.AsyncWith) -> ast.AST:
