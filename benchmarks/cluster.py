@@ -112,7 +112,8 @@ def main() -> None:
     from tests.servers import Postgres, Temporal
 
     with contextlib.ExitStack() as stack:
-        postgres, temporal = (stack.enter_context(contextlib.closing(server())) for server in (Postgres, Temporal))
+        postgres = stack.enter_context(contextlib.closing(Postgres(flush=True)))
+        temporal = stack.enter_context(contextlib.closing(Temporal()))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         with contextlib.closing(Fleet(postgres.url, temporal.url("costs"), folder, "cluster:instant")) as fleet:
             asyncio.run(costs(postgres, temporal, fleet))

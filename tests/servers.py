@@ -50,14 +50,16 @@ def until(condition, what, seconds=60):
 
 
 class Postgres:
-    def __init__(self):
+    def __init__(self, flush=False):
+        """Only a power cut would show that it doesn't flush."""
+        self.flush = flush
         initdb = program("initdb")
         self.folder = Path(tempfile.mkdtemp(prefix="subflows-postgres-"))
         self.user = {"user": "nobody"} if os.geteuid() == 0 else {}  # it refuses to run as root
         if self.user:
             shutil.chown(self.folder, "nobody")
         (self.folder / "password").write_text(PASSWORD)
-        options = ["-U", "test", "-E", "UTF8", "--no-locale", "--no-sync", "-A", "password", "--pwfile", "password"]
+        options = ["-U", "test", "-E", "UTF8", "--no-locale", "--no-sync", "-A", "md5", "--pwfile", "password"]
         subprocess.run([initdb, "data", *options], cwd=self.folder, check=True, stdout=subprocess.DEVNULL, **self.user)
         self.port = free_port()
         self.url = f"postgresql://test:{PASSWORD}@127.0.0.1:{self.port}/postgres"
@@ -72,7 +74,7 @@ class Postgres:
                 return self.sql("SELECT 1")
 
         command = [program("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
-        command += ["-c", "idle_in_transaction_session_timeout=3s"]
+        command += ["-c", "idle_in_transaction_session_timeout=3s", "-c", f"fsync={self.flush}"]
         with open(self.folder / "log", "a") as log:
             self.process = subprocess.Popen(command, cwd=self.folder, stderr=log, **self.user)
         until(answers, "PostgreSQL")

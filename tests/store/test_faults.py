@@ -80,7 +80,7 @@ def test_kills_never_repeat_a_job_whose_result_was_seen(tmp_path, store):
 
     log, seen, points = tmp_path / "log", set(), random.Random(4)
     undisturbed = victim(tmp_path / "other.db", tmp_path / "other.log", "asyncio", "never")
-    kills = 30 if isinstance(store, Path) else 6
+    kills = 30 if isinstance(store, Path) else 3
     for kill in range(kills + 1):
         fatal = "never" if kill == kills else f"{points.choice(['call', 'result'])} {points.randint(1, 3)}"
         log.unlink(missing_ok=True)

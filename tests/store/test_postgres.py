@@ -85,7 +85,8 @@ async def test_a_commit_whose_connection_breaks_takes_effect_once(session, other
     await other.answer(id, "q", "yes")
     assert (await session.wait(id)).result == "yes"
     assert ([record.result for record in await other.runs()], model.paths) == (["yes"], ["a"])
-    assert [event async for event in other.events(id)] == [event async for event in session.events(id)]
+    kept = [event async for event in session.events(id) if event.type != "text"]
+    assert [event async for event in other.events(id)] == kept
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ class Address:
 
     def unreachable(self, error: Exception, key: str | None = None) -> SubflowsError:
         said = str(error).replace(key, "***") if key else str(error)
+        said = said.partition(": Status {")[0]
         said = "connection refused" if "ConnectionRefused" in said else " ".join(said.split())[:300] or "timed out"
         return SubflowsError(
             f"the cluster {self} can't be used ({said}). Check that Temporal runs there, and its namespace, "

@@ -55,6 +55,7 @@ class Drives:
         try:
             return await self._drive(order, pulse)
         except asyncio.CancelledError:  # this worker is stopping, or Temporal has given up on it
+            logger.info("%s let go", id_of(order.number))
             return Outcome(False, 0)
         except Exception as error:
             logger.warning("%s will be tried again: %s", id_of(order.number), describe(error))

@@ -37,8 +37,11 @@ async def serve(address: Address, drives: Drives, max_runs: int, drain: float, s
     logging.getLogger("temporalio.activity").setLevel(logging.ERROR)  # a drive says itself why it will be tried again
     working = asyncio.create_task(worker.run())
     others = [asyncio.create_task(each) for each in (stop.wait(), _pass_on_wakes(client, address, drives))]
-    logger.info("ready for runs from %s in the namespace %s", address, client.namespace)
     try:
+        while not worker.is_running and not working.done():  # it checks the namespace first
+            await asyncio.wait([working], timeout=0.02)
+        if not working.done():
+            logger.info("ready for runs from %s in the namespace %s", address, client.namespace)
         await asyncio.wait([working, *others], return_when=asyncio.FIRST_COMPLETED)
     finally:
         if not working.done():
