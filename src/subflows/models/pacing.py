@@ -45,6 +45,7 @@ class Pace:
         self._searching = False
         self._paused = False
         self._strikes = 0
+        self._asked = 0.0  # the seconds that the 429 which began the pause asked for
         self._answers_at_strike = 0
         self._waiting: dict[object, deque[Waiter]] = {}
         self._call_off: Callback | None = None
@@ -104,6 +105,8 @@ class Pace:
             self._answers_at_strike, self._struck, self._paused = self.answers, ticket[0], True
         if retry_after is None:
             retry_after = min(0.5 * 2 ** min(self._strikes, 7), 30) * random.uniform(1, 1.1) if fresh else 0
+        if fresh:
+            self._asked = max(retry_after, 0.05)
         self.limited = True
         self._next = max(self._next, now + retry_after)
         return self._next - now
@@ -123,7 +126,12 @@ class Pace:
         measured = max(accepted, 1) / max(now - sent[0], 0.05)
         failed_at = self._rate_at(self._struck)
         if failed_at is None:
-            self._rate = measured
+            # A busy client is slow to send its first wave and to read the 429s, which stretches the pause. What went
+            # before the first 429 fitted one window, and the rest at least the whole windows since.
+            early, before = min(accepted, sum(time < self._struck for time in sent)), self._struck - sent[0]
+            windows = max(1, pause // self._asked)
+            fitted = max(early / (before + self._asked), accepted / (before + windows * self._asked))
+            self._rate = max(measured, 0.92 * fitted)
         elif not accepted:  # the pause was too short, which says little about the rate
             self._rate = 0.8 * failed_at
         elif self._struck - sent[0] >= pause / 2:  # it held for a while, so it was not far out
