@@ -257,8 +257,9 @@ def doubling(combine):
         {"$ref": "#/nowhere"},
         {"type": "object", "properties": 3},
         nested(400, INTEGER, lambda part: {"type": "array", "items": part}),
+        nested(20, INTEGER, lambda part: {"type": "array", "prefixItems": [part, TEXT], "items": False}),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_explosive_or_malformed_schema_stays_small(schema):
     for dialect in ("openai", "claude", "gemini", "plain"):

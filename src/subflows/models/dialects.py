@@ -131,11 +131,14 @@ def _claude_holds(root: Node, defs: dict[str, Node]) -> bool:
 
 def _for_gemini(schema: Node) -> Node:
     """Gemini takes a cycle of references only if it passes through a property that is not required."""
-    defs = dict(schema.get("$defs", {}))
+    defs = schema.get("$defs", {})
+    ends: dict[str, Node] = {name: {} for name in defs}
+    leads = {name: {name} | reachable(node, defs) for name, node in defs.items()}
+    leads_bare = {name: {name} | reachable(node, defs, properties=False) for name, node in defs.items()}
 
     def cut(node: Node, name: str) -> Node:
         if "$ref" in node:
-            return {} if name in reachable(node, defs, properties=False) else node
+            return {} if name in leads_bare[name_of(node)] else node
         return {
             key: [cut(branch, name) for branch in value] if key == "anyOf"
             else cut(value, name) if key in ("items", "additionalProperties") and isinstance(value, dict)
@@ -146,11 +149,10 @@ def _for_gemini(schema: Node) -> Node:
     def relax(node: Node, name: str) -> Node:
         if "required" not in node:
             return node
-        return {**node, "required": [k for k in node["required"] if name not in reachable(node["properties"][k], defs)]}
+        refs = {key: reachable(node["properties"][key], ends) for key in node["required"]}
+        return {**node, "required": [key for key in refs if not any(name in leads[ref] for ref in refs[key])]}
 
-    for name in defs:
-        if name in reachable(defs[name], defs):
-            defs[name] = _each(cut(defs[name], name), partial(relax, name=name))
+    defs = {name: _each(cut(node, name), partial(relax, name=name)) for name, node in defs.items()}
     return {**schema, "$defs": defs} if defs else schema
 
 

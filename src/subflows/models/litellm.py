@@ -22,6 +22,7 @@ _Piece = tuple[Literal["text", "reasoning"], str]
 
 _OLLAMA = "ollama_chat"
 _PLACEHOLDER_TOOL = {"name": "unused", "description": "Never call this.", "parameters": {"type": "object"}}
+_ASSEMBLED = ("tool_calls", "thinking_blocks", "reasoning_items")
 _LEAST_THINKING = 1024
 _A_DAY = 86_400
 
@@ -188,6 +189,8 @@ class _Route:
 
 def _declare_in_json_schema(arguments: dict[str, Any]) -> None:
     """litellm would squeeze tools into Gemini's older form, which has no recursion, free-form objects or any-values."""
+    if "web_search_options" in arguments:  # it becomes a tool too, which only litellm can add
+        return
     declarations = []
     for tool in arguments["tools"]:
         function = tool["function"]
@@ -272,18 +275,22 @@ async def _read(litellm: Any, stream: Any, send: Callable[[_Piece], None], watch
         raise EOFError(f"the model stopped with {failed.pop()}")
     counted = any(usage.total_tokens for chunk in stream.chunks if (usage := getattr(chunk, "usage", None)))
 
-    whole = litellm.stream_chunk_builder(chunks)
-    choice = whole.choices[0]
-    message = choice.message.model_dump(mode="json", exclude_none=True, warnings=False)
-    calls = [
-        ToolCall(call["function"].get("name", ""), call["function"].get("arguments", ""), call.get("id", ""))
-        for call in message.get("tool_calls", ())
-    ]
-    reply = Reply(message.get("content") or "".join(refusals), calls, extra=_extra(message))
-    if counted:
-        usage = getattr(chunks[-1], "usage", None) or whole.usage
+    choices = [choice for chunk in chunks for choice in chunk.choices]
+    reason = next((choice.finish_reason for choice in reversed(choices) if choice.finish_reason), None)
+    usage = getattr(chunks[-1], "usage", None)
+    reply = Reply("".join(choice.delta.content or "" for choice in choices) or "".join(refusals))
+    reply.finish = "refusal" if refusals else wire.finish(reason)
+    # Assembling a reply is a tenth of litellm's work on a call, and plain text doesn't need it.
+    if (counted and not usage) or any(getattr(choice.delta, part, None) for choice in choices for part in _ASSEMBLED):
+        whole = litellm.stream_chunk_builder(chunks)
+        message = whole.choices[0].message.model_dump(mode="json", exclude_none=True, warnings=False)
+        reply.tool_calls = [
+            ToolCall(call["function"].get("name", ""), call["function"].get("arguments", ""), call.get("id", ""))
+            for call in message.get("tool_calls", ())
+        ]
+        reply.extra, usage = _extra(message), usage or whole.usage
+    if counted and usage:
         reply.usage = Usage(usage.prompt_tokens, usage.completion_tokens, getattr(usage, "cost", None) or 0.0)
-    reply.finish = "refusal" if refusals else wire.finish(choice.finish_reason)
     return reply
 
 

@@ -156,8 +156,7 @@ class _Simplifier:
             more = rest is not False and schema.get("maxItems", len(first) + 1) > len(first)
             items = [self.node(item) for item in [*first, *([rest] if more else [])]]
             node["items"] = any_of(items)
-            if any(item != items[0] for item in items):
-                node["description"] = f"The first items, in order: {_compact(items[: len(first)])}"
+            self.lossy |= any(item != items[0] for item in items)  # their order
         elif kind == "object":
             properties = schema.get("properties", {})
             node["properties"] = {name: self.node(part) for name, part in properties.items() if part is not False}
