@@ -50,7 +50,7 @@ class Caller(Job):
         self.voices: dict[str, Voice] | None = None
 
     def launch(self) -> None:
-        self.parent.gate.request(self, self.order)
+        self.parent.gate.request(self)
 
     def granted(self) -> None:
         self.has_slot = True
@@ -66,7 +66,8 @@ class Caller(Job):
             self.parent.gate.release()
 
     def worked(self) -> None:
-        self.release()
+        if self.has_slot or self.wants_slot:
+            self.release()
         self.settle()
 
     def halt(self) -> None:
@@ -136,12 +137,13 @@ class Caller(Job):
                     sending = dataclasses.replace(request, max_output_tokens=reservation.cap)
                 if not self.has_slot or line.pace.limited:
                     ticket = await self._turn(line, sending, first=tries > 0)
-                self.check_stop()
-                line.check(self)
+                if self.stopping or line.fault is not None:
+                    self.check_stop()
+                    line.check(self)
                 ticket = ticket or line.pace.take(0)
                 if self.started_at is None:
                     self.begin(self.timeout)
-                    self.check_stop()
+                    self.check_stop()  # an `on_event` may have cancelled it
                 reply = await self._send(line, sending)
                 spent = reply.usage
             except ProviderError as error:
@@ -251,7 +253,7 @@ class Caller(Job):
                 return pace.take(tokens)
             else:
                 self.woken = self.run.tasks.signal()
-                self.parent.gate.request(self, self.order)
+                self.parent.gate.request(self)
                 await self.woken.wait()
 
     async def _recover(self, line: Line, ticket: list[float], fault: ProviderError, tries: int, hasty: bool) -> None:

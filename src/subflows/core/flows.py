@@ -72,7 +72,8 @@ class Flow(Job):
         if self.halted or self.function is None:
             state = "is cancelled" if self.halted else "has ended"
             raise UsageError(f"can't start job {name!r}: the workflow {state}.")
-        self.check_name(name)
+        if type(name) is not str or not name.strip() or self.prefix + name in self.run.jobs:
+            self.check_name(name)
 
     def check_name(self, name: str) -> None:
         if not isinstance(name, str) or not name.strip():
@@ -118,7 +119,8 @@ class Flow(Job):
         replay = self.run.replay
         row = None if replay is None else replay.look_up(job)
         self.run.add(job)
-        self.rest(bool(self.open))
+        if not self.idle and self.open:
+            self.rest(True)
         if job.ending is not None:  # an `on_event` has cancelled it already
             return
         if replay is None:
@@ -203,7 +205,7 @@ class Flow(Job):
             job.stop()
 
     def settle(self) -> None:
-        self.gate.waiting.clear()
+        self.gate.clear()
         super().settle()
 
 

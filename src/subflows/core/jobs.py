@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-import anyio
-
 from subflows.core.errors import LimitError, describe
 from subflows.core.pauses import Countdown
 from subflows.core.results import NO_USAGE, ErrorKind, Result, Status, Usage
 
 if TYPE_CHECKING:
+    import anyio
+
     from subflows.core.flows import Flow
     from subflows.core.journal import JobRow
     from subflows.core.runs import Run
@@ -126,8 +126,11 @@ class Job:
         if timeout is not None:
             self.call_off = Countdown(self.run.activity, timeout, lambda: self.time_out(timeout)).call_off
         self.status = "running"
-        self.started_at = time.time()
-        self.run.emit("job.started", self, self.started_at)
+        self.started_at = now = time.time()
+        if self.parent is None:
+            self.run.emit("run.started", self, now, {"name": self.name})
+        else:
+            self.run.emit("job.started", self, now)
 
     def rest(self, idle: bool) -> None:
         if idle != self.idle:
@@ -143,7 +146,7 @@ class Job:
     async def _drive(self) -> None:
         try:
             if not self.halted:
-                with anyio.CancelScope() as self.scope:
+                with self.run.tasks.scope() as self.scope:
                     self.output = await self.work()
         except Failure as failure:
             self.failure = self.failure or failure.with_traceback(None)

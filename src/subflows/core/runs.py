@@ -103,9 +103,8 @@ class Run:
             self.root.halt()
 
     def emit(self, type: str, job: Job, at: float | None = None, data: Mapping[str, Any] | None = None) -> None:
-        if job.parent is None and type == "job.started":
-            type, data = "run.started", {"name": job.name}
-        self.wake_readers()
+        if self.news is not None:
+            self.wake_readers()
         if self.parked:  # it unwinds in memory, but nothing has happened to it
             return
         entry = (type, job, at or time.time(), data)

@@ -9,7 +9,6 @@ cancelled job or an empty gate is dropped when its turn comes.
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections import deque
 from heapq import heappop, heappush
 from typing import Protocol
@@ -18,12 +17,13 @@ from subflows.core.tasks import Tasks
 
 
 class Taker(Protocol):
+    order: int
     wants_slot: bool
 
     def granted(self) -> None: ...
 
 
-class Gate(ABC):
+class Gate:
     __slots__ = ("cap", "listed", "order", "parent", "used")
 
     def __init__(self, parent: Gate | None, cap: int | None, order: int = 0) -> None:
@@ -33,12 +33,12 @@ class Gate(ABC):
         self.used = 0
         self.listed = False
 
-    @abstractmethod
-    def add(self, gate: Gate) -> None: ...
+    def add(self, gate: Gate) -> None:
+        raise NotImplementedError
 
-    @abstractmethod
     def take(self) -> Taker | None:
         """Count one slot against this gate and those below it, and say whose it is."""
+        raise NotImplementedError
 
     def offer(self) -> None:
         """There may be a taker here now."""
@@ -59,15 +59,20 @@ class Gate(ABC):
 class FlowGate(Gate):
     """Serves the earliest-started work, a subflow as a whole."""
 
-    __slots__ = ("waiting",)
+    __slots__ = ("fresh", "waiting")
 
     def __init__(self, parent: Gate, cap: int | None, order: int) -> None:
         super().__init__(parent, cap, order)
+        # New jobs arrive in order, so they need no heap, and a fan-out of any size costs the same for each.
+        self.fresh: deque[Taker] = deque()
         self.waiting: list[tuple[int, Taker | FlowGate]] = []
 
-    def request(self, taker: Taker, order: int) -> None:
+    def request(self, taker: Taker) -> None:
         taker.wants_slot = True
-        heappush(self.waiting, (order, taker))
+        if not self.fresh or self.fresh[-1].order < taker.order:
+            self.fresh.append(taker)
+        else:
+            heappush(self.waiting, (taker.order, taker))
         self.offer()
 
     def add(self, gate: Gate) -> None:
@@ -75,22 +80,31 @@ class FlowGate(Gate):
         heappush(self.waiting, (gate.order, gate))
 
     def take(self) -> Taker | None:
-        while self.waiting and self.used < self.cap:
-            first = self.waiting[0][1]
-            if type(first) is FlowGate:
-                taker = first.take()
-                if taker is None:
-                    heappop(self.waiting)
-                    first.listed = False
-                    continue
+        fresh, waiting = self.fresh, self.waiting
+        while self.used < self.cap:
+            taker: Taker | None
+            if fresh and (not waiting or fresh[0].order < waiting[0][0]):
+                taker = fresh.popleft()
+            elif not waiting:
+                break
+            elif isinstance(first := waiting[0][1], FlowGate):
+                if (taker := first.take()) is not None:
+                    self.used += 1
+                    return taker
+                heappop(waiting)
+                first.listed = False
+                continue
             else:
-                taker = heappop(self.waiting)[1]  # type: ignore[assignment]
-                assert taker is not None
-                if not taker.wants_slot:
-                    continue
-            self.used += 1
-            return taker
+                heappop(waiting)
+                taker = first
+            if taker.wants_slot:
+                self.used += 1
+                return taker
         return None
+
+    def clear(self) -> None:
+        self.fresh.clear()
+        self.waiting.clear()
 
 
 class SessionGate(Gate):

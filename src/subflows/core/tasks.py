@@ -12,16 +12,14 @@ import contextvars
 import signal
 import sys
 import threading
+import types
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import anyio
 import anyio.lowlevel
-
-if TYPE_CHECKING:
-    import asyncio
 
 T = TypeVar("T")
 Callback = Callable[[], object]
@@ -47,7 +45,8 @@ class Tasks(ABC):
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self.cancelled = anyio.get_cancelled_exc_class()
-        self.live: dict[object, Callback] = {}
+        self.scope = type(anyio.CancelScope())  # the backend's own class, which needn't find out each time which it is
+        self.live: set[object] = set()
 
     @cached_property
     def threads(self) -> anyio.CapacityLimiter:
@@ -115,17 +114,23 @@ class AsyncioTasks(Tasks):
         self.signal = asyncio.Event
         self.now = self.loop.time
         self.task = asyncio.Task
+        self.current_task = asyncio.current_task
 
     def spawn(self, body: Body, context: contextvars.Context, lost: Callback) -> None:
-        # Not loop.create_task: an eager task factory would run the body inside the call that starts it.
-        task = self.task(body(), loop=self.loop, context=context)
-        self.live[task] = lost
-        task.add_done_callback(self._forget, context=context)
+        # A task that is cancelled before its first step runs none of its code, not even a `finally`. So that step is
+        # taken here, which is cheaper than a done callback. No eager task factory may take the second.
+        running = self._run(body, lost)
+        running.send(None)
+        self.live.add(self.task(running, loop=self.loop, context=context))
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        lost = self.live.pop(task)
-        if task.cancelled():
+    async def _run(self, body: Body, lost: Callback) -> None:
+        try:
+            await _first_step()
+        except self.cancelled:
             lost()
+        else:
+            await body()
+        self.live.discard(self.current_task(self.loop))
 
     def later(self, callback: Callback) -> None:
         self.loop.call_soon(self.loop.call_soon, callback)
@@ -141,6 +146,11 @@ class AsyncioTasks(Tasks):
         self.loop.call_soon(signal.default_int_handler, signal.SIGINT, None)
 
 
+@types.coroutine
+def _first_step() -> Generator[None, None, None]:
+    yield
+
+
 class TrioTasks(Tasks):
     def __init__(self) -> None:
         import trio
@@ -152,13 +162,13 @@ class TrioTasks(Tasks):
         self.token = trio.lowlevel.current_trio_token()
 
     def spawn(self, body: Body, context: contextvars.Context, lost: Callback) -> None:
-        self.live[self.trio.lowlevel.spawn_system_task(self._run, body, context=context, name=body)] = lost
+        self.live.add(self.trio.lowlevel.spawn_system_task(self._run, body, context=context, name="subflows"))
 
     async def _run(self, body: Body) -> None:
         try:
             await body()
         finally:
-            del self.live[self.trio.lowlevel.current_task()]
+            self.live.discard(self.trio.lowlevel.current_task())
 
     def later(self, callback: Callback) -> None:
         async def later() -> None:
