@@ -65,7 +65,7 @@ def python(*arguments: str) -> Callable[[], object]:
 
 
 def row(what: str, ours: float, baseline: float, unit: str, against: str) -> None:
-    print(f"| {what} | {ours:,.1f} {unit} | {baseline:,.1f} {unit} ({against}) | {ours / baseline:.2f} |", flush=True)
+    print(f"| {what} | {ours:,.1f} {unit} | {baseline:,.1f} {unit} ({against}) | {ours / baseline:.3g} |", flush=True)
 
 
 def heading() -> None:

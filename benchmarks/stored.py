@@ -1,11 +1,12 @@
-"""What a stored job costs, beside LangGraph on SQLite. Run: python benchmarks/stored.py"""
+"""How a store scales. Run: python benchmarks/stored.py"""
 
 import asyncio
+import gc
 import itertools
 import tempfile
+import tracemalloc
 from pathlib import Path
 
-import peers
 from measure import Instant, fan_out, fastest, heading, python, row
 
 import subflows
@@ -25,17 +26,26 @@ def main(folder: Path) -> None:
             for id in await asyncio.gather(*(session.start(fan_out, 1) for _ in range(runs))):
                 await session.wait(id)
 
+    async def memory(store: Path) -> list[float]:
+        sizes = []
+        async with subflows.Session(Instant(), store=store) as session:
+            for done in range(100, 10_001, 100):
+                await asyncio.gather(*(session.run(fan_out, 1) for _ in range(100)))
+                if done in (2000, 10_000):
+                    gc.collect()
+                    sizes.append(tracemalloc.get_traced_memory()[0] / 1e6)
+        return sizes
+
     heading()
-    small = theirs = float("inf")
-    for _ in range(3):
-        small = min(small, fastest({"ours": lambda: ours(1000)}, 3)["ours"])
-        theirs = min(theirs, peers.seconds("langgraph-sqlite", 1000))
+    small = fastest({"ours": lambda: ours(1000)}, 9)["ours"]
     large = fastest({"ours": lambda: ours(100_000)}, 2)["ours"]
-    row("a stored job, at 1,000 jobs", small * 1e3, theirs * 1e3, "µs", "LangGraph on SQLite")
     row("a stored job, at 100,000 jobs", large * 10, small * 1e3, "µs", "subflows at 1,000")
     row("file size for each job, at 100,000", sizes[100_000], sizes[1000], "bytes", "subflows at 1,000")
-    for runs in (10, 10_000):
-        asyncio.run(fill(folder / f"runs-{runs}.db", runs))
+    asyncio.run(fill(folder / "runs-10.db", 10))
+    tracemalloc.start()
+    early, late = asyncio.run(memory(folder / "runs-10000.db"))
+    tracemalloc.stop()
+    row("a session's memory after 10,000 runs", late, early, "MB", "after 2,000")
     lists = fastest(
         {str(n): python("-m", "subflows", "runs", "--store", f"{folder}/runs-{n}.db") for n in (10, 10_000)}, 7
     )

@@ -188,7 +188,7 @@ class Caller(Job):
     async def _send(self, line: Line, request: Request) -> Reply:
         traces = self.run.host.traces
         if traces is not None:
-            self.run.trace("call.started", self, {"model": request.model or line.name, "request": request})
+            self.run.trace("call.started", self, {"model": line.name or request.model, "request": request})
         reply = None
         try:
             if self.settings.runner is None:

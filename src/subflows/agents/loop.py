@@ -212,7 +212,7 @@ class Agent(Caller):
             return super().estimate(request, line)
         from subflows.agents.attachments import tokens
 
-        return super().estimate(request, line) + tokens(request.messages)
+        return super().estimate(request, line) + tokens(request.messages, line.name)
 
     async def use_tools(self, messages: list[Message]) -> None:
         self.check_stop()

@@ -19,6 +19,7 @@ from subflows.cli.primary import SYSTEM, Primary, Unanswered
 from subflows.cli.progress import Progress
 from subflows.cli.sessions import build_session, drive, project_tools
 from subflows.cli.stores import project, store_of
+from subflows.core.budgets import purse_for
 from subflows.core.errors import LimitError, ProviderError, SetupError, UsageError
 from subflows.core.notifications import Notification
 from subflows.core.records import WorkflowRecord
@@ -46,6 +47,7 @@ def ask(args: argparse.Namespace) -> int:
     async def converse() -> None:
         nonlocal answer, status
         progress.records = session.workflows
+        session._host.purses = purse_for(session._host.limits)  # one budget for the model and all that it starts
         said = await primary.tell(args.task)
         while message := await _next_news(primary, news, progress):
             said = await primary.tell(message)

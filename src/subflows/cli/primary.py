@@ -7,17 +7,15 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import anyio
 import anyio.to_thread
 
-from subflows.agents import conversations
-from subflows.agents.calling import MAX_RETRY_AFTER
+from subflows.agents import conversations, errands
 from subflows.agents.tools import BadArguments, Tool, ToolContext
 from subflows.cli import terminal
 from subflows.cli.questions import Attendant
 from subflows.core.errors import LimitError, ProviderError, UsageError
+from subflows.core.events import Event
 from subflows.core.results import Usage
-from subflows.models.pacing import back_off
 from subflows.models.protocol import Message, Reply, Request
 from subflows.session import Session
 from subflows.toolkit import Toolkit
@@ -80,27 +78,14 @@ class Primary:
             max_output_tokens=limits.max_output_tokens,
             resources=roster.resources,
         )
-        reply = await self._send(request)
-        self.usage += reply.usage or Usage()
+        result = await errands.send(self.session._host, roster.default, request, _tell_of_retries)
+        reply = result.unwrap()
+        self.usage += result.usage
         if reply.finish == "length":
             raise LimitError("the model's reply was cut off at the length limit. Raise --max-output-tokens.")
         if reply.finish == "refusal":
             raise ProviderError(f"the model refused: {terminal.one_line(reply.text or 'it gave no reason.')}")
         return reply
-
-    async def _send(self, request: Request) -> Reply:
-        """The jobs' retries don't cover it, and its failure would cancel every run."""
-        allowed, tries = self.session._host.limits.max_retries, 0
-        while True:
-            try:
-                return await self.session._roster.models.default.complete(request)
-            except ProviderError as fault:
-                tries += 1
-                seconds = max(fault.retry_after or 0, back_off(tries))
-                if not fault.retry or seconds > MAX_RETRY_AFTER or (allowed is not None and tries > allowed):
-                    raise
-                terminal.say(f"retrying   in {seconds:.1f} s: {terminal.one_line(str(fault))}")
-            await anyio.sleep(seconds)
 
     async def _use(self, name: str, arguments: str, call_id: str) -> str:
         if name in self.readers:
@@ -129,3 +114,8 @@ class Primary:
             return str(await value if inspect.isawaitable(value) else value)
         except (BadArguments, UsageError) as error:
             return f"Error: {error}"
+
+
+def _tell_of_retries(event: Event) -> None:
+    if event.type == "job.retrying":
+        terminal.say(f"retrying   in {event.data['seconds']:.1f} s: {terminal.one_line(event.data['error'])}")
