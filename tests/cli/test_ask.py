@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from subflows import ProviderError
-from subflows.testing import FakeModel, call
+from subflows.testing import FakeModel, call, reply
 from tests.cli.command import MODEL, on_terminal, pointed_at, subflows
 from tests.models.servers import OpenAI, Say
 
@@ -135,6 +135,18 @@ def test_the_model_is_asked_again_after_a_passing_fault(cli, monkeypatch, retrie
         return "Done."
 
     model = FakeModel(reply)
+    model.stands_in = False  # or its failure would not be retried
     monkeypatch.setattr("subflows.models.names.by_name", lambda name: model)
     done = cli(f"ask task --yes --model fake --max-retries {retries}")
     assert (done.returncode, "overloaded" in done.stderr, len(model.requests)) == (status, True, retries + 1)
+
+
+def test_one_budget_covers_the_model_and_all_its_runs(cli, monkeypatch):
+    def answer(request):
+        again = call("start_workflow", script="return (await ctx.agent('a', 'x')).ok")
+        return reply(again if request.name == "primary" else "y", input_tokens=900, output_tokens=100)
+
+    model = FakeModel(answer)
+    monkeypatch.setattr("subflows.models.names.by_name", lambda name: model)
+    done = cli("ask task --yes --model fake --token-budget 6000")
+    assert (done.returncode, "budget exceeded" in done.stderr, 3 <= len(model.requests) <= 6) == (1, True, True)

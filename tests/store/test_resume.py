@@ -395,3 +395,14 @@ async def test_a_saved_workflow_resumes_by_name_with_its_limits(store):
             await session.run(flow, limits=Limits(max_jobs=3, max_turns=4))
     record, _ = await again(store, None, session={"saved": saved}, limits=Limits(max_turns=9))
     assert record.result == Limits(max_jobs=3, max_turns=9)
+
+
+async def test_the_first_sessions_limits_hold_on_resume_unless_the_new_one_sets_others(store):
+    async def flow(ctx):
+        (await ctx.agent("a", "x")).unwrap()
+        return ctx.limits
+
+    with pytest.raises(subflows.JobError):
+        await subflows.run(flow, model=failing("a"), store=store, limits=Limits(token_budget=9000, max_turns=4))
+    record, _ = await again(store, flow, session={"limits": Limits(max_turns=9)})
+    assert record.result == Limits(token_budget=9000, max_turns=9)

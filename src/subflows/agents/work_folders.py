@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from subflows.core.jobs import Job
@@ -28,3 +29,15 @@ class WorkFolder:
     def close(self, may_go_on: bool) -> None:
         if not (self.lasts and may_go_on):
             shutil.rmtree(self.path, ignore_errors=True)
+
+
+def work_home(store: Path) -> Path:
+    return store.with_name(f"{store.name}-work")
+
+
+def remove_work_folders(store: Path, ids: Iterable[str]) -> None:
+    """Those that the unfinished jobs of these runs left."""
+    gone = set(ids)
+    for folder in work_home(store).glob("*"):
+        if folder.name.rpartition("-")[0] in gone:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 
 from subflows import definitions
 from subflows.agents.roster import Roster
+from subflows.agents.work_folders import work_home
 from subflows.backends.memory import Call, Memory
 from subflows.core.errors import UsageError, unknown
 from subflows.core.events import Event
@@ -32,13 +33,14 @@ class Stored(Memory):
         await self.keeper.open()
         self.roster.recall, self.roster.recall_blob = self.keeper.conversation, self.keeper.tables.blob
         if path := getattr(self.database, "path", None):
-            self.roster.work_home = path.with_name(f"{path.name}-work")
+            self.roster.work_home = work_home(path)
 
     async def aclose(self) -> None:
         await self.keeper.aclose()
 
     async def _enter(self, run: Run, call: Call) -> None:
-        definition = definitions.define(call.workflow, call.input, call.limits, self.roster)
+        definition = definitions.define(call.workflow, call.input, run.root.limits, self.roster)
+        definition["own_limits"] = given(call.limits)
         await self.keeper.create(run, json.dumps(definition), call.reuse, call.rerun)
 
     async def resume(self, host: Host, id: str, call: Call) -> None:
@@ -48,7 +50,10 @@ class Stored(Memory):
         stored = await keeper.read(keeper.tables.definition, row.number)
         workflow = call.workflow or definitions.recall(id, stored["workflow"], self.roster)
         stored["workflow"] = definitions.describe(workflow, self.roster)
-        stored["limits"] |= given(call.limits)
+        # The limits of the session that began it still hold, unless this one sets others. The run's own go before both.
+        stored["own_limits"] = stored.get("own_limits", stored["limits"]) | given(call.limits)
+        stored["limits"] |= given(host.limits) | stored["own_limits"]
+        stored["model"] = getattr(self.roster.models.default, "name", None)
         input = definitions.rebuild_input(stored["input"], workflow)
         run = host.prepare(workflow, input, Limits(**stored["limits"]), call.deps, row.data["tool_call_id"])
         await keeper.claim(run, id, json.dumps(stored), call.rerun)

@@ -6,6 +6,7 @@ import argparse
 import json
 import time
 
+from subflows.agents.work_folders import remove_work_folders
 from subflows.cli import terminal
 from subflows.cli.runs import when
 from subflows.cli.stores import is_missing, open_tables
@@ -20,6 +21,8 @@ def prune(args: argparse.Namespace) -> int:
     if not is_missing(args):
         with open_tables(args) as tables:
             ids = list(map(id_of, tables.prune(args.owner, before, statuses)))
+            if path := getattr(tables.database, "path", None):
+                remove_work_folders(path, ids)
     if args.json:
         terminal.output(json.dumps({"deleted": ids}, indent=2))
     elif ids:

@@ -15,6 +15,7 @@ from subflows.core.values import explain
 from subflows.graphs.graph import Graph, check_length
 from subflows.loading import typed_input
 from subflows.scripts import Script
+from subflows.scripts.spares import keep_warm
 from subflows.session import Session
 from subflows.toolkit import descriptions, reports
 from subflows.toolkit.arguments import MAX_WAIT, Cancel, Get, List, Start
@@ -42,6 +43,7 @@ class Toolkit:
             raise UsageError(f"approve must be a function that takes the script; got {type(approve).__name__}.")
         self._session = session
         self._approve = approve
+        keep_warm(session._entered)
 
     @property
     def definitions(self) -> list[dict[str, Any]]:
@@ -54,6 +56,7 @@ class Toolkit:
         return self._tools("input_schema")
 
     def _tools(self, schema_key: str) -> list[dict[str, Any]]:
+        keep_warm(self._session._entered)  # the toolkit may have been made before its session was opened
         limits, _, notify, *_ = self._session._settings
         start = descriptions.start(offers(self._session), limits, notify is not None)
         return [

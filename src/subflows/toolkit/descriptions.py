@@ -38,8 +38,8 @@ attachments=[reference] shows it to an agent. Only your own artifacts can be att
 - print(...) or ctx.log(...) adds to the run's log
 - workflows[id].status, .result, .agents[name].output: earlier runs, read-only
 Imports: json re math statistics collections itertools functools operator dataclasses enum typing datetime \
-textwrap string difflib copy, and asyncio for gather and sleep. The script has no files, network, eval or dunder \
-attributes: give such work to an agent with tools.
+textwrap string difflib copy heapq bisect, and asyncio for gather and sleep. The script has no files, network, eval \
+or dunder attributes: give such work to an agent with tools.
 To correct or extend a run, start the edited script with reuse=its id, and pay only for what changed."""
 
 GET = (
