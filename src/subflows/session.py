@@ -127,7 +127,8 @@ class Session:
         try:
             await self._backend.leave(host)
         finally:
-            if host.parent is None:
+            # Called from inside a run it has only asked, and the runs need the store until the block is left.
+            if host.parent is None and not host.is_caller:
                 with anyio.CancelScope(shield=True):
                     await self._roster.resources.aclose()
                     await self._backend.aclose()

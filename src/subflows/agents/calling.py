@@ -146,6 +146,8 @@ class Caller(Job):
                     self.check_stop()  # an `on_event` may have cancelled it
                 reply = await self._send(line, sending)
                 spent = reply.usage
+                if reservation is not None:
+                    reservation.experience.blind = False
             except ProviderError as error:
                 spent = None if error.billed and ticket else NO_USAGE
                 if ticket is None or line.is_fake or self.settings.runner:
@@ -298,7 +300,7 @@ class Caller(Job):
             )
             run.fail(error)
             raise Failure("budget", str(error), error)
-        known = run.experience.setdefault(line.pace, Experience())
+        known = run.experience.setdefault(line.pace, Experience(blind=info.price is None))
         ceiling = _ceiling(request, info) or max(UNKNOWN_MODEL_CAP, 4 * cut_at, known.longest or 0)
         slots = flow.limits.max_concurrency or run.activity.working
         ways = slots if run.host.purses else min(slots, run.activity.working)

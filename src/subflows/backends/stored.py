@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import AsyncIterator
+from typing import Self
 
 from subflows import definitions
 from subflows.agents.roster import Roster
 from subflows.agents.work_folders import work_home
 from subflows.backends.memory import Call, Memory
-from subflows.core.errors import UsageError, unknown
+from subflows.core.errors import StoreError, UsageError, unknown
 from subflows.core.events import Event
 from subflows.core.hosts import Host
 from subflows.core.limits import Limits, given
@@ -17,6 +18,7 @@ from subflows.core.records import WorkflowRecord
 from subflows.core.runs import Run
 from subflows.store.database import Database
 from subflows.store.events import StoredEvents
+from subflows.store.journal import RunJournal
 from subflows.store.keeper import Keeper
 from subflows.store.tables import check_resumable
 
@@ -46,6 +48,7 @@ class Stored(Memory):
     async def resume(self, host: Host, id: str, call: Call) -> None:
         keeper = self.keeper
         row = await keeper.run(host.owner, id)
+        row.live |= id in host.live  # a drive that has lost the store may still be stopping
         check_resumable(row)
         stored = await keeper.read(keeper.tables.definition, row.number)
         workflow = call.workflow or definitions.recall(id, stored["workflow"], self.roster)
@@ -60,9 +63,21 @@ class Stored(Memory):
         host.launch(run, background=True)
 
     async def wait(self, host: Host, id: str, paused: bool) -> WorkflowRecord:
-        if isinstance(id, str) and id in host.runs:
+        if await self.latest_here(host, id) is not None:
             return await super().wait(host, id, paused)
         return await self.keeper.wait(host.owner, id, paused)
+
+    async def latest_here(self, host: Host, id: str) -> Run | None:
+        """This session's drive of the run, unless another session has taken the run further since."""
+        run = host.runs.get(id) if isinstance(id, str) else None
+        if run is None or not run.done.is_set() or run.status == "completed" or not isinstance(run.journal, RunJournal):
+            return run
+        try:
+            row = await self.keeper.run(host.owner, id)
+        except (UsageError, StoreError):  # closed, pruned or out of reach
+            return host.runs.get(id)
+        moved_on = row.attempt > run.journal.attempt or (run.parked and row.status != "paused")
+        return None if moved_on and host.runs.get(id) is run else host.runs.get(id)
 
     async def inspect(self, host: Host, id: str) -> WorkflowRecord:
         return await self.keeper.record(await self.keeper.run(host.owner, id))
@@ -89,4 +104,26 @@ class Stored(Memory):
                 await host.live[id].done.wait()
 
     def events(self, host: Host, id: str) -> AsyncIterator[Event]:
-        return StoredEvents(self.keeper, host.owner, id, host.runs.get(id))
+        return _Events(self, host, id)
+
+
+class _Events:
+    """Finds out which drive to follow at the first read, since that may need the store."""
+
+    def __init__(self, backend: Stored, host: Host, id: str) -> None:
+        self._backend, self._host, self._id = backend, host, id
+        self._events = StoredEvents(backend.keeper, host.owner, id, host.runs.get(id))
+        self._unsure = id in host.runs and id not in host.live
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if self._unsure:
+            here = await self._backend.latest_here(self._host, self._id)
+            self._events, self._unsure = StoredEvents(self._backend.keeper, self._host.owner, self._id, here), False
+        return await anext(self._events)
+
+    async def aclose(self) -> None:
+        self._unsure = False
+        await self._events.aclose()

@@ -11,6 +11,11 @@ from subflows.core.flows import Flow
 MAX_ARTIFACT_BYTES = 100 * 2**20
 
 
+def attachment_row(sha256: str) -> dict[str, Any]:
+    """Ties bytes to a run without listing them among its artifacts."""
+    return {"artifact": f"attachment:{sha256}", "sha256": sha256, "attachment": True}
+
+
 def keep(flow: Flow, name: str, data: str | bytes, media_type: str | None) -> dict[str, Any]:
     """The reference names no run, so a job that is given it has the same request in every run."""
     import mimetypes
@@ -37,9 +42,12 @@ def keep(flow: Flow, name: str, data: str | bytes, media_type: str | None) -> di
     run = flow.run
 
     def add() -> None:
+        replaced = run.artifacts.get(flow.prefix + name, reference)["sha256"]
         run.artifacts[flow.prefix + name] = reference
         run.blobs[sha256] = content
         if run.journal is not None:
+            if replaced != sha256:  # its reference may still be attached; the store has its bytes already
+                run.journal.keep(attachment_row(replaced), b"")
             run.journal.keep(reference, content)
             run.journal.commit(flow, lambda: run.blobs.pop(sha256, None))
         run.emit("artifact", flow, None, reference)

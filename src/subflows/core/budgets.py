@@ -67,6 +67,10 @@ class Experience:
     """The most by which an input estimate fell short."""
     extra_cost: float = 0.0
     """The most by which a bill passed its tokens' price."""
+    blind: bool = False
+    """It has no price and has not answered yet, so under a cost budget its calls go one at a time."""
+    scout: Reservation | None = None
+    """That one call."""
 
 
 class Reservation:
@@ -130,9 +134,13 @@ class Reservation:
             free = self._affords(tokens, cost)
             if free < enough and purse.holds:
                 return purse
+            if known.scout is not None and purse.max_cost < math.inf and purse in known.scout.purses:
+                return purse
             share = self._affords(tokens / (2 * self.ways + 2), cost / (2 * self.ways + 2))
             cap = int(min(cap, free, max(share, enough)))
         self.cap = cap
+        if known.blind and known.scout is None:
+            known.scout = self
         self.tokens, self.cost = self._input + cap, self._input_cost + cap * self.price[1]
         for purse in self.purses:
             purse.holds += 1
@@ -158,6 +166,8 @@ class Reservation:
         self.closed = True
         if not self.cap:
             return
+        if self.experience.scout is self:
+            self.experience.scout = None
         tokens, cost = self.tokens, self.cost
         if usage is not None:
             tokens, cost = usage.input_tokens + usage.output_tokens, usage.cost

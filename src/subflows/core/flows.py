@@ -28,6 +28,8 @@ OTHER_JOBS_PER_AGENT = 32
 
 current_run: contextvars.ContextVar[object] = contextvars.ContextVar("subflows_run", default=None)
 """The `token` of the run that the calling code is part of."""
+current_subflow: contextvars.ContextVar[tuple[object, str] | None] = contextvars.ContextVar("subflow", default=None)
+"""That token, and the path of the subflow that the calling code is part of."""
 
 
 class Flow(Job):
@@ -37,7 +39,7 @@ class Flow(Job):
 
     __slots__ = (
         "agents", "arguments", "confined", "depth", "function", "gate", "limits", "max_agents", "max_others", "open",
-        "others", "prefix", "purse", "purses",
+        "others", "outside", "prefix", "purse", "purses",
     )  # fmt: skip
 
     def __init__(
@@ -51,6 +53,7 @@ class Flow(Job):
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.gate: FlowGate = FlowGate(parent.gate if parent else run.host.gate, limits.max_concurrency, self.order)
         self.open: dict[Job, None] = {}
+        self.outside = 0  # waits for jobs that another flow started
         own = purse_for(limits, parent.limits if parent else None)
         self.purse = own[0] if own else None
         self.purses: tuple[Purse, ...] = (parent.purses if parent else run.host.purses) + own
@@ -131,9 +134,15 @@ class Flow(Job):
     def lose(self, job: Job) -> None:
         del self.open[job]
         if not self.open:
-            self.rest(False)
+            self.rest(self.outside > 0 and self.function is not None)
             if self.function is None:
                 self.settle()
+
+    def wait_outside(self, change: int) -> None:
+        """It is no busier for waiting on another flow's job than on its own."""
+        self.outside += change
+        if self.function is not None:
+            self.rest(bool(self.open or self.outside))
 
     def request(self) -> str:
         return "workflow:"
@@ -168,6 +177,8 @@ class Flow(Job):
 
         assert self.function is not None
         current_run.set(self.run.token)
+        if self.parent is not None:
+            current_subflow.set((self.run.token, self.path))
         call = self.function(Context(self), *self.arguments)
         if not inspect.isawaitable(call):
             raise UsageError(f"workflow {name_of(self.function)!r} is not async. Define it with `async def`.")
@@ -186,6 +197,8 @@ class Flow(Job):
             if self.run.replay is not None:
                 self.run.replay.release(self.open)
         if not self.open:
+            if self.outside and self.ending is None:
+                self.rest(False)
             self.settle()
 
     def halt(self) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from anyio.lowlevel import checkpoint
 
 from subflows.core.errors import UsageError
+from subflows.core.flows import Flow, current_subflow
 from subflows.core.jobs import Job
 from subflows.core.results import Result
 
@@ -78,12 +79,30 @@ async def next_settled(jobs: Sequence[Job]) -> Job:
 
     for job in jobs:
         job.watch(watcher)
+    waiter = _outsider(jobs[0].run, jobs[0].parent)
     try:
-        await woken.wait()
+        await (woken.wait() if waiter is None else _wait_outside(waiter, woken))
     finally:
         for job in jobs:
             job.unwatch(watcher)
     return settled[0]
+
+
+def _outsider(run: Run, starter: Flow | None) -> Flow | None:
+    """The calling subflow, unless it is the one that started what it waits for."""
+    caller = current_subflow.get()
+    if caller is None or caller[0] is not run.token:
+        return None
+    flow = run.jobs[caller[1]]
+    return flow if flow is not starter and isinstance(flow, Flow) else None
+
+
+async def _wait_outside(flow: Flow, woken: Signal) -> None:
+    flow.wait_outside(1)
+    try:
+        await woken.wait()
+    finally:
+        flow.wait_outside(-1)
 
 
 async def pass_turn(run: Run) -> None:
@@ -175,7 +194,8 @@ class Completions(Generic[T]):
                 self._open = []
             else:
                 self._woken = self._woken or self._run.tasks.signal()
-                await self._woken.wait()
+                waiter = _outsider(self._run, None)
+                await (self._woken.wait() if waiter is None else _wait_outside(waiter, self._woken))
         raise StopAsyncIteration
 
     async def aclose(self) -> None:

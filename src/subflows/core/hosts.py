@@ -18,7 +18,7 @@ from subflows.core.flows import Flow, Workflow, current_run
 from subflows.core.jobs import Job
 from subflows.core.limits import Limits, override
 from subflows.core.notifications import Notification, notification_for, notification_of
-from subflows.core.relays import Relay
+from subflows.core.relays import Relay, delivering
 from subflows.core.runs import Run
 from subflows.core.slots import Gate, RootGate, SessionGate
 from subflows.core.tasks import Tasks, current_tasks
@@ -151,11 +151,19 @@ class Host:
     def drop_notifications(self) -> None:
         if self.notify is not None:
             self.notify.waiting.clear()
+        for run in self.live.values():  # one whose ending is being committed is past cancelling
+            run.unannounced = False
 
     def family(self) -> Iterator[Host]:
         yield self
         for child in list(self.children):
             yield from child.family()
+
+    @property
+    def is_caller(self) -> bool:
+        """Whether the calling code is part of a live run, here or in a child session."""
+        token = current_run.get()
+        return any(run.token is token for host in self.family() for run in host.live.values())
 
     async def aclose(self) -> None:
         """Park or cancel every run here and in child sessions, and wait for them, even if the caller is cancelled."""
@@ -169,8 +177,10 @@ class Host:
             run.root.cancel("cancelled because its session closed")
         if any(run.token is current_run.get() for run in runs):
             return
+        # A callback waits for no callback, or two that both close the session would wait for each other.
+        in_callback = any(host is delivering.get() for host in family)
         async with contextlib.AsyncExitStack() as stack:  # last in, first out; each runs whatever the others raise
-            for host in family:
+            for host in () if in_callback else family:
                 for relay in (host.notify, host.on_event):
                     if relay is not None:
                         stack.push_async_callback(relay.aclose, host.limits.cancel_grace)

@@ -19,7 +19,8 @@ T = TypeVar("T")
 
 logger = logging.getLogger("subflows")
 
-_delivering: contextvars.ContextVar[object] = contextvars.ContextVar("subflows_relay", default=None)
+delivering: contextvars.ContextVar[object] = contextvars.ContextVar("subflows_relay", default=None)
+"""The host whose async callback the calling code is part of."""
 
 
 class Relay(Generic[T]):
@@ -69,7 +70,7 @@ class Relay(Generic[T]):
         return None
 
     async def _follow(self, pending: Awaitable[object] | None) -> None:
-        _delivering.set(self)
+        delivering.set(self.host)
         with anyio.CancelScope() as self.scope:
             while pending is not None:
                 try:
@@ -93,7 +94,7 @@ class Relay(Generic[T]):
 
     async def aclose(self, grace: float | None) -> None:
         """Give the callback `grace` seconds to catch up, then cancel it."""
-        if self.idle is None or _delivering.get() is self:
+        if self.idle is None:
             return
         tasks = self.host.tasks
         call_off = None if grace is None else tasks.timer(grace, self._give_up)

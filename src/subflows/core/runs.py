@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from subflows.core.artifacts import attachment_row
 from subflows.core.errors import RunCancelled, describe
 from subflows.core.flows import Flow, Workflow, name_of
 from subflows.core.jobs import Failure, Job
@@ -141,7 +142,7 @@ class Run:
         if sha256 not in self.blobs:
             self.blobs[sha256] = content
             if self.journal is not None:
-                self.journal.keep({"artifact": f"attachment:{sha256}", "sha256": sha256, "attachment": True}, content)
+                self.journal.keep(attachment_row(sha256), content)
 
     def log(self, job: Job, message: str) -> None:
         if self.root.ending is None:

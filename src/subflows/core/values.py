@@ -23,7 +23,9 @@ def as_text(value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain)
     except Exception:
-        return reprlib.repr(value)
+        with contextlib.suppress(Exception):  # an int can be too long even for `repr`
+            return reprlib.repr(value)
+        return f"<{type(value).__name__}>"
 
 
 def _plain(value: Any) -> Any:

@@ -63,7 +63,16 @@ class Committer:
             self.call_off()
             self.call_off = None
         journals, self.dirty, self.urgent = list(self.dirty), {}, False
-        batches = [batch for journal in journals if (batch := journal.take()) is not None]
+        batches = []
+        for journal in journals:
+            try:
+                if (batch := journal.take()) is not None:
+                    batches.append(batch)
+            except Exception as error:
+                journal.written(StoreError(f"{journal.run.id} holds a value that can't be stored ({describe(error)})."))
+        if not batches:  # their runs have ended, so the store may be closed by now
+            self._report(journals, None, set())
+            return
         future = self.thread.submit(self.tables.write, batches)
         future.add_done_callback(lambda _: self.tasks.from_thread(lambda: self._done(journals, future)))
 
@@ -71,8 +80,11 @@ class Committer:
         error = future.exception()
         if error is not None and not isinstance(error, StoreError):
             error = StoreError(f"the store could not be written ({describe(error)}). Resume the run.")
+        self._report(journals, error, future.result() if error is None else set())
+
+    def _report(self, journals: list[RunJournal], error: StoreError | None, lost: set[tuple[int, int]]) -> None:
         for journal in journals:
-            if error is None and (journal.number, journal.attempt) in future.result():
+            if (journal.number, journal.attempt) in lost:
                 journal.written(StoreError(f"{journal.run.id} was taken over or deleted, so this driver has stopped."))
             else:
                 journal.written(error)

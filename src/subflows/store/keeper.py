@@ -152,6 +152,9 @@ class Keeper:
                 run.answers = self.tables.answers(taken[0].number)
                 run.artifacts = self.tables.artifacts(taken[0].number)
 
+        if self.listener is None and not self.closed.is_set():  # first, since it also hands back abandoned drives
+            self.listener = threading.Thread(target=self._listen, name="subflows-store", daemon=True)
+            self.listener.start()
         try:
             await self.write(load)
             run.host.check_open()
@@ -160,9 +163,6 @@ class Keeper:
             raise
         run.id = id_of(taken[0].number)
         run.journal = self.journals[taken[0].number] = RunJournal(self.committer, run, taken[0])
-        if self.listener is None:
-            self.listener = threading.Thread(target=self._listen, name="subflows-store", daemon=True)
-            self.listener.start()
 
     def _listen(self) -> None:
         while not self.closed.wait(POLL_SECONDS):
