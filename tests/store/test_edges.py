@@ -149,3 +149,15 @@ async def test_a_runner_shows_its_cost_once_before_it_fans_out_under_a_cost_budg
 
     async with Session(model, profiles=[Profile("mine", runner=runner)], store=store) as session:
         assert await session.run(workflow, limits=Limits(cost_budget=1)) == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+async def test_reuse_passes_through_a_run_that_failed_before_its_jobs(model, store, stored):
+    async def workflow(ctx):
+        return (await ctx.agent("a", ctx.deps["prompt"])).output
+
+    async with Session(model, store=store if stored else None) as session:
+        first = await session.wait(await session.start(workflow, deps={"prompt": "x"}))
+        broken = await session.wait(await session.start(workflow, deps={}, reuse=first.id))
+        assert await session.run(workflow, deps={"prompt": "x"}, reuse=broken.id) == first.result
+    assert (broken.status, model.paths) == ("failed", ["a"])

@@ -41,9 +41,12 @@ class Replay:
 
     @classmethod
     def of_run(cls, run: Run, rerun: Sequence[str]) -> Replay:
-        """For `reuse` without a store."""
+        """For `reuse` without a store. As with one, what the run could have reused and never reached is passed on."""
         rows = [row_of(job, 0) for job in run.started if job.kind not in ("ask", "sleep")]
-        return cls(rows, dict(run.winners), rerun)
+        if run.replay is None:
+            return cls(rows, dict(run.winners), rerun)
+        rows += [row for unreached in run.replay.rows.values() for row in unreached]
+        return cls(rows, run.replay.winners | run.winners, rerun)
 
     def look_up(self, job: Job) -> JobRow | None:
         """The row that this job continues. Notes on the job why it runs again, if it does."""

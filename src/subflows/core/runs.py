@@ -157,9 +157,9 @@ class Run:
             self.interrupt = interrupt
 
     def end(self) -> None:
-        self.deps = self.replay = None
-        if self.journal is not None:
-            self.blobs = {}
+        self.deps = None
+        if self.journal is not None:  # without a store, a later `reuse` finds them only here
+            self.blobs, self.replay = {}, None
         self.done.set()
         self.host.retire(self)
         self.emit("run.ended", self.root, self.root.ended_at)
