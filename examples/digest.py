@@ -1,5 +1,6 @@
 """Summarise each file of a folder, then the whole. Run: subflows run examples/digest.py docs/guide"""
 
+import re
 from pathlib import Path
 
 import anyio
@@ -12,16 +13,15 @@ SYSTEM = "Provide a concise, objective summary of the input text in one short se
 
 
 class Note(pydantic.BaseModel):
-    topic: str = pydantic.Field(max_length=40)
     summary: str = pydantic.Field(min_length=1, max_length=200)
+    topic: str = pydantic.Field(max_length=40)  # Last, so that the model draws it from its summary.
 
     def __str__(self) -> str:  # max_length may stop a small model in mid-sentence, so end at the last whole one.
         text = " ".join(self.summary.split()) + " "
         return text[: text.rfind(". ") + 1] or text.strip() + "..."
 
 
-def read(path: Path) -> tuple[str, str]:
-    """The start of a file's text, and a remark on what was left out."""
+def read(path: Path) -> tuple[str, str]:  # The start of its text, and a remark on what was left out.
     for encoding in "utf-8-sig", "utf-16", "cp1252":
         try:
             with path.open(encoding=encoding) as file:
@@ -30,9 +30,9 @@ def read(path: Path) -> tuple[str, str]:
             continue
         except OSError as error:
             return "", f"skipped: {error.strerror}"
-        if "\0" not in text:
-            cut = f"first {MAX_CHARS} characters" if len(text) > MAX_CHARS else ""
-            return (text[:MAX_CHARS].strip(), cut) if text.strip() else ("", "skipped: empty")
+        if "\0" not in text:  # Code blocks and tables make a small model ramble, so drop them unless that is all.
+            start = re.sub(r"(?ms)^```.*?(^```|\Z)|^\|.*?$", "", text[:MAX_CHARS]).strip() or text[:MAX_CHARS].strip()
+            return start, (f"first {MAX_CHARS} characters" if text[MAX_CHARS:] else "") if start else "skipped: empty"
     return "", "skipped: binary"
 
 
@@ -50,8 +50,8 @@ async def main(ctx: subflows.Context, folder: str) -> str:
         raise subflows.UsageError(f"found no text files under {folder!r}. Name a folder that has some, such as docs.")
     results = {name: await job for name, job in jobs.items()}
     notes = [r.unwrap() for r in results.values() if r.ok] or [results[min(results)].unwrap()]  # All failed: raise.
-    intro = f"This folder has {len(notes)} documents, about {', '.join(note.topic for note in notes)}.\n"
-    overview = await ctx.agent("overview", "\n".join([intro, *map(str, notes)]), Note, system=SYSTEM)
+    ask = f"This folder has {len(notes)} documents. Together they cover these topics: "
+    overview = await ctx.agent("overview", ask + ", ".join(note.topic for note in notes) + ".", Note, system=SYSTEM)
     lines = [f"# Digest of {folder}", "", str(overview.output or f"No overview: {overview.error}"), ""]
     for name, (_, remark) in files.items():
         said = f": {r.output or f'failed: {r.error}'}" if (r := results.get(name)) else ""

@@ -19,7 +19,7 @@ def note(summary, topic="Topic"):
 
 @pytest.fixture
 def fake():
-    return FakeModel(lambda request: note(f"Summary of {request.name}."))
+    return FakeModel(lambda request: note(f"Summary of {request.name}.", f"Topic of {request.name}"))
 
 
 def write(folder, files):
@@ -36,7 +36,7 @@ def prompts(fake):
     return {request.name: request.prompt for request in fake.requests}
 
 
-async def test_summarises_each_file_and_then_the_summaries(tmp_path, fake):
+async def test_summarises_each_file_and_then_their_topics(tmp_path, fake):
     write(tmp_path, {"overview": b"Bees.", "a/deep.md": b"Ants."})
     assert (await run(tmp_path, fake)).splitlines() == [
         f"# Digest of {tmp_path}",
@@ -48,8 +48,15 @@ async def test_summarises_each_file_and_then_the_summaries(tmp_path, fake):
     ]
     asked = prompts(fake)
     assert (asked["read/a/deep.md"], asked["read/overview"]) == ("Ants.", "Bees.")
-    assert "Summary of read/a/deep.md." in asked["overview"]
-    assert "Summary of read/overview." in asked["overview"]
+    assert "Topic of read/a/deep.md, Topic of read/overview" in asked["overview"]
+
+
+async def test_leaves_out_code_blocks_and_tables_unless_there_is_nothing_else(tmp_path, fake):
+    page = b"Intro.\r\n```sh\r\nmake\r\n```\r\n| a | b |\r\nMore.\r\n```\r\n" + b"cut = 1\r\n" * 500
+    write(tmp_path, {"page.md": page, "table.md": b"| a | b |"})
+    await run(tmp_path, fake)
+    assert prompts(fake)["read/page.md"].split() == ["Intro.", "More."]
+    assert prompts(fake)["read/table.md"] == "| a | b |"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be", "cp1252"])
