@@ -161,3 +161,17 @@ async def test_reuse_passes_through_a_run_that_failed_before_its_jobs(model, sto
         broken = await session.wait(await session.start(workflow, deps={}, reuse=first.id))
         assert await session.run(workflow, deps={"prompt": "x"}, reuse=broken.id) == first.result
     assert (broken.status, model.paths) == ("failed", ["a"])
+
+
+async def test_a_conversation_that_another_session_finished_can_be_continued(store, other):
+    async def first(ctx):
+        return (await ctx.agent("a", "x")).unwrap()
+
+    async def second(ctx, id):
+        return (await ctx.agent("b", "y", resume=id)).unwrap()
+
+    broken = FakeModel(lambda request: 1 / 0 if request.name == "a" else request.messages[1]["content"])
+    async with Session(broken, store=store) as session:
+        record = await session.wait(await session.start(first))
+        await other.wait(await other.resume(record.id, first))
+        assert await session.run(second, record.agents["a"].id) == "re: x"

@@ -160,11 +160,13 @@ class Roster:
         host = flow.run.host
         run_id, _, path = id.partition(":") if isinstance(id, str) else ("", "", "")
         job = host.runs[run_id].jobs.get(path) if run_id in host.runs else None
-        if job is not None:
-            row: JobRow | None = row_of(job, 0)
-        else:  # a script sees only its own session's runs
-            confined = any(each.confined for each in flow.lineage())
-            row = None if confined or self.recall is None else self.recall(host.owner, run_id, path)
+        row = None if job is None else row_of(job, 0)
+        # Another session may have resumed a run that ended here. A script sees only its own session's runs.
+        outdated = job is None or (job.status != "completed" and job.run.done.is_set())
+        if outdated and self.recall is not None and not any(each.confined for each in flow.lineage()):
+            stored = self.recall(host.owner, run_id, path)
+            if row is None or (stored is not None and stored.status == "completed"):
+                job, row = None, stored
         if row is None or row.kind != "agent" or "runner" in row.data:
             raise UsageError(f"unknown conversation {id!r}. `resume` takes the `id` of one of your agents' results.")
         settled = row.status not in ("queued", "running")
