@@ -43,6 +43,7 @@ class Pace:
         self._next = self._since = self._struck = -math.inf
         self._rate: float | None = None
         self._searching = False
+        self._hope = 0.0  # a higher rate that the first wave leaves possible, to be reached sooner
         self._paused = False
         self._strikes = 0
         self._asked = 0.0  # the seconds that the 429 which began the pause asked for
@@ -115,7 +116,8 @@ class Pace:
         if self._rate is None:
             return None
         age = max(now - self._since, 0)
-        return self._rate * (3 ** min(age, 20) if self._searching else 1 + (age / 24) ** 3)
+        rate = self._rate * (3 ** min(age, 20) if self._searching else 1 + (age / 24) ** 3)
+        return max(rate, min(self._hope, self._rate * (1 + 0.3 * age)))
 
     def _measure(self, now: float) -> None:
         """The pause is over, and the answers to all that was sent before it are likely in."""
@@ -125,6 +127,7 @@ class Pace:
         pause = now - self._struck
         measured = max(accepted, 1) / max(now - sent[0], 0.05)
         failed_at = self._rate_at(self._struck)
+        self._hope = 0.0
         if failed_at is None:
             # A busy client is slow to send its first wave and to read the 429s, which stretches the pause. What went
             # before the first 429 fitted one window, and the rest at least the whole windows since.
@@ -132,6 +135,7 @@ class Pace:
             windows = max(1, pause // self._asked)
             fitted = max(early / (before + self._asked), accepted / (before + windows * self._asked))
             self._rate = max(measured, 0.92 * fitted)
+            self._hope = 0.92 * early / max(before, self._asked)
         elif not accepted:  # the pause was too short, which says little about the rate
             self._rate = 0.8 * failed_at
         elif self._struck - sent[0] >= pause / 2:  # it held for a while, so it was not far out
