@@ -7,6 +7,7 @@ import anyio
 import anyio.lowlevel
 import pytest
 
+import subflows
 from subflows import Limits, Profile, Session, StoreError
 from subflows.testing import FakeModel, reply
 
@@ -175,3 +176,22 @@ async def test_a_conversation_that_another_session_finished_can_be_continued(sto
         record = await session.wait(await session.start(first))
         await other.wait(await other.resume(record.id, first))
         assert await session.run(second, record.agents["a"].id) == "re: x"
+
+
+@pytest.mark.parametrize(("finish", "requests"), [("stop", 1), ("length", 2)])
+async def test_a_whole_answer_that_came_with_a_cancel_is_not_paid_for_again(store, finish, requests):
+    def answer(request):
+        if len(fake.requests) > 1:
+            return "7"
+        handles[0].cancel()
+        return subflows.Reply("7", finish=finish)
+
+    async def flow(ctx):
+        handles.append(ctx.agent("a", "x", int))
+        return (await handles[-1]).unwrap()
+
+    handles, fake = [], FakeModel(answer)
+    async with subflows.Session(fake, store=store) as session:
+        first = await session.wait(await session.start(flow))
+        assert first.agents[0].status == "cancelled"
+        assert ((await session.wait(await session.resume(first.id, flow))).result, len(fake.requests)) == (7, requests)

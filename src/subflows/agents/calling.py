@@ -312,7 +312,7 @@ class Caller(Job):
         if not reservation.begin():
             await self._wait(lambda wake: setattr(reservation, "wake", wake))
         if reservation.refusal is not None:
-            cut = "the answer was cut off, and " if reservation.cut_at else ""
+            cut = "the answer was cut off; " if reservation.cut_at else ""
             error = LimitError(f"budget exceeded: {cut}{reservation.refusal}")
             raise Failure("budget", str(error), error)
         await self.checkpoint()

@@ -21,7 +21,7 @@ from subflows.core.replay import INVALID
 from subflows.core.requests import digest, digest_value, fingerprint
 from subflows.core.results import Result
 from subflows.models.lines import Line
-from subflows.models.protocol import EMIT_RESULT, Message, Request
+from subflows.models.protocol import EMIT_RESULT, Message, Reply, Request
 
 
 class Agent(Caller):
@@ -80,7 +80,8 @@ class Agent(Caller):
         if row.status != "completed":
             # It goes on from its last finished turn, unless the conversation itself is what failed.
             if row.messages and row.data.get("error_kind") not in _DEAD_ENDS and not self.settings.runner:
-                self.messages = conversations.unfinished(row.messages)
+                refused = row.data.get("error_kind") == "provider"
+                self.messages = conversations.unfinished(row.messages) if refused else row.messages
                 self.text = conversations.last_text(self.messages[len(self.history) :])
             return False
         if isinstance(self.schema, RemoteSchema):
@@ -125,23 +126,29 @@ class Agent(Caller):
             return stored.value
         limits = self.parent.limits
         turns = repairs = 0
+        reply = None
         if self.messages is None:
             opening: Message = {"role": "user", "content": self.prompt}
             if self.attachments:
                 opening["attachments"] = self.attachments
             self.messages = [*self.history, opening]
         else:
+            if len(conversations.unfinished(self.messages)) < len(self.messages):  # the answer came with the cancel
+                said = self.messages.pop()
+                reply = Reply(said["content"], extra=said)
             roles = [message["role"] for message in self.messages[len(self.history) + 1 :]]
             turns, repairs = roles.count("assistant"), roles.count("user")
-            if conversations.unanswered(self.messages):
+            if reply or conversations.unanswered(self.messages):
                 self.release()
                 self.begin(self.timeout)
+            if conversations.unanswered(self.messages):
                 await self.use_tools(self.messages)
         messages = self.messages
         while True:
-            if self.settings.compact:
-                await compact(self, messages)
-            reply = await self.ask(self.next_request(messages))
+            if reply is None:
+                if self.settings.compact:
+                    await compact(self, messages)
+                reply = await self.ask(self.next_request(messages))
             turns += 1
             text, calls = reply.text or "", reply.tool_calls
             if calls and self.schema is not None:
@@ -151,12 +158,14 @@ class Agent(Caller):
                 if not calls:
                     text = "\n".join(dict.fromkeys(answers))
             self.text = text or self.text or ""
-            messages.append(conversations.assistant(text, calls, reply, messages))
+            if reply.finish == "stop" or not self.halted:  # or a resume would take it for a whole answer
+                messages.append(conversations.assistant(text, calls, reply, messages))
             if reply.finish == "length":
                 raise Failure("output", "the reply was cut off at the length limit. Ask for less, or raise the limit.")
             if reply.finish == "refusal":
                 raise Failure("provider", f"the model refused to answer{': ' + text[:300] if text else '.'}")
 
+            reply = None
             last = _reached(turns, limits.max_turns) or self.settings.runner is not None
             if calls:
                 if last:

@@ -124,9 +124,11 @@ class Reservation:
             if self._affords(tokens, cost) < least:
                 short_of_tokens = self._affords(tokens, math.inf) < least
                 self.refusal = (
-                    f"{max(tokens, 0):,.0f} of {purse.max_tokens:,} tokens are left. Raise token_budget."
+                    f"it needs {self._input + least:,} tokens or more, and {max(tokens, 0):,.0f} of "
+                    f"{purse.max_tokens:,} are left. Raise token_budget."
                     if short_of_tokens
-                    else f"${max(cost, 0):.4g} of ${purse.max_cost:g} is left. Raise cost_budget."
+                    else f"it needs ${self._input_cost + least * self.price[1]:.4g} or more, and "
+                    f"${max(cost, 0):.4g} of ${purse.max_cost:g} is left. Raise cost_budget."
                 )
                 return None
         for purse in self.purses:

@@ -61,7 +61,9 @@ class Lines:
             endpoint = (getattr(model, "endpoint", None) or getattr(model, "name", None) or id(model), *rates)
             known = self._kept.get(endpoint)
             line = Line(model, self._models, known.pace if known else Pace(tasks, *rates))
-            self._lines[id(model)] = self._kept[endpoint] = line
+            self._lines[id(model)] = line
+            if endpoint[0] != id(model):  # one without a name can't be met again as another object
+                self._kept[endpoint] = line
         return line
 
 
