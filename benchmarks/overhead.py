@@ -17,12 +17,14 @@ def ours(count: int, backend: str = "asyncio") -> None:
 
 def bytes_per_queued_job(count: int) -> tuple[float, float]:
     async def queue(ctx: subflows.Context) -> float:
+        gc.collect()
         before = tracemalloc.get_traced_memory()[0]
         handles = [ctx.agent(f"read-{i}", f"What is broken? {i}", Finding) for i in range(count)]
         return (tracemalloc.get_traced_memory()[0] - before) / len(handles)
 
     async def queue_bare() -> float:
         slots = asyncio.Semaphore(0)
+        gc.collect()
         before = tracemalloc.get_traced_memory()[0]
         tasks = [asyncio.create_task(slots.acquire(), name=f"read-{i}") for i in range(count)]
         await asyncio.sleep(0)

@@ -23,8 +23,13 @@ def define(workflow: Workflow, input: Any, limits: Limits | None, roster: Roster
         raise UsageError(
             f"the input can't be stored as JSON ({values.explain(error)}). Pass plain data, and the rest as deps."
         ) from None
-    model = getattr(roster.models.default, "name", None)
-    return {"workflow": describe(workflow, roster), "input": text, "limits": given(limits), "model": model}
+    return {"workflow": describe(workflow, roster), "input": text, "limits": given(limits), **model_of(roster)}
+
+
+def model_of(roster: Roster) -> dict[str, Any]:
+    """The model's name, and whether that name alone would lead to another server. Addresses are not stored."""
+    model = roster.models.default
+    return {"model": getattr(model, "name", None), "own_server": getattr(model, "own_server", False)}
 
 
 def describe(workflow: Workflow, roster: Roster) -> dict[str, Any]:

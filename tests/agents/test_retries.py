@@ -119,6 +119,24 @@ async def test_300_jobs_at_20_a_second_waste_few_requests_and_little_time(limite
     assert (len(model.sent) < 375, anyio.current_time() - began < 1.3 * least) == (True, True)
 
 
+async def test_a_client_that_is_slow_to_send_and_read_still_learns_the_rate():
+    allows, processor, began = sliding_window(20), anyio.Lock(), anyio.current_time()
+
+    class Busy:
+        async def complete(self, request):
+            async with processor:
+                await anyio.sleep(0.009)
+            refused = allows(anyio.current_time())
+            async with processor:
+                await anyio.sleep(0.006)
+            if refused:
+                raise ProviderError("slow down", status=429, retry_after=1)
+            return Reply("ok")
+
+    assert all(result.ok for result in await subflows.run(fan, 300, model=Busy()))
+    assert anyio.current_time() - began < 1.3 * 14
+
+
 async def test_the_pace_recovers_once_the_limit_is_gone():
     model = Provider(failing(1, status=429, retry_after=1), latency=1)
     await subflows.run(fan, 1000, model=model)

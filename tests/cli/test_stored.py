@@ -13,6 +13,7 @@ from subflows.cli.hints import command
 from subflows.store.tables import Tables
 from subflows.testing import FakeModel
 from tests.cli.command import COMMAND, on_terminal, write
+from tests.models.servers import Fail, OpenAI, Say
 
 THREE = """
     async def main(ctx, topic):
@@ -214,3 +215,14 @@ def test_a_store_that_fails_is_one_sentence(cli, tmp_path, monkeypatch):
     done = cli("run flow.py")
     assert (done.returncode, "Traceback" in done.stderr, len(hints(done, "Resume"))) == (1, False, 1)
     assert "subflows: the store .subflows/runs.db failed" in done.stderr
+
+
+def test_a_run_on_a_server_of_its_own_is_never_resumed_against_another(cli, tmp_path):
+    (tmp_path / "one.py").write_text("async def main(ctx):\n    return (await ctx.agent('a', 'x')).unwrap()")
+    with OpenAI(Fail(400, "Not now."), Say("Done.")) as server:
+        failed = cli("run one.py --model gpt-4o --base-url", server.url)
+        assert (failed.returncode, f"--base-url {server.url}" in failed.stderr) == (1, True)
+        for line in ("resume 1 one.py", "run one.py --reuse 1"):
+            refused = cli(line)
+            assert (refused.returncode, "address is not stored" in refused.stderr) == (2, True)
+        assert cli("resume 1 one.py --base-url", server.url).stdout == "Done.\n"

@@ -61,7 +61,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for
         ("a.yaml", "condition: !review.ok", "in quotes"),
         ("a.yaml", "prompt: {{ x }}", "in quotes"),
         ("a.yaml", "[" * 5000, "nest"),
-        ("a.json", "[" * 5000, "nested"),
+        ("a.json", "[" * 100_000, "nested"),
         ("a.yaml", "", "has `nodes` and `edges`"),
     ],
     ids=range(10),

@@ -56,7 +56,7 @@ class Stored(Memory):
         # The limits of the session that began it still hold, unless this one sets others. The run's own go before both.
         stored["own_limits"] = stored.get("own_limits", stored["limits"]) | given(call.limits)
         stored["limits"] |= given(host.limits) | stored["own_limits"]
-        stored["model"] = getattr(self.roster.models.default, "name", None)
+        stored |= definitions.model_of(self.roster)
         input = definitions.rebuild_input(stored["input"], workflow)
         run = host.prepare(workflow, input, Limits(**stored["limits"]), call.deps, row.data["tool_call_id"])
         await keeper.claim(run, id, json.dumps(stored), call.rerun)

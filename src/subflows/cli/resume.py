@@ -7,7 +7,7 @@ import argparse
 from subflows.cli import FAILED, hints
 from subflows.cli.driving import json_only, see_through
 from subflows.cli.progress import Progress
-from subflows.cli.sessions import build_session, limits_of
+from subflows.cli.sessions import build_session, limits_of, model_again
 from subflows.cli.stores import find_run, open_tables
 from subflows.cli.targets import load_target
 from subflows.core.errors import UsageError
@@ -28,8 +28,7 @@ def resume(args: argparse.Namespace) -> int:
     if args.file is None and hints.needs_file(stored):
         command = hints.resume_command(args, record, needs_file=True)
         raise UsageError(f"{args.id} ran Python, whose code is not stored. Give its file: {command}")
-    # With another model every job would be paid for again, so that takes a flag.
-    settings = argparse.Namespace(**stored["limits"] | vars(args) | {"model": args.model or stored["model"]})
+    settings = argparse.Namespace(**stored["limits"] | vars(args) | {"model": model_again(args, stored)})
     progress, workflow = Progress(args.stream), None
     with json_only(args):
         if args.file is not None:

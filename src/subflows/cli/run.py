@@ -8,7 +8,7 @@ from subflows.cli import FAILED
 from subflows.cli.driving import json_only, see_through
 from subflows.cli.inputs import read_input
 from subflows.cli.progress import Progress
-from subflows.cli.sessions import build_session, limits_of
+from subflows.cli.sessions import build_session, limits_of, model_again
 from subflows.cli.stores import find_run, open_tables
 from subflows.cli.targets import load_target
 from subflows.core.errors import UsageError
@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     if args.reuse is not None:
         with open_tables(args) as tables:
             earlier = tables.definition(find_run(tables, args, args.reuse).number)
-        args.model = args.model or earlier["model"]  # with another, nothing would be reused
+        args.model = model_again(args, earlier)
     progress = Progress(args.stream)
     with json_only(args):
         workflow = load_target(args, args.sandbox)

@@ -56,6 +56,16 @@ def model_of(args: argparse.Namespace) -> str | Model | None:
     return OpenAICompatible(name, base_url=base_url)
 
 
+def model_again(args: argparse.Namespace, stored: dict[str, Any]) -> str | None:
+    """The model for going on from a stored run. With another, every job would be paid for again."""
+    if stored.get("own_server") and not args.model and getattr(args, "base_url", None) is None:
+        raise UsageError(
+            f"that run called {stored['model']} on a server of your choosing, whose address is not stored. "
+            "Give `subflows resume` or `run` --base-url, or name a --model."
+        )
+    return cast("str | None", args.model or stored["model"])
+
+
 def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **callbacks: Any) -> Session:
     """A trusted file's own `TOOLS` and `PROFILES` go before the project's of the same name."""
     folder, offered = project(args), getattr(workflow, "__globals__", {})

@@ -12,7 +12,7 @@ import anyio
 import anyio.to_thread
 
 from subflows.cli import terminal
-from subflows.cli.sessions import build_session, drive
+from subflows.cli.sessions import build_session, drive, model_again
 from subflows.cli.stores import existing_store
 from subflows.core.errors import UsageError
 from subflows.session import Session
@@ -27,9 +27,7 @@ def ui(args: argparse.Namespace) -> int:
     session = Session(store=existing_store(args), owner=args.owner)
 
     def session_for(stored: Definition) -> Session:
-        return build_session(
-            argparse.Namespace(**stored["limits"] | vars(args) | {"model": args.model or stored["model"]})
-        )
+        return build_session(argparse.Namespace(**stored["limits"] | vars(args) | {"model": model_again(args, stored)}))
 
     async def serve() -> None:
         async with serving(session, session_for, args.port) as address:

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from subflows.cli import FAILED, terminal
-from subflows.cli.sessions import build_session, cluster_of, limits_of
+from subflows.cli.sessions import build_session, cluster_of, limits_of, model_of
 from subflows.cli.stores import named_store, project
 from subflows.cli.tracebacks import user_traceback
 from subflows.cluster.addresses import Address, address_of, check_store
@@ -60,7 +60,7 @@ async def _work(args: argparse.Namespace, address: Address) -> None:
             session = build_session(argparse.Namespace(**vars(args) | {"cluster": "none"}))
         else:
             options["limits"] = Limits(**given(options.get("limits")) | given(limits_of(args)))
-            options["model"] = args.model or options.get("model")
+            options["model"] = model_of(args) or options.get("model")
             session = Session(**options, store=named_store(args))
         await stack.enter_async_context(session)
         assert session._keeper is not None

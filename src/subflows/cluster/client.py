@@ -93,7 +93,7 @@ class Cluster(Stored):
     async def _start(self, host: Host, call: Call, background: bool) -> Mirror:
         arguments_for(call.workflow, call.input)
         definition = definitions.define(call.workflow, call.input, override(host.limits, call.limits), self.roster)
-        definition["model"] = None  # the worker's
+        definition.update(model=None, own_server=False)  # the worker's
         source = None if call.reuse is None else number_of(call.reuse)
 
         def create(place: dict[str, Any]) -> RunRow:

@@ -42,6 +42,10 @@ class LiteLLM(RemoteModel):
     _route: _Route | None = None
 
     @property
+    def own_server(self) -> bool:
+        return bool(self._options.get("api_base") or self._options.get("base_url"))
+
+    @property
     def endpoint(self) -> object:
         """Models that agree in this share a rate limit."""
         return self.name, self._options.get("api_base") or self._options.get("base_url")

@@ -74,6 +74,8 @@ class OpenAICompatible(RemoteModel):
         secrets = {**self._options, "api_key": api_key, "base_url": base_url, "proxy": self._proxy}
         self._failures = Failures(address.netloc.rpartition("@")[2], name, secrets)
 
+    own_server = True
+
     @property
     def endpoint(self) -> object:
         """Models that agree in this share a rate limit."""

@@ -116,7 +116,7 @@ class Pace:
         if self._rate is None:
             return None
         age = max(now - self._since, 0)
-        rate = self._rate * (3 ** min(age, 20) if self._searching else 1 + (age / 24) ** 3)
+        rate = self._rate * (3 ** min(age, 20) if self._searching else 1 + (age / 36) ** 3)
         return max(rate, min(self._hope, self._rate * (1 + 0.3 * age)))
 
     def _measure(self, now: float) -> None:
