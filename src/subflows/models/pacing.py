@@ -117,7 +117,7 @@ class Pace:
             return None
         age = max(now - self._since, 0)
         rate = self._rate * (3 ** min(age, 20) if self._searching else 1 + (age / 36) ** 3)
-        return max(rate, min(self._hope, self._rate * (1 + 0.3 * age)))
+        return max(rate, min(self._hope, self._rate * (1 + 0.8 * age)))
 
     def _measure(self, now: float) -> None:
         """The pause is over, and the answers to all that was sent before it are likely in."""
@@ -135,7 +135,7 @@ class Pace:
             windows = max(1, pause // self._asked)
             fitted = max(early / (before + self._asked), accepted / (before + windows * self._asked))
             self._rate = max(measured, 0.92 * fitted)
-            self._hope = 0.92 * early / max(before, self._asked)
+            self._hope = 0.94 * max(early, accepted / windows) / max(before, self._asked)
         elif not accepted:  # the pause was too short, which says little about the rate
             self._rate = 0.8 * failed_at
         elif self._struck - sent[0] >= pause / 2:  # it held for a while, so it was not far out
