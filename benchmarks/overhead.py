@@ -86,11 +86,19 @@ def main() -> None:
     small = fastest(
         {"ours": lambda: ours(1000), "trio": lambda: ours(1000, "trio"), "bare": lambda: asyncio.run(bare(1000))}, 15
     )
-    large = fastest({"ours": lambda: ours(100_000), "bare": lambda: asyncio.run(bare(100_000))}, 3)
+    # Against as many jobs in small runs: the best of a few short runs would catch quiet moments that no long one can.
+    large = fastest(
+        {
+            "ours": lambda: ours(100_000),
+            "small": lambda: [ours(1000) for _ in range(100)],
+            "bare": lambda: asyncio.run(bare(100_000)),
+        },
+        3,
+    )
     row("a job, at 1,000 jobs", small["ours"] * 1e3, small["bare"] * 1e3, "µs", "bare asyncio")
     row("a job, at 1,000 jobs, on trio", small["trio"] * 1e3, small["bare"] * 1e3, "µs", "bare asyncio")
     row("a job, at 100,000 jobs", large["ours"] * 10, large["bare"] * 10, "µs", "bare asyncio")
-    row("a job, at 100,000 jobs", large["ours"] * 10, small["ours"] * 1e3, "µs", "subflows at 1,000")
+    row("a job, at 100,000 jobs", large["ours"] * 10, large["small"] * 10, "µs", "100 runs of 1,000")
     row("a queued job", *bytes_per_queued_job(10_000), "bytes", "a waiting asyncio task")
     turns = [
         [
