@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import hashlib
 import inspect
-import json
 import os
 import re
 import sys
@@ -14,9 +13,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from subflows.core import values
 from subflows.core.errors import UsageError
-from subflows.core.flows import Workflow, arguments_for
+from subflows.core.flows import Workflow
 from subflows.files import read_source
 from subflows.graphs import documents
 from subflows.graphs.graph import Graph
@@ -89,15 +87,6 @@ def script_mark(source: str) -> re.Match[str] | None:
     mark = _MARKED.search(source)
     above = source[: mark.start()].split("\n") if mark else []
     return mark if all(line.strip()[:1] in ("", "#") for line in above) else None
-
-
-def typed_input(workflow: Workflow, value: Any) -> Any:
-    """Plain JSON as the type of the workflow's input parameter. Raises `ValueError` if it does not fit."""
-    if not arguments_for(workflow, value):
-        return None
-    parameters = list(inspect.signature(workflow).parameters)
-    annotation = values.annotation_of(workflow, parameters[1]) if len(parameters) > 1 else Any
-    return value if annotation is Any else values.decode(json.dumps(value), annotation)
 
 
 def split_target(target: str | os.PathLike[str]) -> tuple[Path, str | None]:

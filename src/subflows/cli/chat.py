@@ -22,9 +22,9 @@ from subflows.cli.stores import is_missing, open_tables, project, store_of
 from subflows.cli.targets import load_target
 from subflows.core import values
 from subflows.core.errors import UsageError
-from subflows.core.flows import Workflow
+from subflows.core.flows import Workflow, typed_input
 from subflows.core.requests import digest
-from subflows.loading import split_target, typed_input
+from subflows.loading import split_target
 from subflows.saved import locate
 
 History = list[dict[str, str]]

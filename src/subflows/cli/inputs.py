@@ -12,8 +12,7 @@ from typing import Any, NoReturn
 from subflows import files
 from subflows.core import values
 from subflows.core.errors import UsageError
-from subflows.core.flows import Workflow
-from subflows.loading import typed_input
+from subflows.core.flows import Workflow, typed_input
 
 
 def read_input(args: argparse.Namespace, workflow: Workflow) -> Any:

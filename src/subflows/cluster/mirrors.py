@@ -8,12 +8,11 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, cast
 
-from subflows.core.errors import RunCancelled
 from subflows.core.events import Event
 from subflows.core.hosts import Host
 from subflows.core.records import Question, RunStatus
 from subflows.core.results import Result, Status
-from subflows.core.runs import Run
+from subflows.core.runs import Run, output_of
 from subflows.core.tasks import Signal
 from subflows.store.changes import Bookmark, Change
 from subflows.store.raised import unpack_raised
@@ -152,9 +151,4 @@ class Mirror:
             raise
         result = self.root.result
         assert result is not None
-        if result.status == "cancelled":
-            raise RunCancelled(f"{self.id} was {'parked' if self.status == 'paused' else 'cancelled'}")
-        if result._cause is not None:
-            result._cause.add_note(f"in subflows run {self.id}")
-            raise result._cause
-        return result.output
+        return output_of(self.id, result, "parked" if self.status == "paused" else "cancelled")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import inspect
+import json
 import os
 import threading
 import types
@@ -17,7 +18,7 @@ from subflows.core.journal import JobRow
 from subflows.core.limits import Limits
 from subflows.core.results import Usage
 from subflows.core.slots import FlowGate
-from subflows.core.values import annotation_of, as_text
+from subflows.core.values import annotation_of, as_text, decode
 
 if TYPE_CHECKING:
     from subflows.core.runs import Run
@@ -255,6 +256,14 @@ def input_type(workflow: Workflow) -> Any:
     except ValueError:
         return Any
     return annotation_of(workflow, parameters[1]) if len(parameters) > 1 else Any
+
+
+def typed_input(workflow: Workflow, value: Any) -> Any:
+    """Plain JSON as the type of the workflow's input parameter. Raises `ValueError` if it does not fit."""
+    if not arguments_for(workflow, value):
+        return None
+    annotation = input_type(workflow)
+    return value if annotation is Any else decode(json.dumps(value), annotation)
 
 
 def _accepts(signature: inspect.Signature, count: int) -> bool:

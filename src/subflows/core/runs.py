@@ -15,6 +15,7 @@ from subflows.core.jobs import Failure, Job
 from subflows.core.limits import Limits
 from subflows.core.pauses import Activity
 from subflows.core.requests import digest
+from subflows.core.results import Result
 from subflows.core.waits import Wait
 
 if TYPE_CHECKING:
@@ -184,9 +185,14 @@ class Run:
         assert result is not None
         if self.interrupt is not None:
             raise self.interrupt
-        if result.status == "cancelled":
-            raise RunCancelled(f"{self.id} was {'parked, and can be resumed' if self.parked else 'cancelled'}")
-        if result._cause is not None:
-            result._cause.add_note(f"in subflows run {self.id}")
-            raise result._cause
-        return result.output
+        return output_of(self.id, result, "parked, and can be resumed" if self.parked else "cancelled")
+
+
+def output_of(id: str, result: Result[Any], cancelled_as: str) -> Any:
+    """What a foreground run gives its caller: the workflow's value, or its exception, or `RunCancelled`."""
+    if result.status == "cancelled":
+        raise RunCancelled(f"{id} was {cancelled_as}")
+    if result._cause is not None:
+        result._cause.add_note(f"in subflows run {id}")
+        raise result._cause
+    return result.output

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from subflows.core.errors import UsageError
-from subflows.core.flows import Workflow, arguments_for, input_type
+from subflows.core.flows import Workflow, typed_input
 from subflows.core.limits import Limits
 from subflows.core.results import Result, Usage
-from subflows.core.values import as_text, decode, explain
+from subflows.core.values import as_text, explain
 
 _RESULT_FIELDS = [field.name for field in dataclasses.fields(Result) if not field.name.startswith("_")]
 
@@ -31,11 +31,8 @@ def _jsonable(value: Any) -> Any:
 
 def input_for(workflow: Workflow, name: str, value: Any) -> Any:
     """A script's JSON as the type that a saved workflow's annotation asks for."""
-    annotation = input_type(workflow)
-    if annotation is Any or not arguments_for(workflow, value):
-        return value
     try:
-        return decode(json.dumps(value), annotation)
+        return typed_input(workflow, value)
     except ValueError as error:
         raise UsageError(f"the input does not fit {name!r}: {explain(error)}.") from None
 

@@ -10,10 +10,9 @@ from typing import Any
 import anyio
 
 from subflows.core.errors import SubflowsError, UsageError, unknown
-from subflows.core.flows import Workflow
+from subflows.core.flows import Workflow, typed_input
 from subflows.core.values import explain
 from subflows.graphs.graph import Graph, check_length
-from subflows.loading import typed_input
 from subflows.scripts import Script
 from subflows.scripts.spares import keep_warm
 from subflows.session import Session
