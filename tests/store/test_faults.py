@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import random
-import shutil
 import signal
 import sqlite3
 import subprocess
@@ -223,31 +222,3 @@ async def test_a_value_that_cannot_be_stored_fails_its_job_alone(session, monkey
     assert (big.status, "can't be stored: it is over 2,000" in big.error, small.ok) == ("failed", True, True)
     with pytest.raises(UsageError, match="input can't be stored"):
         await session.run(lambda ctx, input: None, object())
-
-
-async def kept(ctx, topic):
-    """The workflow that wrote the fixtures. Don't change it."""
-    draft = await ctx.workflow("sub", lambda ctx: ctx.agent("draft", topic, {"type": "string"}, system="s", key=1))
-    await ctx.agent("more", "Go on.", resume=draft.output.id)
-    racers = [ctx.step("step", sorted, {"b", "a"}), ctx.sleep("timer", 0)]
-    await ctx.wait(racers)
-    winner, _ = await ctx.wait(racers[::-1], "first")
-    ctx.artifact("draft.txt", draft.output.output)
-    first = await ctx.ask("first", "One?", int)
-    return [draft.output.output, winner.name, first.output, (await ctx.ask("second", "Two?")).output]
-
-
-@pytest.mark.parametrize(
-    "fixture", sorted((Path(__file__).parent / "formats").glob("*.db")), ids=lambda path: path.name
-)
-@on_a_file
-async def test_a_store_of_every_released_format_opens_whole(fixture, store, model):
-    shutil.copy(fixture, store)
-    async with Session(model, store=store, owner="me") as session:
-        script, paused = await session.runs()
-        assert (script.result, paused.status, list(paused.questions)) == ("re: hi", "paused", ["second"])
-        assert await session.artifact(paused.id, "draft.txt") == b"re: tides"
-        assert [event.type async for event in session.events(paused.id)][-1] == "run.paused"
-        await session.answer(paused.id, "second", "two")
-        record = await session.wait(await session.resume(paused.id, kept))
-    assert (record.result, model.paths) == (["re: tides", "timer", 1, "two"], [])

@@ -7,11 +7,24 @@ import anyio
 import subflows
 from subflows.store.migrations import MIGRATIONS
 from subflows.testing import FakeModel
-from tests.store.test_faults import kept
+
+FOLDER = Path(__file__).parent
+
+
+async def kept(ctx, topic):
+    """The workflow that wrote the fixtures. Don't change it."""
+    draft = await ctx.workflow("sub", lambda ctx: ctx.agent("draft", topic, {"type": "string"}, system="s", key=1))
+    await ctx.agent("more", "Go on.", resume=draft.output.id)
+    racers = [ctx.step("step", sorted, {"b", "a"}), ctx.sleep("timer", 0)]
+    await ctx.wait(racers)
+    winner, _ = await ctx.wait(racers[::-1], "first")
+    ctx.artifact("draft.txt", draft.output.output)
+    first = await ctx.ask("first", "One?", int)
+    return [draft.output.output, winner.name, first.output, (await ctx.ask("second", "Two?")).output]
 
 
 async def main():
-    store = Path(__file__).with_name(f"{len(MIGRATIONS)}.db")
+    store = FOLDER / f"{len(MIGRATIONS)}.db"
     assert not store.exists(), "a released format's fixture is never rewritten"
     model = FakeModel(lambda request: '"re: tides"' if request.output_schema else f"re: {request.prompt}")
     async with subflows.Session(model, store=store, owner="me") as session:

@@ -1,0 +1,41 @@
+"""Stores that earlier releases wrote are served whole."""
+
+import shutil
+
+import pytest
+
+from subflows import Session
+from tests.models.servers import Anthropic, OpenAI, Say
+from tests.store.formats import audit
+from tests.store.formats.write import FOLDER, kept
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize("fixture", sorted(FOLDER.glob("[0-9].db")), ids=lambda path: path.name)
+async def test_a_store_of_every_released_format_opens_whole(fixture, file, model):
+    shutil.copy(fixture, file)
+    async with Session(model, store=file, owner="me") as session:
+        script, paused = await session.runs()
+        assert (script.result, paused.status, list(paused.questions)) == ("re: hi", "paused", ["second"])
+        assert await session.artifact(paused.id, "draft.txt") == b"re: tides"
+        assert [event.type async for event in session.events(paused.id)][-1] == "run.paused"
+        await session.answer(paused.id, "second", "two")
+        record = await session.wait(await session.resume(paused.id, kept))
+    assert (record.result, model.paths) == (["re: tides", "timer", 1, "two"], [])
+
+
+async def test_jobs_with_tools_profiles_and_hosted_models_are_served_from_format_1(file, tmp_path, monkeypatch):
+    shutil.copy(audit.FIXTURE, file)
+    with Anthropic(Say("Ordered.")) as claude, OpenAI(Say("unused")) as gpt:
+        for name, value in audit.environment(claude, gpt).items():
+            monkeypatch.setenv(name, value)
+        async with audit.session_in(tmp_path, file) as session:
+            record = await session.wait(await session.resume("workflow-1", audit.audit), until="paused")
+            assert [path for path, job in record.agents.items() if job.reused] == ["notes", "count", "brief"]
+            assert (list(record.questions), claude.requests, gpt.requests) == (["buy/approve-1"], [], [])
+
+            await session.answer("workflow-1", "buy/approve-1", True)
+            record = await session.wait("workflow-1")
+    assert record.result == ["Bolts run low.", 7, "Low.", "Ordered."]
+    assert (len(claude.requests), "order 12" in str(claude.requests[0].body), gpt.requests) == (1, True, [])
