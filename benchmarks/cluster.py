@@ -108,7 +108,7 @@ def main() -> None:
     if not os.environ.get("SUBFLOWS_TEST_SERVERS"):
         sys.exit("Set SUBFLOWS_TEST_SERVERS to a folder that holds initdb, postgres and temporal.")
     sys.path.append(str(HERE.parent))
-    from tests.cluster.fleet import Fleet
+    from tests.backends.cluster.fleet import Fleet
     from tests.servers import Postgres, Temporal
 
     with contextlib.ExitStack() as stack:

@@ -8,13 +8,9 @@ from importlib import import_module as _import_module
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from subflows import testing as testing
-    from subflows.agents.file_tools import file_tools as file_tools
-    from subflows.agents.mcp_tools import MCPTools as MCPTools
     from subflows.agents.profile_files import load_profiles as load_profiles
     from subflows.agents.profiles import Profile as Profile
     from subflows.agents.tool_calls import ask_user as ask_user
-    from subflows.agents.tools import ToolContext as ToolContext
-    from subflows.agents.tools import tool as tool
     from subflows.core.context import Context as Context
     from subflows.core.errors import GraphError as GraphError
     from subflows.core.errors import JobError as JobError
@@ -33,7 +29,6 @@ if TYPE_CHECKING:
     from subflows.core.records import WorkflowRecord as WorkflowRecord
     from subflows.core.results import Result as Result
     from subflows.core.results import Usage as Usage
-    from subflows.flow_tools import as_tool as as_tool
     from subflows.graphs.graph import Graph as Graph
     from subflows.models.litellm import LiteLLM as LiteLLM
     from subflows.models.openai_compatible import OpenAICompatible as OpenAICompatible
@@ -41,21 +36,26 @@ if TYPE_CHECKING:
     from subflows.models.protocol import Reply as Reply
     from subflows.models.protocol import Request as Request
     from subflows.models.protocol import ToolCall as ToolCall
-    from subflows.running import run as run
-    from subflows.running import run_sync as run_sync
-    from subflows.saved import load as load
     from subflows.scripts import Script as Script
     from subflows.session import Session as Session
+    from subflows.session import run as run
+    from subflows.session import run_sync as run_sync
     from subflows.toolkit import Toolkit as Toolkit
-    from subflows.traces import Traces as Traces
+    from subflows.tools.file_tools import file_tools as file_tools
+    from subflows.tools.functions import ToolContext as ToolContext
+    from subflows.tools.functions import tool as tool
+    from subflows.tools.mcp_tools import MCPTools as MCPTools
+    from subflows.tracing import Traces as Traces
+    from subflows.workflows.flow_tools import as_tool as as_tool
+    from subflows.workflows.saved import load as load
 else:
     _HOMES = {
-        "agents.file_tools": ["file_tools"],
-        "agents.mcp_tools": ["MCPTools"],
+        "tools.file_tools": ["file_tools"],
+        "tools.mcp_tools": ["MCPTools"],
         "agents.profile_files": ["load_profiles"],
         "agents.profiles": ["Profile"],
         "agents.tool_calls": ["ask_user"],
-        "agents.tools": ["ToolContext", "tool"],
+        "tools.functions": ["ToolContext", "tool"],
         "core.context": ["Context"],
         "core.errors": [
             "GraphError", "JobError", "LimitError", "ProviderError", "RunCancelled", "ScriptError", "StoreError",
@@ -67,17 +67,16 @@ else:
         "core.notifications": ["Notification"],
         "core.records": ["JobRecord", "WorkflowRecord"],
         "core.results": ["Result", "Usage"],
-        "flow_tools": ["as_tool"],
+        "workflows.flow_tools": ["as_tool"],
         "graphs.graph": ["Graph"],
         "models.litellm": ["LiteLLM"],
         "models.openai_compatible": ["OpenAICompatible"],
         "models.protocol": ["Model", "Reply", "Request", "ToolCall"],
-        "running": ["run", "run_sync"],
-        "saved": ["load"],
+        "workflows.saved": ["load"],
         "scripts": ["Script"],
-        "session": ["Session"],
+        "session": ["Session", "run", "run_sync"],
         "toolkit": ["Toolkit"],
-        "traces": ["Traces"],
+        "tracing": ["Traces"],
     }  # fmt: skip
     __all__ = sorted(name for names in _HOMES.values() for name in names)
 

@@ -1,30 +1,33 @@
-"""The session: puts the core, agents and models together."""
+"""The session, which puts the parts together, and `run` for one workflow in a session of its own."""
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import os
+import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack, get_args
 
 import anyio
 
 from subflows.agents.profiles import Profile
-from subflows.agents.roster import Roster
-from subflows.backends.memory import Call, Memory
+from subflows.agents.registry import Registry
+from subflows.backends.local import LocalBackend, RunRequest
 from subflows.core.errors import UsageError, unknown
 from subflows.core.events import Event
 from subflows.core.flows import Workflow
-from subflows.core.hosts import Host, Tracer
 from subflows.core.limits import Limits, check_number, given, override
 from subflows.core.notifications import Notification
 from subflows.core.records import RunStatus, WorkflowRecord, WorkflowRecords
+from subflows.core.session_state import SessionState, Tracer
 from subflows.models.protocol import Model
-from subflows.saved import Saved
+from subflows.workflows.saved import SavedWorkflows
 
 if TYPE_CHECKING:
-    from subflows.store.keeper import Keeper
+    from subflows.store.async_store import AsyncStore
 
 T = TypeVar("T")
 
@@ -67,9 +70,9 @@ class Session:
     ) -> None:
         if traces is not None and not hasattr(traces, "observe"):
             raise UsageError(f"traces must be a subflows.Traces(); got {traces!r}.")
-        self._roster = Roster(model, profiles, tools, Saved(saved), traces)
+        self._registry = Registry(model, profiles, tools, SavedWorkflows(saved), traces)
         self._opened = AsyncExitStack()
-        self._backend = _backend_for(self._roster, store, cluster)
+        self._backend = _backend_for(self._registry, store, cluster)
         self._configure(Limits(**given(limits)), owner, notify, on_event)
 
     def _configure(self, limits: Limits, owner: str | None, notify: Any, on_event: Any) -> None:
@@ -79,10 +82,10 @@ class Session:
         if owner is not None and not isinstance(owner, str):
             raise UsageError(f"owner must be a string or None; got {type(owner).__name__}. Pass str(owner).")
         self._settings = (limits, owner, notify, on_event)
-        self._entered: Host | None = None
+        self._entered: SessionState | None = None
 
     @property
-    def _host(self) -> Host:
+    def _state(self) -> SessionState:
         if self._entered is None:
             raise UsageError("the session is not open. Use it in `async with subflows.Session(...) as session:`.")
         if threading.get_ident() != self._entered.tasks.thread:
@@ -90,21 +93,21 @@ class Session:
         return self._entered
 
     @property
-    def _keeper(self) -> Keeper | None:
+    def _keeper(self) -> AsyncStore | None:
         return self._backend.keeper
 
     async def __aenter__(self) -> Self:
         if self._entered is None:
-            host = Host(None, self._roster, *self._settings)
+            state = SessionState(None, self._registry, *self._settings)
             try:
                 self._opened.push_async_callback(self._backend.aclose)
-                await self._backend.open(host)
-                self._backend.admit(host)
-                await self._roster.connect(self._opened)
+                await self._backend.open(state)
+                self._backend.admit(state)
+                await self._registry.connect(self._opened)
             except BaseException:
                 await self._opened.aclose()
                 raise
-            self._entered = host
+            self._entered = state
         elif self._entered.parent is None or self._entered.closed:
             raise UsageError("a session is entered once. Make a new one, or use session.child().")
         return self
@@ -113,7 +116,7 @@ class Session:
         try:
             await self.aclose()
         finally:
-            if self._host.parent is None:
+            if self._state.parent is None:
                 await self._opened.aclose()  # told of no exception, so that no task group wraps the block's
 
     async def aclose(self) -> None:
@@ -123,16 +126,16 @@ class Session:
         """
         if self._entered is None:
             return
-        host = self._host
+        state = self._state
         try:
-            await self._backend.leave(host)
+            await self._backend.leave(state)
         finally:
             # Called from inside a run it has only asked, and the runs need the store until the block is left.
-            if host.parent is None and not host.is_caller:
+            if state.parent is None and not state.is_caller:
                 with anyio.CancelScope(shield=True):
-                    await self._roster.resources.aclose()
+                    await self._registry.resources.aclose()
                     await self._backend.aclose()
-                    await host.tasks.drain()
+                    await state.tasks.drain()
 
     def child(
         self,
@@ -145,12 +148,12 @@ class Session:
 
         It is open at once, and ends with `aclose()`, `async with`, or its parent.
         """
-        parent = self._host
+        parent = self._state
         parent.check_open()
         child = object.__new__(type(self))
-        child._roster, child._backend = self._roster, self._backend
+        child._registry, child._backend = self._registry, self._backend
         child._configure(override(parent.limits, limits), owner, notify, on_event)
-        child._entered = Host(parent, parent.services, *child._settings, limits)
+        child._entered = SessionState(parent, parent.services, *child._settings, limits)
         self._backend.admit(child._entered)
         return child
 
@@ -174,7 +177,9 @@ class Session:
             reuse: An earlier run. Its agents and steps are served wherever their path and request are the same.
             rerun: Globs of the paths that run again all the same.
         """
-        value: T = await self._backend.run(*self._checked(Call(workflow, input, limits, deps, reuse, _globs(rerun))))
+        value: T = await self._backend.run(
+            *self._checked(RunRequest(workflow, input, limits, deps, reuse, _globs(rerun)))
+        )
         return value
 
     async def start(
@@ -193,16 +198,16 @@ class Session:
 
         With `detach` the run is the cluster's, and goes on after this session has closed.
         """
-        call = Call(workflow, input, limits, deps, reuse, _globs(rerun), tool_call_id, detach)
+        call = RunRequest(workflow, input, limits, deps, reuse, _globs(rerun), tool_call_id, detach)
         return await self._backend.start(*self._checked(call))
 
-    def _checked(self, call: Call) -> tuple[Host, Call]:
-        host = self._host
-        host.check_open()
+    def _checked(self, call: RunRequest) -> tuple[SessionState, RunRequest]:
+        state = self._state
+        state.check_open()
         if call.rerun and call.reuse is None:
             raise UsageError("rerun picks among reused jobs. Say which run to reuse.")
         self._backend.check(call)
-        return host, call
+        return state, call
 
     async def resume(
         self,
@@ -218,9 +223,9 @@ class Session:
 
         A Python workflow is passed in again, unless it is one of the session's saved ones.
         """
-        call = Call(workflow, None, limits, deps, None, _globs(rerun), None, detach)
+        call = RunRequest(workflow, None, limits, deps, None, _globs(rerun), None, detach)
         self._backend.check(call)
-        await self._backend.resume(self._host, id, call)
+        await self._backend.resume(self._state, id, call)
         return id
 
     async def wait(self, id: str, until: Literal["ended", "paused"] = "ended") -> WorkflowRecord:
@@ -230,43 +235,43 @@ class Session:
         """
         if until not in ("ended", "paused"):
             raise unknown("state to wait for", until, ["ended", "paused"])
-        return await self._backend.wait(self._host, id, until == "paused")
+        return await self._backend.wait(self._state, id, until == "paused")
 
     async def answer(self, id: str, name: str, value: Any) -> None:
         """Answer a question, from any process. A run that is not live then needs `resume`.
 
         An answer that does not fit the schema raises `UsageError`, and the question stays open.
         """
-        await self._backend.answer(self._host, id, name, value)
+        await self._backend.answer(self._state, id, name, value)
 
     async def inspect(self, id: str) -> WorkflowRecord:
         """The record of one of this owner's stored runs, as it is now."""
-        return await self._backend.inspect(self._host, id)
+        return await self._backend.inspect(self._state, id)
 
     async def runs(self, status: RunStatus | None = None, *, limit: int | None = None) -> list[WorkflowRecord]:
         """This owner's stored runs, newest first. Each reads its jobs from the store when they are first used."""
         if status is not None and status not in _STATUSES:
             raise unknown("status", status, _STATUSES)
         check_number("limit", limit, whole=True)
-        return await self._backend.runs(self._host, status, limit)
+        return await self._backend.runs(self._state, status, limit)
 
     async def artifact(self, id: str, name: str) -> bytes:
         """The content of one of a run's artifacts. Text is UTF-8."""
-        return await self._backend.artifact(self._host, id, name)
+        return await self._backend.artifact(self._state, id, name)
 
     async def cancel(self, id: str) -> None:
         """Cancel a run, in whichever process, and return once its jobs have stopped. From inside it, only ask."""
-        await self._backend.cancel(self._host, id)
+        await self._backend.cancel(self._state, id)
 
     async def cancel_all(self, suppress_notification: bool = False) -> None:
         """Cancel this session's live runs. `suppress_notification` also drops notifications not yet delivered."""
         if suppress_notification:
-            self._host.drop_notifications()
-        await self._backend.cancel_all(self._host)
+            self._state.drop_notifications()
+        await self._backend.cancel_all(self._state)
 
     def events(self, id: str) -> AsyncIterator[Event]:
         """A run's past events, then its live ones until it ends."""
-        return self._backend.events(self._host, id)
+        return self._backend.events(self._state, id)
 
     @property
     def workflows(self) -> Mapping[str, WorkflowRecord]:
@@ -274,18 +279,18 @@ class Session:
         return WorkflowRecords(self._entered.runs if self._entered else {})
 
 
-def _backend_for(roster: Roster, store: str | os.PathLike[str] | None, cluster: str | None) -> Memory:
+def _backend_for(registry: Registry, store: str | os.PathLike[str] | None, cluster: str | None) -> LocalBackend:
     if store is None and cluster is None:
-        return Memory(roster)
-    from subflows.backends.stored import Stored
-    from subflows.store.keeper import database_at
+        return LocalBackend(registry)
+    from subflows.backends.stored import StoredBackend
+    from subflows.store.async_store import database_at
 
     if cluster is None:
         assert store is not None
-        return Stored(roster, database_at(store))
-    from subflows.cluster.client import Cluster
+        return StoredBackend(registry, database_at(store))
+    from subflows.backends.cluster.client import ClusterBackend
 
-    return Cluster(roster, store, cluster)
+    return ClusterBackend(registry, store, cluster)
 
 
 def _globs(rerun: Iterable[str] | None) -> list[str]:
@@ -293,3 +298,72 @@ def _globs(rerun: Iterable[str] | None) -> list[str]:
     if not all(isinstance(glob, str) for glob in globs):
         raise UsageError(f"rerun takes globs of job paths, such as ['review-*']; got {rerun!r}.")
     return globs
+
+
+class Options(TypedDict, total=False):
+    model: str | Model | None
+    profiles: Iterable[Profile]
+    tools: Iterable[Any]
+    limits: Limits | None
+    store: str | os.PathLike[str] | None
+    cluster: str | None
+    owner: str | None
+    notify: Callable[[Notification], object] | None
+    on_event: Callable[[Event], object] | None
+    saved: Mapping[str, Workflow] | str | os.PathLike[str] | None
+    traces: Tracer | None
+    deps: Any
+    reuse: str | None
+    rerun: Iterable[str]
+
+
+async def run(workflow: Callable[..., Awaitable[T]], input: Any = None, **options: Unpack[Options]) -> T:
+    """Run a workflow and return its value. The options are those of `Session` and of `Session.run`."""
+    for option in options.keys() - Options.__optional_keys__:
+        raise unknown("option", option, Options.__annotations__)
+    for_session: dict[str, Any] = dict(options)
+    for_run = {name: for_session.pop(name) for name in ("deps", "reuse", "rerun") if name in for_session}
+    async with Session(**for_session) as session:
+        return await session.run(workflow, input, **for_run)
+
+
+def run_sync(workflow: Callable[..., Awaitable[T]], input: Any = None, **options: Unpack[Options]) -> T:
+    """`run`, from sync code. Where this thread already has an event loop, as in a notebook, it uses another thread."""
+    main = functools.partial(run, workflow, input, **options)
+    return _in_thread(main) if _loop_is_running() else anyio.run(main)
+
+
+def _loop_is_running() -> bool:
+    asyncio, trio = sys.modules.get("asyncio"), sys.modules.get("trio")
+    return bool((asyncio and asyncio._get_running_loop()) or (trio and trio.lowlevel.in_trio_run()))
+
+
+def _in_thread(main: Callable[[], Any]) -> Any:
+    import asyncio
+
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop = runner.get_loop()
+    context = contextvars.copy_context()
+    if sniffio := sys.modules.get("sniffio"):
+        context.run(sniffio.current_async_library_cvar.set, "asyncio")
+    task = loop.create_task(main(), context=context)
+    done = threading.Event()
+
+    def drive() -> None:
+        try:
+            with runner:
+                runner.run(asyncio.wait([task]))
+        except (KeyboardInterrupt, SystemExit):  # the task holds it too, and the caller raises it
+            pass
+        finally:
+            done.set()
+
+    threading.Thread(target=drive, name="subflows", daemon=True).start()
+    try:
+        done.wait()
+    except BaseException:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(task.cancel)
+        done.wait()
+        raise
+    return task.result()

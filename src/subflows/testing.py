@@ -7,11 +7,11 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from subflows.agents.schemas import RemoteDocument
 from subflows.core.errors import UsageError
 from subflows.core.results import Usage
 from subflows.core.values import as_text
 from subflows.models.protocol import Reply, Request, ToolCall
+from subflows.schemas.compiler import RemoteDocument
 
 __all__ = ["FakeModel", "call", "reply"]
 
@@ -97,6 +97,6 @@ def _invent(request: Request) -> str | Awaitable[str]:
         return f"An invented answer for {request.path}."
     if isinstance(request.output_schema, RemoteDocument):
         return request.output_schema.invent()
-    from subflows.agents.invent import invent
+    from subflows.schemas.invent import invent
 
     return json.dumps(invent(request.output_schema))

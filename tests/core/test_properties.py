@@ -102,7 +102,7 @@ async def scenario(slots, runs):
         async with anyio.create_task_group() as group:
             for number, (child, run) in enumerate(zip(children, runs, strict=True)):
                 group.start_soon(play, child, number, *run)
-        assert (excess, +flying, root._host.gate.used) == ([], Counter(), 0)
+        assert (excess, +flying, root._state.gate.used) == ([], Counter(), 0)
     assert len(anyio.get_running_tasks()) == tasks
 
     notified = []

@@ -16,7 +16,7 @@ async def start(session, graph, approve=None, **arguments):
 
 
 async def test_it_is_approved_and_runs_and_resumes_with_none_of_its_code_in_the_host(tmp_path, monkeypatch):
-    monkeypatch.delattr("subflows_sandbox.graphs.evaluator.Evaluator._compile")
+    monkeypatch.delattr("subflows_sandbox.shared.graphs.evaluator.Evaluator._compile")
     graph = chain(
         node("json", prompt="{{ input | upper }} é", output_schema={"type": "object"}),
         node("vars", "set", values={"long": "json.words.filter(w, w.matches('^[A-Z]+$'))"}),

@@ -2,7 +2,7 @@
 
 import types
 
-from subflows_sandbox import language
+from subflows_sandbox.child import language
 
 
 class Handle:

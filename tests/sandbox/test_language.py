@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from subflows_sandbox import language
+from subflows_sandbox.child import language
 
 import subflows
 from subflows.testing import FakeModel
@@ -37,7 +37,7 @@ def test_program_returns_what_cpython_returns(name):
 
 WITHOUT_IMPORTS = """
 import sys
-from subflows_sandbox import language
+from subflows_sandbox.child import language
 from tests.sandbox.language_runs import start
 
 class Closed:

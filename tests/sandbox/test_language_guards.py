@@ -11,9 +11,9 @@ import typing
 from pathlib import Path
 
 import pytest
-from subflows_sandbox import language
-from subflows_sandbox.language.attributes import is_guarded
-from subflows_sandbox.language.modules import PERMITTED
+from subflows_sandbox.child import language
+from subflows_sandbox.child.language.attributes import is_guarded
+from subflows_sandbox.child.language.modules import PERMITTED
 
 from tests.sandbox.language_runs import Context, run, sections
 

@@ -32,7 +32,7 @@ def run(session):
 
 
 _UNGUARDED = """
-import types, subflows_sandbox.language as language
+import types, subflows_sandbox.child.language as language
 language.compile_script = lambda source, _: types.SimpleNamespace(code=compile(source, "<script>", "exec"))
 language.preload = lambda compiled: [__import__(name) for name in ("ctypes", "socket", "subprocess", "resource")]
 language.explain = lambda error, compiled: (repr(error), None, None, None)

@@ -7,7 +7,7 @@ import inspect
 import sys
 
 import pytest
-from subflows_sandbox.language import sealing
+from subflows_sandbox.child.language import sealing
 
 import subflows
 from subflows import LimitError, Limits, Script
@@ -56,7 +56,7 @@ async def test_a_method_works_only_on_its_own_kind_of_object(run):
 
 def test_every_class_that_a_script_can_hold_is_sealed():
     names = ("combinators", "context", "locks", "loops", "records", "scheduler", "values")
-    modules = [importlib.import_module(f"subflows_sandbox.script.{name}") for name in names]
+    modules = [importlib.import_module(f"subflows_sandbox.child.script.{name}") for name in names]
     classes = [
         cls for module in modules for cls in filter(inspect.isclass, vars(module).values())
         if cls.__module__ == module.__name__ and not issubclass(cls, BaseException)

@@ -3,7 +3,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from subflows_sandbox.channel import frame
+from subflows_sandbox.shared.channel import frame
 
 from subflows.scripts.messages import BadMessage, Lines, TooDeep, check, parse
 

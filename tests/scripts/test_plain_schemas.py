@@ -2,8 +2,8 @@ import json
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from subflows_sandbox.schemas.json_schemas import Checker
-from subflows_sandbox.script.schemas import _LEAVES, is_plain
+from subflows_sandbox.child.script.schemas import _LEAVES, is_plain
+from subflows_sandbox.shared.schemas.json_schemas import Checker
 
 ODD = [None, True, -1, 2, 2.5, "string", "nope", [], ["null"], ["a", "a"], [1], [[]], {}, {"$ref": "#"}]
 ODD += ["(", "a{99999999999}", {"$ref": "#/$defs/a"}]

@@ -111,7 +111,7 @@ async def test_the_host_enforces_its_caps_on_a_child_that_forges_messages(no_fir
 
 async def test_forged_reads_of_records_reach_only_public_fields(no_first_wall, run):
     source = """
-        from subflows_sandbox.script.link import link
+        from subflows_sandbox.child.script.link import link
         async def main(ctx, input):
             return [link.call("record", steps, step)[0] for *steps, step in input]
     """
@@ -122,7 +122,7 @@ async def test_forged_reads_of_records_reach_only_public_fields(no_first_wall, r
 HOST = """
 import subflows
 from subflows.scripts import processes
-subflows.scripts.spares.DELAY = 0
+subflows.scripts.warm_pool.DELAY = 0
 spawn = processes.spawn
 processes.spawn = lambda role: (child := spawn(role), print(child.pid, flush=True))[0]
 source = 'await ctx.agent("a", "x", {"type": "string"})\\nprint("busy")\\nwhile True: pass\\nreturn 1'
@@ -168,7 +168,7 @@ def test_every_wall_stands_on_linux():
 )
 async def test_scripts_run_where_the_kernel_lacks_a_wall_and_walls_says_so(run, monkeypatch, missing, fallen):
     lacking = "".join(f"linux.{name} = lambda: linux.os.close(-1); " for name in missing)
-    boot = processes.BOOT.replace("from sub", f"from subflows_sandbox.walls import linux; {lacking}from sub")
+    boot = processes.BOOT.replace("from sub", f"from subflows_sandbox.child.walls import linux; {lacking}from sub")
     monkeypatch.setattr(processes, "BOOT", boot)
     assert {wall for wall, stands, _ in walls() if not stands} == fallen
     assert await run("return 1") == 1
@@ -178,7 +178,7 @@ async def test_scripts_run_where_the_kernel_lacks_a_wall_and_walls_says_so(run, 
     ("machine", "architecture", "write", "openat"), [("x86_64", 0xC000003E, 1, 257), ("aarch64", 0xC00000B7, 64, 56)]
 )
 def test_the_filter_of_each_architecture_refuses_what_it_does_not_list(machine, architecture, write, openat):
-    from subflows_sandbox.walls.linux import filter_for
+    from subflows_sandbox.child.walls.linux import filter_for
 
     def verdict(number, architecture):
         steps, held = struct.iter_unpack("HBBI", filter_for(machine)), None

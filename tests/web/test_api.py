@@ -19,7 +19,7 @@ HERE = "http://127.0.0.1:8123"
 async def client_of(session):
     """Calls the app in memory: nothing listens on its port."""
     async with anyio.create_task_group() as group:
-        api = Api(session, Resumes(group, lambda stored: session.child(session._host.owner)))
+        api = Api(session, Resumes(group, lambda stored: session.child(session._state.owner)))
         transport = httpx.ASGITransport(Guard(api.app, 8123, "token"))
         async with httpx.AsyncClient(transport=transport, base_url=f"{HERE}/token/api/") as client:
             client.api = api

@@ -94,7 +94,7 @@ def _share(sizes: list[int], room: int) -> int | None:
 
 
 def _content(run: Run, reference: dict[str, Any]) -> bytes:
-    content: bytes | None = run.host.services.content(run, reference["sha256"])
+    content: bytes | None = run.session.services.content(run, reference["sha256"])
     if content is None:
         raise UsageError(f"attachment {reference['name']!r} is no longer kept. Attach it to a new agent.")
     return content

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import anyio.from_thread
 
-from subflows.files import decode
+from subflows.core.files import decode
 
 MAX_CHARACTERS = 400_000
 PDF_SECONDS = 20.0

@@ -13,9 +13,9 @@ from typing import Any
 
 from subflows.agents.attachment_parts import PDF, expand, tokens
 from subflows.core.errors import LimitError, UsageError
+from subflows.core.files import decode
 from subflows.core.flows import Flow
 from subflows.core.runs import Run
-from subflows.files import decode
 
 __all__ = ["expand", "gather", "tokens"]
 
@@ -96,7 +96,7 @@ def _artifact(flow: Flow, item: Mapping[Any, Any]) -> tuple[str, str]:
 
 
 def _stored(run: Run, name: str, sha256: str) -> bytes:
-    content: bytes | None = run.host.services.content(run, sha256)
+    content: bytes | None = run.session.services.content(run, sha256)
     if content is None:
         raise UsageError(f"unknown artifact {name!r}. Attach one that this session or its store keeps.")
     return content

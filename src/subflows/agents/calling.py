@@ -7,19 +7,19 @@ import sys
 from collections.abc import Callable
 
 from subflows.agents.settings import Settings
-from subflows.core.budgets import Experience, Reservation
+from subflows.core.budgets import Reservation, UsageStats
 from subflows.core.calls import call
-from subflows.core.errors import LimitError, ProviderError, UsageError, describe
+from subflows.core.errors import LimitError, ProviderError, UsageError, error_text
 from subflows.core.flows import Flow
 from subflows.core.jobs import STOPPED, Failure, Job
 from subflows.core.results import NO_USAGE, Usage
 from subflows.core.streams import Voice
 from subflows.core.tasks import Signal
 from subflows.core.values import as_text
+from subflows.models.endpoints import Endpoint
 from subflows.models.estimates import request_tokens
-from subflows.models.lines import Line
-from subflows.models.pacing import Waiter, back_off
 from subflows.models.protocol import ModelInfo, Reply, Request
+from subflows.models.rate_limiter import Waiter, back_off
 
 MAX_RETRY_AFTER = 900
 RETRIES_BEFORE_FALLBACK = 2
@@ -92,25 +92,25 @@ class Caller(Job):
 
     async def ask(self, request: Request, quiet: bool = False) -> Reply:
         """One reply, from the job's model or a fallback. Raises `Failure`."""
-        line = self.settings.line(self.run.tasks)
-        fallbacks = line.fallbacks
+        endpoint = self.settings.endpoint(self.run.tasks)
+        fallbacks = endpoint.fallbacks
         complete = False
         if not quiet:
             request.stream = self.hear
         try:
             while True:
                 try:
-                    reply = await self._ask(line, request, bool(fallbacks))
+                    reply = await self._ask(endpoint, request, bool(fallbacks))
                     break
                 except Failure:
                     raise
                 except Exception as error:
                     if not fallbacks or not isinstance(error, ProviderError):
                         raise Failure(
-                            "exception" if self.settings.runner else "provider", describe(error), error
+                            "exception" if self.settings.runner else "provider", error_text(error), error
                         ) from None
-                    line, fallbacks = self.settings.lines.get(fallbacks[0], self.run.tasks), fallbacks[1:]
-                    self._announce_retry(error, 0, line.name)
+                    endpoint, fallbacks = self.settings.endpoints.get(fallbacks[0], self.run.tasks), fallbacks[1:]
+                    self._announce_retry(error, 0, endpoint.name)
             complete = True
             if reply.text and not quiet and not (self.voices and "text" in self.voices):
                 self.run.say(self, reply.text)
@@ -122,12 +122,12 @@ class Caller(Job):
                 for voice in voices.values():
                     voice.close(complete)
 
-    async def _ask(self, line: Line, plain: Request, has_fallback: bool) -> Reply:
-        request = await self.dress(plain, line) if self.has_attachments else plain
+    async def _ask(self, endpoint: Endpoint, plain: Request, has_fallback: bool) -> Reply:
+        request = await self.expand_attachments(plain, endpoint) if self.has_attachments else plain
         tries = cut_at = 0
-        answers = line.pace.answers
+        answers = endpoint.limiter.answers
         while True:
-            reservation = await self._reservation(line, request, cut_at) if self.parent.purses else None
+            reservation = await self._reservation(endpoint, request, cut_at) if self.parent.ledgers else None
             sending = request
             spent: Usage | None = NO_USAGE
             ticket: list[float] | None = None
@@ -135,22 +135,22 @@ class Caller(Job):
                 if reservation is not None:
                     await self._reserve(reservation)
                     sending = dataclasses.replace(request, max_output_tokens=reservation.cap)
-                if not self.has_slot or line.pace.limited:
-                    ticket = await self._turn(line, sending, first=tries > 0)
-                if self.stopping or line.fault is not None:
+                if not self.has_slot or endpoint.limiter.limited:
+                    ticket = await self._turn(endpoint, sending, first=tries > 0)
+                if self.stopping or endpoint.fault is not None:
                     self.check_stop()
-                    line.check(self)
-                ticket = ticket or line.pace.take(0)
+                    endpoint.check(self)
+                ticket = ticket or endpoint.limiter.take(0)
                 if self.started_at is None:
                     self.begin(self.timeout)
                     self.check_stop()  # an `on_event` may have cancelled it
-                reply = await self._send(line, sending)
+                reply = await self._send(endpoint, sending)
                 spent = reply.usage
                 if reservation is not None:
                     reservation.experience.blind = False
             except ProviderError as error:
                 spent = None if error.billed and ticket else NO_USAGE
-                if ticket is None or line.is_fake or self.settings.runner:
+                if ticket is None or endpoint.is_fake or self.settings.runner:
                     raise
                 fault: ProviderError | None = error
             except BaseException as error:
@@ -165,36 +165,36 @@ class Caller(Job):
             assert ticket is not None
 
             if fault is None:
-                line.pace.answered(ticket, None if spent is None else spent.input_tokens + spent.output_tokens)
-                if reservation is None or not self._cut_by_budget(reply, reservation, request, line):
+                endpoint.limiter.answered(ticket, None if spent is None else spent.input_tokens + spent.output_tokens)
+                if reservation is None or not self._cut_by_budget(reply, reservation, request, endpoint):
                     return reply
                 cut_at, self.text = reservation.cap, reply.text
                 self._announce_retry(LimitError(f"cut off at the {cut_at:,} tokens that the budget allowed"), 0, None)
                 continue
             # A 429 is the queue's doing, not this job's, for as long as other jobs get answers.
-            tries += fault.status != 429 or line.pace.answers == answers or has_fallback
-            answers = line.pace.answers
-            await self._recover(line, ticket, fault, tries, has_fallback)
+            tries += fault.status != 429 or endpoint.limiter.answers == answers or has_fallback
+            answers = endpoint.limiter.answers
+            await self._recover(endpoint, ticket, fault, tries, has_fallback)
 
     @property
     def has_attachments(self) -> bool:
         return False
 
-    async def dress(self, request: Request, line: Line) -> Request:
+    async def expand_attachments(self, request: Request, endpoint: Endpoint) -> Request:
         """The request with its attachments in the form that this model takes."""
         raise NotImplementedError
 
-    def estimate(self, request: Request, line: Line) -> int:
-        return request_tokens(request, preamble=not line.is_fake)
+    def estimate(self, request: Request, endpoint: Endpoint) -> int:
+        return request_tokens(request, preamble=not endpoint.is_fake)
 
-    async def _send(self, line: Line, request: Request) -> Reply:
-        traces = self.run.host.traces
+    async def _send(self, endpoint: Endpoint, request: Request) -> Reply:
+        traces = self.run.session.traces
         if traces is not None:
-            self.run.trace("call.started", self, {"model": line.name or request.model, "request": request})
+            self.run.trace("call.started", self, {"model": endpoint.name or request.model, "request": request})
         reply = None
         try:
             if self.settings.runner is None:
-                reply = await line.model.complete(request)
+                reply = await endpoint.model.complete(request)
             else:
                 reply = await call(self, self.settings.runner, request)
                 reply = reply if isinstance(reply, Reply) else Reply(as_text(reply))
@@ -206,8 +206,8 @@ class Caller(Job):
                 error = None if answered else sys.exception()
                 self.run.trace("call.ended", self, {"reply": reply if answered else None, "error": error})
         if reply.usage is not None:
-            if line.price is not None and not reply.usage.cost:
-                reply = dataclasses.replace(reply, usage=_priced(reply.usage, line.price))
+            if endpoint.price is not None and not reply.usage.cost:
+                reply = dataclasses.replace(reply, usage=_priced(reply.usage, endpoint.price))
             self.spend(reply.usage or NO_USAGE)
         return reply
 
@@ -231,45 +231,49 @@ class Caller(Job):
         finally:
             self.waits = False
 
-    async def _turn(self, line: Line, request: Request, first: bool) -> list[float] | None:
+    async def _turn(self, endpoint: Endpoint, request: Request, first: bool) -> list[float] | None:
         """Get a slot at a moment when the model's pace allows a request. Returns the ticket, if it took one."""
-        pace, offered = line.pace, False
-        tokens = self.estimate(request, line) + (request.max_output_tokens or 0) if pace.token_limit else 0
+        limiter, offered = endpoint.limiter, False
+        tokens = self.estimate(request, endpoint) + (request.max_output_tokens or 0) if limiter.token_limit else 0
         while True:
             self.check_stop()
-            line.check(self)
-            blocked = pace.limited and ((pace.queued and not offered) or pace.delay(tokens) > 0)
+            endpoint.check(self)
+            blocked = limiter.limited and ((limiter.queued and not offered) or limiter.delay(tokens) > 0)
             if blocked:
                 waiter = Waiter(lambda: None, tokens)
 
                 def join(wake: Callable[[], object], waiter: Waiter = waiter, first: bool = first or offered) -> None:
                     waiter.wake = wake
-                    pace.join(self.run, waiter, first)
+                    limiter.join(self.run, waiter, first)
 
                 try:
                     await self._wait(join)
                 finally:
-                    pace.leave(self.run, waiter)
+                    limiter.leave(self.run, waiter)
                 offered = True
             elif self.has_slot:
-                return pace.take(tokens)
+                return limiter.take(tokens)
             else:
                 self.woken = self.run.tasks.signal()
                 self.parent.gate.request(self)
                 await self.woken.wait()
 
-    async def _recover(self, line: Line, ticket: list[float], fault: ProviderError, tries: int, hasty: bool) -> None:
+    async def _recover(
+        self, endpoint: Endpoint, ticket: list[float], fault: ProviderError, tries: int, hasty: bool
+    ) -> None:
         """Wait until the request may be tried again, or raise the fault."""
         allowed = self.parent.limits.max_retries
         if hasty:
             allowed = RETRIES_BEFORE_FALLBACK if allowed is None else min(allowed, RETRIES_BEFORE_FALLBACK)
         if fault.lasting:
-            line.break_down(fault, self.run)
+            endpoint.break_down(fault, self.run)
         if not fault.retry or (fault.retry_after or 0) > MAX_RETRY_AFTER:
             raise fault
         shared = fault.status == 429
         seconds = (
-            line.pace.refused(ticket, fault.retry_after) if shared else max(fault.retry_after or 0, back_off(tries))
+            endpoint.limiter.refused(ticket, fault.retry_after)
+            if shared
+            else max(fault.retry_after or 0, back_off(tries))
         )
         if allowed is not None and tries > allowed:
             raise fault
@@ -287,26 +291,26 @@ class Caller(Job):
         self.retrying = True
         for voice in (self.voices or {}).values():
             voice.rewind()
-        data = {"error": describe(error), "seconds": round(seconds, 3)}
+        data = {"error": error_text(error), "seconds": round(seconds, 3)}
         self.run.emit("job.retrying", self, None, data | {"model": fallback} if fallback else data)
 
-    async def _reservation(self, line: Line, request: Request, cut_at: int) -> Reservation:
+    async def _reservation(self, endpoint: Endpoint, request: Request, cut_at: int) -> Reservation:
         flow, run = self.parent, self.run
-        info = await line.info(request.resources)
-        if info.price is None and not self.settings.runner and any(p.max_cost < float("inf") for p in flow.purses):
+        info = await endpoint.info(request.resources)
+        if info.price is None and not self.settings.runner and any(p.max_cost < float("inf") for p in flow.ledgers):
             error = UsageError(
-                f"cost_budget needs the price of {line.name or type(line.model).__name__}, which is unknown. Give the "
-                "model price=(dollars per input token, per output token), or use token_budget."
+                f"cost_budget needs the price of {endpoint.name or type(endpoint.model).__name__}, which is unknown. "
+                "Give the model price=(dollars per input token, per output token), or use token_budget."
             )
             run.fail(error)
             raise Failure("budget", str(error), error)
-        known = run.experience.setdefault(line.pace, Experience(blind=info.price is None))
+        known = run.experience.setdefault(endpoint.limiter, UsageStats(blind=info.price is None))
         ceiling = _ceiling(request, info) or max(UNKNOWN_MODEL_CAP, 4 * cut_at, known.longest or 0)
         slots = flow.limits.max_concurrency or run.activity.working
-        ways = slots if run.host.purses else min(slots, run.activity.working)
+        ways = slots if run.session.ledgers else min(slots, run.activity.working)
         wanted = REASONING_CAP if request.reasoning else 0
-        estimate = self.estimate(request, line)
-        return Reservation(flow.purses, known, estimate, info.price or (0, 0), ceiling, ways, cut_at, wanted)
+        estimate = self.estimate(request, endpoint)
+        return Reservation(flow.ledgers, known, estimate, info.price or (0, 0), ceiling, ways, cut_at, wanted)
 
     async def _reserve(self, reservation: Reservation) -> None:
         if not reservation.begin():
@@ -317,11 +321,11 @@ class Caller(Job):
             raise Failure("budget", str(error), error)
         await self.checkpoint()
 
-    def _cut_by_budget(self, reply: Reply, reservation: Reservation, request: Request, line: Line) -> bool:
+    def _cut_by_budget(self, reply: Reply, reservation: Reservation, request: Request, endpoint: Endpoint) -> bool:
         if reply.finish != "length" or self.settings.runner is not None:
             return False
         reached = reply.usage is None or reply.usage.output_tokens >= 0.9 * reservation.cap
-        return reached and reservation.cap < (_ceiling(request, line.known) or sys.maxsize)
+        return reached and reservation.cap < (_ceiling(request, endpoint.known) or sys.maxsize)
 
 
 def _ceiling(request: Request, info: ModelInfo | None) -> int | None:

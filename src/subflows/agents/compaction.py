@@ -41,8 +41,8 @@ async def compact(agent: Agent, messages: list[Message]) -> None:
     """Summarise all before the last turn, if the next request would be too long. It is one more paid request."""
     threshold, own = agent.settings.compact, len(agent.history)
     if threshold is True:
-        line = agent.settings.line(agent.run.tasks)
-        threshold = int(0.8 * ((await line.info(agent.settings.resources)).context_tokens or 0))
+        endpoint = agent.settings.endpoint(agent.run.tasks)
+        threshold = int(0.8 * ((await endpoint.info(agent.settings.resources)).context_tokens or 0))
         if not threshold:
             error = UsageError("this model's context size is unknown. Give the profile compact=<tokens>.")
             raise Failure("exception", str(error), error)

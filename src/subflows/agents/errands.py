@@ -11,9 +11,9 @@ from subflows.core.errors import ProviderError, SubflowsError
 from subflows.core.events import Event
 from subflows.core.flows import Flow
 from subflows.core.handles import result_of
-from subflows.core.hosts import Host
 from subflows.core.limits import Limits
 from subflows.core.results import Result
+from subflows.core.session_state import SessionState
 from subflows.models.protocol import Reply, Request
 
 
@@ -30,7 +30,9 @@ class _Errand(Caller):
         return await self.ask(self.sent)
 
 
-async def send(host: Host, settings: Settings, request: Request, on_event: Callable[[Event], object]) -> Result[Reply]:
+async def send(
+    session: SessionState, settings: Settings, request: Request, on_event: Callable[[Event], object]
+) -> Result[Reply]:
     """Runs in a child of `host` that has no store, so it shows among no one's runs. Raises if it fails."""
 
     async def errand(ctx: Context) -> Result[Reply]:
@@ -38,7 +40,7 @@ async def send(host: Host, settings: Settings, request: Request, on_event: Calla
         ctx._flow.admit(job)
         return await result_of(job)
 
-    aside = Host(host, host.services, host.limits, host.owner, None, on_event)
+    aside = SessionState(session, session.services, session.limits, session.owner, None, on_event)
     run = aside.prepare(errand, None, Limits(max_jobs=None, timeout=None), None)
     run.id = request.name
     aside.launch(run, background=False)

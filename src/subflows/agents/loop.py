@@ -7,21 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from subflows.agents import conversations
-from subflows.agents.answers import OutputError, read_answer
 from subflows.agents.calling import Caller
 from subflows.agents.compaction import compact, visible
-from subflows.agents.schemas import Answer, Invalid, RemoteSchema, Schema, schema_digest
 from subflows.agents.settings import Settings
 from subflows.agents.tool_calls import Round
-from subflows.agents.work_folders import WorkFolder
+from subflows.core.fingerprints import digest, digest_value, fingerprint
 from subflows.core.flows import Flow
 from subflows.core.jobs import Failure
 from subflows.core.journal import JobRow
 from subflows.core.replay import INVALID
-from subflows.core.requests import digest, digest_value, fingerprint
 from subflows.core.results import Result
-from subflows.models.lines import Line
+from subflows.models.endpoints import Endpoint
 from subflows.models.protocol import EMIT_RESULT, Message, Reply, Request
+from subflows.schemas.answers import OutputError, read_answer
+from subflows.schemas.compiler import Answer, Invalid, RemoteSchema, Schema, schema_digest
+from subflows.tools.work_folders import WorkFolder
 
 
 class Agent(Caller):
@@ -210,18 +210,18 @@ class Agent(Caller):
     def has_attachments(self) -> bool:
         return bool(self.attachments or (self.history and any("attachments" in message for message in self.history)))
 
-    async def dress(self, request: Request, line: Line) -> Request:
+    async def expand_attachments(self, request: Request, endpoint: Endpoint) -> Request:
         from subflows.agents.attachments import expand
 
-        messages = await expand(request.messages, self.run, await line.info(request.resources))
+        messages = await expand(request.messages, self.run, await endpoint.info(request.resources))
         return dataclasses.replace(request, messages=messages)
 
-    def estimate(self, request: Request, line: Line) -> int:
+    def estimate(self, request: Request, endpoint: Endpoint) -> int:
         if not self.has_attachments:
-            return super().estimate(request, line)
+            return super().estimate(request, endpoint)
         from subflows.agents.attachments import tokens
 
-        return super().estimate(request, line) + tokens(request.messages, line.name)
+        return super().estimate(request, endpoint) + tokens(request.messages, endpoint.name)
 
     async def use_tools(self, messages: list[Message]) -> None:
         self.check_stop()

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from subflows import files
 from subflows.agents.profiles import Profile
-from subflows.agents.tools import Tool
+from subflows.core import files
 from subflows.core.errors import UsageError
+from subflows.tools.functions import Tool
 
 logger = logging.getLogger("subflows")
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from subflows.agents.answers import OutputError
-from subflows.agents.schemas import Answer, Invalid, RemoteSchema, Schema, schema_digest
 from subflows.core.errors import UsageError
+from subflows.core.fingerprints import digest, fingerprint
 from subflows.core.flows import Flow
 from subflows.core.journal import JobRow
 from subflows.core.records import Question
-from subflows.core.requests import digest, fingerprint
 from subflows.core.waits import Wait
 from subflows.models.protocol import Model, Request
+from subflows.schemas.answers import OutputError
+from subflows.schemas.compiler import Answer, Invalid, RemoteSchema, Schema, schema_digest
 
 Form = Schema[Any] | RemoteSchema | None
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
-from subflows.agents.tools import Tool
-from subflows.core.requests import digest, digest_value
+from subflows.core.fingerprints import digest, digest_value
 from subflows.core.tasks import Tasks
-from subflows.models.lines import Line, Lines
+from subflows.models.endpoints import Endpoint, Endpoints
 from subflows.models.protocol import Model, Request, Resources
+from subflows.tools.functions import Tool
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,17 @@ class Settings:
     definitions: Sequence[Mapping[str, Any]]
     runner: Callable[[Request], Any] | None
     resources: Resources
-    lines: Lines
+    endpoints: Endpoints
     profile: str | None = None
     compact: bool | int = False
 
-    def line(self, tasks: Tasks) -> Line:
+    def endpoint(self, tasks: Tasks) -> Endpoint:
         if "_line" not in self.__dict__:  # a runner has no model, and shares no pace with one
-            self.__dict__["_line"] = self.lines.get(
+            self.__dict__["_line"] = self.endpoints.get(
                 self.model if self.runner is None else cast(Model, self.runner), tasks
             )
-        line: Line = self.__dict__["_line"]
-        return line
+        endpoint: Endpoint = self.__dict__["_line"]
+        return endpoint
 
     @cached_property
     def digests(self) -> tuple[str, str, str, str]:

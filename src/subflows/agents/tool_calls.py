@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from subflows.agents import conversations
-from subflows.agents.tools import BadArguments, Tool, ToolContext
 from subflows.core.calls import call
-from subflows.core.errors import describe
+from subflows.core.errors import error_text
 from subflows.core.handles import result_of
 from subflows.core.jobs import STOPPED, Failure, Job
 from subflows.core.pauses import Countdown
@@ -18,6 +17,7 @@ from subflows.core.results import Result
 from subflows.core.values import as_text
 from subflows.core.waits import Wait
 from subflows.models.protocol import Message
+from subflows.tools.functions import BadArguments, Tool, ToolContext
 
 if TYPE_CHECKING:
     from subflows.agents.loop import Agent
@@ -73,7 +73,7 @@ class Call:
         except Failure:  # the job was stopped before this call could finish, so a resume makes it again
             agent.stopping = True
         except (Exception, SystemExit) as raised:
-            error = _capped(str(raised) if isinstance(raised, BadArguments) else describe(raised), cap)
+            error = _capped(str(raised) if isinstance(raised, BadArguments) else error_text(raised), cap)
             self.round.messages.append(conversations.tool_result(self.tool_call, f"Error: {error}"))
         finally:
             self.round.count(running=-1)
@@ -81,7 +81,7 @@ class Call:
 
     async def _use(self, tool: Tool, arguments: str) -> Any:
         agent, run = self.agent, self.agent.run
-        args, kwargs = tool.bind(arguments, ToolContext(run.id, agent.path, run.host.owner, run.deps, self))
+        args, kwargs = tool.bind(arguments, ToolContext(run.id, agent.path, run.session.owner, run.deps, self))
         if tool.approval:
             shown = json.dumps(json.loads(arguments.strip() or "{}"), ensure_ascii=False)
             if not await self.ask("approve", f"May {agent.path!r} call {tool.name} with {shown}?", bool):
@@ -106,7 +106,7 @@ class Call:
 
     async def ask(self, what: str, question: str, schema: Any) -> Any:
         flow = self.agent.parent
-        return await self.attend(flow.run.host.services.make_question(flow, self.job_name(what), question, schema))
+        return await self.attend(flow.run.session.services.make_question(flow, self.job_name(what), question, schema))
 
     async def attend(self, job: Job) -> Any:
         """Run a job of the agent's own, and return its output. The agent holds no slot meanwhile."""

@@ -19,14 +19,14 @@ from subflows.cli.primary import SYSTEM, Primary, Unanswered
 from subflows.cli.progress import Progress
 from subflows.cli.sessions import build_session, drive, project_tools
 from subflows.cli.stores import project, store_of
-from subflows.core.budgets import purse_for
+from subflows.core.budgets import ledger_for
 from subflows.core.errors import LimitError, ProviderError, SetupError, UsageError
 from subflows.core.notifications import Notification
 from subflows.core.records import WorkflowRecord
 from subflows.graphs.graph import Graph
-from subflows.saved import WORKFLOWS, place_for, save_script
 from subflows.scripts import Script
 from subflows.toolkit import Toolkit
+from subflows.workflows.saved import WORKFLOWS, place_for, save_script
 
 _TO_BE_SAVED = " The script will be saved and run again without you, so it must return the finished answer."
 
@@ -47,7 +47,7 @@ def ask(args: argparse.Namespace) -> int:
     async def converse() -> None:
         nonlocal answer, status
         progress.records = session.workflows
-        session._host.purses = purse_for(session._host.limits)  # one budget for the model and all that it starts
+        session._state.ledgers = ledger_for(session._state.limits)  # one budget for the model and all that it starts
         said = await primary.tell(args.task)
         while message := await _next_news(primary, news, progress):
             said = await primary.tell(message)

@@ -8,7 +8,7 @@ import time
 
 from subflows.cli import terminal
 from subflows.cli.stores import find_run, open_tables
-from subflows.store.keeper import POLL_SECONDS
+from subflows.store.async_store import POLL_SECONDS
 from subflows.store.rows import ENDED
 
 _PATIENCE = 30  # polls

@@ -13,19 +13,18 @@ from typing import Any
 
 import anyio.to_thread
 
-from subflows import files
 from subflows.cli import FAILED, INTERRUPTED, WRONG_USE, terminal
 from subflows.cli.driving import follow, report
 from subflows.cli.progress import Progress
 from subflows.cli.sessions import build_session, drive, limits_of
 from subflows.cli.stores import is_missing, open_tables, project, store_of
 from subflows.cli.targets import load_target
-from subflows.core import values
+from subflows.core import files, values
 from subflows.core.errors import UsageError
+from subflows.core.fingerprints import digest
 from subflows.core.flows import Workflow, typed_input
-from subflows.core.requests import digest
-from subflows.loading import split_target
-from subflows.saved import locate
+from subflows.workflows.loading import split_target
+from subflows.workflows.saved import locate
 
 History = list[dict[str, str]]
 

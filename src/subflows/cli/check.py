@@ -16,10 +16,10 @@ from subflows.cli.stores import project
 from subflows.cli.targets import load_target
 from subflows.core.errors import GraphError, ScriptError
 from subflows.graphs.graph import Graph
-from subflows.loading import is_graph, split_target
-from subflows.saved import locate
 from subflows.scripts import Script, walls
-from subflows.toolkit.rehearsals import rehearse
+from subflows.toolkit.dry_runs import dry_run
+from subflows.workflows.loading import is_graph, split_target
+from subflows.workflows.saved import locate
 
 _IMPORTS_US = re.compile(r"^(import .*|from )\bsubflows\b", re.MULTILINE)
 
@@ -44,13 +44,13 @@ def check(args: argparse.Namespace) -> int:
         async def examine() -> None:
             try:
                 if isinstance(workflow, Script):
-                    await workflow.check(session._host.limits)
+                    await workflow.check(session._state.limits)
                 elif isinstance(workflow, Graph):
-                    await workflow._check_for(session._roster, session._host.limits)
+                    await workflow._check_for(session._registry, session._state.limits)
             except (ScriptError, GraphError) as error:
                 report["refused"] = str(error)
             else:
-                report["dry_run"] = dry = await rehearse(session, workflow, input)
+                report["dry_run"] = dry = await dry_run(session, workflow, input)
                 del dry["dry_run"]
                 report["ok"] = dry["status"] == "completed" and not dry["failed_jobs"]
 

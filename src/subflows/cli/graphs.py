@@ -12,8 +12,8 @@ from subflows.cli import terminal
 from subflows.cli.stores import project
 from subflows.graphs import mermaid
 from subflows.graphs.definition import json_schema
-from subflows.loading import load_graph
-from subflows.saved import locate
+from subflows.workflows.loading import load_graph
+from subflows.workflows.saved import locate
 
 
 class _Dumper(yaml.SafeDumper):

@@ -9,8 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from subflows import files
-from subflows.core import values
+from subflows.core import files, values
 from subflows.core.errors import UsageError
 from subflows.core.flows import Workflow, typed_input
 

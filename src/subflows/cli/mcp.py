@@ -39,7 +39,7 @@ def _answering(args: argparse.Namespace) -> str:
 
 
 async def _serve(session: Session, answering: str) -> None:
-    from subflows.mcp import serve
+    from subflows.toolkit.mcp_server import serve
 
     async def stop() -> None:
         try:

@@ -10,7 +10,6 @@ from typing import Any
 import anyio.to_thread
 
 from subflows.agents import conversations, errands
-from subflows.agents.tools import BadArguments, Tool, ToolContext
 from subflows.cli import terminal
 from subflows.cli.questions import Attendant
 from subflows.core.errors import LimitError, ProviderError, UsageError
@@ -19,6 +18,7 @@ from subflows.core.results import Usage
 from subflows.models.protocol import Message, Reply, Request
 from subflows.session import Session
 from subflows.toolkit import Toolkit
+from subflows.tools.functions import BadArguments, Tool, ToolContext
 
 SYSTEM = (
     "You carry out the user's task by directing subagents. Write one script and start it with start_workflow; if it "
@@ -64,7 +64,7 @@ class Primary:
                 self.messages.append(conversations.tool_result(call, result))
 
     async def _complete(self, prompt: str) -> Reply:
-        limits, roster = self.session._host.limits, self.session._roster
+        limits, registry = self.session._state.limits, self.session._registry
         if self.turns == limits.max_turns:
             raise LimitError(f"the model had no answer after {self.turns} turns. Raise --max-turns, or ask for less.")
         self.turns += 1
@@ -76,9 +76,9 @@ class Primary:
             self.system,
             tools=[*self.toolkit.definitions, *(tool.definition for tool in self.readers.values())],
             max_output_tokens=limits.max_output_tokens,
-            resources=roster.resources,
+            resources=registry.resources,
         )
-        result = await errands.send(self.session._host, roster.default, request, _tell_of_retries)
+        result = await errands.send(self.session._state, registry.default, request, _tell_of_retries)
         reply = result.unwrap()
         self.usage += result.usage
         if reply.finish == "length":

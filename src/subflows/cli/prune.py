@@ -6,11 +6,11 @@ import argparse
 import json
 import time
 
-from subflows.agents.work_folders import remove_work_folders
 from subflows.cli import terminal
 from subflows.cli.runs import when
 from subflows.cli.stores import is_missing, open_tables
 from subflows.store.rows import ENDED, id_of
+from subflows.tools.work_folders import remove_work_folders
 
 _NAMED = 20
 

@@ -63,7 +63,7 @@ class Attendant:
 
     async def attend(self, id: str) -> bool:
         """True once the run has ended. False once it is paused on a question that nobody here can answer."""
-        run = self.session._host.find(id)
+        run = self.session._state.find(id)
         while not run.done.is_set():
             if self.can_ask and run.questions:
                 async with self.turn:

@@ -13,19 +13,19 @@ from typing import Any, cast
 
 import anyio
 
-from subflows.agents.file_tools import file_tools
 from subflows.agents.profile_files import load_profiles
 from subflows.agents.profiles import Profile
 from subflows.cli import terminal
 from subflows.cli.parser import LIMITS
 from subflows.cli.stores import project, store_to_write
 from subflows.core.errors import UsageError
+from subflows.core.files import PROJECT_FOLDER
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits
-from subflows.files import PROJECT_FOLDER
 from subflows.models.protocol import Model
-from subflows.saved import WORKFLOWS
 from subflows.session import Session
+from subflows.tools.file_tools import file_tools
+from subflows.workflows.saved import WORKFLOWS
 
 
 def project_tools(args: argparse.Namespace, writable: bool) -> list[Callable[..., Any]]:

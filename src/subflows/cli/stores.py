@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from subflows.core.errors import StoreError, UsageError
-from subflows.files import PROJECT_FOLDER
-from subflows.store.keeper import database_at
+from subflows.core.files import PROJECT_FOLDER
+from subflows.store.async_store import database_at
 from subflows.store.rows import RunRow, number_of
 from subflows.store.tables import Tables
 

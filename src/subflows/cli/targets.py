@@ -11,8 +11,8 @@ from subflows.cli.stores import project
 from subflows.cli.tracebacks import user_traceback
 from subflows.core.errors import SubflowsError, UsageError
 from subflows.core.flows import Workflow
-from subflows.loading import load_file
-from subflows.saved import locate
+from subflows.workflows.loading import load_file
+from subflows.workflows.saved import locate
 
 
 def load_target(args: argparse.Namespace, sandbox: bool) -> Workflow | None:

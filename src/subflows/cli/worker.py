@@ -13,11 +13,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from subflows.backends.cluster.addresses import Address, address_of, check_store
 from subflows.cli import FAILED, terminal
 from subflows.cli.sessions import build_session, cluster_of, limits_of, model_of
 from subflows.cli.stores import named_store, project
 from subflows.cli.tracebacks import user_traceback
-from subflows.cluster.addresses import Address, address_of, check_store
 from subflows.core.errors import SubflowsError, UsageError, unknown
 from subflows.core.limits import Limits, check_number, given
 from subflows.session import Session
@@ -50,8 +50,8 @@ def worker(args: argparse.Namespace) -> int:
 
 
 async def _work(args: argparse.Namespace, address: Address) -> None:
-    from subflows.cluster.drives import Drives
-    from subflows.cluster.worker import serve
+    from subflows.backends.cluster.attempts import Attempts
+    from subflows.backends.cluster.worker import serve
 
     async with contextlib.AsyncExitStack() as stack:
         options = {} if args.app is None else await _open_app(args, stack)
@@ -64,10 +64,10 @@ async def _work(args: argparse.Namespace, address: Address) -> None:
             session = Session(**options, store=named_store(args))
         await stack.enter_async_context(session)
         assert session._keeper is not None
-        drives = Drives(
+        attempts = Attempts(
             session._keeper,
-            session._roster,
-            lambda owner: session.child(owner, None, on_event)._host,
+            session._registry,
+            lambda owner: session.child(owner, None, on_event)._state,
             deps,
             args.linger,
         )
@@ -75,13 +75,13 @@ async def _work(args: argparse.Namespace, address: Address) -> None:
 
         def on_signal() -> None:
             if stop.is_set():
-                drives.let_go_of_all()
+                attempts.let_go_of_all()
             stop.set()
 
         for number in (signal.SIGTERM, signal.SIGINT):
             with contextlib.suppress(NotImplementedError):  # Windows, where Ctrl-C cancels this task instead
                 asyncio.get_running_loop().add_signal_handler(number, on_signal)
-        await serve(address, drives, args.max_runs, args.drain, stop)
+        await serve(address, attempts, args.max_runs, args.drain, stop)
 
 
 async def _open_app(args: argparse.Namespace, stack: contextlib.AsyncExitStack) -> dict[str, Any]:

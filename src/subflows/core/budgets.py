@@ -16,7 +16,7 @@ ROOMY = 16384
 """The largest cap that a request gets unasked, since one that is cancelled in flight keeps its whole reservation."""
 
 
-class Purse:
+class Ledger:
     """One budget: a child session's, a run's or a subflow's."""
 
     def __init__(self, limits: Limits) -> None:
@@ -50,15 +50,15 @@ class Purse:
                 first.wake()
 
 
-def purse_for(limits: Limits, above: Limits | None = None) -> tuple[Purse, ...]:
+def ledger_for(limits: Limits, above: Limits | None = None) -> tuple[Ledger, ...]:
     """A purse, unless there is no budget or it is only the one above."""
     budgets = (limits.token_budget, limits.cost_budget)
     inherited = (None, None) if above is None else (above.token_budget, above.cost_budget)
-    return () if budgets in (inherited, (None, None)) else (Purse(limits),)
+    return () if budgets in (inherited, (None, None)) else (Ledger(limits),)
 
 
 @dataclass(slots=True)
-class Experience:
+class UsageStats:
     """What a run's calls to one model have shown so far."""
 
     shortest: int | None = None
@@ -69,7 +69,7 @@ class Experience:
     """The most by which a bill passed its tokens' price."""
     blind: bool = False
     """It has no price and has not answered yet, so under a cost budget its calls go one at a time."""
-    scout: Reservation | None = None
+    probe: Reservation | None = None
     """That one call."""
 
 
@@ -82,8 +82,8 @@ class Reservation:
 
     def __init__(
         self,
-        purses: Sequence[Purse],
-        experience: Experience,
+        ledgers: Sequence[Ledger],
+        experience: UsageStats,
         estimate: int,
         price: tuple[float, float],
         ceiling: int,
@@ -91,7 +91,7 @@ class Reservation:
         cut_at: int,
         wanted: int,
     ) -> None:
-        self.purses = purses
+        self.ledgers = ledgers
         self.experience = experience
         self.estimate = estimate
         self.price = price
@@ -107,47 +107,47 @@ class Reservation:
 
     def begin(self) -> bool:
         """True if it has its `cap` or `refusal` now. Otherwise `wake` is called when it has."""
-        blocker = next((purse for purse in self.purses if purse.waiting), None) or self.attempt()
+        blocker = next((ledger for ledger in self.ledgers if ledger.waiting), None) or self.attempt()
         if blocker is not None:
             blocker.waiting.append(self)
         return blocker is None
 
-    def attempt(self) -> Purse | None:
+    def attempt(self) -> Ledger | None:
         """Take the reservation or refuse it, or else return the purse to wait for."""
         known = self.experience
         usual = FIRST_GUESS if known.longest is None else 2 * known.longest + 32
         enough = min(self.ceiling, max(usual, self.wanted, 4 * self.cut_at))
         least = min(self.ceiling, max(known.shortest or 1, self.cut_at + 1))
         cap = min(self.ceiling, max(ROOMY, enough))
-        for purse in self.purses:
-            tokens, cost = purse.max_tokens - purse.tokens, purse.max_cost - purse.cost
+        for ledger in self.ledgers:
+            tokens, cost = ledger.max_tokens - ledger.tokens, ledger.max_cost - ledger.cost
             if self._affords(tokens, cost) < least:
                 short_of_tokens = self._affords(tokens, math.inf) < least
                 self.refusal = (
                     f"it needs {self._input + least:,} tokens or more, and {max(tokens, 0):,.0f} of "
-                    f"{purse.max_tokens:,} are left. Raise token_budget."
+                    f"{ledger.max_tokens:,} are left. Raise token_budget."
                     if short_of_tokens
                     else f"it needs ${self._input_cost + least * self.price[1]:.4g} or more, and "
-                    f"${max(cost, 0):.4g} of ${purse.max_cost:g} is left. Raise cost_budget."
+                    f"${max(cost, 0):.4g} of ${ledger.max_cost:g} is left. Raise cost_budget."
                 )
                 return None
-        for purse in self.purses:
-            tokens, cost = purse.max_tokens - purse.charged[0], purse.max_cost - purse.charged[1]
+        for ledger in self.ledgers:
+            tokens, cost = ledger.max_tokens - ledger.charged[0], ledger.max_cost - ledger.charged[1]
             free = self._affords(tokens, cost)
-            if free < enough and purse.holds:
-                return purse
-            if known.scout is not None and purse.max_cost < math.inf and purse in known.scout.purses:
-                return purse
+            if free < enough and ledger.holds:
+                return ledger
+            if known.probe is not None and ledger.max_cost < math.inf and ledger in known.probe.ledgers:
+                return ledger
             share = self._affords(tokens / (2 * self.ways + 2), cost / (2 * self.ways + 2))
             cap = int(min(cap, free, max(share, enough)))
         self.cap = cap
-        if known.blind and known.scout is None:
-            known.scout = self
+        if known.blind and known.probe is None:
+            known.probe = self
         self.tokens, self.cost = self._input + cap, self._input_cost + cap * self.price[1]
-        for purse in self.purses:
-            purse.holds += 1
-            purse.held_tokens += self.tokens
-            purse.held_cost += self.cost
+        for ledger in self.ledgers:
+            ledger.holds += 1
+            ledger.held_tokens += self.tokens
+            ledger.held_cost += self.cost
         return None
 
     @property
@@ -168,21 +168,21 @@ class Reservation:
         self.closed = True
         if not self.cap:
             return
-        if self.experience.scout is self:
-            self.experience.scout = None
+        if self.experience.probe is self:
+            self.experience.probe = None
         tokens, cost = self.tokens, self.cost
         if usage is not None:
             tokens, cost = usage.input_tokens + usage.output_tokens, usage.cost
             if tokens or cost:
                 self._learn(usage)
-        for purse in self.purses:
-            purse.holds -= 1
-            purse.held_tokens -= self.tokens
-            purse.held_cost = purse.held_cost - self.cost if purse.holds else 0.0
-            purse.tokens += tokens
-            purse.cost += cost
-        for purse in self.purses:
-            purse.serve()
+        for ledger in self.ledgers:
+            ledger.holds -= 1
+            ledger.held_tokens -= self.tokens
+            ledger.held_cost = ledger.held_cost - self.cost if ledger.holds else 0.0
+            ledger.tokens += tokens
+            ledger.cost += cost
+        for ledger in self.ledgers:
+            ledger.serve()
 
     def _learn(self, usage: Usage) -> None:
         known, output = self.experience, usage.output_tokens

@@ -82,7 +82,7 @@ class Context:
         """
         flow = self._flow
         flow.check(name)
-        return self._admit(flow.run.host.services.make_agent(flow, name, prompt, output_schema, options))
+        return self._admit(flow.run.session.services.make_agent(flow, name, prompt, output_schema, options))
 
     def workflow(
         self, name: str, workflow: Callable[..., Awaitable[T]], input: Any = None, *, limits: Limits | None = None
@@ -112,7 +112,7 @@ class Context:
         """Ask a person. The handle settles when `session.answer` is given a value that fits the schema."""
         flow = self._flow
         flow.check(name)
-        return self._admit(flow.run.host.services.make_question(flow, name, question, output_schema))
+        return self._admit(flow.run.session.services.make_question(flow, name, question, output_schema))
 
     def sleep(self, name: str, seconds: float | None = None, *, until: datetime.datetime | None = None) -> Handle[None]:
         """Start a timer whose deadline survives restarts. A datetime without a time zone is local time."""

@@ -106,7 +106,7 @@ class SetupError(ProviderError):
     """No call to this model can work until the user acts. The message is one sentence, with the fix."""
 
 
-def describe(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     """An exception as a line for a record."""
     try:
         text = str(error)

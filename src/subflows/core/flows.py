@@ -11,7 +11,7 @@ import types
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from subflows.core.budgets import Purse, purse_for
+from subflows.core.budgets import Ledger, ledger_for
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.jobs import STOPPED, Failure, Job
 from subflows.core.journal import JobRow
@@ -39,8 +39,21 @@ class Flow(Job):
     kind = "workflow"
 
     __slots__ = (
-        "agents", "arguments", "confined", "depth", "function", "gate", "limits", "max_agents", "max_others", "open",
-        "others", "outside", "prefix", "purse", "purses",
+        "agents",
+        "arguments",
+        "confined",
+        "depth",
+        "function",
+        "gate",
+        "ledger",
+        "ledgers",
+        "limits",
+        "max_agents",
+        "max_others",
+        "open",
+        "others",
+        "outside",
+        "prefix",
     )  # fmt: skip
 
     def __init__(
@@ -52,12 +65,12 @@ class Flow(Job):
         self.limits = limits
         self.prefix: str = "" if parent is None else self.path + "/"
         self.depth: int = 0 if parent is None else parent.depth + 1
-        self.gate: FlowGate = FlowGate(parent.gate if parent else run.host.gate, limits.max_concurrency, self.order)
+        self.gate: FlowGate = FlowGate(parent.gate if parent else run.session.gate, limits.max_concurrency, self.order)
         self.open: dict[Job, None] = {}
         self.outside = 0  # waits for jobs that another flow started
-        own = purse_for(limits, parent.limits if parent else None)
-        self.purse = own[0] if own else None
-        self.purses: tuple[Purse, ...] = (parent.purses if parent else run.host.purses) + own
+        own = ledger_for(limits, parent.limits if parent else None)
+        self.ledger = own[0] if own else None
+        self.ledgers: tuple[Ledger, ...] = (parent.ledgers if parent else run.session.ledgers) + own
         self.confined = False
         self.agents = self.others = 0
         self.max_agents = limits.max_jobs
@@ -149,14 +162,14 @@ class Flow(Job):
         return "workflow:"
 
     def describe(self, row: JobRow) -> None:
-        if self.purse is not None:
-            row.data["charged"] = self.purse.charged
+        if self.ledger is not None:
+            row.data["charged"] = self.ledger.charged
 
     def carry(self, stored: dict[str, Any]) -> None:
         """Start from what its earlier drives spent."""
         self.usage = Usage(*stored.get("usage", ()))
-        if self.purse is not None:
-            self.purse.carry(self.usage, stored.get("charged"))
+        if self.ledger is not None:
+            self.ledger.carry(self.usage, stored.get("charged"))
 
     def restore(self, row: JobRow) -> bool:
         """A subflow is always entered again. It keeps its spend, and its place among its siblings' results."""

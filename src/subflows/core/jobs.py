@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from subflows.core.errors import LimitError, describe
+from subflows.core.errors import LimitError, error_text
 from subflows.core.pauses import Countdown
 from subflows.core.results import NO_USAGE, ErrorKind, Result, Status, Usage
 
@@ -158,7 +158,7 @@ class Job:
         except GeneratorExit:
             raise
         except BaseException as error:
-            self.failure = self.failure or Failure("exception", describe(error), error)
+            self.failure = self.failure or Failure("exception", error_text(error), error)
         self.scope = None
         self.busy = False
         self.worked()
@@ -231,7 +231,7 @@ class Job:
     def refuse(self, error: Exception) -> None:
         """The job could not be committed."""
         if self.ending is None or (self.ending.ok and self.result is None):
-            self.failure = Failure("exception", describe(error), error)
+            self.failure = Failure("exception", error_text(error), error)
             if self.ending is None:
                 self.halt()
             else:

@@ -50,7 +50,7 @@ class Activity:
             return
         if self.still and not self.paused:
             self._turn(True)
-        self.run.host.announce_questions(self.run)
+        self.run.session.announce_questions(self.run)
 
     def _turn(self, paused: bool) -> None:
         self.paused = paused

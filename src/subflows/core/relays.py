@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import anyio
 
 if TYPE_CHECKING:
-    from subflows.core.hosts import Host
+    from subflows.core.session_state import SessionState
     from subflows.core.tasks import Signal
 
 T = TypeVar("T")
@@ -30,8 +30,10 @@ class Relay(Generic[T]):
     as references to what the run holds anyway, so no run ever waits for it.
     """
 
-    def __init__(self, host: Host, name: str, callback: Callable[[Any], object], prepare: Callable[[T], Any]) -> None:
-        self.host = host
+    def __init__(
+        self, session: SessionState, name: str, callback: Callable[[Any], object], prepare: Callable[[T], Any]
+    ) -> None:
+        self.session = session
         self.name = name
         self.callback = callback
         self.prepare = prepare
@@ -50,19 +52,19 @@ class Relay(Generic[T]):
             pending = self.context.run(self._deliver)
         except KeyboardInterrupt:
             pending = None
-            self.host.tasks.interrupt()
+            self.session.tasks.interrupt()
         if pending is None:
             self.busy = False
         else:
-            self.idle = self.host.tasks.signal()
-            self.host.tasks.spawn(lambda: self._follow(pending), self.context.copy(), self._rest)
+            self.idle = self.session.tasks.signal()
+            self.session.tasks.spawn(lambda: self._follow(pending), self.context.copy(), self._rest)
 
     def _deliver(self) -> Awaitable[object] | None:
         """Deliver until the callback has to be awaited."""
         while self.waiting:
             try:
                 returned = self.callback(self.prepare(self.waiting.popleft()))
-            except (Exception, SystemExit, self.host.tasks.cancelled):
+            except (Exception, SystemExit, self.session.tasks.cancelled):
                 logger.exception("%s raised", self.name)
             else:
                 if returned is not None and inspect.isawaitable(returned):
@@ -70,16 +72,16 @@ class Relay(Generic[T]):
         return None
 
     async def _follow(self, pending: Awaitable[object] | None) -> None:
-        delivering.set(self.host)
+        delivering.set(self.session)
         with anyio.CancelScope() as self.scope:
             while pending is not None:
                 try:
                     await pending
                 except KeyboardInterrupt:
-                    self.host.tasks.interrupt()
+                    self.session.tasks.interrupt()
                 except (Exception, SystemExit):
                     logger.exception("%s raised", self.name)
-                except self.host.tasks.cancelled:
+                except self.session.tasks.cancelled:
                     if self.scope.cancel_called:
                         raise
                 pending = self._deliver()
@@ -96,7 +98,7 @@ class Relay(Generic[T]):
         """Give the callback `grace` seconds to catch up, then cancel it."""
         if self.idle is None:
             return
-        tasks = self.host.tasks
+        tasks = self.session.tasks
         call_off = None if grace is None else tasks.timer(grace, self._give_up)
         try:
             await tasks.outlast(self.idle)

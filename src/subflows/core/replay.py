@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
+from subflows.core.fingerprints import difference
 from subflows.core.journal import JobRow, row_of
-from subflows.core.requests import difference
 
 if TYPE_CHECKING:
     from subflows.core.jobs import Job

@@ -9,30 +9,30 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from subflows.core.artifacts import attachment_row
-from subflows.core.errors import RunCancelled, describe
+from subflows.core.errors import RunCancelled, error_text
+from subflows.core.fingerprints import digest
 from subflows.core.flows import Flow, Workflow, name_of
 from subflows.core.jobs import Failure, Job
 from subflows.core.limits import Limits
 from subflows.core.pauses import Activity
-from subflows.core.requests import digest
 from subflows.core.results import Result
 from subflows.core.waits import Wait
 
 if TYPE_CHECKING:
-    from subflows.core.budgets import Experience
-    from subflows.core.hosts import Host
+    from subflows.core.budgets import UsageStats
     from subflows.core.journal import Journal
     from subflows.core.records import Question, RunStatus
     from subflows.core.replay import Replay
+    from subflows.core.session_state import SessionState
     from subflows.core.tasks import Signal
 
 
 class Run:
     def __init__(
-        self, host: Host, workflow: Workflow, input: Any, limits: Limits, deps: Any, tool_call_id: str | None
+        self, session: SessionState, workflow: Workflow, input: Any, limits: Limits, deps: Any, tool_call_id: str | None
     ) -> None:
-        self.host = host
-        self.tasks = host.tasks
+        self.session = session
+        self.tasks = session.tasks
         self.id = ""
         self.token = object()  # stands for the run in contexts, which may outlive it
         self.deps = deps
@@ -51,7 +51,7 @@ class Run:
         self.unasked: list[str] = []  # questions that the host has not been told of
         self.artifacts: dict[str, dict[str, Any]] = {}
         self.blobs: dict[str, bytes] = {}  # their contents and those of attachments, until a store has them
-        self.experience: dict[object, Experience] = {}
+        self.experience: dict[object, UsageStats] = {}
         self.journal: Journal | None = None
         self.replay: Replay | None = None
         self.parked = False
@@ -101,7 +101,7 @@ class Run:
     def fail(self, error: Exception) -> None:
         """End the run at once, for a reason that is not the workflow's."""
         if self.root.ending is None:
-            self.root.failure = self.root.failure or Failure("exception", describe(error), error)
+            self.root.failure = self.root.failure or Failure("exception", error_text(error), error)
             self.root.halt()
 
     def emit(self, type: str, job: Job, at: float | None = None, data: Mapping[str, Any] | None = None) -> None:
@@ -113,18 +113,18 @@ class Run:
         self.entries += entry
         if self.journal is not None:
             self.journal.note(job)
-        if self.host.traces is not None:
+        if self.session.traces is not None:
             self.trace(type, job, data)
-        if self.host.on_event is not None:
-            self.host.on_event.send(entry)
+        if self.session.on_event is not None:
+            self.session.on_event.send(entry)
 
     def say(self, job: Job, text: str) -> None:
         """A reply that came whole."""
         entry = ("text", job, time.time(), text)
         self.entries += entry
         self.wake_readers()
-        if self.host.on_event is not None:
-            self.host.on_event.send(entry)
+        if self.session.on_event is not None:
+            self.session.on_event.send(entry)
 
     def wake_readers(self) -> None:
         if self.news is not None:
@@ -132,9 +132,9 @@ class Run:
             self.news = None
 
     def trace(self, type: str, job: Job, data: Any) -> None:
-        if self.host.traces is not None and not self.parked:
+        if self.session.traces is not None and not self.parked:
             try:
-                self.host.traces.observe(type, job, time.time(), data)
+                self.session.traces.observe(type, job, time.time(), data)
             except Exception:
                 logging.getLogger("subflows").exception("tracing failed")
 
@@ -162,9 +162,9 @@ class Run:
         if self.journal is not None:  # without a store, a later `reuse` finds them only here
             self.blobs, self.replay = {}, None
         self.done.set()
-        self.host.retire(self)
+        self.session.retire(self)
         self.emit("run.ended", self.root, self.root.ended_at)
-        self.host.announce(self)
+        self.session.announce(self)
 
     async def changed(self) -> None:
         """Wait for the next event."""

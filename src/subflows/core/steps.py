@@ -9,11 +9,11 @@ from typing import Any
 from subflows.core import values
 from subflows.core.calls import call
 from subflows.core.errors import UsageError
+from subflows.core.fingerprints import digest_value, fingerprint
 from subflows.core.flows import Flow
 from subflows.core.jobs import Job
 from subflows.core.journal import JobRow
 from subflows.core.replay import INVALID
-from subflows.core.requests import digest_value, fingerprint
 
 
 class Step(Job):
@@ -60,7 +60,7 @@ class Step(Job):
 
     async def work(self) -> Any:
         returns = values.annotation_of(self.function, "return")
-        invent = self.run.host.services.invent
+        invent = self.run.session.services.invent
         value = invent(returns) if invent else await call(self, self.function, *self.args)
         try:
             text = values.encode(value, returns)

@@ -30,7 +30,7 @@ class Stream:
     def add(self, piece: str) -> None:
         self.pieces.append(piece)
         self.job.run.wake_readers()
-        relay = self.job.run.host.on_event
+        relay = self.job.run.session.on_event
         if relay is not None and len(relay.waiting) < _BACKLOG:
             self._relay()
 
@@ -41,8 +41,8 @@ class Stream:
 
     def _relay(self) -> None:
         run = self.job.run
-        if run.host.on_event is not None and not run.parked and (data := self.relayed.advance()):
-            run.host.on_event.send((self.kind, self.job, time.time(), data))
+        if run.session.on_event is not None and not run.parked and (data := self.relayed.advance()):
+            run.session.on_event.send((self.kind, self.job, time.time(), data))
 
 
 class Place:

@@ -6,11 +6,11 @@ import datetime
 import time
 
 from subflows.core.errors import UsageError
+from subflows.core.fingerprints import digest, fingerprint
 from subflows.core.flows import Flow
 from subflows.core.jobs import Job
 from subflows.core.journal import JobRow
 from subflows.core.limits import check_number
-from subflows.core.requests import digest, fingerprint
 
 
 class Wait(Job):
@@ -79,4 +79,4 @@ class Timer(Wait):
 
     def opened(self) -> None:
         left = self.deadline - time.time() if self.seconds is None else self.seconds
-        self.call_off = self.run.tasks.timer(0 if self.run.host.services.invent else max(left, 0), self.settle)
+        self.call_off = self.run.tasks.timer(0 if self.run.session.services.invent else max(left, 0), self.settle)

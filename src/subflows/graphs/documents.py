@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from subflows.core.errors import GraphError
-from subflows.files import read_text
+from subflows.core.files import read_text
 
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 MAX_NESTING = 100

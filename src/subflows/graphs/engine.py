@@ -6,12 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from subflows_sandbox.graphs.scopes import BadCode
+from subflows_sandbox.shared.graphs.scopes import BadCode
 
-from subflows.agents.roster import Roster
+from subflows.agents.registry import Registry
 from subflows.core.context import Context
-from subflows.core.errors import GraphError, LimitError, describe
-from subflows.graphs.crews import Crew, result_of, run_crew
+from subflows.core.errors import GraphError, LimitError, error_text
 from subflows.graphs.definition import Edge, Node, Retry
 from subflows.graphs.interpreter import Interpreter, Scope
 from subflows.graphs.nodes import RESULT, Nodes, job_names
@@ -19,6 +18,7 @@ from subflows.graphs.offers import Grants
 from subflows.graphs.patches import Patches
 from subflows.graphs.plans import Plan
 from subflows.graphs.state import HIDDEN, Moment, State
+from subflows.graphs.task_groups import Crew, result_of, run_crew
 
 FINISHED = ("completed", "failed", "skipped")
 _ANSWERS = {"type": "string", "enum": ["retry", "skip", "continue", "fail"]}
@@ -46,7 +46,7 @@ class Engine:
         origin: str,
         plan: Plan,
         grants: Grants,
-        roster: Roster,
+        registry: Registry,
         interpreter: Interpreter,
         input: Any,
     ) -> None:
@@ -57,10 +57,10 @@ class Engine:
         self.progress = {id: Progress(at, job_names(id), self.state.start) for at, id in enumerate(plan.nodes)}
         self.ended = False
         self._interpreter = interpreter
-        self._patches = Patches(self, grants, roster, interpreter)
-        self._nodes = Nodes(origin, grants, roster, interpreter, self._patches.patcher)
+        self._patches = Patches(self, grants, registry, interpreter)
+        self._nodes = Nodes(origin, grants, registry, interpreter, self._patches.patcher)
         self._size = len(plan.nodes)
-        self._dry = roster.invent is not None
+        self._dry = registry.invent is not None
         self._running = 0
         self._loops: dict[str, tuple[list[str], Iterator[bool]]] = {}
         self._crew: Crew
@@ -164,7 +164,7 @@ class Engine:
             status, keys, error = await self._settle(node, progress, sources)
         except BaseException as raised:
             failed = isinstance(raised, Exception)
-            status, error = ("failed", describe(raised)) if failed else ("cancelled", None)
+            status, error = ("failed", error_text(raised)) if failed else ("cancelled", None)
             self.emit("node.ended", node=node.id, status=status, keys=[], error=error)
             raise
         if status == "skipped":
@@ -195,7 +195,7 @@ class Engine:
             if answer == "fail":
                 raise output
             if answer != "retry":
-                return "skipped" if answer == "skip" else "failed", [], describe(output)
+                return "skipped" if answer == "skip" else "failed", [], error_text(output)
             retry = Retry()
 
     def _handlers(self, node: Node) -> list[Edge]:
@@ -203,7 +203,7 @@ class Engine:
         return [edge for edge in edges if edge.when == "failure"]
 
     async def _ask(self, node: Node, name: str, error: Exception) -> str:
-        question = f"Node {node.id!r} failed: {describe(error)}\nAnswer retry, skip, continue or fail."
+        question = f"Node {node.id!r} failed: {error_text(error)}\nAnswer retry, skip, continue or fail."
         handle = self.ctx.ask(f"{name}#failed", question, _ANSWERS)
         answer: str = (await result_of(handle)).unwrap()
         # A `fail` that has taken effect once must not make the run impossible to resume.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from subflows.core.errors import GraphError, UsageError
 
 if TYPE_CHECKING:
-    from subflows.agents.roster import Roster
+    from subflows.agents.registry import Registry
     from subflows.core.context import Context
     from subflows.core.limits import Limits
     from subflows.graphs.interpreter import Interpreter
@@ -73,24 +73,24 @@ class Graph:
         return json.dumps(self.definition, ensure_ascii=False, indent=2)
 
     async def __call__(self, ctx: Context, input: Any = None) -> Any:
-        from subflows.agents.roster import Roster
+        from subflows.agents.registry import Registry
         from subflows.graphs.engine import Engine
         from subflows.scripts.values import checked_input
 
         flow = ctx._flow
-        roster = flow.run.host.services
-        assert isinstance(roster, Roster)
+        registry = flow.run.session.services
+        assert isinstance(registry, Registry)
         input = checked_input(input)
         interpreter = self._interpreter(ctx.limits)
         flow.watch(lambda _: interpreter.close())  # jobs that outlive this function still need their schemas
-        await self._check(interpreter, roster, ctx.limits)
-        return await Engine(ctx, self._origin, self._plan, self._grants, roster, interpreter, input).run()
+        await self._check(interpreter, registry, ctx.limits)
+        return await Engine(ctx, self._origin, self._plan, self._grants, registry, interpreter, input).run()
 
-    async def _check_for(self, roster: Roster, limits: Limits) -> None:
+    async def _check_for(self, registry: Registry, limits: Limits) -> None:
         """What a run checks before its first node."""
         interpreter = self._interpreter(limits)
         try:
-            await self._check(interpreter, roster, limits)
+            await self._check(interpreter, registry, limits)
         finally:
             interpreter.close()
 
@@ -100,14 +100,14 @@ class Graph:
 
         return Interpreter(self._trusted, self._plan.settings.strict, current_tasks(), limits)
 
-    async def _check(self, interpreter: Interpreter, roster: Roster, limits: Limits) -> None:
+    async def _check(self, interpreter: Interpreter, registry: Registry, limits: Limits) -> None:
         from subflows.graphs.offers import check_session
         from subflows.graphs.problems import Problems
 
         plan, problems = self._plan, Problems(self._origin)
         if plan.settings.sandbox:
             check_length(self.definition, limits)
-        check_session(plan, None if plan.settings.sandbox else plan, roster, problems)
+        check_session(plan, None if plan.settings.sandbox else plan, registry, problems)
         await interpreter.check(plan, problems)
         problems.check()
 

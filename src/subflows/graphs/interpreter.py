@@ -9,11 +9,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import anyio
-from subflows_sandbox.graphs.evaluator import Evaluator
-from subflows_sandbox.graphs.scopes import BadCode
+from subflows_sandbox.shared.graphs.evaluator import Evaluator
+from subflows_sandbox.shared.graphs.scopes import BadCode
 
 from subflows.agents.questions import Form
-from subflows.agents.schemas import compile_schema
 from subflows.core.errors import ScriptError, UsageError
 from subflows.core.limits import Limits
 from subflows.core.tasks import Tasks
@@ -21,6 +20,7 @@ from subflows.graphs.definition import Code
 from subflows.graphs.plans import Plan
 from subflows.graphs.problems import Problems
 from subflows.graphs.state import Moment, State
+from subflows.schemas.compiler import compile_schema
 from subflows.scripts import Script, messages
 from subflows.scripts.children import passed
 from subflows.scripts.schemas import BYTES_PER_CHARACTER, Schemas
@@ -137,9 +137,9 @@ class Interpreter:
         limits = self._limits
         async with self._turn:
             if self._worker is None:
-                import subflows_sandbox.graphs.expressions  # noqa: F401  if a package is missing, say so here
+                import subflows_sandbox.shared.graphs.expressions  # noqa: F401  if a package is missing, say so here
 
-                self._worker = Worker(self._tasks, "graphs.worker", _SUBJECT, limits)
+                self._worker = Worker(self._tasks, "graph_worker", _SUBJECT, limits)
             try:
                 text = await self._worker.ask(operation, self._strict, limits.max_script_result, *arguments)
             except Refused as refusal:

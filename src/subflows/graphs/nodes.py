@@ -10,11 +10,9 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from subflows_sandbox.graphs.scopes import BadCode
+from subflows_sandbox.shared.graphs.scopes import BadCode
 
-from subflows.agents.answers import OutputError
-from subflows.agents.roster import Roster
-from subflows.agents.schemas import Invalid, RemoteSchema
+from subflows.agents.registry import Registry
 from subflows.core import values
 from subflows.core.context import Context
 from subflows.core.errors import GraphError, JobError, LimitError, UsageError
@@ -24,11 +22,13 @@ from subflows.core.jobs import Failure
 from subflows.core.journal import JobRow
 from subflows.core.limits import Limits
 from subflows.graphs import definition
-from subflows.graphs.crews import Crew, result_of, run_crew
 from subflows.graphs.definition import Node, Retry
 from subflows.graphs.interpreter import Interpreter, Scope
 from subflows.graphs.offers import Grants, profile_for, tools_of
 from subflows.graphs.state import HIDDEN
+from subflows.graphs.task_groups import Crew, result_of, run_crew
+from subflows.schemas.answers import OutputError
+from subflows.schemas.compiler import Invalid, RemoteSchema
 from subflows.scripts import Script
 from subflows.scripts.values import as_json
 
@@ -71,13 +71,13 @@ class Nodes:
         self,
         origin: str,
         grants: Grants,
-        roster: Roster,
+        registry: Registry,
         interpreter: Interpreter,
         patcher: Callable[[Attempt], Patcher],
     ) -> None:
         self._origin = origin
         self._grants = grants
-        self._roster = roster
+        self._registry = registry
         self._interpreter = interpreter
         self._patcher = patcher
         self.steps = self.subflows = 0
@@ -155,7 +155,7 @@ class Nodes:
     async def _agent(self, attempt: Attempt, config: definition.Agent) -> Any:
         prompt = await self._evaluate(attempt, "prompt", "template", config.prompt)
         options = {name: getattr(config, name) for name in ("model", "reasoning", "tools", "timeout")}
-        options["profile"] = profile_for(config, self._roster)
+        options["profile"] = profile_for(config, self._registry)
         for name in ("system", "resume", "key"):
             options[name] = await self._evaluate(attempt, name, "template", getattr(config, name))
         options["attachments"] = await self._evaluate(attempt, "attachments", "expression", config.attachments)
@@ -166,7 +166,7 @@ class Nodes:
         patcher = self._patcher(attempt) if config.can_patch else None
         if patcher is not None:
             prompt += patcher.briefing
-            options["tools"] = [*tools_of(attempt.node, self._roster), patcher.tool]
+            options["tools"] = [*tools_of(attempt.node, self._registry), patcher.tool]
         given: Any = {name: value for name, value in options.items() if value is not None}
         schema = self._interpreter.schema(config.output_schema)
 
@@ -217,7 +217,7 @@ class Nodes:
         return await self._job(attempt, lambda: attempt.ctx.step(attempt.name, function, *arguments, key=config.name))
 
     async def _workflow(self, attempt: Attempt, config: definition.Call) -> Any:
-        workflow = self._roster.saved.find(config.name)
+        workflow = self._registry.saved.find(config.name)
         takes_input = config.input is not None or len(inspect.signature(workflow).parameters) > 1
         input = await self._input(attempt, config, input_type(workflow)) if takes_input else None
         arguments_for(workflow, input)

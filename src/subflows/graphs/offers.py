@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from subflows.agents.roster import Roster
+from subflows.agents.registry import Registry
 from subflows.core.errors import UsageError
 from subflows.graphs.definition import Agent, Call, Http, Node
 from subflows.graphs.http import Hosts
@@ -34,49 +34,49 @@ class Grants:
                     problems.add(place, f"{prefix}url", str(error))
 
 
-def profile_for(config: Agent, roster: Roster) -> str | None:
+def profile_for(config: Agent, registry: Registry) -> str | None:
     """`None` if it wants none, or if none has the capabilities."""
     if not config.capabilities:
         return config.profile
     wanted = {each.casefold() for each in config.capabilities}
-    for name, profile in roster.profiles.items():
+    for name, profile in registry.profiles.items():
         if config.profile in (None, name) and wanted <= {each.casefold() for each in profile.capabilities}:
             return name
     return None
 
 
-def tools_of(node: Node, roster: Roster) -> list[str]:
+def tools_of(node: Node, registry: Registry) -> list[str]:
     if not isinstance(node.config, Agent):
         return []
     if node.config.tools is not None:
         return node.config.tools
-    settings = roster.settings.get(profile_for(node.config, roster) or "")
+    settings = registry.settings.get(profile_for(node.config, registry) or "")
     return list(settings.tools) if settings else []
 
 
-def check_session(plan: Plan, trusted: Plan | None, roster: Roster, problems: Problems) -> None:
+def check_session(plan: Plan, trusted: Plan | None, registry: Registry, problems: Problems) -> None:
     """`trusted` is what the host wrote of it. The rest may name no other model, and no file."""
     agents = [node.config for _, _, node in (trusted.nested() if trusted else ()) if isinstance(node.config, Agent)]
-    models = sorted({str(name) for name in roster.model_names} | {each.model for each in agents if each.model})
+    models = sorted({str(name) for name in registry.model_names} | {each.model for each in agents if each.model})
     saved: dict[str, str | None] = {}
     for place, prefix, node in plan.nested():
         config = node.config
         if node.type == "workflow" and isinstance(config, Call):
             if config.name not in saved:
-                saved[config.name] = _why_not_saved(config.name, roster)
+                saved[config.name] = _why_not_saved(config.name, registry)
             if (why := saved[config.name]) is not None:
                 problems.add(place, f"{prefix}name", why)
         if not isinstance(config, Agent):
             continue
-        if config.profile is not None and config.profile not in roster.profiles:
+        if config.profile is not None and config.profile not in registry.profiles:
             fix = "The host gives them to Session(profiles=...)."
-            problems.unknown(place, f"{prefix}profile", "profile", config.profile, roster.profiles, fix)
-        elif config.capabilities and profile_for(config, roster) is None:
+            problems.unknown(place, f"{prefix}profile", "profile", config.profile, registry.profiles, fix)
+        elif config.capabilities and profile_for(config, registry) is None:
             problems.add(place, f"{prefix}capabilities", f"no profile has all of {config.capabilities}.")
         for tool in config.tools or ():
-            if tool not in roster.tools:
+            if tool not in registry.tools:
                 fix = "The host gives them to Session(tools=...)."
-                problems.unknown(place, f"{prefix}tools", "tool", tool, roster.tools, fix)
+                problems.unknown(place, f"{prefix}tools", "tool", tool, registry.tools, fix)
         if config.model is not None and config.model not in models:
             problems.unknown(place, f"{prefix}model", "model", config.model, models, "Or leave `model` out.")
         # Even the host's own expression could be made to give another path, by a node that sets what it reads.
@@ -84,9 +84,9 @@ def check_session(plan: Plan, trusted: Plan | None, roster: Roster, problems: Pr
             problems.add(place, f"{prefix}attachments", "a graph that a model writes or changes can't attach files.")
 
 
-def _why_not_saved(name: str, roster: Roster) -> str | None:
+def _why_not_saved(name: str, registry: Registry) -> str | None:
     try:
-        roster.saved.find(name)
+        registry.saved.find(name)
     except UsageError as error:
         return str(error)
     return None

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from subflows.agents.roster import Roster
-from subflows.agents.tools import BadArguments, BuiltIn
+from subflows.agents.registry import Registry
 from subflows.core.errors import GraphError, SubflowsError
 from subflows.graphs.definition import Edge, Http, Node
 from subflows.graphs.interpreter import Interpreter
@@ -24,6 +23,7 @@ from subflows.graphs.plans import Plan, as_document, can_patch, dump
 from subflows.graphs.problems import Problems
 from subflows.graphs.state import Moment
 from subflows.scripts import messages
+from subflows.tools.functions import BadArguments, BuiltIn
 
 if TYPE_CHECKING:
     from subflows.graphs.engine import Engine
@@ -50,11 +50,11 @@ class Change:
 class Patches:
     """The patches of one run."""
 
-    def __init__(self, engine: Engine, grants: Grants, roster: Roster, interpreter: Interpreter) -> None:
+    def __init__(self, engine: Engine, grants: Grants, registry: Registry, interpreter: Interpreter) -> None:
         self._engine = engine
         self._base = engine.plan
         self._grants = grants
-        self._roster = roster
+        self._registry = registry
         self._interpreter = interpreter
         self._limits = engine.ctx.limits
         self._changes: list[Change] = []
@@ -112,7 +112,7 @@ class Patches:
             plan = Plan(as_document(self._base.settings, nodes.values(), edges), problems)
             self._check_gains(plan, change, problems)
             self._grants.check(plan, problems)
-            check_session(plan, None if self._base.settings.sandbox else self._base, self._roster, problems)
+            check_session(plan, None if self._base.settings.sandbox else self._base, self._registry, problems)
             await self._interpreter.check(plan, problems)
             # Nothing is awaited from here on, so no node can start between the check and the change.
             touched = self._check_progress(plan, change, problems)
@@ -180,14 +180,14 @@ class Patches:
 
     def _check_gains(self, plan: Plan, change: Change, problems: Problems) -> None:
         base = [node for _, _, node in self._base.nested()]
-        tools = {tool for node in base for tool in tools_of(node, self._roster)}
+        tools = {tool for node in base for tool in tools_of(node, self._registry)}
         retries = [self._base.settings.retry, *(node.retry for node in base if node.retry)]
         attempts = max(retry.max_attempts for retry in retries)
         for id, outer in change.nodes.items():
             place, old = f"node {id!r}", self._base.nodes.get(id)
             for _, node in outer.nested() if outer else ():
                 # A script can give its agents any of the session's tools.
-                wanted = self._roster.tools if node.type == "script" else tools_of(node, self._roster)
+                wanted = self._registry.tools if node.type == "script" else tools_of(node, self._registry)
                 if gained := sorted(set(wanted) - tools):
                     problems.add(place, "", f"the graph would gain the tool {gained[0]!r}. It has: {sorted(tools)}.")
                 if node.retry and node.retry.max_attempts > attempts:

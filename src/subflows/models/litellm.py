@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
 
-from subflows.core.errors import ProviderError, SetupError, describe
+from subflows.core.errors import ProviderError, SetupError, error_text
 from subflows.core.results import Usage
 from subflows.models import wire
 from subflows.models.dialects import Dialect, form
@@ -329,13 +329,13 @@ def _explain(error: Exception, route: _Route, *, streaming: bool) -> ProviderErr
     failures = Failures("Ollama" if ollama else route.provider, route.model, route.options)
     chain = list(_chain(error))
     kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
-    why = str(chain[-1]) or describe(error)
+    why = str(chain[-1]) or error_text(error)
 
     if response := _http_response(chain):
         status, body, headers = response
         if ollama and status == 404 and route.model in body:
             return SetupError(f"Ollama has no model {route.model!r}: run `ollama pull {route.model}`.", status=status)
-        return failures.rejected(status, body or describe(error), headers)
+        return failures.rejected(status, body or error_text(error), headers)
     if "ConnectError" in kinds and ollama:
         return SetupError("Ollama is not running: start it with `ollama serve`, or set OLLAMA_API_BASE to its address.")
     if kinds & {"ConnectError", "ConnectTimeout", "ConnectionTimeoutError"}:

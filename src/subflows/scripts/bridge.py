@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from subflows.core.context import Context
-from subflows.core.errors import LimitError, SubflowsError, UsageError, describe
+from subflows.core.errors import LimitError, SubflowsError, UsageError, error_text
 from subflows.core.handles import Handle
 from subflows.core.jobs import Job
 from subflows.core.tasks import Signal
@@ -20,7 +20,7 @@ from subflows.scripts.children import Child, Fatal, passed
 from subflows.scripts.messages import BadMessage
 from subflows.scripts.operations import OPERATIONS, ROOT, Operation
 from subflows.scripts.schemas import BYTES_PER_CHARACTER, Schemas
-from subflows.scripts.spares import SCRIPT, Spares
+from subflows.scripts.warm_pool import SCRIPT, WarmPool
 
 _WAIT_BYTES = 4000
 _HANDLE_BYTES = 100
@@ -64,9 +64,9 @@ class Bridge:
         self._holding = self._working = False
         self._count_nested()
         flow.confine()
-        self._spares = Spares.of(flow.run.host)
-        self.schemas = Schemas(self._tasks, self.limits, self._spares)
-        self.child = Child(self._tasks, SCRIPT, "the script", self.limits, self._receive, self._ended, self._spares)
+        self._warm_pool = WarmPool.of(flow.run.session)
+        self.schemas = Schemas(self._tasks, self.limits, self._warm_pool)
+        self.child = Child(self._tasks, SCRIPT, "the script", self.limits, self._receive, self._ended, self._warm_pool)
         flow.watch(self._close)
 
     def _count_nested(self) -> None:
@@ -143,7 +143,7 @@ class Bridge:
     def rest(self, received: int) -> None:
         """The script waits, having read this many messages."""
         self.release()
-        self._spares.replenish()
+        self._warm_pool.replenish()
         if received == self.child.sent:
             self._work(False)
 
@@ -203,7 +203,7 @@ class Bridge:
             except self._tasks.cancelled:  # the loop is closing
                 pass
             except Exception as error:
-                self.child.kill(error if isinstance(error, SubflowsError) else UsageError(describe(error)))
+                self.child.kill(error if isinstance(error, SubflowsError) else UsageError(error_text(error)))
             finally:
                 over()
 
@@ -241,8 +241,8 @@ class Bridge:
             raise
         except Exception as error:
             if not operation.replies:
-                raise BadMessage(describe(error)[:200]) from error
-            self._reply("error", "LimitError" if isinstance(error, LimitError) else "UsageError", describe(error))
+                raise BadMessage(error_text(error)[:200]) from error
+            self._reply("error", "LimitError" if isinstance(error, LimitError) else "UsageError", error_text(error))
         else:
             if operation.replies:
                 self._reply("reply", value)
@@ -264,7 +264,7 @@ class Bridge:
     def _close(self, flow: Job) -> None:
         self.child.close()
         self.schemas.close()
-        self._spares.replenish()
+        self._warm_pool.replenish()
 
 
 def _result_of(job: Job, own: bool) -> dict[str, Any] | None:

@@ -13,14 +13,14 @@ from typing import Any
 
 import anyio
 from anyio.lowlevel import checkpoint
-from subflows_sandbox.channel import MAX_MESSAGE, OUT_OF_CPU, OUT_OF_MEMORY, writer
+from subflows_sandbox.shared.channel import MAX_MESSAGE, OUT_OF_CPU, OUT_OF_MEMORY, writer
 
-from subflows.core.errors import LimitError, ScriptError, SubflowsError, describe
+from subflows.core.errors import LimitError, ScriptError, SubflowsError, error_text
 from subflows.core.limits import Limits
 from subflows.core.tasks import Signal, Tasks
 from subflows.scripts import messages, processes
 from subflows.scripts.messages import BadMessage, TooDeep
-from subflows.scripts.spares import Spares
+from subflows.scripts.warm_pool import WarmPool
 
 logger = logging.getLogger("subflows")
 
@@ -88,7 +88,7 @@ class Child:
         limits: Limits,
         on_message: Callable[[str, list[Any]], Awaitable[None] | None],
         on_end: Callable[[SubflowsError], None],
-        spares: Spares | None = None,
+        warm_pool: WarmPool | None = None,
     ) -> None:
         self._tasks = tasks
         self._subject = subject
@@ -106,9 +106,9 @@ class Child:
         """Messages and bytes given to `send` so far."""
         self.ending: SubflowsError | None = None
         try:
-            self._process = processes.spawn(role) if spares is None else spares.take(role)
+            self._process = processes.spawn(role) if warm_pool is None else warm_pool.take(role)
         except OSError as error:
-            raise ScriptError(f"can't start a process for {subject}: {describe(error)}") from error
+            raise ScriptError(f"can't start a process for {subject}: {error_text(error)}") from error
         self._pipes = processes.Pipes(self._process)
         self.send("limits", limits.max_script_cpu, limits.max_script_memory)
         tasks.spawn(self._serve, contextvars.copy_context(), self._finish)
@@ -164,7 +164,7 @@ class Child:
                     self.kill(await self._read())
         except Exception as error:
             logger.exception("lost the process of %s", self._subject)
-            self.kill(ScriptError(f"lost the process of {self._subject}: {describe(error)}"))
+            self.kill(ScriptError(f"lost the process of {self._subject}: {error_text(error)}"))
         except self._tasks.cancelled:  # the loop is closing
             pass
         finally:

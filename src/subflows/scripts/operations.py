@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
-from subflows.agents.roster import Roster
+from subflows.agents.registry import Registry
 from subflows.core import handles as core_handles
 from subflows.core.context import Context
 from subflows.core.errors import JobError, LimitError, ScriptError, SubflowsError, UsageError, unknown
@@ -81,7 +81,7 @@ def agent(
     for option in options.keys() - AGENT_OPTIONS:
         raise unknown("agent option", option, sorted(AGENT_OPTIONS))
     if (model := options.get("model")) is not None:
-        offered = sorted(map(str, _roster(bridge).model_names))
+        offered = sorted(map(str, _registry(bridge).model_names))
         if model not in offered:
             raise unknown("model", model, offered, "Leave `model` out to use the session's.")
     checked = None if schema is None else bridge.schemas.checked[schema]
@@ -104,7 +104,7 @@ def saved(
     if (cap := bridge.limits.max_script_nesting) is not None:
         messages.check_nesting(input, cap)
     bridge.keep(values.weight(input))
-    found = _roster(bridge).saved.find(workflow)
+    found = _registry(bridge).saved.find(workflow)
     handle = ctx.workflow(argument(name), found, values.input_for(found, workflow, input), limits=_limits(limits))
     return bridge.adopt(handle, line)
 
@@ -143,10 +143,10 @@ def _starting(bridge: Bridge, caller: int, name: Any) -> Context:
     return bridge.function(caller).ctx
 
 
-def _roster(bridge: Bridge) -> Roster:
-    roster = bridge.flow.run.host.services
-    assert isinstance(roster, Roster)
-    return roster
+def _registry(bridge: Bridge) -> Registry:
+    registry = bridge.flow.run.session.services
+    assert isinstance(registry, Registry)
+    return registry
 
 
 def _limits(fields: dict[str, Any] | None) -> Limits | None:
@@ -249,12 +249,12 @@ def usage(bridge: Bridge, caller: int) -> list[float]:
 
 @_operation(list, (str, int), replies=True)
 def record(bridge: Bridge, steps: list[Any], step: str | int) -> tuple[str, Any]:
-    return records.read(WorkflowRecords(bridge.flow.run.host.runs), steps, step)
+    return records.read(WorkflowRecords(bridge.flow.run.session.runs), steps, step)
 
 
 @_operation(list, replies=True)
 def keys(bridge: Bridge, steps: list[Any]) -> list[str]:
-    return records.keys(WorkflowRecords(bridge.flow.run.host.runs), steps)
+    return records.keys(WorkflowRecords(bridge.flow.run.session.runs), steps)
 
 
 @_operation(int, str)

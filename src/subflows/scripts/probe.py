@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from subflows_sandbox.channel import frame
+from subflows_sandbox.shared.channel import frame
 
 from subflows.core.errors import ScriptError
 from subflows.core.limits import Limits

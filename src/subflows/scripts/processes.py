@@ -16,7 +16,7 @@ import anyio.to_thread
 
 BOOT = (
     "import sys; role, host, *paths = sys.argv[1:]; sys.path += paths; "
-    "from subflows_sandbox.child import main; main(role, int(host))"
+    "from subflows_sandbox.child.start import main; main(role, int(host))"
 )
 
 _PACKAGES = (
@@ -31,7 +31,7 @@ _WINDOWS = sys.platform == "win32"
 
 
 def spawn(role: str) -> subprocess.Popen[bytes]:
-    """Start a child that runs the module `subflows_sandbox.<role>`.
+    """Start a child that runs the module `subflows_sandbox.child.<role>`.
 
     Call this on a thread that outlives the child, such as the event loop's: Linux kills the child when the thread
     that started it ends. It returns as soon as the new program is loaded, in about a millisecond.
@@ -39,7 +39,7 @@ def spawn(role: str) -> subprocess.Popen[bytes]:
     # In a Windows virtual environment `executable` is a launcher, and killing it would not be killing the child.
     python = getattr(sys, "_base_executable", sys.executable) if _WINDOWS else sys.executable
     return subprocess.Popen(
-        [python, "-I", "-S", "-X", "utf8", "-c", BOOT, f"subflows_sandbox.{role}", str(os.getpid()), *_paths()],
+        [python, "-I", "-S", "-X", "utf8", "-c", BOOT, f"subflows_sandbox.child.{role}", str(os.getpid()), *_paths()],
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -6,14 +6,14 @@ import contextlib
 import json
 from typing import Any
 
-from subflows.agents.answers import OutputError
-from subflows.agents.schemas import Answer, RemoteDocument, RemoteSchema
 from subflows.core.errors import SubflowsError, UsageError
 from subflows.core.jobs import Failure
 from subflows.core.limits import Limits
 from subflows.core.tasks import Tasks
+from subflows.schemas.answers import OutputError
+from subflows.schemas.compiler import Answer, RemoteDocument, RemoteSchema
 from subflows.scripts import messages
-from subflows.scripts.spares import SCHEMAS, Spares
+from subflows.scripts.warm_pool import SCHEMAS, WarmPool
 from subflows.scripts.workers import Refused, Worker
 
 MAX_SCHEMA = 100_000
@@ -24,10 +24,10 @@ BYTES_PER_CHARACTER = 20
 class Schemas:
     """One script's schemas, by their text. The child starts with the first."""
 
-    def __init__(self, tasks: Tasks, limits: Limits, spares: Spares | None = None) -> None:
+    def __init__(self, tasks: Tasks, limits: Limits, warm_pool: WarmPool | None = None) -> None:
         self._tasks = tasks
         self._limits = limits
-        self._spares = spares
+        self._warm_pool = warm_pool
         self._worker: Worker | None = None
         self.checked: dict[str, ScriptSchema] = {}
 
@@ -51,7 +51,9 @@ class Schemas:
             raise UsageError("invalid schema: it is nested too deeply. Move inner parts to $defs.") from None
         if not isinstance(document, dict | bool):
             raise messages.BadMessage("a schema is an object or a boolean")
-        self._worker = self._worker or Worker(self._tasks, SCHEMAS, "the script's schema", self._limits, self._spares)
+        self._worker = self._worker or Worker(
+            self._tasks, SCHEMAS, "the script's schema", self._limits, self._warm_pool
+        )
         return ScriptSchema(self._worker, text, document)
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from subflows.core.tasks import current_tasks
 from subflows.scripts import messages, operations, values
 from subflows.scripts.bridge import Bridge
 from subflows.scripts.children import Child
-from subflows.scripts.spares import SCRIPT
+from subflows.scripts.warm_pool import SCRIPT
 
 
 class Script:

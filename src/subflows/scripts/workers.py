@@ -11,7 +11,7 @@ from subflows.core.limits import Limits
 from subflows.core.tasks import Signal, Tasks
 from subflows.scripts import messages
 from subflows.scripts.children import Child
-from subflows.scripts.spares import Spares
+from subflows.scripts.warm_pool import WarmPool
 
 
 class Refused(Exception):
@@ -24,10 +24,12 @@ class Worker:
     The role answers each message with `["ok", text]` or `["refused", why]`.
     """
 
-    def __init__(self, tasks: Tasks, role: str, subject: str, limits: Limits, spares: Spares | None = None) -> None:
+    def __init__(
+        self, tasks: Tasks, role: str, subject: str, limits: Limits, warm_pool: WarmPool | None = None
+    ) -> None:
         self._tasks = tasks
         self._waiting: deque[tuple[Signal, list[str]]] = deque()
-        self._child = Child(tasks, role, subject, limits, self._answered, self._ended, spares)
+        self._child = Child(tasks, role, subject, limits, self._answered, self._ended, warm_pool)
 
     async def ask(self, *request: Any) -> str:
         answer: list[str] = []

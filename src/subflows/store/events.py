@@ -9,15 +9,15 @@ import anyio
 
 from subflows.core.events import Event, EventReader
 from subflows.core.runs import Run
+from subflows.store.async_store import POLL_SECONDS, AsyncStore
 from subflows.store.journal import RunJournal
-from subflows.store.keeper import POLL_SECONDS, Keeper
 from subflows.store.rows import RunRow, number_of
 
 
 class StoredEvents:
     """The events of every drive. Those of a drive in this session come from memory; else it polls while one is live."""
 
-    def __init__(self, keeper: Keeper, owner: str | None, id: str, here: Run | None) -> None:
+    def __init__(self, keeper: AsyncStore, owner: str | None, id: str, here: Run | None) -> None:
         self._keeper = keeper
         self._owner = owner
         self._id = id

@@ -9,7 +9,7 @@ from concurrent.futures import Executor, Future
 from typing import Any
 
 from subflows.core import values
-from subflows.core.errors import StoreError, describe
+from subflows.core.errors import StoreError, error_text
 from subflows.core.events import SPEECH, entries_from, flatten
 from subflows.core.jobs import Job
 from subflows.core.journal import row_of
@@ -69,7 +69,9 @@ class Committer:
                 if (batch := journal.take()) is not None:
                     batches.append(batch)
             except Exception as error:
-                journal.written(StoreError(f"{journal.run.id} holds a value that can't be stored ({describe(error)})."))
+                journal.written(
+                    StoreError(f"{journal.run.id} holds a value that can't be stored ({error_text(error)}).")
+                )
         if not batches:  # their runs have ended, so the store may be closed by now
             self._report(journals, None, set())
             return
@@ -79,7 +81,7 @@ class Committer:
     def _done(self, journals: list[RunJournal], future: Future[set[tuple[int, int]]]) -> None:
         error = future.exception()
         if error is not None and not isinstance(error, StoreError):
-            error = StoreError(f"the store could not be written ({describe(error)}). Resume the run.")
+            error = StoreError(f"the store could not be written ({error_text(error)}). Resume the run.")
         self._report(journals, error, future.result() if error is None else set())
 
     def _report(self, journals: list[RunJournal], error: StoreError | None, lost: set[tuple[int, int]]) -> None:
@@ -176,8 +178,8 @@ class RunJournal:
         events = [flatten(entry) for entry in entries if entry[0] not in SPEECH]  # the conversation has that
         self.entries += len(entries)
         self.events += len(events)
-        if root.purse is not None:
-            self.summary["charged"] = root.purse.charged
+        if root.ledger is not None:
+            self.summary["charged"] = root.ledger.charged
         if root.ending is not None:
             events.append(flatten(("run.ended", root, root.ended_at or 0, None)))
             self.events += 1

@@ -14,12 +14,12 @@ from subflows.core.flows import Workflow, typed_input
 from subflows.core.values import explain
 from subflows.graphs.graph import Graph, check_length
 from subflows.scripts import Script
-from subflows.scripts.spares import keep_warm
+from subflows.scripts.warm_pool import keep_warm
 from subflows.session import Session
 from subflows.toolkit import descriptions, reports
 from subflows.toolkit.arguments import MAX_WAIT, Cancel, Get, List, Start
+from subflows.toolkit.dry_runs import dry_run
 from subflows.toolkit.offers import offers
-from subflows.toolkit.rehearsals import rehearse
 
 _MAX_ERROR = 4000
 
@@ -69,7 +69,7 @@ class Toolkit:
         self, name: str, arguments: Mapping[str, Any] | str | None = None, tool_call_id: str | None = None
     ) -> str:
         """Carry out a tool call, and return JSON text for the model. Its mistakes come back as `{"error": ...}`."""
-        self._session._host.check_open()  # the host's mistake, so it raises
+        self._session._state.check_open()  # the host's mistake, so it raises
         try:
             match name:
                 case "start_workflow":
@@ -92,22 +92,22 @@ class Toolkit:
             raise UsageError("give either `script` (Python source) or `name` (a saved workflow), or a `graph`.")
         session = self._session
         if call.reuse:
-            session._host.find(call.reuse)  # the store also holds this owner's other sessions
+            session._state.find(call.reuse)  # the store also holds this owner's other sessions
         written: Script | Graph | None = Script(call.script) if call.script else None
         if call.graph:
-            check_length(call.graph, session._host.limits)
+            check_length(call.graph, session._state.limits)
             written = Graph(call.graph, _sandbox=True)
-        workflow: Workflow = written or session._roster.saved.find(call.name)
+        workflow: Workflow = written or session._registry.saved.find(call.name)
         if isinstance(workflow, Script):
-            await workflow.check(session._host.limits)
+            await workflow.check(session._state.limits)
         elif isinstance(workflow, Graph):
-            await workflow._check_for(session._roster, session._host.limits)
+            await workflow._check_for(session._registry, session._state.limits)
         try:
             input = typed_input(workflow, call.input)
         except ValueError as error:
             raise UsageError(f"`input` does not fit {call.name!r}: {explain(error)}.") from None
         if call.dry_run:
-            return await rehearse(session, workflow, input)
+            return await dry_run(session, workflow, input)
         if written is not None:
             await self._ask_approval(written)
         id = await session.start(workflow, input, reuse=call.reuse or None, tool_call_id=tool_call_id)
@@ -123,7 +123,7 @@ class Toolkit:
 
     async def _get(self, call: Get) -> dict[str, Any]:
         session, seconds = self._session, min(call.wait, MAX_WAIT)
-        run = session._host.find(call.id)
+        run = session._state.find(call.id)
         record = session.workflows[call.id]
         if call.agent:  # this answer leaves out the run's result, so the notification is still due
             with anyio.move_on_after(seconds):
@@ -131,7 +131,7 @@ class Toolkit:
                     await run.changed()
             return reports.agent_report(record, call.agent, call.offset)
         if seconds:
-            await session._host.listen(run, seconds)
+            await session._state.listen(run, seconds)
         report = reports.run_report(record, call.offset, call.agents_offset)
         if record.ended_at is not None and not call.offset and not call.agents_offset:
             # The ending now counts as delivered, so a cancellation must not lose it.
@@ -143,7 +143,7 @@ class Toolkit:
         return reports.listing(self._session.workflows, offers(self._session), call.offset)
 
     async def _cancel(self, call: Cancel) -> dict[str, Any]:
-        self._session._host.find(call.id)
+        self._session._state.find(call.id)
         record = self._session.workflows[call.id]
         await self._session.cancel(call.id)
         return {"id": record.id, "status": record.status}

@@ -9,17 +9,17 @@ from subflows.session import Session
 
 def offers(session: Session) -> dict[str, dict[str, str]]:
     """For each kind of thing that a script can name, the names, with a line on each."""
-    roster = session._roster
+    registry = session._registry
     profiles = {}
-    for name, profile in roster.profiles.items():
-        tools = ", ".join(roster.settings[name].tools)
+    for name, profile in registry.profiles.items():
+        tools = ", ".join(registry.settings[name].tools)
         about = profile.description or ", ".join(profile.capabilities) or profile.system or ""
         profiles[name] = f"[{tools}] {about}" if tools else about
     return {
         "profiles": profiles,
-        "tools": {name: _about(tool.definition) for name, tool in roster.tools.items()},
-        "models": dict.fromkeys(sorted(map(str, roster.model_names)), ""),
-        "saved": roster.saved.describe(),
+        "tools": {name: _about(tool.definition) for name, tool in registry.tools.items()},
+        "models": dict.fromkeys(sorted(map(str, registry.model_names)), ""),
+        "saved": registry.saved.describe(),
     }
 
 

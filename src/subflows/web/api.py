@@ -35,7 +35,7 @@ class Api:
         assert session._keeper is not None
         self.session = session
         self.read = session._keeper.read
-        self.reports = Reports(session._keeper.tables, session._host.owner)
+        self.reports = Reports(session._keeper.tables, session._state.owner)
         self.resumes = resumes
         self.html, self.policy = assemble()
         self.closing = False

@@ -6,8 +6,8 @@ import json
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
-from subflows_sandbox.graphs.evaluator import Evaluator
-from subflows_sandbox.graphs.scopes import BadCode
+from subflows_sandbox.shared.graphs.evaluator import Evaluator
+from subflows_sandbox.shared.graphs.scopes import BadCode
 
 from subflows.graphs.formats.docsgpt_code import as_script
 from subflows.graphs.formats.literals import quoted, verbatim

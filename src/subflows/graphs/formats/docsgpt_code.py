@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from subflows_sandbox.language.advice import MODULES
+from subflows_sandbox.shared.modules import MODULES
 
 _BEFORE = """\
 import json as staged_json

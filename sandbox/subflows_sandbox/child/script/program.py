@@ -1,0 +1,202 @@
+"""A child that compiles one script and runs it."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+import sys
+from collections.abc import Callable, Iterator
+from types import CoroutineType, TracebackType
+from typing import Any
+
+from subflows_sandbox.child import language
+from subflows_sandbox.child.language.sealing import is_genuine
+from subflows_sandbox.child.script.context import ROOT, Context, Handle, jobs
+from subflows_sandbox.child.script.errors import ERRORS, JobError, UsageError
+from subflows_sandbox.child.script.link import link
+from subflows_sandbox.child.script.records import Records
+from subflows_sandbox.child.script.scheduler import Future, Task, loop
+from subflows_sandbox.child.script.stand_ins import MODULES
+from subflows_sandbox.child.script.values import Limits, Result
+from subflows_sandbox.child.walls import Walls
+from subflows_sandbox.shared.channel import OUT_OF_MEMORY, Channel, dumps
+
+_ROUNDS_BETWEEN_POLLS = 32
+_MAX_ERROR = 2000
+_RETURN_JSON = "Return a string, or dicts, lists, numbers and booleans."
+
+
+def warm_up() -> Iterator[None]:
+    """What a spare does while it waits, in short steps."""
+    language.compile_script("async def main(ctx):\n    return [await ctx.agent(name, 'a') for name in 'b']", None)
+    yield from language.preload_all()
+
+
+def serve(channel: Channel, walls: Walls) -> None:
+    operation, source, max_nesting, *rest = channel.receive()
+    try:
+        compiled = language.compile_script(source, max_nesting)
+    except language.Refusal as refusal:
+        channel.send("raised", ROOT, "ScriptError", refusal.message, refusal.line, refusal.column, refusal.hint, None)
+        return
+    if operation == "check":
+        channel.send("checked")
+        return
+    link.channel, link.filename, walls.line_of = channel, compiled.code.co_filename, link.line
+    language.preload(compiled)
+    program = Program(compiled, *rest)
+    walls.lock()
+    program.run()
+
+
+class Program:
+    def __init__(self, compiled: language.Compiled, limits: dict[str, Any], input: Any) -> None:
+        self._compiled = compiled
+        self._ctx = Context(ROOT, limits)
+        self._max_result: int | None = limits["max_script_result"]
+        provided = {"workflows": Records([]), "print": self._print, "Limits": Limits, **ERRORS}
+        self._reserve = bytes(2**20)  # given back to report a lack of memory
+        entry = language.entry(compiled, provided, MODULES, self._leave_if_out_of_memory)
+        self._main = self._begin(self._ctx, entry, (input,))
+        sys.unraisablehook = lambda lost: self._leave_if_out_of_memory(lost.exc_value)  # such as from a `__del__`
+        link.news.update(settled=jobs.settle, enter=self._enter, halt=self._halt)
+
+    def run(self) -> None:
+        """Until the host ends the process."""
+        try:
+            while True:
+                for _ in range(_ROUNDS_BETWEEN_POLLS):
+                    loop.run_once()
+                    if not loop.ready:
+                        break
+                if loop.ready:  # tasks that only yield must not keep jobs and timers from moving
+                    link.release()
+                    link.call("poll")
+                elif jobs.expect_news() or (self._main.done() and (self._main._error or not jobs.open)):
+                    link.listen()
+                else:
+                    link.note("stuck", self._waiting_line())
+                    link.listen()
+        except MemoryError:
+            self._leave_if_out_of_memory()
+
+    def _leave_if_out_of_memory(self, error: BaseException | None = None) -> None:
+        error = sys.exception() if error is None else error
+        if type(error) is ExceptionGroup:  # as `except*` shows it
+            error = error.exceptions[0]
+        if error is not None and issubclass(type(error), MemoryError):
+            self._reserve = b""
+            link.channel.leave(OUT_OF_MEMORY, "limit", "max_script_memory", _line_of(error.__traceback__))
+
+    def _print(
+        self, *values: object, sep: str | None = " ", end: str | None = "\n", file: object = None, flush: bool = False
+    ) -> None:
+        ctx = loop.task._context if loop.task else self._ctx
+        ctx.log(((" " if sep is None else sep).join(map(str, values)) + (end or "")).removesuffix("\n"))
+
+    def _enter(self, number: int, limits: dict[str, Any]) -> None:
+        subflow = jobs.subflows[number]
+        subflow.task = self._begin(Context(number, limits), subflow.function, subflow.arguments)
+
+    def _halt(self, number: int) -> None:
+        if number == ROOT:
+            self._main.cancel()
+        elif (subflow := jobs.subflows.get(number)) is not None and subflow.task is not None:
+            subflow.halted = True
+            subflow.task.cancel()
+
+    def _begin(self, ctx: Context, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Task:
+        task = Task(self._call(ctx, function, arguments))
+        task._context = ctx
+        task.add_done_callback(lambda task: self._report(ctx._number, task))
+        return task
+
+    async def _call(self, ctx: Context, function: Callable[..., Any], arguments: tuple[Any, ...]) -> str:
+        call = function(ctx, *arguments)
+        if not hasattr(call, "__await__"):
+            name = getattr(function, "__name__", type(function).__name__)
+            raise UsageError(f"workflow {name!r} is not async. Define it with `async def`.")
+        value = await call
+        if ctx._number == ROOT:
+            return _result_text(value)
+        if ctx._number in jobs.subflows:
+            jobs.subflows[ctx._number].output = value
+        return _shown(value)
+
+    def _report(self, number: int, task: Future) -> None:
+        if (error := task._error) is None:
+            # One character over the cap is enough for the host to refuse it.
+            text = task._value if self._max_result is None else task._value[: self._max_result + 1]
+            link.channel.send("returned", number, text)
+            return
+        if number in jobs.subflows:
+            jobs.subflows[number].halted = True
+        while isinstance(error, BaseExceptionGroup):  # from a TaskGroup
+            error = error.exceptions[0]
+        kind, path = "ScriptError", None
+        if isinstance(error, _BadResult):
+            message, line, column, hint = error.args[0], None, None, error.args[1]
+        else:
+            message, line, column, hint = language.explain(error, self._compiled)
+        if type(error) in ERRORS.values():
+            kind, message = type(error).__name__, str(error)
+        if isinstance(error, JobError) and is_genuine(result := getattr(error, "result", None), Result):
+            path = str(vars(result).get("path"))
+        link.channel.send("raised", number, kind, message[:_MAX_ERROR], line, column, hint, path)
+
+    def _waiting_line(self) -> int | None:
+        line = None
+        for task in (self._main, *(subflow.task for subflow in jobs.subflows.values())):
+            coroutine: Any = task and task._coroutine
+            while isinstance(coroutine, CoroutineType) and coroutine.cr_frame is not None:
+                if coroutine.cr_code.co_filename == link.filename:
+                    line = coroutine.cr_frame.f_lineno
+                coroutine = coroutine.cr_await
+        return line
+
+
+class _BadResult(Exception):
+    """Its arguments are the message and the hint."""
+
+
+def _result_text(value: Any) -> str:
+    if value is None:
+        raise _BadResult("the script returned nothing", f"End it with `return`. {_RETURN_JSON}")
+    encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_refuse)
+    try:
+        return encoder.encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise _BadResult(f"the script's result is not JSON: {error}", _RETURN_JSON) from None
+
+
+def _refuse(value: object) -> None:
+    if isinstance(value, Result):
+        hint = "Return result.output, or result.unwrap()."
+    elif isinstance(value, Handle):
+        hint = "Await the handle, and return the output of its result."
+    elif hasattr(value, "__await__"):
+        hint = "Await it first."
+    elif hasattr(value, "__dataclass_fields__"):
+        hint = "Convert it with dataclasses.asdict(...)."
+    elif hasattr(value, "__iter__"):
+        hint = "Convert it with list(...)."
+    else:
+        hint = _RETURN_JSON
+    raise _BadResult(f"the script's result is not JSON: it holds a {type(value).__name__}", hint)
+
+
+def _shown(value: Any) -> str:
+    """A subflow's output for its record."""
+    try:
+        return str.__str__(value) if isinstance(value, str) else dumps(value)
+    except (TypeError, ValueError, RecursionError):
+        return reprlib.repr(value)
+
+
+def _line_of(traceback: TracebackType | None) -> int | None:
+    line = None
+    while traceback is not None:
+        if traceback.tb_frame.f_code.co_filename == link.filename:
+            line = traceback.tb_lineno
+        traceback = traceback.tb_next
+    return line

@@ -1,0 +1,1 @@
+"""Code that both the host and a child process import."""

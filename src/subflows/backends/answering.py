@@ -1,0 +1,74 @@
+"""Taking a person's answer to its question, whether the run is live here, live elsewhere, or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import TYPE_CHECKING, Any
+
+from subflows.agents.questions import Ask, check_answer
+from subflows.core import values
+from subflows.core.errors import UsageError, unknown
+from subflows.core.handles import result_of
+from subflows.core.journal import JobRow
+from subflows.core.runs import Run
+from subflows.core.session_state import SessionState
+from subflows.schemas.compiler import compile_schema
+from subflows.scripts.schemas import Schemas
+
+if TYPE_CHECKING:
+    from subflows.store.async_store import AsyncStore
+
+
+async def answer(session: SessionState, keeper: AsyncStore | None, id: str, name: str, value: Any) -> None:
+    try:
+        text = values.encode(value, by_alias=True)
+    except ValueError as error:
+        raise UsageError(f"an answer must be JSON ({values.explain(error)}).") from None
+    run = session.find(id) if keeper is None else keeper.live(session.owner, id)
+    job = run.jobs.get(name) if run else None
+    while run and isinstance(job, Ask) and job.ending is None and not job.is_open:  # it is still being committed
+        await run.changed()
+
+    if run and isinstance(job, Ask) and job.is_open and not job.busy:
+        checked = await check_answer(name, job.schema, text)
+        if keeper is not None:
+            await keeper.answer(session.owner, id, name, job.request(), text)
+        elif not job.is_open:
+            raise UsageError(f"question {name!r} of {id} has just been answered or withdrawn.")
+        job.accept(checked)
+        await result_of(job)
+    elif keeper is None:
+        assert run is not None
+        raise _not_open(id, name, list(run.questions))
+    else:
+        await _answer_stored(session, keeper, run, id, name, text)
+
+
+async def _answer_stored(
+    session: SessionState, keeper: AsyncStore, run: Run | None, id: str, name: str, text: str
+) -> None:
+    stored = await keeper.run(session.owner, id)
+    questions = {row.path: row for row in await keeper.read(keeper.tables.questions, stored)}
+    if name not in questions:
+        raise _not_open(id, name, list(questions))
+    row = questions[name]
+    await _check(session, row, text)
+    await keeper.answer(session.owner, id, name, row.request, text)
+    if run is not None:  # it has just been resumed, and has not got back to the question yet
+        run.receive({(name, row.request): text})
+
+
+async def _check(session: SessionState, row: JobRow, text: str) -> None:
+    schema = row.data["schema"]
+    if row.data.get("untrusted"):
+        source = json.dumps(schema)
+        with contextlib.closing(Schemas(session.tasks, session.limits)) as schemas:
+            await schemas.check(source)
+            await check_answer(row.path, schemas.checked[source], text)
+    else:
+        await check_answer(row.path, None if schema is None else compile_schema(schema), text)
+
+
+def _not_open(id: str, name: str, names: list[str]) -> UsageError:
+    return unknown("open question", name, names, f"{id} has had its answer already, or is not waiting for one.")

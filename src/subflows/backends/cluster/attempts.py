@@ -1,0 +1,187 @@
+"""The activity: one run, driven on this worker until it ends, is parked, or has to be let go."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from subflows.agents.registry import Registry
+from subflows.backends.cluster.tickets import DRIVE, Order, Outcome
+from subflows.core.errors import UsageError, error_text
+from subflows.core.flows import Workflow, name_of
+from subflows.core.limits import Limits
+from subflows.core.runs import Run
+from subflows.core.session_state import SessionState
+from subflows.store.async_store import AsyncStore
+from subflows.store.journal import RunJournal
+from subflows.store.leases import Leases, Parked, Taken
+from subflows.store.rows import id_of
+from subflows.workflows import definitions
+from subflows.workflows.saved import SavedWorkflows
+
+logger = logging.getLogger("subflows.worker")
+
+_FILE = re.compile(r"([^/\\]+)\.py(?::(\w+))?$", re.IGNORECASE)
+_LONGEST_WAIT = 30 * 86_400.0
+
+
+class Attempts:
+    def __init__(
+        self,
+        keeper: AsyncStore,
+        registry: Registry,
+        session_for: Callable[[str | None], SessionState],
+        deps: Any,
+        linger: float,
+    ) -> None:
+        self.keeper = keeper
+        self.leases = Leases(keeper.tables)
+        self.registry = registry
+        self.session_for = session_for
+        self.deps = deps
+        self.linger = linger
+        self.runs: set[Run] = set()
+
+    def let_go_of_all(self) -> None:
+        for run in list(self.runs):
+            _let_go(run)
+
+    @activity.defn(name=DRIVE)
+    async def drive(self, order: Order) -> Outcome:
+        pulse = _Pulse(order.heartbeat_timeout)
+        try:
+            return await self._drive(order, pulse)
+        except asyncio.CancelledError:  # this worker is stopping, or Temporal has given up on it
+            logger.info("%s let go", id_of(order.number))
+            return Outcome(False, 0)
+        except Exception as error:
+            logger.warning("%s will be tried again: %s", id_of(order.number), error_text(error))
+            raise ApplicationError("the run could not be driven; see the worker's log") from None
+        finally:
+            pulse.stop()
+
+    async def _drive(self, order: Order, pulse: _Pulse) -> Outcome:
+        info = activity.info()
+        turn = [order.round, info.attempt]
+        while True:  # once more after parking, which finds an answer that came meanwhile, or else the deadline
+            taken = await self.keeper.write(self.leases.take, order.number, info.workflow_id, turn)
+            if taken is None:
+                if turn == [0, 1]:
+                    logger.info("%s has ended already, or is in another store than this one", id_of(order.number))
+                return Outcome(True)
+            if isinstance(taken, Parked):
+                left = None if taken.deadline is None else min(max(taken.deadline - time.time(), 0), _LONGEST_WAIT)
+                return Outcome(False, left)
+            session = self.session_for(taken.owner)
+            try:
+                run = self._prepare(session, taken)
+            except Exception as error:
+                logger.warning("%s failed: %s", id_of(order.number), error_text(error))
+                await self.keeper.write(self.leases.refuse, taken.row, error)
+                return Outcome(True)
+            await self.keeper.adopt(run, taken.row)
+            parked = await self._see_through(run, pulse)
+            if not run.parked:
+                return Outcome(True)
+            if not parked:
+                return Outcome(False, 0)
+
+    def _prepare(self, session: SessionState, taken: Taken) -> Run:
+        stored = taken.definition
+        workflow = self._find(id_of(taken.row.number), stored["workflow"])
+        input = definitions.rebuild_input(stored["input"], workflow)
+        return session.prepare(workflow, input, Limits(**stored["limits"]), self.deps, taken.row.data["tool_call_id"])
+
+    def _find(self, id: str, stored: dict[str, Any]) -> Workflow:
+        if stored["kind"] != "python":
+            return definitions.recall(id, stored, self.registry)
+        saved, name = self.registry.saved, stored["saved"] or stored["name"]
+        if file := _FILE.search(name):  # the command line names a run after its file
+            name = file[2] or file[1]
+        assert isinstance(saved, SavedWorkflows)
+        if saved.matches(name):
+            return saved.find(name)
+        alike = {entry.workflow for entry in saved.entries() if entry.workflow and name_of(entry.workflow) == name}
+        # Every file's function is called `main`, and every lambda `<lambda>`, so those names say nothing.
+        if len(alike) == 1 and stored["saved"] is None and name.isidentifier() and name != "main":
+            return alike.pop()
+        known = ", ".join(repr(entry.id) for entry in saved.entries()[:50]) or "none"
+        raise UsageError(
+            f"the worker has no workflow {name!r}; it has {known}. Python travels by name: add it to `saved` in the "
+            "worker's --app, or to its .subflows/workflows."
+        )
+
+    async def _see_through(self, run: Run, pulse: _Pulse) -> bool:
+        """True if it was parked because it is paused."""
+        parked = False
+        if not pulse.is_steady():  # the run may be another worker's by now
+            self.keeper.tables.abandoned.add((_journal(run).number, _journal(run).attempt))
+            raise TimeoutError("this worker was frozen while it took the run up")
+        run.session.launch(run, background=False)
+        self.runs.add(run)
+        pulse.run = run
+        logger.info("%s taken up (%s)", run.id, run.root.name)
+        try:
+            while not run.done.is_set():
+                with anyio.move_on_after(self.linger if run.activity.paused and not run.parked else None) as quiet:
+                    await run.changed()
+                if quiet.cancelled_caught and run.activity.still:
+                    parked = True
+                    _let_go(run)
+        finally:
+            _let_go(run)
+            self.runs.discard(run)
+            await run.session.aclose()
+        if (error := _journal(run).error) is not None:
+            raise error
+        assert run.root.result is not None
+        state = "parked" if parked else "let go" if run.parked else run.status
+        logger.info("%s %s", run.id, state, exc_info=None if run.parked else run.root.result._cause)
+        return parked
+
+
+def _journal(run: Run) -> RunJournal:
+    assert isinstance(run.journal, RunJournal)
+    return run.journal
+
+
+def _let_go(run: Run) -> None:
+    """Leave it in the store as it is now, and unwind it here."""
+    if run.root.ending is None:
+        _journal(run).release("paused" if run.activity.still else "running")
+        run.root.cancel("cancelled because its worker let go of it")
+
+
+class _Pulse:
+    """Heartbeats from the loop that drives the run, so that a loop which is stuck stops them too."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.run: Run | None = None
+        self.loop = asyncio.get_running_loop()
+        self.last = self.loop.time()
+        self.missed = False
+        self.timer = self.loop.call_later(timeout / 4, self._beat)
+
+    def is_steady(self) -> bool:
+        self.missed |= self.loop.time() - self.last > self.timeout
+        return not self.missed
+
+    def _beat(self) -> None:
+        # After a freeze the store would refuse the next commit. This is sooner, before another request is paid for.
+        if not self.is_steady() and self.run is not None:
+            _let_go(self.run)
+        activity.heartbeat()
+        self.last = self.loop.time()
+        self.timer = self.loop.call_later(self.timeout / 4, self._beat)
+
+    def stop(self) -> None:
+        self.timer.cancel()

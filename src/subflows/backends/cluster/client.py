@@ -1,0 +1,262 @@
+"""The backend of a session whose runs are driven by workers."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import json
+import logging
+import secrets
+from collections.abc import AsyncIterator, Callable
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from subflows.agents.registry import Registry
+from subflows.backends.cluster.addresses import CONNECT_SECONDS, address_of, check_store, queue_of
+from subflows.backends.cluster.following import FollowedEvents, Follower
+from subflows.backends.cluster.remote_runs import RemoteRun
+from subflows.backends.local import RunRequest
+from subflows.backends.stored import StoredBackend
+from subflows.core import values
+from subflows.core.errors import StoreError, SubflowsError, UsageError
+from subflows.core.events import Event
+from subflows.core.flows import arguments_for, name_of
+from subflows.core.limits import given, override
+from subflows.core.records import WorkflowRecord
+from subflows.core.session_state import SessionState
+from subflows.core.tasks import Signal
+from subflows.models.loop import LoopThread
+from subflows.store.async_store import POLL_SECONDS, database_at, new_summary
+from subflows.store.leases import Leases
+from subflows.store.rows import RunRow, id_of, number_of
+from subflows.store.snapshots import StoredRun
+from subflows.store.tables import check_resumable
+from subflows.workflows import definitions
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
+
+logger = logging.getLogger("subflows")
+
+LEAVING_SECONDS = 30
+"""How long a caller that is leaving waits for a worker to act on a cancel, which is stored and holds anyway."""
+
+
+class ClusterBackend(StoredBackend):
+    def __init__(self, registry: Registry, store: Any, url: str) -> None:
+        self.address = address_of(url)
+        check_store(store)
+        super().__init__(registry, database_at(store))
+        self.starting: set[Signal] = set()
+        self.opened = contextlib.AsyncExitStack()
+
+    async def open(self, session: SessionState) -> None:
+        await super().open(session)
+        self.opened.push_async_callback(super().aclose)
+        self.thread = LoopThread()  # temporalio needs asyncio
+        self.opened.push_async_callback(self.thread.aclose)
+        self.follower = Follower(self.keeper)
+        self.opened.push_async_callback(self.follower.aclose)
+        self.client: Client = await self.thread.run(lambda _: self.address.connect(), _ignore)
+
+    def admit(self, session: SessionState) -> None:
+        if session.ledgers:
+            raise UsageError(
+                "a child session's budget can't cover runs on several workers. Give each run its own, in limits=."
+            )
+        if session.on_event is not None:
+            session.on_event.prepare = lambda event: event  # mirrors send them ready made
+
+    async def aclose(self) -> None:
+        await self.opened.aclose()
+
+    # Starting
+
+    def check(self, call: RunRequest) -> None:
+        if call.deps is not None:
+            raise UsageError("deps can't travel to a worker. Give them in the worker's --app, and data as the input.")
+
+    async def run(self, session: SessionState, call: RunRequest) -> Any:
+        remote = await self._start(session, call, background=False)
+        value = await remote.value(lambda: self._cancel_and_leave([remote]))
+        try:
+            return values.decode(json.dumps(value), values.annotation_of(call.workflow, "return"))
+        except ValueError:  # a workflow is not held to its annotation
+            return value
+
+    async def start(self, session: SessionState, call: RunRequest) -> str:
+        return (await self._start(session, call, background=True)).id
+
+    async def _start(self, session: SessionState, call: RunRequest, background: bool) -> RemoteRun:
+        arguments_for(call.workflow, call.input)
+        definition = definitions.define(call.workflow, call.input, override(session.limits, call.limits), self.registry)
+        definition.update(model=None, own_server=False)  # the worker's
+        source = None if call.reuse is None else number_of(call.reuse)
+
+        def create(place: dict[str, Any]) -> RunRow:
+            summary = new_summary(name_of(call.workflow), call.tool_call_id) | {"cluster": place}
+            return self.keeper.tables.create(session.owner, json.dumps(definition), summary, source)
+
+        return await self._hand_over(session, call, create, background)
+
+    async def resume(self, session: SessionState, id: str, call: RunRequest) -> None:
+        keeper = self.keeper
+        row = await keeper.run(session.owner, id)
+        check_resumable(row)
+        if earlier := _remote_run(session, id):
+            await self.follower.refresh(earlier)
+        stored = await keeper.read(keeper.tables.definition, row.number)
+        stored["limits"] = given(session.limits) | stored["limits"] | given(call.limits)
+        if call.workflow is not None:
+            stored["workflow"] = definitions.describe(call.workflow, self.registry)
+        asked = await keeper.read(lambda: StoredRun(keeper.tables, row).questions)
+
+        def claim(place: dict[str, Any]) -> RunRow:
+            return keeper.tables.claim(session.owner, row.number, json.dumps(stored), place)
+
+        (await self._hand_over(session, call, claim, background=True)).asked.update(asked)
+
+    async def _hand_over(
+        self, session: SessionState, call: RunRequest, take: Callable[[dict[str, Any]], RunRow], background: bool
+    ) -> RemoteRun:
+        """Store the run as this process's, then tell Temporal. A crash in between leaves it `interrupted`."""
+        await checkpoint_if_cancelled()
+        session.check_open()
+        keeper, ticket = self.keeper, f"subflows-{secrets.token_hex(12)}"
+        place = {"queue": queue_of(self.client, self.address), "ticket": ticket, "sent": False, "rerun": call.rerun}
+        finished = session.tasks.signal()
+        self.starting.add(finished)
+
+        async def hand_over() -> RemoteRun:
+            row = await keeper.write(take, place)
+            error = await self.thread.run(lambda _: self._send(row.number, ticket), _ignore)
+            if not await keeper.write(Leases(keeper.tables).settle, row.number, ticket, error) and error:
+                raise error
+            remote = RemoteRun(session, StoredRun(keeper.tables, row), background, call.detach)
+            self.follower.add(remote)
+            return remote
+
+        # In a task of its own, which no cancellation of the caller stops half way.
+        outcome: list[RemoteRun | Exception] = []
+
+        async def body() -> None:
+            try:
+                outcome.append(await hand_over())
+            except Exception as error:
+                outcome.append(error)
+            finally:
+                finish()
+
+        def finish() -> None:
+            self.starting.discard(finished)
+            finished.set()
+
+        session.tasks.spawn(body, contextvars.copy_context(), finish)
+        try:
+            await session.tasks.outlast(finished)
+        except BaseException:
+            await self._cancel_and_leave([remote for remote in outcome if isinstance(remote, RemoteRun)])
+            raise
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+    async def _send(self, number: int, ticket: str) -> SubflowsError | None:
+        from subflows.backends.cluster.tickets import WORKFLOW, Order
+
+        try:
+            await self.client.start_workflow(
+                WORKFLOW,
+                Order(number, self.address.heartbeat_timeout),
+                id=ticket,
+                task_queue=self.address.queue,
+                static_summary=id_of(number),
+                task_timeout=timedelta(seconds=min(self.address.heartbeat_timeout, 10)),
+                rpc_timeout=timedelta(seconds=CONNECT_SECONDS),
+            )
+        except Exception as error:
+            return self.address.unreachable(error)
+        return None
+
+    # Following
+
+    async def wait(self, session: SessionState, id: str, paused: bool) -> WorkflowRecord:
+        if (remote := _remote_run(session, id)) is None:
+            return await super().wait(session, id, paused)
+        if paused:
+            await self.follower.refresh(remote)
+        while not remote.done.is_set() and not (paused and remote.status == "paused"):
+            await remote.changed()
+        return WorkflowRecord(remote)
+
+    async def answer(self, session: SessionState, id: str, name: str, value: Any) -> None:
+        try:
+            await super().answer(session, id, name, value)
+        finally:
+            if remote := _remote_run(session, id):
+                await self.follower.refresh(remote)
+
+    def events(self, session: SessionState, id: str) -> AsyncIterator[Event]:
+        remote = _remote_run(session, id)
+        return super().events(session, id) if remote is None else FollowedEvents(self.follower, remote)
+
+    # Ending
+
+    async def cancel(self, session: SessionState, id: str) -> None:
+        await self.keeper.cancel(session.owner, id)
+        if remote := _remote_run(session, id):
+            await self.follower.refresh(remote)
+
+    async def cancel_all(self, session: SessionState) -> None:
+        await self._cancel([remote for remote in _live(session) if not remote.detached])
+
+    async def _cancel(self, remotes: list[RemoteRun]) -> None:
+        """Asks again and again, because a run whose worker dies meanwhile is then ended from here."""
+        tables = self.keeper.tables
+        while remotes := [remote for remote in remotes if not remote.done.is_set()]:
+            for remote in remotes:
+                await self.keeper.write(tables.cancel, remote.session.owner, remote.bookmark.number)
+            await self.follower.refresh(*remotes)
+            if not all(remote.done.is_set() for remote in remotes):
+                await anyio.sleep(POLL_SECONDS)
+
+    async def _cancel_and_leave(self, remotes: list[RemoteRun]) -> None:
+        with anyio.move_on_after(LEAVING_SECONDS, shield=True):
+            try:
+                await self._cancel(remotes)
+            except StoreError as error:
+                logger.warning("runs may go on in the cluster, since they could not be cancelled: %s", error)
+
+    async def leave(self, session: SessionState) -> None:
+        family = list(session.family())
+        for each in family:
+            each.closed = True
+        try:
+            for finished in list(self.starting):
+                await session.tasks.outlast(finished)
+            remotes = [remote for each in family for remote in _live(each)]
+            for remote in remotes:
+                remote.unannounced = False
+            with anyio.CancelScope(shield=True), contextlib.suppress(StoreError):
+                await self.follower.refresh(*remotes)
+            await self._cancel_and_leave([each for each in remotes if not each.detached and each.status != "paused"])
+        finally:
+            for remote in [remote for each in family for remote in _live(each)]:
+                remote.drop()
+            await session.aclose()
+
+
+def _ignore(piece: None) -> None:
+    """No call to Temporal streams."""
+
+
+def _remote_run(session: SessionState, id: object) -> RemoteRun | None:
+    run: object = session.runs.get(id) if isinstance(id, str) else None
+    return run if isinstance(run, RemoteRun) else None
+
+
+def _live(session: SessionState) -> list[RemoteRun]:
+    return [remote for id in session.live if (remote := _remote_run(session, id))]

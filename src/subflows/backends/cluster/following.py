@@ -1,0 +1,91 @@
+"""Keeping a session's mirrors up to date, with one poll of the store for all of them."""
+
+from __future__ import annotations
+
+import contextvars
+import logging
+
+import anyio
+
+from subflows.backends.cluster.remote_runs import RemoteRun
+from subflows.core.errors import StoreError
+from subflows.core.tasks import Signal
+from subflows.store.async_store import POLL_SECONDS, AsyncStore
+from subflows.store.changes import changes
+from subflows.store.events import StoredEvents
+
+logger = logging.getLogger("subflows")
+
+
+class Follower:
+    def __init__(self, keeper: AsyncStore) -> None:
+        self.keeper = keeper
+        self.remotes: dict[RemoteRun, None] = {}
+        self.turn = anyio.Lock()
+        self.idle: Signal | None = None  # exists while the task that polls does
+        self.pause = anyio.CancelScope()
+
+    def add(self, remote: RemoteRun) -> None:
+        self.remotes[remote] = None
+        if self.idle is None:
+            self.idle = self.keeper.tasks.signal()
+            self.keeper.tasks.spawn(self._poll, contextvars.copy_context(), self._rest)
+
+    async def _poll(self) -> None:
+        now, took = self.keeper.tasks.now, 0.0
+        try:
+            while self.remotes:
+                with anyio.CancelScope() as self.pause:
+                    await anyio.sleep(min(max(POLL_SECONDS, took), 2))  # with very many runs, leave the reader free
+                began = now()
+                try:
+                    await self.refresh(*self.remotes)
+                except StoreError as error:
+                    logger.warning("the cluster's runs go on, but can't be followed for now: %s", error)
+                took = now() - began
+        finally:
+            self._rest()
+
+    def _rest(self) -> None:
+        if self.idle is not None:
+            self.idle.set()
+            self.idle = None
+
+    async def refresh(self, *remotes: RemoteRun) -> None:
+        async with self.turn:
+            live = [remote for remote in remotes if not remote.done.is_set()]
+            found = (
+                await self.keeper.read(changes, self.keeper.tables, [each.bookmark for each in live]) if live else {}
+            )
+            for remote in remotes:
+                if remote.bookmark.number in found and not remote.done.is_set():
+                    change = found[remote.bookmark.number]
+                    if change is None:
+                        remote.drop(deleted=True)
+                    else:
+                        remote.apply(change)
+                if remote.done.is_set():
+                    self.remotes.pop(remote, None)
+
+    async def aclose(self) -> None:
+        self.remotes.clear()
+        self.pause.cancel()
+        if self.idle is not None:
+            await self.keeper.tasks.outlast(self.idle)
+
+
+class FollowedEvents(StoredEvents):
+    """A run's record is never behind the event that its reader has just been given."""
+
+    def __init__(self, follower: Follower, remote: RemoteRun) -> None:
+        super().__init__(follower.keeper, remote.session.owner, remote.id, None)
+        self._follower = follower
+        self._remote_run = remote
+
+    async def _fetch(self) -> None:
+        await super()._fetch()
+        if self._remote_run.session.closed and self._remote_run.done.is_set() and not self._ready:
+            await self.aclose()  # the run may go on for days, but not in this session
+        if self._remote_run.bookmark.events < self._seen + len(self._ready):
+            with anyio.CancelScope(shield=True):
+                await self._follower.refresh(self._remote_run)

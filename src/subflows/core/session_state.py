@@ -1,0 +1,188 @@
+"""A host: the runs of one session, from their start until it closes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+import anyio
+
+from subflows.core.budgets import Ledger, ledger_for
+from subflows.core.errors import UsageError
+from subflows.core.events import Entry, expand
+from subflows.core.flows import Flow, Workflow, current_run
+from subflows.core.jobs import Job
+from subflows.core.limits import Limits, override
+from subflows.core.notifications import Notification, notification_for, notification_of
+from subflows.core.relays import Relay, delivering
+from subflows.core.runs import Run
+from subflows.core.slots import Gate, RootGate, SessionGate
+from subflows.core.tasks import Tasks, current_tasks
+
+if TYPE_CHECKING:
+    from subflows.core.context import AgentOptions
+
+ENDED_RUNS_KEPT = 1000
+_NOTIFIED = ("completed", "failed")
+
+
+class Tracer(Protocol):
+    def observe(self, type: str, job: Job, time: float, data: Any, /) -> None: ...
+
+
+class Services(Protocol):
+    """All that the core needs from the layers above it."""
+
+    invent: Callable[[Any], Any] | None
+    """In a dry run, makes up a value of a type, in place of running a step."""
+
+    traces: Tracer | None
+
+    def content(self, run: Run, sha256: str) -> bytes | None:
+        """The bytes of an artifact or attachment that this run's owner has."""
+
+    def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Job:
+        """Check a call to `ctx.agent`, and make its job without starting it."""
+
+    def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Job: ...
+
+
+class SessionState:
+    def __init__(
+        self,
+        parent: SessionState | None,
+        services: Services,
+        limits: Limits,
+        owner: str | None,
+        notify: Callable[[Any], object] | None,
+        on_event: Callable[[Any], object] | None,
+        own_limits: Limits | None = None,
+    ) -> None:
+        self.parent = parent
+        self.services = services
+        self.limits = limits
+        self.owner = owner
+        self.tasks: Tasks = parent.tasks if parent else current_tasks()
+        # A root session's budgets are each run's. A child's own also cover all its runs together.
+        self.ledgers: tuple[Ledger, ...] = (parent.ledgers + ledger_for(own_limits or Limits())) if parent else ()
+        self.traces: Tracer | None = services.traces
+        self.numbers: Iterator[int] = parent.numbers if parent else itertools.count(1)
+        cap = limits.max_concurrency
+        self.gate: Gate = SessionGate(parent.gate, cap) if parent else RootGate(self.tasks, cap)
+        self.notify: Relay[Notification] | None = None if notify is None else Relay(self, "notify", notify, lambda n: n)
+        self.on_event: Relay[Entry] | None = None if on_event is None else Relay(self, "on_event", on_event, expand)
+        self.runs: dict[str, Run] = {}
+        self.live: dict[str, Run] = {}
+        self.ended: deque[str] = deque()
+        self.closed = False
+        # Weak, so that a child that was dropped without being closed is freed. Its live runs keep it alive.
+        self.children: weakref.WeakSet[SessionState] = weakref.WeakSet()
+        if parent is not None:
+            parent.children.add(self)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise UsageError("the session is closed. Start runs inside its `async with` block.")
+
+    def prepare(
+        self, workflow: Workflow, input: Any, limits: Limits | None, deps: Any, tool_call_id: str | None = None
+    ) -> Run:
+        self.check_open()
+        return Run(self, workflow, input, override(self.limits, limits), deps, tool_call_id)
+
+    def launch(self, run: Run, *, background: bool) -> None:
+        run.id = run.id or f"workflow-{next(self.numbers)}"
+        run.background = run.unannounced = background
+        if run.replay is not None:
+            run.last_rank = run.replay.last_rank
+        if self.runs.pop(run.id, None) is not None:  # its earlier drive
+            self.ended.remove(run.id)
+        self.runs[run.id] = self.live[run.id] = run
+        run.root.launch()
+
+    def find(self, id: str) -> Run:
+        if isinstance(id, str) and id in self.runs:
+            return self.runs[id]
+        recent = ", ".join(reversed(list(itertools.islice(reversed(self.runs), 5))))
+        raise UsageError(f"unknown run {id!r}. " + (f"The latest are {recent}." if recent else "There are no runs."))
+
+    def retire(self, run: Run) -> None:
+        del self.live[run.id]
+        self.ended.append(run.id)
+        if len(self.ended) > ENDED_RUNS_KEPT:
+            del self.runs[self.ended.popleft()]
+
+    def announce(self, run: Run) -> None:
+        if self.notify is not None and run.unannounced and not run.listeners and run.status in _NOTIFIED:
+            run.unannounced = False
+            self.notify.send(notification_for(run))
+
+    def announce_questions(self, run: Run) -> None:
+        paths, run.unasked = run.unasked, []
+        for path in paths:
+            if self.notify is not None and path in run.questions:
+                self.notify.send(notification_of(run, run.questions[path]))
+
+    async def listen(self, run: Run, seconds: float) -> None:
+        """Wait a while for a run's end or a question, for a caller who will report it, so that no notification need."""
+        run.listeners += 1
+        try:
+            with anyio.move_on_after(seconds):
+                while not run.done.is_set() and not (run.activity.paused and run.questions):
+                    await run.changed()
+            if run.done.is_set():
+                run.unannounced = False
+        finally:
+            run.listeners -= 1
+            if run.done.is_set():
+                self.announce(run)
+
+    async def cancel(self, runs: list[Run]) -> None:
+        for run in runs:
+            run.root.cancel()
+        if not any(run.token is current_run.get() for run in runs):  # a run can't wait for its own end
+            for run in runs:
+                await run.done.wait()
+
+    def drop_notifications(self) -> None:
+        if self.notify is not None:
+            self.notify.waiting.clear()
+        for run in self.live.values():  # one whose ending is being committed is past cancelling
+            run.unannounced = False
+
+    def family(self) -> Iterator[SessionState]:
+        yield self
+        for child in list(self.children):
+            yield from child.family()
+
+    @property
+    def is_caller(self) -> bool:
+        """Whether the calling code is part of a live run, here or in a child session."""
+        token = current_run.get()
+        return any(run.token is token for session in self.family() for run in session.live.values())
+
+    async def aclose(self) -> None:
+        """Park or cancel every run here and in child sessions, and wait for them, even if the caller is cancelled."""
+        family = list(self.family())
+        runs = [run for session in family for run in session.live.values()]
+        for session in family:
+            session.closed = True
+        for run in runs:
+            if run.journal is not None and run.activity.still:
+                run.journal.park()
+            run.root.cancel("cancelled because its session closed")
+        if any(run.token is current_run.get() for run in runs):
+            return
+        # A callback waits for no callback, or two that both close the session would wait for each other.
+        in_callback = any(session is delivering.get() for session in family)
+        async with contextlib.AsyncExitStack() as stack:  # last in, first out; each runs whatever the others raise
+            for session in () if in_callback else family:
+                for relay in (session.notify, session.on_event):
+                    if relay is not None:
+                        stack.push_async_callback(relay.aclose, session.limits.cancel_grace)
+            for run in runs:
+                stack.push_async_callback(self.tasks.outlast, run.done)

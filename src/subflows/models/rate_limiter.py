@@ -1,0 +1,188 @@
+"""When the next request to a model may go. One `Pace` serves every run and child session of a root session."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from subflows.core.tasks import Callback, Tasks
+
+_SAMPLE = 10.0  # seconds of history that a rate is measured over
+_FORGET = 120.0  # seconds without a 429, after which there is no learnt rate
+_OFFER = 0.01  # how long a woken job has to take its turn before the next is woken too
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    wake: Callable[[], object]
+    tokens: int
+    gone: bool = False
+
+
+class RateLimiter:
+    """Free until the first 429. That stops every job for `Retry-After`, and from then on requests are spaced.
+
+    It spaces requests and does not count those in flight, because providers limit a rate, which few quick calls can
+    pass as easily as many slow ones. The rate starts from what the provider just accepted and grows with the cube of
+    the time since: slowly near the known limit, where a miss costs a whole pause, and quickly once that is old news.
+    """
+
+    def __init__(self, tasks: Tasks, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
+        self.tasks = tasks
+        self.spacing = 60 / requests_per_minute if requests_per_minute else 0.0
+        self.token_limit = tokens_per_minute
+        self.limited = bool(requests_per_minute or tokens_per_minute)
+        self.answers = 0
+        self._sent: deque[float] = deque(maxlen=4096)
+        self._refused: deque[float] = deque(maxlen=4096)
+        self._minute: deque[list[float]] = deque()  # each request's time and tokens
+        self._minute_tokens = 0.0
+        self._next = self._since = self._struck = -math.inf
+        self._rate: float | None = None
+        self._searching = False
+        self._hope = 0.0  # a higher rate that the first wave leaves possible, to be reached sooner
+        self._paused = False
+        self._strikes = 0
+        self._asked = 0.0  # the seconds that the 429 which began the pause asked for
+        self._answers_at_strike = 0
+        self._waiting: dict[object, deque[Waiter]] = {}
+        self._call_off: Callback | None = None
+
+    def delay(self, tokens: int) -> float:
+        """Seconds until a request of this size may go."""
+        now = self.tasks.now()
+        ready = self._next
+        if self.token_limit is not None:
+            while self._minute and self._minute[0][0] <= now - 60:
+                self._minute_tokens -= self._minute.popleft()[1]
+            over = self._minute_tokens + tokens - self.token_limit
+            for sent, size in self._minute:
+                if over <= 0:
+                    break
+                over, ready = over - size, max(ready, sent + 60)
+        return ready - now if ready - now > 1e-6 else 0.0
+
+    @property
+    def queued(self) -> bool:
+        return bool(self._waiting)
+
+    def take(self, tokens: int) -> list[float]:
+        """A request goes now. Returns its ticket."""
+        now = self.tasks.now()
+        ticket = [now, tokens]
+        if self.limited:
+            if self._paused:
+                self._measure(now)
+            rate = self._rate_at(now)
+            # The learnt rate may make up for one late wake-up. One that the user set is strict.
+            learnt = -math.inf if rate is None else max(self._next, now - 1 / rate, self._since) + 1 / rate
+            self._next = max(learnt, now + self.spacing)
+            if self.token_limit is not None:
+                self._minute.append(ticket)
+                self._minute_tokens += tokens
+            if now - self._since > _FORGET and not self._waiting:
+                self._rate, self.limited = None, bool(self.spacing or self.token_limit)
+            self._arm(0)
+        self._sent.append(now)
+        return ticket
+
+    def answered(self, ticket: list[float], tokens: int | None) -> None:
+        self.answers += 1
+        if tokens is not None and self._minute and ticket[0] >= self._minute[0][0]:
+            self._minute_tokens += tokens - ticket[1]
+            ticket[1] = tokens
+            self._arm(0)
+
+    def refused(self, ticket: list[float], retry_after: float | None) -> float:
+        """The request got a 429. Returns the seconds for which all are stopped."""
+        now = self.tasks.now()
+        self._refused.append(ticket[0])
+        fresh = not self._paused and ticket[0] >= self._since  # not just a straggler from before the last pause
+        if fresh:
+            self._strikes = self._strikes + 1 if self.answers == self._answers_at_strike else 1
+            self._answers_at_strike, self._struck, self._paused = self.answers, ticket[0], True
+        if retry_after is None:
+            retry_after = min(0.5 * 2 ** min(self._strikes, 7), 30) * random.uniform(1, 1.1) if fresh else 0
+        if fresh:
+            self._asked = max(retry_after, 0.05)
+        self.limited = True
+        self._next = max(self._next, now + retry_after)
+        return self._next - now
+
+    def _rate_at(self, now: float) -> float | None:
+        if self._rate is None:
+            return None
+        age = max(now - self._since, 0)
+        rate = self._rate * (3 ** min(age, 20) if self._searching else 1 + (age / 36) ** 3)
+        return max(rate, min(self._hope, self._rate * (1 + 0.8 * age)))
+
+    def _measure(self, now: float) -> None:
+        """The pause is over, and the answers to all that was sent before it are likely in."""
+        start = max(self._since, self._struck - _SAMPLE)
+        sent = [time for time in self._sent if time >= start] or [self._struck]
+        accepted = len(sent) - sum(time >= start for time in self._refused)
+        pause = now - self._struck
+        measured = max(accepted, 1) / max(now - sent[0], 0.05)
+        failed_at = self._rate_at(self._struck)
+        self._hope = 0.0
+        if failed_at is None:
+            # A busy client is slow to send its first wave and to read the 429s, which stretches the pause. What went
+            # before the first 429 fitted one window, and the rest at least the whole windows since.
+            early, before = min(accepted, sum(time < self._struck for time in sent)), self._struck - sent[0]
+            windows = max(1, pause // self._asked)
+            fitted = max(early / (before + self._asked), accepted / (before + windows * self._asked))
+            self._rate = max(measured, 0.92 * fitted)
+            self._hope = 0.94 * max(early, accepted / windows) / max(before, self._asked)
+        elif not accepted:  # the pause was too short, which says little about the rate
+            self._rate = 0.8 * failed_at
+        elif self._struck - sent[0] >= pause / 2:  # it held for a while, so it was not far out
+            self._rate = failed_at * (0.55 if self._searching else 0.9)
+        else:
+            self._rate = max(measured, math.sqrt(measured * failed_at) if pause > 0.5 else 0)
+        self._searching = accepted < 8 and failed_at is None  # too few to tell the limit from
+        self._since, self._paused = now, False
+
+    def join(self, group: object, waiter: Waiter, first: bool) -> None:
+        """Wait for a turn. Groups take turns, so that no run's backlog holds up another run."""
+        queue = self._waiting.setdefault(group, deque())
+        (queue.appendleft if first else queue.append)(waiter)
+        if self._call_off is None:
+            self._arm(0)
+
+    def leave(self, group: object, waiter: Waiter) -> None:
+        waiter.gone = True
+        queue = self._waiting.get(group)
+        while queue and queue[0].gone:
+            queue.popleft()
+        if queue is not None and not queue:
+            del self._waiting[group]
+            if not self._waiting:
+                self._arm(0)
+
+    def _arm(self, at_least: float) -> None:
+        if self._call_off is not None:
+            self._call_off()
+            self._call_off = None
+        if self._waiting:
+            first = next(iter(self._waiting.values()))[0]
+            self._call_off = self.tasks.timer(max(self.delay(first.tokens), at_least), self._offer)
+
+    def _offer(self) -> None:
+        self._call_off = None
+        group = next(iter(self._waiting))
+        waiter = self._waiting[group][0]
+        if self.delay(waiter.tokens):
+            self._arm(0)
+            return
+        self._waiting[group] = self._waiting.pop(group)
+        self.leave(group, waiter)
+        waiter.wake()
+        self._arm(_OFFER)
+
+
+def back_off(tries: int) -> float:
+    """Seconds before a job's next try, after a fault that is its own."""
+    return min(0.25 * 2.0 ** min(tries, 8), 16) * random.uniform(0.5, 1)

@@ -1,0 +1,1 @@
+"""Output schemas: compiling them, and reading or inventing an answer that fits one."""

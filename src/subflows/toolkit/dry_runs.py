@@ -1,0 +1,28 @@
+"""What a dry run shows about a workflow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from subflows.core.flows import Workflow
+from subflows.core.limits import Limits
+from subflows.session import Session
+from subflows.toolkit.reports import PAGE_CHARACTERS, PAGE_LINES, job_line
+from subflows.workflows.dry_runs import dry_session
+
+SECONDS = 30
+
+
+async def dry_run(session: Session, workflow: Workflow, input: Any) -> dict[str, Any]:
+    """Invented answers come at once, so a run that takes long is asleep or looping, and is stopped."""
+    limits = Limits(timeout=min(session._settings[0].timeout or SECONDS, SECONDS))
+    async with dry_session(session) as dry:
+        record = await dry.wait(await dry.start(workflow, input, limits=limits))
+    return {
+        "dry_run": True,
+        "status": record.status,
+        "jobs": len(record.jobs),
+        "agents": len(record.agents),
+        "error": record.error and record.error[:PAGE_CHARACTERS],
+        "failed_jobs": [job_line(job) for job in record.jobs.values() if job.status == "failed"][:PAGE_LINES],
+    }

@@ -1,0 +1,175 @@
+"""Plain typed functions as tools."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+import re
+import threading
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+from subflows.core.errors import UsageError
+from subflows.core.limits import check_number
+from subflows.core.values import annotation_of, explain
+from subflows.models.protocol import EMIT_RESULT
+from subflows.tools.work_folders import WorkFolder
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MAKING_FOLDER = threading.Lock()
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolContext:
+    """A tool gets one by having a parameter of this type. The model never sees that parameter."""
+
+    run: str
+    """The run's id."""
+    job: str
+    """The calling job's path."""
+    owner: str | None
+    deps: Any = field(repr=False)
+    _call: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def folder(self) -> Path:
+        """A folder of the job's own, made on first use and deleted when the job ends."""
+        agent = self._call.agent
+        with _MAKING_FOLDER:  # sync tools ask from their threads
+            agent.folder = agent.folder or WorkFolder(agent)
+        path: Path = agent.folder.path
+        return path
+
+
+@overload
+def tool(function: F, *, approval: bool = False, timeout: float | None = None, max_output: int | None = None) -> F: ...
+@overload
+def tool(
+    *, approval: bool = False, timeout: float | None = None, max_output: int | None = None
+) -> Callable[[F], F]: ...
+def tool(
+    function: Any = None, *, approval: bool = False, timeout: float | None = None, max_output: int | None = None
+) -> Any:
+    """Give a tool settings of its own. A plain function is a tool without this.
+
+    Args:
+        function: The tool. Leave it out to use this as a decorator.
+        approval: Ask a person before each call. The run may pause on that, and be resumed days later.
+        timeout: Seconds for one call, in place of `Limits.tool_timeout`.
+        max_output: Characters of its result that the model sees, in place of `Limits.max_tool_output`.
+    """
+    check_number("timeout", timeout)
+    check_number("max_output", max_output, whole=True)
+    if function is None:
+        return functools.partial(tool, approval=approval, timeout=timeout, max_output=max_output)
+    if not callable(function):
+        raise UsageError(f"subflows.tool takes a function; got {function!r}.")
+    marked = functools.update_wrapper(functools.partial(function), function)
+    vars(marked).update(approval=approval, timeout=timeout, max_output=max_output)
+    return marked
+
+
+class BadArguments(Exception):
+    """The model's mistake, in words for the model."""
+
+
+class Tool:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise UsageError(f"a session's tools are functions; got {function!r}.")
+        described = function
+        while isinstance(described, functools.partial) and not hasattr(described, "__name__"):
+            described = described.func
+        self.function = function
+        self.approval = getattr(function, "approval", False) is True
+        self.timeout: float | None = _setting(function, "timeout")
+        self.max_output: int | None = _setting(function, "max_output")
+        ready = getattr(function, "definition", None)  # from a tool source, which also checks the arguments
+        self.is_ready_made = isinstance(ready, dict)
+        self.name: str = (
+            ready["name"] if isinstance(ready, dict) else getattr(described, "__name__", type(described).__name__)
+        )
+        if not _NAME.fullmatch(self.name) or self.name == EMIT_RESULT:
+            raise UsageError(
+                f"{self.name!r} can't name a tool. Use a function whose name has at most 64 ASCII letters, digits "
+                f"and underscores, and is not {EMIT_RESULT!r}."
+            )
+        self.definition = {"type": "function", "function": ready if self.is_ready_made else self._define(described)}
+
+    def _define(self, described: Callable[..., Any]) -> dict[str, Any]:
+        import docstring_parser
+        import pydantic
+
+        function = self.function
+        doc = docstring_parser.parse(inspect.getdoc(described) or "")
+        notes = {parameter.arg_name: parameter.description for parameter in doc.params}
+
+        # What a partial has bound is the host's business: the model neither sees nor overrides it.
+        bound = function.keywords if isinstance(function, functools.partial) else {}
+        self.parameters = [
+            parameter
+            for parameter in inspect.signature(function).parameters.values()
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and parameter.name not in bound
+        ]
+        fields: dict[str, Any] = {}
+        for parameter in self.parameters:
+            annotation = annotation_of(function, parameter.name)
+            if annotation is Any and isinstance(parameter.annotation, str) and "Any" not in parameter.annotation:
+                raise UsageError(
+                    f"tool {self.name!r}: can't resolve the type {parameter.annotation!r} of {parameter.name!r}. "
+                    "Define or import it at the top of the tool's module."
+                )
+            if annotation is ToolContext or ToolContext in typing.get_args(annotation):
+                continue
+            # Fields are aliased because pydantic reserves names that are fine for a parameter.
+            described_as = pydantic.Field(alias=parameter.name)
+            if notes.get(parameter.name):
+                described_as = pydantic.Field(alias=parameter.name, description=notes[parameter.name])
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[f"p_{parameter.name}"] = (typing.Annotated[annotation, described_as], default)
+        try:
+            self.model = pydantic.create_model(self.name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
+            schema = self.model.model_json_schema()
+        except pydantic.PydanticUserError as error:
+            raise UsageError(
+                f"tool {self.name!r} has a parameter that a model can't write as JSON. Use types that pydantic knows, "
+                f"and take other objects from a ToolContext's deps. ({error.message.split('. ')[0]})"
+            ) from None
+        for titled in (schema, *schema["properties"].values()):
+            titled.pop("title", None)
+        return {"name": self.name, "description": (doc.description or "").strip(), "parameters": schema}
+
+    def bind(self, arguments: str, context: ToolContext) -> tuple[list[Any], dict[str, Any]]:
+        """The function's arguments, from the JSON that a model wrote."""
+        text = "{}" if arguments.strip() in ("", "null") else arguments
+        try:
+            if self.is_ready_made:
+                if not isinstance(given := json.loads(text), dict):
+                    raise ValueError("they must be a JSON object")
+                return [], given
+            parsed = self.model.model_validate_json(text)
+        except ValueError as error:
+            raise BadArguments(f"invalid arguments for {self.name}: {explain(error)}") from None
+        args, kwargs = [], {}
+        for parameter in self.parameters:
+            value = getattr(parsed, f"p_{parameter.name}", context)
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                args.append(value)
+            else:
+                kwargs[parameter.name] = value
+        return args, kwargs
+
+
+class BuiltIn(Tool):
+    """A tool of our own that an agent may be given although the session does not list it."""
+
+
+def _setting(function: Callable[..., Any], name: str) -> Any:
+    """Only what `tool` set: a callable object may have such an attribute for its own reasons."""
+    return getattr(function, name, None) if isinstance(function, functools.partial) else None

@@ -1,0 +1,178 @@
+"""One connection to an MCP server, held by a task of its own so that no failure of it reaches the session's."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import os
+import re
+import threading
+from collections.abc import AsyncIterator
+from typing import Any, TextIO
+from urllib.parse import parse_qsl, urlsplit
+
+import anyio
+import anyio.to_thread
+import httpx2
+from mcp import Client, MCPError, StdioServerParameters, types
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+
+from subflows.core.errors import SubflowsError, UsageError, error_text
+
+MAX_TOOLS = 1000
+
+logger = logging.getLogger("subflows")
+logging.getLogger("mcp").addHandler(logging.NullHandler())  # or Python prints a traceback for each stray line
+
+_SECRET_NAME = re.compile("key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
+
+
+class Connection:
+    def __init__(
+        self, label: str, server: str, remote: bool, args: list[str], env: dict[str, str], headers: dict[str, str]
+    ) -> None:
+        self.label = f"the MCP server {label!r}"
+        self.server, self.remote, self.args, self.env, self.headers = server, remote, args, env, headers
+        given = [*env.items(), *headers.items()]
+        given += [(name, value.partition(" ")[2]) for name, value in headers.items()]  # what follows "Bearer"
+        if remote:
+            given += [*parse_qsl(urlsplit(server).query), ("password", urlsplit(server).password or "")]
+        self.values = {value for _, value in given if len(value) >= 4}
+        self.keys = {value for name, value in given if len(value) >= 8 and _SECRET_NAME.search(name)}
+        self.client: Client | None = None
+        self.tools: list[types.Tool] | None = None
+        self.error: BaseException | None = None
+        self.status: int | None = None  # of the last HTTP request, if it was refused
+        self.last_words: collections.deque[str] = collections.deque(maxlen=5)
+        self.listener: threading.Thread | None = None
+        self.settled = anyio.Event()
+        self.leaving = anyio.Event()
+
+    def hide(self, text: str, only_keys: bool = False) -> str:
+        """A result may rightly hold a setting, such as a folder, so results lose only what is named like a key."""
+        for value in sorted(self.keys if only_keys else self.values, key=len, reverse=True):
+            text = text.replace(value, "[hidden]")
+        return text
+
+    @contextlib.asynccontextmanager
+    async def open(self, seconds: float) -> AsyncIterator[list[types.Tool]]:
+        raised: BaseException | None = None
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._hold, seconds)
+            try:
+                await self.settled.wait()
+                if self.tools is None:
+                    raise UsageError(self.hide(self._why_not_started(seconds)))
+                yield self.tools
+            except BaseException as error:  # raised outside, where no group wraps it
+                raised = error
+            if not self.settled.is_set():
+                group.cancel_scope.cancel()
+            self.leaving.set()
+        if raised is not None:
+            raise raised
+
+    async def _hold(self, seconds: float) -> None:
+        try:
+            with anyio.move_on_after(seconds) as starting:
+                async with contextlib.AsyncExitStack() as stack:
+                    client = await stack.enter_async_context(Client(await self._transport(stack), cache=None))
+                    self.tools = await _list(client)
+                    # Even when the host is cancelled, the server stays until the session has stopped its runs.
+                    starting.deadline, starting.shield = float("inf"), True
+                    self.client = client
+                    self.settled.set()
+                    await self.leaving.wait()
+        except Exception as error:
+            self.error = error
+        finally:
+            self.client = None
+        if self.listener is not None and self.tools is None:
+            await anyio.to_thread.run_sync(self.listener.join, 1)
+        self.settled.set()
+
+    async def _transport(self, stack: contextlib.AsyncExitStack) -> Any:
+        if not self.remote:
+            program = StdioServerParameters(command=self.server, args=self.args, env=self.env)
+            return stdio_client(program, stack.enter_context(self._stderr()))
+
+        async def note(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                self.status = response.status_code if response.is_error else None
+
+        timeout = httpx2.Timeout(30, read=None)  # how long a tool may take is the session's limit
+        http = httpx2.AsyncClient(headers=self.headers, timeout=timeout, event_hooks={"response": [note]})
+        await stack.enter_async_context(http)
+        return streamable_http_client(
+            self.server, http_client=http, max_sse_event_size=32 * 2**20, keep_open_on_network_error=True
+        )
+
+    def _stderr(self) -> TextIO:
+        """A pipe from the server's stderr to the log."""
+        readable, writable = os.pipe()
+
+        def listen() -> None:
+            with open(readable, encoding="utf-8", errors="replace") as pipe:
+                while line := pipe.readline(2**16):
+                    if line := self.hide(line).strip()[:300]:
+                        self.last_words.append(line)
+                        logger.debug("%s said: %r", self.label, line)
+
+        self.listener = threading.Thread(target=listen, name="subflows-mcp", daemon=True)
+        self.listener.start()
+        return open(writable, "w")
+
+    def _why_not_started(self, seconds: float) -> str:
+        error = self.error
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        said = f" It said: {' | '.join(self.last_words)!r}" if self.last_words else ""
+        if error is None:
+            return (
+                f"{self.label} did not answer in {seconds:g} s. Check that it speaks MCP, or raise start_timeout.{said}"
+            )
+        if isinstance(error, UsageError):
+            return f"{self.label} {error}"
+        if self.status is not None:
+            fix = "the key in headers" if self.status in (401, 403) else "that the URL is its streamable HTTP endpoint"
+            return f"{self.label} answered with HTTP {self.status}. Check {fix}."
+        if self.remote:
+            return f"can't connect to {self.label} ({self._reason(error)}). Check the URL, and that it is running."
+        if isinstance(error, OSError):
+            return (
+                f"can't start {self.label} ({error.strerror}). Give an installed program, and its arguments as a list."
+            )
+        return f"{self.label} failed to start ({self._reason(error)}). Check its args and env.{said}"
+
+    def _reason(self, error: BaseException) -> str:
+        text = error.message if isinstance(error, MCPError) else error_text(error)
+        return self.hide(text.replace(self.server, "its URL") if self.remote else text)[:1000]
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        gone = f"{self.label} {'is out of reach' if self.remote else 'has stopped'}. Go on without its tools."
+        if self.client is None:
+            raise SubflowsError(gone)
+        try:
+            return await self.client.call_tool(name, arguments)
+        except Exception as error:
+            closed = isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED
+            problem = gone if closed else f"{self.label} failed: {self._reason(error)}"
+        if closed:
+            logger.warning("lost %s. Its last words: %r", self.label, " | ".join(self.last_words))
+        raise SubflowsError(problem)
+
+
+async def _list(client: Client) -> list[types.Tool]:
+    tools: dict[str, types.Tool] = {}
+    cursor = None
+    for _ in range(MAX_TOOLS):
+        page = await client.list_tools(cursor=cursor)
+        tools.update((tool.name, tool) for tool in page.tools)
+        if len(tools) > MAX_TOOLS:
+            break
+        if not page.next_cursor or page.next_cursor == cursor:
+            return list(tools.values())
+        cursor = page.next_cursor
+    raise UsageError(f"lists more than {MAX_TOOLS:,} tools or pages of them. Set it up to offer fewer.")

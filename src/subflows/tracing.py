@@ -1,0 +1,227 @@
+"""Runs as OpenTelemetry spans, under the GenAI conventions. Needs the extra `subflows[traces]`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from subflows.core.errors import ProviderError, UsageError, error_text
+from subflows.core.jobs import Job
+from subflows.core.results import Usage
+from subflows.core.runs import Run
+from subflows.models.protocol import Message, Reply, Request
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span, TracerProvider
+
+_PROVIDERS = {
+    "azure": "azure.ai.openai", "azure_ai": "azure.ai.inference", "bedrock": "aws.bedrock", "gemini": "gcp.gemini",
+    "mistral": "mistral_ai", "vertex_ai": "gcp.vertex_ai", "watsonx": "ibm.watsonx.ai", "xai": "x_ai",
+}  # fmt: skip
+_FAMILIES = {"gpt-": "openai", "claude-": "anthropic", "local": "local"}
+_NOTED = {"job.started", "job.retrying", "job.compacted", "run.paused", "run.continued", "output.rejected"}
+
+_Key = tuple[Job, str | None]
+"""A job with `None` for its own span, `""` for its model call, or the id of a tool call."""
+
+
+class Traces:
+    """For `Session(traces=...)`: a span for each run, job, model call and tool call.
+
+    Args:
+        tracer_provider: Where spans go; by default, OpenTelemetry's global provider.
+        content: Also record prompts, answers, tool arguments, log lines and the text of errors.
+    """
+
+    def __init__(self, tracer_provider: TracerProvider | None = None, content: bool = False) -> None:
+        if not find_spec("opentelemetry") or not find_spec("opentelemetry.trace"):
+            raise UsageError("Traces needs OpenTelemetry. Install it with: pip install 'subflows[traces]'")
+        if tracer_provider is not None and not hasattr(tracer_provider, "get_tracer"):
+            raise UsageError(f"Traces takes a TracerProvider; got {type(tracer_provider).__name__}.")
+        if not isinstance(content, bool):
+            raise UsageError(f"content must be True or False; got {content!r}.")
+        from opentelemetry import context, trace
+
+        self._context, self._trace = context, trace
+        self._tracer = trace.get_tracer("subflows", version("subflows"), tracer_provider)
+        self._content = content
+        self._open: dict[Run, dict[_Key, Span]] = {}
+
+    def observe(self, type: str, job: Job, time: float, data: Mapping[str, Any] | None) -> None:
+        """The session calls this for each event. It is not part of the public API."""
+        if type == "run.started":
+            self._open[job.run] = {}
+        if job.run in self._open:
+            self._observe(type, job, int(time * 1e9), data or {})
+
+    def _observe(self, type: str, job: Job, at: int, data: Mapping[str, Any]) -> None:
+        spans = self._open[job.run]
+        if type in ("run.started", "job.queued"):
+            self._start_job(job, at)
+        elif (own := spans.get((job, None))) is None:
+            return
+        elif type == "call.started":
+            self._start_call(job, at, data["model"], data["request"])
+        elif type == "tool.started":
+            self._start_tool(job, at, data)
+        elif type == "call.ended":
+            self._enter(own)
+            self._end_call(spans.pop((job, "")), at, data["reply"], data["error"])
+        elif type == "tool.ended" and (span := spans.pop((job, data["call_id"]), None)) is not None:
+            self._enter(own)
+            self._end_tool(span, job, at, data)
+        elif type in ("job.ended", "run.ended"):
+            self._end_job(spans.pop((job, None)), job, at)
+        elif type in _NOTED:
+            own.add_event(f"subflows.{type}", timestamp=at)
+        elif type == "log" and self._content:
+            own.add_event("subflows.log", {"subflows.message": data["message"]}, at)
+        if type in ("run.ended", "run.parked"):
+            for span in reversed(self._open.pop(job.run).values()):
+                span.set_attribute("subflows.status", "paused" if type == "run.parked" else "cancelled")
+                span.end(at)
+
+    def _start(self, key: _Key, parent: Job | None, name: str, at: int, attributes: dict[str, Any]) -> Span:
+        job, part = key
+        spans = self._open[job.run]
+        above = None if parent is None else self._trace.set_span_in_context(spans[parent, None])
+        kind = self._trace.SpanKind.CLIENT if part == "" else self._trace.SpanKind.INTERNAL
+        attributes = {"subflows.run.id": job.run.id, "subflows.job.path": job.parent and job.path, **attributes}
+        span = spans[key] = self._tracer.start_span(name, above, kind, _present(attributes), start_time=at)
+        return span
+
+    def _enter(self, span: Span) -> None:
+        """Put the user's own spans under this one. A job's context ends with it, so nothing needs detaching."""
+        self._context.attach(self._trace.set_span_in_context(span))
+
+    def _fail(self, span: Span, type: str, message: str | None) -> None:
+        if type == "cancelled":  # asked for, so not an error
+            span.set_attribute("subflows.status", type)
+        else:
+            span.set_attribute("error.type", type)
+            span.set_status(self._trace.StatusCode.ERROR, message if self._content else None)  # it may quote a model
+
+    def _start_job(self, job: Job, at: int) -> None:
+        attributes: dict[str, Any] = {"subflows.job.kind": job.kind}
+        operation: str = job.kind
+        if job.kind in ("agent", "workflow"):
+            operation = f"invoke_{job.kind}"
+            attributes["gen_ai.operation.name"] = operation
+            attributes[f"gen_ai.{job.kind}.name"] = job.name
+            attributes["gen_ai.conversation.id"] = job.id
+        span = self._start((job, None), job.parent, f"{operation} {job.name}", at, attributes)
+        if job.context is not None:
+            job.context.run(self._enter, span)
+
+    def _end_job(self, span: Span, job: Job, at: int) -> None:
+        assert job.ending is not None
+        result = job.ending
+        span.set_attributes({"subflows.status": result.status, "subflows.reused": job.reused})
+        if job.kind in ("agent", "workflow"):
+            span.set_attributes(_usage(result.usage, "subflows"))  # under gen_ai, backends would count it twice
+        if result.error_kind is not None:
+            self._fail(span, result.error_kind, result.error)
+        span.end(at)
+
+    def _start_call(self, job: Job, at: int, name: str | None, request: Request) -> None:
+        provider, model = _split(name or request.model)
+        attributes = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": provider,
+            "gen_ai.request.model": model,
+            "gen_ai.request.max_tokens": request.max_output_tokens,
+            "gen_ai.output.type": "text" if request.output_schema is None else "json",
+            "gen_ai.conversation.id": job.id,
+        }
+        span = self._start((job, ""), job, f"chat {model}" if model else "chat", at, attributes)
+        if self._content and span.is_recording():
+            span.set_attribute("gen_ai.input.messages", _json([_message(each) for each in request.messages]))
+            if request.system:
+                span.set_attribute("gen_ai.system_instructions", _json([_text(request.system)]))
+        self._enter(span)
+
+    def _end_call(self, span: Span, at: int, reply: Reply | None, error: BaseException | None) -> None:
+        if isinstance(reply, Reply):
+            finish = "content_filter" if reply.finish == "refusal" else reply.finish
+            reason = "tool_call" if reply.tool_calls and finish == "stop" else finish
+            span.set_attribute("gen_ai.response.finish_reasons", [reason])
+            if reply.usage is not None:
+                span.set_attributes(_usage(reply.usage, "gen_ai"))
+            if self._content and span.is_recording():
+                parts = [_text(reply.text)] if reply.text else []
+                parts += [_tool_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
+                answer = {"role": "assistant", "parts": parts, "finish_reason": reason}
+                span.set_attribute("gen_ai.output.messages", _json([answer]))
+        elif isinstance(error, Exception):
+            status = error.status if isinstance(error, ProviderError) else None
+            self._fail(span, str(status or type(error).__name__), error_text(error))
+        else:
+            self._fail(span, "cancelled", None)
+        span.end(at)
+
+    def _start_tool(self, job: Job, at: int, data: Mapping[str, Any]) -> None:
+        attributes = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": data["tool"],
+            "gen_ai.tool.type": "function",
+            "gen_ai.tool.call.id": data["call_id"],
+            "gen_ai.tool.call.arguments": data["arguments"] if self._content else None,
+        }
+        self._enter(self._start((job, data["call_id"]), job, f"execute_tool {data['tool']}", at, attributes))
+
+    def _end_tool(self, span: Span, job: Job, at: int, data: Mapping[str, Any]) -> None:
+        if data["error"] is not None:
+            self._fail(span, "cancelled" if data["error"] == "cancelled" else "tool_error", data["error"])
+        elif self._content:
+            for message in reversed(getattr(job, "messages", None) or ()):
+                if message.get("tool_call_id") == data["call_id"]:
+                    span.set_attribute("gen_ai.tool.call.result", message["content"])
+                    break
+        span.end(at)
+
+
+def _present(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _split(name: str | None) -> tuple[str, str | None]:
+    """A litellm name as the conventions' provider and model."""
+    if name is None:
+        return "custom", None
+    provider, _, model = name.partition("/")
+    if model and not name.startswith("local:"):
+        return _PROVIDERS.get(provider, provider), model
+    return next((maker for start, maker in _FAMILIES.items() if name.startswith(start)), "custom"), name
+
+
+def _usage(usage: Usage, space: str) -> dict[str, Any]:
+    tokens = {f"{space}.usage.input_tokens": usage.input_tokens, f"{space}.usage.output_tokens": usage.output_tokens}
+    return _present({**tokens, "subflows.usage.cost": usage.cost})
+
+
+def _message(message: Message) -> dict[str, Any]:
+    content = message["content"] or []
+    if message["role"] == "tool":
+        parts = [{"type": "tool_call_response", "id": message["tool_call_id"], "response": message["content"]}]
+    elif isinstance(content, str):
+        parts = [_text(content)]
+    else:  # an image or a PDF would be megabytes of base64
+        parts = [_text(part["text"] if part["type"] == "text" else "[left out of the trace]") for part in content]
+    for call in message.get("tool_calls", ()):
+        parts.append(_tool_call(call["id"], call["function"]["name"], call["function"]["arguments"]))
+    return {"role": message["role"], "parts": parts}
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "content": text}
+
+
+def _tool_call(id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"type": "tool_call", "id": id or None, "name": name, "arguments": arguments}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False).encode(errors="replace").decode()

@@ -1,0 +1,1 @@
+"""Where workflows come from: files, saved names and stored definitions. Also dry runs."""

@@ -1,0 +1,58 @@
+"""A workflow as an agent's tool."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from subflows.core.errors import UsageError
+from subflows.core.flows import Flow, Workflow, arguments_for, input_type, name_of
+from subflows.tools.functions import ToolContext
+from subflows.workflows.saved import load
+
+
+def as_tool(
+    workflow: Workflow | str | os.PathLike[str], name: str | None = None, description: str | None = None
+) -> Callable[..., Any]:
+    """A tool that runs a workflow as a subflow of the job that calls it. The model writes its `input`.
+
+    Args:
+        workflow: A function, script or graph, or the path, id or name of one.
+        name: The tool's name. Left out, the workflow's.
+        description: What the model is told of it. Left out, the function's docstring.
+    """
+    if isinstance(workflow, str | os.PathLike):
+        target = load(workflow)
+        own_name = Path(workflow).stem if name_of(target) == "main" else name_of(target)
+    else:
+        target, own_name = workflow, name_of(workflow)
+    arguments_for(target, None)
+
+    async def run(context: ToolContext, input: Any = None) -> Any:
+        call = context._call
+        flow = call.agent.parent
+        flow.check_depth()
+        return await call.attend(Flow(flow.run, flow, call.job_name(call.name), target, input, flow.limits))
+
+    parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY)]
+    if _takes_input(target):
+        optional = not arguments_for(target, None)
+        default = None if optional else inspect.Parameter.empty
+        parameters.append(inspect.Parameter("input", inspect.Parameter.KEYWORD_ONLY, default=default))
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {"context": ToolContext, "input": input_type(target)}
+    run.__name__ = name or re.sub(r"[^A-Za-z0-9_-]+", "_", own_name).strip("_")[:64] or "workflow"
+    written = inspect.getdoc(target) if inspect.isroutine(target) else getattr(target, "description", None)
+    run.__doc__ = description or written or f"Run the workflow {own_name}."
+    return run
+
+
+def _takes_input(workflow: Workflow) -> bool:
+    try:
+        return bool(arguments_for(workflow, ""))
+    except UsageError:
+        return False

@@ -1,0 +1,125 @@
+"""Workflows from files."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import inspect
+import os
+import re
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from subflows.core.errors import UsageError
+from subflows.core.files import read_source
+from subflows.core.flows import Workflow
+from subflows.graphs import documents
+from subflows.graphs.graph import Graph
+
+SCRIPT_SUFFIX = ".script"
+SCRIPT_MARK = "%subflows script"
+"""A script's first line. It travels with the text, and it is not Python, so nothing can import or run the file."""
+
+_MARKED = re.compile(rf"^[ \t]*{SCRIPT_MARK}\b:?(.*)", re.MULTILINE | re.IGNORECASE)
+
+
+def load_file(
+    path: str | os.PathLike[str],
+    *,
+    sandbox: bool = False,
+    functions: Mapping[str, Callable[..., Any]] | None = None,
+    allow_hosts: Iterable[str] = (),
+) -> Workflow:
+    """A graph by its suffix; a `Script` if it is marked or `sandbox` is set; else a function, as trusted code."""
+    file, name = split_target(path)
+    source = read_source(file)
+    mark = script_mark(source)
+    if is_graph(file) and not mark:
+        return load_graph(path, sandbox=sandbox, functions=functions, allow_hosts=allow_hosts)
+    if sandbox or mark or file.suffix.lower() == SCRIPT_SUFFIX:
+        from subflows.scripts import Script
+
+        if name not in (None, "main"):
+            raise UsageError(f"a script starts at its `main`, so it can't be given as {file}:{name}. Give {file}.")
+        return Script(source[: mark.start()] + source[mark.end() :] if mark else source, file.stem)
+    if file.suffix.lower() != ".py":
+        raise UsageError(
+            f"{file} is not a workflow file. Give file.py, file.py:function, a script as file{SCRIPT_SUFFIX}, "
+            "or a graph in YAML, JSON or TOML."
+        )
+    module = _execute(file, source)
+    workflow: Workflow | None = getattr(module, name or "main", None)
+    if not callable(workflow):
+        found = [
+            key
+            for key, value in vars(module).items()
+            if inspect.iscoroutinefunction(value) and value.__module__ == module.__name__
+        ]
+        fix = f"Name one, as in {file}:{found[0]}; it has {', '.join(found)}." if found else _DEFINE
+        raise UsageError(f"{file} has no function {name or 'main'!r}. {fix}")
+    return workflow
+
+
+_DEFINE = "Define `async def main(ctx, input)` in it."
+
+
+def is_graph(file: Path) -> bool:
+    return file.suffix.lower() in documents.SUFFIXES
+
+
+def load_graph(path: str | os.PathLike[str], *, sandbox: bool = False, **options: Any) -> Graph:
+    from subflows.graphs import formats
+
+    file, id = split_target(path)
+    if not is_graph(file):
+        raise UsageError(f"{file} is not a graph. Give a YAML, JSON or TOML file.")
+    graph = Graph(formats.read(file, id), _origin=str(file), _sandbox=sandbox, **options)
+    if not {"id", "name"} & graph._plan.settings.model_fields_set:
+        graph.name = file.stem
+    return graph
+
+
+def script_mark(source: str) -> re.Match[str] | None:
+    """The line that marks a script, with its description as group 1. Only comments may stand above it."""
+    mark = _MARKED.search(source)
+    above = source[: mark.start()].split("\n") if mark else []
+    return mark if all(line.strip()[:1] in ("", "#") for line in above) else None
+
+
+def split_target(target: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """`file` or `file:name`, as a file that exists and the name."""
+    text, name = os.path.expanduser(os.fspath(target)), None
+    head, colon, tail = text.rpartition(":")
+    if part := re.fullmatch(r"(.+?\.(?:toml|ya?ml|json)):(.+)", text, re.IGNORECASE):  # an id may be any text
+        head, tail = part.groups()
+    if colon and (part or tail.isidentifier()) and not os.path.exists(text):
+        text, name = head, tail
+    if os.path.isdir(text):
+        raise UsageError(f"{text} is a folder. Give the workflow's file.")
+    file = Path(text)
+    if not os.path.exists(text):
+        nearby = os.listdir(file.parent) if os.path.isdir(file.parent) else []
+        close = difflib.get_close_matches(file.name, nearby, 1)
+        raise UsageError(
+            f"there is no file {file}" + (f"; did you mean {file.parent / close[0]}?" if close else _CHECK)
+        )
+    return file, name
+
+
+_CHECK = "; check the path, which is read from the current folder."
+
+
+def _execute(file: Path, source: str) -> types.ModuleType:
+    """Run the file as a module that can import its neighbours, and whose name hides no other module."""
+    path = file.resolve()
+    module = types.ModuleType(f"subflows_workflow_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}")
+    module.__file__ = str(path)
+    code = compile(source, str(path), "exec", dont_inherit=True)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    sys.modules[module.__name__] = module  # pydantic and dataclasses look annotations up here
+    exec(code, vars(module))
+    return module
