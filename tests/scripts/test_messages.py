@@ -40,6 +40,19 @@ def test_a_long_line_is_refused_whether_or_not_it_ends(size, end):
         [lines.feed(stream[start : start + size]) for start in range(0, len(stream), size)]
 
 
+@given(st.integers(1, 70), st.sampled_from(["returned", "returned2", "log"]), st.integers(0, 50))
+def test_only_the_named_kind_of_message_may_be_longer(size, kind, length):
+    message = frame([kind, "a" * length])
+    stream, lines = frame(["returned", "a" * 20]) + message, Lines(20, {"returned": 40})
+    chunks = [stream[start : start + size] for start in range(0, len(stream), size)]
+    limit = 40 if kind == "returned" else 20
+    if len(message.rstrip()) <= limit:
+        assert b"\n".join(line for chunk in chunks for line in lines.feed(chunk)) == stream.rstrip()
+    else:
+        with pytest.raises(BadMessage, match=f"longer than {limit}"):
+            [lines.feed(chunk) for chunk in chunks]
+
+
 @pytest.mark.parametrize(("depth", "cap"), [(20, 10), (100_000, 10), (100_000, None)])
 def test_deep_nesting_is_refused(depth, cap):
     with pytest.raises(TooDeep):

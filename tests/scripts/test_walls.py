@@ -109,6 +109,65 @@ async def test_the_host_enforces_its_caps_on_a_child_that_forges_messages(no_fir
         await run(source, max_script_cpu=cpu, max_script_memory=2**24, max_script_logs=1000, max_script_result=1000)
 
 
+@pytest.mark.parametrize("cap", [1_000_000, None])
+@pytest.mark.parametrize("start", ['["artifact",-1,"a","', '["ok","'])
+async def test_the_host_refuses_a_message_over_4_mib_whatever_a_result_may_hold(no_first_wall, run, start, cap):
+    source = """
+        from subflows_sandbox.child.script.link import link
+        async def main(ctx, start):
+            link.channel.write(start.encode() + b"a" * 4 * 2**20 + b'",false,null]\\n')
+            return "accepted"
+    """
+    with pytest.raises(ScriptError, match="longer than 4,194,304 bytes"):
+        await run(source, start, max_script_result=cap)
+
+
+async def test_a_result_may_be_longer_than_any_other_message(run):
+    assert await run('return "a" * 5_000_000', max_script_result=5_000_002) == "a" * 5_000_000
+
+
+async def test_an_allowed_call_takes_only_harmless_arguments(no_first_wall, run, other):
+    source = """
+        import ctypes, os, time
+        libc = ctypes.CDLL(None, use_errno=True)
+        libc.mmap.restype = libc.mremap.restype = ctypes.c_long
+        def call(name, *arguments):
+            result = getattr(libc, name)(*map(ctypes.c_long, arguments))
+            if result == -1:
+                raise OSError(ctypes.get_errno(), name)
+            return result
+        async def main(ctx, input):
+            page = lambda flags=0x22: call("mmap", 0, 4096, 3, flags, -1, 0)
+            attempts = {
+                "private memory": page,
+                "shared memory": lambda: page(0x21),
+                "locked memory": lambda: page(0x2022),
+                "grow": lambda: call("mremap", page(), 4096, 8192, 1),
+                "move and keep": lambda: call("mremap", page(), 4096, 4096, 5, 0),
+                "give back": lambda: call("madvise", page(), 4096, 4),
+                "merge": lambda: call("madvise", page(), 4096, 12),
+                "page out": lambda: call("madvise", page(), 4096, 21),
+                "private futex": lambda: call("syscall", input["futex"], page(), 129, 1),
+                "shared futex": lambda: call("syscall", input["futex"], page(), 1, 1),
+                "own clock": time.process_time,
+                "another's clock": lambda: time.clock_gettime(~input["pid"] << 3 | 2),
+                "read elsewhere": lambda: os.read(2, 1),
+            }
+            allowed = []
+            for name, attempt in attempts.items():
+                try:
+                    attempt()
+                except PermissionError:
+                    continue
+                except OSError:
+                    pass
+                allowed.append(name)
+            return allowed
+    """
+    allowed = await run(source, {"pid": other.pid, "futex": {"x86_64": 202, "aarch64": 98}[os.uname().machine]})
+    assert allowed == ["private memory", "grow", "give back", "private futex", "own clock"]
+
+
 async def test_forged_reads_of_records_reach_only_public_fields(no_first_wall, run):
     source = """
         from subflows_sandbox.child.script.link import link
@@ -162,38 +221,93 @@ def test_every_wall_stands_on_linux():
     ]  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    ("missing", "fallen"),
-    [(["landlock"], set()), (["seccomp", "landlock"], {"files", "network", "processes", "signals"})],
-)
-async def test_scripts_run_where_the_kernel_lacks_a_wall_and_walls_says_so(run, monkeypatch, missing, fallen):
-    lacking = "".join(f"linux.{name} = lambda: linux.os.close(-1); " for name in missing)
-    boot = processes.BOOT.replace("from sub", f"from subflows_sandbox.child.walls import linux; {lacking}from sub")
-    monkeypatch.setattr(processes, "BOOT", boot)
-    assert {wall for wall, stands, _ in walls() if not stands} == fallen
+def before_start(monkeypatch, statements):
+    """Each child runs these first, with `linux` and `walls` imported."""
+    imports = "from subflows_sandbox.child import walls; from subflows_sandbox.child.walls import linux"
+    start = "from subflows_sandbox.child.start"
+    monkeypatch.setattr(processes, "BOOT", processes.BOOT.replace(start, f"{imports}; {statements}; {start}"))
+
+
+def fallen_walls():
+    return {wall for wall, stands, _ in walls() if not stands}
+
+
+NO_SECCOMP = "linux.seccomp = lambda: linux.os.close(-1)"
+NO_LANDLOCK = "linux.landlock = lambda: linux.os.close(-1)"
+NEED_SECCOMP = {"memory", "files", "network", "processes", "signals", "lifetime"}
+KERNELS = {
+    "no Landlock": (NO_LANDLOCK, set()),
+    "no seccomp": (NO_SECCOMP, NEED_SECCOMP),
+    "neither": (f"{NO_SECCOMP}; {NO_LANDLOCK}", NEED_SECCOMP),
+    "a filter that is accepted and ignored": ("linux.seccomp = lambda: None", NEED_SECCOMP),
+    "a memory limit that is accepted and ignored": ("walls._address_space = lambda: 2**46", {"memory"}),
+    "a launcher that sets a variable": ("linux.os.environ['TOKEN'] = 'x'", {"environment"}),
+}
+
+
+@pytest.mark.parametrize("case", KERNELS)
+async def test_scripts_run_where_the_system_lacks_a_wall_and_walls_says_so(run, monkeypatch, case):
+    statements, fallen = KERNELS[case]
+    before_start(monkeypatch, statements)
+    assert fallen_walls() - {"cpu"} == fallen  # `cpu` depends on the user, and the next test covers it
     assert await run("return 1") == 1
 
 
-@pytest.mark.parametrize(
-    ("machine", "architecture", "write", "openat"), [("x86_64", 0xC000003E, 1, 257), ("aarch64", 0xC00000B7, 64, 56)]
-)
-def test_the_filter_of_each_architecture_refuses_what_it_does_not_list(machine, architecture, write, openat):
+@pytest.mark.parametrize("has_seccomp", [True, False])
+async def test_a_wall_is_reported_as_fallen_just_if_a_script_can_pass_it(
+    no_first_wall, run, monkeypatch, other, tmp_path, has_seccomp
+):
+    source = """
+        import ctypes, os, resource
+        async def main(ctx, input):
+            attempts = {
+                "files": lambda: os.chmod(input["file"], 0o600),
+                "signals": lambda: resource.prlimit(input["pid"], resource.RLIMIT_CPU, (60, 60)),
+                "cpu": lambda: resource.setrlimit(resource.RLIMIT_CPU, (-1, -1)),
+                "lifetime": lambda: 1 / (1 + ctypes.CDLL(None).prctl(1, 0, 0, 0, 0)),
+            }
+            passed = []
+            for wall, attempt in attempts.items():
+                try:
+                    attempt()
+                    passed.append(wall)
+                except Exception:
+                    pass
+            return passed
+    """
+    (file := tmp_path / "file").touch()
+    before_start(monkeypatch, NO_LANDLOCK if has_seccomp else NO_SECCOMP)
+    passed = await run(source, {"file": str(file), "pid": other.pid})
+    assert set(passed) == fallen_walls() & {"files", "signals", "cpu", "lifetime"}
+    assert ("files" in passed) is not has_seccomp
+
+
+def verdict(machine, architecture, number, *arguments):
+    """What the kernel would decide, by running the filter's instructions."""
     from subflows_sandbox.child.walls.linux import filter_for
 
-    def verdict(number, architecture):
-        steps, held = struct.iter_unpack("HBBI", filter_for(machine)), None
-        for code, if_equal, otherwise, value in steps:
-            if code == 0x06:
-                return {0x7FFF: "allow", 0x0005: "refuse", 0x8000: "kill"}[value >> 16]
-            if code == 0x20:
-                held = {0: number, 4: architecture}[value]
-            else:
-                for _ in range(if_equal if held == value else otherwise):
-                    next(steps)
-        return None
+    call = struct.pack("<II8x6Q", number, architecture, *arguments, *[0] * (6 - len(arguments)))
+    steps, held = struct.iter_unpack("HBBI", filter_for(machine)), None
+    for code, if_equal, otherwise, value in steps:
+        if code == 0x06:
+            return {0x7FFF: "allow", 0x0005: "refuse", 0x8000: "kill"}[value >> 16]
+        if code == 0x20:
+            (held,) = struct.unpack_from("<I", call, value)
+        else:
+            for _ in range(if_equal if held == value else otherwise):
+                next(steps)
+    return None
 
-    calls = [(write, architecture), (openat, architecture), (write | 0x40000000, architecture), (write, 0x40000003)]
-    assert [verdict(*call) for call in calls] == ["allow", "refuse", "refuse", "kill"]
+
+@pytest.mark.parametrize(
+    ("machine", "architecture", "write", "openat", "madvise"),
+    [("x86_64", 0xC000003E, 1, 257, 28), ("aarch64", 0xC00000B7, 64, 56, 233)],
+)
+def test_the_filter_of_each_architecture_refuses_what_it_does_not_list(machine, architecture, write, openat, madvise):
+    calls = [(architecture, write), (architecture, openat), (architecture, write | 0x40000000), (0x40000003, write)]
+    assert [verdict(machine, *call, 1) for call in calls] == ["allow", "refuse", "refuse", "kill"]
+    advice = [each for each in range(256) if verdict(machine, architecture, madvise, 0, 0, each) != "refuse"]
+    assert advice == [4, 8]
 
 
 async def test_a_script_runs_over_pipes_that_need_threads_as_on_windows(run, monkeypatch):

@@ -14,13 +14,13 @@ def main(role: str, host: int) -> None:
     """Run `serve(channel, walls)` of the module `role`, which calls `walls.lock()` once it has imported all it needs.
 
     Nothing about a run arrives before the first message, so a child can be started before it is needed.
-    Until then it takes the steps of the module's `warm_up()`, if there is one.
+    Until then it runs the steps of the module's `warm_up()`, if there is one.
     """
     gc.disable()  # imports make no garbage, and looking for some is a tenth of the start-up time
-    os.environ.clear()
     channel = Channel()
     try:
         walls = Walls(channel)
+        walls.clear_environment()
         walls.tie_to(host)
         module = import_module(role)
         if channel.is_quiet():

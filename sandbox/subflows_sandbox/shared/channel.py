@@ -11,11 +11,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 MAX_MESSAGE = 4 * 2**20
-"""Bytes in a message from a child, unless `max_script_result` calls for more."""
+"""Bytes in a message from a child. The host enforces it. Only a result may be longer, by `max_script_result`."""
 
 OUT_OF_CPU = 71
 OUT_OF_MEMORY = 72
-"""Exit codes, which say why a child ended even if it could not."""
+"""Exit codes, which say why a child ended even if it could not send a last message."""
 
 _decode = json.JSONDecoder().raw_decode
 

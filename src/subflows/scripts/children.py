@@ -20,12 +20,15 @@ from subflows.core.limits import Limits
 from subflows.core.tasks import Signal, Tasks
 from subflows.scripts import messages, processes
 from subflows.scripts.messages import BadMessage, TooDeep
-from subflows.scripts.warm_pool import WarmPool
+from subflows.scripts.warm_pool import SCRIPT, WarmPool
 
 logger = logging.getLogger("subflows")
 
 _LONGEST_TURN = 0.005
-"""Seconds of one child's messages before the loop's other tasks run."""
+"""Seconds that the host spends on one child's messages before the loop's other tasks run."""
+
+_LONGEST_RESULT = 2**28
+"""Characters in a result when `max_script_result` is lifted."""
 
 _EXITS = {OUT_OF_CPU: "max_script_cpu", OUT_OF_MEMORY: "max_script_memory"}
 if sys.platform == "win32":
@@ -62,10 +65,20 @@ def at(line: int | None) -> str:
 
 
 class Fatal(Exception):
-    """Ends the child with `error`, where any other would be passed to it, and could be caught there."""
+    """Ends the child with `error`. Any other error is passed to the script, which can catch it."""
 
     def __init__(self, error: SubflowsError) -> None:
         self.error = error
+
+
+def _lines_from(role: str, limits: Limits) -> messages.Lines:
+    """Only the message that carries a result may be longer than `MAX_MESSAGE`: a script's, or a worker's answer."""
+    result_kind = "returned" if role == SCRIPT else "ok"
+    characters = limits.max_script_result
+    if characters is None:
+        characters = _LONGEST_RESULT
+    result_bytes = 6 * characters + 1024  # an escaped character takes six bytes
+    return messages.Lines(MAX_MESSAGE, {result_kind: result_bytes})
 
 
 class Child:
@@ -77,7 +90,7 @@ class Child:
         on_message: Takes a message's kind and arguments. No other is read until what it returns has been awaited.
             It may raise `BadMessage`, or `Fatal` or a `SubflowsError` to end the child with.
         on_end: Called once, with the reason.
-        spares: Where to get a process that has started already.
+        warm_pool: Where to get a process that has started already.
     """
 
     def __init__(
@@ -93,6 +106,7 @@ class Child:
         self._tasks = tasks
         self._subject = subject
         self._limits = limits
+        self._lines = _lines_from(role, limits)
         self._on_message = on_message
         self._on_end = on_end
         self._outbox = bytearray()
@@ -101,7 +115,7 @@ class Child:
         self._gone = tasks.signal()
         self._backlog: deque[bytes] = deque()
         self._unblocked = False  # the child has just had the reply that it was waiting for
-        self._busy = 0.0
+        self._busy = 0.0  # seconds of the host's CPU time that its messages have taken
         self.sent = self.queued = 0
         """Messages and bytes given to `send` so far."""
         self.ending: SubflowsError | None = None
@@ -141,12 +155,12 @@ class Child:
             self._on_end(self.ending)
 
     def close(self) -> None:
-        """Leave no process. The wait is short: nothing can put off a kill."""
+        """Kill the process and reap it. The wait is short, since a process can't delay a kill."""
         self.kill()
         self._process.wait()
 
     async def aclose(self) -> None:
-        """Leave no task either."""
+        """Kill the process, and wait until the task that served it has ended."""
         self.kill()
         await self._tasks.outlast(self._gone)
 
@@ -182,13 +196,11 @@ class Child:
 
     async def _read(self) -> SubflowsError:
         limits = self._limits
-        result = 2**28 if limits.max_script_result is None else limits.max_script_result
-        lines = messages.Lines(max(MAX_MESSAGE, 6 * result + 1024))  # an escaped character takes six bytes
         try:
             while chunk := await self._pipes.read():
-                self._backlog += lines.feed(chunk)
+                self._backlog += self._lines.feed(chunk)
                 while self._backlog:
-                    if (waiting := self._take_turn(lines)) is not None:
+                    if (waiting := self._take_turn()) is not None:
                         await waiting
                     if self._backlog:
                         await checkpoint()
@@ -203,24 +215,25 @@ class Child:
             return fatal.error
         except SubflowsError as error:
             return error
-        return await self._why_it_left()
+        return await self._exit_error()
 
-    def _take_turn(self, lines: messages.Lines) -> Awaitable[None] | None:
+    def _take_turn(self) -> Awaitable[None] | None:
         """Handle messages until there are no more, one has to wait, or the turn is over."""
-        began, deadline = time.thread_time(), time.perf_counter() + _LONGEST_TURN
+        began = time.thread_time()
+        deadline = time.perf_counter() + _LONGEST_TURN
         waiting = None
         while self._backlog and waiting is None and self.ending is None and time.perf_counter() < deadline:
             kind, arguments = messages.parse(self._backlog.popleft(), self._limits.max_script_nesting)
             if kind in ("limit", "crash"):
-                raise self._last_words(kind, arguments)
+                raise self._reported_error(kind, arguments)
             self._unblocked = False
             waiting = self._on_message(kind, arguments)
             if self._unblocked and not self._backlog and (chunk := self._pipes.read_soon()):
-                self._backlog += lines.feed(chunk)
+                self._backlog += self._lines.feed(chunk)
         self._busy += time.thread_time() - began
         return waiting
 
-    def _last_words(self, kind: str, arguments: list[Any]) -> SubflowsError:
+    def _reported_error(self, kind: str, arguments: list[Any]) -> SubflowsError:
         if kind == "crash":
             messages.check(kind, arguments, [str])
             return ScriptError(f"the process of {self._subject} failed: {arguments[0][:1000]}")
@@ -229,8 +242,8 @@ class Child:
             raise BadMessage("there is no such limit")
         return passed(arguments[0], self._limits, arguments[1], self._subject)
 
-    async def _why_it_left(self) -> SubflowsError:
-        # A process closes its pipes as it ends. The kill is for one that closed them to play dead.
+    async def _exit_error(self) -> SubflowsError:
+        # A process closes its pipes as it ends. One that closed them and keeps running is killed.
         for _ in range(100):
             if self._process.poll() is not None:
                 break

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 Signature = Sequence[type | tuple[type, ...]]
@@ -12,7 +12,7 @@ Signature = Sequence[type | tuple[type, ...]]
 
 
 class BadMessage(Exception):
-    """No child that runs only our code sends this."""
+    """A message that breaks the protocol. A child that runs only our code never sends one."""
 
 
 class TooDeep(BadMessage):
@@ -20,10 +20,16 @@ class TooDeep(BadMessage):
 
 
 class Lines:
-    """Cuts a stream into lines, and never holds much more than one."""
+    """Cuts a stream into lines, and never holds much more than one.
 
-    def __init__(self, limit: int) -> None:
+    Args:
+        limit: The most bytes in a line.
+        long_kinds: A higher limit for each kind of message that may be longer.
+    """
+
+    def __init__(self, limit: int, long_kinds: Mapping[str, int] | None = None) -> None:
         self._limit = limit
+        self._limits_by_start = {f'["{kind}",'.encode(): size for kind, size in (long_kinds or {}).items()}
         self._partial = bytearray()
 
     def feed(self, chunk: bytes) -> list[bytes]:
@@ -32,9 +38,18 @@ class Lines:
             lines[0] = bytes(self._partial) + lines[0]
             self._partial.clear()
         self._partial += rest
-        if len(self._partial) > self._limit or (lines and max(map(len, lines)) > self._limit):
-            raise BadMessage(f"a message is longer than {self._limit:,} bytes")
+        for line in (*lines, self._partial):
+            if len(line) > self._limit:
+                self._check_long(line)
         return lines
+
+    def _check_long(self, line: bytes | bytearray) -> None:
+        limit = self._limit
+        for start, higher_limit in self._limits_by_start.items():
+            if line.startswith(start):
+                limit = max(limit, higher_limit)
+        if len(line) > limit:
+            raise BadMessage(f"a message is longer than {limit:,} bytes")
 
 
 def parse(line: bytes, max_nesting: int | None) -> tuple[str, list[Any]]:
@@ -56,7 +71,7 @@ def load(text: str, max_nesting: int | None) -> Any:
         value, end = _decode(text)
         if end != len(text):
             raise ValueError("more follows the value")
-        if "\\ud" in text or "\\uD" in text:
+        if "\\ud" in text or "\\uD" in text:  # half of a surrogate pair can't be encoded
             json.dumps(value, ensure_ascii=False).encode()
     except RecursionError:
         raise TooDeep("a value is nested too deeply") from None
@@ -82,7 +97,9 @@ def check(kind: str, arguments: list[Any], signature: Signature) -> None:
         raise BadMessage(f"{kind!r} takes {len(signature)} arguments")
     for argument, wanted in zip(arguments, signature, strict=True):
         found = type(argument)
-        if not (found is wanted or wanted is object or (isinstance(wanted, tuple) and found in wanted)):
+        if found is wanted or wanted is object:
+            continue
+        if not isinstance(wanted, tuple) or found not in wanted:
             raise BadMessage(f"{kind!r} has an argument of the wrong type")
 
 
@@ -92,7 +109,9 @@ def _refuse(text: str) -> NoReturn:
 
 def _finite(text: str) -> float:
     number = float(text)
-    return number if math.isfinite(number) else _refuse(text)
+    if not math.isfinite(number):
+        _refuse(text)
+    return number
 
 
 _decode = json.JSONDecoder(parse_float=_finite, parse_constant=_refuse).raw_decode

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import anyio
 import anyio.to_thread
+from subflows_sandbox.shared.environment import LOADER_VARIABLES
 
 BOOT = (
     "import sys; role, host, *paths = sys.argv[1:]; sys.path += paths; "
@@ -23,8 +24,6 @@ _PACKAGES = (
     "subflows_sandbox", "RestrictedPython", "jsonschema", "jsonschema_specifications", "referencing", "rpds", "attrs",
     "typing_extensions",
 )  # fmt: skip
-_LOADER_VARIABLES = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "SYSTEMROOT")
-"""Some interpreters can't start without these. The child drops them first thing."""
 
 _CHUNK = 65536
 _WINDOWS = sys.platform == "win32"
@@ -44,7 +43,7 @@ def spawn(role: str) -> subprocess.Popen[bytes]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env={name: os.environ[name] for name in _LOADER_VARIABLES if name in os.environ},
+        env={name: os.environ[name] for name in LOADER_VARIABLES if name in os.environ},
         cwd=os.path.abspath(os.sep),
         start_new_session=True,  # no terminal, and Ctrl-C goes to the host alone
     )
@@ -53,9 +52,16 @@ def spawn(role: str) -> subprocess.Popen[bytes]:
 @functools.cache
 def _paths() -> list[str]:
     """Where the child's packages are. The host's whole path may hold folders that agents write to."""
-    specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
-    homes = [Path(spec.origin).parents[bool(spec.submodule_search_locations)] for spec in specs if spec.origin]
-    return [str(home.absolute()) for home in dict.fromkeys(homes)]
+    folders = []
+    for package in _PACKAGES:
+        spec = importlib.util.find_spec(package)
+        if spec is None or spec.origin is None:
+            continue
+        folder = Path(spec.origin).absolute().parent
+        if spec.submodule_search_locations:  # the origin is the package's `__init__.py`
+            folder = folder.parent
+        folders.append(str(folder))
+    return list(dict.fromkeys(folders))
 
 
 class Pipes:
@@ -83,8 +89,13 @@ class Pipes:
                 return os.read(self._output, _CHUNK)
 
     def read_soon(self) -> bytes | None:
-        """Block for up to a millisecond. For a child in a run of calls, that costs far less than a turn of the loop."""
-        return os.read(self._output, _CHUNK) if self._poll is not None and self._poll.poll(1) else None
+        """Block for up to a millisecond, and return the bytes that came, if any.
+
+        When a child makes one call after another, this costs far less than a turn of the event loop.
+        """
+        if self._poll is None or not self._poll.poll(1):
+            return None
+        return os.read(self._output, _CHUNK)
 
     def write_nowait(self, data: bytearray) -> int:
         if self._threads is not None:

@@ -12,28 +12,41 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from subflows_sandbox.shared.channel import OUT_OF_CPU, Channel
+from subflows_sandbox.shared.environment import HARMLESS_VARIABLES
 
 
 class Walls:
-    """Each step does what this system allows and skips the rest. `standing` names those that took."""
+    """Each method does what this system allows, and skips the rest. `applied` names the measures that succeeded.
+
+    A measure is not yet a wall, since the process may be able to undo it. The probe decides which walls stand.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self.standing: set[str] = set()
+        self.applied: set[str] = set()
+        self.memory_limit: int | None = None
         self.line_of: Callable[[FrameType | None], int | None] = lambda frame: None
         """Finds the script's line, for the report of a passed limit."""
 
+    def clear_environment(self) -> None:
+        # The first values stay in the process's memory, so it counts only if there was nothing to hide.
+        if os.environ.keys() <= HARMLESS_VARIABLES:
+            self.applied.add("environment")
+        os.environ.clear()
+
     def tie_to(self, host: int) -> None:
+        """Have the kernel kill this process when the host dies."""
         if sys.platform == "linux":
             with self._trying("tie"):
                 from subflows_sandbox.child.walls import linux
 
                 linux.die_with_parent()
-            if os.getppid() != host:  # it died first
+            if os.getppid() != host:  # the host has died already
                 os._exit(0)
 
     def limit(self, cpu: float | None, memory: int | None) -> None:
         """From now on, allow this many more seconds of CPU time and bytes of memory."""
+        self.memory_limit = memory
         if sys.platform == "win32":
             with self._trying("cpu", "memory", "job"):
                 from subflows_sandbox.child.walls import windows
@@ -50,7 +63,7 @@ class Walls:
                 # The handler knows the script's line, but can't interrupt all C code. The kernel ends that.
                 seconds = math.ceil(time.process_time() + cpu + 0.25)
                 _set_limit("CPU", seconds, seconds + 1)
-        if memory is not None and sys.platform == "linux":  # macOS takes this limit and ignores it
+        if memory is not None and sys.platform == "linux":  # macOS accepts this limit and ignores it
             with self._trying("memory"):
                 _set_limit("AS", _address_space() + memory)
 
@@ -76,7 +89,7 @@ class Walls:
     def _trying(self, *names: str) -> Iterator[None]:
         with contextlib.suppress(OSError, ImportError, ValueError, OverflowError):
             yield
-            self.standing.update(names)
+            self.applied.update(names)
 
     def _out_of_cpu(self, number: int, frame: FrameType | None) -> None:
         sys.setrecursionlimit(sys.getrecursionlimit() + 20)

@@ -1,4 +1,8 @@
-"""Landlock and seccomp. Each alone keeps a process from files, so a kernel that lacks one still has the other."""
+"""Landlock and seccomp.
+
+The seccomp filter is the wall, and Landlock is a second layer behind it. Landlock alone keeps a process from opening
+files, but not from changing their modes, owners or times.
+"""
 
 from __future__ import annotations
 
@@ -43,10 +47,38 @@ _ALLOWED = {
     "exit": (60, 93),
     "exit_group": (231, 94),
 }
-"""All that computing and talking over two open pipes takes. Any other call fails with EPERM."""
+"""The calls that a process needs to compute and to use its pipes. Any other call fails with EPERM."""
+
+_MAP_PRIVATE_ANONYMOUS, _MAP_FIXED, _MAP_NORESERVE = 0x22, 0x10, 0x4000
+_MREMAP_MAYMOVE = 1
+_MADV_DONTNEED, _MADV_FREE = 4, 8
+_FUTEX_WAIT, _FUTEX_WAKE, _FUTEX_WAIT_BITSET, _FUTEX_CLOCK_REALTIME = 0, 1, 9, 256
+_FUTEX_PRIVATE = 128
+
+_MAPPINGS = [0, _MAP_FIXED, _MAP_NORESERVE, _MAP_FIXED | _MAP_NORESERVE]
+_FUTEX_OPERATIONS = [_FUTEX_WAIT, _FUTEX_WAKE, _FUTEX_WAIT_BITSET, _FUTEX_WAIT_BITSET | _FUTEX_CLOCK_REALTIME]
+
+_ARGUMENTS: dict[str, tuple[int, list[int]]] = {
+    "read": (0, [0]),
+    "write": (0, [1, 2]),
+    # Shared pages stay in use when part of their mapping is removed, so the memory limit would not count them.
+    "mmap": (3, [_MAP_PRIVATE_ANONYMOUS | flags for flags in _MAPPINGS]),
+    "mremap": (3, [0, _MREMAP_MAYMOVE]),
+    # Allocators give pages back with these two. Other advice can merge, evict or poison pages of other processes.
+    "madvise": (2, [_MADV_DONTNEED, _MADV_FREE]),
+    # A futex that is not private can wake another process, through a library that both have mapped.
+    "futex": (1, [_FUTEX_PRIVATE | operation for operation in _FUTEX_OPERATIONS]),
+    # These are CLOCK_REALTIME to CLOCK_BOOTTIME. A negative number names the CPU clock of any other process.
+    "clock_gettime": (0, list(range(8))),
+}
+"""The calls that one argument could make harmful: that argument's position, and the values that are allowed."""
 
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _KILL, _REFUSE, _ALLOW = 0x80000000, 0x00050000 | errno.EPERM, 0x7FFF0000
+_NUMBER_OFFSET, _ARCHITECTURE_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16  # in the kernel's `struct seccomp_data`
+
+_Instruction = tuple[int, int, int, int]
+"""An operation, how many instructions to skip if its comparison holds, how many if not, and its operand."""
 
 
 def die_with_parent() -> None:
@@ -82,22 +114,37 @@ def seccomp() -> None:
 def filter_for(machine: str) -> bytes:
     """The BPF program. It checks the architecture first, since a number means another call on another."""
     column, architecture = _ARCHITECTURES[machine]
-    numbers = [pair[column] for pair in _ALLOWED.values()]
-    steps = [
-        (_LOAD, 0, 0, 4),
+    program = [
+        (_LOAD, 0, 0, _ARCHITECTURE_OFFSET),
         (_JUMP_IF_EQUAL, 1, 0, architecture),
         (_RETURN, 0, 0, _KILL),
-        (_LOAD, 0, 0, 0),
-        *((_JUMP_IF_EQUAL, len(numbers) - index, 0, number) for index, number in enumerate(numbers)),
-        (_RETURN, 0, 0, _REFUSE),
-        (_RETURN, 0, 0, _ALLOW),
+        (_LOAD, 0, 0, _NUMBER_OFFSET),
     ]
-    return b"".join(struct.pack("HBBI", *step) for step in steps)
+    for name, numbers in _ALLOWED.items():
+        verdict = _verdict_on(name)
+        program.append((_JUMP_IF_EQUAL, 0, len(verdict), numbers[column]))
+        program += verdict
+    program.append((_RETURN, 0, 0, _REFUSE))
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
+
+
+def _verdict_on(name: str) -> list[_Instruction]:
+    """The instructions that allow or refuse one listed call. Every path through them returns."""
+    if name not in _ARGUMENTS:
+        return [(_RETURN, 0, 0, _ALLOW)]
+    position, values = _ARGUMENTS[name]
+    # This loads the argument's lower 32 bits. The kernel gives the upper ones no meaning in these calls.
+    instructions = [(_LOAD, 0, 0, _ARGUMENTS_OFFSET + 8 * position)]
+    for index, value in enumerate(values):
+        distance_to_allow = len(values) - index
+        instructions.append((_JUMP_IF_EQUAL, distance_to_allow, 0, value))
+    return [*instructions, (_RETURN, 0, 0, _REFUSE), (_RETURN, 0, 0, _ALLOW)]
 
 
 def _call(function: str, *arguments: int | bytes) -> int:
     # These functions are variadic, so each integer must be widened by hand.
-    result: int = getattr(_libc, function)(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
+    widened = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    result: int = getattr(_libc, function)(*widened)
     if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
