@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import importlib
 import inspect
+import re
 import sys
 
 import pytest
@@ -61,8 +62,33 @@ def test_every_class_that_a_script_can_hold_is_sealed():
         cls for module in modules for cls in filter(inspect.isclass, vars(module).values())
         if cls.__module__ == module.__name__ and not issubclass(cls, BaseException)
     ]  # fmt: skip
-    never_handed_out = {"Checkpoint", "Jobs", "Loop", "Subflow", "Waiters", "_Fields"}
+    never_handed_out = {"Checkpoint", "Job", "Jobs", "Loop", "Subflow", "Waiters", "_Fields"}
     assert {cls.__name__ for cls in classes if id(cls) not in sealing._families} == never_handed_out
+
+
+async def test_handles_and_tasks_show_only_their_documented_attributes(run):
+    modules = [importlib.import_module(f"subflows_sandbox.child.script.{name}") for name in ("context", "scheduler")]
+    names = {word for module in modules for word in re.findall(r"\b(?!__)\w+", inspect.getsource(module))}
+    source = """
+        import asyncio
+        def readable(value, name):
+            try:
+                getattr(value, name)
+            except Exception:
+                return False
+            return True
+        handle = ctx.agent("a", "x")
+        held = [handle, ctx.as_completed([handle]), asyncio.Future(), asyncio.current_task(), ctx]
+        return [" ".join(name for name in input if readable(value, name)) for value in held]
+    """
+    assert await run(source, sorted(names)) == [
+        "cancel name path result",
+        "aclose",
+        "add_done_callback cancel cancelled done exception remove_done_callback result set_exception set_result",
+        "add_done_callback cancel cancelled done exception get_name remove_done_callback result set_exception "
+        "set_name set_result",
+        "agent artifact as_completed ask limits log sleep usage wait workflow",
+    ]
 
 
 QUIET = """

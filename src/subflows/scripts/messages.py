@@ -38,9 +38,11 @@ class Lines:
             lines[0] = bytes(self._partial) + lines[0]
             self._partial.clear()
         self._partial += rest
-        for line in (*lines, self._partial):
+        for line in lines:
             if len(line) > self._limit:
                 self._check_long(line)
+        if len(self._partial) > self._limit:
+            self._check_long(self._partial)
         return lines
 
     def _check_long(self, line: bytes | bytearray) -> None:

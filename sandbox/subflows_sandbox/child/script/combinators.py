@@ -9,7 +9,16 @@ from typing import Any, NoReturn, Self
 
 from subflows_sandbox.child.language.sealing import is_genuine, sealed
 from subflows_sandbox.child.script.link import link
-from subflows_sandbox.child.script.scheduler import CancelledError, Checkpoint, Future, Task, Waiters, loop
+from subflows_sandbox.child.script.scheduler import (
+    CancelledError,
+    Checkpoint,
+    Future,
+    Task,
+    Waiters,
+    error_of,
+    loop,
+    withdraw_cancellation,
+)
 
 FIRST_COMPLETED = "FIRST_COMPLETED"
 FIRST_EXCEPTION = "FIRST_EXCEPTION"
@@ -57,7 +66,10 @@ class _Gathering(Future):
     def __init__(self, awaitables: Iterable[Awaitable[Any]], return_exceptions: bool) -> None:
         super().__init__()
         given = list(awaitables)
-        futures = {key: ensure_future(each) for key, each in {id(each): each for each in given}.items()}
+        futures: dict[int, Future] = {}  # an awaitable that is given twice runs once
+        for each in given:
+            if id(each) not in futures:
+                futures[id(each)] = ensure_future(each)
         children = self._children = [futures[id(each)] for each in given]
         self._return_exceptions = return_exceptions
         self._left = len(children)
@@ -68,19 +80,29 @@ class _Gathering(Future):
             self.set_result([])
 
     def cancel(self, msg: object = None) -> bool:
-        self._cancelling = not self._done and sum(child.cancel() for child in self._children) > 0
+        if self._done:
+            return False
+        accepted = [child.cancel() for child in self._children]
+        self._cancelling = any(accepted)
         return self._cancelling
 
     def _arrive(self, child: Future) -> None:
         self._left -= 1
         if self._done:
             return
-        if child._error is not None and not self._return_exceptions:
-            self.set_exception(child._error)
+        error = error_of(child)
+        if error is not None and not self._return_exceptions:
+            self.set_exception(error)
         elif not self._left and self._cancelling:
             self.set_exception(CancelledError())
         elif not self._left:
-            self.set_result([each._value if each._error is None else each._error for each in self._children])
+            self.set_result([_outcome(each) for each in self._children])
+
+
+def _outcome(future: Future) -> Any:
+    """A finished future's error, or else its value."""
+    error = error_of(future)
+    return future.result() if error is None else error
 
 
 def gather(*awaitables: Awaitable[Any], return_exceptions: bool = False) -> Future:
@@ -100,7 +122,7 @@ async def wait(
 
     def arrive(future: Future) -> None:
         left.discard(future)
-        failed = future._error is not None and not future.cancelled()
+        failed = error_of(future) is not None and not future.cancelled()
         early = return_when == FIRST_COMPLETED or (return_when == FIRST_EXCEPTION and failed)
         if (early or not left or future is timer) and not over.done():
             over.set_result(None)
@@ -205,8 +227,9 @@ class TaskGroup:
 
     def _arrive(self, task: Task) -> None:
         del self._tasks[task]
-        if task._error is not None and not task.cancelled():
-            self._errors.append(task._error)
+        error = error_of(task)
+        if error is not None and not task.cancelled():
+            self._errors.append(error)
             self._abort()
             if self._body is not None and not self._interrupted:
                 self._interrupted = self._body.cancel()
@@ -218,7 +241,7 @@ class TaskGroup:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._body is not None and self._interrupted:
-            self._body._must_cancel = False
+            withdraw_cancellation(self._body)
         self._body = None
         if error is not None:
             self._abort()

@@ -32,33 +32,49 @@ class Subflow:
         self.halted = False
 
 
+class Job:
+    """The state behind a handle. A script never gets one of these, so its attributes can be public."""
+
+    __slots__ = ("held", "number", "parent", "result", "waiters")
+
+    def __init__(self, number: int, parent: int, held: bool) -> None:
+        self.number = number
+        self.parent = parent
+        self.held = held  # a resumed run starts it only once someone waits for it
+        self.result: Result | None = None
+        self.waiters: Waiters | None = None
+
+
 class Jobs:
     """All that the script has started."""
 
     def __init__(self) -> None:
-        self.open: dict[int, Handle] = {}
+        self.open: dict[int, Job] = {}
         self.subflows: dict[int, Subflow] = {}
         """The unsettled ones."""
         self.awaited: dict[object, Callable[[], bool]] = {}
         """For each race that the host is to decide, whether it can now."""
 
     def settle(self, number: int, fields: dict[str, Any]) -> None:
-        handle, subflow = self.open.pop(number), self.subflows.pop(number, None)
+        job = self.open.pop(number)
+        subflow = self.subflows.pop(number, None)
         if subflow is not None and fields["status"] == "completed":
             fields["output"] = subflow.output
         fields["usage"] = Usage(*fields["usage"])
-        handle._result = Result(**fields)
-        if handle._waiters is not None:
-            handle._waiters.wake()
+        job.result = Result(**fields)
+        if job.waiters is not None:
+            job.waiters.wake()
 
     def expect_news(self) -> bool:
         """Whether the host will send anything more unasked."""
-        if link.timers or len(self.open) > len(self.subflows) or any(ready() for ready in self.awaited.values()):
+        host_runs_a_job = len(self.open) > len(self.subflows)
+        if link.timers or host_runs_a_job or any(ready() for ready in self.awaited.values()):
             return True
-        parents = {handle._parent for handle in self.open.values()}
+        parents = {job.parent for job in self.open.values()}
         for number, subflow in self.subflows.items():
-            task = subflow.task
-            if task is None or subflow.timed or subflow.halted or (task.done() and number not in parents):
+            if subflow.task is None or subflow.timed or subflow.halted:
+                return True
+            if subflow.task.done() and number not in parents:
                 return True
         return False
 
@@ -68,16 +84,12 @@ jobs = Jobs()
 
 @sealed
 class Handle:
-    __slots__ = ("_held", "_name", "_number", "_parent", "_path", "_result", "_waiters")
+    __slots__ = ("_job", "_name", "_path")
 
-    def __init__(self, number: int, parent: int, name: str, path: str, held: bool) -> None:
-        self._held = held  # a resumed run starts it only once someone waits for it
-        self._number = number
-        self._parent = parent
+    def __init__(self, job: Job, name: str, path: str) -> None:
+        self._job = job
         self._name = name
         self._path = path
-        self._result: Result | None = None
-        self._waiters: Waiters | None = None
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
         return GenericAlias(cls, item)
@@ -92,41 +104,48 @@ class Handle:
 
     @property
     def result(self) -> Result | None:
-        if self._result is None:
+        if self._job.result is None:
             link.call("poll")
-        return self._result
+        return self._job.result
 
     def cancel(self) -> None:
-        if self._result is None:
-            if self._number in jobs.subflows:
-                jobs.subflows[self._number].halted = True
-            link.call("cancel", self._number)
+        job = self._job
+        if job.result is None:
+            if job.number in jobs.subflows:
+                jobs.subflows[job.number].halted = True
+            link.call("cancel", job.number)
 
     def __await__(self) -> Generator[Any, None, Result | None]:
-        if self._result is None:
-            _want([self])
-            self._waiters = self._waiters or Waiters()
-            yield from self._waiters.wait().__await__()
+        job = self._job
+        if job.result is None:
+            _want([job])
+            job.waiters = job.waiters or Waiters()
+            yield from job.waiters.wait().__await__()
         else:
             yield
-        return self._result
+        return job.result
 
     def __repr__(self) -> str:
-        return f"<Handle {self._path!r} {self._result.status if self._result else 'running'}>"
+        result = self._job.result
+        return f"<Handle {self._path!r} {result.status if result else 'running'}>"
+
+
+def _job_of(handle: Handle) -> Job:
+    """A function, since a script could call a public method too."""
+    return handle._job  # noqa: SLF001
 
 
 @sealed
 class Completions:
     def __init__(self, given: Any) -> None:
-        handles = _handles(given)
-        self._coming = {handle._number: handle for handle in handles}
-        self._ready: deque[Handle] = deque()
-        self._lazy = any(handle._held for handle in handles)  # looking ahead would start those
+        self._coming = {job.number: job for job in map(_job_of, _handles(given))}
+        self._ready: deque[Job] = deque()
+        self._lazy = any(job.held for job in self._coming.values())  # looking ahead would start those
         self._waiters = Waiters()
         self._due = not self._lazy
         if self._coming:
             self._number = link.subscribe(self._arrive, "as_completed", list(self._coming), self._lazy)
-            jobs.awaited[self] = lambda: self._due and any(handle._result for handle in self._coming.values())
+            jobs.awaited[self] = lambda: self._due and any(job.result for job in self._coming.values())
 
     def _arrive(self, number: int) -> None:
         self._ready.append(self._coming.pop(number))
@@ -148,7 +167,7 @@ class Completions:
             await self._waiters.wait()
         if not self._ready:
             raise StopAsyncIteration
-        return self._ready.popleft()._result
+        return self._ready.popleft().result
 
     async def aclose(self) -> None:
         self._ready.clear()
@@ -202,31 +221,26 @@ class Context:
     def _start(self, operation: str, name: str, *arguments: Any, subflow: Subflow | None = None) -> Handle:
         link.holding = True
         number, path, held, result = link.call(operation, self._number, link.line(), plain(name), *arguments)
-        handle = jobs.open[number] = Handle(number, self._number, name, path, held)
+        job = jobs.open[number] = Job(number, self._number, held)
         if subflow is not None:
             jobs.subflows[number] = subflow
         if result is not None:
             jobs.settle(number, result)
-        return handle
+        return Handle(job, name, path)
 
     async def wait(self, handles: Any, mode: str = "all") -> Any:
         if mode not in ("all", "first"):
             raise UsageError(f"unknown wait mode {mode!r}. Choose from 'all', 'first'.")
         found = _handles(handles)
-        if mode == "first" and found:
-            jobs.awaited[key := object()] = lambda: any(handle._result for handle in found)
-            try:
-                number = await link.wait("first", [handle._number for handle in found])
-            finally:
-                del jobs.awaited[key]
-            winner = next(handle for handle in found if handle._number == number)
-            return winner._result, [handle for handle in found if handle is not winner]
-        _want(found)
+        if mode == "first":
+            return await _wait_for_first(found)
+        awaited = [_job_of(handle) for handle in found]
+        _want(awaited)
         await Checkpoint()
         for handle in reversed(found):
-            if handle._result is None:
+            if _job_of(handle).result is None:
                 await handle
-        return [handle._result for handle in found] if mode == "all" else (None, [])
+        return [job.result for job in awaited]
 
     def as_completed(self, handles: Any) -> Completions:
         return Completions(handles)
@@ -249,7 +263,7 @@ class Context:
 
 
 def _attachments(given: Any) -> Any:
-    """References go whole. The host refuses all else, and says why."""
+    """Send an artifact's reference as it is, and anything else as its repr, for the host to refuse."""
     if isinstance(given, Iterable) and not isinstance(given, str | bytes | bytearray | memoryview | dict):
         return [item if isinstance(item, dict) else repr(item)[:200] for item in given]
     return given if given is None or isinstance(given, dict) else repr(given)[:200]
@@ -258,11 +272,28 @@ def _attachments(given: Any) -> Any:
 _OPTIONS: dict[str, Callable[[Any], Any]] = {"attachments": _attachments, "key": lambda key: key}
 
 
-def _want(handles: list[Handle]) -> None:
-    if held := [handle for handle in handles if handle._held]:
-        link.note("want", [handle._number for handle in held])
-        for handle in held:
-            handle._held = False
+async def _wait_for_first(handles: list[Handle]) -> tuple[Result | None, list[Handle]]:
+    """The result that the host says came first, and the other handles."""
+    if not handles:
+        await Checkpoint()
+        return None, []
+    racing = [_job_of(handle) for handle in handles]
+    race = object()
+    jobs.awaited[race] = lambda: any(job.result for job in racing)
+    try:
+        number = await link.wait("first", [job.number for job in racing])
+    finally:
+        del jobs.awaited[race]
+    winner = next(job for job in racing if job.number == number)
+    return winner.result, [handle for handle in handles if _job_of(handle) is not winner]
+
+
+def _want(awaited: list[Job]) -> None:
+    """Tell the host to start those of these jobs that a resumed run holds back."""
+    if held := [job for job in awaited if job.held]:
+        link.note("want", [job.number for job in held])
+        for job in held:
+            job.held = False
 
 
 def _handles(handles: Any) -> list[Handle]:
@@ -296,8 +327,10 @@ def _arguments(workflow: Any, input: Any) -> tuple[Any, ...]:
         return () if input is None and code.co_argcount - bound < 2 else (input,)
     names = code.co_varnames[bound : code.co_argcount]
     most = len([name for name in names if name not in named])
-    least = len([name for name in names[: len(names) - len(function.__defaults__ or ())] if name not in named])
-    for arguments in ((), (None,)) if input is None else ((input,),):
+    required = names[: len(names) - len(function.__defaults__ or ())]
+    least = len([name for name in required if name not in named])
+    candidates: list[tuple[Any, ...]] = [(), (None,)] if input is None else [(input,)]
+    for arguments in candidates:
         if least <= 1 + len(arguments) <= most:
             return arguments
     if most == 1:

@@ -1,4 +1,4 @@
-"""A script's line to the host.
+"""A script's connection to the host.
 
 There are three kinds of message to it: a call, which blocks until its reply; a wait, whose values come later, under a
 number; and a note, which has no reply. The host also tells of what happens meanwhile, such as a job that settled.
@@ -31,7 +31,7 @@ class Link:
 
     def line(self, frame: FrameType | None = None) -> int | None:
         """The line that the script has reached."""
-        frame = frame or sys._getframe(1)
+        frame = frame or sys._getframe(1)  # noqa: SLF001
         while frame is not None and frame.f_code.co_filename != self.filename:
             frame = frame.f_back
         return None if frame is None else frame.f_lineno
@@ -63,9 +63,12 @@ class Link:
 
     async def wait(self, operation: str, *arguments: Any) -> Any:
         future = Future()
-        number = self.subscribe(
-            lambda value: None if future.done() else future.set_result(value), operation, *arguments
-        )
+
+        def arrive(value: Any) -> None:
+            if not future.done():
+                future.set_result(value)
+
+        number = self.subscribe(arrive, operation, *arguments)
         try:
             return await future
         finally:
@@ -101,7 +104,7 @@ def plain(value: Any) -> Any:
     """An argument for the host to check. What JSON can't hold goes as its type and repr, for the error message."""
     if value is None or isinstance(value, (str, int)):
         return value
-    if isinstance(value, float) and value - value == 0:
+    if isinstance(value, float) and value - value == 0:  # it is finite
         return value
     if isinstance(value, list | tuple | set | frozenset):
         return [plain(item) for item in value]

@@ -15,7 +15,7 @@ from subflows_sandbox.child.script.context import ROOT, Context, Handle, jobs
 from subflows_sandbox.child.script.errors import ERRORS, JobError, UsageError
 from subflows_sandbox.child.script.link import link
 from subflows_sandbox.child.script.records import Records
-from subflows_sandbox.child.script.scheduler import Future, Task, loop
+from subflows_sandbox.child.script.scheduler import Future, Task, coroutine_of, error_of, loop
 from subflows_sandbox.child.script.stand_ins import MODULES
 from subflows_sandbox.child.script.values import Limits, Result
 from subflows_sandbox.child.walls import Walls
@@ -57,7 +57,7 @@ class Program:
         provided = {"workflows": Records([]), "print": self._print, "Limits": Limits, **ERRORS}
         self._reserve = bytes(2**20)  # given back to report a lack of memory
         entry = language.entry(compiled, provided, MODULES, self._leave_if_out_of_memory)
-        self._main = self._begin(self._ctx, entry, (input,))
+        self._main = self._begin(ROOT, self._ctx, entry, (input,))
         sys.unraisablehook = lambda lost: self._leave_if_out_of_memory(lost.exc_value)  # such as from a `__del__`
         link.news.update(settled=jobs.settle, enter=self._enter, halt=self._halt)
 
@@ -72,13 +72,19 @@ class Program:
                 if loop.ready:  # tasks that only yield must not keep jobs and timers from moving
                     link.release()
                     link.call("poll")
-                elif jobs.expect_news() or (self._main.done() and (self._main._error or not jobs.open)):
+                elif jobs.expect_news() or self._is_ending():
                     link.listen()
                 else:
                     link.note("stuck", self._waiting_line())
                     link.listen()
         except MemoryError:
             self._leave_if_out_of_memory()
+
+    def _is_ending(self) -> bool:
+        """Whether the script only waits for the host to end it."""
+        if not self._main.done():
+            return False
+        return error_of(self._main) is not None or not jobs.open
 
     def _leave_if_out_of_memory(self, error: BaseException | None = None) -> None:
         error = sys.exception() if error is None else error
@@ -91,12 +97,14 @@ class Program:
     def _print(
         self, *values: object, sep: str | None = " ", end: str | None = "\n", file: object = None, flush: bool = False
     ) -> None:
-        ctx = loop.task._context if loop.task else self._ctx
-        ctx.log(((" " if sep is None else sep).join(map(str, values)) + (end or "")).removesuffix("\n"))
+        separator = " " if sep is None else sep
+        text = separator.join(map(str, values)) + (end or "")
+        ctx = loop.context or self._ctx
+        ctx.log(text.removesuffix("\n"))
 
     def _enter(self, number: int, limits: dict[str, Any]) -> None:
         subflow = jobs.subflows[number]
-        subflow.task = self._begin(Context(number, limits), subflow.function, subflow.arguments)
+        subflow.task = self._begin(number, Context(number, limits), subflow.function, subflow.arguments)
 
     def _halt(self, number: int) -> None:
         if number == ROOT:
@@ -105,28 +113,29 @@ class Program:
             subflow.halted = True
             subflow.task.cancel()
 
-    def _begin(self, ctx: Context, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Task:
-        task = Task(self._call(ctx, function, arguments))
-        task._context = ctx
-        task.add_done_callback(lambda task: self._report(ctx._number, task))
+    def _begin(self, number: int, ctx: Context, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Task:
+        task = loop.start(self._call(number, ctx, function, arguments), ctx)
+        task.add_done_callback(lambda task: self._report(number, task))
         return task
 
-    async def _call(self, ctx: Context, function: Callable[..., Any], arguments: tuple[Any, ...]) -> str:
+    async def _call(self, number: int, ctx: Context, function: Callable[..., Any], arguments: tuple[Any, ...]) -> str:
         call = function(ctx, *arguments)
         if not hasattr(call, "__await__"):
             name = getattr(function, "__name__", type(function).__name__)
             raise UsageError(f"workflow {name!r} is not async. Define it with `async def`.")
         value = await call
-        if ctx._number == ROOT:
+        if number == ROOT:
             return _result_text(value)
-        if ctx._number in jobs.subflows:
-            jobs.subflows[ctx._number].output = value
+        if number in jobs.subflows:
+            jobs.subflows[number].output = value
         return _shown(value)
 
     def _report(self, number: int, task: Future) -> None:
-        if (error := task._error) is None:
-            # One character over the cap is enough for the host to refuse it.
-            text = task._value if self._max_result is None else task._value[: self._max_result + 1]
+        error = error_of(task)
+        if error is None:
+            text = task.result()
+            if self._max_result is not None:
+                text = text[: self._max_result + 1]  # one character over the cap is enough for the host to refuse it
             link.channel.send("returned", number, text)
             return
         if number in jobs.subflows:
@@ -147,7 +156,7 @@ class Program:
     def _waiting_line(self) -> int | None:
         line = None
         for task in (self._main, *(subflow.task for subflow in jobs.subflows.values())):
-            coroutine: Any = task and task._coroutine
+            coroutine: Any = task and coroutine_of(task)
             while isinstance(coroutine, CoroutineType) and coroutine.cr_frame is not None:
                 if coroutine.cr_code.co_filename == link.filename:
                     line = coroutine.cr_frame.f_lineno

@@ -1,4 +1,8 @@
-"""Futures and tasks, with asyncio's meaning. Importing asyncio itself would double a child's start-up time."""
+"""Futures and tasks, with asyncio's meaning. Importing asyncio itself would double a child's start-up time.
+
+A script holds futures and tasks, and only the leading underscore keeps it from their state. Other modules
+reach that state through the functions below `Task`, which a script never gets. A public method would expose it.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,15 @@ class Loop:
     def __init__(self) -> None:
         self.ready: deque[tuple[Callable[[Any], object], Any]] = deque()
         self.task: Task | None = None
+        self.context: Any = None
+        """The `ctx` of the running task, whose log its prints go to. A new task inherits it."""
+
+    def start(self, awaitable: Awaitable[Any], context: Any) -> Task:
+        """Start a task with a context of its own."""
+        outer, self.context = self.context, context
+        task = Task(awaitable)
+        self.context = outer
+        return task
 
     def run_once(self) -> None:
         for _ in range(len(self.ready)):
@@ -103,7 +116,7 @@ class Task(Future):
         super().__init__()
         self._coroutine = awaitable if type(awaitable) is CoroutineType else _awaiting(awaitable)
         self._name = name or "Task"
-        self._context: Any = loop.task._context if loop.task else None  # whose log its prints go to
+        self._context = loop.context
         self._awaited: Future | None = None
         self._must_cancel = False
         loop.ready.append((self._step, None))
@@ -122,7 +135,8 @@ class Task(Future):
         return True
 
     def _step(self, _: object) -> None:
-        loop.task, self._awaited = self, None
+        loop.task, loop.context = self, self._context
+        self._awaited = None
         try:
             if self._must_cancel:
                 self._must_cancel = False
@@ -144,7 +158,21 @@ class Task(Future):
             else:
                 loop.ready.append((self._step, None))
         finally:
-            loop.task = None
+            loop.task = loop.context = None
+
+
+def error_of(future: Future) -> BaseException | None:
+    """The error that it ended with. Unlike `exception()`, this returns a cancellation, and never raises."""
+    return future._error  # noqa: SLF001
+
+
+def coroutine_of(task: Task) -> object:
+    return task._coroutine  # noqa: SLF001
+
+
+def withdraw_cancellation(task: Task) -> None:
+    """Drop a cancellation that has been requested but not yet raised in the task."""
+    task._must_cancel = False  # noqa: SLF001
 
 
 async def _awaiting(awaitable: Awaitable[Any]) -> Any:
