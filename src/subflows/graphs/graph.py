@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from subflows.graphs.interpreter import Interpreter
 
 MAX_NESTING = 100
-_PACKAGES = ("celpy", "jinja2", "jsonpatch", "httpx")
+_PACKAGES = ("celpy", "jinja2", "jsonpatch")
 
 
 class Graph:
