@@ -19,7 +19,7 @@ from subflows.backends.local import LocalBackend, RunRequest
 from subflows.core.errors import UsageError, unknown
 from subflows.core.events import Event
 from subflows.core.flows import Workflow
-from subflows.core.limits import Limits, check_number, given, override
+from subflows.core.limits import Limits, check_number, merge
 from subflows.core.notifications import Notification
 from subflows.core.records import RunStatus, WorkflowRecord, WorkflowRecords
 from subflows.core.session_state import SessionState, Tracer
@@ -73,7 +73,7 @@ class Session:
         self._registry = Registry(model, profiles, tools, SavedWorkflows(saved), traces)
         self._opened = AsyncExitStack()
         self._backend = _backend_for(self._registry, store, cluster)
-        self._configure(Limits(**given(limits)), owner, notify, on_event)
+        self._configure(merge(Limits(), limits), owner, notify, on_event)
 
     def _configure(self, limits: Limits, owner: str | None, notify: Any, on_event: Any) -> None:
         for name, callback in (("notify", notify), ("on_event", on_event)):
@@ -152,7 +152,7 @@ class Session:
         parent.check_open()
         child = object.__new__(type(self))
         child._registry, child._backend = self._registry, self._backend
-        child._configure(override(parent.limits, limits), owner, notify, on_event)
+        child._configure(parent.limits_for(limits), owner, notify, on_event)
         child._entered = SessionState(parent, parent.services, *child._settings, limits)
         self._backend.admit(child._entered)
         return child

@@ -20,6 +20,7 @@ LIMITS: dict[str, tuple[Callable[[str], float], str]] = {
     "token_budget": (int, "tokens for the run and its resumes"),
     "cost_budget": (float, "US dollars for the run and its resumes"),
     "max_retries": (int, "times that a request is sent again after a passing fault (default 8)"),
+    "outage_timeout": (float, "seconds that jobs wait for a provider that answers nobody (default 600)"),
     "tool_timeout": (float, "seconds for one call of a tool"),
     "max_tool_output": (int, "characters of a tool's result that the model is shown (default 100000)"),
     "max_output_tokens": (int, "tokens in one reply"),

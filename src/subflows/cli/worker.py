@@ -19,7 +19,7 @@ from subflows.cli.sessions import build_session, cluster_of, limits_of, model_of
 from subflows.cli.stores import named_store, project
 from subflows.cli.tracebacks import user_traceback
 from subflows.core.errors import SubflowsError, UsageError, unknown
-from subflows.core.limits import Limits, check_number, given
+from subflows.core.limits import Limits, check_number, merge
 from subflows.session import Session
 
 _OPTIONS = ("model", "profiles", "tools", "limits", "saved", "traces", "on_event", "deps")
@@ -59,7 +59,7 @@ async def _work(args: argparse.Namespace, address: Address) -> None:
         if args.app is None:
             session = build_session(argparse.Namespace(**vars(args) | {"cluster": "none"}))
         else:
-            options["limits"] = Limits(**given(options.get("limits")) | given(limits_of(args)))
+            options["limits"] = merge(Limits(), options.get("limits"), limits_of(args))
             options["model"] = model_of(args) or options.get("model")
             session = Session(**options, store=named_store(args))
         await stack.enter_async_context(session)

@@ -12,7 +12,7 @@ from subflows.core.errors import unknown
 from subflows.core.flows import Flow
 from subflows.core.handles import Completions, Handle, gather, wait_all, wait_first
 from subflows.core.jobs import Job
-from subflows.core.limits import Limits, narrow
+from subflows.core.limits import EVERY_LIMIT, Limits, merge
 from subflows.core.results import Result, Usage
 from subflows.core.steps import Step
 from subflows.core.waits import Timer
@@ -91,7 +91,8 @@ class Context:
         flow = self._flow
         flow.check(name)
         flow.check_depth()
-        return self._admit(Flow(flow.run, flow, name, workflow, input, narrow(flow.limits, limits)))
+        limits = merge(flow.limits, limits, narrow_only=EVERY_LIMIT)
+        return self._admit(Flow(flow.run, flow, name, workflow, input, limits))
 
     @overload
     def step(self, name: str, fn: Callable[..., Awaitable[T]], *args: Any, key: Any = None) -> Handle[T]: ...

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import InitVar, dataclass, fields
 from typing import Any, Self
 
 from subflows.core.errors import UsageError, unknown
 
-_FRACTIONAL = {"timeout", "tool_timeout", "cost_budget", "cancel_grace", "max_script_cpu"}
+_FRACTIONAL = {"timeout", "tool_timeout", "cost_budget", "cancel_grace", "max_script_cpu", "outage_timeout"}
 _MAY_BE_ZERO = {
     "token_budget",
     "cost_budget",
@@ -18,6 +20,7 @@ _MAY_BE_ZERO = {
     "max_depth",
     "output_retries",
     "cancel_grace",
+    "outage_timeout",
 }
 
 
@@ -65,29 +68,43 @@ class Limits:
     """Characters that a script logs and prints, in all."""
     max_script_result: int | None = 1_000_000
     """Characters of a script's result, as JSON."""
+    outage_timeout: float | None = 600
+    """Seconds that queued jobs wait for a provider that answers nobody, before they fail together."""
 
-    def __new__(cls, **given: Any) -> Self:
-        # A field set to its default still overrides, so the values alone don't say which were set.
-        for name in given.keys() - cls.__dataclass_fields__.keys():
-            raise unknown("limit", name, cls.__dataclass_fields__)
+    # Which fields were set. A field set to its default still overrides, so the values alone don't say.
+    # As an InitVar it is not one of the `fields`, and `dataclasses.replace` still passes it on.
+    _given: InitVar[frozenset[str]] = frozenset()
+
+    def __new__(cls, *, _given: frozenset[str] = frozenset(), **values: Any) -> Self:
+        for name in values.keys() - _DEFAULTS.keys():
+            raise unknown("limit", name, _DEFAULTS)
+        # `replace` and `Limits(**asdict(limits))` pass every field, also those that nobody ever set.
+        is_copy = len(values) == len(_DEFAULTS)
+        chosen = {name for name, value in values.items() if not is_copy or value != _DEFAULTS[name]}
         self = super().__new__(cls)
-        self.__dict__["_given"] = frozenset(given)
+        vars(self)["_given"] = _given | chosen
         return self
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _given: frozenset[str]) -> None:
         for name, value in given(self).items():
             check_number(name, value, whole=name not in _FRACTIONAL, zero=name in _MAY_BE_ZERO)
+
+
+_DEFAULTS = {field.name: field.default for field in fields(Limits)}
 
 
 def check_number(name: str, value: object, *, whole: bool = False, zero: bool = False) -> None:
     if value is None:
         return
+    if isinstance(value, int) and abs(value) > sys.float_info.max:  # it may even be too long to print
+        raise UsageError(f"{name} is too large. Give a smaller number, or None for no limit.")
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
-        fits = value > 0 or (zero and value == 0)
-        if fits and (isinstance(value, int) or not whole):
+        in_range = value > 0 or (zero and value == 0)
+        if in_range and (isinstance(value, int) or not whole):
             return
-    wanted = f"{'a whole number' if whole else 'a number'} {'of 0 or more' if zero else 'above 0'}"
-    raise UsageError(f"{name} must be {wanted}, or None for no limit; got {value!r}.")
+    kind = "a whole number" if whole else "a number"
+    bound = "of 0 or more" if zero else "above 0"
+    raise UsageError(f"{name} must be {kind} {bound}, or None for no limit; got {value!r}.")
 
 
 def given(limits: Limits | None) -> dict[str, Any]:
@@ -96,22 +113,37 @@ def given(limits: Limits | None) -> dict[str, Any]:
         return {}
     if not isinstance(limits, Limits):
         raise UsageError(f"limits must be a subflows.Limits, such as Limits(max_jobs=10); got {limits!r}.")
-    return {field.name: getattr(limits, field.name) for field in fields(limits) if field.name in vars(limits)["_given"]}
+    names = vars(limits)["_given"]
+    return {name: getattr(limits, name) for name in _DEFAULTS if name in names}
 
 
-def override(base: Limits, limits: Limits | None) -> Limits:
-    """A run's or child session's limits. Its slots are its parent's, so concurrency can only narrow."""
-    changes = given(limits)
-    if "max_concurrency" in changes:
-        changes["max_concurrency"] = _tighter(base.max_concurrency, changes["max_concurrency"])
-    return Limits(**given(base) | changes) if changes else base
+def from_given(values: Mapping[str, Any]) -> Limits:
+    """The inverse of `given`."""
+    return Limits(**values, _given=frozenset(values))
 
 
-def narrow(base: Limits, limits: Limits | None) -> Limits:
-    """A subflow's limits."""
-    changes: dict[str, Any] = {name: _tighter(getattr(base, name), value) for name, value in given(limits).items()}
-    return Limits(**given(base) | changes) if changes else base
+def merge(base: Limits, *overrides: Limits | None, narrow_only: Collection[str] = ()) -> Limits:
+    """The one rule for combining limits: each override replaces the fields that it sets, and no others.
+
+    A field in `narrow_only` keeps the tighter of the two values instead.
+    """
+    merged = base
+    for override in overrides:
+        changes = given(override)
+        for name in changes:
+            if name in narrow_only:
+                changes[name] = _tighter(getattr(merged, name), changes[name])
+        if changes:
+            merged = from_given(given(merged) | changes)
+    return merged
+
+
+SHARED_SLOTS = frozenset({"max_concurrency"})
+"""What a run or a child session can only narrow, because its slots are its parent's."""
+
+EVERY_LIMIT = frozenset(_DEFAULTS)
+"""What a subflow can only narrow."""
 
 
 def _tighter(a: float | None, b: float | None) -> float | None:
-    return b if a is None else a if b is None else min(a, b)
+    return min((value for value in (a, b) if value is not None), default=None)

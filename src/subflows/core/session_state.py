@@ -16,7 +16,7 @@ from subflows.core.errors import UsageError
 from subflows.core.events import Entry, expand
 from subflows.core.flows import Flow, Workflow, current_run
 from subflows.core.jobs import Job
-from subflows.core.limits import Limits, override
+from subflows.core.limits import SHARED_SLOTS, Limits, merge
 from subflows.core.notifications import Notification, notification_for, notification_of
 from subflows.core.relays import Relay, delivering
 from subflows.core.runs import Run
@@ -88,11 +88,15 @@ class SessionState:
         if self.closed:
             raise UsageError("the session is closed. Start runs inside its `async with` block.")
 
+    def limits_for(self, own: Limits | None) -> Limits:
+        """The limits of a run or a child session that sets these itself."""
+        return merge(self.limits, own, narrow_only=SHARED_SLOTS)
+
     def prepare(
         self, workflow: Workflow, input: Any, limits: Limits | None, deps: Any, tool_call_id: str | None = None
     ) -> Run:
         self.check_open()
-        return Run(self, workflow, input, override(self.limits, limits), deps, tool_call_id)
+        return Run(self, workflow, input, self.limits_for(limits), deps, tool_call_id)
 
     def launch(self, run: Run, *, background: bool) -> None:
         run.id = run.id or f"workflow-{next(self.numbers)}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from subflows.core.context import Context
 from subflows.core.errors import ScriptError, SubflowsError, UsageError
-from subflows.core.limits import Limits, override
+from subflows.core.limits import Limits, merge
 from subflows.core.tasks import current_tasks
 from subflows.scripts import messages, operations, values
 from subflows.scripts.bridge import Bridge
@@ -38,7 +38,7 @@ class Script:
 
     async def check(self, limits: Limits | None = None) -> None:
         """Compile the source in a sandboxed process, and run none of it. Raises `ScriptError` if it is refused."""
-        limits = override(Limits(), limits)
+        limits = merge(Limits(), limits)
         self._check_length(limits)
         tasks = current_tasks()
         ended = tasks.signal()

@@ -24,7 +24,7 @@ from subflows.core import values
 from subflows.core.errors import StoreError, SubflowsError, UsageError
 from subflows.core.events import Event
 from subflows.core.flows import arguments_for, name_of
-from subflows.core.limits import given, override
+from subflows.core.limits import given
 from subflows.core.records import WorkflowRecord
 from subflows.core.session_state import SessionState
 from subflows.core.tasks import Signal
@@ -92,7 +92,7 @@ class ClusterBackend(StoredBackend):
 
     async def _start(self, session: SessionState, call: RunRequest, background: bool) -> RemoteRun:
         arguments_for(call.workflow, call.input)
-        definition = definitions.define(call.workflow, call.input, override(session.limits, call.limits), self.registry)
+        definition = definitions.define(call.workflow, call.input, session.limits_for(call.limits), self.registry)
         definition.update(model=None, own_server=False)  # the worker's
         source = None if call.reuse is None else number_of(call.reuse)
 
