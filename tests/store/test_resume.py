@@ -145,7 +145,7 @@ async def flow(ctx):
         ctx.agent("a", "é", {"type": "string"}, system="s", key={"b", "a", "c"}),
         ctx.step("s", lambda *args: None, Tags(names={"x", "y", "z"}), {"k": 1.5, "j": None}),
     ]
-    print(*(handle._job.request() for handle in handles))
+    print(*(handle._job.fingerprint() for handle in handles))
 subflows.run_sync(flow, model=subflows.testing.FakeModel())
 """
 

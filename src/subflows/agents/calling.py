@@ -65,7 +65,7 @@ class Caller(Job):
             self.has_slot = False
             self.parent.gate.release()
 
-    def worked(self) -> None:
+    def on_task_done(self) -> None:
         if self.has_slot or self.wants_slot:
             self.release()
         self.settle()
@@ -78,17 +78,6 @@ class Caller(Job):
         super().stop()
         if self.wants_slot or self.waits:
             self.cancel(STOPPED)
-
-    def check_stop(self) -> None:
-        if self.stopping:
-            raise Failure("cancelled", STOPPED)
-
-    async def checkpoint(self) -> None:
-        """Commit the job as it is, so that no crash repeats a finished turn or forgets a reservation."""
-        if self.run.journal is not None:
-            done = self.run.tasks.signal()
-            self.run.journal.commit(self, done.set)
-            await done.wait()
 
     async def ask(self, request: Request, quiet: bool = False) -> Reply:
         """One reply, from the job's model or a fallback. Raises `Failure`."""
@@ -137,7 +126,7 @@ class Caller(Job):
                     sending = dataclasses.replace(request, max_output_tokens=reservation.cap)
                 if not self.has_slot or endpoint.limiter.limited:
                     ticket = await self._turn(endpoint, sending, first=tries > 0)
-                if self.stopping or endpoint.fault is not None:
+                if self.interruption is not None or endpoint.fault is not None:
                     self.check_stop()
                     endpoint.check(self)
                 ticket = ticket or endpoint.limiter.take(0)
@@ -319,7 +308,7 @@ class Caller(Job):
             cut = "the answer was cut off; " if reservation.cut_at else ""
             error = LimitError(f"budget exceeded: {cut}{reservation.refusal}")
             raise Failure("budget", str(error), error)
-        await self.checkpoint()
+        await self.commit()
 
     def _cut_by_budget(self, reply: Reply, reservation: Reservation, request: Request, endpoint: Endpoint) -> bool:
         if reply.finish != "length" or self.settings.runner is not None:

@@ -56,4 +56,4 @@ async def compact(agent: Agent, messages: list[Message]) -> None:
         raise Failure("output", "the conversation could not be compacted: the model wrote no whole summary.")
     messages[cut] = {**messages[cut], "summary": reply.text}
     agent.run.emit("job.compacted", agent, None, {"messages": cut})
-    await agent.checkpoint()
+    await agent.commit()

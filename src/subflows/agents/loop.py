@@ -11,7 +11,7 @@ from subflows.agents.calling import Caller
 from subflows.agents.compaction import compact, visible
 from subflows.agents.settings import Settings
 from subflows.agents.tool_calls import Round
-from subflows.core.fingerprints import digest, digest_value, fingerprint
+from subflows.core.fingerprints import digest, digest_value, join_digests
 from subflows.core.flows import Flow
 from subflows.core.jobs import Failure
 from subflows.core.journal import JobRow
@@ -27,7 +27,7 @@ from subflows.tools.work_folders import WorkFolder
 class Agent(Caller):
     kind = "agent"
 
-    __slots__ = ("attachments", "fingerprint", "folder", "history", "key", "messages", "prompt", "schema", "stored")
+    __slots__ = ("_fingerprint", "attachments", "folder", "history", "key", "messages", "prompt", "schema", "stored")
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Agent(Caller):
         self.attachments = attachments
         self.messages: list[Message] | None = None  # the history, the prompt, and all that has followed
         self.key = key
-        self.fingerprint: str | None = None
+        self._fingerprint: str | None = None
         self.stored: JobRow | None = None  # a completed row that is still being validated
         self.folder: WorkFolder | None = None
 
@@ -56,53 +56,51 @@ class Agent(Caller):
     def id(self) -> str | None:
         return None if self.settings.runner else f"{self.run.id}:{self.path}"
 
-    def request(self) -> str:
-        if self.fingerprint is None:
+    def fingerprint(self) -> str:
+        if self._fingerprint is None:
             history = digest_value(conversations.essence(self.history)) if self.history else ""
             parts = (digest(self.prompt), schema_digest(self.schema), *self.settings.digests, history, self.key)
-            self.fingerprint = fingerprint("agent", *parts, digest_value(self.attachments or None))
-        return self.fingerprint
+            self._fingerprint = join_digests("agent", *parts, digest_value(self.attachments or None))
+        return self._fingerprint
 
-    def describe(self, row: JobRow) -> None:
+    def row(self, attempt: int) -> JobRow:
         if self.stored is not None:
-            row.status, row.data, row.messages = self.stored.status, self.stored.data, self.stored.messages
-            return
+            return dataclasses.replace(self.stored, attempt=attempt, position=self.order)
+        row, settings = super().row(attempt), self.settings
         row.messages = self.messages
-        settings = self.settings
-        if self.retrying:
-            row.data["retrying"] = True
-        if settings.runner is not None:
-            row.data["runner"] = True
-        if settings.system or settings.model_name or settings.reasoning:
-            row.data["settings"] = (settings.system, settings.model_name, settings.reasoning)
+        row.system, row.model, row.reasoning = settings.system, settings.model_name, settings.reasoning
+        row.is_runner = settings.runner is not None
+        row.retrying = self.retrying
+        return row
 
     def restore(self, row: JobRow) -> bool:
         if row.status != "completed":
             # It goes on from its last finished turn, unless the conversation itself is what failed.
-            if row.messages and row.data.get("error_kind") not in _DEAD_ENDS and not self.settings.runner:
-                refused = row.data.get("error_kind") == "provider"
+            if row.messages and row.error_kind not in _DEAD_ENDS and not self.settings.runner:
+                refused = row.error_kind == "provider"
                 self.messages = conversations.unfinished(row.messages) if refused else row.messages
                 self.text = conversations.last_text(self.messages[len(self.history) :])
             return False
         if isinstance(self.schema, RemoteSchema):
             assert self.run.replay is not None
-            self.stored, self.reused, self.rank = row, True, row.data["rank"]
+            self.stored, self.reused, self.rank = row, True, row.rank
             self.run.replay.checking.add(self)
             self.start()
             return True
         try:
-            output = row.data["output"] if self.schema is None else self.schema.validate(row.data["output"]).value
+            output = (row.output or "") if self.schema is None else self.schema.validate(row.output or "").value
         except Invalid:
             self.reason = INVALID
             return False
         self.messages, self.text = row.messages, conversations.last_text(row.messages or ())
-        return self.serve(row, output)
+        self.serve(row, output)
+        return True
 
     async def check_stored(self, row: JobRow) -> Answer[Any] | None:
         assert isinstance(self.schema, RemoteSchema)
         assert self.run.replay is not None
         try:
-            answer = await self.schema.read(row.data["output"])
+            answer = await self.schema.read(row.output or "")
         except OutputError:
             self.stored, self.reused, self.rank, self.reason = None, False, 0, INVALID
             return None
@@ -113,10 +111,10 @@ class Agent(Caller):
             self.stored = None
         return answer
 
-    def worked(self) -> None:
+    def on_task_done(self) -> None:
         if self.folder is not None:
             self.folder.close(may_go_on=self.failure is not None and self.failure.kind not in _DEAD_ENDS)
-        super().worked()
+        super().on_task_done()
 
     def outcome(self, text: str | None = None, resumable: bool = False) -> Result[Any]:
         return super().outcome(self.text, self.text is not None and self.settings.runner is None)
@@ -170,7 +168,7 @@ class Agent(Caller):
             if calls:
                 if last:
                     raise Failure("turns", f"no answer after {turns} turns (max_turns). Narrow the task, or raise it.")
-                await self.checkpoint()
+                await self.commit()
                 await self.use_tools(messages)
             elif self.schema is None:
                 self.shown = self.text = text
@@ -185,7 +183,7 @@ class Agent(Caller):
                         raise Failure("output", str(error)) from None
                     repairs += 1
                     messages.append({"role": "user", "content": f"{error}\n{_TRY_AGAIN}"})
-                    await self.checkpoint()
+                    await self.commit()
                 else:
                     self.shown = answer.json
                     return answer.value
@@ -226,7 +224,7 @@ class Agent(Caller):
     async def use_tools(self, messages: list[Message]) -> None:
         self.check_stop()
         await Round(self, messages).run()
-        await self.checkpoint()
+        await self.commit()
 
 
 def _reached(count: int, cap: int | None) -> bool:

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from subflows.core.errors import UsageError
-from subflows.core.fingerprints import digest, fingerprint
+from subflows.core.fingerprints import digest, join_digests
 from subflows.core.flows import Flow
 from subflows.core.journal import JobRow
 from subflows.core.records import Question
@@ -48,24 +48,24 @@ class Ask(Wait):
         self.given: str | None = None  # an answer from the store, not yet validated here
         self.is_new = True
 
-    def request(self) -> str:
-        return fingerprint("ask", digest(self.text), schema_digest(self.schema))
+    def fingerprint(self) -> str:
+        return join_digests("ask", digest(self.text), schema_digest(self.schema))
 
-    def describe(self, row: JobRow) -> None:
-        row.data["question"] = self.text
-        row.data["schema"] = None if self.schema is None else self.schema.json_schema
-        if isinstance(self.schema, RemoteSchema):
-            row.data["untrusted"] = True
-        if self.is_new and self.given is None and self.ending is None:
-            row.data["fresh"] = True  # no answer that was stored before this counts
+    def row(self, attempt: int) -> JobRow:
+        row = super().row(attempt)
+        row.question = self.text
+        row.schema = None if self.schema is None else self.schema.json_schema
+        row.untrusted_schema = isinstance(self.schema, RemoteSchema)
+        row.newly_asked = self.is_new and self.given is None and self.ending is None
+        return row
 
     def restore(self, row: JobRow) -> bool:
         self.is_new = row.status != "running"
-        self.given = self.run.answers.pop((self.path, row.request), None)
+        self.given = self.run.answers.pop((self.path, row.fingerprint), None)
         if self.given is None:
             return False
-        if "rank" in row.data:
-            self.reused, self.rank = True, row.data["rank"]
+        if row.rank:
+            self.reused, self.rank = True, row.rank
         self.start()
         return True
 
@@ -80,24 +80,24 @@ class Ask(Wait):
         self.run.questions[self.path] = Question(self.path, self.text, schema)
         if self.is_new:
             self.is_new = False
-            self.run.answers.pop((self.path, self.request()), None)
+            self.run.answers.pop((self.path, self.fingerprint()), None)
             self.run.unasked.append(self.path)
-            self.run.activity.review()
+            self.run.activity.schedule_review()
         self.run.emit("question", self, None, {"text": self.text, "schema": schema})
-        self.offer()
+        self.check_answers()
 
     def accept(self, answer: Answer[Any]) -> None:
-        if self.ending is None and not self.busy:
+        if self.ending is None and not self.has_task:
             self.given = answer.json
             self.output, self.shown = answer.value, answer.json
             self.settle()
 
-    def offer(self) -> None:
+    def check_answers(self) -> None:
         """Take an answer that another process stored. That one knew only the JSON Schema, and no validators."""
-        key = (self.path, self.request())
-        if self.is_open and not self.busy and not self.is_new and key in self.run.answers:
+        key = (self.path, self.fingerprint())
+        if self.is_open and not self.has_task and not self.is_new and key in self.run.answers:
             self.given = self.run.answers.pop(key)
-            self.rest(False)
+            self.set_idle(False)
             self.spawn()
 
     async def work(self) -> Any:
@@ -118,7 +118,7 @@ class Ask(Wait):
         self.shown = answer.json
         return answer.value
 
-    def worked(self) -> None:
+    def on_task_done(self) -> None:
         if self.given is not None or self.failure is not None:
             self.settle()
         elif self.is_open:
@@ -128,7 +128,7 @@ class Ask(Wait):
 
     def _reopen(self) -> None:
         if self.is_open:
-            self.rest(True)
+            self.set_idle(True)
             self.opened()
 
     def settle(self) -> None:

@@ -20,7 +20,7 @@ from subflows.core.errors import UsageError, unknown
 from subflows.core.fingerprints import digest_value
 from subflows.core.flows import Flow, Workflow
 from subflows.core.jobs import Job
-from subflows.core.journal import JobRow, row_of
+from subflows.core.journal import JobRow
 from subflows.core.limits import check_number
 from subflows.core.runs import Run
 from subflows.core.session_state import Tracer
@@ -136,8 +136,7 @@ class Registry:
             if isinstance(job, Agent):
                 settings = dataclasses.replace(job.settings, tools={}, definitions=())
             else:
-                system, model, reasoning = earlier.data.get("settings", (None, None, None))
-                settings = self._apply(settings, system, model, reasoning, None)
+                settings = self._apply(settings, earlier.system, earlier.model, earlier.reasoning, None)
         if (profile := options.get("profile")) is not None:
             if not isinstance(profile, str) or profile not in self.settings:
                 raise unknown("profile", profile, self.settings, "Give some to Session(profiles=...).")
@@ -163,14 +162,14 @@ class Registry:
         session = flow.run.session
         run_id, _, path = id.partition(":") if isinstance(id, str) else ("", "", "")
         job = session.runs[run_id].jobs.get(path) if run_id in session.runs else None
-        row = None if job is None else row_of(job, 0)
+        row = None if job is None else job.row(0)
         # Another session may have resumed a run that ended here. A script sees only its own session's runs.
         outdated = job is None or (job.status != "completed" and job.run.done.is_set())
         if outdated and self.recall is not None and not any(each.confined for each in flow.lineage()):
             stored = self.recall(session.owner, run_id, path)
             if row is None or (stored is not None and stored.status == "completed"):
                 job, row = None, stored
-        if row is None or row.kind != "agent" or "runner" in row.data:
+        if row is None or row.kind != "agent" or row.is_runner:
             raise UsageError(f"unknown conversation {id!r}. `resume` takes the `id` of one of your agents' results.")
         settled = row.status not in ("queued", "running")
         if not settled or conversations.last_text(row.messages or ()) is None:

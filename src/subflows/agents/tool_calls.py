@@ -28,7 +28,8 @@ class Round:
         self.agent = agent
         self.messages = messages
         self.running = 0
-        self.attending = 0
+        self.waits = 0
+        self.was_stopped = False
 
     async def run(self) -> None:
         earlier = [each["id"] for message in self.messages for each in message.get("tool_calls", ())]
@@ -42,10 +43,9 @@ class Round:
                     group.start_soon(each.run)
         conversations.sort_results(self.messages)
 
-    def count(self, running: int = 0, attending: int = 0) -> None:
-        self.running += running
-        self.attending += attending
-        self.agent.rest(0 < self.running <= self.attending)
+    def count_waits(self, change: int) -> None:
+        self.waits += change
+        self.agent.set_idle(0 < self.running <= self.waits)
 
 
 class Call:
@@ -71,12 +71,13 @@ class Call:
             text, error = _capped(as_text(await self._use(tool, arguments)), cap), None
             self.round.messages.append(conversations.tool_result(self.tool_call, text))
         except Failure:  # the job was stopped before this call could finish, so a resume makes it again
-            agent.stopping = True
+            agent.stop()
         except (Exception, SystemExit) as raised:
             error = _capped(str(raised) if isinstance(raised, BadArguments) else error_text(raised), cap)
             self.round.messages.append(conversations.tool_result(self.tool_call, f"Error: {error}"))
         finally:
-            self.round.count(running=-1)
+            self.round.running -= 1
+            self.round.count_waits(0)
             agent.run.emit("tool.ended", agent, None, {**about, "error": error})
 
     async def _use(self, tool: Tool, arguments: str) -> Any:
@@ -95,7 +96,7 @@ class Call:
             try:
                 return await call(agent, tool.function, *args, **kwargs)
             finally:
-                countdown.call_off()
+                countdown.cancel()
         raise BadArguments(f"{tool.name} timed out after {seconds:g} s.")
 
     def job_name(self, what: str) -> str:
@@ -113,11 +114,9 @@ class Call:
         if isinstance(job, Wait):
             job.ends_with_function = False
         self.agent.parent.admit(job)
-        self.round.count(attending=1)
         try:
-            result: Result[Any] = await result_of(job)
+            result: Result[Any] = await result_of(job, self.round)
         finally:
-            self.round.count(attending=-1)
             job.cancel()
         if result.status == "cancelled":
             raise Failure("cancelled", STOPPED)

@@ -30,10 +30,10 @@ async def answer(session: SessionState, keeper: AsyncStore | None, id: str, name
     while run and isinstance(job, Ask) and job.ending is None and not job.is_open:  # it is still being committed
         await run.changed()
 
-    if run and isinstance(job, Ask) and job.is_open and not job.busy:
+    if run and isinstance(job, Ask) and job.is_open and not job.has_task:
         checked = await check_answer(name, job.schema, text)
         if keeper is not None:
-            await keeper.answer(session.owner, id, name, job.request(), text)
+            await keeper.answer(session.owner, id, name, job.fingerprint(), text)
         elif not job.is_open:
             raise UsageError(f"question {name!r} of {id} has just been answered or withdrawn.")
         job.accept(checked)
@@ -54,14 +54,14 @@ async def _answer_stored(
         raise _not_open(id, name, list(questions))
     row = questions[name]
     await _check(session, row, text)
-    await keeper.answer(session.owner, id, name, row.request, text)
+    await keeper.answer(session.owner, id, name, row.fingerprint, text)
     if run is not None:  # it has just been resumed, and has not got back to the question yet
-        run.receive({(name, row.request): text})
+        run.receive({(name, row.fingerprint): text})
 
 
 async def _check(session: SessionState, row: JobRow, text: str) -> None:
-    schema = row.data["schema"]
-    if row.data.get("untrusted"):
+    schema = row.schema
+    if row.untrusted_schema:
         source = json.dumps(schema)
         with contextlib.closing(Schemas(session.tasks, session.limits)) as schemas:
             await schemas.check(source)

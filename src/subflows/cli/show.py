@@ -80,9 +80,9 @@ def _show_job(args: argparse.Namespace, run: StoredRun) -> None:
         fix = f"Did you mean {', '.join(map(repr, close))}?" if close else "Leave out JOB to list them."
         raise UsageError(f"{run.id} has no job {args.job!r}. {fix}")
     job = JobRecord(stored_job(run.row, row))
-    system = row.data.get("settings", [None])[0]
+    system = row.system
     if args.json:
-        more = {"output": job.output, "system": system, "messages": row.messages, "question": row.data.get("question")}
+        more = {"output": job.output, "system": system, "messages": row.messages, "question": row.question}
         terminal.output(json.dumps(describe_job(job) | more, indent=2))
     else:
         terminal.output(terminal.harmless("\n".join(_job_lines(job, row, system))))
@@ -91,8 +91,8 @@ def _show_job(args: argparse.Namespace, run: StoredRun) -> None:
 def _job_lines(job: JobRecord, row: JobRow, system: str | None) -> Iterator[str]:
     about = [job.path, f"{job.kind} {_status(job)}", _spent(job.usage), _note(job)]
     yield " | ".join(terminal.one_line(part) for part in about if part)
-    yield from _section("question", row.data.get("question"))
-    yield from _section("deadline", when(row.data["deadline"]) if "deadline" in row.data else None)
+    yield from _section("question", row.question)
+    yield from _section("deadline", None if row.deadline is None else when(row.deadline))
     yield from _section("system", system)
     said = None
     for message in row.messages or ():

@@ -32,7 +32,7 @@ async def _in_thread(job: Job, function: functools.partial[Any]) -> Any:
 
     def work() -> Any:
         nonlocal returned
-        if job.stopping or not claim.acquire(blocking=False):
+        if job.interruption is not None or not claim.acquire(blocking=False):
             raise Failure("cancelled", STOPPED)
         try:
             return (function(),)  # bare, trio would refuse a coroutine

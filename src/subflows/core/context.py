@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, over
 from subflows.core import artifacts
 from subflows.core.errors import unknown
 from subflows.core.flows import Flow
-from subflows.core.handles import Completions, Handle, gather, wait_all, wait_first
+from subflows.core.handles import Completions, Handle, listed, wait_all, wait_first
 from subflows.core.jobs import Job
 from subflows.core.limits import EVERY_LIMIT, Limits, merge
 from subflows.core.results import Result, Usage
@@ -139,12 +139,12 @@ class Context:
         """
         if mode not in ("all", "first"):
             raise unknown("wait mode", mode, ("all", "first"))
-        found = gather(self._flow.run, handles)
+        found = listed(self._flow.run, handles)
         return await (wait_all if mode == "all" else wait_first)(self._flow.run, found)
 
     def as_completed(self, handles: Handle[T] | Iterable[Handle[T]]) -> AsyncIterator[Result[T]]:
         """Each result once, in the order of settling."""
-        return Completions(self._flow.run, gather(self._flow.run, handles))
+        return Completions(self._flow.run, listed(self._flow.run, handles))
 
     def log(self, message: object) -> None:
         """Add a `log` event to the run. Safe to call from a thread."""
@@ -168,3 +168,8 @@ class Context:
     def deps(self) -> Any:
         """What the host passed as `deps`. Never stored, and never shown to a model."""
         return self._flow.run.deps
+
+
+def flow_of(ctx: Context) -> Flow:
+    """The flow behind a `ctx`. A workflow never sees it."""
+    return ctx._flow

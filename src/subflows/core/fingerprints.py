@@ -34,7 +34,7 @@ def digest_value(value: Any) -> str:
         raise ValueError("it contains itself or is nested too deeply") from None
 
 
-def fingerprint(kind: str, *digests: str) -> str:
+def join_digests(kind: str, *digests: str) -> str:
     return f"{kind}:{'.'.join(digests).rstrip('.')}"
 
 

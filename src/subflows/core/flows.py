@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from subflows.core.budgets import Ledger, ledger_for
 from subflows.core.errors import LimitError, UsageError
-from subflows.core.jobs import STOPPED, Failure, Job
+from subflows.core.jobs import STOPPED, Failure, Job, JobState
 from subflows.core.journal import JobRow
 from subflows.core.limits import Limits
 from subflows.core.results import Usage
@@ -27,14 +27,32 @@ Workflow = Callable[..., Awaitable[Any]]
 
 OTHER_JOBS_PER_AGENT = 32
 
-current_run: contextvars.ContextVar[object] = contextvars.ContextVar("subflows_run", default=None)
-"""The `token` of the run that the calling code is part of."""
-current_subflow: contextvars.ContextVar[tuple[object, str] | None] = contextvars.ContextVar("subflow", default=None)
-"""That token, and the path of the subflow that the calling code is part of."""
+_LOADING = JobState.LOADING
+
+_current: contextvars.ContextVar[tuple[object, str | None]] = contextvars.ContextVar("subflows", default=(None, None))
+"""The `token` of the run that the calling code is part of, and the path of its subflow if it is in one."""
+
+
+def is_part_of(run: Run) -> bool:
+    """Whether the calling code is part of this run."""
+    return _current.get()[0] is run.token
+
+
+def calling_flow(run: Run) -> Flow | None:
+    """The flow of this run that the calling code is part of. A task inherits it from the one that started it."""
+    token, path = _current.get()
+    if token is not run.token:
+        return None
+    flow = run.root if path is None else run.jobs[path]
+    assert isinstance(flow, Flow)
+    return flow
 
 
 class Flow(Job):
-    """Settles when its function has ended and its last job has settled."""
+    """Settles when its function has ended and its last job has settled.
+
+    It is WAITING while a task of its function waits for jobs, and while its jobs outlast the function.
+    """
 
     kind = "workflow"
 
@@ -52,7 +70,7 @@ class Flow(Job):
         "max_others",
         "open",
         "others",
-        "outside",
+        "waits",
         "prefix",
     )  # fmt: skip
 
@@ -67,7 +85,7 @@ class Flow(Job):
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.gate: FlowGate = FlowGate(parent.gate if parent else run.session.gate, limits.max_concurrency, self.order)
         self.open: dict[Job, None] = {}
-        self.outside = 0  # waits for jobs that another flow started
+        self.waits = 0  # its tasks that wait for jobs
         own = ledger_for(limits, parent.limits if parent else None)
         self.ledger = own[0] if own else None
         self.ledgers: tuple[Ledger, ...] = (parent.ledgers if parent else run.session.ledgers) + own
@@ -113,11 +131,11 @@ class Flow(Job):
         is_agent = job.kind == "agent"
         flow: Flow | None = self
         while flow is not None:
-            used, cap = (flow.agents, flow.max_agents) if is_agent else (flow.others, flow.max_others)
-            if cap is not None and used >= cap:
-                what = "agents" if is_agent else "subflows, questions and timers"
-                limit = "max_jobs" if is_agent and cap == flow.limits.max_jobs else "max_script_jobs"
-                raise LimitError(f"workflow job limit exceeded (max {cap}). Start fewer {what}; the host sets {limit}.")
+            if is_agent and flow.max_agents is not None and flow.agents >= flow.max_agents:
+                limit = "max_jobs" if flow.max_agents == flow.limits.max_jobs else "max_script_jobs"
+                raise _too_many(flow.max_agents, "agents", limit)
+            if not is_agent and flow.max_others is not None and flow.others >= flow.max_others:
+                raise _too_many(flow.max_others, "subflows, questions and timers", "max_script_jobs")
             flow = flow.parent
         flow = self
         while flow is not None:
@@ -131,13 +149,16 @@ class Flow(Job):
                 raise LimitError(f"subflows are nested too deeply (max_depth is {cap}). Flatten them, or raise it.")
 
     def admit(self, job: Job) -> None:
+        """Take a new job, and serve or launch it."""
         self.count(job)
         self.open[job] = None
+        if job.state is _LOADING:
+            self.run.add(job)
+            job.load()
+            return
         replay = self.run.replay
-        row = None if replay is None else replay.look_up(job)
+        row = None if replay is None else replay.look_up(job)  # first, since its event says why it runs again
         self.run.add(job)
-        if not self.idle and self.open:
-            self.rest(True)
         if job.ending is not None:  # an `on_event` has cancelled it already
             return
         if replay is None:
@@ -145,39 +166,49 @@ class Flow(Job):
         else:
             replay.launch(job, row)
 
-    def lose(self, job: Job) -> None:
+    def child_loaded(self, job: Job) -> None:
+        if (replay := self.run.replay) is None:
+            job.launch()
+        else:
+            replay.launch(job, replay.look_up(job))
+
+    def child_settled(self, job: Job) -> None:
         del self.open[job]
-        if not self.open:
-            self.rest(self.outside > 0 and self.function is not None)
-            if self.function is None:
-                self.settle()
+        if self.function is None and not self.open:
+            self.settle()
 
-    def wait_outside(self, change: int) -> None:
-        """It is no busier for waiting on another flow's job than on its own."""
-        self.outside += change
-        if self.function is not None:
-            self.rest(bool(self.open or self.outside))
+    def count_waits(self, change: int) -> None:
+        self.waits += change
+        self._update_idle()
 
-    def request(self) -> str:
+    def _update_idle(self) -> None:
+        if self.function is None:
+            self.set_idle(bool(self.open))
+        else:
+            self.set_idle(self.waits > 0 and not self.halted)
+
+    def fingerprint(self) -> str:
         return "workflow:"
 
-    def describe(self, row: JobRow) -> None:
+    def row(self, attempt: int) -> JobRow:
+        row = super().row(attempt)
         if self.ledger is not None:
-            row.data["charged"] = self.ledger.charged
+            row.charged = self.ledger.charged
+        return row
 
-    def carry(self, stored: dict[str, Any]) -> None:
-        """Start from what its earlier drives spent."""
-        self.usage = Usage(*stored.get("usage", ()))
+    def carry(self, usage: Usage, charged: tuple[int, float] | None) -> None:
+        """Start from what its earlier attempts spent."""
+        self.usage = usage
         if self.ledger is not None:
-            self.ledger.carry(self.usage, stored.get("charged"))
+            self.ledger.carry(usage, charged)
 
     def restore(self, row: JobRow) -> bool:
         """A subflow is always entered again. It keeps its spend, and its place among its siblings' results."""
         if row.attempt:
-            self.carry(row.data)
-        if "rank" not in row.data:
+            self.carry(row.usage, row.charged)
+        if not row.rank:
             return False
-        self.reused, self.rank = True, row.data["rank"]
+        self.reused, self.rank = True, row.rank
         self.launch()
         return True
 
@@ -190,33 +221,35 @@ class Flow(Job):
         from subflows.core.context import Context
 
         assert self.function is not None
-        current_run.set(self.run.token)
-        if self.parent is not None:
-            current_subflow.set((self.run.token, self.path))
+        _current.set((self.run.token, None if self.parent is None else self.path))
         call = self.function(Context(self), *self.arguments)
         if not inspect.isawaitable(call):
             raise UsageError(f"workflow {name_of(self.function)!r} is not async. Define it with `async def`.")
         return await self.run.tasks.interruptible(call)
 
-    def worked(self) -> None:
+    def on_task_done(self) -> None:
         if self.function is not None:
-            self.function = None
-            self.arguments = ()
-            if self.failure is not None and not self.halted:
-                self._stop_jobs()
-            elif self.failure is None and self.parent is not None:
-                self.shown = as_text(self.output)
-            for job in [job for job in self.open if job.ends_with_function] if self.others else ():
-                job.cancel("cancelled because its workflow ended")
-            if self.run.replay is not None:
-                self.run.replay.release(self.open)
-        if not self.open:
-            if self.outside and self.ending is None:
-                self.rest(False)
+            self._end_function()
+        if self.open:
+            self._update_idle()
+        else:
             self.settle()
 
+    def _end_function(self) -> None:
+        self.function = None
+        self.arguments = ()
+        if self.failure is not None and not self.halted:
+            self._stop_jobs()
+        elif self.failure is None and self.parent is not None:
+            self.shown = as_text(self.output)
+        if self.others:  # spares a look at each agent of a large fan-out
+            for job in [job for job in self.open if job.ends_with_function]:
+                job.cancel("cancelled because its workflow ended")
+        if self.run.replay is not None:
+            self.run.replay.release(self.open)
+
     def halt(self) -> None:
-        super().halt()  # the function first, or it would wake to its jobs' results and carry on
+        self._halt_function()  # first, or it would wake to its jobs' results and carry on
         timed_out = self.failure is not None and self.failure.kind == "timeout"
         for job in list(self.open):
             job.cancel("cancelled because its workflow timed out" if timed_out else "cancelled with its workflow")
@@ -224,8 +257,12 @@ class Flow(Job):
     def stop(self) -> None:
         if self.function is not None and not self.halted:
             self.failure = Failure("cancelled", STOPPED)
-            super().halt()  # the function alone
+            self._halt_function()
         self._stop_jobs()
+
+    def _halt_function(self) -> None:
+        super().halt()
+        self._update_idle()
 
     def _stop_jobs(self) -> None:
         for job in list(self.open):
@@ -234,6 +271,10 @@ class Flow(Job):
     def settle(self) -> None:
         self.gate.clear()
         super().settle()
+
+
+def _too_many(cap: int, what: str, limit: str) -> LimitError:
+    return LimitError(f"workflow job limit exceeded (max {cap}). Start fewer {what}; the host sets {limit}.")
 
 
 def name_of(workflow: object) -> str:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from anyio.lowlevel import checkpoint
 
 from subflows.core.errors import UsageError
-from subflows.core.flows import Flow, current_subflow
-from subflows.core.jobs import Job
+from subflows.core.flows import calling_flow
+from subflows.core.jobs import Job, JobState
+from subflows.core.pauses import Waiter, Wakeup
 from subflows.core.results import Result
 
 if TYPE_CHECKING:
     from subflows.core.runs import Run
-    from subflows.core.tasks import Signal
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -56,100 +56,108 @@ class Handle(Generic[T_co]):
         return f"<Handle {self.path!r} {self._job.status}>"
 
 
-def gather(run: Run, handles: Handle[T] | Iterable[Handle[T]]) -> list[Handle[T]]:
-    """The handles as a list, checked."""
+def job_of(handle: Handle[Any]) -> Job:
+    """The job behind a handle. A workflow never sees it."""
+    return handle._job
+
+
+def listed(run: Run, handles: Handle[T] | Iterable[Handle[T]]) -> list[Handle[T]]:
+    """The handles as a list. Raises unless each is a handle of this run."""
     found = list(handles) if isinstance(handles, Iterable) and not isinstance(handles, str) else [handles]
     for handle in found:
         if not isinstance(handle, Handle):
             hint = " For a dict of handles, pass its .values()." if isinstance(handles, dict) else ""
             raise UsageError(f"expected handles, as ctx.agent returns them; got {type(handle).__name__}.{hint}")
-        if handle._job.run is not run:
-            raise UsageError(f"handle {handle.path!r} belongs to another run ({handle._job.run.id}), not to {run.id}.")
+        if (owner := job_of(handle).run) is not run:
+            raise UsageError(f"handle {handle.path!r} belongs to another run ({owner.id}), not to {run.id}.")
     return found
 
 
-async def next_settled(jobs: Sequence[Job]) -> Job:
-    """Wait for one of these unsettled jobs."""
-    woken = jobs[0].run.tasks.signal()
+async def next_settled(jobs: Sequence[Job], waiter: Waiter | None = None) -> Job:
+    """Wait for one of these unsettled jobs. The waiter is the calling flow, unless another is given."""
+    run = jobs[0].run
+    wakeup = Wakeup(run.tasks)
     settled: list[Job] = []
 
     def watcher(job: Job) -> None:
         settled.append(job)
-        woken.set()
+        wakeup.set()
 
     for job in jobs:
         job.watch(watcher)
-    waiter = _outsider(jobs[0].run, jobs[0].parent)
     try:
-        await (woken.wait() if waiter is None else _wait_outside(waiter, woken))
+        await wakeup.wait(waiter or calling_flow(run))
     finally:
         for job in jobs:
             job.unwatch(watcher)
     return settled[0]
 
 
-def _outsider(run: Run, starter: Flow | None) -> Flow | None:
-    """The calling subflow, unless it is the one that started what it waits for."""
-    caller = current_subflow.get()
-    if caller is None or caller[0] is not run.token:
-        return None
-    flow = run.jobs[caller[1]]
-    return flow if flow is not starter and isinstance(flow, Flow) else None
-
-
-async def _wait_outside(flow: Flow, woken: Signal) -> None:
-    flow.wait_outside(1)
-    try:
-        await woken.wait()
-    finally:
-        flow.wait_outside(-1)
-
-
-async def pass_turn(run: Run) -> None:
-    run.activity.stirs += 1
+async def _pass_turn(run: Run) -> None:
+    """Let other tasks run, when there is nothing to wait for."""
+    run.activity.note_move()
     await checkpoint()
 
 
 def want(run: Run, jobs: Iterable[Job]) -> None:
+    """Someone waits for these jobs, so the replay may not hold them back any longer."""
     if run.replay is not None and run.replay.held:
         run.replay.release(jobs)
 
 
-async def result_of(job: Job) -> Result[Any]:
+async def result_of(job: Job, waiter: Waiter | None = None) -> Result[Any]:
     want(job.run, (job,))
     if job.result is None:
-        await next_settled((job,))
+        await next_settled((job,), waiter)
     else:
-        await pass_turn(job.run)
+        await _pass_turn(job.run)
     assert job.result is not None
     return job.result
 
 
 async def wait_all(run: Run, handles: list[Handle[T]]) -> list[Result[T]]:
-    want(run, (handle._job for handle in handles))
-    await pass_turn(run)
-    for handle in reversed(handles):  # jobs mostly settle in order, so this mostly wakes once
-        if handle._job.result is None:
-            await next_settled((handle._job,))
-    return [handle._job.result for handle in handles]  # type: ignore[misc]
+    jobs = list(map(job_of, handles))
+    want(run, jobs)
+    await _pass_turn(run)
+    for job in reversed(jobs):  # jobs mostly settle in order, so this mostly wakes once
+        if job.result is None:
+            await next_settled((job,))
+    return [job.result for job in jobs]  # type: ignore[misc]
 
 
 async def wait_first(run: Run, handles: list[Handle[T]]) -> tuple[Result[T] | None, list[Handle[T]]]:
-    jobs = [handle._job for handle in handles]
-    race = run.name_race(jobs)
-    earlier = None if run.replay is None else run.replay.winners.get(race)
-    winner = next((job for job in jobs if job.path == earlier and job.reused), None) if earlier else None
-    if winner is None or not (await result_of(winner)).ok:
-        winner = next((job for job in jobs if job.result is not None), None)
-        if winner is None and jobs:
-            want(run, jobs)
-            winner = next((job for job in jobs if job.result is not None), None) or await next_settled(jobs)
-        else:
-            await pass_turn(run)
-    if winner is None:
+    if not handles:
+        await _pass_turn(run)
         return None, []
+    jobs = list(map(job_of, handles))
+    race = run.name_race(jobs)
+    winner = await _earlier_winner(run, race, jobs) or await _first_to_settle(run, jobs)
     run.choose(race, winner)
-    return winner.result, [handle for handle in handles if handle._job is not winner]
+    return winner.result, [handle for handle, job in zip(handles, jobs, strict=True) if job is not winner]
+
+
+async def _earlier_winner(run: Run, race: str, jobs: list[Job]) -> Job | None:
+    """The job that won this race in an earlier attempt, if it is served and completes again."""
+    path = None if run.replay is None else run.replay.winners.get(race)
+    if path is None:
+        return None
+    winner = next((job for job in jobs if job.path == path), None)
+    if winner is None or not (winner.reused or winner.state is JobState.LOADING):
+        return None
+    return winner if (await result_of(winner)).ok else None
+
+
+async def _first_to_settle(run: Run, jobs: list[Job]) -> Job:
+    """Of those that have settled already, the first in the list wins."""
+    if (settled := _first_settled(jobs)) is not None:
+        await _pass_turn(run)
+        return settled
+    want(run, jobs)
+    return _first_settled(jobs) or await next_settled(jobs)
+
+
+def _first_settled(jobs: list[Job]) -> Job | None:
+    return next((job for job in jobs if job.result is not None), None)
 
 
 class Completions(Generic[T]):
@@ -159,29 +167,28 @@ class Completions(Generic[T]):
     """
 
     def __init__(self, run: Run, handles: list[Handle[T]]) -> None:
-        jobs = dict.fromkeys(handle._job for handle in handles)
+        jobs = dict.fromkeys(map(job_of, handles))
         self._run = run
         self._left = len(jobs)
         known = [job for job in jobs if job.result is not None or job.reused]
         self._ready = deque(sorted(known, key=lambda job: job.rank))
-        self._open = [job for job in jobs if job.result is None and not job.reused]
-        self._woken: Signal | None = None
+        self._unwanted = [job for job in jobs if job.result is None and not job.reused]
+        self._wakeups: list[Wakeup] = []
         arrive = self._arrive
-        for job in self._open:
+        for job in self._unwanted:
             job.watch(arrive)
 
     def _arrive(self, job: Job) -> None:
         self._ready.append(job)
-        if self._woken is not None:
-            self._woken.set()
-            self._woken = None
+        while self._wakeups:
+            self._wakeups.pop().set()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Result[T]:
         if self._ready:
-            await pass_turn(self._run)
+            await _pass_turn(self._run)
         while self._left:
             if self._ready and (result := self._ready[0].result) is not None:
                 self._left -= 1
@@ -189,13 +196,13 @@ class Completions(Generic[T]):
                 return result
             if self._ready:  # a subflow that is being replayed keeps its place
                 await next_settled((self._ready[0],))
-            elif self._open:
-                want(self._run, self._open)
-                self._open = []
+            elif self._unwanted:
+                want(self._run, self._unwanted)
+                self._unwanted = []
             else:
-                self._woken = self._woken or self._run.tasks.signal()
-                waiter = _outsider(self._run, None)
-                await (self._woken.wait() if waiter is None else _wait_outside(waiter, self._woken))
+                wakeup = Wakeup(self._run.tasks)
+                self._wakeups.append(wakeup)
+                await wakeup.wait(calling_flow(self._run))
         raise StopAsyncIteration
 
     async def aclose(self) -> None:

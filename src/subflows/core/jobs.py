@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextvars
+import enum
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from subflows.core.errors import LimitError, error_text
+from subflows.core.journal import JobKind, JobRow
 from subflows.core.pauses import Countdown
 from subflows.core.results import NO_USAGE, ErrorKind, Result, Status, Usage
 
@@ -15,12 +17,54 @@ if TYPE_CHECKING:
     import anyio
 
     from subflows.core.flows import Flow
-    from subflows.core.journal import JobRow
     from subflows.core.runs import Run
     from subflows.core.tasks import Callback
 
-JobKind = Literal["agent", "workflow", "step", "ask", "sleep"]
 JobStatus = Literal["queued", "running"] | Status
+
+STOPPED = "cancelled because its workflow failed"
+
+
+class JobState(enum.Enum):
+    """Where a job is in its life.
+
+        LOADING -> QUEUED -> RUNNING <-> WAITING
+           |         |          |           |
+           +---------+----+-----+-----------+
+                          v
+                      COMMITTING -> SETTLED or PARKED
+
+    Invariants:
+    - `job.started_at` is set from RUNNING on. A job that ends while it is LOADING or QUEUED has cost nothing.
+    - `job.ending` is set from COMMITTING on, and the job then has no task, slot or timer.
+    - `job.result` is set only in SETTLED and PARKED, so no workflow sees a result that a crash could lose.
+    - The run counts the job as working in every state but WAITING, SETTLED and PARKED.
+    """
+
+    LOADING = enum.auto()
+    """Part of its request is still being read from the store, so it has no fingerprint and no row yet."""
+    QUEUED = enum.auto()
+    RUNNING = enum.auto()
+    WAITING = enum.auto()
+    """It waits only for a person, a deadline or other jobs."""
+    COMMITTING = enum.auto()
+    SETTLED = enum.auto()
+    PARKED = enum.auto()
+    """It was unwound in memory, and the store still has it as unsettled."""
+
+
+class Interruption(enum.Enum):
+    """How a job has been told to end early. STOP may become HALT, and neither is ever taken back."""
+
+    STOP = enum.auto()
+    """Let what is already paid for finish, and start nothing more."""
+    HALT = enum.auto()
+    """End now. The job's `failure` says why."""
+
+
+# On Python 3.11, looking a member up on its class costs several times as much as reading a global.
+_QUEUED, _RUNNING, _WAITING = JobState.QUEUED, JobState.RUNNING, JobState.WAITING
+_COMMITTING, _SETTLED, _HALT = JobState.COMMITTING, JobState.SETTLED, Interruption.HALT
 
 
 class Failure(Exception):
@@ -31,20 +75,24 @@ class Failure(Exception):
         self.message = message
         self.cause = cause
 
+    @staticmethod
+    def of(error: BaseException, kind: ErrorKind = "exception") -> Failure:
+        return Failure(kind, error_text(error), error)
+
 
 class Job:
     """Subclasses supply `work`. Its value becomes the output, unless it raises or the job is halted first.
 
-    There are two ways to end a job early. `cancel` interrupts it. `stop` lets what is already paid for finish.
+    Only a job's own methods change its state. Others ask through `cancel`, `stop` and `fail`.
     """
 
     kind: ClassVar[JobKind]
     ends_with_function = False
 
     __slots__ = (
-        "busy", "call_off", "context", "created_at", "ended_at", "ending", "failure", "halted", "idle", "name", "order",
-        "output", "parent", "path", "rank", "reason", "result", "reused", "run", "scope", "shown", "site", "started_at",
-        "status", "stopping", "usage", "watchers",
+        "cancel_timer", "context", "created_at", "ended_at", "ending", "failure", "has_task", "interruption", "name",
+        "order", "output", "parent", "path", "rank", "reason", "result", "reused", "run", "scope", "shown", "site",
+        "started_at", "state", "usage", "watchers",
     )  # fmt: skip
 
     def __init__(self, run: Run, parent: Flow | None, name: str) -> None:
@@ -54,88 +102,138 @@ class Job:
         self.path = name if parent is None else parent.prefix + name
         self.site: tuple[str, int] | None = None  # the line that started it
         self.order = len(run.started)
-        self.rank = 0  # its place in the order of settling
-        self.status: JobStatus = "queued"
+        self.rank = 0  # its place in the order of settling, from 1
+        self.state = _QUEUED
+        self.interruption: Interruption | None = None
         self.created_at = time.time()
         self.started_at: float | None = None
         self.ended_at: float | None = None
         self.usage = NO_USAGE
         self.context: contextvars.Context | None = contextvars.copy_context()
-        self.busy = False  # it has a task
-        self.scope: anyio.CancelScope | None = None  # that task is inside `work`
-        self.call_off: Callback | None = None
-        self.halted = False
-        self.stopping = False
+        self.has_task = False
+        self.scope: anyio.CancelScope | None = None  # set while that task is inside `work`
+        self.cancel_timer: Callback | None = None
         self.output: Any = None
         self.shown: str | None = None  # the output as text, for records
         self.failure: Failure | None = None
-        self.idle = False  # it only waits for questions, timers or its own jobs
-        self.reused = False  # it is being served from the store; a subflow, that it had completed there
+        self.reused = False  # it is being served from the store; for a subflow, it had completed there
         self.reason: str | None = None  # why it runs again
-        self.ending: Result[Any] | None = None  # final, and the workflow sees it as `result` once it is committed
+        self.ending: Result[Any] | None = None
         self.result: Result[Any] | None = None
         self.watchers: list[Callable[[Job], object]] | None = None
+
+    # What records show
 
     @property
     def id(self) -> str | None:
         return None
 
     @property
+    def status(self) -> JobStatus:
+        if self.result is not None and self.state is _SETTLED:
+            return self.result.status
+        return "queued" if self.started_at is None else "running"
+
+    @property
     def error(self) -> str | None:
-        return None if self.result is None or self.status == "running" else self.result.error
+        return self.result.error if self.result is not None and self.state is _SETTLED else None
 
     @property
     def error_kind(self) -> ErrorKind | None:
-        return None if self.result is None or self.status == "running" else self.result.error_kind
+        return self.result.error_kind if self.result is not None and self.state is _SETTLED else None
+
+    # What each kind of job supplies
 
     async def work(self) -> Any:
         raise NotImplementedError
 
-    def request(self) -> str:
-        """The fingerprint of all that shapes its result."""
+    def fingerprint(self) -> str:
+        """A digest of all that shapes its result."""
         raise NotImplementedError
-
-    def describe(self, row: JobRow) -> None:
-        """Add what `restore` will need."""
 
     def restore(self, row: JobRow) -> bool:
-        """Take up a row with this job's path and request. True if it is served from it, and needs no `launch`."""
+        """Take up a row with this job's path and fingerprint. True if it is served from it, and needs no `launch`."""
         raise NotImplementedError
 
-    def serve(self, row: JobRow, output: Any) -> bool:
-        self.reused, self.rank = True, row.data["rank"]
-        self.output, self.shown = output, row.data["output"]
-        self.started_at = self.created_at
-        self.settle()
-        return True
+    def load(self) -> None:
+        """Called once for a job that was made LOADING. It calls `loaded` when it has its whole request."""
+        raise NotImplementedError
 
     def launch(self) -> None:
-        """Called once, when the job has joined its run."""
+        """Called once, when the job has joined its run and was not served."""
         self.start()
+
+    def row(self, attempt: int) -> JobRow:
+        """The job as the store keeps it. Subclasses add what their `restore` will need."""
+        ending = self.ending
+        status = self.status if ending is None else ending.status
+        row = JobRow(
+            self.path, self.fingerprint(), attempt, self.order, self.kind, status, self.name,
+            self.created_at, self.started_at, self.ended_at, self.usage,
+        )  # fmt: skip
+        if status == "completed":
+            row.output = self.shown
+        elif ending is not None:
+            row.error, row.error_kind = ending.error, ending.error_kind
+        if status == "completed" or self.reused:
+            row.rank = self.rank
+        row.reused = self.reused and self.kind != "workflow"
+        row.reason = self.reason
+        return row
+
+    # Starting
+
+    def loaded(self) -> None:
+        assert self.parent is not None
+        self.state = _QUEUED
+        self.parent.child_loaded(self)
+
+    def serve(self, row: JobRow, output: Any) -> None:
+        """Settle with a stored result."""
+        self.reused, self.rank = True, row.rank
+        self.output, self.shown = output, row.output
+        self.started_at = self.created_at
+        self.settle()
 
     def start(self, timeout: float | None = None) -> None:
         self.spawn()
         self.begin(timeout)
 
     def spawn(self) -> None:
+        """Give the job a task that runs `work`."""
         assert self.context is not None
-        self.busy = True
-        self.run.tasks.spawn(self._drive, self.context, self._lost)
+        self.has_task = True
+        self.run.tasks.spawn(self._run_task, self.context, self._lose_task)
 
     def begin(self, timeout: float | None = None) -> None:
+        """Move from QUEUED to RUNNING, and start the clock."""
+        assert self.state is _QUEUED
         if timeout is not None:
-            self.call_off = Countdown(self.run.activity, timeout, lambda: self.time_out(timeout)).call_off
-        self.status = "running"
+            self.cancel_timer = Countdown(self.run.activity, timeout, lambda: self._time_out(timeout)).cancel
+        self.state = _RUNNING
         self.started_at = now = time.time()
         if self.parent is None:
             self.run.emit("run.started", self, now, {"name": self.name})
         else:
             self.run.emit("job.started", self, now)
 
-    def rest(self, idle: bool) -> None:
-        if idle != self.idle:
-            self.idle = idle
-            self.run.activity.add(-1 if idle else 1)
+    # Running
+
+    def set_idle(self, idle: bool) -> None:
+        """Move between RUNNING and WAITING. In any other state, this does nothing."""
+        if idle and self.state is _RUNNING:
+            self.state = _WAITING
+            self.run.activity.add(-1)
+        elif not idle and self.state is _WAITING:
+            self.state = _RUNNING
+            self.run.activity.add(1)
+
+    def spend(self, usage: Usage) -> None:
+        """Add to the usage of this job and of every flow above it."""
+        job: Job | None = self
+        while job is not None:
+            job.usage = usage if job.usage is NO_USAGE else job.usage + usage
+            job = job.parent
 
     def commit_then(self, then: Callback) -> None:
         if self.run.journal is None:
@@ -143,65 +241,86 @@ class Job:
         else:
             self.run.journal.commit(self, then)
 
-    async def _drive(self) -> None:
+    async def commit(self) -> None:
+        """Wait until the store has the job as it is now."""
+        if self.run.journal is not None:
+            done = self.run.tasks.signal()
+            self.run.journal.commit(self, done.set)
+            await done.wait()
+
+    async def _run_task(self) -> None:
         try:
-            if not self.halted:
+            if self.interruption is not _HALT:
                 with self.run.tasks.scope() as self.scope:
                     self.output = await self.work()
         except Failure as failure:
             self.failure = self.failure or failure.with_traceback(None)
         except self.run.tasks.cancelled:
-            if not self.halted:
+            if self.interruption is not _HALT:
                 self.cancel()
         except KeyboardInterrupt as interrupt:
             self.run.interrupted(interrupt)
         except GeneratorExit:
             raise
         except BaseException as error:
-            self.failure = self.failure or Failure("exception", error_text(error), error)
+            self.failure = self.failure or Failure.of(error)
         self.scope = None
-        self.busy = False
-        self.worked()
+        self.has_task = False
+        self.on_task_done()
 
-    def _lost(self) -> None:
+    def _lose_task(self) -> None:
+        """The event loop cancelled the task before its first line."""
         self.cancel()
-        self.busy = False
-        self.worked()
+        self.has_task = False
+        self.on_task_done()
 
-    def worked(self) -> None:
-        """The job has no task, and will have none."""
+    def on_task_done(self) -> None:
+        """The job's task has ended, or the job was halted while it had none."""
         self.settle()
 
+    # Ending early
+
+    @property
+    def halted(self) -> bool:
+        return self.interruption is _HALT
+
+    def check_stop(self) -> None:
+        """Raise if the job may start nothing more."""
+        if self.interruption is not None:
+            raise Failure("cancelled", STOPPED)
+
     def cancel(self, why: str = "cancelled") -> None:
+        """End the job now. A cancellation replaces a failure that is not yet final."""
         if self.ending is None:
             if self.failure is None or self.failure.kind != "cancelled":
                 self.failure = Failure("cancelled", why)
             self.halt()
 
-    def time_out(self, seconds: float) -> None:
-        what = "workflow" if self.kind == "workflow" else "job"
-        error = LimitError(f"{what} timed out after {seconds:g} s")
-        self.failure = self.failure or Failure("timeout", str(error), error)
-        self.halt()
-
-    def halt(self) -> None:
-        self.halted = self.stopping = True
-        if self.scope is not None:
-            self.scope.cancel()
-        elif not self.busy:
-            self.worked()
+    def fail(self, failure: Failure) -> None:
+        """End the job now, with this failure unless it has one already."""
+        if self.ending is None:
+            self.failure = self.failure or failure
+            self.halt()
 
     def stop(self) -> None:
-        """The workflow above has failed."""
-        self.stopping = True
+        """The workflow above has failed: finish what is under way, and start nothing more."""
+        self.interruption = self.interruption or Interruption.STOP
         if self.scope is None:
             self.cancel(STOPPED)
 
-    def spend(self, usage: Usage) -> None:
-        job: Job | None = self
-        while job is not None:
-            job.usage = usage if job.usage is NO_USAGE else job.usage + usage
-            job = job.parent
+    def halt(self) -> None:
+        """Interrupt the job's work. Its `failure` has been set."""
+        self.interruption = _HALT
+        if self.scope is not None:
+            self.scope.cancel()
+        elif not self.has_task:
+            self.on_task_done()
+
+    def _time_out(self, seconds: float) -> None:
+        what = "workflow" if self.kind == "workflow" else "job"
+        self.fail(Failure.of(LimitError(f"{what} timed out after {seconds:g} s"), "timeout"))
+
+    # Settling
 
     def outcome(self, text: str | None = None, resumable: bool = False) -> Result[Any]:
         name, path, failure = self.name, self.path, self.failure
@@ -213,47 +332,56 @@ class Job:
         )
 
     def settle(self) -> None:
+        """Move to COMMITTING. The result is published once the store has it."""
         if self.ending is not None:
             return
-        if self.call_off is not None:
-            self.call_off()
+        if self.state is _WAITING:
+            self.set_idle(False)
+        if self.cancel_timer is not None:
+            self.cancel_timer()
+        self.state = _COMMITTING
         self.ending = self.outcome()
         self.ended_at = time.time()
-        self.context = self.call_off = self.output = self.failure = None
+        self.context = self.cancel_timer = self.output = self.failure = None
         run = self.run
         if not self.reused:
             self.rank = run.last_rank = run.last_rank + 1
-        if run.journal is None or (self.parent is not None and (self.reused or self.ending.status == "cancelled")):
-            self.publish()
+        if run.journal is not None and self._must_be_durable():
+            run.journal.commit(self, self._publish)
         else:
-            run.journal.commit(self, self.publish)
+            self._publish()
 
-    def refuse(self, error: Exception) -> None:
-        """The job could not be committed."""
-        if self.ending is None or (self.ending.ok and self.result is None):
-            self.failure = Failure("exception", error_text(error), error)
-            if self.ending is None:
-                self.halt()
-            else:
-                self.ending, self.failure = self.outcome(), None
-
-    def publish(self) -> None:
+    def _must_be_durable(self) -> bool:
+        """A served result is in the store already, and a crash loses nothing of a cancelled job."""
         assert self.ending is not None
+        return self.parent is None or not (self.reused or self.ending.status == "cancelled")
+
+    def commit_failed(self, error: Exception) -> None:
+        """The store could not take the job, so it must not end as completed."""
+        if self.ending is None:
+            self.failure = Failure.of(error)
+            self.halt()
+        elif self.state is _COMMITTING and self.ending.ok:
+            self.failure = Failure.of(error)
+            self.ending, self.failure = self.outcome(), None
+
+    def _publish(self) -> None:
+        run = self.run
         self.result = self.ending
-        if not self.run.parked:
-            self.status = self.result.status
+        self.state = JobState.PARKED if run.parked else _SETTLED
         watchers, self.watchers = self.watchers, None
         for watcher in watchers or ():
             watcher(self)
         if self.parent is None:
-            self.run.end()
-        else:
-            self.run.endings[self.status] += 1
-            self.run.emit("job.ended", self, self.ended_at)
-            self.parent.lose(self)
-            self.rest(True)
+            run.end()
+            return
+        run.endings[self.status] += 1
+        run.emit("job.ended", self, self.ended_at)
+        self.parent.child_settled(self)
+        run.activity.add(-1)
 
     def watch(self, watcher: Callable[[Job], object]) -> None:
+        """Call back when the job has its result."""
         if self.watchers is None:
             self.watchers = [watcher]
         else:
@@ -262,6 +390,3 @@ class Job:
     def unwatch(self, watcher: Callable[[Job], object]) -> None:
         if self.watchers is not None:
             self.watchers.remove(watcher)
-
-
-STOPPED = "cancelled because its workflow failed"

@@ -4,49 +4,73 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from subflows.core.results import NO_USAGE, ErrorKind, Usage
 
 if TYPE_CHECKING:
     from subflows.core.jobs import Job
 
+JobKind = Literal["agent", "workflow", "step", "ask", "sleep"]
+
 
 @dataclass(slots=True)
 class JobRow:
-    """A job as it is kept. A path has one row for each request that it was ever run with."""
+    """A job as it is kept. A path has one row for each fingerprint that it was ever run with."""
 
     path: str
-    request: str
+    fingerprint: str
     attempt: int
-    """Which drive of the run last started it, from 1. Rows brought in by `reuse` have 0."""
+    """Which attempt of the run last started it, from 1. Rows brought in by `reuse` have 0."""
     position: int
-    kind: str
+    kind: JobKind
     status: str
-    data: dict[str, Any]
+    name: str
+    created_at: float
+    started_at: float | None
+    ended_at: float | None
+    usage: Usage = NO_USAGE
+    output: str | None = None
+    """As text: compact JSON when it is structured."""
+    error: str | None = None
+    error_kind: ErrorKind | None = None
+    rank: int = 0
+    """Its place in the order of settling, from 1. It is 0 for a job that has never completed."""
+    reused: bool = False
+    reason: str | None = None
+
+    # An agent
     messages: list[dict[str, Any]] | None = None
+    system: str | None = None
+    model: str | None = None
+    """The name that the call or its profile gave. `None` stands for the session's model."""
+    reasoning: str | None = None
+    private_model: str | None = None
+    """Set if a name alone does not lead to the model that held the conversation: its name, or "" if it has none."""
+    is_runner: bool = False
+    retrying: bool = False
 
+    # A subflow with a budget of its own
+    charged: tuple[int, float] | None = None
+    """The tokens and dollars that count as spent if the process dies now."""
 
-def row_of(job: Job, attempt: int) -> JobRow:
-    data: dict[str, Any] = {"name": job.name, "times": (job.created_at, job.started_at, job.ended_at)}
-    status = job.status if job.ending is None else job.ending.status
-    if status == "completed":
-        data["output"] = job.shown
-    elif job.ending is not None:
-        data["error"], data["error_kind"] = job.ending.error, job.ending.error_kind
-    if job.rank and (status == "completed" or job.reused):
-        data["rank"] = job.rank
-    if (usage := job.usage).input_tokens or usage.output_tokens or usage.cost:
-        data["usage"] = (usage.input_tokens, usage.output_tokens, usage.cost)
-    if job.reused and job.kind != "workflow":
-        data["reused"] = True
-    if job.reason:
-        data["reason"] = job.reason
-    row = JobRow(job.path, job.request(), attempt, job.order, job.kind, status, data)
-    job.describe(row)
-    return row
+    # A step
+    returns_text: bool = False
+    """`output` is the value itself, and not JSON."""
+
+    # A question
+    question: str | None = None
+    schema: dict[str, Any] | bool | None = None
+    untrusted_schema: bool = False
+    newly_asked: bool = False
+    """Writing this row deletes any answer that was stored before. The flag itself is not stored."""
+
+    # A timer
+    deadline: float | None = None
 
 
 class Journal(Protocol):
-    """Writes one drive of one run. Whatever it was told is committed together, or before what it is told later."""
+    """Writes one attempt of one run. Whatever it was told is committed together, or before what it is told later."""
 
     def note(self, job: Job) -> None:
         """The job has changed, or has logged an event. Write that soon."""
@@ -57,7 +81,8 @@ class Journal(Protocol):
     def park(self) -> None:
         """Keep the run as it is now, whatever happens to it in memory."""
 
-    def choose(self, race: str, winner: str) -> None: ...
+    def choose(self, race: str, winner: str) -> None:
+        """Keep the winner of a `"first"`."""
 
     def keep(self, reference: dict[str, Any], data: bytes) -> None:
-        """An artifact."""
+        """Keep an artifact."""

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
-from subflows.core.jobs import Job, JobKind, JobStatus
+from subflows.core.jobs import Job, JobStatus
+from subflows.core.journal import JobKind
 from subflows.core.results import ErrorKind, Usage
 
 RunStatus = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
@@ -113,7 +114,7 @@ class JobRecord(_Record):
 
     @property
     def reused(self) -> bool:
-        """Whether its result was served from an earlier run or drive, at no cost."""
+        """Whether its result was served from an earlier run or attempt, at no cost."""
         return self._job.reused and self._job.kind != "workflow"
 
     @property

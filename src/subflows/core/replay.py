@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from subflows.core.fingerprints import difference
-from subflows.core.journal import JobRow, row_of
+from subflows.core.journal import JobRow
 
 if TYPE_CHECKING:
     from subflows.core.jobs import Job
@@ -20,7 +20,7 @@ _WHY = {"failed": "failed before", "cancelled": "cancelled before", "running": "
 
 
 class Replay:
-    """Rows are found by path and request, never by position, so the order in which jobs start doesn't matter.
+    """Rows are found by path and fingerprint, never by position, so the order in which jobs start doesn't matter.
 
     A job that was left unfinished may be the loser of a race, which the workflow is about to cancel again. So it is
     held back until someone waits for it, its workflow ends, or nothing has been served for `QUIET` seconds.
@@ -31,7 +31,7 @@ class Replay:
         self.last_rank = 0
         for row in rows:
             self.rows.setdefault(row.path, []).append(row)
-            self.last_rank = max(self.last_rank, row.data.get("rank", 0))
+            self.last_rank = max(self.last_rank, row.rank)
         self.winners = winners
         self.rerun = rerun
         self.held: dict[Job, None] = {}
@@ -42,7 +42,7 @@ class Replay:
     @classmethod
     def of_run(cls, run: Run, rerun: Sequence[str]) -> Replay:
         """For `reuse` without a store. As with one, what the run could have reused and never reached is passed on."""
-        rows = [row_of(job, 0) for job in run.started if job.kind not in ("ask", "sleep")]
+        rows = [job.row(0) for job in run.started if job.kind not in ("ask", "sleep")]
         if run.replay is None:
             return cls(rows, dict(run.winners), rerun)
         rows += [row for unreached in run.replay.rows.values() for row in unreached]
@@ -53,15 +53,15 @@ class Replay:
         rows = self.rows.pop(job.path, None)
         if not rows:
             return None
-        request = job.request()
-        row = next((row for row in rows if row.request == request), None)
+        fingerprint = job.fingerprint()
+        row = next((row for row in rows if row.fingerprint == fingerprint), None)
         if job.kind == "workflow":
             return row
         if self.forces(job):
             job.reason = "forced by rerun"
             return None
         if row is None:
-            job.reason = difference(max(rows, key=lambda row: row.attempt).request, request)
+            job.reason = difference(max(rows, key=lambda row: row.attempt).fingerprint, fingerprint)
         elif job.kind in ("agent", "step"):
             job.reason = _WHY.get(row.status)
         return row
@@ -102,5 +102,5 @@ class Replay:
             elif self.held:
                 self._tick(run)
 
-        call_off = run.tasks.timer(QUIET, check)
-        run.root.watch(lambda _: call_off())
+        cancel_timer = run.tasks.timer(QUIET, check)
+        run.root.watch(lambda _: cancel_timer())

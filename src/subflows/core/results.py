@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Generic, Literal, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from subflows.core.errors import JobError
 
@@ -56,3 +56,8 @@ class Result(Generic[T_co]):
             return cast(T_co, self.output)
         ending = "was cancelled" if self.status == "cancelled" else "failed"
         raise JobError(f"job {self.path!r} {ending}: {self.error}", self) from self._cause
+
+
+def cause_of(result: Result[Any]) -> BaseException | None:
+    """The exception behind a failure. A workflow meets it as the `__cause__` of a `JobError`."""
+    return result._cause

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from subflows.core.artifacts import attachment_row
-from subflows.core.errors import RunCancelled, error_text
+from subflows.core.errors import RunCancelled
 from subflows.core.fingerprints import digest
 from subflows.core.flows import Flow, Workflow, name_of
 from subflows.core.jobs import Failure, Job
 from subflows.core.limits import Limits
 from subflows.core.pauses import Activity
-from subflows.core.results import Result
+from subflows.core.results import Result, cause_of
 from subflows.core.waits import Wait
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Run:
         self.races: Counter[str] = Counter()
         self.winners: dict[str, str] = {}
         self.questions: dict[str, Question] = {}
-        self.answers: dict[tuple[str, str], str] = {}  # from the store, by path and request
+        self.answers: dict[tuple[str, str], str] = {}  # from the store, by path and fingerprint
         self.unasked: list[str] = []  # questions that the host has not been told of
         self.artifacts: dict[str, dict[str, Any]] = {}
         self.blobs: dict[str, bytes] = {}  # their contents and those of attachments, until a store has them
@@ -82,7 +82,7 @@ class Run:
         return None if self.root.result is None else self.root.result.output
 
     def name_race(self, jobs: list[Job]) -> str:
-        """The same name in every drive of the run, for this `"first"` over these jobs."""
+        """The same name in every attempt of the run, for this `"first"` over these jobs."""
         among = digest("\0".join(sorted(job.path for job in jobs)))
         self.races[among] += 1
         return f"{among}.{self.races[among]}"
@@ -96,13 +96,11 @@ class Run:
         self.answers.update(answers)
         for path, _ in answers:
             if isinstance(job := self.jobs.get(path), Wait):
-                job.offer()
+                job.check_answers()
 
     def fail(self, error: Exception) -> None:
         """End the run at once, for a reason that is not the workflow's."""
-        if self.root.ending is None:
-            self.root.failure = self.root.failure or Failure("exception", error_text(error), error)
-            self.root.halt()
+        self.root.fail(Failure.of(error))
 
     def emit(self, type: str, job: Job, at: float | None = None, data: Mapping[str, Any] | None = None) -> None:
         if self.news is not None:
@@ -192,7 +190,7 @@ def output_of(id: str, result: Result[Any], cancelled_as: str) -> Any:
     """What a foreground run gives its caller: the workflow's value, or its exception, or `RunCancelled`."""
     if result.status == "cancelled":
         raise RunCancelled(f"{id} was {cancelled_as}")
-    if result._cause is not None:
-        result._cause.add_note(f"in subflows run {id}")
-        raise result._cause
+    if (cause := cause_of(result)) is not None:
+        cause.add_note(f"in subflows run {id}")
+        raise cause
     return result.output

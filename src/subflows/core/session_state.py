@@ -1,4 +1,4 @@
-"""A host: the runs of one session, from their start until it closes."""
+"""The runs of one session, from their start until it closes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import anyio
 from subflows.core.budgets import Ledger, ledger_for
 from subflows.core.errors import UsageError
 from subflows.core.events import Entry, expand
-from subflows.core.flows import Flow, Workflow, current_run
+from subflows.core.flows import Flow, Workflow, is_part_of
 from subflows.core.jobs import Job
 from subflows.core.limits import SHARED_SLOTS, Limits, merge
 from subflows.core.notifications import Notification, notification_for, notification_of
@@ -103,7 +103,7 @@ class SessionState:
         run.background = run.unannounced = background
         if run.replay is not None:
             run.last_rank = run.replay.last_rank
-        if self.runs.pop(run.id, None) is not None:  # its earlier drive
+        if self.runs.pop(run.id, None) is not None:  # its earlier attempt
             self.ended.remove(run.id)
         self.runs[run.id] = self.live[run.id] = run
         run.root.launch()
@@ -148,7 +148,7 @@ class SessionState:
     async def cancel(self, runs: list[Run]) -> None:
         for run in runs:
             run.root.cancel()
-        if not any(run.token is current_run.get() for run in runs):  # a run can't wait for its own end
+        if not any(map(is_part_of, runs)):  # a run can't wait for its own end
             for run in runs:
                 await run.done.wait()
 
@@ -166,8 +166,7 @@ class SessionState:
     @property
     def is_caller(self) -> bool:
         """Whether the calling code is part of a live run, here or in a child session."""
-        token = current_run.get()
-        return any(run.token is token for session in self.family() for run in session.live.values())
+        return any(is_part_of(run) for session in self.family() for run in session.live.values())
 
     async def aclose(self) -> None:
         """Park or cancel every run here and in child sessions, and wait for them, even if the caller is cancelled."""
@@ -179,7 +178,7 @@ class SessionState:
             if run.journal is not None and run.activity.still:
                 run.journal.park()
             run.root.cancel("cancelled because its session closed")
-        if any(run.token is current_run.get() for run in runs):
+        if any(map(is_part_of, runs)):
             return
         # A callback waits for no callback, or two that both close the session would wait for each other.
         in_callback = any(session is delivering.get() for session in family)

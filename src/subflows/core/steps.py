@@ -9,7 +9,7 @@ from typing import Any
 from subflows.core import values
 from subflows.core.calls import call
 from subflows.core.errors import UsageError
-from subflows.core.fingerprints import digest_value, fingerprint
+from subflows.core.fingerprints import digest_value, join_digests
 from subflows.core.flows import Flow
 from subflows.core.jobs import Job
 from subflows.core.journal import JobRow
@@ -21,14 +21,14 @@ class Step(Job):
 
     kind = "step"
 
-    __slots__ = ("args", "fingerprint", "function", "is_text")
+    __slots__ = ("_fingerprint", "args", "function", "returns_text")
 
     def __init__(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> None:
         if not callable(function):
             raise UsageError(f"step {name!r} needs a function and then its arguments; got {type(function).__name__}.")
         try:
             values.encode(args)
-            self.fingerprint = fingerprint("step", digest_value(args), digest_value(key))
+            self._fingerprint = join_digests("step", digest_value(args), digest_value(key))
         except ValueError as error:
             raise UsageError(
                 f"the arguments or key of step {name!r} can't be written as JSON ({values.explain(error)}). "
@@ -37,26 +37,28 @@ class Step(Job):
         super().__init__(flow.run, flow, name)
         self.function = function
         self.args = args
-        self.is_text = False
+        self.returns_text = False
 
-    def request(self) -> str:
-        return self.fingerprint
+    def fingerprint(self) -> str:
+        return self._fingerprint
 
-    def describe(self, row: JobRow) -> None:
-        if self.is_text:
-            row.data["text"] = True
+    def row(self, attempt: int) -> JobRow:
+        row = super().row(attempt)
+        row.returns_text = self.returns_text
+        return row
 
     def restore(self, row: JobRow) -> bool:
-        if row.status != "completed":
+        if row.status != "completed" or row.output is None:
             return False
-        self.is_text = "text" in row.data
-        text = json.dumps(row.data["output"]) if self.is_text else row.data["output"]
+        text = json.dumps(row.output) if row.returns_text else row.output
         try:
             value = values.decode(text, values.annotation_of(self.function, "return"))
         except Exception:
-            self.reason, self.is_text = INVALID, False
+            self.reason = INVALID
             return False
-        return self.serve(row, value)
+        self.returns_text = row.returns_text
+        self.serve(row, value)
+        return True
 
     async def work(self) -> Any:
         returns = values.annotation_of(self.function, "return")
@@ -70,8 +72,8 @@ class Step(Job):
                 f"the result of step {self.name!r} can't be kept as JSON ({values.explain(error)}). "
                 "Return plain data or a pydantic type that fits the function's return annotation."
             ) from error
-        self.is_text = text.startswith('"')
-        self.shown = json.loads(text) if self.is_text else text
+        self.returns_text = text.startswith('"')
+        self.shown = json.loads(text) if self.returns_text else text
         return value
 
     def settle(self) -> None:

@@ -6,7 +6,7 @@ import datetime
 import time
 
 from subflows.core.errors import UsageError
-from subflows.core.fingerprints import digest, fingerprint
+from subflows.core.fingerprints import digest, join_digests
 from subflows.core.flows import Flow
 from subflows.core.jobs import Job
 from subflows.core.journal import JobRow
@@ -30,29 +30,29 @@ class Wait(Job):
     def _open(self) -> None:
         if self.ending is None:
             self.is_open = True
-            self.run.activity.waiting += 1
+            self.run.activity.open_waits += 1
             self.opened()
-        if self.ending is None and not self.busy:
-            self.rest(True)
+        if not self.has_task:
+            self.set_idle(True)
 
     def opened(self) -> None:
-        """From now on it survives a crash."""
+        """Called once the store has it, so that from now on it survives a crash."""
 
-    def offer(self) -> None:
-        """The run has received answers."""
+    def check_answers(self) -> None:
+        """The run has received answers from the store, and one may be this job's."""
 
     def settle(self) -> None:
         if self.is_open:
             self.is_open = False
-            self.rest(False)
-            self.run.activity.waiting -= 1
+            self.set_idle(False)
+            self.run.activity.open_waits -= 1
         super().settle()
 
 
 class Timer(Wait):
     kind = "sleep"
 
-    __slots__ = ("deadline", "fingerprint", "seconds")
+    __slots__ = ("_fingerprint", "deadline", "seconds")
 
     def __init__(self, flow: Flow, name: str, seconds: float | None, until: datetime.datetime | None) -> None:
         if (seconds is None) == (until is None):
@@ -61,22 +61,30 @@ class Timer(Wait):
             raise UsageError(f"`until` of timer {name!r} must be a datetime; got {type(until).__name__}.")
         check_number("seconds", seconds, zero=True)
         super().__init__(flow, name)
-        self.deadline = until.timestamp() if until else self.created_at + (seconds or 0)
         self.seconds = seconds  # kept apart from the deadline, so that a test's fake clock sees exactly this
-        self.fingerprint = fingerprint(
-            "sleep", digest(f"until {self.deadline}" if until else repr(float(seconds or 0)))
-        )
+        if until is None:
+            self.deadline = self.created_at + (seconds or 0)
+            self._fingerprint = join_digests("sleep", digest(repr(float(seconds or 0))))
+        else:
+            self.deadline = until.timestamp()
+            self._fingerprint = join_digests("sleep", digest(f"until {self.deadline}"))
 
-    def request(self) -> str:
-        return self.fingerprint
+    def fingerprint(self) -> str:
+        return self._fingerprint
 
-    def describe(self, row: JobRow) -> None:
-        row.data["deadline"] = self.deadline
+    def row(self, attempt: int) -> JobRow:
+        row = super().row(attempt)
+        row.deadline = self.deadline
+        return row
 
     def restore(self, row: JobRow) -> bool:
-        self.deadline, self.seconds = row.data["deadline"], None
-        return row.status == "completed" and self.serve(row, None)
+        assert row.deadline is not None
+        self.deadline, self.seconds = row.deadline, None
+        if row.status != "completed":
+            return False
+        self.serve(row, None)
+        return True
 
     def opened(self) -> None:
         left = self.deadline - time.time() if self.seconds is None else self.seconds
-        self.call_off = self.run.tasks.timer(0 if self.run.session.services.invent else max(left, 0), self.settle)
+        self.cancel_timer = self.run.tasks.timer(0 if self.run.session.services.invent else max(left, 0), self.settle)

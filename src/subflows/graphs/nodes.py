@@ -138,9 +138,9 @@ class Nodes:
         messages = getattr(job, "messages", None)
         # The core runs a failed job again. But the graph has already moved on from this failure, to a retry, a question
         # or another branch, and would have to repeat all that followed if the job now went otherwise.
-        if earlier and job.run.replay and earlier.request == job.request() and not job.run.replay.forces(job):
-            job.failure, job.reason = Failure(earlier.data["error_kind"], earlier.data["error"]), None
-            job.halt()
+        if earlier and job.run.replay and earlier.fingerprint == job.fingerprint() and not job.run.replay.forces(job):
+            job.reason = None
+            job.fail(Failure(earlier.error_kind or "exception", earlier.error or ""))
             messages = earlier.messages
         if patcher is not None:
             stored = getattr(job, "stored", None)  # an output that another process is still validating
@@ -349,4 +349,4 @@ def _earlier_failure(attempt: Attempt) -> JobRow | None:
     flow = attempt.ctx._flow
     rows: Mapping[str, list[JobRow]] = flow.run.replay.rows if flow.run.replay and not attempt.final else {}
     row = max(rows.get(flow.prefix + attempt.name, ()), key=lambda row: row.attempt, default=None)
-    return row if row and row.attempt and row.status == "failed" and row.data["error_kind"] != "budget" else None
+    return row if row and row.attempt and row.status == "failed" and row.error_kind != "budget" else None

@@ -14,7 +14,7 @@ from subflows.core.context import Context
 from subflows.core.errors import LimitError, SubflowsError, UsageError, error_text
 from subflows.core.handles import Handle
 from subflows.core.jobs import Job
-from subflows.core.tasks import Signal
+from subflows.core.pauses import Wakeup
 from subflows.scripts import messages, values
 from subflows.scripts.children import Child, Fatal, passed
 from subflows.scripts.messages import BadMessage
@@ -35,7 +35,7 @@ class Function:
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
-        self.ended: Signal = ctx._flow.run.tasks.signal()
+        self.ended = Wakeup(ctx._flow.run.tasks)
         self.value: Any = None
         self.error: SubflowsError | None = None
 
@@ -101,7 +101,7 @@ class Bridge:
         function = self.functions[number]
         try:
             if self.child.ending is None:
-                await function.ended.wait()
+                await function.ended.wait(function.ctx._flow)
             else:
                 function.error = copy.copy(self.child.ending)
         finally:

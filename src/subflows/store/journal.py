@@ -11,8 +11,9 @@ from typing import Any
 from subflows.core import values
 from subflows.core.errors import StoreError, error_text
 from subflows.core.events import SPEECH, entries_from, flatten
-from subflows.core.jobs import Job
-from subflows.core.journal import row_of
+from subflows.core.jobs import Job, JobState
+from subflows.core.journal import JobRow
+from subflows.core.results import Usage, cause_of
 from subflows.core.runs import Run
 from subflows.core.tasks import Callback, Tasks
 from subflows.store import rows
@@ -115,7 +116,7 @@ class RunJournal:
         self.last: Batch | None = None  # made when the run was parked
         self.closed = False
         self.error: StoreError | None = None
-        run.root.carry(row.data)
+        run.root.carry(Usage(*row.data["usage"]), row.data.get("charged"))
 
     def note(self, job: Job) -> None:
         if not self.closed:
@@ -126,7 +127,7 @@ class RunJournal:
     def commit(self, job: Job | None, then: Callable[[], object]) -> None:
         if self.error is not None:
             if job is not None:
-                job.refuse(self.error)
+                job.commit_failed(self.error)
             then()
             return
         self.waiting.append((job, then))
@@ -170,7 +171,7 @@ class RunJournal:
         for parent in {job.parent for job in jobs}:  # for what they have spent
             jobs.update(dict.fromkeys(parent.lineage() if parent else ()))
         jobs.pop(root, None)
-        batch.jobs = [self._pack(job, batch) for job in jobs]
+        batch.jobs = [self._pack(job, batch) for job in jobs if job.state is not JobState.LOADING]
         batch.races = [(self.number, race, rows.dumps(winner)) for race, winner in self.races.items()]
         batch.artifacts, self.artifacts, self.races = self.artifacts, [], {}
 
@@ -184,7 +185,7 @@ class RunJournal:
             events.append(flatten(("run.ended", root, root.ended_at or 0, None)))
             self.events += 1
             self.summary.update(error=root.ending.error, error_kind=root.ending.error_kind, ended_at=root.ended_at)
-            self.summary["raised"] = pack_raised(root.ending._cause)
+            self.summary["raised"] = pack_raised(cause_of(root.ending))
             batch.result = _as_json(root.ending.output) if root.ending.ok else None
         self.summary.update(
             usage=(root.usage.input_tokens, root.usage.output_tokens, root.usage.cost),
@@ -196,18 +197,20 @@ class RunJournal:
         return batch
 
     def _pack(self, job: Job, batch: Batch) -> tuple[Any, ...]:
-        row = row_of(job, self.attempt)
-        if row.data.pop("fresh", False):
-            batch.unanswered.append((self.number, rows.key(row.path), row.request))
+        row = job.row(self.attempt)
+        if row.newly_asked:
+            batch.unanswered.append((self.number, rows.key(row.path), row.fingerprint))
         try:
             return rows.pack(self.number, row)
         except ValueError as reason:
-            job.refuse(StoreError(f"job {job.path!r} can't be stored: {reason}."))
-            row = row_of(job, self.attempt)
-            row.messages = None
-            row.data = {name: row.data.get(name) for name in ("name", "times", "error", "error_kind")}
-            row.status = "failed"
-            return rows.pack(self.number, row)
+            error = StoreError(f"job {job.path!r} can't be stored: {reason}.")
+        job.commit_failed(error)
+        bare = JobRow(
+            row.path, row.fingerprint, row.attempt, row.position, row.kind, "failed", row.name,
+            row.created_at, row.started_at, row.ended_at,
+            error=str(error), error_kind="exception", deadline=row.deadline,
+        )  # fmt: skip
+        return rows.pack(self.number, bare)
 
     def written(self, error: StoreError | None) -> None:
         done, self.sent = self.sent, []
@@ -219,7 +222,7 @@ class RunJournal:
             self.run.fail(error)
             for job, _ in done:
                 if job is not None:
-                    job.refuse(error)
+                    job.commit_failed(error)
         for _, then in done:
             then()
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from subflows.core.errors import StoreError, UsageError
 from subflows.core.journal import JobRow
+from subflows.core.results import Usage
 
 MAX_VALUE = 200_000_000
 """Characters in one job's output or conversation. Both must fit a row, which databases cap at a gigabyte."""
@@ -89,19 +90,86 @@ def _escaped(found: re.Match[str]) -> str:
 
 
 def pack(number: int, row: JobRow) -> tuple[Any, ...]:
-    """Raises `ValueError` with the reason, for a row that can't be stored."""
-    if (path := key(row.path)) != row.path:
-        row.data["path"] = row.path
+    """A job's columns. Raises `ValueError` with the reason, for a row that can't be stored."""
+    path, fields = key(row.path), _fields_of(row)
+    if path != row.path:
+        fields["path"] = row.path
     try:
-        data, messages = dumps(row.data), None if row.messages is None else dumps(row.messages)
+        data = dumps(fields)
+        messages = None if row.messages is None else dumps(row.messages)
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from None
     if len(data) + len(messages or "") > MAX_VALUE:
         raise ValueError(f"it is over {MAX_VALUE:,} characters; keep so much data in a file")
-    return number, path, row.request, row.attempt, row.position, row.kind, row.status, data, messages
+    return number, path, row.fingerprint, row.attempt, row.position, row.kind, row.status, data, messages
+
+
+def _fields_of(row: JobRow) -> dict[str, Any]:
+    """The JSON of the `data` column. A field that has its default is left out."""
+    fields: dict[str, Any] = {"name": row.name, "times": (row.created_at, row.started_at, row.ended_at)}
+    usage = row.usage
+    if row.status == "completed":
+        fields["output"] = row.output
+    if row.error_kind is not None:
+        fields["error"], fields["error_kind"] = row.error, row.error_kind
+    if usage.input_tokens or usage.output_tokens or usage.cost:
+        fields["usage"] = (usage.input_tokens, usage.output_tokens, usage.cost)
+    if row.rank:
+        fields["rank"] = row.rank
+    if row.reused:
+        fields["reused"] = True
+    if row.reason:
+        fields["reason"] = row.reason
+    if row.kind == "agent":
+        if row.system or row.model or row.reasoning:
+            fields["settings"] = (row.system, row.model, row.reasoning)
+        if row.private_model is not None:
+            fields["private_model"] = row.private_model
+        if row.is_runner:
+            fields["runner"] = True
+        if row.retrying:
+            fields["retrying"] = True
+    elif row.kind == "ask":
+        fields["question"], fields["schema"] = row.question, row.schema
+        if row.untrusted_schema:
+            fields["untrusted"] = True
+    elif row.kind == "sleep":
+        fields["deadline"] = row.deadline
+    elif row.returns_text:
+        fields["text"] = True
+    elif row.charged is not None:
+        fields["charged"] = row.charged
+    return fields
 
 
 def unpack(columns: tuple[Any, ...]) -> JobRow:
-    path, request, attempt, position, kind, status, text, messages = columns
-    data = loads(text)
-    return JobRow(data.get("path", path), request, attempt, position, kind, status, data, messages and loads(messages))
+    path, fingerprint, attempt, position, kind, status, data, messages = columns
+    fields = loads(data)
+    get = fields.get
+    created_at, started_at, ended_at = fields["times"]
+    system, model, reasoning = get("settings", (None, None, None))
+    charged = get("charged")
+    return JobRow(
+        get("path", path), fingerprint, attempt, position, kind, status, fields["name"],
+        created_at, started_at, ended_at,
+        usage=Usage(*get("usage", ())),
+        output=get("output"),
+        error=get("error"),
+        error_kind=get("error_kind"),
+        rank=get("rank", 0),
+        reused="reused" in fields,
+        reason=get("reason"),
+        messages=messages and loads(messages),
+        system=system,
+        model=model,
+        reasoning=reasoning,
+        private_model=get("private_model"),
+        is_runner="runner" in fields,
+        retrying="retrying" in fields,
+        charged=charged and tuple(charged),
+        returns_text="text" in fields,
+        question=get("question"),
+        schema=get("schema"),
+        untrusted_schema="untrusted" in fields,
+        deadline=get("deadline"),
+    )  # fmt: skip

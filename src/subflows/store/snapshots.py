@@ -32,17 +32,14 @@ class StoredJob:
 
 
 def stored_job(run: RunRow, row: JobRow) -> StoredJob:
-    data, status = row.data, row.status
-    error, error_kind = data.get("error"), data.get("error_kind")
+    status, error, error_kind = row.status, row.error, row.error_kind
     waits = row.kind in ("ask", "sleep") and run.status not in ENDED
     if status not in ENDED and not waits and run.status not in ("running", "paused"):
         status, error, error_kind = "cancelled", f"its run was {run.status}", "cancelled"
-    has_id = row.kind == "agent" and "runner" not in data
-    created, started, ended = data["times"]
+    id = f"{id_of(run.number)}:{row.path}" if row.kind == "agent" and not row.is_runner else None
     return StoredJob(
-        data["name"], row.path, row.kind, status, Usage(*data.get("usage", ())), error, error_kind, created, started,
-        ended, f"{id_of(run.number)}:{row.path}" if has_id else None, data.get("output"), "reused" in data,
-        data.get("reason"),
+        row.name, row.path, row.kind, status, row.usage, error, error_kind, row.created_at, row.started_at,
+        row.ended_at, id, row.output, row.reused, row.reason,
     )  # fmt: skip
 
 
@@ -84,7 +81,7 @@ class StoredRun:
     @cached_property
     def questions(self) -> dict[str, Question]:
         rows = self.tables.questions(self.row)
-        return {row.path: Question(row.path, row.data["question"], row.data["schema"]) for row in rows}
+        return {row.path: Question(row.path, row.question or "", row.schema) for row in rows}
 
     @cached_property
     def artifacts(self) -> dict[str, dict[str, Any]]:

@@ -22,7 +22,7 @@ class WorkFolder:
         else:
             home.mkdir(mode=0o700, exist_ok=True)
             self.path = (
-                home / f"{job.run.id}-{hashlib.sha256(ascii((job.path, job.request())).encode()).hexdigest()[:16]}"
+                home / f"{job.run.id}-{hashlib.sha256(ascii((job.path, job.fingerprint())).encode()).hexdigest()[:16]}"
             )
             self.path.mkdir(exist_ok=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import time
 from collections import Counter
@@ -71,8 +72,7 @@ class Reports:
             "jobs": {name: data["jobs"].get(name, 0) for name in ("all", *ENDED)},
             "events": data["events"],
             "questions": [
-                {"name": job.path, "text": job.data["question"], "schema": job.data["schema"]}
-                for job in self.tables.questions(row)
+                {"name": job.path, "text": job.question, "schema": job.schema} for job in self.tables.questions(row)
             ],
         }
 
@@ -89,7 +89,7 @@ class Reports:
             "limits": definition["limits"],
             "resumable": not row.live and row.status != "completed" and has_code(definition["workflow"]),
             "artifacts": list(self.tables.artifacts(row.number).values()),
-            "resumed_at": first[0].data["times"][0] if first else None,
+            "resumed_at": first[0].created_at if first else None,
             "updated_at": self.views.updated(row),
             "now": time.time(),
         }
@@ -156,11 +156,11 @@ def brief(run: RunRow, row: JobRow) -> Json:
         "kind": job.kind,
         "status": status,
         "reused": job.reused,
-        "retrying": status in ("queued", "running") and bool(row.data.get("retrying")),
+        "retrying": status in ("queued", "running") and row.retrying,
         "reason": job.reason,
         "error": job.error and job.error[:_PREVIEW],
         "error_kind": job.error_kind,
-        "usage": _usage(row.data.get("usage", (0, 0, 0.0))),
+        "usage": dataclasses.asdict(row.usage),
         "created_at": job.created_at,
         "started_at": job.started_at,
         "ended_at": job.ended_at,
@@ -168,16 +168,18 @@ def brief(run: RunRow, row: JobRow) -> Json:
 
 
 def in_full(run: RunRow, row: JobRow, retries: Sequence[Json]) -> Json:
-    system, model, reasoning = row.data.get("settings", (None, None, None))
     return brief(run, row) | {
         "error": stored_job(run, row).error,
-        "system": system,
-        "model": model,
-        "reasoning": reasoning,
-        "runner": "runner" in row.data,
+        "system": row.system,
+        "model": row.model,
+        "reasoning": row.reasoning,
+        "runner": row.is_runner,
         "messages": list(map(_message, row.messages or ())),
         "retries": [{"time": event["time"], **event["data"]} for event in retries],
-        **{name: row.data.get(name) for name in ("output", "question", "schema", "deadline")},
+        "output": row.output,
+        "question": row.question,
+        "schema": row.schema,
+        "deadline": row.deadline,
     }
 
 
