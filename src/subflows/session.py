@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack
 
 import anyio
 
+from subflows.agents.factory import JobFactory
 from subflows.agents.profiles import Profile
 from subflows.agents.registry import Registry
 from subflows.backends.local import LocalBackend, RunRequest
@@ -22,7 +23,8 @@ from subflows.core.flows import Workflow
 from subflows.core.limits import Limits, check_number, merge
 from subflows.core.notifications import Notification
 from subflows.core.records import RunStatus, WorkflowRecord, WorkflowRecords
-from subflows.core.session_state import SessionState, Tracer
+from subflows.core.session_state import Services, SessionState, Tracer
+from subflows.core.tasks import current_tasks
 from subflows.models.protocol import Model
 from subflows.workflows.saved import SavedWorkflows
 
@@ -70,7 +72,9 @@ class Session:
     ) -> None:
         if traces is not None and not hasattr(traces, "observe"):
             raise UsageError(f"traces must be a subflows.Traces(); got {traces!r}.")
-        self._registry = Registry(model, profiles, tools, SavedWorkflows(saved), traces)
+        self._registry = Registry(model, profiles, tools, SavedWorkflows(saved))
+        self._factory = JobFactory(self._registry)
+        self._traces = traces
         self._opened = AsyncExitStack()
         self._backend = _backend_for(self._registry, store, cluster)
         self._configure(merge(Limits(), limits), owner, notify, on_event)
@@ -98,12 +102,14 @@ class Session:
 
     async def __aenter__(self) -> Self:
         if self._entered is None:
-            state = SessionState(None, self._registry, *self._settings)
+            tasks = current_tasks()
             try:
                 self._opened.push_async_callback(self._backend.aclose)
-                await self._backend.open(state)
+                await self._backend.open(tasks)
+                services = Services(tasks, self._factory, self._backend.keeper, self._traces)
+                state = SessionState(None, services, *self._settings)
                 self._backend.admit(state)
-                await self._registry.connect(self._opened)
+                await self._factory.open(tasks, self._opened)
             except BaseException:
                 await self._opened.aclose()
                 raise
@@ -133,7 +139,7 @@ class Session:
             # Called from inside a run it has only asked, and the runs need the store until the block is left.
             if state.parent is None and not state.is_caller:
                 with anyio.CancelScope(shield=True):
-                    await self._registry.resources.aclose()
+                    await self._factory.client.aclose()
                     await self._backend.aclose()
                     await state.tasks.drain()
 
@@ -151,7 +157,7 @@ class Session:
         parent = self._state
         parent.check_open()
         child = object.__new__(type(self))
-        child._registry, child._backend = self._registry, self._backend
+        child._registry, child._factory, child._backend = self._registry, self._factory, self._backend
         child._configure(parent.limits_for(limits), owner, notify, on_event)
         child._entered = SessionState(parent, parent.services, *child._settings, limits)
         self._backend.admit(child._entered)
@@ -277,6 +283,17 @@ class Session:
     def workflows(self) -> Mapping[str, WorkflowRecord]:
         """The live runs and the last 1,000 ended ones, by id."""
         return WorkflowRecords(self._entered.runs if self._entered else {})
+
+
+def dry_session(like: Session) -> Session:
+    """A root session with this one's profiles, tools, saved workflows and limits, that pays for and writes nothing."""
+    from subflows.testing import FakeModel
+    from subflows.workflows.dry_runs import DryRunFactory
+
+    limits, owner, *_ = like._settings
+    dry = Session(FakeModel(), limits=limits, owner=owner)
+    dry._registry, dry._factory = like._registry, DryRunFactory(like._registry, FakeModel())
+    return dry
 
 
 def _backend_for(registry: Registry, store: str | os.PathLike[str] | None, cluster: str | None) -> LocalBackend:

@@ -7,7 +7,7 @@ import pytest
 
 import subflows
 from subflows import Limits, UsageError
-from subflows.workflows.dry_runs import dry_session
+from subflows.session import dry_session
 from tests.stage import statuses
 
 pytestmark = pytest.mark.anyio

@@ -5,8 +5,8 @@ from subflows_sandbox.shared.schemas.json_schemas import Checker
 
 import subflows
 from subflows import Limits, Script, UsageError
+from subflows.session import dry_session
 from subflows.testing import FakeModel
-from subflows.workflows.dry_runs import dry_session
 from tests.stage import Stage
 
 pytestmark = pytest.mark.anyio

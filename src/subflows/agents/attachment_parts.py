@@ -12,6 +12,7 @@ import anyio.to_thread
 from anyio.lowlevel import RunVar
 
 from subflows.agents.attachment_text import Extract, from_pdf, from_text
+from subflows.agents.store_reads import read_content
 from subflows.core.errors import UsageError
 from subflows.core.runs import Run
 from subflows.models.protocol import Message, ModelInfo
@@ -47,10 +48,10 @@ async def expand(messages: Sequence[Message], run: Run, info: ModelInfo) -> list
             shown: list[_Native | Extract] = []
             for reference in references:
                 if reference["media_type"].startswith("image/"):
-                    shown.append(_native(run, reference, 1) if info.images else _UNSEEN)
+                    shown.append(await _native(run, reference, 1) if info.images else _UNSEEN)
                 elif pages and 0 < (count := await _pages(run, reference)) <= pages:
                     pages -= count
-                    shown.append(_native(run, reference, count))
+                    shown.append(await _native(run, reference, count))
                 else:
                     shown.append(await _extract(run, reference))
             message["content"] = _compose(references, shown, message["content"], info)
@@ -93,17 +94,18 @@ def _share(sizes: list[int], room: int) -> int | None:
     return None
 
 
-def _content(run: Run, reference: dict[str, Any]) -> bytes:
-    content: bytes | None = run.session.services.content(run, reference["sha256"])
+async def _content(run: Run, reference: dict[str, Any]) -> bytes:
+    content = await read_content(run, reference["sha256"])
     if content is None:
         raise UsageError(f"attachment {reference['name']!r} is no longer kept. Attach it to a new agent.")
     return content
 
 
-def _native(run: Run, reference: dict[str, Any], pictures: int) -> _Native:
+async def _native(run: Run, reference: dict[str, Any], pictures: int) -> _Native:
     key = reference["sha256"], reference["name"]
     if (part := _natives.get(key)) is None:
-        url = f"data:{reference['media_type']};base64,{base64.b64encode(_content(run, reference)).decode()}"
+        encoded = base64.b64encode(await _content(run, reference)).decode()
+        url = f"data:{reference['media_type']};base64,{encoded}"
         if reference["media_type"] == PDF:
             name = reference["name"].rpartition("/")[2]
             name += "" if name.lower().endswith(".pdf") else ".pdf"
@@ -111,7 +113,7 @@ def _native(run: Run, reference: dict[str, Any], pictures: int) -> _Native:
         else:
             part = _Native(type="image_url", image_url={"url": url})
         part.pictures = pictures
-        _natives[key] = part
+        part = _natives.setdefault(key, part)
     return part
 
 
@@ -126,11 +128,11 @@ async def _extract(run: Run, reference: dict[str, Any], count_only: bool = False
     key = reference["sha256"], count_only
     extract = extracts.get(key)
     if extract is None and reference["media_type"] != PDF:
-        extract = from_text(_content(run, reference))
+        extract = from_text(await _content(run, reference))
     elif extract is None:
         async with turn:  # pypdf holds the GIL, so taking turns loses nothing, and a fan-out reads its PDF once
             extract = extracts[key] = extracts.get(key) or await anyio.to_thread.run_sync(
-                from_pdf, _content(run, reference), count_only, abandon_on_cancel=True
+                from_pdf, await _content(run, reference), count_only, abandon_on_cancel=True
             )
     extracts.pop(key, None)
     extracts[key] = extract  # the most recently used is last

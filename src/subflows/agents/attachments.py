@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import re
 import stat
 import time
-import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from subflows.agents.attachment_parts import PDF, expand, tokens
+from subflows.agents.attachment_parts import PDF
+from subflows.agents.store_reads import StoreReads
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.files import decode
 from subflows.core.flows import Flow
-from subflows.core.runs import Run
-
-__all__ = ["expand", "gather", "tokens"]
 
 MAX_COUNT = 20
 MAX_BYTES = 20 * 2**20  # of one job's together; in base64 that still fits the 32 MB that Anthropic allows a request
@@ -33,24 +31,31 @@ _SIGNATURES = {
 
 Reference = dict[str, Any]
 
-# So that a fan-out over one file reads and hashes it once.
-_known: weakref.WeakKeyDictionary[Run, dict[object, Reference]] = weakref.WeakKeyDictionary()
+
+class _Known(dict[object, Reference]):
+    """A run's attachments by file or by hash, so that a fan-out over one file reads and hashes it once."""
 
 
-def gather(flow: Flow, given: object) -> list[Reference]:
-    """One reference for each path, bytes or artifact. If any is refused, nothing is kept."""
-    if given is None:
-        return []
-    single = isinstance(given, str | bytes | bytearray | memoryview | Mapping) or hasattr(given, "read")
+def listed(given: object) -> list[object]:
+    """What `attachments=` was given, as a list."""
     if isinstance(given, set | frozenset):
         raise UsageError("attachments can't be a set, whose order changes from run to run. Pass sorted(...).")
+    is_single = isinstance(given, str | bytes | bytearray | memoryview | Mapping) or hasattr(given, "read")
+    if is_single or not isinstance(given, Iterable):
+        return [given]
+    items = list(itertools.islice(given, MAX_COUNT + 1))
+    if len(items) > MAX_COUNT:
+        raise LimitError(f"too many attachments (max {MAX_COUNT}). Share them out among several agents.")
+    return items
+
+
+def gather(flow: Flow, items: Sequence[object], reads: StoreReads) -> list[Reference]:
+    """One reference for each path, bytes or artifact. If any is refused, nothing is kept."""
     run = flow.run
-    known = _known.setdefault(run, {})
+    known = run.local(_Known)
     references: list[Reference] = []
     fresh: list[tuple[object, Reference, bytes | None]] = []
-    for number, item in enumerate(given if isinstance(given, Iterable) and not single else [given], 1):
-        if number > MAX_COUNT:
-            raise LimitError(f"too many attachments (max {MAX_COUNT}). Share them out among several agents.")
+    for number, item in enumerate(items, 1):
         room = MAX_BYTES - sum(reference["size"] for reference in references)
         key: object = None
         content: bytes | None = None
@@ -74,7 +79,7 @@ def gather(flow: Flow, given: object) -> list[Reference]:
         if key in known:
             reference = {**known[key], "name": name}
         else:
-            reference = _refer(name, _stored(run, name, str(key)) if content is None else content, room)
+            reference = _refer(name, _stored(reads, name, str(key)) if content is None else content, room)
             fresh.append((key, reference, content))
         _check_size(name, reference["size"], room)
         references.append(reference)
@@ -95,8 +100,8 @@ def _artifact(flow: Flow, item: Mapping[Any, Any]) -> tuple[str, str]:
     return name, sha256
 
 
-def _stored(run: Run, name: str, sha256: str) -> bytes:
-    content: bytes | None = run.session.services.content(run, sha256)
+def _stored(reads: StoreReads, name: str, sha256: str) -> bytes:
+    content = reads.content(sha256)
     if content is None:
         raise UsageError(f"unknown artifact {name!r}. Attach one that this session or its store keeps.")
     return content

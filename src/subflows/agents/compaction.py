@@ -8,15 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from subflows.agents.settings import Settings
 from subflows.core.errors import UsageError
 from subflows.core.jobs import Failure
 from subflows.models.estimates import request_tokens
-from subflows.models.protocol import Message
-
-if TYPE_CHECKING:
-    from subflows.agents.loop import Agent
+from subflows.models.protocol import Message, Reply, Request
 
 _SUMMARISE = (
     "Stop here, and write notes for yourself to go on from, since this conversation is about to be replaced by them. "
@@ -37,23 +34,27 @@ def visible(messages: Sequence[Message], own: int) -> list[Message]:
     return [{**opening, "content": f"{opening['content']}\n\n{notes}"}, first, *messages[cut + 1 :]]
 
 
-async def compact(agent: Agent, messages: list[Message]) -> None:
-    """Summarise all before the last turn, if the next request would be too long. It is one more paid request."""
-    threshold, own = agent.settings.compact, len(agent.history)
-    if threshold is True:
-        endpoint = agent.settings.endpoint(agent.run.tasks)
-        threshold = int(0.8 * ((await endpoint.info(agent.settings.resources)).context_tokens or 0))
-        if not threshold:
-            error = UsageError("this model's context size is unknown. Give the profile compact=<tokens>.")
-            raise Failure("exception", str(error), error)
-    request = agent.next_request(messages)
-    cut = max([own, *(i for i, message in enumerate(messages) if message["role"] == "assistant")])
-    if cut == 0 or cut == own + 1 or "summary" in messages[cut] or request_tokens(request) <= threshold:
-        return
+async def threshold(settings: Settings) -> int:
+    """The tokens that a request may have before its conversation is summarised."""
+    if settings.compact is not True:
+        return settings.compact
+    context_tokens = (await settings.endpoint.info(settings.client.resources)).context_tokens
+    if not context_tokens:
+        raise UsageError("this model's context size is unknown. Give the profile compact=<tokens>.")
+    return int(0.8 * context_tokens)
+
+
+def plan(messages: Sequence[Message], own: int, request: Request, threshold: int) -> tuple[int, Request] | None:
+    """If `request` is too long: the place of the last turn, and the request that summarises all before it."""
+    cut = max([own, *(place for place, message in enumerate(messages) if message["role"] == "assistant")])
+    has_nothing_to_summarise = cut in (0, own + 1) or "summary" in messages[cut]
+    if has_nothing_to_summarise or request_tokens(request) <= threshold:
+        return None
     earlier = [*visible(messages[:cut], own), {"role": "user", "content": _SUMMARISE}]
-    reply = await agent.ask(dataclasses.replace(request, messages=earlier, output_schema=None, tools=()), quiet=True)
+    return cut, dataclasses.replace(request, messages=earlier, output_schema=None, tools=())
+
+
+def add_summary(messages: list[Message], cut: int, reply: Reply) -> None:
     if reply.finish != "stop" or not reply.text.strip():
         raise Failure("output", "the conversation could not be compacted: the model wrote no whole summary.")
     messages[cut] = {**messages[cut], "summary": reply.text}
-    agent.run.emit("job.compacted", agent, None, {"messages": cut})
-    await agent.commit()

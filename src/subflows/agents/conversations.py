@@ -8,6 +8,13 @@ from typing import Any
 from subflows.models.protocol import Message, Reply, ToolCall
 
 
+def opening(prompt: str, attachments: Sequence[dict[str, Any]]) -> Message:
+    """Attachments stay references here, and are expanded for each request."""
+    if attachments:
+        return {"role": "user", "content": prompt, "attachments": attachments}
+    return {"role": "user", "content": prompt}
+
+
 def assistant(text: str, calls: Sequence[ToolCall], reply: Reply, earlier: Sequence[Message]) -> Message:
     """The reply as a message. Every call in a conversation gets an id of its own, whatever the provider sent."""
     message: Message = {**(reply.extra or {}), "role": "assistant", "content": text}
@@ -58,6 +65,17 @@ def unfinished(messages: Sequence[Message]) -> list[Message]:
     """A copy that ends where there is something to do: a call to answer, or a message to reply to."""
     last = messages[-1]
     return list(messages[:-1] if last["role"] == "assistant" and "tool_calls" not in last else messages)
+
+
+def has_reply(messages: Sequence[Message]) -> bool:
+    for message in reversed(messages):  # noqa: SIM110 - a generator would cost each job a microsecond
+        if message["role"] == "assistant":
+            return True
+    return False
+
+
+def has_attachments(messages: Sequence[Message]) -> bool:
+    return any("attachments" in message for message in messages)
 
 
 def last_text(messages: Sequence[Message]) -> str | None:

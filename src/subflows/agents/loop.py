@@ -6,28 +6,37 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from subflows.agents import conversations
-from subflows.agents.calling import Caller
-from subflows.agents.compaction import compact, visible
+from subflows.agents import compaction, conversations
+from subflows.agents.calling import JobCaller
 from subflows.agents.settings import Settings
 from subflows.agents.tool_calls import Round
 from subflows.core.fingerprints import digest, digest_value, join_digests
 from subflows.core.flows import Flow
-from subflows.core.jobs import Failure
+from subflows.core.jobs import STOPPED, Failure, Job
 from subflows.core.journal import JobRow
 from subflows.core.replay import INVALID
 from subflows.core.results import Result
-from subflows.models.endpoints import Endpoint
-from subflows.models.protocol import EMIT_RESULT, Message, Reply, Request
+from subflows.core.slots import Slot
+from subflows.models.protocol import EMIT_RESULT, Message, Reply, Request, ToolCall
 from subflows.schemas.answers import OutputError, read_answer
 from subflows.schemas.compiler import Answer, Invalid, RemoteSchema, Schema, schema_digest
 from subflows.tools.work_folders import WorkFolder
 
+_DEAD_ENDS = ("output", "turns")
+"""Failures of the conversation itself, which a resume therefore starts afresh."""
+_TRY_AGAIN = "Answer again, with the whole corrected value as JSON and nothing else."
 
-class Agent(Caller):
+
+class Agent(Job):
+    """Has no task until its first slot, so a queued agent is only this object."""
+
     kind = "agent"
+    parent: Flow
 
-    __slots__ = ("_fingerprint", "attachments", "folder", "history", "key", "messages", "prompt", "schema", "stored")
+    __slots__ = (
+        "_fingerprint", "attachments", "caller", "folder", "history", "key", "messages", "prompt", "schema", "settings",
+        "stored", "text", "timeout",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -37,24 +46,35 @@ class Agent(Caller):
         schema: Schema[Any] | RemoteSchema | None,
         settings: Settings,
         history: Sequence[Message] = (),
+        attachments: Sequence[dict[str, Any]] = (),
         timeout: float | None = None,
         key: str = "",
-        attachments: Sequence[dict[str, Any]] = (),
     ) -> None:
-        super().__init__(flow, name, settings, timeout)
+        super().__init__(flow.run, flow, name)
         self.prompt = prompt
         self.schema = schema
+        self.settings = settings
         self.history = history
         self.attachments = attachments
-        self.messages: list[Message] | None = None  # the history, the prompt, and all that has followed
+        self.timeout = timeout
         self.key = key
-        self._fingerprint: str | None = None
+        self.messages: list[Message] | None = None  # the history, the prompt, and all that has followed
+        self.text: str | None = None  # the model's latest; None until it has answered once
         self.stored: JobRow | None = None  # a completed row that is still being validated
+        self.caller: JobCaller | None = None  # exists while the job has a task
         self.folder: WorkFolder | None = None
+        self._fingerprint: str | None = None
 
     @property
     def id(self) -> str | None:
         return None if self.settings.runner else f"{self.run.id}:{self.path}"
+
+    @property
+    def is_resumable(self) -> bool:
+        """Whether `resume=` takes its conversation, once it has settled."""
+        return self.settings.runner is None and conversations.has_reply(self.messages or ())
+
+    # Stored results
 
     def fingerprint(self) -> str:
         if self._fingerprint is None:
@@ -69,26 +89,24 @@ class Agent(Caller):
         row, settings = super().row(attempt), self.settings
         row.messages = self.messages
         row.system, row.model, row.reasoning = settings.system, settings.model_name, settings.reasoning
+        row.private_model = settings.private_model
         row.is_runner = settings.runner is not None
-        row.retrying = self.retrying
+        row.retrying = self.caller is not None and self.caller.retrying
         return row
 
     def restore(self, row: JobRow) -> bool:
         if row.status != "completed":
-            # It goes on from its last finished turn, unless the conversation itself is what failed.
-            if row.messages and row.error_kind not in _DEAD_ENDS and not self.settings.runner:
-                refused = row.error_kind == "provider"
-                self.messages = conversations.unfinished(row.messages) if refused else row.messages
-                self.text = conversations.last_text(self.messages[len(self.history) :])
+            self._restore_turns(row)
             return False
-        if isinstance(self.schema, RemoteSchema):
+        if isinstance(self.schema, RemoteSchema):  # only another process may validate it, which takes a task
             assert self.run.replay is not None
             self.stored, self.reused, self.rank = row, True, row.rank
             self.run.replay.checking.add(self)
+            self._make_caller(has_slot=False)
             self.start()
             return True
         try:
-            output = (row.output or "") if self.schema is None else self.schema.validate(row.output or "").value
+            output = row.output if self.schema is None else self.schema.validate(row.output or "").value
         except Invalid:
             self.reason = INVALID
             return False
@@ -96,7 +114,15 @@ class Agent(Caller):
         self.serve(row, output)
         return True
 
-    async def check_stored(self, row: JobRow) -> Answer[Any] | None:
+    def _restore_turns(self, row: JobRow) -> None:
+        """An unfinished agent goes on from its last finished turn."""
+        if not row.messages or row.error_kind in _DEAD_ENDS or self.settings.runner:
+            return
+        was_refused = row.error_kind == "provider"
+        self.messages = conversations.unfinished(row.messages) if was_refused else row.messages
+        self.text = conversations.last_text(self.messages[len(self.history) :])
+
+    async def _validate_stored(self, row: JobRow) -> Answer[Any] | None:
         assert isinstance(self.schema, RemoteSchema)
         assert self.run.replay is not None
         try:
@@ -111,125 +137,168 @@ class Agent(Caller):
             self.stored = None
         return answer
 
+    # Its first slot, and its end
+
+    def launch(self) -> None:
+        self.parent.gate.request(self)
+
+    @property
+    def wants_slot(self) -> bool:
+        return self.ending is None
+
+    def granted(self) -> None:
+        self._make_caller(has_slot=True)
+        self.spawn()
+
+    def _make_caller(self, has_slot: bool) -> None:
+        has_attachments = bool(self.attachments or (self.history and conversations.has_attachments(self.history)))
+        slot = Slot(self.run.tasks, self.parent.gate, self.order, has_slot)
+        self.caller = JobCaller(self, self.settings, self.timeout, has_attachments, slot)
+
+    def stop(self) -> None:
+        super().stop()
+        if self.caller is not None and self.caller.in_call and not self.caller.in_flight:
+            self.cancel(STOPPED)
+
     def on_task_done(self) -> None:
+        caller, self.caller = self.caller, None
+        if caller is not None:
+            caller.slot.release()
+            if self.failure is not None and caller.cut_off_text is not None:
+                self.text = caller.cut_off_text
         if self.folder is not None:
             self.folder.close(may_go_on=self.failure is not None and self.failure.kind not in _DEAD_ENDS)
-        super().on_task_done()
+        self.settle()
 
     def outcome(self, text: str | None = None, resumable: bool = False) -> Result[Any]:
-        return super().outcome(self.text, self.text is not None and self.settings.runner is None)
+        return super().outcome(self.text, self.is_resumable)
+
+    # The loop
 
     async def work(self) -> Any:
-        if self.stored is not None and (stored := await self.check_stored(self.stored)) is not None:
+        assert self.caller is not None
+        if self.stored is not None and (stored := await self._validate_stored(self.stored)) is not None:
             return stored.value
-        limits = self.parent.limits
-        turns = repairs = 0
         reply = None
         if self.messages is None:
-            opening: Message = {"role": "user", "content": self.prompt}
-            if self.attachments:
-                opening["attachments"] = self.attachments
-            self.messages = [*self.history, opening]
+            self.messages = [*self.history, conversations.opening(self.prompt, self.attachments)]
         else:
-            if len(conversations.unfinished(self.messages)) < len(self.messages):  # the answer came with the cancel
-                said = self.messages.pop()
-                reply = Reply(said["content"], extra=said)
-            roles = [message["role"] for message in self.messages[len(self.history) + 1 :]]
-            turns, repairs = roles.count("assistant"), roles.count("user")
-            if reply or conversations.unanswered(self.messages):
-                self.release()
-                self.begin(self.timeout)
-            if conversations.unanswered(self.messages):
-                await self.use_tools(self.messages)
-        messages = self.messages
+            reply = await self._pick_up(self.messages)
+        messages, schema = self.messages, self.schema
         while True:
             if reply is None:
                 if self.settings.compact:
-                    await compact(self, messages)
-                reply = await self.ask(self.next_request(messages))
-            turns += 1
-            text, calls = reply.text or "", reply.tool_calls
-            if calls and self.schema is not None:
-                # An answer given beside other calls was written without their results, so it is dropped.
-                answers = [call.arguments for call in calls if call.name == EMIT_RESULT]
-                calls = [call for call in calls if call.name != EMIT_RESULT]
-                if not calls:
-                    text = "\n".join(dict.fromkeys(answers))
-            self.text = text or self.text or ""
-            if reply.finish == "stop" or not self.halted:  # or a resume would take it for a whole answer
-                messages.append(conversations.assistant(text, calls, reply, messages))
-            if reply.finish == "length":
-                raise Failure("output", "the reply was cut off at the length limit. Ask for less, or raise the limit.")
-            if reply.finish == "refusal":
-                raise Failure("provider", f"the model refused to answer{': ' + text[:300] if text else '.'}")
-
+                    await self._compact(messages)
+                reply = await self.caller.ask(self._next_request(messages))
+            text, calls = self._take(reply, messages)
             reply = None
-            last = _reached(turns, limits.max_turns) or self.settings.runner is not None
             if calls:
-                if last:
-                    raise Failure("turns", f"no answer after {turns} turns (max_turns). Narrow the task, or raise it.")
+                self._check_turns(messages)
                 await self.commit()
-                await self.use_tools(messages)
-            elif self.schema is None:
+                await self._use_tools(messages)
+                continue
+            if schema is None:
                 self.shown = self.text = text
                 return text
+            try:
+                answer = read_answer(text, schema) if isinstance(schema, Schema) else await schema.read(text)
+            except OutputError as error:
+                self._ask_for_repair(error, messages)
+                await self.commit()
             else:
-                try:
-                    schema = self.schema
-                    answer = read_answer(text, schema) if isinstance(schema, Schema) else await schema.read(text)
-                except OutputError as error:
-                    self.run.emit("output.rejected", self, None, {"error": str(error)})
-                    if last or _reached(repairs, limits.output_retries):
-                        raise Failure("output", str(error)) from None
-                    repairs += 1
-                    messages.append({"role": "user", "content": f"{error}\n{_TRY_AGAIN}"})
-                    await self.commit()
-                else:
-                    self.shown = answer.json
-                    return answer.value
+                self.shown = answer.json
+                return answer.value
 
-    def next_request(self, messages: list[Message]) -> Request:
+    async def _pick_up(self, messages: list[Message]) -> Reply | None:
+        """Finish what an earlier attempt left half done. Returns a reply that had arrived together with its cancel."""
+        assert self.caller is not None
+        reply = None
+        if len(conversations.unfinished(messages)) < len(messages):
+            last = messages.pop()
+            reply = Reply(last["content"], extra=last)
+        has_open_calls = bool(conversations.unanswered(messages))
+        if reply is not None or has_open_calls:
+            self.caller.slot.release()
+            self.begin(self.timeout)
+        if has_open_calls:
+            await self._use_tools(messages)
+        return reply
+
+    def _next_request(self, messages: list[Message]) -> Request:
         settings = self.settings
+        may_have_summary = settings.compact or self.history
         return Request(
             self.name,
             self.path,
             self.prompt,
-            visible(messages, len(self.history)) if settings.compact or self.history else list(messages),
+            compaction.visible(messages, len(self.history)) if may_have_summary else list(messages),
             settings.system,
             settings.model_name,
             settings.reasoning,
             None if self.schema is None else self.schema.json_schema,
             settings.definitions,
             self.parent.limits.max_output_tokens,
-            resources=settings.resources,
+            resources=settings.client.resources,
         )
 
-    @property
-    def has_attachments(self) -> bool:
-        return bool(self.attachments or (self.history and any("attachments" in message for message in self.history)))
+    def _take(self, reply: Reply, messages: list[Message]) -> tuple[str, Sequence[ToolCall]]:
+        """Add a reply to the conversation. Returns its text and its tool calls, or raises if it is not whole."""
+        assert self.caller is not None
+        text, calls = reply.text or "", reply.tool_calls
+        if calls and self.schema is not None:
+            # An answer given beside other calls was written without their results, so it is dropped.
+            answers = [call.arguments for call in calls if call.name == EMIT_RESULT]
+            calls = [call for call in calls if call.name != EMIT_RESULT]
+            if not calls:
+                text = "\n".join(dict.fromkeys(answers))
+        self.text = text or self.text or ""
+        self.caller.cut_off_text = None
+        if reply.finish == "stop" or not self.halted:  # or a resume would take it for a whole answer
+            messages.append(conversations.assistant(text, calls, reply, messages))
+        if reply.finish == "length":
+            raise Failure("output", "the reply was cut off at the length limit. Ask for less, or raise the limit.")
+        if reply.finish == "refusal":
+            raise Failure("provider", f"the model refused to answer{': ' + text[:300] if text else '.'}")
+        return text, calls
 
-    async def expand_attachments(self, request: Request, endpoint: Endpoint) -> Request:
-        from subflows.agents.attachments import expand
+    def _count(self, role: str, messages: list[Message]) -> int:
+        """How many messages of this role have followed the job's prompt."""
+        return sum(message["role"] == role for message in messages[len(self.history) + 1 :])
 
-        messages = await expand(request.messages, self.run, await endpoint.info(request.resources))
-        return dataclasses.replace(request, messages=messages)
+    def _is_last_turn(self, messages: list[Message]) -> bool:
+        return self.settings.runner is not None or _reached(
+            self._count("assistant", messages), self.parent.limits.max_turns
+        )
 
-    def estimate(self, request: Request, endpoint: Endpoint) -> int:
-        if not self.has_attachments:
-            return super().estimate(request, endpoint)
-        from subflows.agents.attachments import tokens
+    def _check_turns(self, messages: list[Message]) -> None:
+        if self._is_last_turn(messages):
+            turns = self._count("assistant", messages)
+            raise Failure("turns", f"no answer after {turns} turns (max_turns). Narrow the task, or raise it.")
 
-        return super().estimate(request, endpoint) + tokens(request.messages, endpoint.name)
+    def _ask_for_repair(self, error: OutputError, messages: list[Message]) -> None:
+        self.run.emit("output.rejected", self, None, {"error": str(error)})
+        repairs = self._count("user", messages)
+        if self._is_last_turn(messages) or _reached(repairs, self.parent.limits.output_retries):
+            raise Failure("output", str(error)) from None
+        messages.append({"role": "user", "content": f"{error}\n{_TRY_AGAIN}"})
 
-    async def use_tools(self, messages: list[Message]) -> None:
+    async def _use_tools(self, messages: list[Message]) -> None:
         self.check_stop()
-        await Round(self, messages).run()
+        self.folder = self.folder or WorkFolder(self)
+        await Round(self, self.settings.tools, self.folder, messages).run()
         await self.commit()
+
+    async def _compact(self, messages: list[Message]) -> None:
+        """Summarise all before the last turn, if the next request would be too long. It is one more paid request."""
+        assert self.caller is not None
+        threshold = await compaction.threshold(self.settings)
+        planned = compaction.plan(messages, len(self.history), self._next_request(messages), threshold)
+        if planned is not None:
+            cut, request = planned
+            compaction.add_summary(messages, cut, await self.caller.ask(request, quiet=True))
+            self.run.emit("job.compacted", self, None, {"messages": cut})
+            await self.commit()
 
 
 def _reached(count: int, cap: int | None) -> bool:
     return cap is not None and count >= cap
-
-
-_DEAD_ENDS = ("output", "turns")
-_TRY_AGAIN = "Answer again, with the whole corrected value as JSON and nothing else."

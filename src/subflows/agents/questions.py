@@ -11,7 +11,6 @@ from subflows.core.flows import Flow
 from subflows.core.journal import JobRow
 from subflows.core.records import Question
 from subflows.core.waits import Wait
-from subflows.models.protocol import Model, Request
 from subflows.schemas.answers import OutputError
 from subflows.schemas.compiler import Answer, Invalid, RemoteSchema, Schema, schema_digest
 
@@ -36,15 +35,14 @@ async def check_answer(name: str, schema: Form, text: str) -> Answer[Any]:
 class Ask(Wait):
     kind = "ask"
 
-    __slots__ = ("given", "is_new", "schema", "stand_in", "text")
+    __slots__ = ("given", "is_new", "schema", "text")
 
-    def __init__(self, flow: Flow, name: str, text: str, schema: Form, stand_in: Model | None) -> None:
+    def __init__(self, flow: Flow, name: str, text: str, schema: Form) -> None:
         if not isinstance(text, str) or not text.strip():
             raise UsageError(f"question {name!r} needs non-empty text; got {text!r}.")
         super().__init__(flow, name)
         self.text = text
         self.schema = schema
-        self.stand_in = stand_in  # answers in a dry run
         self.given: str | None = None  # an answer from the store, not yet validated here
         self.is_new = True
 
@@ -68,12 +66,6 @@ class Ask(Wait):
             self.reused, self.rank = True, row.rank
         self.start()
         return True
-
-    def launch(self) -> None:
-        if self.stand_in is None:
-            super().launch()
-        else:
-            self.start()
 
     def opened(self) -> None:
         schema = None if self.schema is None else self.schema.json_schema
@@ -101,17 +93,10 @@ class Ask(Wait):
             self.spawn()
 
     async def work(self) -> Any:
-        if self.stand_in is not None:
-            schema = {"type": "string"} if self.schema is None else self.schema.json_schema
-            self.given = (
-                await self.stand_in.complete(Request(self.name, self.path, "", [], output_schema=schema))
-            ).text
         assert self.given is not None
         try:
             answer = await check_answer(self.path, self.schema, self.given)
         except UsageError as error:
-            if self.stand_in is not None:
-                raise
             self.run.log(self, str(error))
             self.given, self.reused, self.rank, self.is_new = None, False, 0, True
             return None

@@ -1,190 +1,95 @@
-"""A session's models, profiles and tools, and how a call to `ctx.agent` picks among them."""
+"""What a session offers its workflows: models, profiles, tools and saved workflows."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
-from pathlib import Path
 from typing import Any, Protocol
 
-from subflows.agents import conversations
-from subflows.agents.loop import Agent
 from subflows.agents.profiles import Profile
-from subflows.agents.questions import Ask, Form
 from subflows.agents.settings import Settings
-from subflows.core.context import AgentOptions
 from subflows.core.errors import UsageError, unknown
-from subflows.core.fingerprints import digest_value
-from subflows.core.flows import Flow, Workflow
-from subflows.core.jobs import Job
-from subflows.core.journal import JobRow
-from subflows.core.limits import check_number
-from subflows.core.runs import Run
-from subflows.core.session_state import Tracer
-from subflows.models.endpoints import Endpoints
-from subflows.models.names import Models
-from subflows.models.protocol import Message, Model, Resources
-from subflows.schemas.compiler import RemoteSchema, compile_schema
+from subflows.core.flows import Workflow
+from subflows.models.client import ModelClient
+from subflows.models.endpoints import Endpoint
+from subflows.models.protocol import Model
 from subflows.tools.functions import BuiltIn, Tool
 
-_OPTIONS = AgentOptions.__optional_keys__
+ToolChoice = Iterable[str | Callable[..., Any]]
 
 
 class SavedWorkflows(Protocol):
-    """The session's saved workflows."""
-
     def find(self, name: str) -> Workflow:
         """Raises `UsageError` for a name that fits none, or several."""
 
-    def describe(self) -> dict[str, str]:
+    def summaries(self) -> dict[str, str]:
         """Each one's name, and a line on what it does."""
 
 
 class Registry:
+    """A root session and its children share one. Nothing that a workflow does changes it."""
+
     def __init__(
         self,
         model: str | Model | None,
         profiles: Iterable[Profile],
         tools: Iterable[Callable[..., Any]],
         saved: SavedWorkflows,
-        traces: Tracer | None = None,
     ) -> None:
         self.saved = saved
-        self.traces = traces
-        self.invent: Callable[[Any], Any] | None = None
-        self.recall: Callable[[str | None, str, str], JobRow | None] | None = None
-        """Finds a job in the store by owner, run and path."""
-        self.recall_blob: Callable[[str | None, str], bytes | None] | None = None
-        self.work_home: Path | None = None
-        self.models = Models(model)
-        self.resources = Resources()
-        self.model_names = {getattr(self.models.default, "name", None)} - {None}
-        """The models that the host has named, which are all that a script may."""
-        self.default = Settings(
-            self.models.default, None, None, None, {}, (), None, self.resources, Endpoints(self.models)
-        )
-        self.profiles: dict[str, Profile] = {}
-        for profile in [profiles] if isinstance(profiles, Profile) else profiles:
-            if not isinstance(profile, Profile):
-                raise UsageError(f"profiles must be a list of subflows.Profile; it holds {profile!r}.")
-            if profile.name in self.profiles:
-                raise UsageError(f"duplicate profile name {profile.name!r}. Rename one of them.")
-            self.profiles[profile.name] = profile
+        self.client = ModelClient(model)
+        self.default = Settings(self.client, self.client.names.default)
+        self.profiles = _by_name(profiles)
         self.settings: dict[str, Settings] = {}
+        """Each profile's, once the tools are known."""
         self.tools: dict[str, Tool] = {}
         given: list[Any] = [tools] if callable(tools) or _is_source(tools) else list(tools)
-        self.sources = [each for each in given if _is_source(each)]
+        self._sources = [each for each in given if _is_source(each)]
         self._add_tools(each for each in given if not _is_source(each))
-        if not self.sources:
-            self._settle_profiles()
+        if not self._sources:
+            self._set_up_profiles()
 
     async def connect(self, stack: AsyncExitStack) -> None:
         """Open the tool sources, whose tools the profiles may name."""
-        if self.sources:
-            for source in self.sources:
+        if self._sources:
+            for source in self._sources:
                 self._add_tools(await stack.enter_async_context(source.connect()))
-            self._settle_profiles()
+            self._set_up_profiles()
 
     def _add_tools(self, functions: Iterable[Callable[..., Any]]) -> None:
         for tool in map(Tool, functions):
             if self.tools.setdefault(tool.name, tool).function != tool.function:
                 raise UsageError(f"duplicate tool name {tool.name!r}. Rename one of them.")
 
-    def _settle_profiles(self) -> None:
+    def _set_up_profiles(self) -> None:
         for name, profile in self.profiles.items():
-            base = dataclasses.replace(self.default, runner=profile.runner, profile=name, compact=profile.compact)
-            self.settings[name] = self._apply(base, profile.system, profile.model, profile.reasoning, profile.tools)
-            self.model_names |= {self.settings[name].model_name} - {None}
+            if profile.model is not None:
+                self.client.names.define(profile.model)
+            changes = self.changes(profile.system, profile.model, profile.reasoning, profile.tools)
+            if profile.runner is not None:
+                changes.update(runner=profile.runner, runner_endpoint=self.client.runner_endpoint(profile.runner))
+            self.settings[name] = dataclasses.replace(self.default, profile=name, compact=profile.compact, **changes)
 
-    def rehearsal(self, stand_in: Model, invent: Callable[[Any], Any]) -> Registry:
-        """The same offer for a dry run, in which no model, runner or step is called."""
-        dry = copy.copy(self)
-        dry.invent, dry.sources, dry.traces, dry.work_home = invent, [], None, None
-        dry.resources = Resources()
-        dry.models = Models(stand_in, only=True)
-        changes: dict[str, Any] = {
-            "model": stand_in, "runner": None, "resources": dry.resources, "endpoints": Endpoints(dry.models),
-            "compact": False,
-        }  # fmt: skip
-        dry.default = dataclasses.replace(self.default, **changes)
-        dry.settings = {name: dataclasses.replace(each, **changes) for name, each in self.settings.items()}
-        return dry
+    @property
+    def model_names(self) -> set[str]:
+        """The models that the host has named, which are all that a script may."""
+        names = [self.default.model.traits.name, *(settings.model_name for settings in self.settings.values())]
+        return {name for name in names if name is not None}
 
-    def content(self, run: Run, sha256: str) -> bytes | None:
-        held = (each.blobs.get(sha256) for each in itertools.chain([run], run.session.runs.values()))
-        found = next((content for content in held if content is not None), None)
-        return self.recall_blob(run.session.owner, sha256) if found is None and self.recall_blob else found
+    def offers_model(self, model: Endpoint) -> bool:
+        """Whether it is the session's model or a profile's."""
+        return any(settings.model is model for settings in (self.default, *self.settings.values()))
 
-    def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Agent:
-        if not isinstance(prompt, str):
-            raise UsageError(f"the prompt of job {name!r} must be a string; got {type(prompt).__name__}.")
-        schema = _compile(output_schema)
-        if not options:
-            return Agent(flow, name, prompt, schema, self.default)
+    def profile_settings(self, name: object) -> Settings:
+        if not isinstance(name, str) or name not in self.settings:
+            raise unknown("profile", name, self.settings, "Give some to Session(profiles=...).")
+        return self.settings[name]
 
-        for option in options.keys() - _OPTIONS:
-            raise unknown("agent option", option, sorted(_OPTIONS))
-        check_number("timeout", options.get("timeout"))
-        settings = self.default
-        history: Sequence[Message] = ()
-        if (resume := options.get("resume")) is not None:
-            job, earlier = self._conversation(flow, resume)
-            history = conversations.continued(earlier.messages or ())
-            if isinstance(job, Agent):
-                settings = dataclasses.replace(job.settings, tools={}, definitions=())
-            else:
-                settings = self._apply(settings, earlier.system, earlier.model, earlier.reasoning, None)
-        if (profile := options.get("profile")) is not None:
-            if not isinstance(profile, str) or profile not in self.settings:
-                raise unknown("profile", profile, self.settings, "Give some to Session(profiles=...).")
-            settings = self.settings[profile]
-        settings = self._apply(
-            settings, options.get("system"), options.get("model"), options.get("reasoning"), options.get("tools")
-        )
-        try:
-            key = digest_value(options.get("key"))
-        except ValueError as error:
-            raise UsageError(f"the key of job {name!r} can't be written as JSON ({error}).") from None
-        attachments: Sequence[dict[str, Any]] = ()
-        if options.get("attachments") is not None:
-            from subflows.agents.attachments import gather
-
-            attachments = gather(flow, options["attachments"])
-        return Agent(flow, name, prompt, schema, settings, history, options.get("timeout"), key, attachments)
-
-    def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Ask:
-        return Ask(flow, name, question, _compile(output_schema), self.default.model if self.invent else None)
-
-    def _conversation(self, flow: Flow, id: str) -> tuple[Job | None, JobRow]:
-        session = flow.run.session
-        run_id, _, path = id.partition(":") if isinstance(id, str) else ("", "", "")
-        job = session.runs[run_id].jobs.get(path) if run_id in session.runs else None
-        row = None if job is None else job.row(0)
-        # Another session may have resumed a run that ended here. A script sees only its own session's runs.
-        outdated = job is None or (job.status != "completed" and job.run.done.is_set())
-        if outdated and self.recall is not None and not any(each.confined for each in flow.lineage()):
-            stored = self.recall(session.owner, run_id, path)
-            if row is None or (stored is not None and stored.status == "completed"):
-                job, row = None, stored
-        if row is None or row.kind != "agent" or row.is_runner:
-            raise UsageError(f"unknown conversation {id!r}. `resume` takes the `id` of one of your agents' results.")
-        settled = row.status not in ("queued", "running")
-        if not settled or conversations.last_text(row.messages or ()) is None:
-            why = "its model never answered" if settled else "it has not settled"
-            raise UsageError(f"job {row.path!r} is not resumable: {why}. Check `result.resumable` first.")
-        return job, row
-
-    def _apply(
-        self,
-        base: Settings,
-        system: str | None,
-        model: str | Model | None,
-        reasoning: str | None,
-        tools: Iterable[str | Callable[..., Any]] | None,
-    ) -> Settings:
+    def changes(
+        self, system: str | None, model: str | Model | None, reasoning: str | None, tools: ToolChoice | None
+    ) -> dict[str, Any]:
+        """The fields of `Settings` that these choices set."""
         changes: dict[str, Any] = {}
         for name, text in (("system", system), ("reasoning", reasoning)):
             if text is not None:
@@ -192,12 +97,11 @@ class Registry:
                     raise UsageError(f"{name} must be a string; got {type(text).__name__}.")
                 changes[name] = text
         if model is not None:
-            changes["model"], changes["model_name"] = self.models.resolve(model)
+            changes["model"], changes["model_name"] = self.client.names.resolve(model)
         if tools is not None:
-            picked = [self._tool(tool) for tool in ([tools] if isinstance(tools, str) or callable(tools) else tools)]
-            changes["tools"] = {tool.name: tool for tool in picked}
-            changes["definitions"] = [tool.definition for tool in changes["tools"].values()]
-        return dataclasses.replace(base, **changes) if changes else base
+            wanted = [tools] if isinstance(tools, str) or callable(tools) else tools
+            changes["tools"] = {tool.name: tool for tool in map(self._tool, wanted)}
+        return changes
 
     def _tool(self, wanted: object) -> Tool:
         if isinstance(wanted, BuiltIn):
@@ -210,8 +114,15 @@ class Registry:
         raise unknown("tool", getattr(wanted, "__qualname__", wanted), self.tools, "Give some to Session(tools=...).")
 
 
-def _compile(schema: Any) -> Form:
-    return schema if schema is None or isinstance(schema, RemoteSchema) else compile_schema(schema)
+def _by_name(profiles: Iterable[Profile]) -> dict[str, Profile]:
+    named: dict[str, Profile] = {}
+    for profile in [profiles] if isinstance(profiles, Profile) else profiles:
+        if not isinstance(profile, Profile):
+            raise UsageError(f"profiles must be a list of subflows.Profile; it holds {profile!r}.")
+        if profile.name in named:
+            raise UsageError(f"duplicate profile name {profile.name!r}. Rename one of them.")
+        named[profile.name] = profile
+    return named
 
 
 def _is_source(tools: object) -> bool:

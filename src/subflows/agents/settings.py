@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 from subflows.core.fingerprints import digest, digest_value
-from subflows.core.tasks import Tasks
-from subflows.models.endpoints import Endpoint, Endpoints
-from subflows.models.protocol import Model, Request, Resources
+from subflows.models.client import ModelClient
+from subflows.models.endpoints import Endpoint
+from subflows.models.protocol import Request
 from subflows.tools.functions import Tool
 
 
@@ -18,33 +18,40 @@ from subflows.tools.functions import Tool
 class Settings:
     """What the call, its profile and the session add up to. Jobs that set nothing themselves share one."""
 
-    model: Model
-    model_name: str | None
-    system: str | None
-    reasoning: str | None
-    tools: Mapping[str, Tool]
-    definitions: Sequence[Mapping[str, Any]]
-    runner: Callable[[Request], Any] | None
-    resources: Resources
-    endpoints: Endpoints
+    client: ModelClient
+    model: Endpoint
+    model_name: str | None = None
+    """The name that the call or its profile gave, if any."""
+    system: str | None = None
+    reasoning: str | None = None
+    tools: Mapping[str, Tool] = field(default_factory=dict)
     profile: str | None = None
+    runner: Callable[[Request], Any] | None = None
+    runner_endpoint: Endpoint | None = None
     compact: bool | int = False
 
-    def endpoint(self, tasks: Tasks) -> Endpoint:
-        if "_line" not in self.__dict__:  # a runner has no model, and shares no pace with one
-            self.__dict__["_line"] = self.endpoints.get(
-                self.model if self.runner is None else cast(Model, self.runner), tasks
-            )
-        endpoint: Endpoint = self.__dict__["_line"]
-        return endpoint
+    @property
+    def endpoint(self) -> Endpoint:
+        """Where its requests go. A runner calls no model of ours, so it shares no rate with one."""
+        return self.runner_endpoint or self.model
+
+    @cached_property
+    def definitions(self) -> Sequence[Mapping[str, Any]]:
+        return [tool.definition for tool in self.tools.values()] or ()
+
+    @cached_property
+    def private_model(self) -> str | None:
+        """As `JobRow.private_model`."""
+        traits = self.model.traits
+        if self.runner is not None or not traits.own_server:
+            return None
+        return traits.name or ""
 
     @cached_property
     def digests(self) -> tuple[str, str, str, str]:
         """Of the model, the system prompt, the reasoning effort and the tools."""
-        model = getattr(self.model, "identity", None) or getattr(self.model, "name", None) or self.model_name
-        return (
-            digest_value(["runner", self.profile, self.model_name] if self.runner else model),
-            digest(self.system),
-            digest(self.reasoning),
-            digest_value({name: tool.definition for name, tool in self.tools.items()} or None),
-        )
+        model = self.model.traits.identity or self.model_name
+        if self.runner is not None:
+            model = ["runner", self.profile, self.model_name]
+        tools = {name: tool.definition for name, tool in self.tools.items()}
+        return digest_value(model), digest(self.system), digest(self.reasoning), digest_value(tools or None)

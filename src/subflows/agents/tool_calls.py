@@ -3,92 +3,108 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 import anyio
 
 from subflows.agents import conversations
 from subflows.core.calls import call
 from subflows.core.errors import error_text
+from subflows.core.flows import Flow, Workflow
 from subflows.core.handles import result_of
 from subflows.core.jobs import STOPPED, Failure, Job
 from subflows.core.pauses import Countdown
-from subflows.core.results import Result
 from subflows.core.values import as_text
 from subflows.core.waits import Wait
 from subflows.models.protocol import Message
-from subflows.tools.functions import BadArguments, Tool, ToolContext
-
-if TYPE_CHECKING:
-    from subflows.agents.loop import Agent
+from subflows.tools.functions import BadArguments, Tool, ToolContext, site_of
+from subflows.tools.work_folders import WorkFolder
 
 
 class Round:
-    def __init__(self, agent: Agent, messages: list[Message]) -> None:
+    """The agent is idle while each of its running calls waits for a question or a subflow."""
+
+    def __init__(self, agent: Job, tools: Mapping[str, Tool], folder: WorkFolder, messages: list[Message]) -> None:
         self.agent = agent
-        self.messages = messages
-        self.running = 0
-        self.waits = 0
-        self.was_stopped = False
+        self.tools = tools
+        self.folder = folder
+        self._messages = messages
+        self._running = 0
+        self._waits = 0
 
     async def run(self) -> None:
-        earlier = [each["id"] for message in self.messages for each in message.get("tool_calls", ())]
-        calls = [Call(self, each, earlier.index(each["id"]) + 1) for each in conversations.unanswered(self.messages)]
-        self.running = len(calls)
-        if len(calls) == 1:
-            await calls[0].run()
+        ids = [each["id"] for message in self._messages for each in message.get("tool_calls", ())]
+        uses = [ToolUse(self, each, ids.index(each["id"]) + 1) for each in conversations.unanswered(self._messages)]
+        self._running = len(uses)
+        if len(uses) == 1:
+            await uses[0].run()
         else:
             async with anyio.create_task_group() as group:
-                for each in calls:
-                    group.start_soon(each.run)
-        conversations.sort_results(self.messages)
+                for use in uses:
+                    group.start_soon(use.run)
+        conversations.sort_results(self._messages)
 
     def count_waits(self, change: int) -> None:
-        self.waits += change
-        self.agent.set_idle(0 < self.running <= self.waits)
+        self._waits += change
+        self._update_idle()
+
+    def end_call(self, tool_call: dict[str, Any], result: str | None) -> None:
+        """A call with no result was cut short, so a resume makes it again."""
+        if result is not None:
+            self._messages.append(conversations.tool_result(tool_call, result))
+        self._running -= 1
+        self._update_idle()
+
+    def _update_idle(self) -> None:
+        self.agent.set_idle(0 < self._running <= self._waits)
 
 
-class Call:
+class ToolUse:
+    """One call of one tool. It is the `CallSite` behind that tool's `ToolContext`."""
+
     def __init__(self, round: Round, tool_call: dict[str, Any], number: int) -> None:
-        self.round = round
-        self.agent = round.agent
-        self.tool_call = tool_call
-        self.name: str = tool_call["function"]["name"]
-        self.number = number  # its place in the conversation, which is the same after a resume
+        assert round.agent.parent is not None
+        self._round = round
+        self._agent = round.agent
+        self._flow = round.agent.parent
+        self._tool_call = tool_call
+        self._name: str = tool_call["function"]["name"]
+        self._number = number  # its place in the conversation, which is the same after a resume
 
     async def run(self) -> None:
-        agent, arguments = self.agent, self.tool_call["function"]["arguments"]
-        about = {"tool": self.name, "call_id": self.tool_call["id"]}
+        agent, arguments = self._agent, self._tool_call["function"]["arguments"]
+        about = {"tool": self._name, "call_id": self._tool_call["id"]}
         agent.run.emit("tool.started", agent, None, {**about, "arguments": arguments})
-        tool = agent.settings.tools.get(self.name)
-        cap = (tool and tool.max_output) or agent.parent.limits.max_tool_output
+        tool = self._round.tools.get(self._name)
+        cap = (tool and tool.max_output) or self._flow.limits.max_tool_output
+        result: str | None = None
         error: str | None = "cancelled"
         try:
             if tool is None:
-                raise BadArguments(
-                    f"there is no tool {self.name!r}. Your tools: {', '.join(agent.settings.tools) or 'none'}."
-                )
-            text, error = _capped(as_text(await self._use(tool, arguments)), cap), None
-            self.round.messages.append(conversations.tool_result(self.tool_call, text))
-        except Failure:  # the job was stopped before this call could finish, so a resume makes it again
+                offered = ", ".join(self._round.tools) or "none"
+                raise BadArguments(f"there is no tool {self._name!r}. Your tools: {offered}.")
+            result = _capped(as_text(await self._use(tool, arguments)), cap)
+            error = None
+        except Failure:  # it was stopped before it could finish, so the agent may not go on either
             agent.stop()
         except (Exception, SystemExit) as raised:
             error = _capped(str(raised) if isinstance(raised, BadArguments) else error_text(raised), cap)
-            self.round.messages.append(conversations.tool_result(self.tool_call, f"Error: {error}"))
+            result = f"Error: {error}"
         finally:
-            self.round.running -= 1
-            self.round.count_waits(0)
+            self._round.end_call(self._tool_call, result)
             agent.run.emit("tool.ended", agent, None, {**about, "error": error})
 
     async def _use(self, tool: Tool, arguments: str) -> Any:
-        agent, run = self.agent, self.agent.run
+        agent, run = self._agent, self._agent.run
         args, kwargs = tool.bind(arguments, ToolContext(run.id, agent.path, run.session.owner, run.deps, self))
         if tool.approval:
             shown = json.dumps(json.loads(arguments.strip() or "{}"), ensure_ascii=False)
             if not await self.ask("approve", f"May {agent.path!r} call {tool.name} with {shown}?", bool):
                 raise BadArguments("the user did not allow this call. Don't try it again.")
             agent.check_stop()
-        seconds = tool.timeout or agent.parent.limits.tool_timeout
+        seconds = tool.timeout or self._flow.limits.tool_timeout
         if seconds is None:
             return await call(agent, tool.function, *args, **kwargs)
         with anyio.CancelScope() as scope:
@@ -99,23 +115,35 @@ class Call:
                 countdown.cancel()
         raise BadArguments(f"{tool.name} timed out after {seconds:g} s.")
 
-    def job_name(self, what: str) -> str:
-        name = f"{self.agent.name}/{what}-{self.number}"
-        self.agent.check_stop()
-        self.agent.parent.check_name(name)
-        return name
+    # What a tool can reach through its context
+
+    @property
+    def folder(self) -> Path:
+        return self._round.folder.path
 
     async def ask(self, what: str, question: str, schema: Any) -> Any:
-        flow = self.agent.parent
-        return await self.attend(flow.run.session.services.make_question(flow, self.job_name(what), question, schema))
-
-    async def attend(self, job: Job) -> Any:
-        """Run a job of the agent's own, and return its output. The agent holds no slot meanwhile."""
+        factory = self._flow.run.session.services.factory
+        job = factory.make_question(self._flow, self._job_name(what), question, schema)
         if isinstance(job, Wait):
-            job.ends_with_function = False
-        self.agent.parent.admit(job)
+            job.outlast_function()
+        return await self._see_through(job)
+
+    async def run_subflow(self, workflow: Workflow, input: Any) -> Any:
+        flow = self._flow
+        flow.check_depth()
+        return await self._see_through(Flow(flow.run, flow, self._job_name(self._name), workflow, input, flow.limits))
+
+    def _job_name(self, what: str) -> str:
+        name = f"{self._agent.name}/{what}-{self._number}"
+        self._agent.check_stop()
+        self._flow.check_name(name)
+        return name
+
+    async def _see_through(self, job: Job) -> Any:
+        """Run a job of the agent's own, and return its output. The agent holds no slot meanwhile."""
+        self._flow.admit(job)
         try:
-            result: Result[Any] = await result_of(job, self.round)
+            result = await result_of(job, self._round)
         finally:
             job.cancel()
         if result.status == "cancelled":
@@ -137,4 +165,4 @@ async def ask_user(question: str, context: ToolContext) -> str:
     Args:
         question: One question that makes sense on its own.
     """
-    return str(await context._call.ask("ask", question, None))
+    return str(await site_of(context).ask("ask", question, None))

@@ -16,6 +16,7 @@ from subflows.core.records import WorkflowRecord
 from subflows.core.replay import Replay
 from subflows.core.runs import Run
 from subflows.core.session_state import SessionState
+from subflows.core.tasks import Tasks
 
 if TYPE_CHECKING:
     from subflows.store.async_store import AsyncStore
@@ -43,7 +44,7 @@ class LocalBackend:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
 
-    async def open(self, session: SessionState) -> None:
+    async def open(self, tasks: Tasks) -> None:
         """Before any other call."""
 
     def admit(self, session: SessionState) -> None:

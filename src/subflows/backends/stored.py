@@ -14,6 +14,7 @@ from subflows.core.limits import Limits, given
 from subflows.core.records import WorkflowRecord
 from subflows.core.runs import Run
 from subflows.core.session_state import SessionState
+from subflows.core.tasks import Tasks
 from subflows.store.async_store import AsyncStore
 from subflows.store.database import Database
 from subflows.store.events import StoredEvents
@@ -30,12 +31,10 @@ class StoredBackend(LocalBackend):
         super().__init__(registry)
         self.database = database
 
-    async def open(self, session: SessionState) -> None:
-        self.keeper = AsyncStore(self.database, session.tasks)
+    async def open(self, tasks: Tasks) -> None:
+        path = getattr(self.database, "path", None)
+        self.keeper = AsyncStore(self.database, tasks, path and work_home(path))
         await self.keeper.open()
-        self.registry.recall, self.registry.recall_blob = self.keeper.conversation, self.keeper.tables.blob
-        if path := getattr(self.database, "path", None):
-            self.registry.work_home = work_home(path)
 
     async def aclose(self) -> None:
         await self.keeper.aclose()

@@ -19,8 +19,8 @@ from subflows.cli.primary import SYSTEM, Primary, Unanswered
 from subflows.cli.progress import Progress
 from subflows.cli.sessions import build_session, drive, project_tools
 from subflows.cli.stores import project, store_of
-from subflows.core.budgets import ledger_for
 from subflows.core.errors import LimitError, ProviderError, SetupError, UsageError
+from subflows.core.ledgers import ledger_for
 from subflows.core.notifications import Notification
 from subflows.core.records import WorkflowRecord
 from subflows.graphs.graph import Graph

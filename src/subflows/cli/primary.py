@@ -9,12 +9,12 @@ from typing import Any
 
 import anyio.to_thread
 
-from subflows.agents import conversations, errands
+from subflows.agents import conversations
 from subflows.cli import terminal
 from subflows.cli.questions import Attendant
-from subflows.core.errors import LimitError, ProviderError, UsageError
-from subflows.core.events import Event
+from subflows.core.errors import LimitError, ProviderError, SubflowsError, UsageError, error_text
 from subflows.core.results import Usage
+from subflows.models.callers import Caller
 from subflows.models.protocol import Message, Reply, Request
 from subflows.session import Session
 from subflows.toolkit import Toolkit
@@ -76,11 +76,17 @@ class Primary:
             self.system,
             tools=[*self.toolkit.definitions, *(tool.definition for tool in self.readers.values())],
             max_output_tokens=limits.max_output_tokens,
-            resources=registry.resources,
+            resources=registry.client.resources,
         )
-        result = await errands.send(self.session._state, registry.default, request, _tell_of_retries)
-        reply = result.unwrap()
-        self.usage += result.usage
+        caller = _TerminalCaller.outside_runs(self.session._state)
+        try:
+            reply = await registry.client.call(registry.default.endpoint, request, caller)
+        except SubflowsError:
+            raise
+        except Exception as error:
+            raise ProviderError(error_text(error)) from error
+        finally:
+            self.usage += caller.usage
         if reply.finish == "length":
             raise LimitError("the model's reply was cut off at the length limit. Raise --max-output-tokens.")
         if reply.finish == "refusal":
@@ -116,6 +122,11 @@ class Primary:
             return f"Error: {error}"
 
 
-def _tell_of_retries(event: Event) -> None:
-    if event.type == "job.retrying":
-        terminal.say(f"retrying   in {event.data['seconds']:.1f} s: {terminal.one_line(event.data['error'])}")
+class _TerminalCaller(Caller):
+    usage = Usage()
+
+    def on_usage(self, usage: Usage) -> None:
+        self.usage += usage
+
+    def on_retry(self, error: Exception, seconds: float, fallback: str | None) -> None:
+        terminal.say(f"retrying   in {seconds:.1f} s: {terminal.one_line(error_text(error))}")

@@ -12,16 +12,22 @@ from typing import Any
 import anyio.to_thread
 
 from subflows.core.jobs import STOPPED, Failure, Job
+from subflows.core.tasks import StrayCancellation
 from subflows.core.values import as_text
 
 logger = logging.getLogger("subflows")
 
 
 async def call(job: Job, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
-        return await function(*args, **kwargs)
-    (value,) = await _in_thread(job, functools.partial(function, *args, **kwargs))
-    return await value if inspect.isawaitable(value) else value
+    try:
+        if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
+            return await function(*args, **kwargs)
+        (value,) = await _in_thread(job, functools.partial(function, *args, **kwargs))
+        return await value if inspect.isawaitable(value) else value
+    except BaseException as error:
+        if job.run.tasks.is_stray_cancellation(error):
+            raise StrayCancellation from error
+        raise
 
 
 async def _in_thread(job: Job, function: functools.partial[Any]) -> Any:

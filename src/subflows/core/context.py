@@ -14,8 +14,6 @@ from subflows.core.handles import Completions, Handle, listed, wait_all, wait_fi
 from subflows.core.jobs import Job
 from subflows.core.limits import EVERY_LIMIT, Limits, merge
 from subflows.core.results import Result, Usage
-from subflows.core.steps import Step
-from subflows.core.waits import Timer
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -82,7 +80,7 @@ class Context:
         """
         flow = self._flow
         flow.check(name)
-        return self._admit(flow.run.session.services.make_agent(flow, name, prompt, output_schema, options))
+        return self._admit(flow.run.session.services.factory.make_agent(flow, name, prompt, output_schema, options))
 
     def workflow(
         self, name: str, workflow: Callable[..., Awaitable[T]], input: Any = None, *, limits: Limits | None = None
@@ -100,8 +98,9 @@ class Context:
     def step(self, name: str, fn: Callable[..., T], *args: Any, key: Any = None) -> Handle[T]: ...
     def step(self, name: str, fn: Callable[..., Any], *args: Any, key: Any = None) -> Handle[Any]:
         """Start `fn(*args)`, in a thread unless it is async. The arguments and result must be writable as JSON."""
-        self._flow.check(name)
-        return self._admit(Step(self._flow, name, fn, args, key))
+        flow = self._flow
+        flow.check(name)
+        return self._admit(flow.run.session.services.factory.make_step(flow, name, fn, args, key))
 
     @overload
     def ask(self, name: str, question: str, output_schema: None = None) -> Handle[str]: ...
@@ -113,12 +112,13 @@ class Context:
         """Ask a person. The handle settles when `session.answer` is given a value that fits the schema."""
         flow = self._flow
         flow.check(name)
-        return self._admit(flow.run.session.services.make_question(flow, name, question, output_schema))
+        return self._admit(flow.run.session.services.factory.make_question(flow, name, question, output_schema))
 
     def sleep(self, name: str, seconds: float | None = None, *, until: datetime.datetime | None = None) -> Handle[None]:
         """Start a timer whose deadline survives restarts. A datetime without a time zone is local time."""
-        self._flow.check(name)
-        return self._admit(Timer(self._flow, name, seconds, until))
+        flow = self._flow
+        flow.check(name)
+        return self._admit(flow.run.session.services.factory.make_timer(flow, name, seconds, until))
 
     def _admit(self, job: Job) -> Handle[Any]:
         caller = sys._getframe(2)

@@ -11,10 +11,10 @@ import types
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from subflows.core.budgets import Ledger, ledger_for
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.jobs import STOPPED, Failure, Job, JobState
 from subflows.core.journal import JobRow
+from subflows.core.ledgers import Ledger, ledger_for
 from subflows.core.limits import Limits
 from subflows.core.results import Usage
 from subflows.core.slots import FlowGate
@@ -70,8 +70,8 @@ class Flow(Job):
         "max_others",
         "open",
         "others",
-        "waits",
         "prefix",
+        "waits",
     )  # fmt: skip
 
     def __init__(

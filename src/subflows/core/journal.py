@@ -1,4 +1,4 @@
-"""What the core knows of a store: the rows that it keeps, and the one object that a run reports to."""
+"""What the core knows of a store: the rows that it keeps, what a run reports to it, and what a job may read."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from subflows.core.results import NO_USAGE, ErrorKind, Usage
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+    from pathlib import Path
+
     from subflows.core.jobs import Job
 
 JobKind = Literal["agent", "workflow", "step", "ask", "sleep"]
@@ -86,3 +89,16 @@ class Journal(Protocol):
 
     def keep(self, reference: dict[str, Any], data: bytes) -> None:
         """Keep an artifact."""
+
+
+class Archive(Protocol):
+    """What a job may read of its owner's stored runs. Reads happen on the store's thread, never on the event loop."""
+
+    @property
+    def work_home(self) -> Path | None:
+        """Where jobs' folders outlast a process, if anywhere."""
+
+    def find_job(self, owner: str | None, run_id: str, path: str) -> Future[JobRow | None]: ...
+
+    def find_blob(self, owner: str | None, sha256: str) -> Future[bytes | None]:
+        """The content of an artifact or an attachment."""

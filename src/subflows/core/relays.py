@@ -99,12 +99,12 @@ class Relay(Generic[T]):
         if self.idle is None:
             return
         tasks = self.session.tasks
-        call_off = None if grace is None else tasks.timer(grace, self._give_up)
+        cancel_timer = None if grace is None else tasks.timer(grace, self._give_up)
         try:
             await tasks.outlast(self.idle)
         finally:
-            if call_off is not None:
-                call_off()
+            if cancel_timer is not None:
+                cancel_timer()
 
     def _give_up(self) -> None:
         if self.scope is not None:

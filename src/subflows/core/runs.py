@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from subflows.core.artifacts import attachment_row
 from subflows.core.errors import RunCancelled
@@ -19,12 +19,13 @@ from subflows.core.results import Result, cause_of
 from subflows.core.waits import Wait
 
 if TYPE_CHECKING:
-    from subflows.core.budgets import UsageStats
     from subflows.core.journal import Journal
     from subflows.core.records import Question, RunStatus
     from subflows.core.replay import Replay
     from subflows.core.session_state import SessionState
     from subflows.core.tasks import Signal
+
+T = TypeVar("T")
 
 
 class Run:
@@ -51,7 +52,7 @@ class Run:
         self.unasked: list[str] = []  # questions that the host has not been told of
         self.artifacts: dict[str, dict[str, Any]] = {}
         self.blobs: dict[str, bytes] = {}  # their contents and those of attachments, until a store has them
-        self.experience: dict[object, UsageStats] = {}
+        self._locals: dict[Callable[[], Any], Any] = {}
         self.journal: Journal | None = None
         self.replay: Replay | None = None
         self.parked = False
@@ -70,6 +71,13 @@ class Run:
             self.agents.append(job)
         self.activity.add(1)
         self.emit("job.queued", job, job.created_at, {"reason": job.reason} if job.reason else None)
+
+    def local(self, factory: Callable[[], T]) -> T:
+        """The run's one `factory()`: state that a higher layer keeps until the run ends."""
+        if factory not in self._locals:
+            self._locals[factory] = factory()
+        found: T = self._locals[factory]
+        return found
 
     @property
     def status(self) -> RunStatus:
@@ -116,8 +124,8 @@ class Run:
         if self.session.on_event is not None:
             self.session.on_event.send(entry)
 
-    def say(self, job: Job, text: str) -> None:
-        """A reply that came whole."""
+    def emit_text(self, job: Job, text: str) -> None:
+        """A reply that came whole. Like streamed text, it is not stored as an event."""
         entry = ("text", job, time.time(), text)
         self.entries += entry
         self.wake_readers()
@@ -157,6 +165,7 @@ class Run:
 
     def end(self) -> None:
         self.deps = None
+        self._locals.clear()
         if self.journal is not None:  # without a store, a later `reuse` finds them only here
             self.blobs, self.replay = {}, None
         self.done.set()

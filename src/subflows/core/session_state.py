@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 
-from subflows.core.budgets import Ledger, ledger_for
 from subflows.core.errors import UsageError
 from subflows.core.events import Entry, expand
 from subflows.core.flows import Flow, Workflow, is_part_of
 from subflows.core.jobs import Job
+from subflows.core.journal import Archive
+from subflows.core.ledgers import Ledger, ledger_for
 from subflows.core.limits import SHARED_SLOTS, Limits, merge
 from subflows.core.notifications import Notification, notification_for, notification_of
 from subflows.core.relays import Relay, delivering
 from subflows.core.runs import Run
 from subflows.core.slots import Gate, RootGate, SessionGate
-from subflows.core.tasks import Tasks, current_tasks
+from subflows.core.tasks import Tasks
 
 if TYPE_CHECKING:
     from subflows.core.context import AgentOptions
@@ -34,21 +37,28 @@ class Tracer(Protocol):
     def observe(self, type: str, job: Job, time: float, data: Any, /) -> None: ...
 
 
-class Services(Protocol):
-    """All that the core needs from the layers above it."""
+class Factory(Protocol):
+    """Checks the calls of `ctx`, and makes their jobs without starting them."""
 
-    invent: Callable[[Any], Any] | None
-    """In a dry run, makes up a value of a type, in place of running a step."""
-
-    traces: Tracer | None
-
-    def content(self, run: Run, sha256: str) -> bytes | None:
-        """The bytes of an artifact or attachment that this run's owner has."""
-
-    def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Job:
-        """Check a call to `ctx.agent`, and make its job without starting it."""
+    def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Job: ...
 
     def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Job: ...
+
+    def make_step(
+        self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any
+    ) -> Job: ...
+
+    def make_timer(self, flow: Flow, name: str, seconds: float | None, until: datetime.datetime | None) -> Job: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """All that the core needs from the layers above it. A root session and its children share them."""
+
+    tasks: Tasks
+    factory: Factory
+    archive: Archive | None
+    traces: Tracer | None
 
 
 class SessionState:
@@ -66,10 +76,10 @@ class SessionState:
         self.services = services
         self.limits = limits
         self.owner = owner
-        self.tasks: Tasks = parent.tasks if parent else current_tasks()
+        self.tasks = services.tasks
         # A root session's budgets are each run's. A child's own also cover all its runs together.
         self.ledgers: tuple[Ledger, ...] = (parent.ledgers + ledger_for(own_limits or Limits())) if parent else ()
-        self.traces: Tracer | None = services.traces
+        self.traces = services.traces
         self.numbers: Iterator[int] = parent.numbers if parent else itertools.count(1)
         cap = limits.max_concurrency
         self.gate: Gate = SessionGate(parent.gate, cap) if parent else RootGate(self.tasks, cap)

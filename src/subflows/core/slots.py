@@ -13,14 +13,53 @@ from collections import deque
 from heapq import heappop, heappush
 from typing import Protocol
 
-from subflows.core.tasks import Tasks
+from subflows.core.tasks import Signal, Tasks
 
 
 class Taker(Protocol):
     order: int
-    wants_slot: bool
 
-    def granted(self) -> None: ...
+    @property
+    def wants_slot(self) -> bool:
+        """False once it has stopped waiting."""
+
+    def granted(self) -> None:
+        """It has a slot now, and must release it."""
+
+
+class Slot:
+    """One job's slot, which it gives back whenever it has to wait for something else."""
+
+    __slots__ = ("_gate", "_granted", "_tasks", "is_held", "order")
+
+    def __init__(self, tasks: Tasks, gate: FlowGate, order: int, is_held: bool = False) -> None:
+        self._tasks = tasks
+        self._gate = gate
+        self._granted: Signal | None = None  # exists while it is wanted
+        self.order = order
+        self.is_held = is_held
+
+    @property
+    def wants_slot(self) -> bool:
+        return self._granted is not None
+
+    async def acquire(self) -> None:
+        granted = self._granted = self._tasks.signal()
+        self._gate.request(self)
+        try:
+            await granted.wait()
+        finally:
+            self._granted = None
+
+    def granted(self) -> None:
+        assert self._granted is not None
+        self.is_held = True
+        self._granted.set()
+
+    def release(self) -> None:
+        if self.is_held:
+            self.is_held = False
+            self._gate.release()
 
 
 class Gate:
@@ -40,40 +79,49 @@ class Gate:
         """Count one slot against this gate and those below it, and say whose it is."""
         raise NotImplementedError
 
-    def offer(self) -> None:
+    def refresh(self) -> None:
         """There may be a taker here now."""
         assert self.parent is not None
         if not self.listed:
             self.listed = True
             self.parent.add(self)
-        self.parent.offer()
+        self.parent.refresh()
 
     def release(self) -> None:
         gate: Gate | None = self
         while gate is not None:
             gate.used -= 1
             gate = gate.parent
-        self.offer()
+        self.refresh()
 
 
 class FlowGate(Gate):
     """Serves the earliest-started work, a subflow as a whole."""
 
-    __slots__ = ("fresh", "waiting")
+    __slots__ = ("fresh", "is_suspended", "waiting")
 
     def __init__(self, parent: Gate, cap: int | None, order: int) -> None:
         super().__init__(parent, cap, order)
         # New jobs arrive in order, so they need no heap, and a fan-out of any size costs the same for each.
         self.fresh: deque[Taker] = deque()
         self.waiting: list[tuple[int, Taker | FlowGate]] = []
+        self.is_suspended = False
+
+    def suspend(self) -> None:
+        """Grant no slot until `resume`."""
+        self.is_suspended = True
+
+    def resume(self) -> None:
+        if self.is_suspended:
+            self.is_suspended = False
+            self.refresh()
 
     def request(self, taker: Taker) -> None:
-        taker.wants_slot = True
         if not self.fresh or self.fresh[-1].order < taker.order:
             self.fresh.append(taker)
         else:
             heappush(self.waiting, (taker.order, taker))
-        self.offer()
+        self.refresh()
 
     def add(self, gate: Gate) -> None:
         assert isinstance(gate, FlowGate)
@@ -81,7 +129,7 @@ class FlowGate(Gate):
 
     def take(self) -> Taker | None:
         fresh, waiting = self.fresh, self.waiting
-        while self.used < self.cap:
+        while self.used < self.cap and not self.is_suspended:
             taker: Taker | None
             if fresh and (not waiting or fresh[0].order < waiting[0][0]):
                 taker = fresh.popleft()
@@ -148,7 +196,7 @@ class RootGate(SessionGate):
         self.tasks = tasks
         self.due = False
 
-    def offer(self) -> None:
+    def refresh(self) -> None:
         if not self.due:
             self.due = True
             self.tasks.later(self._dispatch)
@@ -156,5 +204,4 @@ class RootGate(SessionGate):
     def _dispatch(self) -> None:
         self.due = False
         while (taker := self.take()) is not None:
-            taker.wants_slot = False
             taker.granted()

@@ -60,10 +60,13 @@ class Step(Job):
         self.serve(row, value)
         return True
 
+    async def compute(self, returns: Any) -> Any:
+        """The value, which should be of the type `returns`."""
+        return await call(self, self.function, *self.args)
+
     async def work(self) -> Any:
         returns = values.annotation_of(self.function, "return")
-        invent = self.run.session.services.invent
-        value = invent(returns) if invent else await call(self, self.function, *self.args)
+        value = await self.compute(returns)
         try:
             text = values.encode(value, returns)
             value = values.decode(text, returns)

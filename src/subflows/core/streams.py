@@ -62,17 +62,19 @@ class Place:
         self.pieces = len(stream.pieces)
         self.characters += len(text)
         reset, self.reset = self.reset, False
-        return {"text": text, "reset": True} if reset else {"text": text} if text else None
+        if reset:
+            return {"text": text, "reset": True}
+        return {"text": text} if text else None
 
 
-class Voice:
-    """One kind of text from one turn, over all its tries. What a retry only repeats is not said twice."""
+class Deltas:
+    """One kind of text from one turn, over all its tries. What a retry only repeats is not shown twice."""
 
-    __slots__ = ("matched", "said", "stream")
+    __slots__ = ("matched", "shown", "stream")
 
     def __init__(self, job: Job, kind: str) -> None:
         self.stream = self._begin(job, kind, reset=False)
-        self.said = ""  # by earlier tries
+        self.shown = ""  # by earlier tries
         self.matched = 0
 
     @staticmethod
@@ -81,9 +83,9 @@ class Voice:
         job.run.entries += (kind, job, time.time(), stream)
         return stream
 
-    def say(self, piece: str) -> None:
-        if self.matched < len(self.said):
-            expected = self.said[self.matched : self.matched + len(piece)]
+    def add(self, piece: str) -> None:
+        if self.matched < len(self.shown):
+            expected = self.shown[self.matched : self.matched + len(piece)]
             if not piece.startswith(expected):
                 self._restart(piece)
                 return
@@ -93,15 +95,16 @@ class Voice:
             self.stream.add(piece)
 
     def rewind(self) -> None:
-        self.said, self.matched = "".join(self.stream.pieces), 0
+        """The request is tried again, so its text starts from the beginning."""
+        self.shown, self.matched = "".join(self.stream.pieces), 0
 
     def close(self, complete: bool) -> None:
-        if complete and self.matched < len(self.said):
+        if complete and self.matched < len(self.shown):
             self._restart("")
         self.stream.close()
 
     def _restart(self, piece: str) -> None:
         self.stream.close()
         self.stream = self._begin(self.stream.job, self.stream.kind, reset=True)
-        text, self.said, self.matched = self.said[: self.matched] + piece, "", 0
+        text, self.shown, self.matched = self.shown[: self.matched] + piece, "", 0
         self.stream.add(text)

@@ -28,6 +28,13 @@ Body = Callable[[], Coroutine[Any, Any, None]]
 MAX_THREADS = 64
 
 
+class StrayCancellation(Exception):
+    """Stands for an `asyncio.CancelledError` that reached a task which nobody had cancelled."""
+
+    def __str__(self) -> str:
+        return "something that it awaited was cancelled (asyncio.CancelledError)"
+
+
 class Signal(Protocol):
     """What `asyncio.Event` and `trio.Event` have in common."""
 
@@ -62,7 +69,7 @@ class Tasks(ABC):
 
     @abstractmethod
     def timer(self, seconds: float, callback: Callback) -> Callback:
-        """Call back after a delay. Returns the function that calls it off."""
+        """Call back after a delay. Returns the function that cancels it."""
 
     @abstractmethod
     def from_thread(self, callback: Callback) -> None:
@@ -71,6 +78,11 @@ class Tasks(ABC):
     @abstractmethod
     def interrupt(self) -> None:
         """Hand a `KeyboardInterrupt` that landed in one of our tasks back to the program."""
+
+    def is_stray_cancellation(self, error: BaseException) -> bool:
+        """Whether this is an `asyncio.CancelledError`, although nobody has cancelled the calling task."""
+        asyncio = sys.modules.get("asyncio")
+        return asyncio is not None and isinstance(error, asyncio.CancelledError)
 
     def on_loop(self, callback: Callback) -> None:
         """Call back now, or soon if this is another thread."""
@@ -85,7 +97,7 @@ class Tasks(ABC):
 
     async def outlast(self, done: Signal, seconds: float | None = None) -> None:
         """Wait for `done`, or `seconds` and then set it, however the caller is cancelled meanwhile."""
-        call_off = None if seconds is None else self.timer(seconds, done.set)
+        cancel_timer = None if seconds is None else self.timer(seconds, done.set)
         postponed = None
         with anyio.CancelScope(shield=True):
             while not done.is_set():
@@ -93,8 +105,8 @@ class Tasks(ABC):
                     await done.wait()
                 except (self.cancelled, KeyboardInterrupt) as error:  # no shield stops Task.cancel() or Ctrl-C
                     postponed = error
-        if call_off is not None:
-            call_off()
+        if cancel_timer is not None:
+            cancel_timer()
         if postponed is not None:
             raise postponed
 
@@ -131,6 +143,10 @@ class AsyncioTasks(Tasks):
         else:
             await body()
         self.live.discard(self.current_task(self.loop))
+
+    def is_stray_cancellation(self, error: BaseException) -> bool:
+        task = self.current_task(self.loop)
+        return isinstance(error, self.cancelled) and task is not None and not task.cancelling()
 
     def later(self, callback: Callback) -> None:
         self.loop.call_soon(self.loop.call_soon, callback)

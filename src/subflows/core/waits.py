@@ -23,6 +23,10 @@ class Wait(Job):
         self.is_open = False
         self.ends_with_function = True
 
+    def outlast_function(self) -> None:
+        """An agent waits for it, and the agent may go on after the workflow's function has ended."""
+        self.ends_with_function = False
+
     def launch(self) -> None:
         self.begin()
         self.commit_then(self._open)
@@ -85,6 +89,10 @@ class Timer(Wait):
         self.serve(row, None)
         return True
 
+    def seconds_left(self) -> float:
+        if self.seconds is not None:
+            return self.seconds
+        return max(self.deadline - time.time(), 0)
+
     def opened(self) -> None:
-        left = self.deadline - time.time() if self.seconds is None else self.seconds
-        self.cancel_timer = self.run.tasks.timer(0 if self.run.session.services.invent else max(left, 0), self.settle)
+        self.cancel_timer = self.run.tasks.timer(self.seconds_left(), self.settle)

@@ -8,6 +8,7 @@ from typing import Any
 
 from subflows_sandbox.shared.graphs.scopes import BadCode
 
+from subflows.agents.factory import factory_of
 from subflows.agents.registry import Registry
 from subflows.core.context import Context
 from subflows.core.errors import GraphError, LimitError, error_text
@@ -60,7 +61,7 @@ class Engine:
         self._patches = Patches(self, grants, registry, interpreter)
         self._nodes = Nodes(origin, grants, registry, interpreter, self._patches.patcher)
         self._size = len(plan.nodes)
-        self._dry = registry.invent is not None
+        self._dry = factory_of(ctx._flow.run.session).invents_answers
         self._running = 0
         self._loops: dict[str, tuple[list[str], Iterator[bool]]] = {}
         self._crew: Crew

@@ -73,13 +73,12 @@ class Graph:
         return json.dumps(self.definition, ensure_ascii=False, indent=2)
 
     async def __call__(self, ctx: Context, input: Any = None) -> Any:
-        from subflows.agents.registry import Registry
+        from subflows.agents.factory import factory_of
         from subflows.graphs.engine import Engine
         from subflows.scripts.values import checked_input
 
         flow = ctx._flow
-        registry = flow.run.session.services
-        assert isinstance(registry, Registry)
+        registry = factory_of(flow.run.session).registry
         input = checked_input(input)
         interpreter = self._interpreter(ctx.limits)
         flow.watch(lambda _: interpreter.close())  # jobs that outlive this function still need their schemas

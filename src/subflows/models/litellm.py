@@ -10,13 +10,14 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from subflows.core.errors import ProviderError, SetupError, error_text
+from subflows.core.fingerprints import digest
 from subflows.core.results import Usage
 from subflows.models import wire
 from subflows.models.dialects import Dialect, form
 from subflows.models.failures import Failures
 from subflows.models.litellm_runtime import Runtime
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources, ToolCall
-from subflows.models.remote import RemoteModel, Watch, lowest_cap, priced
+from subflows.models.remote import CAPS, SHAPING, RemoteModel, Watch, lowest_cap, priced
 
 _Piece = tuple[Literal["text", "reasoning"], str]
 
@@ -46,9 +47,10 @@ class LiteLLM(RemoteModel):
         return bool(self._options.get("api_base") or self._options.get("base_url"))
 
     @property
-    def endpoint(self) -> object:
-        """Models that agree in this share a rate limit."""
-        return self.name, self._options.get("api_base") or self._options.get("base_url")
+    def quota_id(self) -> str:
+        """Any option that does not shape the answer may pick the address or the account."""
+        routing = {name: value for name, value in self._options.items() if name not in SHAPING and name not in CAPS}
+        return digest(repr((self.name, sorted(routing.items()))))
 
     async def info(self, resources: Resources) -> ModelInfo:
         if self._route is not None:

@@ -39,6 +39,8 @@ class Local:
     one request at a time, and unloads it when it ends.
     """
 
+    own_server = False
+
     def __init__(self, source: str | os.PathLike[str] | None = None) -> None:
         self.source = DEFAULT_SOURCE if source is None else os.fspath(source)
         self.name = "local" if source is None else f"local:{self.source}"

@@ -4,38 +4,54 @@ from __future__ import annotations
 
 import logging
 import os
+import weakref
 
 from subflows.core.errors import UsageError
+from subflows.models.endpoints import Endpoint, Endpoints
 from subflows.models.protocol import Model, ModelInfo, Reply, Request, Resources, info_of
 
 logger = logging.getLogger("subflows")
 
 
-class Models:
-    """A session's model, and one for each other name that its agents use."""
+class ModelNames:
+    """Only the session's model and its profiles' can give a name another meaning than `by_name` does.
 
-    def __init__(self, model: str | Model | None, only: bool = False) -> None:
-        self._only = only
-        self.default: Model
+    A model object that is passed to one call serves that call alone: it may hold another user's key or address.
+    """
+
+    def __init__(self, model: str | Model | None, endpoints: Endpoints) -> None:
+        self._endpoints = endpoints
         if model is None:
-            self.default = _Unchosen()
-        else:
-            self.default = by_name(model) if isinstance(model, str) else _checked(model)
-        self._named: dict[object, Model] = {getattr(self.default, "name", None): self.default}
+            model = _Unchosen()
+        self.default = endpoints.get(by_name(model) if isinstance(model, str) else _checked(model))
+        self._named: dict[str | None, Endpoint] = {self.default.traits.name: self.default}
+        self._fallbacks: weakref.WeakKeyDictionary[Endpoint, list[Endpoint]] = weakref.WeakKeyDictionary()
 
-    def resolve(self, model: str | Model) -> tuple[Model, str | None]:
-        """The model to call, and the name to put in its requests."""
-        name = model if isinstance(model, str) else getattr(_checked(model), "name", None)
-        faked = name and getattr(self.default, "stands_in", False) and not getattr(model, "stands_in", False)
-        if faked or self._only:  # under a fake, no name leads to a real model
-            return self.default, name
+    def define(self, model: str | Model) -> None:
+        """Let a profile's model be found by its name, unless that name is taken."""
+        endpoint, name = self.resolve(model)
+        if name is not None:
+            self._named.setdefault(name, endpoint)
+
+    def resolve(self, model: str | Model) -> tuple[Endpoint, str | None]:
+        """The endpoint to call, and the name to put in its requests."""
+        is_faked = self.default.traits.stands_in  # under a fake, no name leads to a real model
         if not isinstance(model, str):
-            if name is not None:
-                self._named.setdefault(name, model)  # a conversation that it holds is resumed by name
-            return model, name
-        if name not in self._named:
-            self._named[name] = by_name(model)
-        return self._named[name], name
+            endpoint = self._endpoints.get(_checked(model))
+            name = endpoint.traits.name
+            if is_faked and name and not endpoint.traits.stands_in:
+                return self.default, name
+            return endpoint, name
+        if is_faked and model:
+            return self.default, model
+        if model not in self._named:
+            self._named[model] = self._endpoints.get(by_name(model))
+        return self._named[model], model
+
+    def fallbacks_of(self, endpoint: Endpoint) -> list[Endpoint]:
+        if endpoint not in self._fallbacks:
+            self._fallbacks[endpoint] = [self.resolve(each)[0] for each in endpoint.traits.fallbacks]
+        return self._fallbacks[endpoint]
 
 
 def by_name(name: str) -> Model:
@@ -60,6 +76,8 @@ def _checked(model: Model) -> Model:
 
 class _Unchosen:
     """The model of a session that named none. It says which it is when it is first needed."""
+
+    own_server = False
 
     def __init__(self) -> None:
         chosen = os.environ.get("SUBFLOWS_MODEL", "").strip()

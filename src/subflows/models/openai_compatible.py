@@ -16,6 +16,7 @@ import anyio
 import anyio.lowlevel
 
 from subflows.core.errors import ProviderError, SetupError, UsageError
+from subflows.core.fingerprints import digest
 from subflows.models import wire
 from subflows.models.chat_stream import ChatStream, StreamError
 from subflows.models.failures import Failures
@@ -77,9 +78,8 @@ class OpenAICompatible(RemoteModel):
     own_server = True
 
     @property
-    def endpoint(self) -> object:
-        """Models that agree in this share a rate limit."""
-        return self.name, self._url
+    def quota_id(self) -> str:
+        return digest(repr((self.name, self._url, sorted(self._headers.items()))))
 
     async def info(self, resources: Resources) -> ModelInfo:
         get = self._info.get

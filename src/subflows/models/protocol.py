@@ -115,7 +115,7 @@ class Model(Protocol):
     """Anything that answers a `Request`.
 
     It may also have `name`, `price` (as in `ModelInfo`), `requests_per_minute`, `tokens_per_minute` and `fallbacks`
-    (models or their names). Ours have `async def info(resources) -> ModelInfo` in place of `price`.
+    (models or their names).
     """
 
     async def complete(self, request: Request) -> Reply:

@@ -1,23 +1,31 @@
-"""When the next request to a model may go. One `Pace` serves every run and child session of a root session."""
+"""When the next request to a model may go. One limiter serves every run and child session that calls it."""
 
 from __future__ import annotations
 
 import math
 import random
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from subflows.core.tasks import Callback, Tasks
+from subflows.core.results import Usage
+from subflows.core.tasks import Callback, Signal, Tasks
 
 _SAMPLE = 10.0  # seconds of history that a rate is measured over
 _FORGET = 120.0  # seconds without a 429, after which there is no learnt rate
-_OFFER = 0.01  # how long a woken job has to take its turn before the next is woken too
+_CALL_SECONDS = 0.01  # how long a woken job has to take its turn before the next is woken too
 
 
 @dataclass(slots=True, eq=False)
-class Waiter:
-    wake: Callable[[], object]
+class Ticket:
+    """A request that was sent."""
+
+    time: float
+    tokens: int
+
+
+@dataclass(slots=True, eq=False)
+class _Waiter:
+    called: Signal
     tokens: int
     gone: bool = False
 
@@ -35,44 +43,51 @@ class RateLimiter:
         self.spacing = 60 / requests_per_minute if requests_per_minute else 0.0
         self.token_limit = tokens_per_minute
         self.limited = bool(requests_per_minute or tokens_per_minute)
-        self.answers = 0
         self._sent: deque[float] = deque(maxlen=4096)
         self._refused: deque[float] = deque(maxlen=4096)
-        self._minute: deque[list[float]] = deque()  # each request's time and tokens
+        self._minute: deque[Ticket] = deque()
         self._minute_tokens = 0.0
         self._next = self._since = self._struck = -math.inf
         self._rate: float | None = None
         self._searching = False
         self._hope = 0.0  # a higher rate that the first wave leaves possible, to be reached sooner
         self._paused = False
-        self._strikes = 0
+        self._strikes = 0  # pauses since the last answer
+        self._first_strike = 0.0
         self._asked = 0.0  # the seconds that the 429 which began the pause asked for
-        self._answers_at_strike = 0
-        self._waiting: dict[object, deque[Waiter]] = {}
-        self._call_off: Callback | None = None
+        self._waiting: dict[object, deque[_Waiter]] = {}
+        self._cancel_timer: Callback | None = None
 
     def delay(self, tokens: int) -> float:
         """Seconds until a request of this size may go."""
         now = self.tasks.now()
         ready = self._next
         if self.token_limit is not None:
-            while self._minute and self._minute[0][0] <= now - 60:
-                self._minute_tokens -= self._minute.popleft()[1]
+            while self._minute and self._minute[0].time <= now - 60:
+                self._minute_tokens -= self._minute.popleft().tokens
             over = self._minute_tokens + tokens - self.token_limit
-            for sent, size in self._minute:
+            for ticket in self._minute:
                 if over <= 0:
                     break
-                over, ready = over - size, max(ready, sent + 60)
+                over -= ticket.tokens
+                ready = max(ready, ticket.time + 60)
         return ready - now if ready - now > 1e-6 else 0.0
 
-    @property
-    def queued(self) -> bool:
-        return bool(self._waiting)
+    def must_wait(self, tokens: int, was_called: bool) -> bool:
+        """A request that has not been called from the queue may not pass those in it."""
+        if not self.limited:
+            return False
+        return (bool(self._waiting) and not was_called) or self.delay(tokens) > 0
 
-    def take(self, tokens: int) -> list[float]:
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a whole pause has brought no answer."""
+        return self._strikes > 1
+
+    def take(self, tokens: int) -> Ticket:
         """A request goes now. Returns its ticket."""
         now = self.tasks.now()
-        ticket = [now, tokens]
+        ticket = Ticket(now, tokens)
         if self.limited:
             if self._paused:
                 self._measure(now)
@@ -89,27 +104,33 @@ class RateLimiter:
         self._sent.append(now)
         return ticket
 
-    def answered(self, ticket: list[float], tokens: int | None) -> None:
-        self.answers += 1
-        if tokens is not None and self._minute and ticket[0] >= self._minute[0][0]:
-            self._minute_tokens += tokens - ticket[1]
-            ticket[1] = tokens
+    def answered(self, ticket: Ticket, usage: Usage | None) -> None:
+        if self._strikes:
+            self._strikes = 0
+            if self.tasks.now() - self._first_strike > _FORGET:  # that was a usage limit, and says nothing of a rate
+                self._rate, self._next = None, ticket.time + self.spacing
+                self._arm(0)
+        if usage is not None and self._minute and ticket.time >= self._minute[0].time:
+            tokens = usage.input_tokens + usage.output_tokens
+            self._minute_tokens += tokens - ticket.tokens
+            ticket.tokens = tokens
             self._arm(0)
 
-    def refused(self, ticket: list[float], retry_after: float | None) -> float:
+    def refused(self, ticket: Ticket, retry_after: float | None) -> float:
         """The request got a 429. Returns the seconds for which all are stopped."""
         now = self.tasks.now()
-        self._refused.append(ticket[0])
-        fresh = not self._paused and ticket[0] >= self._since  # not just a straggler from before the last pause
-        if fresh:
-            self._strikes = self._strikes + 1 if self.answers == self._answers_at_strike else 1
-            self._answers_at_strike, self._struck, self._paused = self.answers, ticket[0], True
-        if retry_after is None:
-            retry_after = min(0.5 * 2 ** min(self._strikes, 7), 30) * random.uniform(1, 1.1) if fresh else 0
-        if fresh:
+        self._refused.append(ticket.time)
+        is_straggler = self._paused or ticket.time < self._since  # it was sent before the last pause
+        if not is_straggler:
+            if not self._strikes:
+                self._first_strike = now
+            self._strikes += 1
+            self._struck, self._paused = ticket.time, True
+            if retry_after is None:
+                retry_after = min(0.5 * 2 ** min(self._strikes, 7), 30) * random.uniform(1, 1.1)
             self._asked = max(retry_after, 0.05)
         self.limited = True
-        self._next = max(self._next, now + retry_after)
+        self._next = max(self._next, now + (retry_after or 0))
         return self._next - now
 
     def _rate_at(self, now: float) -> float | None:
@@ -145,14 +166,28 @@ class RateLimiter:
         self._searching = accepted < 8 and failed_at is None  # too few to tell the limit from
         self._since, self._paused = now, False
 
-    def join(self, group: object, waiter: Waiter, first: bool) -> None:
-        """Wait for a turn. Groups take turns, so that no run's backlog holds up another run."""
+    async def wait(self, group: object, tokens: int, goes_first: bool) -> bool:
+        """Queue until called. Groups take turns, so that no run's backlog holds up another run."""
+        waiter = _Waiter(self.tasks.signal(), tokens)
         queue = self._waiting.setdefault(group, deque())
-        (queue.appendleft if first else queue.append)(waiter)
-        if self._call_off is None:
+        if goes_first:
+            queue.appendleft(waiter)
+        else:
+            queue.append(waiter)
+        if self._cancel_timer is None:
             self._arm(0)
+        try:
+            await waiter.called.wait()
+        finally:
+            self._leave(group, waiter)
+        return True
 
-    def leave(self, group: object, waiter: Waiter) -> None:
+    def wake_all(self) -> None:
+        for queue in self._waiting.values():
+            for waiter in queue:
+                waiter.called.set()
+
+    def _leave(self, group: object, waiter: _Waiter) -> None:
         waiter.gone = True
         queue = self._waiting.get(group)
         while queue and queue[0].gone:
@@ -163,26 +198,21 @@ class RateLimiter:
                 self._arm(0)
 
     def _arm(self, at_least: float) -> None:
-        if self._call_off is not None:
-            self._call_off()
-            self._call_off = None
+        if self._cancel_timer is not None:
+            self._cancel_timer()
+            self._cancel_timer = None
         if self._waiting:
             first = next(iter(self._waiting.values()))[0]
-            self._call_off = self.tasks.timer(max(self.delay(first.tokens), at_least), self._offer)
+            self._cancel_timer = self.tasks.timer(max(self.delay(first.tokens), at_least), self._call_next)
 
-    def _offer(self) -> None:
-        self._call_off = None
+    def _call_next(self) -> None:
+        self._cancel_timer = None
         group = next(iter(self._waiting))
         waiter = self._waiting[group][0]
         if self.delay(waiter.tokens):
             self._arm(0)
             return
         self._waiting[group] = self._waiting.pop(group)
-        self.leave(group, waiter)
-        waiter.wake()
-        self._arm(_OFFER)
-
-
-def back_off(tries: int) -> float:
-    """Seconds before a job's next try, after a fault that is its own."""
-    return min(0.25 * 2.0 ** min(tries, 8), 16) * random.uniform(0.5, 1)
+        self._leave(group, waiter)
+        waiter.called.set()
+        self._arm(_CALL_SECONDS)

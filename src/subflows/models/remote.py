@@ -1,4 +1,4 @@
-"""What every model behind HTTP has: a name, a price, a pace, fallbacks, and options for the provider."""
+"""What every model behind HTTP has: a name, a price, rates, fallbacks, and options for the provider."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ STALL_TIMEOUT = 600.0
 """Some reasoning models send nothing at all while they think."""
 
 _SET_PER_REQUEST = ("model", "messages", "tools", "response_format", "stream", "n")
-_SHAPING = (
+CAPS = ("max_tokens", "max_completion_tokens")
+SHAPING = (
     "extra_body", "frequency_penalty", "logit_bias", "presence_penalty", "reasoning_effort", "seed", "stop",
     "temperature", "thinking", "top_k", "top_p", "verbosity", "web_search_options",
 )  # fmt: skip
@@ -57,8 +58,13 @@ class RemoteModel:
     @property
     def identity(self) -> object:
         """What shapes its answers, for finding stored ones: the name and these options, never a key or an address."""
-        shaping = {name: self._options[name] for name in _SHAPING if name in self._options}
+        shaping = {name: self._options[name] for name in SHAPING if name in self._options}
         return [self.name, json.loads(as_text(shaping))] if shaping else self.name
+
+    @property
+    def quota_id(self) -> str:
+        """A digest that is equal for models that have the same name, address and account."""
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}{''.join(f', {option}=...' for option in self._options)})"
@@ -89,7 +95,7 @@ def priced(input_tokens: int, output_tokens: int, price: tuple[float, float] | N
 
 
 def lowest_cap(options: Mapping[str, Any], *caps: int | None) -> int | None:
-    own = (options.get("max_tokens"), options.get("max_completion_tokens"))
+    own = map(options.get, CAPS)
     return min((cap for cap in (*own, *caps) if cap), default=None)
 
 

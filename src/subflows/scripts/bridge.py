@@ -61,7 +61,7 @@ class Bridge:
         self._waits: dict[int, anyio.CancelScope] = {}
         self._replied = 0
         self._kept = 0
-        self._holding = self._working = False
+        self._working = False
         self._count_nested()
         flow.confine()
         self._warm_pool = WarmPool.of(flow.run.session)
@@ -158,14 +158,10 @@ class Bridge:
 
         So a job that is cancelled at once costs nothing, and nor do those started just before a mistake.
         """
-        self._holding = True
-        self.flow.gate.cap = 0
+        self.flow.gate.suspend()
 
     def release(self) -> None:
-        if self._holding:
-            self._holding = False
-            self.flow.gate.cap = self.limits.max_concurrency or float("inf")
-            self.flow.gate.offer()
+        self.flow.gate.resume()
 
     def keep(self, size: int) -> None:
         """Count bytes that the host holds on the script's behalf."""

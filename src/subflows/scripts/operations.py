@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
+from subflows.agents.factory import factory_of
 from subflows.agents.registry import Registry
 from subflows.core import handles as core_handles
 from subflows.core.context import Context
@@ -144,9 +145,7 @@ def _starting(bridge: Bridge, caller: int, name: Any) -> Context:
 
 
 def _registry(bridge: Bridge) -> Registry:
-    registry = bridge.flow.run.session.services
-    assert isinstance(registry, Registry)
-    return registry
+    return factory_of(bridge.flow.run.session).registry
 
 
 def _limits(fields: dict[str, Any] | None) -> Limits | None:

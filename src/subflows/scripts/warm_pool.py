@@ -6,7 +6,7 @@ import contextlib
 import subprocess
 from collections.abc import Callable
 
-from subflows.agents.registry import Registry
+from subflows.agents.factory import factory_of
 from subflows.core.session_state import SessionState
 from subflows.scripts import processes
 
@@ -33,8 +33,7 @@ class WarmPool:
     def of(cls, session: SessionState) -> WarmPool:
         while session.parent is not None:
             session = session.parent
-        assert isinstance(session.services, Registry)
-        warm_pool = session.services.resources.get(cls)
+        warm_pool = factory_of(session).client.resources.get(cls)
         warm_pool._root = session
         return warm_pool
 

@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
@@ -72,7 +73,8 @@ class _Rerun(Replay):
 
 
 class AsyncStore:
-    def __init__(self, database: Database, tasks: Tasks) -> None:
+    def __init__(self, database: Database, tasks: Tasks, work_home: Path | None = None) -> None:
+        self.work_home = work_home
         self.tables = Tables(database)
         self.tasks = tasks
         self.writer = ThreadPoolExecutor(1, "subflows-store")
@@ -224,9 +226,16 @@ class AsyncStore:
     async def answer(self, owner: str | None, id: str, path: str, request: str, text: str) -> None:
         await self.write(self.tables.answer, owner, number_of(id), path, request, text)
 
-    def conversation(self, owner: str | None, id: str, path: str) -> JobRow | None:
-        """Blocks for one row, because `ctx.agent` refuses an unknown conversation at the call."""
-        try:
-            return self.tables.job(self.tables.run(owner, number_of(id)).number, path)
-        except UsageError:
-            return None
+    # The `Archive` of a session's jobs
+
+    def find_job(self, owner: str | None, run_id: str, path: str) -> Future[JobRow | None]:
+        def find() -> JobRow | None:
+            try:
+                return self.tables.job(self.tables.run(owner, number_of(run_id)).number, path)
+            except UsageError:
+                return None
+
+        return self._submit(self.reader, find)[0]
+
+    def find_blob(self, owner: str | None, sha256: str) -> Future[bytes | None]:
+        return self._submit(self.reader, self.tables.blob, owner, sha256)[0]

@@ -6,9 +6,8 @@ from typing import Any
 
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits
-from subflows.session import Session
+from subflows.session import Session, dry_session
 from subflows.toolkit.reports import PAGE_CHARACTERS, PAGE_LINES, job_line
-from subflows.workflows.dry_runs import dry_session
 
 SECONDS = 30
 

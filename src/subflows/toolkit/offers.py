@@ -18,8 +18,8 @@ def offers(session: Session) -> dict[str, dict[str, str]]:
     return {
         "profiles": profiles,
         "tools": {name: _about(tool.definition) for name, tool in registry.tools.items()},
-        "models": dict.fromkeys(sorted(map(str, registry.model_names)), ""),
-        "saved": registry.saved.describe(),
+        "models": dict.fromkeys(sorted(registry.model_names), ""),
+        "saved": registry.saved.summaries(),
     }
 
 

@@ -6,23 +6,33 @@ import functools
 import inspect
 import json
 import re
-import threading
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload
 
 from subflows.core.errors import UsageError
+from subflows.core.flows import Workflow
 from subflows.core.limits import check_number
 from subflows.core.values import annotation_of, explain
 from subflows.models.protocol import EMIT_RESULT
-from subflows.tools.work_folders import WorkFolder
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MAKING_FOLDER = threading.Lock()
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class CallSite(Protocol):
+    """The job that is calling a tool, as far as our own tools can use it."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    async def ask(self, what: str, question: str, schema: Any) -> Any:
+        """Put a question to a person, in a job whose name has `what` in it."""
+
+    async def run_subflow(self, workflow: Workflow, input: Any) -> Any: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,16 +45,19 @@ class ToolContext:
     """The calling job's path."""
     owner: str | None
     deps: Any = field(repr=False)
-    _call: Any = field(default=None, repr=False, compare=False)
+    _call: CallSite | None = field(default=None, repr=False, compare=False)
 
     @property
     def folder(self) -> Path:
         """A folder of the job's own, made on first use and deleted when the job ends."""
-        agent = self._call.agent
-        with _MAKING_FOLDER:  # sync tools ask from their threads
-            agent.folder = agent.folder or WorkFolder(agent)
-        path: Path = agent.folder.path
-        return path
+        return site_of(self).folder
+
+
+def site_of(context: ToolContext) -> CallSite:
+    site = context._call
+    if site is None:
+        raise UsageError("this ToolContext belongs to no job. Only one that an agent passed to its tool can do that.")
+    return site
 
 
 @overload

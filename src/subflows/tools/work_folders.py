@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,20 +16,33 @@ class WorkFolder:
     """With a store it lies beside that, under a name that a resumed job finds again. Otherwise it is temporary."""
 
     def __init__(self, job: Job) -> None:
-        home: Path | None = getattr(job.run.session.services, "work_home", None)
-        self.lasts = home is not None
-        if home is None:
-            self.path = Path(tempfile.mkdtemp(prefix="subflows-"))
-        else:
-            home.mkdir(mode=0o700, exist_ok=True)
-            self.path = (
-                home / f"{job.run.id}-{hashlib.sha256(ascii((job.path, job.fingerprint())).encode()).hexdigest()[:16]}"
-            )
-            self.path.mkdir(exist_ok=True)
+        archive = job.run.session.services.archive
+        self._job = job
+        self._home = None if archive is None else archive.work_home
+        self._path: Path | None = None
+        self._making = threading.Lock()  # sync tools ask from their threads
+
+    @property
+    def path(self) -> Path:
+        """The folder is made on first use."""
+        with self._making:
+            self._path = self._path or self._make()
+            return self._path
+
+    def _make(self) -> Path:
+        if self._home is None:
+            return Path(tempfile.mkdtemp(prefix="subflows-"))
+        job = self._job
+        name = hashlib.sha256(ascii((job.path, job.fingerprint())).encode()).hexdigest()[:16]
+        path = self._home / f"{job.run.id}-{name}"
+        self._home.mkdir(mode=0o700, exist_ok=True)
+        path.mkdir(exist_ok=True)
+        return path
 
     def close(self, may_go_on: bool) -> None:
-        if not (self.lasts and may_go_on):
-            shutil.rmtree(self.path, ignore_errors=True)
+        is_kept = self._home is not None and may_go_on
+        if self._path is not None and not is_kept:
+            shutil.rmtree(self._path, ignore_errors=True)
 
 
 def work_home(store: Path) -> Path:

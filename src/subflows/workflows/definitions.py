@@ -28,7 +28,7 @@ def define(workflow: Workflow, input: Any, limits: Limits | None, registry: Regi
 
 def model_of(registry: Registry) -> dict[str, Any]:
     """The model's name, and whether that name alone would lead to another server. Addresses are not stored."""
-    model = registry.models.default
+    model = registry.default.model.model
     return {"model": getattr(model, "name", None), "own_server": getattr(model, "own_server", False)}
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from subflows.core.errors import UsageError
-from subflows.core.flows import Flow, Workflow, arguments_for, input_type, name_of
-from subflows.tools.functions import ToolContext
+from subflows.core.flows import Workflow, arguments_for, input_type, name_of
+from subflows.tools.functions import ToolContext, site_of
 from subflows.workflows.saved import load
 
 
@@ -33,10 +33,7 @@ def as_tool(
     arguments_for(target, None)
 
     async def run(context: ToolContext, input: Any = None) -> Any:
-        call = context._call
-        flow = call.agent.parent
-        flow.check_depth()
-        return await call.attend(Flow(flow.run, flow, call.job_name(call.name), target, input, flow.limits))
+        return await site_of(context).run_subflow(target, input)
 
     parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY)]
     if _takes_input(target):

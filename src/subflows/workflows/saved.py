@@ -91,7 +91,7 @@ class SavedWorkflows:
                 raise UsageError(f"the saved workflow {entry.id!r} can't be loaded: {error_text(error)}") from error
         return entry.workflow
 
-    def describe(self) -> dict[str, str]:
+    def summaries(self) -> dict[str, str]:
         return {each.id: ": ".join(filter(None, (each.name, each.about))) for each in self.entries()}
 
 

@@ -27,7 +27,7 @@ from subflows.core.flows import arguments_for, name_of
 from subflows.core.limits import given
 from subflows.core.records import WorkflowRecord
 from subflows.core.session_state import SessionState
-from subflows.core.tasks import Signal
+from subflows.core.tasks import Signal, Tasks
 from subflows.models.loop import LoopThread
 from subflows.store.async_store import POLL_SECONDS, database_at, new_summary
 from subflows.store.leases import Leases
@@ -53,8 +53,8 @@ class ClusterBackend(StoredBackend):
         self.starting: set[Signal] = set()
         self.opened = contextlib.AsyncExitStack()
 
-    async def open(self, session: SessionState) -> None:
-        await super().open(session)
+    async def open(self, tasks: Tasks) -> None:
+        await super().open(tasks)
         self.opened.push_async_callback(super().aclose)
         self.thread = LoopThread()  # temporalio needs asyncio
         self.opened.push_async_callback(self.thread.aclose)

@@ -1,0 +1,118 @@
+"""Checks the calls of `ctx` against what the session offers, and makes their jobs."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from typing import Any
+
+from subflows.agents.continuing import find_conversation
+from subflows.agents.loading import Inputs, LoadingAgent
+from subflows.agents.loop import Agent
+from subflows.agents.questions import Ask, Form
+from subflows.agents.registry import Registry
+from subflows.agents.settings import Settings
+from subflows.agents.store_reads import NotReadYet, Patience, StoreReads
+from subflows.core.context import AgentOptions
+from subflows.core.errors import UsageError, unknown
+from subflows.core.fingerprints import digest_value
+from subflows.core.flows import Flow
+from subflows.core.jobs import Job
+from subflows.core.limits import check_number
+from subflows.core.session_state import SessionState
+from subflows.core.steps import Step
+from subflows.core.tasks import Tasks
+from subflows.core.waits import Timer
+from subflows.models.protocol import Message
+from subflows.schemas.compiler import RemoteSchema, compile_schema
+
+_OPTIONS = AgentOptions.__optional_keys__
+
+
+class JobFactory:
+    invents_answers = False
+    """True in a dry run, where a loop that waits for a certain answer may never end."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+        self.client = registry.client
+        self._default = registry.default
+        self._patience = Patience()
+
+    async def open(self, tasks: Tasks, stack: AsyncExitStack) -> None:
+        self.client.open(tasks)
+        await self.registry.connect(stack)
+
+    def make_step(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> Job:
+        return Step(flow, name, function, args, key)
+
+    def make_timer(self, flow: Flow, name: str, seconds: float | None, until: datetime.datetime | None) -> Job:
+        return Timer(flow, name, seconds, until)
+
+    def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Job:
+        return Ask(flow, name, question, compiled(output_schema))
+
+    def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Job:
+        if not isinstance(prompt, str):
+            raise UsageError(f"the prompt of job {name!r} must be a string; got {type(prompt).__name__}.")
+        schema = compiled(output_schema)
+        if not options:
+            return Agent(flow, name, prompt, schema, self._default)
+
+        for option in options.keys() - _OPTIONS:
+            raise unknown("agent option", option, sorted(_OPTIONS))
+        check_number("timeout", timeout := options.get("timeout"))
+        try:
+            key = digest_value(options.get("key"))
+        except ValueError as error:
+            raise UsageError(f"the key of job {name!r} can't be written as JSON ({error}).") from None
+        read_inputs = self._input_reader(flow, options)
+        try:
+            return Agent(flow, name, prompt, schema, *read_inputs(), timeout, key)
+        except NotReadYet:
+            return LoadingAgent(flow, name, prompt, schema, self._default, read_inputs, timeout, key)
+
+    def _input_reader(self, flow: Flow, options: AgentOptions) -> Callable[[], Inputs]:
+        """Check all that needs no store. The function returned does the rest, and may be called again."""
+        registry = self.registry
+        profile = None if options.get("profile") is None else registry.profile_settings(options.get("profile"))
+        changes = registry.changes(
+            options.get("system"), options.get("model"), options.get("reasoning"), options.get("tools")
+        )
+        reads = StoreReads(flow.run, self._patience)
+        attached: Sequence[object] = ()
+        if options.get("attachments") is not None:
+            from subflows.agents import attachments
+
+            attached = attachments.listed(options["attachments"])
+
+        def read_inputs() -> Inputs:
+            settings = profile or registry.default
+            history: Sequence[Message] = ()
+            if (resume := options.get("resume")) is not None:
+                conversation = find_conversation(flow, resume, reads)
+                history = conversation.history
+                if profile is None:
+                    settings = conversation.settings(flow, registry, keeps_model="model" not in changes)
+            if changes:
+                settings = dataclasses.replace(settings, **changes)
+            references = attachments.gather(flow, attached, reads) if attached else ()
+            return Inputs(self.final_settings(settings), history, references)
+
+        return read_inputs
+
+    def final_settings(self, settings: Settings) -> Settings:
+        """A dry run swaps the model here."""
+        return settings
+
+
+def factory_of(session: SessionState) -> JobFactory:
+    factory = session.services.factory
+    assert isinstance(factory, JobFactory)
+    return factory
+
+
+def compiled(schema: Any) -> Form:
+    return schema if schema is None or isinstance(schema, RemoteSchema) else compile_schema(schema)

@@ -1,0 +1,90 @@
+"""What `ctx.agent` needs from the store: a conversation to continue, or an artifact to attach.
+
+`ctx.agent` is synchronous and refuses an unknown id at the call, but a slow store must not hold the event loop. So the
+read runs on the store's thread, and the call waits for it only briefly. Past that, the job is made LOADING, and an
+unknown id becomes its failure.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from subflows.core.journal import JobRow
+from subflows.core.runs import Run
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 0.1
+"""Of each second, how much the event loop may spend waiting for reads. A healthy store answers in about 1 ms."""
+
+
+class NotReadYet(Exception):
+    def __init__(self, read: Future[Any]) -> None:
+        self.read = read
+
+
+class Patience:
+    """A root session's allowance of waiting."""
+
+    def __init__(self) -> None:
+        self._left = 0.0
+        self._renews_at = -1.0
+
+    def wait_for(self, read: Future[Any]) -> None:
+        began = time.monotonic()
+        if began >= self._renews_at:
+            self._left, self._renews_at = PATIENCE_SECONDS, began + 1
+        if self._left > 0:
+            concurrent.futures.wait([read], self._left)
+            self._left -= time.monotonic() - began
+
+
+class StoreReads:
+    """The reads of one call. Each is made once, and raises `NotReadYet` until it has been answered."""
+
+    def __init__(self, run: Run, patience: Patience) -> None:
+        self._run = run
+        self._archive = run.session.services.archive
+        self._patience = patience
+        self._reads: dict[tuple[str, ...], Future[Any]] = {}
+
+    def job(self, run_id: str, path: str) -> JobRow | None:
+        return None if self._archive is None else self._read(self._archive.find_job, run_id, path)
+
+    def content(self, sha256: str) -> bytes | None:
+        """The bytes of an artifact or attachment that the run's owner has."""
+        held = held_content(self._run, sha256)
+        if held is not None or self._archive is None:
+            return held
+        return self._read(self._archive.find_blob, sha256)
+
+    def _read(self, find: Callable[..., Future[T]], *key: str) -> T:
+        if key not in self._reads:
+            self._reads[key] = find(self._run.session.owner, *key)
+            self._patience.wait_for(self._reads[key])
+        read: Future[T] = self._reads[key]
+        if not read.done():
+            raise NotReadYet(read)
+        return read.result()
+
+
+def held_content(run: Run, sha256: str) -> bytes | None:
+    """Bytes that this run or another of its session has in memory."""
+    if sha256 in run.blobs:
+        return run.blobs[sha256]
+    return next((each.blobs[sha256] for each in run.session.runs.values() if sha256 in each.blobs), None)
+
+
+async def read_content(run: Run, sha256: str) -> bytes | None:
+    """As `StoreReads.content`, for a job that has a task to wait in."""
+    held, archive = held_content(run, sha256), run.session.services.archive
+    if held is not None or archive is None:
+        return held
+    read, done = archive.find_blob(run.session.owner, sha256), run.tasks.signal()
+    read.add_done_callback(lambda _: run.tasks.from_thread(done.set))
+    await done.wait()
+    return read.result()

@@ -1,0 +1,88 @@
+"""What the model client needs of whoever it calls for."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Sequence
+from typing import Self
+
+from subflows.core.ledgers import Ledger, ledger_for
+from subflows.core.limits import Limits
+from subflows.core.results import Usage
+from subflows.core.session_state import SessionState
+from subflows.core.slots import FlowGate, Slot
+from subflows.models.circuit_breaker import CircuitBreaker, Trouble
+from subflows.models.endpoints import Endpoint
+from subflows.models.estimates import request_tokens
+from subflows.models.protocol import Reply, Request
+from subflows.models.reservations import UsageStats
+
+
+class CallGroup:
+    """What the calls of one run share, and no other run sees. Groups take turns at a busy endpoint."""
+
+    def __init__(self) -> None:
+        # By breaker, which model objects with the same account have in common.
+        self._stats: dict[CircuitBreaker, UsageStats] = {}
+        self._troubles: dict[CircuitBreaker, Trouble] = {}
+
+    def stats(self, endpoint: Endpoint, *, has_price: bool) -> UsageStats:
+        return self._stats.setdefault(endpoint.breaker, UsageStats(needs_probe=not has_price))
+
+    def trouble(self, endpoint: Endpoint) -> Trouble:
+        return self._troubles.setdefault(endpoint.breaker, Trouble())
+
+
+class Caller:
+    """As it is, this makes a call that has no job behind it. An agent overrides the methods."""
+
+    __slots__ = ("group", "has_attachments", "ledgers", "limits", "slot")
+
+    def __init__(self, limits: Limits, ledgers: Sequence[Ledger], slot: Slot, group: CallGroup) -> None:
+        self.limits = limits
+        self.ledgers = ledgers
+        self.slot = slot
+        self.group = group
+        self.has_attachments = False
+
+    @classmethod
+    def outside_runs(cls, session: SessionState) -> Self:
+        """A caller that takes turns for the session's slots as a run does, and is under the budgets of one."""
+        limits = session.limits
+        slot = Slot(session.tasks, FlowGate(session.gate, limits.max_concurrency, 0), 0)
+        return cls(limits, session.ledgers + ledger_for(limits), slot, CallGroup())
+
+    def concurrency(self) -> int:
+        """How many requests may want room in the same ledgers at once."""
+        return self.limits.max_concurrency or 1
+
+    def check_stop(self) -> None:
+        """Raise if nothing more may be sent."""
+
+    async def expand_attachments(self, request: Request, endpoint: Endpoint) -> Request:
+        """The request with its attachments in the form that this model takes."""
+        return request
+
+    def estimate(self, request: Request, endpoint: Endpoint) -> int:
+        """A high estimate of an expanded request's input tokens."""
+        return request_tokens(request, preamble=not endpoint.traits.stands_in)
+
+    async def commit(self) -> None:
+        """Make the ledgers' charges durable."""
+
+    def on_turn(self) -> None:
+        """A request is about to go out. Raising keeps it from being sent."""
+
+    def send(self, endpoint: Endpoint, request: Request) -> Awaitable[Reply]:
+        return endpoint.model.complete(request)
+
+    def on_outcome(self, outcome: Reply | BaseException) -> None:
+        """The request that was sent has ended."""
+
+    def on_usage(self, usage: Usage) -> None:
+        """A reply was paid for, whether or not it is the one that the call returns."""
+
+    def on_cut_off(self, reply: Reply) -> None:
+        """A budget's cap cut this reply off. It is asked for again if there is money left."""
+
+    def on_retry(self, error: Exception, seconds: float, fallback: str | None) -> None:
+        """The request will be sent again after so many seconds, or to the model of that name."""

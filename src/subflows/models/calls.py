@@ -1,0 +1,287 @@
+"""One call's way through the client's stages, to one endpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+
+import anyio
+
+from subflows.core.errors import LimitError, ProviderError
+from subflows.core.results import NO_USAGE, Usage
+from subflows.models import retries
+from subflows.models.callers import Caller
+from subflows.models.circuit_breaker import Trouble
+from subflows.models.endpoints import Endpoint
+from subflows.models.protocol import ModelInfo, Reply, Request
+from subflows.models.rate_limiter import Ticket
+from subflows.models.reservations import Needs, PriceUnknown, Reservation
+
+UNKNOWN_MODEL_CAP = 4096
+REASONING_CAP = 4096
+
+
+class ModelCall:
+    """Sends a request until it is answered or given up.
+
+    Before each try it passes, in this order: its own back-off, the circuit breaker, the rate limiter, a slot, and the
+    budgets. Invariants:
+    - It holds a slot, and a copy of its attachments, only while it waits for none of the others.
+    - It reserves only when its turn has come, and holds no reservation while the breaker keeps it waiting.
+    - Its reservation counts against a crash only from just before the request is sent.
+    """
+
+    # Most calls never change these.
+    _reservation: Reservation | None = None
+    _input_tokens: int | None = None
+    _cut_at = 0  # the budget's cap that cut its last reply off
+    _not_before = -math.inf
+
+    def __init__(self, endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool) -> None:
+        self._endpoint = endpoint
+        self._breaker = endpoint.breaker
+        self._limiter = endpoint.limiter
+        self._request = request
+        self._caller = caller
+        self._has_fallback = has_fallback
+        self._answers_before = self._breaker.answers
+
+    @cached_property
+    def _retries(self) -> retries.Retries:
+        return retries.Retries(self._caller.limits, self._has_fallback, self._answers_before)
+
+    @cached_property
+    def _trouble(self) -> Trouble:
+        return self._caller.group.trouble(self._endpoint)
+
+    async def run(self) -> Reply:
+        caller, breaker = self._caller, self._breaker
+        while True:
+            try:
+                request = self._request if self._is_unhindered() else await self._wait_for_turn()
+                ticket = self._limiter.take(self._rate_tokens())
+                if self._reservation is not None:
+                    self._reservation.commit()
+                    await caller.commit()
+                caller.on_turn()
+                breaker.in_flight += 1
+                try:
+                    reply = await caller.send(self._endpoint, request)
+                    if not isinstance(reply, Reply):
+                        raise TypeError(
+                            f"a model's `complete` must return a subflows.Reply, not {type(reply).__name__}"
+                        )
+                except BaseException as error:
+                    del request  # or the error's traceback would keep its attachments alive
+                    breaker.in_flight -= 1
+                    if not self._failed(error, ticket):
+                        raise
+                else:
+                    breaker.in_flight -= 1
+                    if (whole := self._answered(reply, ticket)) is not None:
+                        return whole
+            finally:
+                caller.slot.release()
+                if self._reservation is not None:
+                    self._close_reservation(NO_USAGE)
+                if not breaker.is_clear:
+                    breaker.leave(self)
+
+    # Getting a turn
+
+    def _is_unhindered(self) -> bool:
+        """Whether there is nothing to wait for or to prepare, as for most first tries."""
+        caller = self._caller
+        if caller.ledgers or caller.has_attachments or not caller.slot.is_held:
+            return False
+        return self._breaker.is_clear and not self._limiter.limited and self._not_before == -math.inf
+
+    async def _wait_for_turn(self) -> Request:
+        """Returns the request to send. After any wait all is checked again, since any of it may have changed."""
+        caller, limiter = self._caller, self._limiter
+        expanded: Request | None = None
+        was_called = False  # by the limiter, so it need not queue there again
+        while True:
+            caller.check_stop()
+            if (wait := self._endpoint_wait(was_called)) is not None:
+                expanded = None
+                was_called |= await self._wait_unless_outage(wait)
+            elif not caller.slot.is_held:
+                await caller.slot.acquire()
+            elif expanded is None:
+                expanded = await caller.expand_attachments(self._request, self._endpoint)
+                if self._input_tokens is None and (caller.ledgers or limiter.token_limit):
+                    self._input_tokens = caller.estimate(expanded, self._endpoint)
+            elif not caller.ledgers:
+                return expanded
+            elif self._reservation is None:
+                decided = limiter.tasks.signal()
+                reservation = self._reservation = await self._reserve(decided.set)
+                if not decided.is_set():
+                    expanded = None
+                    caller.slot.release()
+                    await decided.wait()
+                reservation.check()
+            else:
+                return dataclasses.replace(expanded, max_output_tokens=self._reservation.cap)
+
+    def _endpoint_wait(self, was_called: bool) -> Awaitable[object] | None:
+        """What the endpoint makes the call wait for now, if anything."""
+        breaker, limiter = self._breaker, self._limiter
+        if limiter.tasks.now() < self._not_before:
+            return anyio.sleep_until(self._not_before)
+        if not breaker.is_clear and not breaker.admits(self, self._trouble, queues=not self._retries.has_own_limit):
+            self._give_up_if_hopeless()
+            self._close_reservation(NO_USAGE)
+            return breaker.wait(self, self._trouble)
+        tokens = self._rate_tokens()
+        if limiter.must_wait(tokens, was_called):
+            goes_first = was_called or self._retries.failures > 0
+            return limiter.wait(self._caller.group, tokens, goes_first)
+        return None
+
+    def _give_up_if_hopeless(self) -> None:
+        """A call that the breaker keeps back fails unsent if it has a fallback, or its key is known to be bad."""
+        error = self._trouble.error
+        is_confirmed = self._breaker.is_permanent(self._trouble) and not self._breaker.in_flight
+        if is_confirmed or self._has_fallback:
+            unsent = error or ProviderError(f"{self._name} is answering no requests.", billed=False)
+            raise unsent.with_traceback(None)
+
+    async def _wait_unless_outage(self, wait: Awaitable[object]) -> bool:
+        """Release the slot and wait. Raises once the endpoint has answered nobody for `outage_timeout`."""
+        self._caller.slot.release()
+        with anyio.CancelScope(deadline=self._outage_deadline()):
+            return bool(await wait)
+        self._check_outage()
+        return False
+
+    def _outage_deadline(self) -> float:
+        breaker = self._breaker
+        since = self._retries.failing_since(breaker.answers)
+        if breaker.is_open or since < math.inf:
+            since = min(since, breaker.trouble_since(self._trouble))
+        return since + self._retries.outage_timeout
+
+    def _check_outage(self) -> None:
+        if self._limiter.tasks.now() < self._outage_deadline():
+            return
+        last = self._trouble.error
+        said = f"{self._name} answered no request for {self._retries.outage_timeout:g} s (outage_timeout)."
+        if last is None:
+            raise ProviderError(f"{said} Try again later.", billed=False)
+        raise ProviderError(f"{said} The last error: {last}", status=last.status, billed=False) from last
+
+    @property
+    def _name(self) -> str:
+        return self._endpoint.traits.name or type(self._endpoint.model).__name__
+
+    def _rate_tokens(self) -> int:
+        """What the request counts as against `tokens_per_minute`, as far as that is known yet."""
+        if self._input_tokens is None:
+            return 0
+        cap = self._request.max_output_tokens if self._reservation is None else self._reservation.cap
+        return self._input_tokens + (cap or 0)
+
+    async def _reserve(self, on_decided: Callable[[], object]) -> Reservation:
+        caller, endpoint, request = self._caller, self._endpoint, self._request
+        info = await endpoint.info(request.resources)
+        has_cost_budget = any(ledger.max_cost < math.inf for ledger in caller.ledgers)
+        if info.price is None and has_cost_budget and not endpoint.traits.is_runner:
+            raise PriceUnknown(
+                f"cost_budget needs the price of {self._name}, which is unknown. Give the model "
+                "price=(dollars per input token, per output token), or use token_budget."
+            )
+        stats = caller.group.stats(endpoint, has_price=info.price is not None)
+        needs = Needs(
+            input_tokens=self._input_tokens or 0,
+            price=info.price or (0, 0),
+            max_output=_max_output(request, info) or max(UNKNOWN_MODEL_CAP, 4 * self._cut_at, stats.longest or 0),
+            wanted_output=REASONING_CAP if request.reasoning else 0,
+            cut_at=self._cut_at,
+            concurrency=caller.concurrency(),
+        )
+        return Reservation(caller.ledgers, stats, needs, on_decided)
+
+    def _close_reservation(self, usage: Usage | None, *, answered: bool = False) -> None:
+        reservation, self._reservation = self._reservation, None
+        if reservation is not None:
+            reservation.close(usage, answered=answered)
+
+    # After a request
+
+    def _answered(self, reply: Reply, ticket: Ticket) -> Reply | None:
+        """Account for a reply. Returns it, unless it is to be asked for again with a larger cap."""
+        caller, usage = self._caller, reply.usage
+        caller.on_outcome(reply)
+        if usage is not None:
+            price = self._endpoint.traits.unbilled_price
+            if price is not None and not usage.cost:
+                usage = dataclasses.replace(usage, cost=usage.input_tokens * price[0] + usage.output_tokens * price[1])
+                reply = dataclasses.replace(reply, usage=usage)
+            caller.on_usage(usage)
+        self._breaker.succeeded()
+        self._limiter.answered(ticket, usage)
+        if self._reservation is None:
+            return reply
+        cap = self._reservation.cap
+        self._close_reservation(usage, answered=True)
+        if not self._was_cut_by_budget(reply, cap):
+            return reply
+        self._cut_at = cap
+        caller.on_cut_off(reply)
+        caller.on_retry(LimitError(f"cut off at the {cap:,} tokens that the budget allowed"), 0, None)
+        return None
+
+    def _was_cut_by_budget(self, reply: Reply, cap: int) -> bool:
+        if reply.finish != "length" or self._endpoint.traits.is_runner:
+            return False
+        reached = reply.usage is None or reply.usage.output_tokens >= 0.9 * cap
+        return reached and cap < (_max_output(self._request, self._endpoint.known_info) or math.inf)
+
+    def _failed(self, error: BaseException, ticket: Ticket) -> bool:
+        """Account for a request that raised. True if it is to be sent again."""
+        self._caller.on_outcome(error)
+        is_free = isinstance(error, ProviderError) and not error.billed
+        self._close_reservation(NO_USAGE if is_free else None)
+        if not isinstance(error, ProviderError) or not self._endpoint.traits.is_retried:
+            return False
+        if error.lasting:
+            self._breaker.refused(error, self._trouble)
+        if not retries.is_retryable(error):
+            return False
+        seconds = self._report(error, ticket)
+        if self._retries.are_used_up:
+            return False
+        self._check_outage()
+        self._caller.check_stop()
+        self._caller.on_retry(error, seconds, None)
+        return True
+
+    def _report(self, error: ProviderError, ticket: Ticket) -> float:
+        """Tell each stage of a passing fault. Returns the seconds until the next try."""
+        breaker, limiter, tries = self._breaker, self._limiter, self._retries
+        now, was_open = limiter.tasks.now(), breaker.is_open
+        is_first_in_streak = tries.failing_since(breaker.answers) == math.inf
+        tries.count(error, now, breaker.answers, in_outage=was_open)
+        if error.status == 429:
+            # The limiter deals with ordinary pressure. It is an outage only if its pauses bring no answer.
+            seconds = limiter.refused(ticket, error.retry_after)
+            breaker.failed(self, error, self._trouble, is_evidence=False)
+            may_have_accepted_some = breaker.in_flight > 0
+            if (limiter.is_stuck and not may_have_accepted_some) or seconds > tries.outage_timeout:
+                breaker.trip(error)
+        else:
+            seconds = max(error.retry_after or 0, retries.back_off(tries.failures))
+            self._not_before = now + seconds
+            breaker.failed(self, error, self._trouble, is_evidence=is_first_in_streak and not tries.fails_alone)
+        if breaker.is_open and not was_open:
+            limiter.wake_all()  # so that they wait at the breaker, and fail together
+        return seconds
+
+
+def _max_output(request: Request, info: ModelInfo | None) -> int | None:
+    caps = (request.max_output_tokens, info.max_output_tokens if info else None)
+    return min(filter(None, caps), default=None)

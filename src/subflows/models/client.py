@@ -1,0 +1,49 @@
+"""The model client: one reply for one request, within slots, rates and budgets, through retries and fallbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from subflows.core.errors import ProviderError
+from subflows.core.tasks import Tasks
+from subflows.models.callers import Caller
+from subflows.models.calls import ModelCall
+from subflows.models.endpoints import Endpoint, Endpoints
+from subflows.models.names import ModelNames
+from subflows.models.protocol import Model, Reply, Request, Resources
+from subflows.models.traits import ModelTraits
+
+
+class ModelClient:
+    """A root session's. It owns which model a name means, and all that is known of each endpoint.
+
+    It knows no job: what it needs of whoever it calls for is in a `Caller`.
+    """
+
+    def __init__(self, model: str | Model | None) -> None:
+        self._endpoints = Endpoints()
+        self.names = ModelNames(model, self._endpoints)
+        self.resources = Resources()
+
+    def open(self, tasks: Tasks) -> None:
+        self._endpoints.tasks = tasks
+
+    async def aclose(self) -> None:
+        await self.resources.aclose()
+
+    def runner_endpoint(self, runner: Callable[[Request], Any]) -> Endpoint:
+        """A runner takes slots and budgets as a model does. Its caller calls it, since it has no `complete`."""
+        return Endpoint(cast(Model, runner), ModelTraits.of(runner, is_runner=True), self._endpoints)
+
+    async def call(self, endpoint: Endpoint, request: Request, caller: Caller) -> Reply:
+        """Raises the last model's error, `BudgetExceeded`, `PriceUnknown`, or whatever the caller's methods raise."""
+        fallbacks = self.names.fallbacks_of(endpoint) if endpoint.traits.fallbacks else ()
+        while True:
+            try:
+                return await ModelCall(endpoint, request, caller, bool(fallbacks)).run()
+            except ProviderError as error:
+                if not fallbacks:
+                    raise
+                endpoint, fallbacks = fallbacks[0], fallbacks[1:]
+                caller.on_retry(error, 0, endpoint.traits.name)

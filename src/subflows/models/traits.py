@@ -1,0 +1,57 @@
+"""All that a model may say of itself besides `complete`. No other module looks for an attribute on a model."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from subflows.models.protocol import Model
+
+
+@dataclass(frozen=True, slots=True)
+class ModelTraits:
+    # Any model may have these.
+    name: str | None
+    requests_per_minute: float | None
+    tokens_per_minute: float | None
+    fallbacks: Sequence[str | Model]
+    unbilled_price: tuple[float, float] | None
+    """The `price` of a model that may report tokens alone. Ours report their cost too."""
+
+    # Our own classes have these too, and a wrapper around one may pass them on.
+    identity: object
+    """What shapes its answers, for fingerprints."""
+    account: Hashable | None
+    """Equal for models that draw on one quota at one address. It holds no key."""
+    own_server: bool
+    """Its name alone would lead somewhere else. That is so for any class that does not say."""
+    stands_in: bool
+    """It is a fake, which answers for every model that is named."""
+
+    is_runner: bool = False
+    """It is a profile's runner: a function that stands for a whole agent."""
+
+    @staticmethod
+    def of(model: object, *, is_runner: bool = False) -> ModelTraits:
+        name = getattr(model, "name", None)
+        stands_in = bool(getattr(model, "stands_in", False))
+        price = getattr(model, "price", None)
+        reports_cost = stands_in or hasattr(model, "info")
+        has_price = isinstance(price, tuple | list) and len(price) == 2
+        return ModelTraits(
+            name=name,
+            requests_per_minute=getattr(model, "requests_per_minute", None),
+            tokens_per_minute=getattr(model, "tokens_per_minute", None),
+            fallbacks=getattr(model, "fallbacks", None) or (),
+            unbilled_price=(price[0], price[1]) if price and has_price and not reports_cost else None,
+            identity=getattr(model, "identity", None) or name,
+            account=getattr(model, "quota_id", None),
+            own_server=bool(getattr(model, "own_server", not stands_in)),
+            stands_in=stands_in,
+            is_runner=is_runner,
+        )
+
+    @property
+    def is_retried(self) -> bool:
+        """A fake's failure is a test's doing, and a runner may have had effects."""
+        return not (self.stands_in or self.is_runner)
