@@ -1,5 +1,7 @@
 """Approvals, caps, working folders, workflows as tools, and compaction."""
 
+import asyncio
+
 import anyio
 import pydantic
 import pytest
@@ -166,3 +168,44 @@ async def test_a_long_conversation_is_compacted_and_can_still_be_resumed():
         assert request.messages[0]["content"].endswith("my notes")
         assert [message["role"] for message in request.messages[:3]] == ["user", "assistant", "tool"]
         assert not any("summary" in message for message in request.messages)
+
+
+async def stray():
+    """Awaits a task that something else has cancelled."""
+    if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
+        raise asyncio.CancelledError
+    task = asyncio.ensure_future(asyncio.Event().wait())
+    asyncio.get_running_loop().call_soon(task.cancel)
+    await task
+
+
+@pytest.mark.parametrize("names", [["stray"], ["slow", "stray", "slow"]])
+@pytest.mark.parametrize("tool_timeout", [None, 100])
+async def test_a_stray_cancellation_is_an_error_of_its_tool_alone(names, tool_timeout):
+    async def slow():
+        """Ends after the stray one."""
+        await anyio.wait_all_tasks_blocked()
+        return "done"
+
+    def answer(request):
+        results = [message["content"] for message in request.messages if message["role"] == "tool"]
+        return "|".join(results) or [call(name) for name in names]
+
+    result = await subflows.run(
+        lambda ctx: ctx.agent("a", "x", tools=["stray", "slow"]),
+        model=FakeModel(answer),
+        tools=[stray, slow],
+        limits=subflows.Limits(tool_timeout=tool_timeout),
+    )
+    error = "Error: StrayCancellation: something that it awaited was cancelled (asyncio.CancelledError)"
+    assert result.output.split("|") == [error if name == "stray" else "done" for name in names]
+
+
+async def test_a_stray_cancellation_fails_a_step_a_runner_or_a_model():
+    async def flow(ctx):
+        return await ctx.wait([ctx.step("step", stray), ctx.agent("runner", "x", profile="p"), ctx.agent("model", "x")])
+
+    profile = subflows.Profile("p", runner=lambda request: stray())
+    results = await subflows.run(flow, model=FakeModel(lambda request: stray()), profiles=[profile])
+    assert [result.error_kind for result in results] == ["exception", "exception", "provider"]
+    assert all("CancelledError" in result.error for result in results)

@@ -1,0 +1,119 @@
+"""`resume=` and stored attachments: what `resumable` promises, and reading the store without holding the loop."""
+
+import threading
+
+import anyio
+import pytest
+
+import subflows
+from subflows import Limits, Session, UsageError
+from subflows.store.sqlite import SQLite
+from subflows.testing import FakeModel, reply
+
+pytestmark = pytest.mark.anyio
+
+
+def accepts(ctx, result):
+    try:
+        ctx.agent(f"after-{result.name}", "x", resume=result.id).cancel()
+    except UsageError:
+        return False
+    return True
+
+
+async def test_resumable_says_whether_resume_takes_the_conversation(session, model):
+    async def flow(ctx):
+        first = await ctx.agent("first", "x")
+        unsent = ctx.agent("unsent", "x", resume=first.id)
+        unsent.cancel()
+        held = [ctx.agent("held-new", "x"), ctx.agent("held-on", "x", resume=first.id)]
+        await model.called("held-new", "held-on")
+        for handle in held:
+            handle.cancel()
+        handles = [ctx.agent("fail-new", "x"), ctx.agent("fail-on", "x", resume=first.id), unsent, *held]
+        return {result.name: (result.resumable, accepts(ctx, result)) for result in [first, *await ctx.wait(handles)]}
+
+    yes, no = (True, True), (False, False)
+    expected = {"first": yes, "fail-new": no, "fail-on": yes, "unsent": no, "held-new": no, "held-on": yes}
+    assert await session.run(flow) == expected
+
+
+async def test_an_answer_that_the_budget_cut_off_is_shown_and_not_resumable():
+    async def flow(ctx):
+        result = await ctx.agent("a", "x")
+        return result.error_kind, bool(result.text), result.resumable, accepts(ctx, result)
+
+    model = FakeModel(lambda request: reply("word " * 5000, input_tokens=5, output_tokens=5000))
+    assert await subflows.run(flow, model=model, limits=Limits(token_budget=2000)) == ("budget", True, False, False)
+
+
+@pytest.fixture
+async def earlier(model, tmp_path):
+    """A stored conversation's id, and a stored artifact's reference."""
+
+    async def flow(ctx):
+        return (await ctx.agent("a", "one")).id, ctx.artifact("notes.txt", "the notes")
+
+    return await subflows.run(flow, model=model, store=tmp_path / "runs.db")
+
+
+class Reads:
+    """Watches a store's reads, and holds them while it is not `open`."""
+
+    def __init__(self, monkeypatch):
+        self.open, self.threads = threading.Event(), set()
+        self.open.set()
+        read = SQLite.read
+
+        def watched(database):
+            self.threads.add(threading.get_ident())
+            assert self.open.wait(60)
+            return read(database)
+
+        monkeypatch.setattr(SQLite, "read", watched)
+
+
+async def test_the_store_is_never_read_on_the_event_loop(model, earlier, tmp_path, monkeypatch):
+    monkeypatch.setattr("subflows.agents.store_reads.PATIENCE_SECONDS", 60)
+    id, notes = earlier
+
+    async def flow(ctx):
+        for options in ({"resume": "workflow-1:b"}, {"attachments": notes | {"sha256": "0" * 64}}):
+            with pytest.raises(UsageError, match="unknown"):
+                ctx.agent("b", "two", **options)
+        return await ctx.agent("b", "two", resume=id, attachments=notes)
+
+    reads = Reads(monkeypatch)
+    assert (await subflows.run(flow, model=model, store=tmp_path / "runs.db")).ok
+    assert "the notes" in model.requests[-1].messages[2]["content"]
+    assert (bool(reads.threads), threading.get_ident() in reads.threads) == (True, False)
+
+
+async def test_a_slow_store_holds_up_only_the_jobs_that_need_it(model, earlier, tmp_path, monkeypatch):
+    id, notes = earlier
+
+    async def flow(ctx):
+        reads.open.clear()
+        handles = [
+            ctx.agent("found", "two", resume=id, attachments=iter([notes])),
+            ctx.agent("missing", "two", resume="workflow-1:b"),
+            ctx.agent("dropped", "two", resume=id),
+        ]
+        assert (await ctx.agent("plain", "x")).ok
+        assert [handle.result for handle in handles] == [None] * 3
+        handles[2].cancel()
+        reads.open.set()
+        return await ctx.wait(handles)
+
+    reads = Reads(monkeypatch)
+    async with Session(model, store=tmp_path / "runs.db") as session:
+        with anyio.fail_after(60):
+            found, missing, dropped = await session.run(flow)
+        assert (found.ok, missing.error[:20], dropped.status) == (True, "unknown conversation", "cancelled")
+        assert [message["content"][-3:] for message in model.requests[-1].messages] == ["one", "one", "two"]
+        assert list((await session.inspect("workflow-2")).jobs) == ["found", "missing", "dropped", "plain"]
+
+        paid = len(model.requests)
+        monkeypatch.setattr("subflows.agents.store_reads.Patience.wait_for", lambda self, read: None)
+        found, *_ = await session.child().run(flow, reuse="workflow-2")
+        assert (found.ok, len(model.requests)) == (True, paid)
