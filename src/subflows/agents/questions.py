@@ -44,7 +44,7 @@ class Ask(Wait):
         self.text = text
         self.schema = schema
         self.given: str | None = None  # an answer from the store, not yet validated here
-        self.is_new = True
+        self.is_new = True  # nobody has been told of it yet, so no stored answer counts
 
     def fingerprint(self) -> str:
         return join_digests("ask", digest(self.text), schema_digest(self.schema))
@@ -104,6 +104,7 @@ class Ask(Wait):
         return answer.value
 
     def on_task_done(self) -> None:
+        """Settle with a valid answer, or else ask again."""
         if self.given is not None or self.failure is not None:
             self.settle()
         elif self.is_open:

@@ -47,8 +47,14 @@ class ScriptError(SubflowsError):
     def __init__(
         self, message: str, line: int | None = None, column: int | None = None, hint: str | None = None
     ) -> None:
-        place = "" if line is None else f"line {line}: " if column is None else f"line {line}, column {column}: "
-        super().__init__(f"{place}{message}\nHint: {hint}" if hint else f"{place}{message}")
+        text = message
+        if line is not None and column is not None:
+            text = f"line {line}, column {column}: {text}"
+        elif line is not None:
+            text = f"line {line}: {text}"
+        if hint:
+            text += f"\nHint: {hint}"
+        super().__init__(text)
         self.message = message
         self.line = line
         self.column = column
@@ -94,12 +100,18 @@ class ProviderError(SubflowsError):
         billed: bool | None = None,
     ) -> None:
         super().__init__(message)
+        if lasting is None:
+            lasting = status in (401, 402) or isinstance(self, SetupError)
+        if retry is None:
+            is_transient = status is not None and (status in (408, 429) or status >= 500)
+            retry = is_transient and not lasting
+        if billed is None:
+            billed = status is None and not lasting
         self.status = status
-        self.lasting = status in (401, 402) or isinstance(self, SetupError) if lasting is None else lasting
-        passing = status is not None and (status in (408, 429) or status >= 500)
-        self.retry = passing and not self.lasting if retry is None else retry
+        self.lasting = lasting
+        self.retry = retry
         self.retry_after = retry_after
-        self.billed = status is None and not self.lasting if billed is None else billed
+        self.billed = billed
 
 
 class SetupError(ProviderError):

@@ -36,6 +36,7 @@ class RateLimiter:
     It spaces requests and does not count those in flight, because providers limit a rate, which few quick calls can
     pass as easily as many slow ones. The rate starts from what the provider just accepted and grows with the cube of
     the time since: slowly near the known limit, where a miss costs a whole pause, and quickly once that is old news.
+    The factors were tuned against the simulated providers of `tests/models/test_retries.py`.
     """
 
     def __init__(self, tasks: Tasks, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
@@ -47,9 +48,11 @@ class RateLimiter:
         self._refused: deque[float] = deque(maxlen=4096)
         self._minute: deque[Ticket] = deque()
         self._minute_tokens = 0.0
-        self._next = self._since = self._struck = -math.inf
-        self._rate: float | None = None
-        self._searching = False
+        self._next = -math.inf  # when the next request may go
+        self._struck = -math.inf  # when the request was sent whose 429 began the last pause
+        self._since = -math.inf  # when the last pause ended
+        self._rate: float | None = None  # requests a second, as learnt then
+        self._searching = False  # too few requests were accepted to tell the limit from, so the rate grows fast
         self._hope = 0.0  # a higher rate that the first wave leaves possible, to be reached sooner
         self._paused = False
         self._strikes = 0  # pauses since the last answer
@@ -93,8 +96,11 @@ class RateLimiter:
                 self._measure(now)
             rate = self._rate_at(now)
             # The learnt rate may make up for one late wake-up. One that the user set is strict.
-            learnt = -math.inf if rate is None else max(self._next, now - 1 / rate, self._since) + 1 / rate
-            self._next = max(learnt, now + self.spacing)
+            if rate is None:
+                self._next = now + self.spacing
+            else:
+                due = max(self._next, now - 1 / rate, self._since)
+                self._next = max(due + 1 / rate, now + self.spacing)
             if self.token_limit is not None:
                 self._minute.append(ticket)
                 self._minute_tokens += tokens
@@ -137,8 +143,9 @@ class RateLimiter:
         if self._rate is None:
             return None
         age = max(now - self._since, 0)
-        rate = self._rate * (3 ** min(age, 20) if self._searching else 1 + (age / 36) ** 3)
-        return max(rate, min(self._hope, self._rate * (1 + 0.8 * age)))
+        growth = 3 ** min(age, 20) if self._searching else 1 + (age / 36) ** 3
+        toward_hope = min(self._hope, self._rate * (1 + 0.8 * age))
+        return max(self._rate * growth, toward_hope)
 
     def _measure(self, now: float) -> None:
         """The pause is over, and the answers to all that was sent before it are likely in."""
@@ -163,7 +170,7 @@ class RateLimiter:
             self._rate = failed_at * (0.55 if self._searching else 0.9)
         else:
             self._rate = max(measured, math.sqrt(measured * failed_at) if pause > 0.5 else 0)
-        self._searching = accepted < 8 and failed_at is None  # too few to tell the limit from
+        self._searching = accepted < 8 and failed_at is None
         self._since, self._paused = now, False
 
     async def wait(self, group: object, tokens: int, goes_first: bool) -> bool:
