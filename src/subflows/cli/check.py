@@ -15,7 +15,7 @@ from subflows.cli.sessions import build_session, drive
 from subflows.cli.stores import project
 from subflows.cli.targets import load_target
 from subflows.core.errors import GraphError, ScriptError
-from subflows.graphs.graph import Graph
+from subflows.graphs.graph import Graph, check_graph, settings_of
 from subflows.scripts import Script, walls
 from subflows.toolkit.dry_runs import dry_run
 from subflows.workflows.loading import is_graph, split_target
@@ -46,7 +46,7 @@ def check(args: argparse.Namespace) -> int:
                 if isinstance(workflow, Script):
                     await workflow.check(session._state.limits)
                 elif isinstance(workflow, Graph):
-                    await workflow._check_for(session._registry, session._state.limits)
+                    await check_graph(workflow, session._registry, session._state.limits)
             except (ScriptError, GraphError) as error:
                 report["refused"] = str(error)
             else:
@@ -58,7 +58,7 @@ def check(args: argparse.Namespace) -> int:
     if report["refused"] is None and report["dry_run"] is None:
         return INTERRUPTED
     graph = workflow if isinstance(workflow, Graph) else None
-    report["sandboxed"] = graph._plan.settings.sandbox if graph else isinstance(workflow, Script)
+    report["sandboxed"] = settings_of(graph).sandbox if graph else isinstance(workflow, Script)
     if report["sandboxed"]:
         report["walls"] = [{"name": wall, "stands": stands, "about": line} for wall, stands, line in walls()]
     terminal.output(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report, graph is not None)))

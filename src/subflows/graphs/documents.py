@@ -10,6 +10,7 @@ from typing import Any
 
 from subflows.core.errors import GraphError
 from subflows.core.files import read_text
+from subflows.core.limits import Limits
 
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 MAX_NESTING = 100
@@ -37,6 +38,13 @@ def parse(text: str, suffix: str, origin: str) -> Any:
         raise GraphError(f"{origin}: it is nested too deeply.") from None
     except ValueError as error:
         raise GraphError(f"{origin}: not valid {suffix[1:].upper()}: {error}") from None
+
+
+def check_length(definition: Any, limits: Limits) -> None:
+    """Refuse a model's graph that is longer than a script may be."""
+    cap = limits.max_script_source
+    if cap is not None and len(json.dumps(definition, ensure_ascii=False)) > cap:
+        raise GraphError(f"the graph is longer than {cap:,} characters (max_script_source). Pass data as its input.")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class Scope:
         return replace(self, local={**self.local, **local})
 
 
-class Trusted:
+class TrustedCode:
     """The code that the host wrote, compiled when the graph is made and shared by its runs."""
 
     def __init__(self, plan: Plan, problems: Problems) -> None:
@@ -73,7 +73,7 @@ class Trusted:
 class Interpreter:
     """One run's. The children start when they are first needed, and their limits cover the whole run."""
 
-    def __init__(self, trusted: Trusted, strict: bool, tasks: Tasks, limits: Limits) -> None:
+    def __init__(self, trusted: TrustedCode, strict: bool, tasks: Tasks, limits: Limits) -> None:
         self._trusted = trusted
         self._strict = strict
         self._tasks = tasks

@@ -54,10 +54,20 @@ def tools_of(node: Node, registry: Registry) -> list[str]:
     return list(settings.tools) if settings else []
 
 
-def check_session(plan: Plan, trusted: Plan | None, registry: Registry, problems: Problems) -> None:
-    """`trusted` is what the host wrote of it. The rest may name no other model, and no file."""
-    agents = [node.config for _, _, node in (trusted.nested() if trusted else ()) if isinstance(node.config, Agent)]
-    models = sorted({str(name) for name in registry.model_names} | {each.model for each in agents if each.model})
+def named_models(plan: Plan) -> set[str]:
+    configs = [node.config for _, _, node in plan.nested()]
+    return {config.model for config in configs if isinstance(config, Agent) and config.model}
+
+
+def check_session(plan: Plan, original: Plan, registry: Registry, problems: Problems) -> None:
+    """Check a plan against what the session offers. `original` is the plan as it was before any patch.
+
+    What a model wrote may name no file, and only the models of the session and of the host's own nodes.
+    """
+    host_wrote_original = not original.settings.sandbox
+    may_attach = host_wrote_original and plan is original
+    own_models = named_models(original) if host_wrote_original else set()
+    models = sorted(registry.model_names | own_models)
     saved: dict[str, str | None] = {}
     for place, prefix, node in plan.nested():
         config = node.config
@@ -80,7 +90,7 @@ def check_session(plan: Plan, trusted: Plan | None, registry: Registry, problems
         if config.model is not None and config.model not in models:
             problems.unknown(place, f"{prefix}model", "model", config.model, models, "Or leave `model` out.")
         # Even the host's own expression could be made to give another path, by a node that sets what it reads.
-        if config.attachments is not None and plan is not trusted:
+        if config.attachments is not None and not may_attach:
             problems.add(place, f"{prefix}attachments", "a graph that a model writes or changes can't attach files.")
 
 

@@ -112,7 +112,7 @@ class Patches:
             plan = Plan(as_document(self._base.settings, nodes.values(), edges), problems)
             self._check_gains(plan, change, problems)
             self._grants.check(plan, problems)
-            check_session(plan, None if self._base.settings.sandbox else self._base, self._registry, problems)
+            check_session(plan, self._base, self._registry, problems)
             await self._interpreter.check(plan, problems)
             # Nothing is awaited from here on, so no node can start between the check and the change.
             touched = self._check_progress(plan, change, problems)

@@ -12,7 +12,7 @@ import anyio
 from subflows.core.errors import SubflowsError, UsageError, unknown
 from subflows.core.flows import Workflow, typed_input
 from subflows.core.values import explain
-from subflows.graphs.graph import Graph, check_length
+from subflows.graphs.graph import Graph, check_graph, check_length
 from subflows.scripts import Script
 from subflows.scripts.warm_pool import keep_warm
 from subflows.session import Session
@@ -101,7 +101,7 @@ class Toolkit:
         if isinstance(workflow, Script):
             await workflow.check(session._state.limits)
         elif isinstance(workflow, Graph):
-            await workflow._check_for(session._registry, session._state.limits)
+            await check_graph(workflow, session._registry, session._state.limits)
         try:
             input = typed_input(workflow, call.input)
         except ValueError as error:

@@ -11,7 +11,7 @@ from subflows.core import values
 from subflows.core.errors import GraphError, UsageError
 from subflows.core.flows import Workflow, input_type, name_of
 from subflows.core.limits import Limits, given
-from subflows.graphs.graph import Graph
+from subflows.graphs.graph import Graph, restore_graph, saved_id_of
 from subflows.scripts import Script
 from subflows.workflows.saved import SavedWorkflows
 
@@ -38,7 +38,7 @@ def describe(workflow: Workflow, registry: Registry) -> dict[str, Any]:
     entries = registry.saved.entries() if isinstance(registry.saved, SavedWorkflows) else []
     saved = next((entry.id for entry in entries if entry.workflow is workflow), None)
     if isinstance(workflow, Graph):  # `sandbox` in the definition says whether a model wrote it
-        saved = saved or workflow._saved_as
+        saved = saved or saved_id_of(workflow)
         return {"kind": "graph", "definition": workflow.definition, "name": workflow.name, "saved": saved}
     return {"kind": "python", "name": name_of(workflow), "saved": saved}
 
@@ -56,19 +56,16 @@ def recall(id: str, stored: dict[str, Any], registry: Registry) -> Workflow:
 
 def _recall_graph(id: str, stored: dict[str, Any], registry: Registry) -> Graph:
     """The stored definition. Its functions and hosts can only be those of the graph that the host has saved."""
-    grants = None
+    saved = None
     if stored["saved"] is not None:
         with contextlib.suppress(UsageError):
-            grants = getattr(registry.saved.find(stored["saved"]), "_grants", None)
-    functions, hosts = (grants.functions, grants.hosts.names) if grants else (None, ())
+            saved = registry.saved.find(stored["saved"])
     try:
-        graph = Graph(stored["definition"], functions=functions, allow_hosts=hosts, _origin=stored["name"])
+        return restore_graph(stored["definition"], stored["name"], stored["saved"], saved)
     except GraphError as error:
         raise UsageError(
             f"{id} ran a graph whose functions and allowed hosts are not stored. Pass it in again. {error}"
         ) from None
-    graph.name, graph._saved_as = stored["name"], stored["saved"]
-    return graph
 
 
 def rebuild_input(text: str, workflow: Workflow) -> Any:

@@ -17,7 +17,7 @@ from subflows.core.errors import UsageError
 from subflows.core.files import read_source
 from subflows.core.flows import Workflow
 from subflows.graphs import documents
-from subflows.graphs.graph import Graph
+from subflows.graphs.graph import Graph, settings_of
 
 SCRIPT_SUFFIX = ".script"
 SCRIPT_MARK = "%subflows script"
@@ -77,7 +77,7 @@ def load_graph(path: str | os.PathLike[str], *, sandbox: bool = False, **options
     if not is_graph(file):
         raise UsageError(f"{file} is not a graph. Give a YAML, JSON or TOML file.")
     graph = Graph(formats.read(file, id), _origin=str(file), _sandbox=sandbox, **options)
-    if not {"id", "name"} & graph._plan.settings.model_fields_set:
+    if not {"id", "name"} & settings_of(graph).model_fields_set:
         graph.name = file.stem
     return graph
 

@@ -16,7 +16,7 @@ from subflows.core import files
 from subflows.core.errors import SubflowsError, UsageError, error_text, unknown
 from subflows.core.flows import Workflow
 from subflows.graphs import documents
-from subflows.graphs.graph import Graph
+from subflows.graphs.graph import Graph, settings_of
 from subflows.workflows.loading import SCRIPT_MARK, SCRIPT_SUFFIX, load_file, script_mark
 
 WORKFLOWS = Path(files.PROJECT_FOLDER, "workflows")
@@ -158,7 +158,7 @@ def _given(id: str, workflow: Workflow) -> Entry:
     name = getattr(workflow, "name", None)
     about = _first_line(workflow.__doc__) if inspect.isroutine(workflow) else ""
     if isinstance(workflow, Graph):
-        about = _first_line(workflow._plan.settings.description)
+        about = _first_line(settings_of(workflow).description)
     return Entry(id, name if isinstance(name, str) and name != id else None, about, workflow=workflow)
 
 
