@@ -29,7 +29,7 @@ def test_listing_runs_nothing_and_a_file_is_run_once_when_first_started(folder, 
     (folder / "helper.py").write_text("open('ran', 'a').write('h')")
     (folder / "broken.py").write_text("def (")
     saved = SavedWorkflows(folder)
-    assert saved.describe() == {"broken": "(can't be read)", "triage": "Bug Triage: Sorts reports."}
+    assert saved.summaries() == {"broken": "(can't be read)", "triage": "Bug Triage: Sorts reports."}
     assert not (tmp_path / "ran").exists()
     (folder / "triage.py").write_text(TRUSTED.replace('open("ran", "a").write("x")', ""))
     assert saved.find("triage") is saved.find("triage")
@@ -65,7 +65,7 @@ def test_a_name_is_never_a_path(folder, tmp_path):
 def test_a_saved_script_stays_a_script_when_copied_or_renamed(folder, tmp_path, encoding):
     path = place_for("echo", folder)
     save_script(path, "async def main(ctx, input):\n    return input", "Says it\nagain")
-    assert SavedWorkflows(folder).describe()["echo"] == "Says it again"
+    assert SavedWorkflows(folder).summaries()["echo"] == "Says it again"
     path.write_text("# A header that a tool added.\n" + path.read_text(), encoding, newline="\r\n")
     for copy in (folder / "copy.py", tmp_path / "copy.PY", tmp_path / "copy.txt"):
         shutil.copy(path, copy)
