@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
-import secrets
+import re
 import sqlite3
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from subflows.core.errors import StoreError
 from subflows.store.migrations import MIGRATIONS
+from subflows.store.sqlite_beacons import Beacon, create_private, is_lit
+from subflows.store.sqlite_locks import Locks, SturdyLocks, can_take_over, retry, side_file
 
 APPLICATION_ID = 0x53464C57  # "SFLW"
 BUSY_SECONDS = 10.0
 
+# How a WAL and its index begin, in either byte order. By this they are known through a hard link.
+_SIDE_FILE_MAGIC = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83", b"\x18\xe2\x2d\x00", b"\x00\x2d\xe2\x18")
 _TYPES = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "bytes": "BLOB"}
 _FOREIGN = "is not a subflows store. Name another file; this one was left as it is"
 _FIXES = {
@@ -28,37 +32,75 @@ _FIXES = {
     sqlite3.SQLITE_CORRUPT: "is damaged. Restore a backup, try sqlite3's .recover, or name another file",
     sqlite3.SQLITE_NOTADB: _FOREIGN,
 }
+_GONE = "was deleted, moved or replaced while in use. Resume the run in a new session, from where the file is now"
+_NO_DESCRIPTORS = "can't be opened: too many files are open. Raise the limit (ulimit -n), or lower max_concurrency"
+# A flush to disk for each batch is nothing beside the model calls in it, and survives a power cut.
+# Temporary data stays in memory, so that an open connection never needs another descriptor.
+_SETTINGS = """
+PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 16777216; PRAGMA temp_store = MEMORY
+"""
 
 
 class SQLite:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
+        self._locks = Locks()
+        self._beacon = Beacon(self.path)
+        self._files: dict[Path, os.stat_result] = {}  # the database and its side files, as they were opened
+        self._is_gone = False
+        # Connections stay open until `close`, so there is always one to wait for when no other can be opened.
+        self._pool = threading.Condition()
         self._idle: list[sqlite3.Connection] = []
+        self._lent = 0
         self._closed = False
-        self._token = secrets.token_hex(8)
-        self._beacon: sqlite3.Connection | None = None
-        self._lock = threading.Lock()
 
     def open(self) -> None:
         with self._translating():
             if self.path.is_dir():
                 raise self._error("is a folder. Name a file in it, such as runs.db")
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _create_private(self.path)
-            with self.read() as db:
-                version = self._version(db)
-            if version == len(MIGRATIONS):
-                return
+            create_private(self.path)
+            is_writable = os.access(self.path, os.W_OK)
+            if is_writable and can_take_over(self.path.parent):
+                self._locks = SturdyLocks(self.path, BUSY_SECONDS)
+            with self._locks.opening():
+                version = self._prepare(is_writable)
+                self._attach()
+            if version < len(MIGRATIONS):
+                self._migrate()
+
+    def _prepare(self, is_writable: bool) -> int:
+        """Refuse a file that is no store, and put a store in WAL mode. Returns its format."""
+        if isinstance(self._locks, SturdyLocks) and self.path.stat().st_size == 0:
+            # Left by a store of this name that was deleted, whose process may still be using it.
+            side_file(self.path, "shm").unlink(missing_ok=True)
+        with contextlib.closing(self._connect()) as db:
+            db.execute("BEGIN")
+            version = self._version(db)
+            db.execute("COMMIT")
             if version == 0:
                 self.path.chmod(0o600)  # it may have been there, empty
-                self._turn_on_wal()
-            with self.write() as db:
-                for migration in MIGRATIONS[self._version(db) :]:
-                    for statement in migration:
-                        db.execute(statement.format(**_TYPES))
-                db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-                db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+            if is_writable:
+                retry(lambda: _try_to_turn_on_wal(db, is_new=version == 0), BUSY_SECONDS)
+        return version
+
+    def _attach(self) -> None:
+        self._files[self.path] = self.path.stat()
+        with self._locks.attaching():
+            self._idle.append(self._connect())
+        for suffix in ("wal", "shm"):
+            path = side_file(self.path, suffix)
+            with contextlib.suppress(FileNotFoundError):  # a read-only copy need not be in WAL mode
+                self._files[path] = path.stat()
+
+    def _migrate(self) -> None:
+        with self.write() as db:
+            for migration in MIGRATIONS[self._version(db) :]:
+                for statement in migration:
+                    db.execute(statement.format(**_TYPES))
+            db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
     def _version(self, db: sqlite3.Connection) -> int:
         (application,) = db.execute("PRAGMA application_id").fetchone()
@@ -74,56 +116,90 @@ class SQLite:
             )
         return int(version)
 
-    def _turn_on_wal(self) -> None:
-        deadline = time.monotonic() + BUSY_SECONDS
-        with contextlib.closing(self._connect()) as db:
-            while True:
-                try:
-                    db.execute("PRAGMA auto_vacuum = INCREMENTAL")
-                    db.execute("PRAGMA journal_mode = WAL")
-                    return
-                except sqlite3.OperationalError as error:  # this change of mode does not wait for a lock by itself
-                    if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                        raise
-                    time.sleep(0.01)
-
     def _connect(self) -> sqlite3.Connection:
         uri = f"{self.path.as_uri()}?mode=rw"
         db = sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
         try:
-            # A flush to disk for each batch is nothing beside the model calls in it, and survives a power cut.
-            db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 16777216")
+            db.executescript(_SETTINGS)
+            db.execute("PRAGMA schema_version").fetchall()  # opens the WAL
         except BaseException:
             db.close()
             raise
         return db
 
-    def read(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
-        return self._transaction("BEGIN")
-
-    def write(
-        self, run: int | None = None, *, alone: Sequence[str] = ()
-    ) -> contextlib.AbstractContextManager[sqlite3.Connection]:
-        return self._transaction("BEGIN IMMEDIATE")
+    @contextlib.contextmanager
+    def read(self) -> Iterator[sqlite3.Connection]:
+        with self._connection() as db, self._locks.reading(db), _committing(db):
+            yield db
 
     @contextlib.contextmanager
-    def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
-        with self._translating():
-            try:
-                db = self._idle.pop()
-            except IndexError:
-                db = self._connect()
-            try:
-                db.execute(begin)
+    def write(self, run: int | None = None, *, alone: Sequence[str] = ()) -> Iterator[sqlite3.Connection]:
+        with self._connection() as db:
+            with self._locks.writing(db), _committing(db):
                 yield db
-                db.execute("COMMIT")
-            except BaseException:
-                db.close()  # and so rolled back
-                raise
+            self._check_files(db)  # a commit to a deleted file has kept nothing
+
+    def shrink(self) -> None:
+        with self._connection() as db, self._locks.writing(db):
+            with _committing(db):
+                (free_pages,) = db.execute("PRAGMA freelist_count").fetchone()
+                for _ in range(free_pages):  # `execute` runs one step of it, which frees one page
+                    db.execute("PRAGMA incremental_vacuum(1)").close()
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        with self._translating():
+            db = self._borrow()
+            try:
+                self._check_files(db)
+                yield db
+            finally:
+                self._put_back(db)
+
+    def _borrow(self) -> sqlite3.Connection:
+        with self._pool:
             if self._closed:
-                db.close()
-            else:
-                self._idle.append(db)
+                raise self._error("is closed. Use it inside its session's `async with` block")
+            self._lent += 1
+            if self._idle:
+                return self._idle.pop()
+        # Without descriptors or without the file, there is no new connection. One that is in use will do.
+        with contextlib.suppress(sqlite3.Error, OSError):
+            if not self._missing_files():
+                return self._connect()
+        with self._pool:
+            self._pool.wait_for(lambda: self._idle)
+            return self._idle.pop()
+
+    def _put_back(self, db: sqlite3.Connection) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            db.rollback()  # if a transaction was begun and its locks could not be had
+        with self._pool:
+            self._idle.append(db)
+            self._lent -= 1
+            self._pool.notify()
+            if self._closed and not self._lent:
+                self._disconnect()
+
+    def _missing_files(self) -> list[Path]:
+        return [path for path, opened in self._files.items() if not _is_at(path, opened)]
+
+    def _check_files(self, db: sqlite3.Connection) -> None:
+        if not self._is_gone and (missing := self._missing_files()):
+            self._is_gone = True
+            if self.path in missing:
+                self._empty_wal(db)
+        if self._is_gone:
+            raise self._error(_GONE)
+
+    def _empty_wal(self, db: sqlite3.Connection) -> None:
+        """Put the latest commits into the file, wherever it is now, and keep them out of one that takes its name."""
+        with contextlib.suppress(sqlite3.Error, OSError):
+            is_blocked, _, _ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            for path, opened in self._files.items():
+                if path != self.path and not is_blocked and _is_at(path, opened):
+                    path.unlink()
 
     @contextlib.contextmanager
     def _translating(self) -> Iterator[None]:
@@ -132,57 +208,92 @@ class SQLite:
         except sqlite3.Error as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             raise self._error(_FIXES.get(code, f"failed ({error}). It may be damaged; name another file")) from error
+        except TimeoutError as error:
+            raise self._error(_FIXES[sqlite3.SQLITE_BUSY]) from error
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise self._error(_NO_DESCRIPTORS) from error
             raise self._error(f"can't be written ({error.strerror}). Check its folder, or name another file") from error
 
     def _error(self, problem: str) -> StoreError:
         return StoreError(f"the store {self.name} {problem}.")
 
-    # A driver shows that it lives by holding a lock on a file of its own, which the system frees the moment its process
-    # dies. So there is no lease to renew or to wait out. The lock is SQLite's, which is right on every system, and also
-    # between two sessions of one process.
-
-    def _beacon_of(self, driver: str) -> Path:
-        return self.path.with_name(f"{self.path.name}-driver-{driver}")
-
     def driver(self) -> str:
-        with self._lock, self._translating():
-            if self._beacon is None:
-                path = self._beacon_of(self._token)
-                _create_private(path)
-                self._beacon = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-                self._beacon.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-        return self._token
+        if not self._beacon.is_lit:
+            with self._connection():  # refuses a store that is closed or gone
+                self._beacon.light(sturdy=isinstance(self._locks, SturdyLocks))
+        return self._beacon.driver
 
     def is_alive(self, driver: str) -> bool:
-        if not driver.isalnum():  # nothing in the store may name a path
-            return False
-        path = self._beacon_of(driver)
-        try:
-            with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=0, uri=True)) as probe:
-                probe.execute("PRAGMA schema_version")
-        except sqlite3.Error as error:
-            if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY:
-                return True
-            return os.path.exists(path) and not os.access(path, os.R_OK)  # another user's: leave its runs alone
-        with contextlib.suppress(OSError):
-            path.unlink()
-        return False
-
-    def shrink(self) -> None:
-        with self._translating(), contextlib.closing(self._connect()) as db:
-            db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+        if driver == self._beacon.driver:
+            return self._beacon.is_lit
+        return is_lit(self.path, driver)
 
     def close(self) -> None:
-        self._closed = True
-        while self._idle:
-            self._idle.pop().close()
-        if self._beacon is not None:
-            self._beacon.close()
-            self._beacon = None
-            self._beacon_of(self._token).unlink(missing_ok=True)
+        with self._pool:
+            was_open, self._closed = not self._closed, True
+            if was_open and not self._lent:  # else the last thread to finish does it
+                self._disconnect()
+        self._beacon.close()
+
+    def _disconnect(self) -> None:
+        with self._locks.closing():
+            if self._idle:
+                with contextlib.suppress(StoreError):
+                    self._check_files(self._idle[0])
+            while self._idle:
+                self._idle.pop().close()
 
 
-def _create_private(path: Path) -> None:
-    with contextlib.suppress(FileExistsError):
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+@contextlib.contextmanager
+def _committing(db: sqlite3.Connection) -> Iterator[None]:
+    try:
+        yield
+        db.execute("COMMIT")
+    except BaseException:
+        with contextlib.suppress(sqlite3.Error):
+            db.rollback()
+        raise
+
+
+def _try_to_turn_on_wal(db: sqlite3.Connection, is_new: bool) -> bool:
+    try:
+        if is_new:
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        db.execute("PRAGMA journal_mode = WAL")
+    except sqlite3.OperationalError as error:  # this change of mode does not wait for a lock by itself
+        if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+            raise
+        return False
+    return True
+
+
+def _is_at(path: Path, opened: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), opened)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def is_part_of_a_store(path: Path) -> bool:
+    """Whether writing there would harm a store: it is one, or is or would be one of its side files."""
+    for name in (path, Path(os.path.realpath(path))):
+        beside = re.fullmatch(r"(.+)-(wal|shm|journal|driver-\w+)", name.name, re.IGNORECASE)
+        if beside and _is_store(name.with_name(beside[1])):
+            return True
+    return _is_store(path) or _head(path).startswith(_SIDE_FILE_MAGIC)
+
+
+def _is_store(path: Path) -> bool:
+    head = _head(path)
+    if not head.startswith(b"SQLite format 3\0"):
+        return False
+    # A new store's mark is only in its WAL until the first checkpoint.
+    return int.from_bytes(head[68:72]) == APPLICATION_ID or side_file(Path(os.path.realpath(path)), "wal").exists()
+
+
+def _head(path: Path) -> bytes:
+    if not path.is_file():  # reading a pipe or a terminal would block
+        return b""
+    with open(path, "rb") as file:
+        return file.read(100)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import base64
+import os
 from collections import defaultdict
 from pathlib import Path
 
 from subflows.core.errors import UsageError
 from subflows.store.rows import RunRow
+from subflows.store.sqlite import is_part_of_a_store
 from subflows.store.tables import Tables
 from subflows.web.outline import outline
 from subflows.web.page import assemble
@@ -20,10 +22,20 @@ _JOBS_AT_ONCE = 500
 
 def save(tables: Tables, owner: str | None, row: RunRow, file: str) -> None:
     html, _ = assemble(encode(_snapshot(Reports(tables, owner), row)))
+    path = Path(os.path.expanduser(file))
     try:
-        Path(file).expanduser().write_bytes(html.encode())
+        if is_part_of_a_store(path):
+            raise UsageError(f"{file!r} is part of a store, and was left as it is. Name a file such as run.html.")
+        _write_private(path, html.encode())
     except OSError as error:
         raise UsageError(f"{file!r} can't be written ({error.strerror}). Name a file such as run.html.") from None
+
+
+def _write_private(path: Path, content: bytes) -> None:
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        if path.is_file():  # it may have been there with another mode; a pipe or a terminal keeps its own
+            path.chmod(0o600)
+        file.write(content)
 
 
 def _snapshot(reports: Reports, row: RunRow) -> Json:
