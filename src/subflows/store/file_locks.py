@@ -7,6 +7,7 @@ locks, also with those of their own process.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import struct
 import sys
@@ -57,9 +58,7 @@ class LockFile:
         return self.try_lock(span, "exclusive")
 
     def _set(self, command: int, kind: int, span: Span) -> None:
-        layout, order = _LAYOUTS[sys.platform]
-        fields = {"type": kind, "whence": os.SEEK_SET, "start": span.start, "length": span.length, "pid": 0}
-        fcntl.fcntl(self._descriptor, command, struct.pack(layout, *[fields[name] for name in order]))
+        fcntl.fcntl(self._descriptor, command, _flock(kind, span))
 
     def read(self, span: Span) -> bytes:
         return os.pread(self._descriptor, span.length, span.start)
@@ -81,6 +80,13 @@ class LockFile:
                 _open_files.remove(self)
                 descriptor, self._descriptor = self._descriptor, -1
                 os.close(descriptor)
+
+
+@functools.cache
+def _flock(kind: int, span: Span) -> bytes:
+    layout, order = _LAYOUTS[sys.platform]
+    fields = {"type": kind, "whence": os.SEEK_SET, "start": span.start, "length": span.length, "pid": 0}
+    return struct.pack(layout, *[fields[name] for name in order])
 
 
 # A forked child shares its parent's open files, and would keep their locks after the parent's death. So it closes them.

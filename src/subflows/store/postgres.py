@@ -66,6 +66,7 @@ class PostgreSQL:
         self._beacon: Connection | None = None
         self._beacon_seen = 0.0
         self._lock = threading.Lock()
+        self._transactions: dict[int, Connection] = {}  # the open ones, by thread
 
     def open(self) -> None:
         with self.read() as db:
@@ -109,7 +110,10 @@ class PostgreSQL:
         db.execute("UPDATE subflows_format SET version = ?", (len(MIGRATIONS),))
 
     def _connect(self) -> Connection:
-        connection = psycopg.connect(autocommit=True, cursor_factory=psycopg.RawCursor, **self._options)
+        try:
+            connection = psycopg.connect(autocommit=True, cursor_factory=psycopg.RawCursor, **self._options)
+        except OSError as error:  # no descriptor is left, which passes like an outage
+            raise psycopg.OperationalError(str(error)) from error
         try:
             connection.execute(_SETTINGS)
         except BaseException:
@@ -151,6 +155,15 @@ class PostgreSQL:
         else:
             self._idle.append(connection)
 
+    def _roll_back(self, connection: Connection) -> None:
+        """Keep the connection if it works, since there may be no descriptor left for another."""
+        try:
+            connection.execute("ROLLBACK", prepare=False)
+        except psycopg.Error:
+            connection.close()
+        else:
+            self._put_back(connection)
+
     def _one(self, sql: str) -> Any:
         connection, cursor = self._begin(sql)
         (value,) = cursor.fetchone() or (None,)
@@ -179,13 +192,18 @@ class PostgreSQL:
         connection, _ = self._begin(begin)
         committing = False
         try:
-            yield _Transaction(connection)
+            self._transactions[threading.get_ident()] = connection
+            try:
+                yield _Transaction(connection)
+            finally:
+                self._transactions.pop(threading.get_ident(), None)
             committing = True
             connection.execute("COMMIT", prepare=False)
         except BaseException as error:
-            connection.close()  # and so rolled back
             if not isinstance(error, psycopg.Error):
+                self._roll_back(connection)
                 raise
+            connection.close()  # and so rolled back
             if not _is_passing(error):
                 raise self._translate(error) from None
             if not (committing and committed()):
@@ -244,7 +262,10 @@ class PostgreSQL:
             return False
         locked = f"SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND classid = {parts[1]} AND objid = {parts[2]}"
         since = f"greatest(to_timestamp({parts[3]} / 1000.0), now() - interval '{RESTART_SECONDS} s')"
-        return bool(self._one(f"SELECT EXISTS ({locked}) OR pg_postmaster_start_time() > {since}"))
+        sql = f"SELECT EXISTS ({locked}) OR pg_postmaster_start_time() > {since}"
+        if connection := self._transactions.get(threading.get_ident()):  # there may be no descriptor for a second one
+            return connection.execute(sql, prepare=False).fetchone() == (True,)
+        return bool(self._one(sql))
 
     def shrink(self) -> None:
         """Autovacuum does the rest."""

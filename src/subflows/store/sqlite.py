@@ -19,6 +19,7 @@ from subflows.store.sqlite_locks import Locks, SturdyLocks, can_take_over, retry
 APPLICATION_ID = 0x53464C57  # "SFLW"
 BUSY_SECONDS = 10.0
 
+_WAL_BYTES = 16 * 2**20
 # How a WAL and its index begin, in either byte order. By this they are known through a hard link.
 _SIDE_FILE_MAGIC = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83", b"\x18\xe2\x2d\x00", b"\x00\x2d\xe2\x18")
 _TYPES = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "bytes": "BLOB"}
@@ -36,8 +37,8 @@ _GONE = "was deleted, moved or replaced while in use. Resume the run in a new se
 _NO_DESCRIPTORS = "can't be opened: too many files are open. Raise the limit (ulimit -n), or lower max_concurrency"
 # A flush to disk for each batch is nothing beside the model calls in it, and survives a power cut.
 # Temporary data stays in memory, so that an open connection never needs another descriptor.
-_SETTINGS = """
-PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 16777216; PRAGMA temp_store = MEMORY
+_SETTINGS = f"""
+PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = {_WAL_BYTES}; PRAGMA temp_store = MEMORY
 """
 
 
@@ -86,9 +87,10 @@ class SQLite:
         return version
 
     def _attach(self) -> None:
-        self._files[self.path] = self.path.stat()
+        opened = self.path.stat()
         with self._locks.attaching():
             self._idle.append(self._connect())
+        self._files[self.path] = opened
         for suffix in ("wal", "shm"):
             path = side_file(self.path, suffix)
             with contextlib.suppress(FileNotFoundError):  # a read-only copy need not be in WAL mode
@@ -127,9 +129,23 @@ class SQLite:
             raise
         return db
 
+    def read(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+        return self._read_after_close() if self._closed else self._read()
+
     @contextlib.contextmanager
-    def read(self) -> Iterator[sqlite3.Connection]:
-        with self._connection() as db, self._locks.reading(db), _committing(db):
+    def _read_after_close(self) -> Iterator[sqlite3.Connection]:
+        """A run's record loads its jobs on first use, which may be after its session has ended."""
+        if not os.path.exists(self.path):
+            raise self._error(_GONE)
+        with contextlib.closing(SQLite(self.path)) as reopened:
+            reopened.open()
+            with reopened.read() as db:
+                yield db
+
+    @contextlib.contextmanager
+    def _read(self) -> Iterator[sqlite3.Connection]:
+        with self._connection() as db, self._locks.reading(), _committing(db):
+            db.execute("BEGIN")
             yield db
 
     @contextlib.contextmanager
@@ -140,34 +156,44 @@ class SQLite:
             self._check_files(db)  # a commit to a deleted file has kept nothing
 
     def shrink(self) -> None:
-        with self._connection() as db, self._locks.writing(db):
-            with _committing(db):
-                (free_pages,) = db.execute("PRAGMA freelist_count").fetchone()
-                for _ in range(free_pages):  # `execute` runs one step of it, which frees one page
-                    db.execute("PRAGMA incremental_vacuum(1)").close()
-            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        with self._connection() as db:
+            with self._locks.writing(db):
+                with _committing(db):
+                    (free_pages,) = db.execute("PRAGMA freelist_count").fetchone()
+                    for _ in range(free_pages):  # `execute` runs only one step of it, which frees one page
+                        db.execute("PRAGMA incremental_vacuum(1)").close()
+                db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            # A truncating checkpoint can't run under our writer's lock. The next commit cuts the WAL to its limit.
+            db.execute("PRAGMA journal_size_limit = 0")
+            try:
+                with self._locks.writing(db), _committing(db):
+                    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            finally:
+                db.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
         with self._translating():
             db = self._borrow()
             try:
-                self._check_files(db)
+                if self._is_gone or not _is_at(self.path, self._files[self.path]):  # commits check the side files
+                    self._check_files(db)
                 yield db
             finally:
                 self._put_back(db)
 
     def _borrow(self) -> sqlite3.Connection:
         with self._pool:
-            if self._closed:
-                raise self._error("is closed. Use it inside its session's `async with` block")
+            if self._closed or not self._files:
+                raise self._error("is not open. Use it inside its session's `async with` block")
             self._lent += 1
             if self._idle:
                 return self._idle.pop()
         # Without descriptors or without the file, there is no new connection. One that is in use will do.
         with contextlib.suppress(sqlite3.Error, OSError):
             if not self._missing_files():
-                return self._connect()
+                with self._locks.reading():
+                    return self._connect()
         with self._pool:
             self._pool.wait_for(lambda: self._idle)
             return self._idle.pop()
@@ -239,7 +265,7 @@ class SQLite:
     def _disconnect(self) -> None:
         with self._locks.closing():
             if self._idle:
-                with contextlib.suppress(StoreError):
+                with contextlib.suppress(StoreError, OSError):
                     self._check_files(self._idle[0])
             while self._idle:
                 self._idle.pop().close()

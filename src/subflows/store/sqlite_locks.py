@@ -85,11 +85,9 @@ class Locks:
         """Inside `opening`, the block makes the first lasting connection. Its WAL then stays until `closing`."""
         return contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def reading(self, db: sqlite3.Connection) -> Iterator[None]:
-        """Begin a transaction, which the block must end."""
-        db.execute("BEGIN")
-        yield
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """Around every read outside `opening` and `writing`."""
+        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def writing(self, db: sqlite3.Connection) -> Iterator[None]:
@@ -103,7 +101,7 @@ class Locks:
 
 
 class SturdyLocks(Locks):
-    _index: LockFile  # the -shm file, from `attaching` on
+    _index: LockFile  # the -shm file, once there is one
 
     def __init__(self, path: Path, seconds: float) -> None:
         self._path = path
@@ -122,32 +120,42 @@ class SturdyLocks(Locks):
     def opening(self) -> Iterator[None]:
         self._lock(self._database, _OPENING_OR_CLOSING, "exclusive")
         try:
-            yield
+            # Without an index, nobody else has the store open and could disturb our reads.
+            with self.reading() if self._open_index() else contextlib.nullcontext():
+                yield
         finally:
             self._database.unlock(_OPENING_OR_CLOSING)
+
+    def _open_index(self) -> bool:
+        try:
+            self._index = _spares.take(side_file(self._path, "shm"))
+        except FileNotFoundError:
+            return False
+        self._files.append(self._index)
+        return True
 
     @contextlib.contextmanager
     def attaching(self) -> Iterator[None]:
         self._lock(self._database, _SHARED, "shared")
         yield
-        self._index = _spares.take(side_file(self._path, "shm"))
-        self._files.append(self._index)
+        if not self._open_index():  # the one from `opening` may have been removed since
+            raise FileNotFoundError(errno.ENOENT, "its -shm file is missing")
         self._lock(self._index, _DEAD_MAN_SWITCH, "shared")
 
     @contextlib.contextmanager
-    def reading(self, db: sqlite3.Connection) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
+        index = self._index
         try:
             with self._readers_lock:
                 self._readers += 1
-                self._lock(self._index, _FIRST_READER, "shared")
-                self._lock(self._index, _LAST_READER, "shared")
-            db.execute("BEGIN")
+                self._lock(index, _FIRST_READER, "shared")
+                self._lock(index, _LAST_READER, "shared")
             yield
         finally:
             with self._readers_lock:
                 self._readers -= 1
                 if not self._readers:
-                    self._index.unlock(_ALL_READERS)
+                    index.unlock(_ALL_READERS)
 
     @contextlib.contextmanager
     def writing(self, db: sqlite3.Connection) -> Iterator[None]:
@@ -166,10 +174,16 @@ class SturdyLocks(Locks):
         """SQLite must get the writer's lock before we can. What it saw then still holds if nobody has committed."""
         for _ in range(2):  # having waited for another's commit, go again at once, before the next one begins
             header = self._index.read(_INDEX_HEADER)
-            db.execute("BEGIN IMMEDIATE")
+            try:
+                db.execute("BEGIN IMMEDIATE")
+            except sqlite3.DatabaseError as error:
+                # It reads the first page with no lock of ours, so another's commit can make that look damaged.
+                if isinstance(error, sqlite3.OperationalError) or self._index.read(_INDEX_HEADER) == header:
+                    raise
+                continue
             if self._index.try_take_over(_WRITER) and self._index.read(_INDEX_HEADER) == header:
                 return True
-            db.execute("ROLLBACK")
+            db.execute("COMMIT")  # of nothing. ROLLBACK would adopt the other's commit and keep our stale cache.
             self._index.unlock(_WRITER)
         return False
 
@@ -194,9 +208,12 @@ class _Spares:
     def __init__(self) -> None:
         self._stores: dict[LockFile, Path] = {}  # whoever pops a file owns it, so threads need no lock
 
+    def _claim(self, file: LockFile) -> bool:
+        return self._stores.pop(file, None) is not None
+
     def take(self, path: Path) -> LockFile:
         for file in list(self._stores):
-            if file.path == path and file.is_at_its_path() and self._stores.pop(file, None):
+            if file.path == path and file.is_at_its_path() and self._claim(file):
                 return file
         return LockFile(path)
 
@@ -206,7 +223,7 @@ class _Spares:
             self._stores[file] = store
         for file, its_store in self._stores.copy().items():
             is_in_use = file.is_at_its_path() and os.path.exists(side_file(its_store, "shm"))
-            if not is_in_use and self._stores.pop(file, None):
+            if not is_in_use and self._claim(file):
                 file.close()
 
 
