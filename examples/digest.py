@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import anyio
+import chardet
 import pydantic
 
 import subflows
@@ -22,18 +23,23 @@ class Note(pydantic.BaseModel):
 
 
 def read(path: Path) -> tuple[str, str]:  # The start of its text, and a remark on what was left out.
-    for encoding in "utf-8-sig", "utf-16", "cp1252":
-        try:
-            with path.open(encoding=encoding) as file:
-                text = file.read(MAX_CHARS + 1)
-        except UnicodeError:
-            continue
-        except OSError as error:
-            return "", f"skipped: {error.strerror}"
-        if "\0" not in text:  # Code blocks and tables make a small model ramble, so drop them unless that is all.
-            start = re.sub(r"(?ms)^```.*?(^```|\Z)|^\|.*?$", "", text[:MAX_CHARS]).strip() or text[:MAX_CHARS].strip()
-            return start, (f"first {MAX_CHARS} characters" if text[MAX_CHARS:] else "") if start else "skipped: empty"
-    return "", "skipped: binary"
+    try:
+        with path.open("rb") as file:
+            data = file.read(16 * MAX_CHARS)
+        encoding = chardet.detect(data, prefer_superset=True, exclude_encodings=["utf-7"])["encoding"]
+        with path.open(encoding=encoding or "utf-8") as file:
+            text = file.read(MAX_CHARS + 1)
+    except UnicodeError:
+        return "", "skipped: binary"
+    except OSError as error:
+        return "", f"skipped: {error.strerror}"
+    if "\0" in text:
+        return "", "skipped: binary"
+    # Code blocks and tables make a small model ramble, so drop them unless that is all.
+    start = re.sub(r"(?ms)^```.*?(^```|\Z)|^\|.*?$", "", text[:MAX_CHARS]).strip() or text[:MAX_CHARS].strip()
+    if not start:
+        return "", "skipped: empty"
+    return start, f"first {MAX_CHARS} characters" if text[MAX_CHARS:] else ""
 
 
 def scan(root: Path) -> dict[str, tuple[str, str]]:

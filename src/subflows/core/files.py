@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
-import io
-import tokenize
 from collections.abc import Collection
 from pathlib import Path
 
@@ -13,12 +10,8 @@ from subflows.core.errors import UsageError
 MAX_FILE_BYTES = 64 * 1024 * 1024
 PROJECT_FOLDER = ".subflows"
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+_ASCII_LOOKALIKES = ("utf-7", "hz")
+"""Nobody saves files in these, and plain ASCII such as `a+AGE-` can pass for them."""
 
 
 def listed(folder: Path, suffixes: Collection[str]) -> list[Path]:
@@ -34,29 +27,22 @@ def read_text(path: Path) -> str:
     return decode(_read(path), str(path))
 
 
-def read_source(path: Path) -> str:
-    """Like `read_text`, and honours a Python file's `coding` line."""
-    data = _read(path)
-    try:
-        encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
-        if not encoding.startswith("utf-8"):
-            return data.decode(encoding)
-    except (SyntaxError, UnicodeError):
-        pass
-    return decode(data, str(path))
-
-
 def decode(data: bytes, origin: str) -> str:
-    """UTF-8, UTF-16 or UTF-32 by its mark, or else Windows-1252, with every kind of line end as a line feed."""
-    marked = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    for encoding in [marked] if marked else ["utf-8-sig", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise UsageError(f"{origin} is not a text file. Save it as UTF-8.")
+    """The text, with every kind of line end as a line feed. chardet honours a BOM and a Python `coding` line."""
+    import chardet
+
+    found = chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True, exclude_encodings=_ASCII_LOOKALIKES)
+    try:
+        text = data.decode(found["encoding"] or "utf-8")  # it names none for a log that is full of colour codes
+    except UnicodeError:
+        raise _not_text(origin) from None
+    if "\0" in text:
+        raise _not_text(origin)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _not_text(origin: str) -> UsageError:
+    return UsageError(f"{origin} is not a text file. Save it as UTF-8.")
 
 
 def _read(path: Path) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import json
 import os
@@ -21,7 +22,7 @@ PAGE_MATCHES = 50
 SEARCH_SECONDS = 10.0
 
 _SEARCHER = (
-    "import json, sys; home, job = json.load(sys.stdin); sys.path.append(home); "
+    "import json, sys; homes, job = json.load(sys.stdin); sys.path += homes; "
     "from subflows.tools.file_search import answer; answer(*job)"
 )
 _searches: RunVar[anyio.Semaphore] = RunVar("subflows_searches")
@@ -102,11 +103,19 @@ def _page(lines: list[str], offset: int, size: int) -> str:
     return "\n".join(lines).encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
 
 
+def _home_of(package: str) -> str:
+    """The folder that a package is imported from."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise UsageError(f"the search needs {package}. Run: pip install {package}")
+    return os.path.dirname(os.path.dirname(spec.origin))
+
+
 async def _search(*job: object) -> list[str]:
     if (turns := _searches.get(None)) is None:
         _searches.set(turns := anyio.Semaphore(4))
-    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    request = json.dumps([home, [*job, SEARCH_SECONDS]]).encode()
+    homes = [_home_of("subflows"), _home_of("chardet")]  # -S leaves out site-packages
+    request = json.dumps([homes, [*job, SEARCH_SECONDS]]).encode()
     async with turns:  # -I keeps the current folder off the path: an agent may have written a module there
         done = await anyio.run_process([sys.executable, "-I", "-S", "-c", _SEARCHER], input=request, check=False)
     if b"Timeout (" in done.stderr:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from subflows.core.errors import UsageError
-from subflows.core.files import read_source
+from subflows.core.files import read_text
 from subflows.core.flows import Workflow
 from subflows.graphs import documents
 from subflows.graphs.graph import Graph, settings_of
@@ -35,7 +35,7 @@ def load_file(
 ) -> Workflow:
     """A graph by its suffix; a `Script` if it is marked or `sandbox` is set; else a function, as trusted code."""
     file, name = split_target(path)
-    source = read_source(file)
+    source = read_text(file)
     mark = script_mark(source)
     if is_graph(file) and not mark:
         return load_graph(path, sandbox=sandbox, functions=functions, allow_hosts=allow_hosts)

@@ -164,7 +164,7 @@ def _given(id: str, workflow: Workflow) -> Entry:
 
 def _entries(path: Path) -> list[Entry]:
     try:
-        return _READERS[path.suffix.lower()](path, files.read_source(path))
+        return _READERS[path.suffix.lower()](path, files.read_text(path))
     except (SubflowsError, SyntaxError, ValueError, RecursionError, MemoryError):
         return [Entry(path.stem, about="(can't be read)", path=path)]  # starting it says why; the others still work
 

@@ -1,0 +1,72 @@
+"""Text files in the encodings that people save them in."""
+
+import gzip
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import subflows
+from examples import digest
+from subflows import UsageError
+from subflows.agents.attachment_text import from_text
+from subflows.core import files
+
+SAMPLES = [
+    ("gbk", "这是一个测试文件，包含中文内容。"),  # noqa: RUF001
+    ("gbk", "姓名,城市\n张三,北京"),
+    ("cp1251", "Это тестовый файл для проверки."),
+    ("cp1251", "Привет, мир"),
+    ("shift_jis", "これは日本語のテストファイルです。"),
+    ("big5", "這是一個測試檔案。包含中文內容。"),
+    ("cp949", "이것은 한국어 테스트 파일입니다."),
+    ("cp1252", "Le garçon a mangé une crème brûlée: “€5”."),
+    ("cp1252", "Grüße aus München"),
+    ("cp1250", "Zażółć gęślą jaźń, powiedział wczoraj."),
+    ("cp1253", "Καλημέρα σε όλους τους φίλους."),
+    ("utf-16", "é 你好"),
+    ("utf-8-sig", "é"),
+    ("utf-8", "é"),
+    ("utf-8", "a+AGE-b +ZeVnLIqe-"),  # also valid UTF-7
+    ("utf-8", '<meta charset="windows-1251"> é'),
+    ("utf-8", "\x1b[31mFAILED\x1b[0m"),
+]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("encoding", "text"), SAMPLES)
+async def test_every_reader_gets_the_text(tmp_path, encoding, text):
+    path = tmp_path / "notes.txt"
+    path.write_text(text + "\n", encoding, newline="\r\n")
+    _, read_file, search_files = subflows.file_tools(tmp_path)
+    read = [files.read_text(path), read_file("notes.txt"), from_text(path.read_bytes()).text]
+    assert read == [text + "\n"] * 3
+    assert digest.read(path) == (text, "")
+    assert (await search_files(".")).endswith(": " + text.splitlines()[-1])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_letter_after_megabytes_of_ascii(encoding):
+    text = "a plain line\n" * 200_000 + "café\n"
+    assert files.decode(text.encode(encoding), "it")[-20:] == text[-20:]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")), st.sampled_from(["utf-8", "utf-16"]))
+def test_unicode_is_never_misread(text, encoding):
+    assert files.decode(text.encode(encoding), "it") == text
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"\x89PNG\r\n\x1a\n", gzip.compress(b"text", mtime=0), bytes(range(256)), b"text " * 50 + b"\0", b"\xff\xfea"],
+)
+def test_binary_is_refused(tmp_path, data):
+    (tmp_path / "data").write_bytes(data)
+    with pytest.raises(UsageError, match="data is not a text file"):
+        files.read_text(tmp_path / "data")
+
+
+def test_a_source_file_follows_its_coding_line(tmp_path):
+    (tmp_path / "flow.py").write_text("# coding: cp1250\n'Łódź'\n", "cp1250", newline="\r\n")
+    assert files.read_text(tmp_path / "flow.py") == "# coding: cp1250\n'Łódź'\n"
