@@ -57,21 +57,8 @@ class Flow(Job):
     kind = "workflow"
 
     __slots__ = (
-        "agents",
-        "arguments",
-        "confined",
-        "depth",
-        "function",
-        "gate",
-        "ledger",
-        "ledgers",
-        "limits",
-        "max_agents",
-        "max_others",
-        "open",
-        "others",
-        "prefix",
-        "waits",
+        "agents", "arguments", "confined", "depth", "function", "gate", "ledger", "ledgers", "limits", "max_agents",
+        "max_others", "open", "others", "prefix", "scripts", "waits",
     )  # fmt: skip
 
     def __init__(
@@ -89,8 +76,9 @@ class Flow(Job):
         own = ledger_for(limits, parent.limits if parent else None)
         self.ledger = own[0] if own else None
         self.ledgers: tuple[Ledger, ...] = (parent.ledgers if parent else run.session.ledgers) + own
-        self.confined = False
-        self.agents = self.others = 0
+        self.confined = False  # a model wrote its function
+        self.agents = self.others = 0  # the jobs under it, its subflows' included
+        self.scripts: int | None = None  # if it runs the outermost script, the other scripts under it
         self.max_agents = limits.max_jobs
         self.max_others: int | None = None
 
@@ -119,12 +107,34 @@ class Flow(Job):
                 f'duplicate job name {first.path!r}{where}. Names are unique in a run; try f"{name}-{{i}}".'
             )
 
-    def confine(self) -> None:
-        """A model wrote this flow's function, so `max_script_jobs` applies to all that starts under it."""
+    def confine(self, host_jobs: int | None = None) -> None:
+        """A model wrote this flow's function, so `max_script_jobs` applies to all that starts under it.
+
+        If the model only changed it, the jobs so far and the `host_jobs` that the host wrote come on top.
+        """
         self.confined = True
-        if (cap := self.limits.max_script_jobs) is not None:
-            self.max_agents = cap if self.max_agents is None else min(cap, self.max_agents)
-            self.max_others = max(cap, 32) * OTHER_JOBS_PER_AGENT
+        cap = self.limits.max_script_jobs
+        if cap is None:
+            return
+        self.max_agents = cap
+        self.max_others = max(cap, 32) * OTHER_JOBS_PER_AGENT
+        if host_jobs is not None:
+            self.max_agents += self.agents + host_jobs
+            self.max_others += self.others + host_jobs
+        if self.limits.max_jobs is not None:
+            self.max_agents = min(self.max_agents, self.limits.max_jobs)
+
+    def count_script(self) -> None:
+        """Each script takes a process, so the scripts under one script are capped as its agents are."""
+        for flow in self.lineage():
+            if flow is self or flow.scripts is None:
+                continue
+            flow.scripts += 1
+            cap = self.limits.max_script_jobs
+            if cap is not None and flow.scripts > cap:
+                raise LimitError(f"a script can start {cap} other scripts; the host sets max_script_jobs.")
+            return
+        self.scripts = 0
 
     def count(self, job: Job) -> None:
         """Count a job against this flow and those above it, or raise."""
@@ -242,7 +252,7 @@ class Flow(Job):
             self._stop_jobs()
         elif self.failure is None and self.parent is not None:
             self.shown = as_text(self.output)
-        if self.others:  # spares a look at each agent of a large fan-out
+        if self.others:  # so that a large fan-out of agents is not searched
             for job in [job for job in self.open if job.ends_with_function]:
                 job.cancel("cancelled because its workflow ended")
         if self.run.replay is not None:

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from subflows.core.fingerprints import difference
+from subflows.core.jobs import Failure, Job
 from subflows.core.journal import JobRow
 
 if TYPE_CHECKING:
-    from subflows.core.jobs import Job
     from subflows.core.runs import Run
 
 QUIET = 0.25
@@ -61,10 +61,23 @@ class Replay:
             job.reason = "forced by rerun"
             return None
         if row is None:
-            job.reason = difference(max(rows, key=lambda row: row.attempt).fingerprint, fingerprint)
+            job.reason = difference(_latest(rows).fingerprint, fingerprint)
         elif job.kind in ("agent", "step"):
             job.reason = _WHY.get(row.status)
         return row
+
+    def latest_row(self, path: str) -> JobRow | None:
+        """`None` also once the job has been looked up."""
+        rows = self.rows.get(path)
+        return _latest(rows) if rows else None
+
+    def repeat_failure(self, job: Job, row: JobRow) -> bool:
+        """Fail the job as this row did. Returns False if it must run again instead."""
+        if row.fingerprint != job.fingerprint() or self.forces(job):
+            return False
+        job.reason = None
+        job.fail(Failure(row.error_kind or "exception", row.error or ""))
+        return True
 
     def forces(self, job: Job) -> bool:
         """A glob that fits a subflow covers its jobs."""
@@ -104,3 +117,7 @@ class Replay:
 
         cancel_timer = run.tasks.timer(QUIET, check)
         run.root.watch(lambda _: cancel_timer())
+
+
+def _latest(rows: list[JobRow]) -> JobRow:
+    return max(rows, key=lambda row: row.attempt)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from subflows.agents.factory import factory_of
-from subflows.agents.registry import Registry
-from subflows.core.context import Context, flow_of
+from subflows.agents.internal import Registry, registry_of
+from subflows.core import internal
+from subflows.core.context import Context
 from subflows.core.errors import GraphError, UsageError
 from subflows.core.limits import Limits
 from subflows.core.tasks import current_tasks
@@ -52,24 +53,22 @@ class CompiledGraph:
         problems.check()
 
     async def run(self, ctx: Context, input: Any) -> Any:
-        flow = flow_of(ctx)
-        registry = factory_of(flow.run.session).registry
         input = checked_input(input)
-        interpreter = self._interpreter(ctx.limits)
-        flow.watch(lambda _: interpreter.close())  # jobs that outlive this function still need their schemas
-        await self._check(interpreter, registry, ctx.limits)
-        return await Engine(ctx, self.origin, self.plan, self.grants, registry, interpreter, input).run()
+        interpreter = self._interpreter(ctx.limits, internal.Busy(ctx))
+        internal.on_workflow_settled(ctx, interpreter.close)  # jobs that outlive this function still need their schemas
+        await self._check(interpreter, registry_of(ctx), ctx.limits)
+        return await Engine(ctx, self.origin, self.plan, self.grants, interpreter, input).run()
 
     async def check(self, registry: Registry, limits: Limits) -> None:
         """Check all that a run checks before its first node."""
-        interpreter = self._interpreter(limits)
+        interpreter = self._interpreter(limits, nullcontext())
         try:
             await self._check(interpreter, registry, limits)
         finally:
             interpreter.close()
 
-    def _interpreter(self, limits: Limits) -> Interpreter:
-        return Interpreter(self._trusted_code, self.plan.settings.strict, current_tasks(), limits)
+    def _interpreter(self, limits: Limits, busy: AbstractContextManager[None]) -> Interpreter:
+        return Interpreter(self._trusted_code, self.plan.settings.strict, current_tasks(), limits, busy)
 
     async def _check(self, interpreter: Interpreter, registry: Registry, limits: Limits) -> None:
         problems = Problems(self.origin)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from subflows_sandbox.shared.graphs.scopes import BadCode
 
-from subflows.agents.factory import factory_of
-from subflows.agents.registry import Registry
+from subflows.agents.internal import is_dry_run, registry_of
+from subflows.core import internal
 from subflows.core.context import Context
 from subflows.core.errors import GraphError, LimitError, error_text
 from subflows.graphs.definition import Edge, Node, Retry
@@ -18,26 +17,11 @@ from subflows.graphs.nodes import RESULT, Nodes, job_names
 from subflows.graphs.offers import Grants
 from subflows.graphs.patches import Patches
 from subflows.graphs.plans import Plan
-from subflows.graphs.state import HIDDEN, Moment, State
-from subflows.graphs.task_groups import Crew, result_of, run_crew
+from subflows.graphs.state import FINISHED, HIDDEN, Progress, State
+from subflows.graphs.task_groups import TaskGroup, run_tasks
 
-FINISHED = ("completed", "failed", "skipped")
+_STATUS_FOR = {"success": "completed", "failure": "failed"}
 _ANSWERS = {"type": "string", "enum": ["retry", "skip", "continue", "fail"]}
-
-
-@dataclass(slots=True)
-class Progress:
-    """How one node stands."""
-
-    place: int
-    names: Iterator[str]
-    moment: Moment
-    """Of its latest run or skip."""
-    status: str = "pending"  # running, looping, or one of FINISHED
-    waiting: int = 0  # incoming edges whose source has not finished
-    runs: int = 0
-    recalled_by: list[str] = field(default_factory=list)  # the sources of loop edges that were taken to it
-    lap: list[Moment] = field(default_factory=list)  # and all that happened on the way round
 
 
 class Engine:
@@ -47,7 +31,6 @@ class Engine:
         origin: str,
         plan: Plan,
         grants: Grants,
-        registry: Registry,
         interpreter: Interpreter,
         input: Any,
     ) -> None:
@@ -58,41 +41,36 @@ class Engine:
         self.progress = {id: Progress(at, job_names(id), self.state.start) for at, id in enumerate(plan.nodes)}
         self.ended = False
         self._interpreter = interpreter
+        registry = registry_of(ctx)
         self._patches = Patches(self, grants, registry, interpreter)
         self._nodes = Nodes(origin, grants, registry, interpreter, self._patches.patcher)
         self._size = len(plan.nodes)
-        self._dry = factory_of(ctx._flow.run.session).invents_answers
+        self._dry = is_dry_run(ctx)
         self._running = 0
         self._loops: dict[str, tuple[list[str], Iterator[bool]]] = {}
-        self._crew: Crew
+        self._tasks: TaskGroup
 
     async def run(self) -> Any:
         if self.plan.settings.sandbox:
             self.confine(0)
         try:
-            await run_crew(self.ctx, self._begin)
+            await run_tasks(self.ctx, self._begin)
         finally:
             self.ended = True
         end = self.state.end()
         found = self.state.read(end, [RESULT])
         return found[RESULT] if found else self.state.read(end)
 
-    def _begin(self, crew: Crew) -> None:
-        self._crew = crew
+    def _begin(self, tasks: TaskGroup) -> None:
+        self._tasks = tasks
         self.adopt(self.plan)
 
-    def confine(self, own: int) -> None:
-        """From now on a script's limits apply, on top of what has run and of the host's `own` nodes."""
-        flow, nodes = self.ctx._flow, self._nodes
-        if nodes.max_steps is None:
-            flow.confine()
-            if (cap := flow.limits.max_script_jobs) is not None and flow.max_others is not None:
-                flow.max_others += flow.others + own
-                flow.max_agents = min(cap + flow.agents + own, flow.limits.max_jobs or cap + flow.agents + own)
-                nodes.max_steps, nodes.max_subflows = nodes.steps + flow.max_others, nodes.subflows + own + cap
+    def confine(self, host_nodes: int) -> None:
+        """From now on a script's limits apply, on top of what has run and of the nodes that the host wrote."""
+        self._nodes.confine(self.ctx, host_nodes)
 
     def emit(self, type: str, **data: Any) -> None:
-        self.ctx._flow.run.emit(type, self.ctx._flow, None, data)
+        internal.emit(self.ctx, type, data)
 
     def adopt(self, plan: Plan) -> None:
         """Go on with this plan, which changes only nodes that are pending."""
@@ -103,17 +81,17 @@ class Engine:
         }
         for id, progress in self.progress.items():
             progress.waiting = sum(self.progress[edge.source].status not in FINISHED for edge in plan.incoming[id])
-        self.offer(plan.nodes)
+        self.start_ready(plan.nodes)
         self._advance()
 
-    def offer(self, ids: Iterable[str]) -> None:
-        """Start those that are ready."""
+    def start_ready(self, ids: Iterable[str]) -> None:
+        """Start those of these nodes that wait for nothing more."""
         for id in sorted(ids, key=lambda id: self.progress[id].place):
             progress = self.progress[id]
             if progress.status == "pending" and not progress.waiting and id not in self._patches.awaited:
                 progress.status = "running"
                 self._running += 1
-                self._crew.start(self._visit, self.plan.nodes[id], progress)
+                self._tasks.start(self._visit, self.plan.nodes[id], progress)
 
     async def _visit(self, node: Node, progress: Progress) -> None:
         edges = self.plan.incoming[node.id]
@@ -125,9 +103,10 @@ class Engine:
         targets = []
         if sources or not edges:
             status = await self._run(node, progress, list(dict.fromkeys(sources)))
-            enough = self._dry and progress.runs > 1  # invented answers may never end a loop
-            loops = () if status == "skipped" or enough else self.plan.loops.get(node.id, ())
-            targets = [edge.target for edge in loops if await self._is_active(edge, status)]
+            has_looped_enough = self._dry and progress.runs > 1  # invented answers may never end a loop
+            if status != "skipped" and not has_looped_enough:
+                loops = self.plan.loops.get(node.id, ())
+                targets = [edge.target for edge in loops if await self._is_active(edge, status)]
         else:
             status = "skipped"
             self.emit("node.skipped", node=node.id)
@@ -139,12 +118,12 @@ class Engine:
             progress.status = status
             for edge in self.plan.forward[node.id]:
                 self.progress[edge.target].waiting -= 1
-            self.offer(edge.target for edge in self.plan.forward[node.id])
+            self.start_ready(edge.target for edge in self.plan.forward[node.id])
         self._advance()
 
     async def _is_active(self, edge: Edge, status: str) -> bool:
         """A condition sees the state as its source left it, whenever it is worked out."""
-        if edge.when != "always" and status != ("completed" if edge.when == "success" else "failed"):
+        if edge.when != "always" and status != _STATUS_FOR[edge.when]:
             return False
         scope = Scope(self.state, self.progress[edge.source].moment)
         try:
@@ -163,10 +142,11 @@ class Engine:
         self.emit("node.started", node=node.id)
         try:
             status, keys, error = await self._settle(node, progress, sources)
-        except BaseException as raised:
-            failed = isinstance(raised, Exception)
-            status, error = ("failed", error_text(raised)) if failed else ("cancelled", None)
-            self.emit("node.ended", node=node.id, status=status, keys=[], error=error)
+        except Exception as raised:
+            self.emit("node.ended", node=node.id, status="failed", keys=[], error=error_text(raised))
+            raise
+        except BaseException:
+            self.emit("node.ended", node=node.id, status="cancelled", keys=[], error=None)
             raise
         if status == "skipped":
             self.emit("node.skipped", node=node.id)
@@ -182,9 +162,9 @@ class Engine:
             policy = "fail"  # an invented answer could be `retry` for ever
         final = policy == "fail" and all(edge.condition is not None for edge in self._handlers(node))
         while True:
-            attempt, output = await self._nodes.perform(self.ctx, node, scope, progress.names, retry, final, sources)
+            node_try, output = await self._nodes.perform(self.ctx, node, scope, progress.names, retry, final, sources)
             if not isinstance(output, Exception):
-                writes = attempt.writes | dict.fromkeys(node.output_keys(), output)
+                writes = node_try.writes | dict.fromkeys(node.output_keys(), output)
                 for key, value in writes.items():
                     self.state.write(progress.moment, key, value)
                 return "completed", [key for key in writes if key[0] != HIDDEN], None
@@ -192,7 +172,7 @@ class Engine:
             if any([await self._is_active(edge, "failed") for edge in self._handlers(node)]):
                 answer = "continue"
             elif policy == "pause":
-                answer = await self._ask(node, attempt.name, output)
+                answer = await self._ask(node, node_try.name, output)
             if answer == "fail":
                 raise output
             if answer != "retry":
@@ -206,9 +186,9 @@ class Engine:
     async def _ask(self, node: Node, name: str, error: Exception) -> str:
         question = f"Node {node.id!r} failed: {error_text(error)}\nAnswer retry, skip, continue or fail."
         handle = self.ctx.ask(f"{name}#failed", question, _ANSWERS)
-        answer: str = (await result_of(handle)).unwrap()
+        answer: str = (await handle).unwrap()
         # A `fail` that has taken effect once must not make the run impossible to resume.
-        return "retry" if answer == "fail" and handle._job.reused else answer
+        return "retry" if answer == "fail" and internal.was_served(handle) else answer
 
     def _lap(self, source: str, targets: list[str]) -> Iterator[bool]:
         """Yields until the branches beside a loop have finished this lap, so no race decides how often they run."""
@@ -231,7 +211,7 @@ class Engine:
                 self._reopen([source])
         if not self._running and self._patches.awaited:  # the run has gone another way, and those patches won't come
             self._patches.awaited.clear()
-            self.offer(self.plan.nodes)
+            self.start_ready(self.plan.nodes)
         if not self._running and self._loops:  # they wait for each other
             self._reopen(sorted(self._loops))
 
@@ -250,4 +230,4 @@ class Engine:
         for source, target in taken:
             self.progress[target].recalled_by.append(source)
             self.progress[target].lap = lap
-        self.offer(target for _, target in taken)
+        self.start_ready(target for _, target in taken)

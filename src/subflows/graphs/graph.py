@@ -11,7 +11,7 @@ from subflows.core.errors import UsageError
 from subflows.graphs.documents import check_length as check_length
 
 if TYPE_CHECKING:
-    from subflows.agents.registry import Registry
+    from subflows.agents.internal import Registry
     from subflows.core.context import Context
     from subflows.core.limits import Limits
     from subflows.graphs.compiled import CompiledGraph

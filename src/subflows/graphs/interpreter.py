@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ import anyio
 from subflows_sandbox.shared.graphs.evaluator import Evaluator
 from subflows_sandbox.shared.graphs.scopes import BadCode
 
-from subflows.agents.questions import Form
+from subflows.agents.internal import Form
 from subflows.core.errors import ScriptError, UsageError
 from subflows.core.limits import Limits
 from subflows.core.tasks import Tasks
@@ -59,7 +60,9 @@ class TrustedCode:
         self.evaluator = Evaluator(plan.settings.strict)
         self.names: dict[tuple[str, str], Names] = {}
         self.schemas: dict[str, Form] = {}
-        for place, code in () if plan.settings.sandbox else plan.code():
+        if plan.settings.sandbox:
+            return
+        for place, code in plan.code():
             try:
                 if code.kind == "schema":
                     self.schemas[code.source] = compile_schema(json.loads(code.source))
@@ -71,9 +74,16 @@ class TrustedCode:
 
 
 class Interpreter:
-    """One run's. The children start when they are first needed, and their limits cover the whole run."""
+    """Evaluates the code of one run. Its children start when first needed, and their limits cover the whole run.
 
-    def __init__(self, trusted: TrustedCode, strict: bool, tasks: Tasks, limits: Limits) -> None:
+    Args:
+        busy: Entered while a child is working, so that the run does not pause meanwhile.
+    """
+
+    def __init__(
+        self, trusted: TrustedCode, strict: bool, tasks: Tasks, limits: Limits, busy: AbstractContextManager[None]
+    ) -> None:
+        self._busy = busy
         self._trusted = trusted
         self._strict = strict
         self._tasks = tasks
@@ -87,22 +97,35 @@ class Interpreter:
 
     async def check(self, plan: Plan, problems: Problems) -> None:
         """Compile all that was not compiled when the graph was made."""
-        for place, code in plan.code():
-            _, kind, source, _ = code
-            try:
-                if kind == "script":
-                    if source not in self._scripts:
-                        await Script(source).check(self._limits)
-                        self._scripts.add(source)
-                elif kind == "schema":
-                    if source not in self._trusted.schemas and source not in self._schemas.checked:
-                        await self._schemas.check(source)
-                elif (kind, source) not in self._trusted.names and not _is_literal(kind, source):
-                    if (kind, source) not in self._names:
-                        self._names[kind, source] = await self._ask("names", kind, source)
-                    _check_names(plan, place, code, self._names[kind, source], problems)
-            except (BadCode, UsageError, ScriptError) as error:
-                problems.add(place, code.field, str(error))
+        with self._busy:
+            for place, code in plan.code():
+                try:
+                    if code.kind == "script":
+                        await self._check_script(code.source)
+                    elif code.kind == "schema":
+                        await self._check_schema(code.source)
+                    elif not self._is_compiled(code):
+                        _check_names(plan, place, code, await self._names_in(code), problems)
+                except (BadCode, UsageError, ScriptError) as error:
+                    problems.add(place, code.field, str(error))
+
+    async def _check_script(self, source: str) -> None:
+        if source not in self._scripts:
+            await Script(source).check(self._limits)
+            self._scripts.add(source)
+
+    async def _check_schema(self, source: str) -> None:
+        if source not in self._trusted.schemas and source not in self._schemas.checked:
+            await self._schemas.check(source)
+
+    def _is_compiled(self, code: Code) -> bool:
+        return (code.kind, code.source) in self._trusted.names or _is_literal(code.kind, code.source)
+
+    async def _names_in(self, code: Code) -> Names:
+        key = (code.kind, code.source)
+        if key not in self._names:
+            self._names[key] = await self._ask("names", *key)
+        return self._names[key]
 
     def schema(self, document: dict[str, Any] | None) -> Form:
         if document is None:
@@ -118,7 +141,8 @@ class Interpreter:
             return self._trusted.evaluator.evaluate(kind, source, scope.read(_keys(source, names[0])), scope.local)
         read = self._names[kind, source][0]
         local = {name: scope.local[name] for name in read if name in scope.local}
-        return await self._ask("evaluate", kind, source, scope.read(_keys(source, read)), local)
+        with self._busy:
+            return await self._ask("evaluate", kind, source, scope.read(_keys(source, read)), local)
 
     async def holds(self, source: str, scope: Scope) -> bool:
         try:

@@ -6,27 +6,25 @@ import datetime
 import inspect
 import itertools
 import json
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from subflows_sandbox.shared.graphs.scopes import BadCode
 
-from subflows.agents.registry import Registry
-from subflows.core import values
+from subflows.agents.internal import Registry, restored_messages
+from subflows.core import internal, values
 from subflows.core.context import Context
 from subflows.core.errors import GraphError, JobError, LimitError, UsageError
-from subflows.core.flows import arguments_for, input_type
 from subflows.core.handles import Handle
-from subflows.core.jobs import Failure
-from subflows.core.journal import JobRow
+from subflows.core.internal import Failure, JobRow, arguments_for, input_type
 from subflows.core.limits import Limits
 from subflows.graphs import definition
 from subflows.graphs.definition import Node, Retry
 from subflows.graphs.interpreter import Interpreter, Scope
 from subflows.graphs.offers import Grants, profile_for, tools_of
 from subflows.graphs.state import HIDDEN
-from subflows.graphs.task_groups import Crew, result_of, run_crew
+from subflows.graphs.task_groups import TaskGroup, run_tasks
 from subflows.schemas.answers import OutputError
 from subflows.schemas.compiler import Invalid, RemoteSchema
 from subflows.scripts import Script
@@ -46,12 +44,14 @@ class Patcher(Protocol):
 
 
 @dataclass
-class Attempt:
+class NodeTry:
+    """One try of one node. A node with `retry` may get several."""
+
     ctx: Context
     node: Node
     scope: Scope
     name: str
-    """Of its job."""
+    """The name of its job."""
     final: bool
     """If it fails, so does the run."""
     sources: list[str]
@@ -73,22 +73,41 @@ class Nodes:
         grants: Grants,
         registry: Registry,
         interpreter: Interpreter,
-        patcher: Callable[[Attempt], Patcher],
+        patcher: Callable[[NodeTry], Patcher],
     ) -> None:
         self._origin = origin
         self._grants = grants
         self._registry = registry
         self._interpreter = interpreter
         self._patcher = patcher
-        self.steps = self.subflows = 0
-        self.max_steps: int | None = None
-        """Of attempts and items, once a model has a hand in the graph. Many start no job that a limit would count."""
-        self.max_subflows: int | None = None
+        self._is_confined = False
+        self._steps = 0  # tries, and items of maps; many of them start no job that a limit would count
+        self._subflows = 0  # scripts and saved workflows, each of which may take a process
+        self._max_steps: int | None = None
+        self._max_subflows: int | None = None
 
-    def step(self, count: int = 1) -> None:
-        self.steps += count
-        if self.max_steps is not None and self.steps > self.max_steps:
-            raise LimitError(f"the graph ran more than {self.max_steps:,} nodes; the host sets max_script_jobs.")
+    def confine(self, ctx: Context, host_nodes: int) -> None:
+        """A model has written or changed the graph, so a script's limits apply from now on."""
+        if self._is_confined:
+            return
+        self._is_confined = True
+        max_others = internal.confine(ctx, host_nodes)
+        cap = ctx.limits.max_script_jobs
+        if cap is not None and max_others is not None:
+            self._max_steps = self._steps + max_others
+            self._max_subflows = self._subflows + host_nodes + cap
+
+    def _count_steps(self, count: int) -> None:
+        self._steps += count
+        if self._max_steps is not None and self._steps > self._max_steps:
+            raise LimitError(f"the graph ran more than {self._max_steps:,} nodes; the host sets max_script_jobs.")
+
+    def _count_subflow(self) -> None:
+        self._subflows += 1
+        if self._max_subflows is not None and self._subflows > self._max_subflows:
+            raise LimitError(
+                f"a graph can start {self._max_subflows} scripts and workflows; the host sets max_script_jobs."
+            )
 
     async def perform(
         self,
@@ -99,136 +118,132 @@ class Nodes:
         retry: Retry,
         final: bool,
         sources: list[str],
-    ) -> tuple[Attempt, Any]:
-        """The attempt that succeeded and its output, or the last one and its error."""
+    ) -> tuple[NodeTry, Any]:
+        """The try that succeeded and its output, or the last one and its error."""
         for number in itertools.count(1):
             last = number >= retry.max_attempts
-            attempt = Attempt(ctx, node, scope, next(names), final and last, sources)
-            self.step()
+            node_try = NodeTry(ctx, node, scope, next(names), final and last, sources)
+            self._count_steps(1)
             try:
-                output = await getattr(self, f"_{node.type}")(attempt, node.config)
+                output = await getattr(self, f"_{node.type}")(node_try, node.config)
                 if node.transform is not None:
-                    attempt.field = "transform"
+                    node_try.field = "transform"
                     kept = scope.plus(output=output, attempt=number)
                     output = await self._interpreter.evaluate("expression", node.transform, kept)
-                return attempt, output
+                return node_try, output
             except JobError as error:
                 failure: Exception = error
             except (BadCode, UsageError) as error:
-                place = ", ".join(filter(None, (f"node {node.id!r}", attempt.field)))
+                place = ", ".join(filter(None, (f"node {node.id!r}", node_try.field)))
                 failure = GraphError(f"{self._origin}: {place}: {error}")
             if last:
                 break
             if retry.backoff:
-                await result_of(ctx.sleep(f"{attempt.name}#backoff", retry.backoff))
-        return attempt, failure
+                await ctx.sleep(f"{node_try.name}#backoff", retry.backoff)
+        return node_try, failure
 
-    async def _evaluate(self, attempt: Attempt, field: str, kind: str, source: str | None) -> Any:
+    async def _evaluate(self, node_try: NodeTry, field: str, kind: str, source: str | None) -> Any:
         if source is None:
             return None
-        attempt.field = f"config.{field}"
-        value = await self._interpreter.evaluate(kind, source, attempt.scope)
-        attempt.field = ""
+        node_try.field = f"config.{field}"
+        value = await self._interpreter.evaluate(kind, source, node_try.scope)
+        node_try.field = ""
         return value
 
-    async def _job(self, attempt: Attempt, start: Callable[[], Handle[Any]], patcher: Patcher | None = None) -> Any:
-        earlier = _earlier_failure(attempt)
+    async def _job(self, node_try: NodeTry, start: Callable[[], Handle[Any]], patcher: Patcher | None = None) -> Any:
+        """Start the node's job, and return its output as JSON."""
+        failed_row = _earlier_failure(node_try)
         handle = start()
-        job = handle._job
-        messages = getattr(job, "messages", None)
         # The core runs a failed job again. But the graph has already moved on from this failure, to a retry, a question
         # or another branch, and would have to repeat all that followed if the job now went otherwise.
-        if earlier and job.run.replay and earlier.fingerprint == job.fingerprint() and not job.run.replay.forces(job):
-            job.reason = None
-            job.fail(Failure(earlier.error_kind or "exception", earlier.error or ""))
-            messages = earlier.messages
+        if failed_row is not None and not internal.repeat_failure(handle, failed_row):
+            failed_row = None
         if patcher is not None:
-            stored = getattr(job, "stored", None)  # an output that another process is still validating
-            await patcher.restore(
-                list((stored.messages if stored else messages) or ())[len(getattr(job, "history", ())) :]
-            )
-        result = await result_of(handle)
+            with internal.Busy(node_try.ctx):
+                await patcher.restore(restored_messages(handle, failed_row))
+        result = await handle
         if result.id is not None and result.ok:
-            attempt.writes[HIDDEN + attempt.node.id] = result.id
+            node_try.writes[HIDDEN + node_try.node.id] = result.id
         return as_json(result.unwrap())
 
-    async def _agent(self, attempt: Attempt, config: definition.Agent) -> Any:
-        prompt = await self._evaluate(attempt, "prompt", "template", config.prompt)
+    async def _agent(self, node_try: NodeTry, config: definition.Agent) -> Any:
+        prompt = await self._evaluate(node_try, "prompt", "template", config.prompt)
         options = {name: getattr(config, name) for name in ("model", "reasoning", "tools", "timeout")}
         options["profile"] = profile_for(config, self._registry)
         for name in ("system", "resume", "key"):
-            options[name] = await self._evaluate(attempt, name, "template", getattr(config, name))
-        options["attachments"] = await self._evaluate(attempt, "attachments", "expression", config.attachments)
-        if resume := options["resume"]:
-            # A node that has not run yet has no conversation, so one in a loop can name itself.
-            found = attempt.scope.read([HIDDEN + resume]).get(HIDDEN + resume)
-            options["resume"] = found or (None if resume == attempt.node.id else resume)
-        patcher = self._patcher(attempt) if config.can_patch else None
+            options[name] = await self._evaluate(node_try, name, "template", getattr(config, name))
+        options["attachments"] = await self._evaluate(node_try, "attachments", "expression", config.attachments)
+        if options["resume"]:
+            options["resume"] = _conversation_id(node_try, options["resume"])
+        patcher = self._patcher(node_try) if config.can_patch else None
         if patcher is not None:
             prompt += patcher.briefing
-            options["tools"] = [*tools_of(attempt.node, self._registry), patcher.tool]
+            options["tools"] = [*tools_of(node_try.node, self._registry), patcher.tool]
         given: Any = {name: value for name, value in options.items() if value is not None}
         schema = self._interpreter.schema(config.output_schema)
 
         async def agent(ctx: Context) -> Any:
-            inner = replace(attempt, ctx=ctx)
-            return await self._job(inner, lambda: ctx.agent(attempt.name, prompt, schema, **given), patcher)
+            inner = replace(node_try, ctx=ctx)
+            return await self._job(inner, lambda: ctx.agent(node_try.name, prompt, schema, **given), patcher)
 
         if config.max_turns is None:
-            return await agent(attempt.ctx)
-        return await self._subflow(attempt, _active(agent), Limits(max_turns=config.max_turns), counted=False)
+            return await agent(node_try.ctx)
+        return await self._subflow(node_try, agent, Limits(max_turns=config.max_turns))
 
-    async def _ask(self, attempt: Attempt, config: definition.Ask) -> Any:
-        question = await self._evaluate(attempt, "prompt", "template", config.prompt)
+    async def _ask(self, node_try: NodeTry, config: definition.Ask) -> Any:
+        question = await self._evaluate(node_try, "prompt", "template", config.prompt)
         schema = self._interpreter.schema(config.output_schema)
-        return await self._job(attempt, lambda: attempt.ctx.ask(attempt.name, question, schema))
+        return await self._job(node_try, lambda: node_try.ctx.ask(node_try.name, question, schema))
 
-    async def _switch(self, attempt: Attempt, config: definition.Switch) -> str:
+    async def _switch(self, node_try: NodeTry, config: definition.Switch) -> str:
         for index, case in enumerate(config.cases):
-            attempt.field = f"config.cases[{index}].expression"
-            if await self._interpreter.holds(case.expression, attempt.scope):
+            node_try.field = f"config.cases[{index}].expression"
+            if await self._interpreter.holds(case.expression, node_try.scope):
                 return case.name
         return "else"
 
-    async def _set(self, attempt: Attempt, config: definition.Set) -> dict[str, Any]:
-        attempt.scope = replace(attempt.scope, written=attempt.writes)
+    async def _set(self, node_try: NodeTry, config: definition.Set) -> dict[str, Any]:
+        node_try.scope = replace(node_try.scope, written=node_try.writes)
         for key, source in config.pairs():
-            attempt.writes[key] = await self._evaluate(attempt, f"values.{key}", "expression", source)
-        return dict(attempt.writes)
+            node_try.writes[key] = await self._evaluate(node_try, f"values.{key}", "expression", source)
+        return dict(node_try.writes)
 
-    async def _input(self, attempt: Attempt, config: definition.Call, annotation: Any) -> Any:
+    async def _input(self, node_try: NodeTry, config: definition.Call, annotation: Any) -> Any:
         """A copy, since the code that gets it may change it."""
         if config.input is None:
-            value = attempt.scope.read(["input"])["input"]
+            value = node_try.scope.read(["input"])["input"]
         else:
-            value = await self._evaluate(attempt, "input", "expression", config.input)
+            value = await self._evaluate(node_try, "input", "expression", config.input)
         try:
             return values.decode(json.dumps(value), annotation)
         except ValueError as error:
             raise UsageError(f"the input does not fit {config.name!r}: {values.explain(error)}.") from None
 
-    async def _function(self, attempt: Attempt, config: definition.Call) -> Any:
+    async def _function(self, node_try: NodeTry, config: definition.Call) -> Any:
         function = self._grants.functions[config.name]
         try:
             types = [values.annotation_of(function, name) for name in inspect.signature(function).parameters][:1]
         except ValueError:  # a builtin
             types = [Any]
-        arguments = [await self._input(attempt, config, annotation) for annotation in types]
-        return await self._job(attempt, lambda: attempt.ctx.step(attempt.name, function, *arguments, key=config.name))
+        arguments = [await self._input(node_try, config, annotation) for annotation in types]
+        return await self._job(
+            node_try, lambda: node_try.ctx.step(node_try.name, function, *arguments, key=config.name)
+        )
 
-    async def _workflow(self, attempt: Attempt, config: definition.Call) -> Any:
+    async def _workflow(self, node_try: NodeTry, config: definition.Call) -> Any:
         workflow = self._registry.saved.find(config.name)
         takes_input = config.input is not None or len(inspect.signature(workflow).parameters) > 1
-        input = await self._input(attempt, config, input_type(workflow)) if takes_input else None
+        input = await self._input(node_try, config, input_type(workflow)) if takes_input else None
         arguments_for(workflow, input)
-        return await self._subflow(attempt, workflow, input=input)
+        self._count_subflow()
+        return await self._job(node_try, lambda: node_try.ctx.workflow(node_try.name, workflow, input))
 
-    async def _script(self, attempt: Attempt, config: definition.Script) -> Any:
+    async def _script(self, node_try: NodeTry, config: definition.Script) -> Any:
         schema = self._interpreter.schema(config.output_schema)
 
         async def script(ctx: Context) -> Any:
-            state = {**attempt.scope.read(), **attempt.scope.local}
-            output = await Script(config.source, attempt.node.id)(ctx, state)
+            state = {**node_try.scope.read(), **node_try.scope.local}
+            output = await Script(config.source, node_try.node.id)(ctx, state)
             try:
                 if isinstance(schema, RemoteSchema):
                     await schema.read(json.dumps(output))
@@ -238,58 +253,48 @@ class Nodes:
                 raise Failure("output", f"the script's result does not fit output_schema: {error}") from None
             return output
 
-        return await self._subflow(attempt, script, Limits(timeout=config.timeout))
+        self._count_subflow()
+        return await self._subflow(node_try, script, Limits(timeout=config.timeout))
 
-    async def _subflow(
-        self,
-        attempt: Attempt,
-        workflow: Callable[..., Awaitable[Any]],
-        limits: Limits | None = None,
-        input: Any = None,
-        counted: bool = True,
-    ) -> Any:
-        self.subflows += counted  # each may take a process
-        if self.max_subflows is not None and self.subflows > self.max_subflows:
-            raise LimitError(
-                f"a graph can start {self.max_subflows} scripts and workflows; the host sets max_script_jobs."
-            )
-        return await self._job(attempt, lambda: attempt.ctx.workflow(attempt.name, workflow, input, limits=limits))
+    async def _subflow(self, node_try: NodeTry, function: internal.Workflow, limits: Limits | None = None) -> Any:
+        """Run a part of the graph as a subflow."""
+        return await self._job(node_try, lambda: node_try.ctx.workflow(node_try.name, function, limits=limits))
 
-    async def _http(self, attempt: Attempt, config: definition.Http) -> Any:
+    async def _http(self, node_try: NodeTry, config: definition.Http) -> Any:
         async def fill(value: Any) -> Any:
             if isinstance(value, dict):
                 return {key: await fill(item) for key, item in value.items()}
             if isinstance(value, list):
                 return [await fill(item) for item in value]
-            return await self._evaluate(attempt, "json", "template", value) if isinstance(value, str) else value
+            return await self._evaluate(node_try, "json", "template", value) if isinstance(value, str) else value
 
-        url = "".join([await self._evaluate(attempt, *code[:3]) for code in config.url_parts()]).strip()
+        url = "".join([await self._evaluate(node_try, *code[:3]) for code in config.url_parts()]).strip()
         headers = {
-            name: await self._evaluate(attempt, f"headers.{name}", "template", source)
+            name: await self._evaluate(node_try, f"headers.{name}", "template", source)
             for name, source in config.headers.items()
         }
         if isinstance(config.body, str):
-            body = await self._evaluate(attempt, "json", "expression", config.body)
+            body = await self._evaluate(node_try, "json", "expression", config.body)
         else:
             body = await fill(config.body)
         request = (config.method, url, headers, body, config.timeout)
-        return await self._job(attempt, lambda: attempt.ctx.step(attempt.name, self._grants.hosts.fetch, *request))
+        return await self._job(node_try, lambda: node_try.ctx.step(node_try.name, self._grants.hosts.fetch, *request))
 
-    async def _map(self, attempt: Attempt, config: definition.Map) -> Any:
-        items = await self._evaluate(attempt, "over", "expression", config.over)
+    async def _map(self, node_try: NodeTry, config: definition.Map) -> Any:
+        items = await self._evaluate(node_try, "over", "expression", config.over)
         if not isinstance(items, list):
-            attempt.field = "config.over"
+            node_try.field = "config.over"
             raise BadCode(f"it must give a list; got {json.dumps(items)[:50]}.")
-        self.step(len(items))
+        self._count_steps(len(items))
         node = config.node
         if node.id == definition.UNNAMED:
-            node = node.model_copy(update={"id": attempt.node.id})
+            node = node.model_copy(update={"id": node_try.node.id})
         outputs = [None] * len(items)
 
         async def one(ctx: Context, index: int) -> None:
-            scope, names = attempt.scope.plus(item=items[index], index=index), job_names(f"{node.id}-{index}")
+            scope, names = node_try.scope.plus(item=items[index], index=index), job_names(f"{node.id}-{index}")
             final = node.failure != "continue"
-            self.steps -= 1  # counted above
+            self._steps -= 1  # counted above
             _, output = await self.perform(ctx, node, scope, names, node.retry or Retry(), final, [])
             if not isinstance(output, Exception):
                 outputs[index] = output
@@ -297,56 +302,58 @@ class Nodes:
                 raise output
 
         async def each(ctx: Context) -> list[Any]:
-            def begin(crew: Crew) -> None:
+            def begin(tasks: TaskGroup) -> None:
                 for index in range(len(items)):
-                    crew.start(one, ctx, index)
+                    tasks.start(one, ctx, index)
 
-            await run_crew(ctx, begin)
+            await run_tasks(ctx, begin)
             return outputs
 
-        return await self._subflow(attempt, each, counted=False)
+        return await self._subflow(node_try, each)
 
-    async def _sleep(self, attempt: Attempt, config: definition.Sleep) -> Any:
+    async def _sleep(self, node_try: NodeTry, config: definition.Sleep) -> Any:
         seconds: Any = config.seconds
         if isinstance(seconds, str):
-            seconds = await self._evaluate(attempt, "seconds", "expression", seconds)
-        text = await self._evaluate(attempt, "until", "template", config.until)
+            seconds = await self._evaluate(node_try, "seconds", "expression", seconds)
+        text = await self._evaluate(node_try, "until", "template", config.until)
         try:
             until = None if text is None else datetime.datetime.fromisoformat(text.strip())
         except ValueError:
             raise UsageError(f"`until` takes a time such as 2030-01-31T09:00:00Z; got {text[:50]!r}.") from None
-        return await self._job(attempt, lambda: attempt.ctx.sleep(attempt.name, seconds, until=until))
+        return await self._job(node_try, lambda: node_try.ctx.sleep(node_try.name, seconds, until=until))
 
-    async def _join(self, attempt: Attempt, config: definition.Config) -> list[str]:
-        return attempt.sources
+    async def _join(self, node_try: NodeTry, config: definition.Config) -> list[str]:
+        return node_try.sources
 
-    async def _note(self, attempt: Attempt, config: definition.Config) -> None:
+    async def _note(self, node_try: NodeTry, config: definition.Config) -> None:
         return None
 
     _start = _note
 
-    async def _end(self, attempt: Attempt, config: definition.End) -> Any:
-        if (output := await self._evaluate(attempt, "output", "template", config.output)) is not None:
-            attempt.writes[RESULT] = output
+    async def _end(self, node_try: NodeTry, config: definition.End) -> Any:
+        if (output := await self._evaluate(node_try, "output", "template", config.output)) is not None:
+            node_try.writes[RESULT] = output
         return output
 
 
-def _active(function: Callable[[Context], Awaitable[Any]]) -> Callable[[Context], Awaitable[Any]]:
-    """A function that calls `result_of`, as a workflow."""
-
-    async def workflow(ctx: Context) -> Any:
-        ctx._flow.run.activity.add(1)
-        try:
-            return await function(ctx)
-        finally:
-            ctx._flow.run.activity.add(-1)
-
-    return workflow
+def _conversation_id(node_try: NodeTry, resume: str) -> str | None:
+    """`resume` is an agent node's id, or a result's."""
+    of_node: str | None = node_try.scope.read([HIDDEN + resume]).get(HIDDEN + resume)
+    if of_node is not None:
+        return of_node
+    if resume == node_try.node.id:  # a node in a loop can name itself, and has no conversation the first time
+        return None
+    return resume
 
 
-def _earlier_failure(attempt: Attempt) -> JobRow | None:
-    """The job's row, if an earlier drive of this run saw it fail and went on. A raised budget deserves another try."""
-    flow = attempt.ctx._flow
-    rows: Mapping[str, list[JobRow]] = flow.run.replay.rows if flow.run.replay and not attempt.final else {}
-    row = max(rows.get(flow.prefix + attempt.name, ()), key=lambda row: row.attempt, default=None)
-    return row if row and row.attempt and row.status == "failed" and row.error_kind != "budget" else None
+def _earlier_failure(node_try: NodeTry) -> JobRow | None:
+    """The job's row, if an earlier attempt of this run saw the job fail and went on."""
+    if node_try.final:
+        return None
+    row = internal.earlier_row(node_try.ctx, node_try.name)
+    if row is None or row.status != "failed":
+        return None
+    is_from_another_run = row.attempt == 0
+    if is_from_another_run or row.error_kind == "budget":  # the budget may have been raised since
+        return None
+    return row

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from subflows.agents.registry import Registry
+from subflows.agents.internal import Registry
 from subflows.core.errors import UsageError
 from subflows.graphs.definition import Agent, Call, Http, Node
 from subflows.graphs.http import Hosts

@@ -7,30 +7,43 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import anyio
 
-from subflows.agents.registry import Registry
+from subflows.agents.internal import Registry
+from subflows.core import internal
+from subflows.core.context import Context
 from subflows.core.errors import GraphError, SubflowsError
 from subflows.graphs.definition import Edge, Http, Node
 from subflows.graphs.interpreter import Interpreter
-from subflows.graphs.nodes import Attempt
+from subflows.graphs.nodes import NodeTry
 from subflows.graphs.offers import Grants, check_session, tools_of
 from subflows.graphs.plans import Plan, as_document, can_patch, dump
 from subflows.graphs.problems import Problems
-from subflows.graphs.state import Moment
+from subflows.graphs.state import Moment, Progress
 from subflows.scripts import messages
 from subflows.tools.functions import BadArguments, BuiltIn
-
-if TYPE_CHECKING:
-    from subflows.graphs.engine import Engine
 
 MAX_OPERATIONS = 200
 _APPLIED = "The patch was applied."
 _BESIDE = " Beside your branch, it changed: "
+
+
+class RunningGraph(Protocol):
+    """What patches need of the engine."""
+
+    ctx: Context
+    plan: Plan
+    progress: dict[str, Progress]
+    ended: bool
+
+    def confine(self, host_nodes: int) -> None: ...
+    def emit(self, type: str, **data: Any) -> None: ...
+    def adopt(self, plan: Plan) -> None: ...
+    def start_ready(self, ids: Iterable[str]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -50,7 +63,7 @@ class Change:
 class Patches:
     """The patches of one run."""
 
-    def __init__(self, engine: Engine, grants: Grants, registry: Registry, interpreter: Interpreter) -> None:
+    def __init__(self, engine: RunningGraph, grants: Grants, registry: Registry, interpreter: Interpreter) -> None:
         self._engine = engine
         self._base = engine.plan
         self._grants = grants
@@ -62,19 +75,16 @@ class Patches:
         self._written = 0
         self.awaited: dict[str, set[str]] = defaultdict(set)
         """On resume, the nodes that must wait for these jobs' patches, since no edge makes them."""
-        flow = engine.ctx._flow
-        if flow.run.replay is not None and any(map(can_patch, self._base.nodes.values())):
-            for path, rows in flow.run.replay.rows.items():
-                conversation = max(rows, key=lambda row: row.attempt).messages if path.startswith(flow.prefix) else ()
-                for _, reply in _accepted(conversation or []):
-                    for id in json.loads(reply.partition(_BESIDE)[2] or "[]"):
-                        self.awaited[id].add(path)
+        if any(map(can_patch, self._base.nodes.values())):
+            for row in internal.earlier_rows(engine.ctx):
+                for id in _changed_beside(row.messages or []):
+                    self.awaited[id].add(row.path)
 
-    def patcher(self, attempt: Attempt) -> Patcher:
-        return Patcher(self, attempt)
+    def patcher(self, node_try: NodeTry) -> Patcher:
+        return Patcher(self, node_try)
 
     def view(self, moment: Moment) -> tuple[dict[str, Node], list[Edge]]:
-        """The graph as the nodes before this one left it, which is the same in every drive."""
+        """The graph as the nodes before this one left it, which is the same in every attempt."""
         nodes, edges = self._base.nodes, list(self._base.edges)
         for change in sorted(self._changes, key=lambda change: change.moment.stamp):
             if moment.saw(change.moment.number):
@@ -97,14 +107,14 @@ class Patches:
         free = [id for id, paths in self.awaited.items() if not paths]
         for id in free:
             del self.awaited[id]
-        self._engine.offer(id for id in free if id in self._engine.progress)
+        self._engine.start_ready(id for id in free if id in self._engine.progress)
 
-    async def apply(self, attempt: Attempt, operations: list[dict[str, Any]]) -> str:
+    async def apply(self, node_try: NodeTry, operations: list[dict[str, Any]]) -> str:
         """Returns what the model is told. Raises a `SubflowsError` with the reason, and then nothing has changed."""
         engine, problems = self._engine, Problems("")
         async with self._turn:
-            change = self._as_change(attempt.scope.moment, operations)
-            seen, _ = self.view(attempt.scope.moment)
+            change = self._as_change(node_try.scope.moment, operations)
+            seen, _ = self.view(node_try.scope.moment)
             for id in change.nodes:
                 if seen.get(id) != engine.plan.nodes.get(id):
                     problems.add(f"node {id!r}", "", "another agent has just added or changed it. Use another id.")
@@ -119,20 +129,22 @@ class Patches:
             problems.check()
             if engine.ended:
                 raise GraphError("the run has ended.")
-            beside = sorted(touched - _downstream(engine.plan, attempt.node.id))
+            beside = sorted(touched - _downstream(engine.plan, node_try.node.id))
             self._changes.append(change)
             self._written += len(json.dumps(operations))
             engine.confine(len(self._base.nodes))
             document = plan.document()
             engine.emit(
                 "graph.patched",
-                node=attempt.node.id,
+                node=node_try.node.id,
                 operations=operations,
                 nodes=document["nodes"],
                 edges=document["edges"],
             )
             engine.adopt(plan)
-        return _APPLIED + (_BESIDE + json.dumps(beside) if beside else "")
+        if beside:
+            return _APPLIED + _BESIDE + json.dumps(beside)
+        return _APPLIED
 
     def _as_change(self, moment: Moment, operations: list[dict[str, Any]]) -> Change:
         nodes, edges = self.view(moment)
@@ -192,10 +204,8 @@ class Patches:
                     problems.add(place, "", f"the graph would gain the tool {gained[0]!r}. It has: {sorted(tools)}.")
                 if node.retry and node.retry.max_attempts > attempts:
                     problems.add(place, "retry", f"the graph's limit is {attempts}, and a patch can't raise it.")
-            for limit in ("timeout", "max_turns") if old and outer else ():
-                was, now = (getattr(node.config, limit, None) for node in (old, outer) if node)
-                if was is not None and (now is None or now > was):
-                    problems.add(place, f"config.{limit}", f"its limit is {was:g}, and a patch can't raise it.")
+            if old is not None and outer is not None:
+                _check_node_limits(old, outer, problems)
 
     def _check_progress(self, plan: Plan, change: Change, problems: Problems) -> set[str]:
         """Returns the nodes that exist already, have never run, and change or get other edges."""
@@ -220,13 +230,13 @@ class Patches:
 class Patcher:
     """What one job of a `can_patch` node is shown and given."""
 
-    def __init__(self, patches: Patches, attempt: Attempt) -> None:
+    def __init__(self, patches: Patches, node_try: NodeTry) -> None:
         self._patches = patches
-        self._attempt = attempt
+        self._node_try = node_try
         self._restored = anyio.Event()
         self.briefing = (
-            f"\n\ncurrent_node_id: {json.dumps(attempt.node.id, ensure_ascii=False)}"
-            f"\ncurrent_workflow: {patches.shown(attempt.scope.moment)}"
+            f"\n\ncurrent_node_id: {json.dumps(node_try.node.id, ensure_ascii=False)}"
+            f"\ncurrent_workflow: {patches.shown(node_try.scope.moment)}"
         )
 
         async def patch_workflow(operations: list[dict[str, Any]]) -> str:
@@ -243,18 +253,26 @@ class Patcher:
             if not self._restored.is_set():
                 await self._restored.wait()
             try:
-                return await patches.apply(attempt, operations)
+                return await patches.apply(node_try, operations)
             except SubflowsError as error:
                 raise BadArguments(f"the patch was refused, and the graph is unchanged: {error}") from None
 
         self.tool = BuiltIn(patch_workflow)
 
     async def restore(self, messages: list[Any]) -> None:
-        attempt = self._attempt
+        node_try = self._node_try
         for operations, _ in _accepted(messages):
-            await self._patches.apply(attempt, operations)
-        self._patches.release(attempt.ctx._flow.prefix + attempt.name)
+            await self._patches.apply(node_try, operations)
+        self._patches.release(internal.path_of(node_try.ctx, node_try.name))
         self._restored.set()
+
+
+def _check_node_limits(old: Node, new: Node, problems: Problems) -> None:
+    for limit in ("timeout", "max_turns"):
+        was = getattr(old.config, limit, None)
+        now = getattr(new.config, limit, None)
+        if was is not None and (now is None or now > was):
+            problems.add(f"node {old.id!r}", f"config.{limit}", f"its limit is {was:g}, and a patch can't raise it.")
 
 
 def _accepted(conversation: Any) -> Iterator[tuple[list[dict[str, Any]], str]]:
@@ -265,6 +283,13 @@ def _accepted(conversation: Any) -> Iterator[tuple[list[dict[str, Any]], str]]:
             reply = replies.get(call["id"], "")
             if call["function"]["name"] == "patch_workflow" and reply.startswith(_APPLIED):
                 yield json.loads(call["function"]["arguments"])["operations"], reply
+
+
+def _changed_beside(conversation: Any) -> Iterator[str]:
+    """The nodes outside an agent's own branch that its patches changed."""
+    for _, reply in _accepted(conversation):
+        if _BESIDE in reply:
+            yield from json.loads(reply.partition(_BESIDE)[2])
 
 
 def _downstream(plan: Plan, id: str) -> set[str]:

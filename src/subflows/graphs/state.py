@@ -7,11 +7,12 @@ happened to write first. So its request does not depend on timing, and a resumed
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Stamp = tuple[int, int, str]
-"""Orders writes the same way in every drive: the longest way from the start, then the node's place and id."""
+"""Orders writes the same way in every attempt: the longest way from the start, then the node's place and id."""
 
 HIDDEN = "#"
 """Starts the keys that the engine keeps for itself. No key of a graph holds it."""
@@ -27,6 +28,25 @@ class Moment(NamedTuple):
 
     def saw(self, number: int) -> bool:
         return bool(self.past >> number & 1)
+
+
+FINISHED = ("completed", "failed", "skipped")
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far one node has got."""
+
+    place: int
+    names: Iterator[str]
+    """The names of its next jobs."""
+    moment: Moment
+    """The moment of its latest run or skip."""
+    status: str = "pending"  # running, looping, or one of FINISHED
+    waiting: int = 0  # incoming edges whose source has not finished
+    runs: int = 0
+    recalled_by: list[str] = field(default_factory=list)  # the sources of loop edges that were taken to it
+    lap: list[Moment] = field(default_factory=list)  # the moments of the nodes on the way round those loops
 
 
 class State:

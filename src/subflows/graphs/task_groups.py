@@ -3,53 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 import anyio.abc
 
 from subflows.core.context import Context
-from subflows.core.handles import Handle
-from subflows.core.results import Result
-
-T = TypeVar("T")
+from subflows.core.internal import Busy
 
 
-class Crew:
-    """A task counts as the run's activity unless it is in `result_of`, so that the run never looks paused too soon."""
+class TaskGroup:
+    """Unlike anyio's, it keeps only the first exception, and the run can't pause while a task has yet to start."""
 
     def __init__(self, ctx: Context, group: anyio.abc.TaskGroup) -> None:
-        self._activity = ctx._flow.run.activity
+        self._busy = Busy(ctx)
         self._group = group
         self.error: Exception | None = None
 
     def start(self, work: Callable[..., Awaitable[None]], *arguments: Any) -> None:
-        self._activity.add(1)
+        self._busy.begin()
         self._group.start_soon(self._run, work, arguments)
 
     async def _run(self, work: Callable[..., Awaitable[None]], arguments: tuple[Any, ...]) -> None:
+        self._busy.end()
+        if self.error is not None:
+            return
         try:
-            if self.error is None:
-                await work(*arguments)
+            await work(*arguments)
         except Exception as error:
             self.error = self.error or error
             self._group.cancel_scope.cancel()
-        finally:
-            self._activity.add(-1)
 
 
-async def run_crew(ctx: Context, begin: Callable[[Crew], None]) -> None:
-    """Wait for all that `begin` leads to. The first exception cancels the rest, and is raised as it is."""
+async def run_tasks(ctx: Context, begin: Callable[[TaskGroup], None]) -> None:
+    """Wait for the tasks that `begin` starts, and for theirs. The first exception cancels the rest, and is raised."""
     async with anyio.create_task_group() as group:
-        begin(crew := Crew(ctx, group))
-    if crew.error is not None:
-        raise crew.error
-
-
-async def result_of(handle: Handle[T]) -> Result[T]:
-    activity = handle._job.run.activity
-    activity.add(-1)
-    try:
-        return await handle
-    finally:
-        activity.add(1)
+        tasks = TaskGroup(ctx, group)
+        begin(tasks)
+    if tasks.error is not None:
+        raise tasks.error

@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import base64
 import datetime
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from types import NoneType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
-from subflows.agents.factory import factory_of
-from subflows.agents.registry import Registry
-from subflows.core import handles as core_handles
+from subflows.agents.internal import registry_of
+from subflows.core import internal
 from subflows.core.context import Context
-from subflows.core.errors import JobError, LimitError, ScriptError, SubflowsError, UsageError, unknown
+from subflows.core.errors import JobError, LimitError, ScriptError, SubflowsError, UsageError, error_text, unknown
 from subflows.core.limits import Limits
-from subflows.core.records import WorkflowRecords
+from subflows.core.results import cause_of
 from subflows.scripts import messages, records, values
+from subflows.scripts.bridge import ROOT, Bridge
 from subflows.scripts.children import Fatal, at, passed
 from subflows.scripts.messages import BadMessage, Signature
 from subflows.scripts.schemas import BYTES_PER_CHARACTER
 from subflows.scripts.values import argument
 
-if TYPE_CHECKING:
-    from subflows.scripts.bridge import Bridge
-
 F = TypeVar("F", bound=Callable[..., Any])
-
-ROOT = -1
-"""Stands for the script's main function, where a subflow has its job's number."""
 
 MAX_NAME = 1000
 MAX_ERROR = 2000
@@ -65,6 +59,46 @@ class Operation:
 OPERATIONS: dict[str, Operation] = {}
 
 
+def receive(bridge: Bridge, kind: str, arguments: list[Any]) -> Awaitable[None] | None:
+    """Check and perform one message. If its schema must be checked first, returns what remains to be awaited."""
+    operation = OPERATIONS.get(kind)
+    if operation is None:
+        raise BadMessage(f"there is no operation {kind[:40]!r}")
+    messages.check(kind, arguments, operation.signature)
+    if operation.replies:
+        bridge.check_replies_are_read()
+    schema = None if operation.schema is None else arguments[operation.schema]
+    if schema is not None and schema not in bridge.schemas.checked:
+        return _check_then_perform(bridge, schema, operation, arguments)
+    _perform(bridge, operation, arguments)
+    return None
+
+
+async def _check_then_perform(bridge: Bridge, schema: str, operation: Operation, arguments: list[Any]) -> None:
+    try:
+        await bridge.schemas.check(schema)
+    except UsageError as error:
+        bridge.reply("error", "UsageError", str(error))
+    else:
+        bridge.keep(BYTES_PER_CHARACTER * len(schema))
+        _perform(bridge, operation, arguments)
+
+
+def _perform(bridge: Bridge, operation: Operation, arguments: list[Any]) -> None:
+    try:
+        value = operation.perform(bridge, *arguments)
+    except (Fatal, BadMessage):
+        raise
+    except Exception as error:
+        if not operation.replies:
+            raise BadMessage(error_text(error)[:200]) from error
+        kind = "LimitError" if isinstance(error, LimitError) else "UsageError"
+        bridge.reply("error", kind, error_text(error))
+    else:
+        if operation.replies:
+            bridge.reply("reply", value)
+
+
 def _operation(*signature: Any, replies: bool = False, schema: int | None = None) -> Callable[[F], F]:
     def register(perform: F) -> F:
         OPERATIONS[perform.__name__] = Operation(perform, signature, replies, schema)
@@ -82,7 +116,7 @@ def agent(
     for option in options.keys() - AGENT_OPTIONS:
         raise unknown("agent option", option, sorted(AGENT_OPTIONS))
     if (model := options.get("model")) is not None:
-        offered = sorted(map(str, _registry(bridge).model_names))
+        offered = sorted(registry_of(ctx).model_names)
         if model not in offered:
             raise unknown("model", model, offered, "Leave `model` out to use the session's.")
     checked = None if schema is None else bridge.schemas.checked[schema]
@@ -105,7 +139,7 @@ def saved(
     if (cap := bridge.limits.max_script_nesting) is not None:
         messages.check_nesting(input, cap)
     bridge.keep(values.weight(input))
-    found = _registry(bridge).saved.find(workflow)
+    found = registry_of(ctx).saved.find(workflow)
     handle = ctx.workflow(argument(name), found, values.input_for(found, workflow, input), limits=_limits(limits))
     return bridge.adopt(handle, line)
 
@@ -138,14 +172,10 @@ def artifact(bridge: Bridge, caller: int, name: Any, content: Any, binary: bool,
 
 
 def _starting(bridge: Bridge, caller: int, name: Any) -> Context:
-    bridge.hold()
+    bridge.suspend_requests()
     if isinstance(name, str) and len(name) > MAX_NAME:
         raise UsageError(f"a job's name can have {MAX_NAME:,} characters; got {len(name):,}. The prompt comes second.")
     return bridge.function(caller).ctx
-
-
-def _registry(bridge: Bridge) -> Registry:
-    return factory_of(bridge.flow.run.session).registry
 
 
 def _limits(fields: dict[str, Any] | None) -> Limits | None:
@@ -160,17 +190,17 @@ def vouch(bridge: Bridge, schema: str) -> None:
 
 @_operation()
 def release(bridge: Bridge) -> None:
-    bridge.release()
+    bridge.resume_requests()
 
 
 @_operation(int)
 def idle(bridge: Bridge, received: int) -> None:
-    bridge.rest(received)
+    bridge.set_idle(received)
 
 
 @_operation(list)
 def want(bridge: Bridge, numbers: list[Any]) -> None:
-    core_handles.want(bridge.flow.run, [bridge.handle(number)._job for number in numbers])
+    internal.release_held(bridge.ctx, [bridge.handle(number) for number in numbers])
 
 
 @_operation(replies=True)
@@ -189,7 +219,7 @@ def first(bridge: Bridge, wait: int, numbers: list[Any]) -> None:
     by_path = {handle.path: number for handle, number in handles.items()}
 
     async def race() -> None:
-        winner, _ = await bridge.function(ROOT).ctx.wait(list(handles), "first")
+        winner, _ = await bridge.ctx.wait(list(handles), "first")
         bridge.send("value", wait, winner and by_path[winner.path])
 
     bridge.begin_wait(wait, len(handles), race)
@@ -200,7 +230,7 @@ def as_completed(bridge: Bridge, wait: int, numbers: list[Any], lazy: bool) -> N
     handles = {bridge.handle(number): number for number in numbers}
     by_path = {handle.path: number for handle, number in handles.items()}
     bridge.keep(50 * len(handles))  # its watchers stay until the jobs settle, even if it is dropped
-    results = bridge.function(ROOT).ctx.as_completed(list(handles))
+    results = bridge.ctx.as_completed(list(handles))
 
     async def follow() -> None:
         for _ in handles:
@@ -248,12 +278,12 @@ def usage(bridge: Bridge, caller: int) -> list[float]:
 
 @_operation(list, (str, int), replies=True)
 def record(bridge: Bridge, steps: list[Any], step: str | int) -> tuple[str, Any]:
-    return records.read(WorkflowRecords(bridge.flow.run.session.runs), steps, step)
+    return records.read(internal.records_of(bridge.ctx), steps, step)
 
 
 @_operation(list, replies=True)
 def keys(bridge: Bridge, steps: list[Any]) -> list[str]:
-    return records.keys(WorkflowRecords(bridge.flow.run.session.runs), steps)
+    return records.keys(internal.records_of(bridge.ctx), steps)
 
 
 @_operation(int, str)
@@ -284,7 +314,7 @@ def raised(bridge: Bridge, number: int, kind: str, *details: Any) -> None:
     error = function.error = error_from(kind, message, line, column, hint)
     if isinstance(error, JobError):
         error.result = next((handle.result for handle in bridge.handles if handle.path == path), None)
-        error.__cause__ = error.result._cause if error.result else None
+        error.__cause__ = cause_of(error.result) if error.result else None
     function.ended.set()
 
 

@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from subflows.core.errors import SubflowsError, UsageError
-from subflows.core.jobs import Failure
+from subflows.core.internal import Failure
 from subflows.core.limits import Limits
 from subflows.core.tasks import Tasks
 from subflows.schemas.answers import OutputError

@@ -34,7 +34,7 @@ class Script:
     async def __call__(self, ctx: Context, input: Any = None) -> Any:
         self._check_length(ctx.limits)
         input = values.checked_input(input)
-        return await Bridge(ctx, self.name).run(self.source, input)
+        return await Bridge(ctx, self.name, operations.receive).run(self.source, input)
 
     async def check(self, limits: Limits | None = None) -> None:
         """Compile the source in a sandboxed process, and run none of it. Raises `ScriptError` if it is refused."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from subflows.core.errors import UsageError
-from subflows.core.flows import Workflow, typed_input
+from subflows.core.internal import Workflow, typed_input
 from subflows.core.limits import Limits
 from subflows.core.results import Result, Usage
 from subflows.core.values import as_text, explain

@@ -6,73 +6,72 @@ import contextlib
 import subprocess
 from collections.abc import Callable
 
-from subflows.agents.factory import factory_of
-from subflows.core.session_state import SessionState
+from subflows.agents.internal import RootSession, SessionState
 from subflows.scripts import processes
 
 SCRIPT, SCHEMAS = "script.program", "schema_worker"
 
 DELAY = 0.05
-"""Seconds before a spare is replaced. Its start would slow the first jobs, and a session may end sooner."""
+"""Seconds before a taken process is replaced. The start would slow the first jobs, and a session may end sooner."""
 
 
 class WarmPool:
-    """A root session's: one child of each role that it has used.
+    """Keeps one warm process for each role that a root session has used.
 
-    A spare is an ordinary child that has not had its first message. It knows nothing of any run, and it gets its
+    A warm process is an ordinary child that has not had its first message. It knows nothing of any run, and it gets its
     limits and its walls as any other does. It is handed out once, and never comes back.
     """
 
     def __init__(self) -> None:
-        self._root: SessionState | None = None
-        self._waiting: dict[str, subprocess.Popen[bytes]] = {}
+        self.root: RootSession | None = None
+        self._warm: dict[str, subprocess.Popen[bytes]] = {}
         self._missing: set[str] = set()
-        self._call_off: Callable[[], object] | None = None
+        self._cancel_timer: Callable[[], object] | None = None
 
     @classmethod
-    def of(cls, session: SessionState) -> WarmPool:
-        while session.parent is not None:
-            session = session.parent
-        warm_pool = factory_of(session).client.resources.get(cls)
-        warm_pool._root = session
+    def of(cls, root: RootSession) -> WarmPool:
+        warm_pool = root.resource(cls)
+        warm_pool.root = root
         return warm_pool
 
     def take(self, role: str) -> subprocess.Popen[bytes]:
-        """The spare, or else a new child."""
+        """The warm process, or else a new child."""
         self._missing.add(role)
-        if (process := self._waiting.pop(role, None)) is not None:
+        if (process := self._warm.pop(role, None)) is not None:
             if process.poll() is None:
                 return process
             _discard(process)
         return processes.spawn(role)
 
     def replenish(self, *roles: str) -> None:
-        """Soon, start a spare for each of these roles, and for each that was taken."""
+        """Soon, start a process for each of these roles, and for each that was taken."""
         self._missing.update(roles)
-        if self._missing and self._call_off is None and self._root is not None and not self._root.closed:
-            self._call_off = self._root.tasks.timer(DELAY, self._start)
+        if self._missing and self._cancel_timer is None and self.root is not None and not self.root.closed:
+            self._cancel_timer = self.root.tasks.timer(DELAY, self._start)
 
     def _start(self) -> None:
-        roles, self._missing, self._call_off = self._missing - self._waiting.keys(), set(), None
-        if self._root is not None and not self._root.closed:
+        roles = self._missing - self._warm.keys()
+        self._missing = set()
+        self._cancel_timer = None
+        if self.root is not None and not self.root.closed:
             for role in sorted(roles, reverse=True):
                 with contextlib.suppress(OSError):  # the script that needs one will try again, and report it
-                    self._waiting[role] = processes.spawn(role)
+                    self._warm[role] = processes.spawn(role)
 
     async def aclose(self) -> None:
-        self._root = None
-        if self._call_off is not None:
-            self._call_off()
-        while self._waiting:
-            _discard(self._waiting.popitem()[1])
+        self.root = None
+        if self._cancel_timer is not None:
+            self._cancel_timer()
+        while self._warm:
+            _discard(self._warm.popitem()[1])
 
 
 def keep_warm(session: SessionState | None) -> None:
-    """Have spares ready for a session's first script. Does nothing unless the session is open. Any thread may call."""
+    """Warm the pool for a session's first script. Does nothing unless the session is open. Any thread may call it."""
 
     def start() -> None:
         if session is not None and not session.closed:
-            WarmPool.of(session).replenish(SCRIPT, SCHEMAS)
+            WarmPool.of(RootSession(session)).replenish(SCRIPT, SCHEMAS)
 
     if session is not None:
         session.tasks.on_loop(start)

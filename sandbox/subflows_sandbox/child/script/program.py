@@ -27,7 +27,7 @@ _RETURN_JSON = "Return a string, or dicts, lists, numbers and booleans."
 
 
 def warm_up() -> Iterator[None]:
-    """What a spare does while it waits, in short steps."""
+    """What a process in the warm pool does while it waits, in short steps."""
     language.compile_script("async def main(ctx):\n    return [await ctx.agent(name, 'a') for name in 'b']", None)
     yield from language.preload_all()
 

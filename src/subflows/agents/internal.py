@@ -1,0 +1,65 @@
+"""The part of the workflow languages' internal API that needs agents. The rest is in `core.internal`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from subflows.agents.factory import factory_of
+from subflows.agents.loop import Agent
+from subflows.agents.questions import Form
+from subflows.agents.registry import Registry
+from subflows.core.context import Context, flow_of
+from subflows.core.handles import Handle, job_of
+from subflows.core.journal import JobRow
+from subflows.core.session_state import SessionState
+from subflows.models.protocol import Closable, Message
+
+__all__ = ["Form", "Registry", "RootSession", "SessionState", "is_dry_run", "registry_of", "restored_messages"]
+
+C = TypeVar("C", bound=Closable)
+
+
+def registry_of(ctx: Context) -> Registry:
+    """What the workflow's session offers."""
+    return factory_of(flow_of(ctx).run.session).registry
+
+
+def is_dry_run(ctx: Context) -> bool:
+    """Whether answers are invented, so that a loop which waits for a certain answer may never end."""
+    return factory_of(flow_of(ctx).run.session).invents_answers
+
+
+def restored_messages(handle: Handle[Any], failed_row: JobRow | None = None) -> list[Message]:
+    """What an agent that has just been started took over from the store, without the conversation that it continues.
+
+    Args:
+        failed_row: The row that `repeat_failure` has made it repeat, if any.
+    """
+    agent = job_of(handle)
+    assert isinstance(agent, Agent)
+    row = agent.stored or failed_row
+    messages = agent.messages if row is None else row.messages
+    return list(messages or ())[len(agent.history) :]
+
+
+class RootSession:
+    """The root of a session's family, for what a language keeps from one run to the next."""
+
+    def __init__(self, session: SessionState) -> None:
+        while session.parent is not None:
+            session = session.parent
+        self._session = session
+        self.tasks = session.tasks
+
+    @classmethod
+    def of(cls, ctx: Context) -> RootSession:
+        return cls(flow_of(ctx).run.session)
+
+    @property
+    def closed(self) -> bool:
+        return self._session.closed
+
+    def resource(self, factory: Callable[[], C]) -> C:
+        """The session's one `factory()`, which is closed with it."""
+        return factory_of(self._session).client.resources.get(factory)

@@ -1,0 +1,174 @@
+"""What a workflow language, such as scripts or graphs, may do beyond `ctx`.
+
+An interpreter starts jobs and waits for them through `ctx`, as any workflow does. For the rest it passes its `ctx` or
+a handle to a function here, or in `agents.internal`. It never holds a job, a flow or a run. None of this is public.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from subflows.core import handles
+from subflows.core.context import Context, flow_of
+from subflows.core.flows import Workflow, arguments_for, input_type, typed_input
+from subflows.core.handles import Handle, job_of
+from subflows.core.jobs import Failure
+from subflows.core.journal import JobRow
+from subflows.core.records import WorkflowRecords
+from subflows.core.tasks import Tasks
+
+__all__ = [
+    "Busy", "Failure", "JobRow", "Workflow", "arguments_for", "confine", "count_script", "count_waits",
+    "earlier_row", "earlier_rows", "emit", "input_type", "is_agent", "is_held", "on_job_settled", "on_workflow_settled",
+    "path_of", "records_of", "release_held", "repeat_failure", "resume_requests", "set_site", "suspend_requests",
+    "tasks_of", "typed_input", "was_served",
+]  # fmt: skip
+
+
+# The workflow and its jobs
+
+
+def tasks_of(ctx: Context) -> Tasks:
+    return flow_of(ctx).run.tasks
+
+
+def records_of(ctx: Context) -> WorkflowRecords:
+    """The records of the runs of this workflow's session."""
+    return WorkflowRecords(flow_of(ctx).run.session.runs)
+
+
+def path_of(ctx: Context, name: str) -> str:
+    """The path that a job of this name has in this workflow."""
+    return flow_of(ctx).prefix + name
+
+
+def emit(ctx: Context, type: str, data: Mapping[str, Any]) -> None:
+    """Add an event of the language's own to the run."""
+    flow = flow_of(ctx)
+    flow.run.emit(type, flow, None, data)
+
+
+def on_workflow_settled(ctx: Context, callback: Callable[[], object]) -> None:
+    """Call back when the workflow's function has ended and its last job has settled."""
+    flow_of(ctx).watch(lambda flow: callback())
+
+
+def on_job_settled(handle: Handle[Any], callback: Callable[[], object]) -> None:
+    """Call back when this unsettled job has its result, before the run can pause."""
+    job_of(handle).watch(lambda job: callback())
+
+
+def is_agent(handle: Handle[Any]) -> bool:
+    return job_of(handle).kind == "agent"
+
+
+def set_site(handle: Handle[Any], source_name: str, line: int | None) -> None:
+    """Say which line of the language's source started a job, for errors."""
+    job_of(handle).site = None if line is None else (source_name, line)
+
+
+def suspend_requests(ctx: Context) -> None:
+    """Give no agent under this workflow a slot until `resume_requests`."""
+    flow_of(ctx).gate.suspend()
+
+
+def resume_requests(ctx: Context) -> None:
+    flow_of(ctx).gate.resume()
+
+
+# Pauses
+
+
+class Busy:
+    """Keeps the run from pausing while the interpreter does work of its own, such as asking another process.
+
+    A workflow counts as waiting as soon as one of its tasks waits for a job, whatever its other tasks do.
+    Each `begin` needs one `end`. As a context manager, it makes both calls.
+    """
+
+    def __init__(self, ctx: Context) -> None:
+        self._activity = flow_of(ctx).run.activity
+
+    def begin(self) -> None:
+        self._activity.add(1)
+
+    def end(self) -> None:
+        self._activity.add(-1)
+
+    def __enter__(self) -> None:
+        self.begin()
+
+    def __exit__(self, *error: object) -> None:
+        self.end()
+
+
+def count_waits(ctx: Context, change: int) -> None:
+    """So many more of the workflow's tasks wait for jobs. It is for tasks in another process, which `ctx` can't see."""
+    flow_of(ctx).count_waits(change)
+
+
+# Code that a model wrote
+
+
+def confine(ctx: Context, host_jobs: int | None = None) -> int | None:
+    """Put the workflow under a script's limits. Returns its cap on jobs that are not agents.
+
+    Args:
+        host_jobs: For the host's workflow that a model has just changed, how many jobs the host wrote. Those, and the
+            jobs that have started already, come on top of `max_script_jobs`.
+    """
+    flow = flow_of(ctx)
+    flow.confine(host_jobs)
+    return flow.max_others
+
+
+def count_script(ctx: Context) -> None:
+    """This workflow is about to start a script's process. Raises `LimitError` if a script above has too many."""
+    flow_of(ctx).count_script()
+
+
+# Resumed runs
+
+
+def was_served(handle: Handle[Any]) -> bool:
+    """Whether the job's result comes from the store."""
+    return job_of(handle).reused
+
+
+def is_held(handle: Handle[Any]) -> bool:
+    """Whether the job was unfinished before, and is held back until someone waits for it."""
+    job = job_of(handle)
+    return job.run.replay is not None and job in job.run.replay.held
+
+
+def release_held(ctx: Context, wanted: Iterable[Handle[Any]]) -> None:
+    """Start those of these jobs that are held back. Waiting through `ctx` does this too."""
+    handles.want(flow_of(ctx).run, map(job_of, wanted))
+
+
+def earlier_row(ctx: Context, name: str) -> JobRow | None:
+    """The latest stored row of a job that this attempt has not started yet."""
+    replay = flow_of(ctx).run.replay
+    return None if replay is None else replay.latest_row(path_of(ctx, name))
+
+
+def earlier_rows(ctx: Context) -> Iterator[JobRow]:
+    """The same for every job under this workflow."""
+    flow = flow_of(ctx)
+    replay = flow.run.replay
+    if replay is None:
+        return
+    for path in replay.rows:
+        if path.startswith(flow.prefix) and (row := replay.latest_row(path)) is not None:
+            yield row
+
+
+def repeat_failure(handle: Handle[Any], row: JobRow) -> bool:
+    """Make a job that has just been started fail as its `earlier_row` did, instead of running again.
+
+    Returns False, and does nothing, if the job's request has changed or `rerun` names it.
+    """
+    job = job_of(handle)
+    replay = job.run.replay
+    return replay is not None and replay.repeat_failure(job, row)
