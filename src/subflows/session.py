@@ -8,32 +8,78 @@ import os
 import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack, get_args
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, get_args
 
 import anyio
 
 from subflows.agents.factory import JobFactory
 from subflows.agents.profiles import Profile
 from subflows.agents.registry import Registry
-from subflows.backends.local import LocalBackend, RunRequest
+from subflows.backends.local import LocalBackend
+from subflows.backends.protocol import Backend, RunRequest
 from subflows.core.errors import UsageError, unknown
 from subflows.core.events import Event
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits, check_number, merge
 from subflows.core.notifications import Notification
 from subflows.core.records import RunStatus, WorkflowRecord, WorkflowRecords
+from subflows.core.runs import SessionRun
 from subflows.core.session_state import Services, SessionState, Tracer
 from subflows.core.tasks import current_tasks
 from subflows.models.protocol import Model
 from subflows.workflows.saved import SavedWorkflows
 
-if TYPE_CHECKING:
-    from subflows.store.async_store import AsyncStore
-
 T = TypeVar("T")
 
 _STATUSES = get_args(RunStatus)
+
+
+@dataclass(slots=True)
+class SessionParts:
+    """What a session is made of. The command line, the inspector and the toolkit reach it through `parts_of`."""
+
+    # A root session and its children share these.
+    registry: Registry
+    factory: JobFactory
+    backend: Backend
+
+    limits: Limits
+    owner: str | None
+    notify: Callable[[Notification], object] | None
+    on_event: Callable[[Event], object] | None
+    entered: SessionState | None = None
+    """Set when the session opens, and kept after it has closed."""
+
+    def __post_init__(self) -> None:
+        for name, callback in (("notify", self.notify), ("on_event", self.on_event)):
+            if callback is not None and not callable(callback):
+                raise UsageError(f"{name} must be a function of one argument; got {type(callback).__name__}.")
+        if self.owner is not None and not isinstance(self.owner, str):
+            raise UsageError(f"owner must be a string or None; got {type(self.owner).__name__}. Pass str(owner).")
+
+    @property
+    def state(self) -> SessionState:
+        """Raises unless the session has opened, on the calling thread."""
+        if self.entered is None:
+            raise UsageError("the session is not open. Use it in `async with subflows.Session(...) as session:`.")
+        if threading.get_ident() != self.entered.tasks.thread:
+            raise UsageError("the session belongs to the event loop of another thread. Call it from that loop.")
+        return self.entered
+
+    async def start(self, request: RunRequest) -> SessionRun:
+        """Every new run comes this way."""
+        state = self.state
+        state.check_open()
+        if request.rerun and request.reuse is None:
+            raise UsageError("rerun picks among reused jobs. Say which run to reuse.")
+        self.backend.check(request)
+        return await self.backend.start(state, request)
+
+
+def parts_of(session: Session) -> SessionParts:
+    return session._parts
 
 
 class Session:
@@ -47,7 +93,7 @@ class Session:
         tools: Typed functions that agents can pick, and `MCPTools`.
         limits: For every run, unless it sets its own.
         store: A SQLite file or `postgresql://` URL that keeps runs, so that they can be resumed. Else: memory.
-        cluster: `temporal://host:7233/queue`, to have runs driven by workers, with their models, tools and `deps`.
+        cluster: `temporal://host:7233/queue`, to have workers do the runs, with their models, tools and `deps`.
         owner: Whose runs these are. Tools get it in their `ToolContext`.
         saved: Workflows that scripts and the toolkit may start by name: a mapping, or a folder of files.
         notify: Called once when a background run completes or fails. Sync or async.
@@ -72,51 +118,43 @@ class Session:
     ) -> None:
         if traces is not None and not hasattr(traces, "observe"):
             raise UsageError(f"traces must be a subflows.Traces(); got {traces!r}.")
-        self._registry = Registry(model, profiles, tools, SavedWorkflows(saved))
-        self._factory = JobFactory(self._registry)
+        registry = Registry(model, profiles, tools, SavedWorkflows(saved))
+        backend = _backend_for(registry, store, cluster)
+        self._parts = SessionParts(
+            registry, JobFactory(registry), backend, merge(Limits(), limits), owner, notify, on_event
+        )
         self._traces = traces
         self._opened = AsyncExitStack()
-        self._backend = _backend_for(self._registry, store, cluster)
-        self._configure(merge(Limits(), limits), owner, notify, on_event)
-
-    def _configure(self, limits: Limits, owner: str | None, notify: Any, on_event: Any) -> None:
-        for name, callback in (("notify", notify), ("on_event", on_event)):
-            if callback is not None and not callable(callback):
-                raise UsageError(f"{name} must be a function of one argument; got {type(callback).__name__}.")
-        if owner is not None and not isinstance(owner, str):
-            raise UsageError(f"owner must be a string or None; got {type(owner).__name__}. Pass str(owner).")
-        self._settings = (limits, owner, notify, on_event)
-        self._entered: SessionState | None = None
 
     @property
     def _state(self) -> SessionState:
-        if self._entered is None:
-            raise UsageError("the session is not open. Use it in `async with subflows.Session(...) as session:`.")
-        if threading.get_ident() != self._entered.tasks.thread:
-            raise UsageError("the session belongs to the event loop of another thread. Call it from that loop.")
-        return self._entered
+        return self._parts.state
 
     @property
-    def _keeper(self) -> AsyncStore | None:
-        return self._backend.keeper
+    def _backend(self) -> Backend:
+        return self._parts.backend
 
     async def __aenter__(self) -> Self:
-        if self._entered is None:
-            tasks = current_tasks()
+        state = self._parts.entered
+        if state is None:
             try:
-                self._opened.push_async_callback(self._backend.aclose)
-                await self._backend.open(tasks)
-                services = Services(tasks, self._factory, self._backend.keeper, self._traces)
-                state = SessionState(None, services, *self._settings)
-                self._backend.admit(state)
-                await self._factory.open(tasks, self._opened)
+                self._parts.entered = await self._open()
             except BaseException:
                 await self._opened.aclose()
                 raise
-            self._entered = state
-        elif self._entered.parent is None or self._entered.closed:
+        elif state.parent is None or state.closed:
             raise UsageError("a session is entered once. Make a new one, or use session.child().")
         return self
+
+    async def _open(self) -> SessionState:
+        parts, tasks = self._parts, current_tasks()
+        self._opened.push_async_callback(parts.backend.aclose)
+        await parts.backend.open(tasks)
+        services = Services(tasks, parts.factory, parts.backend.store, self._traces)
+        state = SessionState(None, services, parts.limits, parts.owner, parts.notify, parts.on_event)
+        parts.backend.admit(state)
+        await parts.factory.open(tasks, self._opened)
+        return state
 
     async def __aexit__(self, *exception: object) -> None:
         try:
@@ -130,7 +168,7 @@ class Session:
 
         With a store, a paused run is parked instead: its questions and deadlines stay open.
         """
-        if self._entered is None:
+        if self._parts.entered is None:
             return
         state = self._state
         try:
@@ -139,7 +177,7 @@ class Session:
             # Called from inside a run it has only asked, and the runs need the store until the block is left.
             if state.parent is None and not state.is_caller:
                 with anyio.CancelScope(shield=True):
-                    await self._factory.client.aclose()
+                    await self._parts.factory.client.aclose()
                     await self._backend.aclose()
                     await state.tasks.drain()
 
@@ -156,11 +194,11 @@ class Session:
         """
         parent = self._state
         parent.check_open()
+        parts = replace(self._parts, limits=parent.limits_for(limits), owner=owner, notify=notify, on_event=on_event)
+        parts.entered = SessionState(parent, parent.services, parts.limits, owner, notify, on_event, limits)
+        parts.backend.admit(parts.entered)
         child = object.__new__(type(self))
-        child._registry, child._factory, child._backend = self._registry, self._factory, self._backend
-        child._configure(parent.limits_for(limits), owner, notify, on_event)
-        child._entered = SessionState(parent, parent.services, *child._settings, limits)
-        self._backend.admit(child._entered)
+        child._parts = parts
         return child
 
     async def run(
@@ -183,9 +221,8 @@ class Session:
             reuse: An earlier run. Its agents and steps are served wherever their path and request are the same.
             rerun: Globs of the paths that run again all the same.
         """
-        value: T = await self._backend.run(
-            *self._checked(RunRequest(workflow, input, limits, deps, reuse, _globs(rerun)))
-        )
+        request = RunRequest(workflow, input, limits, deps, reuse, _globs(rerun), background=False)
+        value: T = await self._backend.value(await self._parts.start(request), request)
         return value
 
     async def start(
@@ -204,16 +241,8 @@ class Session:
 
         With `detach` the run is the cluster's, and goes on after this session has closed.
         """
-        call = RunRequest(workflow, input, limits, deps, reuse, _globs(rerun), tool_call_id, detach)
-        return await self._backend.start(*self._checked(call))
-
-    def _checked(self, call: RunRequest) -> tuple[SessionState, RunRequest]:
-        state = self._state
-        state.check_open()
-        if call.rerun and call.reuse is None:
-            raise UsageError("rerun picks among reused jobs. Say which run to reuse.")
-        self._backend.check(call)
-        return state, call
+        request = RunRequest(workflow, input, limits, deps, reuse, _globs(rerun), tool_call_id, detach)
+        return (await self._parts.start(request)).id
 
     async def resume(
         self,
@@ -229,9 +258,9 @@ class Session:
 
         A Python workflow is passed in again, unless it is one of the session's saved ones.
         """
-        call = RunRequest(workflow, None, limits, deps, None, _globs(rerun), None, detach)
-        self._backend.check(call)
-        await self._backend.resume(self._state, id, call)
+        request = RunRequest(workflow, limits=limits, deps=deps, rerun=_globs(rerun), detach=detach)
+        self._backend.check(request)
+        await self._backend.resume(self._state, id, request)
         return id
 
     async def wait(self, id: str, until: Literal["ended", "paused"] = "ended") -> WorkflowRecord:
@@ -255,7 +284,7 @@ class Session:
         return await self._backend.inspect(self._state, id)
 
     async def runs(self, status: RunStatus | None = None, *, limit: int | None = None) -> list[WorkflowRecord]:
-        """This owner's stored runs, newest first. Each reads its jobs from the store when they are first used."""
+        """This owner's stored runs, newest first. Past 5,000 jobs in all, a record reads its jobs when first used."""
         if status is not None and status not in _STATUSES:
             raise unknown("status", status, _STATUSES)
         check_number("limit", limit, whole=True)
@@ -282,7 +311,8 @@ class Session:
     @property
     def workflows(self) -> Mapping[str, WorkflowRecord]:
         """The live runs and the last 1,000 ended ones, by id."""
-        return WorkflowRecords(self._entered.runs if self._entered else {})
+        state = self._parts.entered
+        return WorkflowRecords({} if state is None else state.runs)
 
 
 def dry_session(like: Session) -> Session:
@@ -290,28 +320,30 @@ def dry_session(like: Session) -> Session:
     from subflows.testing import FakeModel
     from subflows.workflows.dry_runs import DryRunFactory
 
-    limits, owner, *_ = like._settings
-    dry = Session(FakeModel(), limits=limits, owner=owner)
-    dry._registry, dry._factory = like._registry, DryRunFactory(like._registry, FakeModel())
+    real = parts_of(like)
+    dry = Session(FakeModel(), limits=real.limits, owner=real.owner)
+    parts = parts_of(dry)
+    parts.registry = real.registry
+    parts.factory = DryRunFactory(real.registry, FakeModel())
     return dry
 
 
-def _backend_for(registry: Registry, store: str | os.PathLike[str] | None, cluster: str | None) -> LocalBackend:
+def _backend_for(registry: Registry, store: str | os.PathLike[str] | None, cluster: str | None) -> Backend:
     if store is None and cluster is None:
-        return LocalBackend(registry)
+        return LocalBackend()
     from subflows.backends.stored import StoredBackend
-    from subflows.store.async_store import database_at
+    from subflows.store.store import Store
 
     if cluster is None:
         assert store is not None
-        return StoredBackend(registry, database_at(store))
+        return StoredBackend(registry, Store(store))
     from subflows.backends.cluster.client import ClusterBackend
 
     return ClusterBackend(registry, store, cluster)
 
 
-def _globs(rerun: Iterable[str] | None) -> list[str]:
-    globs = [rerun] if isinstance(rerun, str) else list(rerun or ())
+def _globs(rerun: Iterable[str] | None) -> tuple[str, ...]:
+    globs = (rerun,) if isinstance(rerun, str) else tuple(rerun or ())
     if not all(isinstance(glob, str) for glob in globs):
         raise UsageError(f"rerun takes globs of job paths, such as ['review-*']; got {rerun!r}.")
     return globs
@@ -352,7 +384,11 @@ def run_sync(workflow: Callable[..., Awaitable[T]], input: Any = None, **options
 
 def _loop_is_running() -> bool:
     asyncio, trio = sys.modules.get("asyncio"), sys.modules.get("trio")
-    return bool((asyncio and asyncio._get_running_loop()) or (trio and trio.lowlevel.in_trio_run()))
+    if asyncio is not None:
+        with suppress(RuntimeError):
+            asyncio.get_running_loop()
+            return True
+    return trio is not None and bool(trio.lowlevel.in_trio_run())
 
 
 def _in_thread(main: Callable[[], Any]) -> Any:
@@ -366,7 +402,7 @@ def _in_thread(main: Callable[[], Any]) -> Any:
     task = loop.create_task(main(), context=context)
     done = threading.Event()
 
-    def drive() -> None:
+    def run_loop() -> None:
         try:
             with runner:
                 runner.run(asyncio.wait([task]))
@@ -375,7 +411,7 @@ def _in_thread(main: Callable[[], Any]) -> Any:
         finally:
             done.set()
 
-    threading.Thread(target=drive, name="subflows", daemon=True).start()
+    threading.Thread(target=run_loop, name="subflows", daemon=True).start()
     try:
         done.wait()
     except BaseException:

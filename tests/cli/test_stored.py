@@ -10,7 +10,7 @@ import time
 import pytest
 
 from subflows.cli.hints import command
-from subflows.store.tables import Tables
+from subflows.store.snapshots import RunSnapshot
 from subflows.testing import FakeModel
 from tests.cli.command import COMMAND, on_terminal, write
 from tests.models.servers import Fail, OpenAI, Say
@@ -167,7 +167,7 @@ def test_runs_are_listed_cancelled_and_pruned_but_a_live_or_paused_one_is_kept(c
     cli("run flow.py")
     for _ in range(21):
         cli("run flow.py:ok")
-    monkeypatch.setattr(Tables, "jobs", None)  # a listing reads no jobs
+    monkeypatch.setattr(RunSnapshot, "view_of", None)  # a listing reads no jobs
     listed = cli("runs")
     assert (len(listed.stdout.splitlines()), "older ones" in listed.stderr) == (21, True)
     assert re.match(r"workflow-22 +completed .* 0/0 .* flow.py:ok$", listed.stdout.splitlines()[1])
@@ -211,7 +211,7 @@ def test_a_store_that_fails_is_one_sentence(cli, tmp_path, monkeypatch):
     def broken(db, batches):
         raise sqlite3.OperationalError("disk I/O error")
 
-    monkeypatch.setattr("subflows.store.tables._write", broken)
+    monkeypatch.setattr("subflows.store.store.write_batches", broken)
     done = cli("run flow.py")
     assert (done.returncode, "Traceback" in done.stderr, len(hints(done, "Resume"))) == (1, False, 1)
     assert "subflows: the store .subflows/runs.db failed" in done.stderr

@@ -9,6 +9,7 @@ import pytest
 import subflows
 from subflows import LimitError, Limits, Script
 from subflows.scripts import processes, warm_pool
+from subflows.session import parts_of
 
 pytestmark = pytest.mark.anyio
 
@@ -60,7 +61,7 @@ async def test_spares_kept_from_the_start_are_walled_as_cold_children_are(model,
 
     script = Script('return (await ctx.agent(input, "x", {"not": False})).ok')
     async with subflows.Session(model) as cold, subflows.Session(model) as warm:
-        warm_pool.keep_warm(warm._entered)
+        warm_pool.keep_warm(parts_of(warm).entered)
         await started(2)
         await warm.start(script, "held-warm")
         await model.called("held-warm")
@@ -73,9 +74,9 @@ async def test_spares_kept_from_the_start_are_walled_as_cold_children_are(model,
 
 async def test_no_spare_is_started_once_the_session_has_closed(model, children, started):
     async with subflows.Session(model) as session:
-        warm_pool.keep_warm(session._entered)
-        session._entered.closed = True
-    warm_pool.keep_warm(session._entered)
+        warm_pool.keep_warm(parts_of(session).entered)
+        parts_of(session).entered.closed = True
+    warm_pool.keep_warm(parts_of(session).entered)
     warm_pool.keep_warm(None)
     await anyio.wait_all_tasks_blocked()
     assert children == []

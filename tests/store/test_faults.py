@@ -8,13 +8,15 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 import subflows
 from subflows import Session, StoreError, UsageError
-from subflows.store import rows, sqlite
+from subflows.store import codec, sqlite
+from subflows.store.store import Store
 from subflows.testing import FakeModel
 from tests.stage import Stage
 
@@ -198,6 +200,41 @@ async def test_a_locked_store_fails_the_run_which_the_same_session_can_resume(st
     assert model.paths == ["a", "b", "b"]
 
 
+@on_a_file
+async def test_a_run_that_lost_its_store_is_not_live_while_it_is_being_handed_back(store, model, monkeypatch):
+    """The resume reads a row that still names this driver. The row is handed back before the resume judges it."""
+    row_is_read, handed_back = threading.Event(), threading.Event()
+    signals, is_alive = Store.signals, sqlite.SQLite.is_alive
+
+    def hand_back_late(self):
+        if not row_is_read.is_set():
+            return []
+        found = signals(self)
+        handed_back.set()
+        return found
+
+    def judge_late(self, driver):
+        row_is_read.set()
+        assert handed_back.wait(60)
+        return is_alive(self, driver)
+
+    async def flow(ctx):
+        if ctx.deps:
+            ctx.deps.execute("BEGIN IMMEDIATE")
+        await ctx.agent("a", "x")
+
+    async with Session(model, store=store):
+        pass
+    monkeypatch.setattr(sqlite, "BUSY_SECONDS", 0.2)
+    monkeypatch.setattr(Store, "signals", hand_back_late)
+    async with Session(model, store=store) as session:
+        with contextlib.closing(sqlite3.connect(store)) as db, pytest.raises(StoreError, match="locked"):
+            await session.run(flow, deps=db)
+        monkeypatch.setattr(sqlite.SQLite, "is_alive", judge_late)
+        assert (await session.wait(await session.resume("workflow-1", flow))).status == "completed"
+    assert handed_back.is_set()
+
+
 async def test_a_driver_that_was_replaced_writes_nothing_more(session, other, model, sql):
     async def flow(ctx):
         await ctx.agent("held", ctx.deps)
@@ -207,13 +244,14 @@ async def test_a_driver_that_was_replaced_writes_nothing_more(session, other, mo
     sql("UPDATE {schema}runs SET driver = NULL")
     await other.resume(id, flow, deps="new")
     model.release("held")
-    assert "taken over" in (await session.wait(id)).error
+    await session.wait(id)  # which gives the newer attempt, if the old one has stopped by now
+    assert "taken over" in session.workflows[id].error
     await other.wait(id)
     assert (await session.inspect(id)).agents[0].output == "re: new"
 
 
 async def test_a_value_that_cannot_be_stored_fails_its_job_alone(session, monkeypatch):
-    monkeypatch.setattr(rows, "MAX_VALUE", 2000)
+    monkeypatch.setattr(codec, "MAX_VALUE", 2000)
 
     async def flow(ctx):
         return await ctx.wait([ctx.step("big", lambda: "z" * 3000), ctx.agent("small", "x")])

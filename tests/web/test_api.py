@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 import subflows
+from subflows.web import reports
 from subflows.web.api import MAX_BODY, Api
 from subflows.web.guard import Guard
 from subflows.web.resumes import Resumes
@@ -138,7 +139,7 @@ async def test_runs_jobs_and_events_are_filtered_and_paged(model, store):
         assert logs == {"events": [event for event in seen if event["type"] == "log"], "next": len(seen)}
 
 
-async def test_a_parked_script_is_answered_resumed_and_streamed(model, file):
+async def test_a_parked_script_is_answered_resumed_and_streamed(monkeypatch, model, file):
     script = subflows.Script('return (await ctx.ask("n", "How many?", {"type": "integer"})).output')
     async with subflows.Session(model, store=file) as session:
         id = (await session.wait(await session.start(script), until="paused")).id
@@ -150,13 +151,13 @@ async def test_a_parked_script_is_answered_resumed_and_streamed(model, file):
         assert (await client.post(f"runs/{id}/resume")).json()["attempt"] == 2
         assert (await session.wait(id)).result == 3
 
-        run_report = client.api.reports.run
+        run_report = reports.details
 
         def last_report(row):
             client.api.closing = True
             return run_report(row)
 
-        client.api.reports.run = last_report
+        monkeypatch.setattr(reports, "details", last_report)
         stream = await client.get(f"runs/{id}/stream")
         assert json.loads(stream.text.partition("data: ")[2])["status"] == "completed"
 

@@ -13,7 +13,7 @@ import pytest
 import subflows
 from subflows.cli import main
 from subflows.cli.trees import Tree
-from subflows.web.reports import Reports
+from subflows.session import parts_of
 from tests.cli.command import COMMAND
 
 ESCAPE = "\x1b]0;title\x07\n"
@@ -79,8 +79,7 @@ async def test_a_thousand_jobs_fold_into_any_height_with_failures_and_running_jo
             if (failures := failures + (event.data.get("status") == "failed")) == 20:
                 break
         await model.called("last/held")
-        keeper = session._keeper
-        tree = Tree(Reports(keeper.tables, None), await keeper.run(None, id))
+        tree = Tree(await parts_of(session).backend.store.run(None, id))
         assert all(len(tree.draw(height)) <= height for height in range(1, 40, 3))
         lines = [" ".join(re.sub(r"[\d.]+ s\b|\$[\d.]+", "", line).split()) for line in tree.draw(13)]
     assert lines[0] == "workflow-1 running | flow | 20 failed, 2 running, 980 completed"

@@ -76,7 +76,7 @@ def held_content(run: Run, sha256: str) -> bytes | None:
     """Bytes that this run or another of its session has in memory."""
     if sha256 in run.blobs:
         return run.blobs[sha256]
-    return next((each.blobs[sha256] for each in run.session.runs.values() if sha256 in each.blobs), None)
+    return next((each.blobs[sha256] for each in run.session.local_runs() if sha256 in each.blobs), None)
 
 
 async def read_content(run: Run, sha256: str) -> bytes | None:

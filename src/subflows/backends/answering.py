@@ -20,41 +20,41 @@ if TYPE_CHECKING:
     from subflows.store.async_store import AsyncStore
 
 
-async def answer(session: SessionState, keeper: AsyncStore | None, id: str, name: str, value: Any) -> None:
+async def answer(session: SessionState, store: AsyncStore | None, id: str, name: str, value: Any) -> None:
     try:
         text = values.encode(value, by_alias=True)
     except ValueError as error:
         raise UsageError(f"an answer must be JSON ({values.explain(error)}).") from None
-    run = session.find(id) if keeper is None else keeper.live(session.owner, id)
+    run = session.find_local(id) if store is None else store.live(session.owner, id)
     job = run.jobs.get(name) if run else None
     while run and isinstance(job, Ask) and job.ending is None and not job.is_open:  # it is still being committed
         await run.changed()
 
     if run and isinstance(job, Ask) and job.is_open and not job.has_task:
         checked = await check_answer(name, job.schema, text)
-        if keeper is not None:
-            await keeper.answer(session.owner, id, name, job.fingerprint(), text)
+        if store is not None:
+            await store.write(store.blocking.answer, session.owner, id, name, job.fingerprint(), text)
         elif not job.is_open:
             raise UsageError(f"question {name!r} of {id} has just been answered or withdrawn.")
         job.accept(checked)
         await result_of(job)
-    elif keeper is None:
+    elif store is None:
         assert run is not None
         raise _not_open(id, name, list(run.questions))
     else:
-        await _answer_stored(session, keeper, run, id, name, text)
+        await _answer_stored(session, store, run, id, name, text)
 
 
 async def _answer_stored(
-    session: SessionState, keeper: AsyncStore, run: Run | None, id: str, name: str, text: str
+    session: SessionState, store: AsyncStore, run: Run | None, id: str, name: str, text: str
 ) -> None:
-    stored = await keeper.run(session.owner, id)
-    questions = {row.path: row for row in await keeper.read(keeper.tables.questions, stored)}
+    stored = await store.run(session.owner, id)
+    questions = {row.path: row for row in await store.read(stored.question_rows)}
     if name not in questions:
         raise _not_open(id, name, list(questions))
     row = questions[name]
     await _check(session, row, text)
-    await keeper.answer(session.owner, id, name, row.fingerprint, text)
+    await store.write(store.blocking.answer, session.owner, id, name, row.fingerprint, text)
     if run is not None:  # it has just been resumed, and has not got back to the question yet
         run.receive({(name, row.fingerprint): text})
 

@@ -1,128 +1,165 @@
-"""Runs that are driven here and kept in a store, where other processes' runs can be reached too."""
+"""Runs that run in this process and are kept in a store, where other processes' runs can be reached too."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import AsyncIterator
-from typing import Self
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from subflows.agents.registry import Registry
-from subflows.backends.local import LocalBackend, RunRequest
+from subflows.backends.local import LocalBackend, first_attempt
+from subflows.backends.protocol import RunRequest
+from subflows.backends.stored_events import StoredEvents
 from subflows.core.errors import StoreError, UsageError, unknown
 from subflows.core.events import Event
-from subflows.core.limits import Limits, given
+from subflows.core.flows import Workflow
 from subflows.core.records import WorkflowRecord
-from subflows.core.runs import Run
+from subflows.core.runs import Run, SessionRun
 from subflows.core.session_state import SessionState
 from subflows.core.tasks import Tasks
-from subflows.store.async_store import AsyncStore
-from subflows.store.database import Database
-from subflows.store.events import StoredEvents
-from subflows.store.journal import RunJournal
-from subflows.store.tables import check_resumable
+from subflows.store.async_store import AsyncStore, attempt_of
+from subflows.store.rows import Definition, Lease, already_running
+from subflows.store.snapshots import RunSnapshot
+from subflows.store.store import Store
 from subflows.tools.work_folders import work_home
 from subflows.workflows import definitions
 
 
-class StoredBackend(LocalBackend):
-    keeper: AsyncStore
+@dataclass(frozen=True, slots=True)
+class NextAttempt:
+    """What a start or a resume has decided. It is the same whether this process or a worker will run it."""
 
-    def __init__(self, registry: Registry, database: Database) -> None:
-        super().__init__(registry)
-        self.database = database
+    session: SessionState
+    request: RunRequest
+    definition: Definition
+    earlier: RunSnapshot | None
+    """The run that is resumed."""
+
+    def take(self, store: Store, lease: Lease | None = None) -> RunSnapshot:
+        """Store it, with this process as its driver. This blocks."""
+        owner, request = self.session.owner, self.request
+        if self.earlier is None:
+            return store.create(owner, self.definition, request.tool_call_id, request.reuse, lease)
+        return store.claim(owner, self.earlier.id, self.definition, lease)
+
+
+class StoredBackend(LocalBackend):
+    store: AsyncStore
+
+    def __init__(self, registry: Registry, store: Store) -> None:
+        self._registry = registry
+        self._blocking = store
 
     async def open(self, tasks: Tasks) -> None:
-        path = getattr(self.database, "path", None)
-        self.keeper = AsyncStore(self.database, tasks, path and work_home(path))
-        await self.keeper.open()
+        path = self._blocking.path
+        self.store = AsyncStore(self._blocking, tasks, path and work_home(path))
+        await self.store.open()
 
     async def aclose(self) -> None:
-        await self.keeper.aclose()
+        await self.store.aclose()
 
-    async def _enter(self, run: Run, call: RunRequest) -> None:
-        definition = definitions.define(call.workflow, call.input, run.root.limits, self.registry)
-        definition["own_limits"] = given(call.limits)
-        await self.keeper.create(run, json.dumps(definition), call.reuse, call.rerun)
+    # Starting
 
-    async def resume(self, session: SessionState, id: str, call: RunRequest) -> None:
-        keeper = self.keeper
-        row = await keeper.run(session.owner, id)
-        row.live |= id in session.live  # a drive that has lost the store may still be stopping
-        check_resumable(row)
-        stored = await keeper.read(keeper.tables.definition, row.number)
-        workflow = call.workflow or definitions.recall(id, stored["workflow"], self.registry)
-        stored["workflow"] = definitions.describe(workflow, self.registry)
-        # The limits of the session that began it still hold, unless this one sets others. The run's own go before both.
-        stored["own_limits"] = stored.get("own_limits", stored["limits"]) | given(call.limits)
-        stored["limits"] |= given(session.limits) | stored["own_limits"]
-        stored |= definitions.model_of(self.registry)
-        input = definitions.rebuild_input(stored["input"], workflow)
-        run = session.prepare(workflow, input, Limits(**stored["limits"]), call.deps, row.data["tool_call_id"])
-        await keeper.claim(run, id, json.dumps(stored), call.rerun)
-        session.launch(run, background=True)
+    async def start(self, session: SessionState, request: RunRequest) -> SessionRun:
+        await checkpoint_if_cancelled()
+        limits = session.limits_for(request.limits)
+        definition = definitions.define(request.workflow, request.input, limits, request.limits, self._registry)
+        if request.reuse is not None:
+            await self.store.flush(request.reuse)
+        return await self._begin(NextAttempt(session, request, definition, None))
+
+    async def resume(self, session: SessionState, id: str, request: RunRequest) -> None:
+        earlier = await self.store.run(session.owner, id)
+        if id in session.live:  # an attempt that has lost the store may still be stopping
+            raise already_running(id)
+        earlier.check_resumable()
+        stored = await self.store.read(lambda: earlier.definition)
+        definition = definitions.revise(stored, request.workflow, session.limits, request.limits, self._registry)
+        await self._begin(NextAttempt(session, request, definition, earlier))
+
+    async def _begin(self, attempt: NextAttempt) -> SessionRun:
+        session, request, earlier = attempt.session, attempt.request, attempt.earlier
+        definition = replace(attempt.definition, model=definitions.model_of(self._registry))
+        if earlier is None:
+            run = first_attempt(session, request)
+        else:
+            workflow = request.workflow or definitions.recall(earlier.id, definition.workflow, self._registry)
+            run = later_attempt(session, earlier, definition, workflow, request.deps)
+        take = partial(replace(attempt, definition=definition).take, self._blocking)
+        has_results = earlier is not None or request.reuse is not None
+        await self.store.begin(run, take, replay=has_results, rerun=request.rerun)
+        session.launch(run, background=request.background)
+        return run
+
+    # Following
 
     async def wait(self, session: SessionState, id: str, paused: bool) -> WorkflowRecord:
-        if await self.latest_here(session, id) is not None:
+        if await self._latest_here(session, id) is not None:
             return await super().wait(session, id, paused)
-        return await self.keeper.wait(session.owner, id, paused)
+        return await self._record(await self.store.wait(session.owner, id, paused=paused))
 
-    async def latest_here(self, session: SessionState, id: str) -> Run | None:
-        """This session's drive of the run, unless another session has taken the run further since."""
-        run = session.runs.get(id) if isinstance(id, str) else None
-        if run is None or not run.done.is_set() or run.status == "completed" or not isinstance(run.journal, RunJournal):
+    async def _latest_here(self, session: SessionState, id: str) -> Run | None:
+        """This session's attempt of the run, unless another session has taken the run further since."""
+        run = _attempt_in(session, id)
+        if run is None or not run.done.is_set() or run.status == "completed":
             return run
         try:
-            row = await self.keeper.run(session.owner, id)
+            stored = await self.store.run(session.owner, id)
         except (UsageError, StoreError):  # closed, pruned or out of reach
-            return session.runs.get(id)
-        moved_on = row.attempt > run.journal.attempt or (run.parked and row.status != "paused")
-        return None if moved_on and session.runs.get(id) is run else session.runs.get(id)
+            return _attempt_in(session, id)
+        latest = _attempt_in(session, id)  # this session may have resumed it meanwhile
+        has_moved_on = stored.attempt > attempt_of(run).number or (run.parked and stored.status != "paused")
+        if has_moved_on and latest is run:
+            return None
+        return latest
+
+    async def _record(self, stored: RunSnapshot) -> WorkflowRecord:
+        return WorkflowRecord(await self.store.read(stored.load))
 
     async def inspect(self, session: SessionState, id: str) -> WorkflowRecord:
-        return await self.keeper.record(await self.keeper.run(session.owner, id))
+        return await self._record(await self.store.run(session.owner, id))
 
     async def runs(self, session: SessionState, status: str | None, limit: int | None) -> list[WorkflowRecord]:
-        return await self.keeper.records(session.owner, status, limit)
+        return [WorkflowRecord(stored) for stored in await self.store.runs(session.owner, status, limit)]
 
     async def artifact(self, session: SessionState, id: str, name: str) -> bytes:
-        keeper = self.keeper
-        references = await keeper.read(keeper.tables.artifacts, (await keeper.run(session.owner, id)).number)
+        stored = await self.store.run(session.owner, id)
+        references = await self.store.read(lambda: stored.artifacts)
         if name not in references:
             raise unknown("artifact", name, references)
-        content = await keeper.read(keeper.tables.blob, session.owner, references[name]["sha256"])
+        content = await self.store.read(self._blocking.blob, session.owner, references[name]["sha256"])
         if content is None:
             raise UsageError(f"{id} has just been pruned.")
         return content
 
-    async def cancel(self, session: SessionState, id: str) -> None:
-        if (run := self.keeper.live(session.owner, id)) is not None:
-            await session.cancel([run])
-        else:
-            await self.keeper.cancel(session.owner, id)
-            if id in session.live:  # its last commit was in flight
-                await session.live[id].done.wait()
-
     def events(self, session: SessionState, id: str) -> AsyncIterator[Event]:
-        return _Events(self, session, id)
+        here = _attempt_in(session, id)
+        if here is None or id in session.live:
+            return StoredEvents(self.store, session.owner, id, here)
+        return StoredEvents(self.store, session.owner, id, find_here=partial(self._latest_here, session, id))
+
+    # Steering
+
+    async def cancel(self, session: SessionState, id: str) -> None:
+        if (run := self.store.live(session.owner, id)) is not None:
+            await session.cancel([run])
+            return
+        await self.store.cancel(session.owner, id)
+        if id in session.live:  # its last commit was in flight
+            await session.live[id].done.wait()
 
 
-class _Events:
-    """Finds out which drive to follow at the first read, since that may need the store."""
+def later_attempt(
+    session: SessionState, stored: RunSnapshot, definition: Definition, workflow: Workflow, deps: Any
+) -> Run:
+    """A run that goes by what is stored, for a resume or on a worker."""
+    input = definitions.rebuild_input(definition.input, workflow)
+    return session.prepare(workflow, input, definition.limits, deps, stored.summary.tool_call_id)
 
-    def __init__(self, backend: StoredBackend, session: SessionState, id: str) -> None:
-        self._backend, self._state, self._id = backend, session, id
-        self._events = StoredEvents(backend.keeper, session.owner, id, session.runs.get(id))
-        self._unsure = id in session.runs and id not in session.live
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        if self._unsure:
-            here = await self._backend.latest_here(self._state, self._id)
-            self._events, self._unsure = StoredEvents(self._backend.keeper, self._state.owner, self._id, here), False
-        return await anext(self._events)
-
-    async def aclose(self) -> None:
-        self._unsure = False
-        await self._events.aclose()
+def _attempt_in(session: SessionState, id: object) -> Run | None:
+    run = session.runs.get(id) if isinstance(id, str) else None
+    return run if isinstance(run, Run) else None

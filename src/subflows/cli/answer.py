@@ -9,10 +9,9 @@ import anyio
 
 from subflows.cli import hints, terminal
 from subflows.cli.questions import answer_with_text
-from subflows.cli.stores import existing_store, find_run, open_tables
+from subflows.cli.stores import existing_store, find_run, open_store
 from subflows.core.records import WorkflowRecord
 from subflows.session import Session
-from subflows.store.snapshots import StoredRun
 
 
 def answer(args: argparse.Namespace) -> int:
@@ -20,18 +19,18 @@ def answer(args: argparse.Namespace) -> int:
         async with Session(store=existing_store(args), owner=args.owner) as session:
             return await answer_with_text(session, args.id, args.name, args.value)
 
-    with open_tables(args) as tables:
-        find_run(tables, args, args.id)
+    with open_store(args) as store:
+        find_run(store, args, args.id)
         value = anyio.run(give)
-        row = find_run(tables, args, args.id)
-        record = WorkflowRecord(StoredRun(tables, row))
+        run = find_run(store, args, args.id)
+        record = WorkflowRecord(run)
         if args.json:
-            report = {"id": args.id, "name": args.name, "value": value, "live": row.live, "open": [*record.questions]}
+            report = {"id": args.id, "name": args.name, "value": value, "live": run.live, "open": [*record.questions]}
             terminal.output(json.dumps(report, indent=2))
             return 0
         terminal.say(f"Answered {args.name!r} of {args.id} with {terminal.one_line(json.dumps(value))}.")
-        if row.live:
+        if run.live:
             hints.say_questions(args, record)
         else:
-            hints.say_next(args, record, hints.needs_file(tables.definition(row.number)))
+            hints.say_next(args, record, run.definition.needs_code)
     return 0

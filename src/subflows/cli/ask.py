@@ -20,11 +20,11 @@ from subflows.cli.progress import Progress
 from subflows.cli.sessions import build_session, drive, project_tools
 from subflows.cli.stores import project, store_of
 from subflows.core.errors import LimitError, ProviderError, SetupError, UsageError
-from subflows.core.ledgers import ledger_for
 from subflows.core.notifications import Notification
 from subflows.core.records import WorkflowRecord
 from subflows.graphs.graph import Graph
 from subflows.scripts import Script
+from subflows.session import parts_of
 from subflows.toolkit import Toolkit
 from subflows.workflows.saved import WORKFLOWS, place_for, save_script
 
@@ -47,7 +47,7 @@ def ask(args: argparse.Namespace) -> int:
     async def converse() -> None:
         nonlocal answer, status
         progress.records = session.workflows
-        session._state.ledgers = ledger_for(session._state.limits)  # one budget for the model and all that it starts
+        parts_of(session).state.pool_budgets()  # one budget for the model and all that it starts
         said = await primary.tell(args.task)
         while message := await _next_news(primary, news, progress):
             said = await primary.tell(message)

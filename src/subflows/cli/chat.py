@@ -17,7 +17,7 @@ from subflows.cli import FAILED, INTERRUPTED, WRONG_USE, terminal
 from subflows.cli.driving import follow, report
 from subflows.cli.progress import Progress
 from subflows.cli.sessions import build_session, drive, limits_of
-from subflows.cli.stores import is_missing, open_tables, project, store_of
+from subflows.cli.stores import is_missing, open_store, project, store_of
 from subflows.cli.targets import load_target
 from subflows.core import files, values
 from subflows.core.errors import UsageError
@@ -88,14 +88,14 @@ def _turn(request: str, result: Any) -> History:
 def _stored_history(args: argparse.Namespace, label: str) -> History:
     if store_of(args) is None or is_missing(args):
         return []
-    with open_tables(args) as tables:
+    with open_store(args) as store:
         before = None
-        while rows := tables.runs(args.owner, "completed", _PAGE, before):
-            for row in rows:
-                if row.data.get("tool_call_id") == label:
-                    input = json.loads(tables.definition(row.number)["input"])
-                    return [*input.get("history", []), *_turn(input.get("request", ""), tables.result(row.number))]
-            before = rows[-1].number
+        while page := store.runs(args.owner, "completed", _PAGE, before):
+            for run in page:
+                if run.summary.tool_call_id == label:
+                    input = json.loads(run.definition.input)
+                    return [*input.get("history", []), *_turn(input.get("request", ""), run.result)]
+            before = page[-1].id
     return []
 
 

@@ -17,6 +17,7 @@ from subflows.cli.targets import load_target
 from subflows.core.errors import GraphError, ScriptError
 from subflows.graphs.graph import Graph, check_graph, settings_of
 from subflows.scripts import Script, walls
+from subflows.session import parts_of
 from subflows.toolkit.dry_runs import dry_run
 from subflows.workflows.loading import is_graph, split_target
 from subflows.workflows.saved import locate
@@ -44,9 +45,9 @@ def check(args: argparse.Namespace) -> int:
         async def examine() -> None:
             try:
                 if isinstance(workflow, Script):
-                    await workflow.check(session._state.limits)
+                    await workflow.check(parts_of(session).limits)
                 elif isinstance(workflow, Graph):
-                    await check_graph(workflow, session._registry, session._state.limits)
+                    await check_graph(workflow, parts_of(session).registry, parts_of(session).limits)
             except (ScriptError, GraphError) as error:
                 report["refused"] = str(error)
             else:

@@ -12,14 +12,14 @@ import anyio
 
 from subflows.cli import FAILED, INTERRUPTED, PAUSED, WRONG_USE, hints, terminal
 from subflows.cli.descriptions import describe, result_text
-from subflows.cli.progress import Progress
+from subflows.cli.progress import Progress, setup_error_of
 from subflows.cli.questions import Attendant
 from subflows.cli.sessions import drive
 from subflows.cli.stores import store_of
 from subflows.cli.tracebacks import is_complaint, user_traceback
-from subflows.core.errors import SetupError, StoreError
-from subflows.core.jobs import Job
-from subflows.core.records import WorkflowRecord
+from subflows.core.errors import StoreError
+from subflows.core.records import WorkflowRecord, run_of
+from subflows.core.results import cause_of
 from subflows.session import Session
 
 NOBODY_TO_ASK = "subflows: the run asked a question, and has no terminal to ask on and no store to wait in."
@@ -63,18 +63,18 @@ async def follow(session: Session, id: str, progress: Progress) -> bool:
 
 def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress, unanswered: bool = False) -> int:
     """Print a run's result or error, and how to go on with it. Returns the exit status."""
-    result = record._job.result
+    run = run_of(record)
+    result = run.root.result
     if result is None:
         return INTERRUPTED
     if args.json:
         terminal.output(json.dumps(describe(record), indent=2))
-    error, stored = result._cause, store_of(args) is not None
+    error, stored = cause_of(result), store_of(args) is not None
     status = {"completed": 0, "failed": FAILED, "cancelled": INTERRUPTED}[result.status]
-    agents = record._job.run.agents
-    setup = _setup_error(agents)
+    setup = next(filter(None, map(setup_error_of, run.agents)), None)
     if setup is not None:
         terminal.say(f"subflows: {setup}")
-    if setup is not None and not (result.ok and any(job.status == "completed" for job in agents)):
+    if setup is not None and not (result.ok and any(job.status == "completed" for job in run.agents)):
         status = WRONG_USE  # unless the workflow got by with another model
     elif error is not None and is_complaint(error):
         raise error
@@ -91,8 +91,3 @@ def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress,
     if stored:
         hints.say_next(args, record)
     return status
-
-
-def _setup_error(agents: list[Job]) -> SetupError | None:
-    causes = (job.result._cause for job in agents if job.result is not None)
-    return next((cause for cause in causes if isinstance(cause, SetupError)), None)

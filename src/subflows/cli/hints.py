@@ -52,10 +52,6 @@ def resume_command(args: argparse.Namespace, record: WorkflowRecord, needs_file:
     return command(args, "resume", [record.id, file] if file else [record.id], SESSION_FLAGS)
 
 
-def needs_file(definition: dict[str, dict[str, object]]) -> bool:
-    return definition["workflow"]["kind"] == "python" and definition["workflow"]["saved"] is None
-
-
 def say_questions(args: argparse.Namespace, record: WorkflowRecord) -> None:
     for question in record.questions.values() if record.status not in ENDED else ():
         show_question(record.id, question)

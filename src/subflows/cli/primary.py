@@ -16,7 +16,7 @@ from subflows.core.errors import LimitError, ProviderError, SubflowsError, Usage
 from subflows.core.results import Usage
 from subflows.models.callers import Caller
 from subflows.models.protocol import Message, Reply, Request
-from subflows.session import Session
+from subflows.session import Session, parts_of
 from subflows.toolkit import Toolkit
 from subflows.tools.functions import BadArguments, Tool, ToolContext
 
@@ -64,7 +64,8 @@ class Primary:
                 self.messages.append(conversations.tool_result(call, result))
 
     async def _complete(self, prompt: str) -> Reply:
-        limits, registry = self.session._state.limits, self.session._registry
+        parts = parts_of(self.session)
+        limits, registry = parts.limits, parts.registry
         if self.turns == limits.max_turns:
             raise LimitError(f"the model had no answer after {self.turns} turns. Raise --max-turns, or ask for less.")
         self.turns += 1
@@ -78,7 +79,7 @@ class Primary:
             max_output_tokens=limits.max_output_tokens,
             resources=registry.client.resources,
         )
-        caller = _TerminalCaller.outside_runs(self.session._state)
+        caller = _TerminalCaller.outside_runs(parts.state)
         try:
             reply = await registry.client.call(registry.default.endpoint, request, caller)
         except SubflowsError:

@@ -12,7 +12,8 @@ from subflows.cli import terminal
 from subflows.cli.streams import Streams
 from subflows.core.errors import SetupError
 from subflows.core.events import Event
-from subflows.core.records import WorkflowRecord
+from subflows.core.records import JobView, WorkflowRecord, run_of
+from subflows.core.results import cause_of
 
 _LINES_PER_STATUS = 100  # after this many jobs, only the totals are shown
 _STATUSES = ("queued", "running", "reused", "completed", "failed", "cancelled")
@@ -52,15 +53,14 @@ class Progress:
 
     def report(self, event: Event) -> None:
         status, error = _ending(event), event.data["error"]
-        job = self.records[event.run_id].jobs[str(event.path)]
+        job = run_of(self.records[event.run_id]).jobs[str(event.path)]
         line = f"{status:<9}  {terminal.one_line(str(event.path))}"
         if job.reason and status in ("completed", "failed"):
             line += f" (ran again: {job.reason})"
         if status == "failed" and error not in self.errors:  # one bad key fails every job in the same words
             self.errors.add(error)
             line += f": {terminal.one_line(error, 400)}"
-        result = job._job.result
-        if result is None or not isinstance(result._cause, SetupError):  # that is said once, at the end
+        if setup_error_of(job) is None:  # that is said once, at the end
             terminal.say(line)
 
     def summary(self, record: WorkflowRecord) -> str:
@@ -85,6 +85,11 @@ class Progress:
                     terminal.say(self.summary(record))
         finally:
             terminal.status("")
+
+
+def setup_error_of(job: JobView) -> SetupError | None:
+    cause = None if job.result is None else cause_of(job.result)
+    return cause if isinstance(cause, SetupError) else None
 
 
 def _ending(event: Event) -> str:

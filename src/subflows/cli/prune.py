@@ -8,8 +8,8 @@ import time
 
 from subflows.cli import terminal
 from subflows.cli.runs import when
-from subflows.cli.stores import is_missing, open_tables
-from subflows.store.rows import ENDED, id_of
+from subflows.cli.stores import is_missing, open_store
+from subflows.store.rows import ENDED
 from subflows.tools.work_folders import remove_work_folders
 
 _NAMED = 20
@@ -19,10 +19,10 @@ def prune(args: argparse.Namespace) -> int:
     before, statuses = max(time.time() - args.older_than, 0), args.status or ENDED
     ids: list[str] = []
     if not is_missing(args):
-        with open_tables(args) as tables:
-            ids = list(map(id_of, tables.prune(args.owner, before, statuses)))
-            if path := getattr(tables.database, "path", None):
-                remove_work_folders(path, ids)
+        with open_store(args) as store:
+            ids = store.prune(args.owner, before, statuses)
+            if store.path is not None:
+                remove_work_folders(store.path, ids)
     if args.json:
         terminal.output(json.dumps({"deleted": ids}, indent=2))
     elif ids:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
 from subflows.cli import terminal
 from subflows.core.errors import UsageError
 from subflows.core.records import Question
-from subflows.core.runs import Run
+from subflows.core.runs import SessionRun
 from subflows.core.waits import Timer
-
-if TYPE_CHECKING:
-    from subflows.session import Session
+from subflows.session import Session, parts_of
 
 _BOOLEANS = dict.fromkeys(("y", "yes", "true"), True) | dict.fromkeys(("n", "no", "false"), False)
 
@@ -63,7 +61,7 @@ class Attendant:
 
     async def attend(self, id: str) -> bool:
         """True once the run has ended. False once it is paused on a question that nobody here can answer."""
-        run = self.session._state.find(id)
+        run = parts_of(self.session).state.find(id)
         while not run.done.is_set():
             if self.can_ask and run.questions:
                 async with self.turn:
@@ -78,7 +76,7 @@ class Attendant:
                 await run.changed()
         return True
 
-    async def _put(self, run: Run, question: Question) -> None:
+    async def _put(self, run: SessionRun, question: Question) -> None:
         show_question(run.id, question)
         while self.can_ask and run.questions.get(question.name) is question:
             typed = await self._read(run, question)
@@ -88,7 +86,7 @@ class Attendant:
                 except UsageError as refusal:
                     terminal.say(str(refusal))
 
-    async def _read(self, run: Run, question: Question) -> str | None:
+    async def _read(self, run: SessionRun, question: Question) -> str | None:
         typed = None
         async with anyio.create_task_group() as group:
 
@@ -107,7 +105,7 @@ class Attendant:
         return typed
 
 
-def _has_timer_due(run: Run) -> bool:
+def _has_timer_due(run: SessionRun) -> bool:
     """A deadline that passed while the run was parked is about to end the pause."""
     now = time.time()
     return any(isinstance(job, Timer) and job.is_open and job.deadline <= now for job in run.started)

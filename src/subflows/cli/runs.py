@@ -8,23 +8,26 @@ import time
 
 from subflows.cli import terminal
 from subflows.cli.descriptions import outline
-from subflows.cli.stores import is_missing, open_tables, shown, store_of
+from subflows.cli.stores import is_missing, open_store, shown, store_of
 from subflows.core.errors import UsageError
 from subflows.core.records import WorkflowRecord
-from subflows.store.snapshots import StoredRun
+from subflows.store.snapshots import RunSnapshot
 
 
 def runs(args: argparse.Namespace) -> int:
     if args.limit is not None and args.limit < 1:
         raise UsageError(f"--limit must be above 0, or `none`; got {args.limit}.")
-    found: list[StoredRun] = []
+    found: list[RunSnapshot] = []
     if not is_missing(args):
-        with open_tables(args) as tables:
+        with open_store(args) as store:
             one_more = None if args.limit is None else min(args.limit + 1, 2**62)
-            found = [StoredRun(tables, row) for row in tables.runs(args.owner, args.status, one_more, None)]
+            found = store.runs(args.owner, args.status, one_more)
     newest = found[: args.limit]
     if args.json:
-        listed = [outline(WorkflowRecord(run)) | {"job_counts": run.row.data["jobs"]} for run in newest]
+        listed = [
+            outline(WorkflowRecord(run)) | {"job_counts": {"all": run.summary.jobs, **run.summary.endings}}
+            for run in newest
+        ]
         terminal.output(json.dumps(listed, indent=2))
     elif newest:
         heading = ("ID", "STATUS", "STARTED", "JOBS", "COST", "WORKFLOW")
@@ -36,9 +39,9 @@ def runs(args: argparse.Namespace) -> int:
     return 0
 
 
-def _cells(run: StoredRun) -> tuple[str, ...]:
-    counts = run.row.data["jobs"]
-    jobs = f"{counts.get('completed', 0)}/{counts['all']}"
+def _cells(run: RunSnapshot) -> tuple[str, ...]:
+    counts = run.summary.endings
+    jobs = f"{counts.get('completed', 0)}/{run.summary.jobs}"
     if counts.get("failed"):
         jobs += f", {counts['failed']} failed"
     return run.id, run.status, when(run.root.created_at), jobs, f"${run.root.usage.cost:.4f}", run.root.name

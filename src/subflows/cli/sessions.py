@@ -9,7 +9,7 @@ import os
 import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import anyio
 
@@ -21,9 +21,12 @@ from subflows.cli.stores import project, store_to_write
 from subflows.core.errors import UsageError
 from subflows.core.files import PROJECT_FOLDER
 from subflows.core.flows import Workflow
-from subflows.core.limits import Limits
+from subflows.core.limits import Limits, given
+from subflows.models.names import by_recipe
 from subflows.models.protocol import Model
+from subflows.models.recipes import Recipe
 from subflows.session import Session
+from subflows.store.rows import Definition, StoredModel
 from subflows.tools.file_tools import file_tools
 from subflows.workflows.saved import WORKFLOWS
 
@@ -47,23 +50,43 @@ def cluster_of(args: argparse.Namespace) -> str | None:
 
 
 def model_of(args: argparse.Namespace) -> str | Model | None:
-    if (base_url := getattr(args, "base_url", None)) is None:
-        return cast("str | None", args.model)
-    if not (name := (args.model or os.environ.get("SUBFLOWS_MODEL", "")).strip()):
+    model: str | Model | None = args.model
+    base_url = getattr(args, "base_url", None)
+    if base_url is None or not isinstance(model, str | None):
+        return model
+    if not (name := (model or os.environ.get("SUBFLOWS_MODEL", "")).strip()):
         raise UsageError("--base-url needs --model too: the model's name on that server.")
     from subflows.models.openai_compatible import OpenAICompatible
 
     return OpenAICompatible(name, base_url=base_url)
 
 
-def model_again(args: argparse.Namespace, stored: dict[str, Any]) -> str | None:
-    """The model for going on from a stored run. With another, every job would be paid for again."""
-    if stored.get("own_server") and not args.model and getattr(args, "base_url", None) is None:
+def model_again(args: argparse.Namespace, stored: StoredModel) -> str | Model | None:
+    """The model for going on from a stored run. With another, or other options, every job would be paid for again."""
+    named: str | None = args.model
+    base_url = getattr(args, "base_url", None)
+    if named and named != stored.name:
+        return named
+    if stored.refusal is not None:
+        if named:
+            return named
         raise UsageError(
-            f"that run called {stored['model']} on a server of your choosing, whose address is not stored. "
+            f"that run's model ({stored.name or 'it has no name'}) can't be made again, because {stored.refusal}. "
+            "Go on from Python with the same model, or name a --model, which may pay for every job again."
+        )
+    if stored.own_server and not named and base_url is None:
+        raise UsageError(
+            f"that run called {stored.name} on a server of your choosing, whose address is not stored. "
             "Give `subflows resume` or `run` --base-url, or name a --model."
         )
-    return cast("str | None", args.model or stored["model"])
+    if stored.recipe is None or not stored.recipe["options"]:
+        return stored.name
+    return by_recipe(Recipe(**stored.recipe), base_url)
+
+
+def flags_to_resume(args: argparse.Namespace, stored: Definition) -> argparse.Namespace:
+    """The flags that were given, over the run's stored limits and model."""
+    return argparse.Namespace(**given(stored.limits) | vars(args) | {"model": model_again(args, stored.model)})
 
 
 def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **callbacks: Any) -> Session:

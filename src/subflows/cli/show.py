@@ -11,43 +11,49 @@ from typing import Any
 from subflows.cli import hints, terminal
 from subflows.cli.descriptions import describe, describe_job, result_text
 from subflows.cli.runs import when
-from subflows.cli.stores import find_run, open_tables
+from subflows.cli.stores import find_run, open_store
 from subflows.core.errors import UsageError
 from subflows.core.journal import JobRow
 from subflows.core.records import JobRecord, WorkflowRecord
 from subflows.core.results import Usage
 from subflows.core.values import as_text
-from subflows.store.snapshots import StoredRun, stored_job
+from subflows.store.snapshots import RunSnapshot
+from subflows.store.store import Store
 
 
 def show(args: argparse.Namespace) -> int:
-    with open_tables(args) as tables:
-        run = StoredRun(tables, find_run(tables, args, args.id))
-        (_write_html if args.html is not None else _show_run if args.job is None else _show_job)(args, run)
+    with open_store(args) as store:
+        run = find_run(store, args, args.id)
+        if args.html is not None:
+            _write_html(args, store, run)
+        elif args.job is not None:
+            _show_job(args, run)
+        else:
+            _show_run(args, run)
     return 0
 
 
-def _write_html(args: argparse.Namespace, run: StoredRun) -> None:
+def _write_html(args: argparse.Namespace, store: Store, run: RunSnapshot) -> None:
     from subflows.web.export import save
 
     if args.job is not None or args.json:
         raise UsageError("--html writes the whole run as a page. Leave out JOB and --json.")
-    save(run.tables, args.owner, run.row, args.html)
+    save(store, run, args.html)
     terminal.say(
         f"Wrote {args.html}. It holds the run's prompts, answers and artifacts, so read it before you share it."
     )
 
 
-def _show_run(args: argparse.Namespace, run: StoredRun) -> None:
-    record, definition = WorkflowRecord(run), run.tables.definition(run.row.number)
+def _show_run(args: argparse.Namespace, run: RunSnapshot) -> None:
+    record, definition = WorkflowRecord(run), run.definition
     if args.json:
-        terminal.output(json.dumps(describe(record) | {"model": definition["model"]}, indent=2))
+        terminal.output(json.dumps(describe(record) | {"model": definition.model.name}, indent=2))
         return
-    terminal.output(terminal.harmless("\n".join(_run_lines(record, definition["model"]))))
-    if run.row.live:
+    terminal.output(terminal.harmless("\n".join(_run_lines(record, definition.model.name))))
+    if run.live:
         hints.say_questions(args, record)
     else:
-        hints.say_next(args, record, hints.needs_file(definition))
+        hints.say_next(args, record, definition.needs_code)
 
 
 def _run_lines(record: WorkflowRecord, model: str | None) -> Iterator[str]:
@@ -73,13 +79,13 @@ def _note(job: JobRecord) -> str:
     return "; ".join(filter(None, [*notes, job.error if job.status == "failed" else None]))
 
 
-def _show_job(args: argparse.Namespace, run: StoredRun) -> None:
-    row = run.tables.job(run.row.number, args.job)
+def _show_job(args: argparse.Namespace, run: RunSnapshot) -> None:
+    row = run.job(args.job)
     if row is None:
         close = difflib.get_close_matches(args.job[:200], list(run.jobs)[:1000], 3)
         fix = f"Did you mean {', '.join(map(repr, close))}?" if close else "Leave out JOB to list them."
         raise UsageError(f"{run.id} has no job {args.job!r}. {fix}")
-    job = JobRecord(stored_job(run.row, row))
+    job = JobRecord(run.view_of(row))
     system = row.system
     if args.json:
         more = {"output": job.output, "system": system, "messages": row.messages, "question": row.question}

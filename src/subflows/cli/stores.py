@@ -11,9 +11,8 @@ from pathlib import Path
 
 from subflows.core.errors import StoreError, UsageError
 from subflows.core.files import PROJECT_FOLDER
-from subflows.store.async_store import database_at
-from subflows.store.rows import RunRow, number_of
-from subflows.store.tables import Tables
+from subflows.store.snapshots import RunSnapshot
+from subflows.store.store import Store
 
 _FILE = "runs.db"
 
@@ -81,15 +80,15 @@ def existing_store(args: argparse.Namespace) -> str:
 
 
 @contextlib.contextmanager
-def open_tables(args: argparse.Namespace) -> Iterator[Tables]:
+def open_store(args: argparse.Namespace) -> Iterator[Store]:
     """For work that needs no session. It never makes a store."""
-    with contextlib.closing(database_at(existing_store(args))) as database:
-        database.open()
-        yield Tables(database)
+    with contextlib.closing(Store(existing_store(args))) as store:
+        store.open()
+        yield store
 
 
-def find_run(tables: Tables, args: argparse.Namespace, id: str) -> RunRow:
+def find_run(store: Store, args: argparse.Namespace, id: str) -> RunSnapshot:
     try:
-        return tables.run(args.owner, number_of(id))
+        return store.run(args.owner, id)
     except UsageError:
         raise UsageError(f"unknown run {id!r}. `subflows runs` lists them; check --owner and --store too.") from None

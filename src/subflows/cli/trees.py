@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from subflows.cli import terminal
-from subflows.store.rows import RunRow
+from subflows.store.snapshots import RunSnapshot
 from subflows.web.outline import Line, outline
-from subflows.web.reports import Json, Reports, brief
+from subflows.web.reports import Json, brief, details
 
 _BY_URGENCY = ("waiting", "failed", "running", "queued", "cancelled", "completed")
 _FAILURES_FIRST = 5  # more would crowd out what is running
@@ -17,11 +17,10 @@ _QUESTIONS = 3
 
 
 class Tree:
-    def __init__(self, reports: Reports, row: RunRow) -> None:
-        self.views = reports.views
-        self.row = row
-        self.run = reports.run(row)
-        self.now = self.run["now"] if row.live else self.run["ended_at"] or self.run["updated_at"]
+    def __init__(self, stored: RunSnapshot) -> None:
+        self.stored = stored
+        self.run = details(stored)
+        self.now = self.run["now"] if stored.live else stored.summary.ended_at or stored.updated_at
 
     def heading(self) -> str:
         run = self.run
@@ -40,15 +39,15 @@ class Tree:
             cost += f" of ${limits['cost_budget']:.4f}"
         above = [self.heading(), f"{tokens} tokens | {cost} | {_duration(self.now - run['started_at'])}"]
         below = [f"error: {terminal.one_line(run['error'], 400)}"] if run["status"] == "failed" else []
-        for question in run["questions"][:_QUESTIONS] if self.row.live else ():
+        for question in run["questions"][:_QUESTIONS] if self.stored.live else ():
             below.append(terminal.one_line(f"question {question['name']}: {question['text']}"))
         jobs = list(self._jobs(height - len(above) - len(below) - 1))
         return [*above, *([""] if jobs else []), *jobs, *below][: max(height, 1)]
 
     def _jobs(self, room: int) -> Iterator[str]:
-        lines = outline(self.views, self.row)
+        lines = outline(self.stored)
         shown = _choose(lines, room)
-        rows = self.views.jobs_at(self.row, list(shown))
+        rows = self.stored.jobs_at(list(shown))
         folded: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
         children: defaultdict[int | None, list[Line]] = defaultdict(list)
         for line in lines:
@@ -60,7 +59,7 @@ class Tree:
         def branch(parent: int | None, depth: int) -> Iterator[str]:
             for line in children[parent]:
                 within = "" if children[line.position] else _counted(folded[line.position])
-                yield self._line(brief(self.row, rows[line.position]), depth, within)
+                yield self._line(brief(self.stored, rows[line.position]), depth, within)
                 if children[line.position]:
                     yield from branch(line.position, depth + 1)
             if folded[parent]:

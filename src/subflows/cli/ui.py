@@ -12,11 +12,11 @@ import anyio
 import anyio.to_thread
 
 from subflows.cli import terminal
-from subflows.cli.sessions import build_session, drive, model_again
+from subflows.cli.sessions import build_session, drive, flags_to_resume
 from subflows.cli.stores import existing_store
 from subflows.core.errors import UsageError
 from subflows.session import Session
-from subflows.web.resumes import Definition
+from subflows.store.rows import Definition
 
 
 def ui(args: argparse.Namespace) -> int:
@@ -27,7 +27,7 @@ def ui(args: argparse.Namespace) -> int:
     session = Session(store=existing_store(args), owner=args.owner)
 
     def session_for(stored: Definition) -> Session:
-        return build_session(argparse.Namespace(**stored["limits"] | vars(args) | {"model": model_again(args, stored)}))
+        return build_session(flags_to_resume(args, stored))
 
     async def serve() -> None:
         async with serving(session, session_for, args.port) as address:

@@ -9,11 +9,9 @@ import sys
 import time
 
 from subflows.cli import FAILED, INTERRUPTED, PAUSED, hints, terminal
-from subflows.cli.stores import find_run, open_tables
+from subflows.cli.stores import find_run, open_store
 from subflows.cli.trees import Tree
 from subflows.core.records import WorkflowRecord
-from subflows.store.snapshots import StoredRun
-from subflows.web.reports import Reports
 
 _POLL_SECONDS = 0.2
 _QUIET_SECONDS = 10  # between lines, where they can't be rewritten
@@ -23,23 +21,22 @@ _EXITS = {"completed": 0, "paused": PAUSED, "cancelled": INTERRUPTED}
 def watch(args: argparse.Namespace) -> int:
     rewriting = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     drawn, said = 0, time.monotonic()
-    with open_tables(args) as tables:
-        reports = Reports(tables, args.owner)
+    with open_store(args) as store:
         while True:
-            began, row = time.monotonic(), find_run(tables, args, args.id)
+            began, run = time.monotonic(), find_run(store, args, args.id)
             if rewriting:
                 size = shutil.get_terminal_size()
-                drawn = _rewrite(Tree(reports, row).draw(size.lines - 1), drawn, size.columns)
-            elif not row.live:
-                terminal.output("\n".join(Tree(reports, row).draw(60)))
+                drawn = _rewrite(Tree(run).draw(size.lines - 1), drawn, size.columns)
+            elif not run.live:
+                terminal.output("\n".join(Tree(run).draw(60)))
             elif began - said >= _QUIET_SECONDS:
                 said = began
-                terminal.output(Tree(reports, row).heading())
-            if not row.live:
+                terminal.output(Tree(run).heading())
+            if not run.live:
                 break
             time.sleep(max(_POLL_SECONDS, 4 * (time.monotonic() - began)))  # a huge run gets fewer looks
-        hints.say_next(args, WorkflowRecord(StoredRun(tables, row)), hints.needs_file(tables.definition(row.number)))
-    return _EXITS.get(row.status, FAILED)
+        hints.say_next(args, WorkflowRecord(run), run.definition.needs_code)
+    return _EXITS.get(run.status, FAILED)
 
 
 def _rewrite(lines: list[str], drawn: int, width: int) -> int:

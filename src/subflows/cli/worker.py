@@ -20,7 +20,7 @@ from subflows.cli.stores import named_store, project
 from subflows.cli.tracebacks import user_traceback
 from subflows.core.errors import SubflowsError, UsageError, unknown
 from subflows.core.limits import Limits, check_number, merge
-from subflows.session import Session
+from subflows.session import Session, parts_of
 
 _OPTIONS = ("model", "profiles", "tools", "limits", "saved", "traces", "on_event", "deps")
 
@@ -63,11 +63,12 @@ async def _work(args: argparse.Namespace, address: Address) -> None:
             options["model"] = model_of(args) or options.get("model")
             session = Session(**options, store=named_store(args))
         await stack.enter_async_context(session)
-        assert session._keeper is not None
+        parts = parts_of(session)
+        assert parts.backend.store is not None
         attempts = Attempts(
-            session._keeper,
-            session._registry,
-            lambda owner: session.child(owner, None, on_event)._state,
+            parts.backend.store,
+            parts.registry,
+            lambda owner: parts_of(session.child(owner, None, on_event)).state,
             deps,
             args.linger,
         )

@@ -63,6 +63,11 @@ def expand(entry: Entry) -> Event:
     return Event(type, run.id, path, at, copy.deepcopy(data) if entry[3] else data, run.tool_call_id)
 
 
+def as_event(item: Entry | Event) -> Event:
+    """A run in this process logs entries, and the events of a run on a worker arrive whole."""
+    return item if isinstance(item, Event) else expand(item)
+
+
 def entries_from(run: Run, position: int) -> Iterator[Entry]:
     """The entries from the `position`th on."""
     fields = iter(run.entries[position * _WIDTH :])

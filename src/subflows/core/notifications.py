@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from subflows.core.records import Question
-from subflows.core.runs import Run
+from subflows.core.runs import SessionRun
 from subflows.core.values import as_text
 
 _PREVIEW = 500
@@ -22,12 +22,12 @@ class Notification:
     """The name to answer, if this is about a new question."""
 
 
-def notification_of(run: Run, question: Question) -> Notification:
+def question_notification(run: SessionRun, question: Question) -> Notification:
     text = f"{run.id} is waiting for an answer to {question.name!r}: {question.text}"
     return Notification(run.id, run.status, run.tool_call_id, text, question.name)
 
 
-def notification_for(run: Run) -> Notification:
+def ending_notification(run: SessionRun) -> Notification:
     result = run.root.result
     assert result is not None
     total = len(run.started)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
-from subflows.core.jobs import Job, JobStatus
+from subflows.core.jobs import JobStatus
 from subflows.core.journal import JobKind
-from subflows.core.results import ErrorKind, Usage
+from subflows.core.results import ErrorKind, Result, Usage
 
 RunStatus = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
 
@@ -24,8 +24,44 @@ class Question:
     schema: dict[str, Any] | bool | None
 
 
-class RunState(Protocol):
-    """A run in memory or one read from a store. Its jobs have the fields that the records below show."""
+class JobView(Protocol):
+    """What a record shows of a job, which may be in memory, in a store or on a worker."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def path(self) -> str: ...
+    @property
+    def kind(self) -> JobKind: ...
+    @property
+    def id(self) -> str | None: ...
+    @property
+    def status(self) -> JobStatus: ...
+    @property
+    def shown(self) -> str | None: ...
+    @property
+    def error(self) -> str | None: ...
+    @property
+    def error_kind(self) -> ErrorKind | None: ...
+    @property
+    def usage(self) -> Usage: ...
+    @property
+    def reused(self) -> bool: ...
+    @property
+    def reason(self) -> str | None: ...
+    @property
+    def created_at(self) -> float: ...
+    @property
+    def started_at(self) -> float | None: ...
+    @property
+    def ended_at(self) -> float | None: ...
+    @property
+    def result(self) -> Result[Any] | None:
+        """Only a job that ran in this process has one, and the root of a run that this session saw end."""
+
+
+class RunView(Protocol):
+    """What a record shows of a run."""
 
     @property
     def id(self) -> str: ...
@@ -34,13 +70,13 @@ class RunState(Protocol):
     @property
     def result(self) -> Any: ...
     @property
-    def root(self) -> Any: ...
+    def root(self) -> JobView: ...
     @property
-    def jobs(self) -> Mapping[str, Any]: ...
+    def jobs(self) -> Mapping[str, JobView]: ...
     @property
-    def started(self) -> Sequence[Any]: ...
+    def started(self) -> Sequence[JobView]: ...
     @property
-    def agents(self) -> Sequence[Any]: ...
+    def agents(self) -> Sequence[JobView]: ...
     @property
     def questions(self) -> Mapping[str, Question]: ...
     @property
@@ -50,8 +86,8 @@ class RunState(Protocol):
 class _Record:
     __slots__ = ("_job",)
 
-    def __init__(self, job: Any) -> None:
-        self._job: Job = job
+    def __init__(self, job: JobView) -> None:
+        self._job = job
 
     @property
     def name(self) -> str:
@@ -135,7 +171,7 @@ class JobRecords(Mapping[str, JobRecord]):
 
     __slots__ = ("_jobs", "_run")
 
-    def __init__(self, run: RunState, jobs: Sequence[Job]) -> None:
+    def __init__(self, run: RunView, jobs: Sequence[JobView]) -> None:
         self._run = run
         self._jobs = jobs
 
@@ -165,7 +201,7 @@ class WorkflowRecord(_Record):
 
     __slots__ = ("_run",)
 
-    def __init__(self, run: RunState) -> None:
+    def __init__(self, run: RunView) -> None:
         super().__init__(run.root)
         self._run = run
 
@@ -209,12 +245,17 @@ class WorkflowRecord(_Record):
         return f"<WorkflowRecord {self.id!r} {self.status}>"
 
 
+def run_of(record: WorkflowRecord) -> RunView:
+    """The run behind a record. A workflow never sees it."""
+    return record._run
+
+
 class WorkflowRecords(Mapping[str, WorkflowRecord]):
     """A session's live runs and its last ended ones, by id, in start order."""
 
     __slots__ = ("_runs",)
 
-    def __init__(self, runs: Mapping[str, RunState]) -> None:
+    def __init__(self, runs: Mapping[str, RunView]) -> None:
         self._runs = runs
 
     def __getitem__(self, id: str) -> WorkflowRecord:

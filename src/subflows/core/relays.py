@@ -20,7 +20,7 @@ T = TypeVar("T")
 logger = logging.getLogger("subflows")
 
 delivering: contextvars.ContextVar[object] = contextvars.ContextVar("subflows_relay", default=None)
-"""The host whose async callback the calling code is part of."""
+"""The session whose async callback the calling code is part of."""
 
 
 class Relay(Generic[T]):
@@ -57,7 +57,7 @@ class Relay(Generic[T]):
             self.busy = False
         else:
             self.idle = self.session.tasks.signal()
-            self.session.tasks.spawn(lambda: self._follow(pending), self.context.copy(), self._rest)
+            self.session.tasks.spawn(lambda: self._follow(pending), self.context.copy(), self._set_idle)
 
     def _deliver(self) -> Awaitable[object] | None:
         """Deliver until the callback has to be awaited."""
@@ -85,9 +85,9 @@ class Relay(Generic[T]):
                     if self.scope.cancel_called:
                         raise
                 pending = self._deliver()
-        self._rest()
+        self._set_idle()
 
-    def _rest(self) -> None:
+    def _set_idle(self) -> None:
         self.busy = False
         self.scope = None
         if self.idle is not None:

@@ -6,7 +6,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from subflows.core.artifacts import attachment_row
 from subflows.core.errors import RunCancelled
@@ -15,12 +15,12 @@ from subflows.core.flows import Flow, Workflow, name_of
 from subflows.core.jobs import Failure, Job
 from subflows.core.limits import Limits
 from subflows.core.pauses import Activity
+from subflows.core.records import Question, RunStatus, RunView
 from subflows.core.results import Result, cause_of
 from subflows.core.waits import Wait
 
 if TYPE_CHECKING:
     from subflows.core.journal import Journal
-    from subflows.core.records import Question, RunStatus
     from subflows.core.replay import Replay
     from subflows.core.session_state import SessionState
     from subflows.core.tasks import Signal
@@ -28,7 +28,27 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class SessionRun(RunView, Protocol):
+    """What a session needs of each of its runs: a `Run` in this process, or one that it follows on a worker."""
+
+    tool_call_id: str | None
+    done: Signal
+    endings: Counter[str]
+    """How many of its jobs have each final status."""
+    unannounced: bool
+    """A notification of its ending is still due."""
+    listeners: int
+    """Callers that wait to report its ending themselves. No notification is sent while there are any."""
+    unasked: list[str]
+    """The paths of the questions that `notify` has not been told of."""
+
+    async def changed(self) -> None:
+        """Wait for the next event."""
+
+
 class Run:
+    """One attempt of a run, in this process."""
+
     def __init__(
         self, session: SessionState, workflow: Workflow, input: Any, limits: Limits, deps: Any, tool_call_id: str | None
     ) -> None:
@@ -49,7 +69,7 @@ class Run:
         self.winners: dict[str, str] = {}
         self.questions: dict[str, Question] = {}
         self.answers: dict[tuple[str, str], str] = {}  # from the store, by path and fingerprint
-        self.unasked: list[str] = []  # questions that the host has not been told of
+        self.unasked: list[str] = []
         self.artifacts: dict[str, dict[str, Any]] = {}
         self.blobs: dict[str, bytes] = {}  # their contents and those of attachments, until a store has them
         self._locals: dict[Callable[[], Any], Any] = {}

@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 import anyio
 
 from subflows.core.errors import UsageError
-from subflows.core.events import Entry, expand
+from subflows.core.events import Entry, Event, as_event
 from subflows.core.flows import Flow, Workflow, is_part_of
 from subflows.core.jobs import Job
 from subflows.core.journal import Archive
 from subflows.core.ledgers import Ledger, ledger_for
 from subflows.core.limits import SHARED_SLOTS, Limits, merge
-from subflows.core.notifications import Notification, notification_for, notification_of
+from subflows.core.notifications import Notification, ending_notification, question_notification
 from subflows.core.relays import Relay, delivering
-from subflows.core.runs import Run
+from subflows.core.runs import Run, SessionRun
 from subflows.core.slots import Gate, RootGate, SessionGate
 from subflows.core.tasks import Tasks
 
@@ -62,6 +62,8 @@ class Services:
 
 
 class SessionState:
+    """Invariant: `runs` holds the latest attempt of each run, and each of its ids is in either `live` or `ended`."""
+
     def __init__(
         self,
         parent: SessionState | None,
@@ -83,10 +85,14 @@ class SessionState:
         self.numbers: Iterator[int] = parent.numbers if parent else itertools.count(1)
         cap = limits.max_concurrency
         self.gate: Gate = SessionGate(parent.gate, cap) if parent else RootGate(self.tasks, cap)
-        self.notify: Relay[Notification] | None = None if notify is None else Relay(self, "notify", notify, lambda n: n)
-        self.on_event: Relay[Entry] | None = None if on_event is None else Relay(self, "on_event", on_event, expand)
-        self.runs: dict[str, Run] = {}
-        self.live: dict[str, Run] = {}
+        self.notify: Relay[Notification] | None = None
+        if notify is not None:
+            self.notify = Relay(self, "notify", notify, lambda notification: notification)
+        self.on_event: Relay[Entry | Event] | None = None
+        if on_event is not None:
+            self.on_event = Relay(self, "on_event", on_event, as_event)
+        self.runs: dict[str, SessionRun] = {}
+        self.live: dict[str, SessionRun] = {}
         self.ended: deque[str] = deque()
         self.closed = False
         # Weak, so that a child that was dropped without being closed is freed. Its live runs keep it alive.
@@ -102,6 +108,11 @@ class SessionState:
         """The limits of a run or a child session that sets these itself."""
         return merge(self.limits, own, narrow_only=SHARED_SLOTS)
 
+    def pool_budgets(self) -> None:
+        """Make a root session's budgets cover all its runs together, as a child's do. Call it before any starts."""
+        assert self.parent is None
+        self.ledgers = ledger_for(self.limits)
+
     def prepare(
         self, workflow: Workflow, input: Any, limits: Limits | None, deps: Any, tool_call_id: str | None = None
     ) -> Run:
@@ -113,40 +124,55 @@ class SessionState:
         run.background = run.unannounced = background
         if run.replay is not None:
             run.last_rank = run.replay.last_rank
-        if self.runs.pop(run.id, None) is not None:  # its earlier attempt
-            self.ended.remove(run.id)
-        self.runs[run.id] = self.live[run.id] = run
+        self.add(run)
         run.root.launch()
 
-    def find(self, id: str) -> Run:
+    def add(self, run: SessionRun) -> None:
+        """Take a live run, in place of any earlier attempt of it."""
+        if self.runs.pop(run.id, None) is not None:
+            self.ended.remove(run.id)
+        self.runs[run.id] = self.live[run.id] = run
+
+    def find(self, id: str) -> SessionRun:
         if isinstance(id, str) and id in self.runs:
             return self.runs[id]
         recent = ", ".join(reversed(list(itertools.islice(reversed(self.runs), 5))))
         raise UsageError(f"unknown run {id!r}. " + (f"The latest are {recent}." if recent else "There are no runs."))
 
-    def retire(self, run: Run) -> None:
+    def find_local(self, id: str) -> Run:
+        """For a session whose runs all run in this process."""
+        run = self.find(id)
+        assert isinstance(run, Run)
+        return run
+
+    def local_runs(self, *, live: bool = False) -> list[Run]:
+        """Those that run, or ran, in this process."""
+        runs = self.live if live else self.runs
+        return [run for run in runs.values() if isinstance(run, Run)]
+
+    def retire(self, run: SessionRun) -> None:
         del self.live[run.id]
         self.ended.append(run.id)
         if len(self.ended) > ENDED_RUNS_KEPT:
             del self.runs[self.ended.popleft()]
 
-    def announce(self, run: Run) -> None:
+    def announce(self, run: SessionRun) -> None:
         if self.notify is not None and run.unannounced and not run.listeners and run.status in _NOTIFIED:
             run.unannounced = False
-            self.notify.send(notification_for(run))
+            self.notify.send(ending_notification(run))
 
-    def announce_questions(self, run: Run) -> None:
+    def announce_questions(self, run: SessionRun) -> None:
         paths, run.unasked = run.unasked, []
         for path in paths:
             if self.notify is not None and path in run.questions:
-                self.notify.send(notification_of(run, run.questions[path]))
+                self.notify.send(question_notification(run, run.questions[path]))
 
-    async def listen(self, run: Run, seconds: float) -> None:
-        """Wait a while for a run's end or a question, for a caller who will report it, so that no notification need."""
+    async def listen(self, run: SessionRun, seconds: float) -> None:
+        """Wait a while for a run to end or ask. The caller reports an ending, so no notification is sent for it."""
         run.listeners += 1
         try:
             with anyio.move_on_after(seconds):
-                while not run.done.is_set() and not (run.activity.paused and run.questions):
+                while not run.done.is_set() and not (run.status == "paused" and run.questions):
                     await run.changed()
             if run.done.is_set():
                 run.unannounced = False
@@ -176,12 +202,12 @@ class SessionState:
     @property
     def is_caller(self) -> bool:
         """Whether the calling code is part of a live run, here or in a child session."""
-        return any(is_part_of(run) for session in self.family() for run in session.live.values())
+        return any(is_part_of(run) for session in self.family() for run in session.local_runs(live=True))
 
     async def aclose(self) -> None:
         """Park or cancel every run here and in child sessions, and wait for them, even if the caller is cancelled."""
         family = list(self.family())
-        runs = [run for session in family for run in session.live.values()]
+        runs = [run for session in family for run in session.local_runs(live=True)]
         for session in family:
             session.closed = True
         for run in runs:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 import os
 import weakref
+from typing import Any
 
 from subflows.core.errors import UsageError
 from subflows.models.endpoints import Endpoint, Endpoints
 from subflows.models.protocol import Model, ModelInfo, Reply, Request, Resources, info_of
+from subflows.models.recipes import Recipe
 
 logger = logging.getLogger("subflows")
 
@@ -66,6 +68,27 @@ def by_name(name: str) -> Model:
     from subflows.models.litellm import LiteLLM
 
     return LiteLLM(name)
+
+
+def by_recipe(recipe: Recipe, base_url: str | None = None) -> Model:
+    """With `base_url`, it is the model of that name on a server that speaks OpenAI's chat completions."""
+    options = dict(recipe.options)
+    if "fallbacks" in options:
+        options["fallbacks"] = list(map(_stored_fallback, options["fallbacks"]))
+    if base_url is not None:
+        from subflows.models.openai_compatible import OpenAICompatible
+
+        options.pop("timeout", None)  # litellm's own
+        return OpenAICompatible(recipe.name, base_url=base_url, **options)
+    if recipe.kind in ("LiteLLM", "OpenAICompatible"):  # without its address, the name is litellm's
+        from subflows.models.litellm import LiteLLM
+
+        return LiteLLM(recipe.name, **options)
+    raise UsageError(f"this version of subflows can't make a {recipe.kind} from a stored run. Name a --model.")
+
+
+def _stored_fallback(stored: str | dict[str, Any]) -> str | Model:
+    return stored if isinstance(stored, str) else by_recipe(Recipe(**stored))
 
 
 def _checked(model: Model) -> Model:

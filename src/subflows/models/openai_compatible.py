@@ -75,7 +75,9 @@ class OpenAICompatible(RemoteModel):
         secrets = {**self._options, "api_key": api_key, "base_url": base_url, "proxy": self._proxy}
         self._failures = Failures(address.netloc.rpartition("@")[2], name, secrets)
 
-    own_server = True
+    @property
+    def own_server(self) -> bool:
+        return True
 
     @property
     def quota_id(self) -> str:

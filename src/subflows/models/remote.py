@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -12,6 +13,8 @@ from subflows.core.limits import check_number
 from subflows.core.results import Usage
 from subflows.core.values import as_text
 from subflows.models.protocol import Model
+from subflows.models.recipes import NoRecipe, Recipe, storable
+from subflows.models.traits import ModelTraits
 
 STALL_TIMEOUT = 600.0
 """Some reasoning models send nothing at all while they think."""
@@ -62,9 +65,26 @@ class RemoteModel:
         return [self.name, json.loads(as_text(shaping))] if shaping else self.name
 
     @property
+    def own_server(self) -> bool:
+        """Whether its name alone would lead to another server."""
+        raise NotImplementedError
+
+    @property
     def quota_id(self) -> str:
         """A digest that is equal for models that have the same name, address and account."""
         raise NotImplementedError
+
+    def recipe(self) -> Recipe:
+        """Raises `NoRecipe` if it can't be made again. Fallbacks that can't be are left out."""
+        options = storable(self._options, SHAPING)
+        for name in ("price", "requests_per_minute", "tokens_per_minute"):
+            if getattr(self, name) is not None:
+                options[name] = getattr(self, name)
+        if self.stall_timeout != STALL_TIMEOUT:
+            options["stall_timeout"] = self.stall_timeout
+        if fallbacks := list(filter(None, map(_stored_fallback, self.fallbacks))):
+            options["fallbacks"] = fallbacks
+        return Recipe(type(self).__name__, self.name, options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}{''.join(f', {option}=...' for option in self._options)})"
@@ -97,6 +117,19 @@ def priced(input_tokens: int, output_tokens: int, price: tuple[float, float] | N
 def lowest_cap(options: Mapping[str, Any], *caps: int | None) -> int | None:
     own = map(options.get, CAPS)
     return min((cap for cap in (*own, *caps) if cap), default=None)
+
+
+def _stored_fallback(model: str | Model) -> str | dict[str, Any] | None:
+    if isinstance(model, str):
+        return model
+    traits = ModelTraits.of(model)
+    if traits.own_server or traits.stands_in:
+        return None
+    try:
+        recipe = traits.recipe()
+    except NoRecipe:
+        return None
+    return traits.name if recipe is None else dataclasses.asdict(recipe)
 
 
 def _price(price: object) -> tuple[float, float] | None:

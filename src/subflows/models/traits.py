@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from subflows.models.protocol import Model
+from subflows.models.recipes import NoRecipe, Recipe
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,8 @@ class ModelTraits:
     """Its name alone would lead somewhere else. That is so for any class that does not say."""
     stands_in: bool
     """It is a fake, which answers for every model that is named."""
+    recipe: Callable[[], Recipe | None]
+    """How to make it again; `None` if its name does. Raises `NoRecipe` if nothing that may be stored does."""
 
     is_runner: bool = False
     """It is a profile's runner: a function that stands for a whole agent."""
@@ -48,6 +52,7 @@ class ModelTraits:
             account=getattr(model, "quota_id", None),
             own_server=bool(getattr(model, "own_server", not stands_in)),
             stands_in=stands_in,
+            recipe=partial(_recipe_of, model),
             is_runner=is_runner,
         )
 
@@ -55,3 +60,11 @@ class ModelTraits:
     def is_retried(self) -> bool:
         """A fake's failure is a test's doing, and a runner may have had effects."""
         return not (self.stands_in or self.is_runner)
+
+
+def _recipe_of(model: object) -> Recipe | None:
+    kind = type(model)
+    if not kind.__module__.startswith("subflows.") and not getattr(model, "stands_in", False):
+        raise NoRecipe(f"its class {kind.__name__} is not one of ours")
+    recipe: Callable[[], Recipe] | None = getattr(model, "recipe", None)
+    return None if recipe is None else recipe()

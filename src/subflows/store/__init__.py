@@ -1,1 +1,5 @@
-"""Stored runs: the tables, the databases that hold them, and the journal that a run writes to."""
+"""Stored runs.
+
+Other layers use `store.Store`, `snapshots.RunSnapshot`, `async_store.AsyncStore` and the types in `rows`. The tables,
+the SQL and the stored JSON stay in this folder.
+"""

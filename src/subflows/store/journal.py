@@ -6,6 +6,7 @@ import contextlib
 import json
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from dataclasses import replace
 from typing import Any
 
 from subflows.core import values
@@ -13,13 +14,14 @@ from subflows.core.errors import StoreError, error_text
 from subflows.core.events import SPEECH, entries_from, flatten
 from subflows.core.jobs import Job, JobState
 from subflows.core.journal import JobRow
-from subflows.core.results import Usage, cause_of
+from subflows.core.results import cause_of
 from subflows.core.runs import Run
 from subflows.core.tasks import Callback, Tasks
-from subflows.store import rows
-from subflows.store.raised import pack_raised
-from subflows.store.rows import Batch, RunRow
-from subflows.store.tables import Tables
+from subflows.store import codec
+from subflows.store.rows import Raised
+from subflows.store.snapshots import RunSnapshot
+from subflows.store.store import Store
+from subflows.store.tables import Attempt, Batch
 
 LAZY_SECONDS = 0.05
 
@@ -31,14 +33,14 @@ class Committer:
     move from queued to running, rides along with the next commit or is written after `LAZY_SECONDS`.
     """
 
-    def __init__(self, tables: Tables, tasks: Tasks, thread: Executor) -> None:
-        self.tables = tables
+    def __init__(self, store: Store, tasks: Tasks, thread: Executor) -> None:
+        self.store = store
         self.tasks = tasks
         self.thread = thread
         self.dirty: dict[RunJournal, None] = {}
         self.urgent = False
         self.busy = False
-        self.call_off: Callback | None = None
+        self.cancel_timer: Callback | None = None
 
     def add(self, journal: RunJournal, urgent: bool) -> None:
         self.dirty[journal] = None
@@ -50,19 +52,19 @@ class Committer:
         if self.urgent:
             self.busy = True
             self.tasks.later(self._send)
-        elif self.dirty and self.call_off is None:
-            self.call_off = self.tasks.timer(LAZY_SECONDS, self._time_up)
+        elif self.dirty and self.cancel_timer is None:
+            self.cancel_timer = self.tasks.timer(LAZY_SECONDS, self._time_up)
 
     def _time_up(self) -> None:
-        self.call_off = None
+        self.cancel_timer = None
         self.urgent = True
         if not self.busy:
             self._plan()
 
     def _send(self) -> None:
-        if self.call_off is not None:
-            self.call_off()
-            self.call_off = None
+        if self.cancel_timer is not None:
+            self.cancel_timer()
+            self.cancel_timer = None
         journals, self.dirty, self.urgent = list(self.dirty), {}, False
         batches = []
         for journal in journals:
@@ -76,16 +78,16 @@ class Committer:
         if not batches:  # their runs have ended, so the store may be closed by now
             self._report(journals, None, set())
             return
-        future = self.thread.submit(self.tables.write, batches)
+        future = self.thread.submit(self.store.commit, batches)
         future.add_done_callback(lambda _: self.tasks.from_thread(lambda: self._done(journals, future)))
 
-    def _done(self, journals: list[RunJournal], future: Future[set[tuple[int, int]]]) -> None:
+    def _done(self, journals: list[RunJournal], future: Future[set[Attempt]]) -> None:
         error = future.exception()
         if error is not None and not isinstance(error, StoreError):
             error = StoreError(f"the store could not be written ({error_text(error)}). Resume the run.")
         self._report(journals, error, future.result() if error is None else set())
 
-    def _report(self, journals: list[RunJournal], error: StoreError | None, lost: set[tuple[int, int]]) -> None:
+    def _report(self, journals: list[RunJournal], error: StoreError | None, lost: set[Attempt]) -> None:
         for journal in journals:
             if (journal.number, journal.attempt) in lost:
                 journal.written(StoreError(f"{journal.run.id} was taken over or deleted, so this driver has stopped."))
@@ -96,17 +98,16 @@ class Committer:
 
 
 class RunJournal:
-    """One drive of one run."""
+    """The `Journal` of one attempt of one run."""
 
-    def __init__(self, committer: Committer, run: Run, row: RunRow) -> None:
+    def __init__(self, committer: Committer, run: Run, stored: RunSnapshot) -> None:
         self.committer = committer
         self.run = run
-        self.number = row.number
-        self.attempt = row.attempt
-        self.summary = row.data
-        self.earlier_events: int = row.data["events"]
-        self.entries = 0  # of this drive's log, read so far
-        self.events = 0  # and kept
+        self.number = stored.number
+        self.attempt = stored.attempt
+        self.summary = stored.summary  # as of the last batch
+        self.earlier_events = stored.summary.events
+        self.entries = 0  # of this attempt's log, read so far
         self.signals = 0  # seen so far
         self.jobs: dict[Job, None] = {}
         self.races: dict[str, str] = {}
@@ -116,7 +117,7 @@ class RunJournal:
         self.last: Batch | None = None  # made when the run was parked
         self.closed = False
         self.error: StoreError | None = None
-        run.root.carry(Usage(*row.data["usage"]), row.data.get("charged"))
+        run.root.carry(stored.summary.usage, stored.summary.charged)
 
     def note(self, job: Job) -> None:
         if not self.closed:
@@ -172,36 +173,45 @@ class RunJournal:
             jobs.update(dict.fromkeys(parent.lineage() if parent else ()))
         jobs.pop(root, None)
         batch.jobs = [self._pack(job, batch) for job in jobs if job.state is not JobState.LOADING]
-        batch.races = [(self.number, race, rows.dumps(winner)) for race, winner in self.races.items()]
+        batch.races = [(self.number, race, codec.dumps(winner)) for race, winner in self.races.items()]
         batch.artifacts, self.artifacts, self.races = self.artifacts, [], {}
 
         entries = list(entries_from(run, self.entries))
-        events = [flatten(entry) for entry in entries if entry[0] not in SPEECH]  # the conversation has that
         self.entries += len(entries)
-        self.events += len(events)
-        if root.ledger is not None:
-            self.summary["charged"] = root.ledger.charged
+        events = [flatten(entry) for entry in entries if entry[0] not in SPEECH]  # the conversation has that
         if root.ending is not None:
             events.append(flatten(("run.ended", root, root.ended_at or 0, None)))
-            self.events += 1
-            self.summary.update(error=root.ending.error, error_kind=root.ending.error_kind, ended_at=root.ended_at)
-            self.summary["raised"] = pack_raised(cause_of(root.ending))
             batch.result = _as_json(root.ending.output) if root.ending.ok else None
-        self.summary.update(
-            usage=(root.usage.input_tokens, root.usage.output_tokens, root.usage.cost),
-            events=self.earlier_events + self.events,
-            jobs={"all": len(run.started), **run.endings},
-        )
-        batch.events = (self.summary["events"], rows.dumps(events)) if events else None
-        batch.summary = rows.dumps(self.summary)
+        self._update_summary(len(events))
+        batch.events = (self.summary.events, codec.pack_events(events)) if events else None
+        batch.summary = codec.pack_summary(self.summary)
         return batch
+
+    def _update_summary(self, new_events: int) -> None:
+        run, root = self.run, self.run.root
+        self.summary = replace(
+            self.summary,
+            usage=root.usage,
+            charged=self.summary.charged if root.ledger is None else root.ledger.charged,
+            events=self.summary.events + new_events,
+            jobs=len(run.started),
+            endings=dict(run.endings),
+        )
+        if (ending := root.ending) is not None:
+            self.summary = replace(
+                self.summary,
+                ended_at=root.ended_at,
+                error=ending.error,
+                error_kind=ending.error_kind,
+                raised=Raised.of(cause_of(ending)),
+            )
 
     def _pack(self, job: Job, batch: Batch) -> tuple[Any, ...]:
         row = job.row(self.attempt)
         if row.newly_asked:
-            batch.unanswered.append((self.number, rows.key(row.path), row.fingerprint))
+            batch.unanswered.append((self.number, codec.key(row.path), row.fingerprint))
         try:
-            return rows.pack(self.number, row)
+            return codec.pack_job(self.number, row)
         except ValueError as reason:
             error = StoreError(f"job {job.path!r} can't be stored: {reason}.")
         job.commit_failed(error)
@@ -210,14 +220,14 @@ class RunJournal:
             row.created_at, row.started_at, row.ended_at,
             error=str(error), error_kind="exception", deadline=row.deadline,
         )  # fmt: skip
-        return rows.pack(self.number, bare)
+        return codec.pack_job(self.number, bare)
 
     def written(self, error: StoreError | None) -> None:
         done, self.sent = self.sent, []
         if error is not None and self.error is None:
             # Nothing more may be paid for that can't be kept.
             self.error, self.closed = error, True
-            self.committer.tables.abandoned.add((self.number, self.attempt))
+            self.committer.store.abandon(self.number, self.attempt)
             done, self.waiting = done + self.waiting, []
             self.run.fail(error)
             for job, _ in done:
@@ -232,5 +242,5 @@ def _as_json(value: Any) -> str:
     text = values.as_text(value)
     if not isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
-            return rows.dumps(json.loads(text))
-    return rows.dumps(text)
+            return codec.dumps(json.loads(text))
+    return codec.dumps(text)

@@ -1,133 +1,127 @@
-"""A cluster's runs in the store: handing one over, taking it up, and asking for it to be woken. All of it blocks.
-
-Such a run has a `cluster` entry in its summary:
-
-    queue, ticket   the Temporal task queue and workflow that answer for it; no other may take it up
-    sent            that workflow exists, so the run is live whether or not it has a driver
-    turn            the latest activity to take it up; an earlier one, from a worker that was frozen, may not
-    deaths          drivers in a row that never let go of it
-    rerun, since    the globs to run again, and the first drive that did so
-"""
+"""A cluster's runs in the store: handing one over, taking it up, and asking for it to be woken. All of it blocks."""
 
 from __future__ import annotations
 
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from subflows.core.errors import LimitError, error_text
+from subflows.core.errors import LimitError
+from subflows.store.codec import pack_summary, unpack_job, unpack_summary
 from subflows.store.database import Transaction, repeated
-from subflows.store.raised import pack_raised
-from subflows.store.rows import ENDED, RunRow, dumps, loads
-from subflows.store.tables import Tables, end, is_answered
+from subflows.store.rows import ENDED, Lease, Parked, RunRow
+from subflows.store.snapshots import RunSnapshot
+from subflows.store.tables import JOB_COLUMNS, Tables, cancel_run, fail_run, is_answered, marks
 
 MAX_DEATHS = 10
 
 
 @dataclass(frozen=True, slots=True)
-class Taken:
+class _Leased:
     row: RunRow
-    owner: str | None
-    definition: dict[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Parked:
-    deadline: float | None
+    """Its `has_driver` says only that it names one. Temporal decides whether that one lives."""
+    lease: Lease
+    must_cancel: bool
 
 
 class Leases:
     def __init__(self, tables: Tables) -> None:
-        self.tables = tables
-        self.database = tables.database
-
-    def _find(self, db: Transaction, number: int, ticket: str) -> tuple[RunRow, str | None, str | None, bool] | None:
-        """The row, its owner, its driver and whether to cancel it, unless it has ended or is another ticket's."""
-        sql = "SELECT status, attempt, data, owner, driver, cancel FROM runs WHERE number = ?"
-        for status, attempt, data, owner, driver, cancel in db.execute(sql, (number,)).fetchall():
-            row = RunRow(number, status, attempt, True, loads(data))
-            if status not in ENDED and row.data.get("cluster", {}).get("ticket") == ticket:
-                return row, json.loads(owner), driver, bool(cancel)
-        return None
+        self._tables = tables
+        self._database = tables.database
 
     @repeated
     def settle(self, number: int, ticket: str, error: Exception | None) -> bool:
         """Say whether the ticket reached Temporal. Until now the run was its starter's. True if the cluster has it."""
-        with self.database.write(number) as db:
-            found = self._find(db, number, ticket)
-            if found is None or (row := found[0]).data["cluster"]["sent"]:  # a worker was quicker
+        with self._database.write(number) as db:
+            found = _find(db, number, ticket)
+            if found is None or found.lease.sent:  # a worker was quicker
                 return True
             if error is not None:
-                _fail(db, row, error)
+                fail_run(db, found.row, error)
                 return False
-            row.data["cluster"]["sent"] = True
-            db.execute("UPDATE runs SET driver = NULL, data = ? WHERE number = ?", (dumps(row.data), number))
+            summary = replace(found.row.summary, lease=replace(found.lease, sent=True))
+            db.execute("UPDATE runs SET driver = NULL, data = ? WHERE number = ?", (pack_summary(summary), number))
             return True
 
     @repeated
-    def take(self, number: int, ticket: str, turn: list[int]) -> Taken | Parked | None:
+    def take(self, number: int, ticket: str, turn: tuple[int, int]) -> RunSnapshot | Parked | None:
         """Become the run's driver, by force, if it has anything to do. `None` if it never will for this ticket."""
-        me = self.database.driver()
-        with self.database.write(number) as db:
-            if (found := self._find(db, number, ticket)) is None:
+        driver = self._database.driver()
+        with self._database.write(number) as db:
+            if (found := _find(db, number, ticket)) is None:
                 return None
-            row, owner, driver, cancel = found
-            place = row.data["cluster"]
-            if turn < place.get("turn", turn):
+            row, lease = found.row, found.lease
+            if lease.turn is not None and turn < lease.turn:
                 return Parked(0)
-            if cancel:
-                end(db, row, "cancelled", "cancelled", "cancelled")
+            if found.must_cancel:
+                cancel_run(db, row)
                 return None
-            if row.status == "paused" and driver is None and not is_answered(db, row):
-                deadline = _earliest_deadline(db, row)
-                if deadline is None or deadline > time.time():
-                    return Parked(deadline)
-            if "turn" in place:  # else its starter has counted this drive already
-                row.attempt += 1
-                place["deaths"] = 0 if driver is None else place.get("deaths", 0) + 1
-            if place.get("deaths", 0) >= MAX_DEATHS:
+            if (parked := _still_parked(db, row)) is not None:
+                return parked
+
+            attempt, deaths = row.attempt, 0
+            if lease.turn is not None:  # else its starter has counted this attempt already
+                attempt += 1
+                deaths = lease.deaths + 1 if row.has_driver else 0
+            if deaths >= MAX_DEATHS:
                 why = f"{MAX_DEATHS} workers in a row died or froze on this run. See their logs, then resume it."
-                row.attempt -= 1
-                _fail(db, row, LimitError(why))
+                fail_run(db, row, LimitError(why))
                 return None
-            row.status = "running"
-            place.update(sent=True, turn=turn, since=place.get("since", row.attempt))
+            lease = replace(lease, sent=True, turn=turn, since=lease.since or attempt, deaths=deaths)
+            row = RunRow(number, row.owner, "running", attempt, True, time.time(), replace(row.summary, lease=lease))
             db.execute(
                 "UPDATE runs SET status = 'running', attempt = ?, driver = ?, signals = 0, updated = ?, data = ? "
                 "WHERE number = ?",
-                (row.attempt, me, time.time(), dumps(row.data), number),
+                (attempt, driver, row.updated_at, pack_summary(row.summary), number),
             )
-            (definition,) = db.execute("SELECT data FROM definitions WHERE run = ?", (number,)).fetchone()
-        return Taken(row, owner, loads(definition))
+        return RunSnapshot(self._tables, row)
 
     @repeated
-    def refuse(self, taken: RunRow, error: Exception) -> None:
+    def refuse(self, taken: RunSnapshot, ticket: str, error: Exception) -> None:
         """Fail a run that was taken up and can't be started."""
-        with self.database.write(taken.number) as db:
-            found = self._find(db, taken.number, taken.data["cluster"]["ticket"])
-            if found is not None and found[0].attempt == taken.attempt:
-                _fail(db, found[0], error)
+        with self._database.write(taken.number) as db:
+            found = _find(db, taken.number, ticket)
+            if found is not None and found.row.attempt == taken.attempt:
+                fail_run(db, found.row, error)
 
-    @repeated
     def wakes(self, queue: str) -> list[tuple[int, str]]:
-        with self.database.read() as db:
-            sql = "SELECT number, ticket FROM wakes WHERE queue = ? ORDER BY number LIMIT 100"
-            return db.execute(sql, (queue,)).fetchall()
+        """The oldest requests to wake a run: each one's own number, and the run's ticket."""
+        return self._tables.all("SELECT number, ticket FROM wakes WHERE queue = ? ORDER BY number LIMIT 100", queue)
 
     @repeated
-    def woken(self, numbers: Sequence[int]) -> None:
-        with self.database.write() as db:
-            db.execute(f"DELETE FROM wakes WHERE number IN ({','.join('?' * len(numbers))})", numbers)
+    def woken(self, wakes: Sequence[int]) -> None:
+        with self._database.write() as db:
+            db.execute(f"DELETE FROM wakes WHERE number IN ({marks(len(wakes))})", wakes)
 
 
-def _fail(db: Transaction, row: RunRow, error: Exception) -> None:
-    row.data["raised"] = pack_raised(error)
-    end(db, row, "failed", error_text(error), "exception")
+def request_wake(db: Transaction, run: RunRow) -> None:
+    """If it is a cluster's run with no driver, have a worker look at it."""
+    lease = run.summary.lease
+    if lease is not None and not run.has_driver:
+        db.execute("INSERT INTO wakes (queue, ticket) VALUES (?, ?)", (lease.queue, lease.ticket))
 
 
-def _earliest_deadline(db: Transaction, row: RunRow) -> float | None:
-    sql = "SELECT data FROM jobs WHERE run = ? AND attempt = ? AND kind = 'sleep' AND status = 'running'"
-    timers = db.execute(sql, (row.number, row.attempt)).fetchall()
-    return min((loads(data)["deadline"] for (data,) in timers), default=None)
+def _find(db: Transaction, number: int, ticket: str) -> _Leased | None:
+    """`None` if the run is gone, has ended, or is another ticket's."""
+    sql = "SELECT owner, status, attempt, driver, updated, data, cancel FROM runs WHERE number = ?"
+    found = db.execute(sql, (number,)).fetchall()
+    if not found:
+        return None
+    owner, status, attempt, driver, updated, data, cancel = found[0]
+    summary = unpack_summary(data)
+    if status in ENDED or summary.lease is None or summary.lease.ticket != ticket:
+        return None
+    row = RunRow(number, json.loads(owner), status, attempt, driver is not None, updated, summary)
+    return _Leased(row, summary.lease, bool(cancel))
+
+
+def _still_parked(db: Transaction, row: RunRow) -> Parked | None:
+    if row.status != "paused" or row.has_driver or is_answered(db, row):
+        return None
+    where = "run = ? AND attempt = ? AND kind = 'sleep' AND status = 'running'"
+    found = db.execute(f"SELECT {JOB_COLUMNS}, NULL FROM jobs WHERE {where}", (row.number, row.attempt)).fetchall()
+    deadline = min((timer.deadline for timer in map(unpack_job, found) if timer.deadline is not None), default=None)
+    if deadline is not None and deadline <= time.time():
+        return None
+    return Parked(deadline)

@@ -1,55 +1,24 @@
-"""Runs and jobs as the store holds them, and their way to and from columns."""
+"""What the store keeps of a run, as types. A job's row is in `core/journal.py`, and `codec` has the stored form."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
-from subflows.core.errors import StoreError, UsageError
-from subflows.core.journal import JobRow
-from subflows.core.results import Usage
-
-MAX_VALUE = 200_000_000
-"""Characters in one job's output or conversation. Both must fit a row, which databases cap at a gigabyte."""
+from subflows.core.errors import GraphError, JobError, LimitError, ScriptError, StoreError, SubflowsError, UsageError
+from subflows.core.journal import JobKind
+from subflows.core.limits import Limits
+from subflows.core.records import RunStatus
+from subflows.core.results import NO_USAGE, ErrorKind, Usage
 
 ENDED = ("completed", "failed", "cancelled")
 
 _ID = re.compile(r"workflow-([1-9][0-9]{0,17})")
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
-
-
-@dataclass(slots=True)
-class RunRow:
-    number: int
-    status: str
-    """`interrupted` if it is stored as live and its driver is dead."""
-    attempt: int
-    live: bool
-    """It has a living driver, or a cluster that will give it one."""
-    data: dict[str, Any]
-    driven: bool = True
-
-
-@dataclass(slots=True)
-class Batch:
-    """What one drive of a run has to write, as columns."""
-
-    number: int
-    attempt: int
-    status: str
-    summary: str
-    release: bool
-    result: str | None = None
-    jobs: list[tuple[Any, ...]] = field(default_factory=list)
-    events: tuple[int, str] | None = None
-    races: list[tuple[Any, ...]] = field(default_factory=list)
-    artifacts: list[tuple[dict[str, Any], bytes]] = field(default_factory=list)
-    unanswered: list[tuple[Any, ...]] = field(default_factory=list)
+_OUR_ERRORS: dict[str, type[SubflowsError]] = {
+    kind.__name__: kind for kind in (GraphError, JobError, LimitError, StoreError, UsageError)
+}
 
 
 def id_of(number: int) -> str:
@@ -66,110 +35,196 @@ def unknown_run(id: object) -> UsageError:
     return UsageError(f"unknown run {id!r}. Ids look like 'workflow-1'; list the stored runs to see this owner's.")
 
 
-def dumps(value: Any) -> str:
-    """JSON that any database takes, also for text with half a surrogate pair in it, as odd file names have."""
-    text = _encode(value)
-    return text if text.isascii() else _SURROGATE.sub(_escaped, text)
+def already_running(id: str) -> UsageError:
+    return UsageError(f"{id} is already running, and a run has one driver at a time. Wait for it, or cancel it.")
 
 
-def loads(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (TypeError, ValueError):
-        raise StoreError("the store is damaged: a row is not JSON. Restore a backup, or name another file.") from None
+# How a run stands
 
 
-def key(name: str) -> str:
-    """A name as a column that is searched. PostgreSQL indexes no more than 2,700 bytes."""
-    text = name if name.isprintable() else _UNSTORABLE.sub(_escaped, name)
-    return text if len(text) <= 500 else f"{text[:400]}#{hashlib.sha256(text.encode()).hexdigest()}"
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """What ties a run to a cluster."""
+
+    queue: str
+    ticket: str
+    """The Temporal workflow that answers for the run. No other may take it up."""
+    rerun: tuple[str, ...] = ()
+    sent: bool = False
+    """That workflow exists, so the run is live whether or not it has a driver."""
+    turn: tuple[int, ...] | None = None
+    """The latest activity to take the run up. An earlier one, from a worker that was frozen, may not."""
+    since: int | None = None
+    """The first attempt under this lease. A job that has run since then is not forced by `rerun` again."""
+    deaths: int = 0
+    """Drivers in a row that never let go of the run."""
 
 
-def _escaped(found: re.Match[str]) -> str:
-    return f"\\u{ord(found[0]):04x}"
+@dataclass(frozen=True, slots=True)
+class Raised:
+    """The exception that ended a run, as far as another process can have it."""
+
+    kind: str
+    """The name of one of our classes. No other class is ever found by it."""
+    arguments: tuple[Any, ...] = ()
+
+    @staticmethod
+    def of(error: BaseException | None) -> Raised | None:
+        if isinstance(error, ScriptError):
+            return Raised("ScriptError", (error.message, error.line, error.column, error.hint))
+        return next((Raised(name) for name, kind in _OUR_ERRORS.items() if isinstance(error, kind)), None)
 
 
-def pack(number: int, row: JobRow) -> tuple[Any, ...]:
-    """A job's columns. Raises `ValueError` with the reason, for a row that can't be stored."""
-    path, fields = key(row.path), _fields_of(row)
-    if path != row.path:
-        fields["path"] = row.path
-    try:
-        data = dumps(fields)
-        messages = None if row.messages is None else dumps(row.messages)
-    except (TypeError, RecursionError) as error:
-        raise ValueError(str(error)) from None
-    if len(data) + len(messages or "") > MAX_VALUE:
-        raise ValueError(f"it is over {MAX_VALUE:,} characters; keep so much data in a file")
-    return number, path, row.fingerprint, row.attempt, row.position, row.kind, row.status, data, messages
+@dataclass(frozen=True, slots=True)
+class RunSummary:
+    """All that a listing shows. Every commit of the run rewrites it."""
+
+    name: str
+    tool_call_id: str | None
+    started_at: float
+    usage: Usage = NO_USAGE
+    charged: tuple[int, float] | None = None
+    """The tokens and dollars that count as spent if the process dies now."""
+    events: int = 0
+    """How many are stored, of all its attempts."""
+    jobs: int = 0
+    endings: Mapping[str, int] = field(default_factory=dict)
+    """How many of those jobs have each final status."""
+    ended_at: float | None = None
+    error: str | None = None
+    error_kind: ErrorKind | None = None
+    raised: Raised | None = None
+    lease: Lease | None = None
+
+    def exception(self) -> SubflowsError:
+        """What a failed run raises in another process than its own."""
+        if self.raised is None:
+            return SubflowsError(self.error)
+        if self.raised.kind == "ScriptError":
+            return ScriptError(*self.raised.arguments)
+        return _OUR_ERRORS.get(self.raised.kind, SubflowsError)(self.error)
 
 
-def _fields_of(row: JobRow) -> dict[str, Any]:
-    """The JSON of the `data` column. A field that has its default is left out."""
-    fields: dict[str, Any] = {"name": row.name, "times": (row.created_at, row.started_at, row.ended_at)}
-    usage = row.usage
-    if row.status == "completed":
-        fields["output"] = row.output
-    if row.error_kind is not None:
-        fields["error"], fields["error_kind"] = row.error, row.error_kind
-    if usage.input_tokens or usage.output_tokens or usage.cost:
-        fields["usage"] = (usage.input_tokens, usage.output_tokens, usage.cost)
-    if row.rank:
-        fields["rank"] = row.rank
-    if row.reused:
-        fields["reused"] = True
-    if row.reason:
-        fields["reason"] = row.reason
-    if row.kind == "agent":
-        if row.system or row.model or row.reasoning:
-            fields["settings"] = (row.system, row.model, row.reasoning)
-        if row.private_model is not None:
-            fields["private_model"] = row.private_model
-        if row.is_runner:
-            fields["runner"] = True
-        if row.retrying:
-            fields["retrying"] = True
-    elif row.kind == "ask":
-        fields["question"], fields["schema"] = row.question, row.schema
-        if row.untrusted_schema:
-            fields["untrusted"] = True
-    elif row.kind == "sleep":
-        fields["deadline"] = row.deadline
-    elif row.returns_text:
-        fields["text"] = True
-    elif row.charged is not None:
-        fields["charged"] = row.charged
-    return fields
+@dataclass(frozen=True, slots=True)
+class RunRow:
+    number: int
+    owner: str | None
+    status: RunStatus
+    """`interrupted` if it is stored as running, and nothing runs it or will."""
+    attempt: int
+    has_driver: bool
+    """A living process is running it."""
+    updated_at: float
+    summary: RunSummary
+
+    @property
+    def live(self) -> bool:
+        """It has a driver, or a cluster that will give it one."""
+        lease = self.summary.lease
+        return self.has_driver or (lease is not None and lease.sent and self.status not in ENDED)
+
+    def check_resumable(self) -> None:
+        id = id_of(self.number)
+        if self.live:
+            raise already_running(id)
+        if self.status == "completed":
+            raise UsageError(
+                f"{id} has completed, so it can't be resumed. To go on from its results, reuse it in a new run."
+            )
 
 
-def unpack(columns: tuple[Any, ...]) -> JobRow:
-    path, fingerprint, attempt, position, kind, status, data, messages = columns
-    fields = loads(data)
-    get = fields.get
-    created_at, started_at, ended_at = fields["times"]
-    system, model, reasoning = get("settings", (None, None, None))
-    charged = get("charged")
-    return JobRow(
-        get("path", path), fingerprint, attempt, position, kind, status, fields["name"],
-        created_at, started_at, ended_at,
-        usage=Usage(*get("usage", ())),
-        output=get("output"),
-        error=get("error"),
-        error_kind=get("error_kind"),
-        rank=get("rank", 0),
-        reused="reused" in fields,
-        reason=get("reason"),
-        messages=messages and loads(messages),
-        system=system,
-        model=model,
-        reasoning=reasoning,
-        private_model=get("private_model"),
-        is_runner="runner" in fields,
-        retrying="retrying" in fields,
-        charged=charged and tuple(charged),
-        returns_text="text" in fields,
-        question=get("question"),
-        schema=get("schema"),
-        untrusted_schema="untrusted" in fields,
-        deadline=get("deadline"),
-    )  # fmt: skip
+@dataclass(frozen=True, slots=True)
+class Parked:
+    """A cluster's run has nothing to do until it is answered, or until this time."""
+
+    deadline: float | None
+
+
+# What a run is started from
+
+
+@dataclass(frozen=True, slots=True)
+class StoredScript:
+    kind: ClassVar[str] = "script"
+    name: str
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class StoredGraph:
+    kind: ClassVar[str] = "graph"
+    name: str
+    document: dict[str, Any]
+    """The graph in its own JSON format."""
+    saved: str | None
+    """The id of the saved workflow that it was, if any."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFunction:
+    """Python's code is never stored."""
+
+    kind: ClassVar[str] = "python"
+    name: str
+    saved: str | None
+
+
+StoredWorkflow = StoredScript | StoredGraph | StoredFunction
+
+
+@dataclass(frozen=True, slots=True)
+class StoredModel:
+    """The session's model, without any key or address."""
+
+    name: str | None = None
+    own_server: bool = False
+    """Its name alone would lead to another server."""
+    recipe: dict[str, Any] | None = None
+    """The fields of its `Recipe`, if its name alone would not make it again."""
+    refusal: str | None = None
+    """Why it can't be made again, if so."""
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    workflow: StoredWorkflow
+    input: str
+    """As JSON."""
+    limits: Limits
+    """Those that its sessions set, and its own."""
+    own_limits: Limits
+    """Those that were given to `run`, `start` or `resume`."""
+    model: StoredModel
+
+    @property
+    def needs_code(self) -> bool:
+        """Whether a resume must be given the workflow again."""
+        return isinstance(self.workflow, StoredFunction) and self.workflow.saved is None
+
+    @property
+    def is_sandboxed(self) -> bool:
+        if isinstance(self.workflow, StoredGraph):
+            return bool(self.workflow.document.get("sandbox", False))
+        return isinstance(self.workflow, StoredScript)
+
+
+# What a run has done
+
+
+@dataclass(frozen=True, slots=True)
+class StoredEvent:
+    number: int
+    """From 1, through all the run's attempts."""
+    type: str
+    path: str | None
+    time: float
+    data: dict[str, Any]
+
+
+class JobHeading(NamedTuple):
+    """What is known of a job without reading its JSON."""
+
+    position: int
+    path: str
+    kind: JobKind
+    status: str

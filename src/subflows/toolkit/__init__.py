@@ -15,7 +15,7 @@ from subflows.core.values import explain
 from subflows.graphs.graph import Graph, check_graph, check_length
 from subflows.scripts import Script
 from subflows.scripts.warm_pool import keep_warm
-from subflows.session import Session
+from subflows.session import Session, parts_of
 from subflows.toolkit import descriptions, reports
 from subflows.toolkit.arguments import MAX_WAIT, Cancel, Get, List, Start
 from subflows.toolkit.dry_runs import dry_run
@@ -41,8 +41,9 @@ class Toolkit:
         if approve is not None and not callable(approve):
             raise UsageError(f"approve must be a function that takes the script; got {type(approve).__name__}.")
         self._session = session
+        self._parts = parts_of(session)
         self._approve = approve
-        keep_warm(session._entered)
+        keep_warm(self._parts.entered)
 
     @property
     def definitions(self) -> list[dict[str, Any]]:
@@ -55,9 +56,8 @@ class Toolkit:
         return self._tools("input_schema")
 
     def _tools(self, schema_key: str) -> list[dict[str, Any]]:
-        keep_warm(self._session._entered)  # the toolkit may have been made before its session was opened
-        limits, _, notify, *_ = self._session._settings
-        start = descriptions.start(offers(self._session), limits, notify is not None)
+        keep_warm(self._parts.entered)  # the toolkit may have been made before its session was opened
+        start = descriptions.start(offers(self._session), self._parts.limits, self._parts.notify is not None)
         return [
             {"name": "start_workflow", "description": start, schema_key: Start.parameters()},
             {"name": "get_workflow", "description": descriptions.GET, schema_key: Get.parameters()},
@@ -69,7 +69,7 @@ class Toolkit:
         self, name: str, arguments: Mapping[str, Any] | str | None = None, tool_call_id: str | None = None
     ) -> str:
         """Carry out a tool call, and return JSON text for the model. Its mistakes come back as `{"error": ...}`."""
-        self._session._state.check_open()  # the host's mistake, so it raises
+        self._parts.state.check_open()  # the host's mistake, so it raises
         try:
             match name:
                 case "start_workflow":
@@ -87,30 +87,30 @@ class Toolkit:
         # Half of a surrogate pair would break the host's next request; this writes it as a JSON escape.
         return json.dumps(answer, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
-    async def _start(self, call: Start, tool_call_id: str | None) -> dict[str, Any]:
-        if bool(call.script) + bool(call.name) + bool(call.graph) != 1:
+    async def _start(self, arguments: Start, tool_call_id: str | None) -> dict[str, Any]:
+        if bool(arguments.script) + bool(arguments.name) + bool(arguments.graph) != 1:
             raise UsageError("give either `script` (Python source) or `name` (a saved workflow), or a `graph`.")
         session = self._session
-        if call.reuse:
-            session._state.find(call.reuse)  # the store also holds this owner's other sessions
-        written: Script | Graph | None = Script(call.script) if call.script else None
-        if call.graph:
-            check_length(call.graph, session._state.limits)
-            written = Graph(call.graph, _sandbox=True)
-        workflow: Workflow = written or session._registry.saved.find(call.name)
+        if arguments.reuse:
+            self._parts.state.find(arguments.reuse)  # the store also holds this owner's other sessions
+        written: Script | Graph | None = Script(arguments.script) if arguments.script else None
+        if arguments.graph:
+            check_length(arguments.graph, self._parts.limits)
+            written = Graph(arguments.graph, _sandbox=True)
+        workflow: Workflow = written or self._parts.registry.saved.find(arguments.name)
         if isinstance(workflow, Script):
-            await workflow.check(session._state.limits)
+            await workflow.check(self._parts.limits)
         elif isinstance(workflow, Graph):
-            await check_graph(workflow, session._registry, session._state.limits)
+            await check_graph(workflow, self._parts.registry, self._parts.limits)
         try:
-            input = typed_input(workflow, call.input)
+            input = typed_input(workflow, arguments.input)
         except ValueError as error:
-            raise UsageError(f"`input` does not fit {call.name!r}: {explain(error)}.") from None
-        if call.dry_run:
+            raise UsageError(f"`input` does not fit {arguments.name!r}: {explain(error)}.") from None
+        if arguments.dry_run:
             return await dry_run(session, workflow, input)
         if written is not None:
             await self._ask_approval(written)
-        id = await session.start(workflow, input, reuse=call.reuse or None, tool_call_id=tool_call_id)
+        id = await session.start(workflow, input, reuse=arguments.reuse or None, tool_call_id=tool_call_id)
         return {"id": id, "status": session.workflows[id].status}
 
     async def _ask_approval(self, script: Script | Graph) -> None:
@@ -121,29 +121,29 @@ class Toolkit:
             reason = verdict if verdict and isinstance(verdict, str) else "Don't send it again unchanged."
             raise UsageError(f"the script was not approved, and did not run. {reason}")
 
-    async def _get(self, call: Get) -> dict[str, Any]:
-        session, seconds = self._session, min(call.wait, MAX_WAIT)
-        run = session._state.find(call.id)
-        record = session.workflows[call.id]
-        if call.agent:  # this answer leaves out the run's result, so the notification is still due
+    async def _get(self, arguments: Get) -> dict[str, Any]:
+        session, seconds = self._session, min(arguments.wait, MAX_WAIT)
+        run = self._parts.state.find(arguments.id)
+        record = session.workflows[arguments.id]
+        if arguments.agent:  # this answer leaves out the run's result, so the notification is still due
             with anyio.move_on_after(seconds):
                 while not run.done.is_set() and not (run.status == "paused" and run.questions):
                     await run.changed()
-            return reports.agent_report(record, call.agent, call.offset)
+            return reports.agent_report(record, arguments.agent, arguments.offset)
         if seconds:
-            await session._state.listen(run, seconds)
-        report = reports.run_report(record, call.offset, call.agents_offset)
-        if record.ended_at is not None and not call.offset and not call.agents_offset:
+            await self._parts.state.listen(run, seconds)
+        report = reports.run_report(record, arguments.offset, arguments.agents_offset)
+        if record.ended_at is not None and not arguments.offset and not arguments.agents_offset:
             # The ending now counts as delivered, so a cancellation must not lose it.
             with anyio.CancelScope(shield=True):
-                report["log"] = await reports.last_logs(session, call.id)
+                report["log"] = await reports.last_logs(session, arguments.id)
         return report
 
-    def _list(self, call: List) -> dict[str, Any]:
-        return reports.listing(self._session.workflows, offers(self._session), call.offset)
+    def _list(self, arguments: List) -> dict[str, Any]:
+        return reports.listing(self._session.workflows, offers(self._session), arguments.offset)
 
-    async def _cancel(self, call: Cancel) -> dict[str, Any]:
-        self._session._state.find(call.id)
-        record = self._session.workflows[call.id]
-        await self._session.cancel(call.id)
+    async def _cancel(self, arguments: Cancel) -> dict[str, Any]:
+        self._parts.state.find(arguments.id)
+        record = self._session.workflows[arguments.id]
+        await self._session.cancel(arguments.id)
         return {"id": record.id, "status": record.status}

@@ -6,7 +6,7 @@ from typing import Any
 
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits
-from subflows.session import Session, dry_session
+from subflows.session import Session, dry_session, parts_of
 from subflows.toolkit.reports import PAGE_CHARACTERS, PAGE_LINES, job_line
 
 SECONDS = 30
@@ -14,7 +14,7 @@ SECONDS = 30
 
 async def dry_run(session: Session, workflow: Workflow, input: Any) -> dict[str, Any]:
     """Invented answers come at once, so a run that takes long is asleep or looping, and is stopped."""
-    limits = Limits(timeout=min(session._settings[0].timeout or SECONDS, SECONDS))
+    limits = Limits(timeout=min(parts_of(session).limits.timeout or SECONDS, SECONDS))
     async with dry_session(session) as dry:
         record = await dry.wait(await dry.start(workflow, input, limits=limits))
     return {

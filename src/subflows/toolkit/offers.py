@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from subflows.session import Session
+from subflows.session import Session, parts_of
 
 
 def offers(session: Session) -> dict[str, dict[str, str]]:
     """For each kind of thing that a script can name, the names, with a line on each."""
-    registry = session._registry
+    registry = parts_of(session).registry
     profiles = {}
     for name, profile in registry.profiles.items():
         tools = ", ".join(registry.settings[name].tools)

@@ -16,11 +16,12 @@ from starlette.routing import Route
 
 from subflows.core.errors import StoreError, SubflowsError, UsageError, unknown
 from subflows.core.records import RunStatus
-from subflows.session import Session
-from subflows.store.rows import RunRow, number_of
+from subflows.session import Session, parts_of
+from subflows.store.snapshots import RunSnapshot
+from subflows.web import reports
 from subflows.web.outline import STATUSES
 from subflows.web.page import assemble
-from subflows.web.reports import NotFound, Reports, encode
+from subflows.web.reports import NotFound, encode
 from subflows.web.resumes import Resumes
 
 MAX_BODY = 2**20
@@ -32,10 +33,12 @@ _CANCEL_SECONDS = 10
 
 class Api:
     def __init__(self, session: Session, resumes: Resumes) -> None:
-        assert session._keeper is not None
+        parts = parts_of(session)
+        assert parts.backend.store is not None
         self.session = session
-        self.read = session._keeper.read
-        self.reports = Reports(session._keeper.tables, session._state.owner)
+        self.read = parts.backend.store.read
+        self.store = parts.backend.store.blocking
+        self.owner = parts.owner
         self.resumes = resumes
         self.html, self.policy = assemble()
         self.closing = False
@@ -58,8 +61,11 @@ class Api:
         ]
         self.app = Starlette(routes=routes, exception_handlers={SubflowsError: _refuse, HTTPException: _refuse})
 
-    async def _find(self, request: Request) -> RunRow:
-        return await self.read(self.reports.find, request.path_params["id"])
+    async def _find(self, request: Request) -> RunSnapshot:
+        try:
+            return await self.read(self.store.run, self.owner, request.path_params["id"])
+        except UsageError as error:
+            raise NotFound(str(error)) from None
 
     async def _report(self, request: Request, report: Callable[..., Any], *arguments: Any) -> Response:
         return _json(await self.read(report, await self._find(request), *arguments))
@@ -69,12 +75,14 @@ class Api:
 
     async def runs(self, request: Request) -> Response:
         query = request.query_params
-        before = number_of(query["before"]) if query.get("before") else None
+        before = query.get("before") or None
         status, limit = _status(request, get_args(RunStatus)), _limit(request, 50)
-        return _json(await self.read(self.reports.runs, status, query.get("name", ""), before, limit))
+        return _json(
+            await self.read(reports.listing, self.store, self.owner, status, query.get("name", ""), before, limit)
+        )
 
     async def run(self, request: Request) -> Response:
-        return await self._report(request, self.reports.run)
+        return await self._report(request, reports.details)
 
     async def stream(self, request: Request) -> Response:
         await self._find(request)
@@ -86,9 +94,9 @@ class Api:
         while not self.closing:
             began = anyio.current_time()
             try:
-                row = await self._find(request)
-                now = await self.read(self.reports.summary, row)
-                report = None if now == last else await self.read(self.reports.run, row)
+                run = await self._find(request)
+                now = await self.read(reports.summary, run)
+                report = None if now == last else await self.read(reports.details, run)
             except SubflowsError:  # whoever reconnects is told why
                 return
             if report is not None:
@@ -101,11 +109,11 @@ class Api:
         offset, status = _number("offset", query.get("offset") or "0"), _status(request, STATUSES)
         folded = {_number("fold", index) for index in query.get("fold", "").split(",") if index}
         return await self._report(
-            request, self.reports.jobs, offset, _limit(request, 100), status, query.get("path", ""), folded
+            request, reports.jobs, offset, _limit(request, 100), status, query.get("path", ""), folded
         )
 
     async def job(self, request: Request) -> Response:
-        return await self._report(request, self.reports.job, _number("a job's index", request.path_params["index"]))
+        return await self._report(request, reports.job, _number("a job's index", request.path_params["index"]))
 
     async def events(self, request: Request) -> Response:
         query = request.query_params
@@ -113,16 +121,17 @@ class Api:
         if len(types) > 20 or not all(type.isprintable() for type in types):
             raise UsageError("type takes up to 20 types of events, such as log,job.ended.")
         after = _number("after", query.get("after") or "0")
-        return await self._report(request, self.reports.events, after, types, _limit(request, MAX_PAGE))
+        return await self._report(request, reports.events, after, types, _limit(request, MAX_PAGE))
 
     async def workflow(self, request: Request) -> Response:
-        return await self._report(request, self.reports.workflow)
+        return await self._report(request, reports.workflow)
 
     async def values(self, request: Request) -> Response:
-        return await self._report(request, self.reports.values)
+        return await self._report(request, reports.values)
 
     async def artifact(self, request: Request) -> Response:
-        content = await self.read(self.reports.artifact, await self._find(request), request.path_params["sha256"])
+        run = await self._find(request)
+        content = await self.read(reports.artifact, run, self.store, request.path_params["sha256"])
         return Response(content, headers={"content-disposition": "attachment"}, media_type="application/octet-stream")
 
     async def answer(self, request: Request) -> Response:
@@ -140,8 +149,8 @@ class Api:
         return await self.run(request)
 
     async def resume(self, request: Request) -> Response:
-        definition = await self.read(self.reports.tables.definition, (await self._find(request)).number)
-        await self.resumes.start(request.path_params["id"], definition)
+        run = await self._find(request)
+        await self.resumes.start(run.id, await self.read(lambda: run.definition))
         return await self.run(request)
 
 

@@ -1,4 +1,4 @@
-"""A graph as the latest drive of its run has left it: patched, and with each node's status."""
+"""A graph as the latest attempt of its run has left it: patched, and with each node's status."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from subflows.store.rows import ENDED, RunRow
+from subflows.store.rows import ENDED, StoredEvent
+from subflows.store.snapshots import RunSnapshot
 from subflows.web.outline import Line
 
 EVENTS = ("run.started", "node.started", "node.ended", "node.skipped", "graph.patched")
@@ -15,20 +16,20 @@ _LATER_RUN = re.compile(r"#(\d+|failed)")
 
 
 def graph(
-    run: RunRow, definition: dict[str, Any], events: Iterable[dict[str, Any]], jobs: Iterable[Line]
+    run: RunSnapshot, definition: dict[str, Any], events: Iterable[StoredEvent], jobs: Iterable[Line]
 ) -> dict[str, Any]:
     current = definition
     statuses: dict[str, str] = {}
     patches: list[dict[str, Any]] = []
     for event in events:
-        type, data = event["type"], event["data"]
-        if event["path"] is not None:  # of a graph that runs as a subflow
+        type, data = event.type, event.data
+        if event.path is not None:  # of a graph that runs as a subflow
             continue
         if type == "run.started":
             current, statuses, patches = definition, {}, []
         elif type == "graph.patched":
             current = data
-            patches.append({"time": event["time"], "node": data["node"], "operations": data["operations"]})
+            patches.append({"time": event.time, "node": data["node"], "operations": data["operations"]})
         else:
             statuses[data["node"]] = data.get("status") or ("running" if type == "node.started" else "skipped")
     latest = {_LATER_RUN.sub("", line.path): line for line in jobs if line.parent is None}

@@ -8,20 +8,19 @@ from collections import defaultdict
 from pathlib import Path
 
 from subflows.core.errors import UsageError
-from subflows.store.rows import RunRow
-from subflows.store.sqlite import is_part_of_a_store
-from subflows.store.tables import Tables
+from subflows.store.snapshots import RunSnapshot
+from subflows.store.store import Store, is_part_of_a_store
+from subflows.web import reports
 from subflows.web.outline import outline
 from subflows.web.page import assemble
-from subflows.web.reports import EVERY, Json, Reports, encode, in_full
 
 ARTIFACT_BYTES = 10 * 2**20
 """Of all the artifacts in a file. The rest are only listed."""
 _JOBS_AT_ONCE = 500
 
 
-def save(tables: Tables, owner: str | None, row: RunRow, file: str) -> None:
-    html, _ = assemble(encode(_snapshot(Reports(tables, owner), row)))
+def save(store: Store, run: RunSnapshot, file: str) -> None:
+    html, _ = assemble(reports.encode(_everything(store, run)))
     path = Path(os.path.expanduser(file))
     try:
         if is_part_of_a_store(path):
@@ -38,26 +37,37 @@ def _write_private(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def _snapshot(reports: Reports, row: RunRow) -> Json:
-    run, retries = reports.run(row), defaultdict(list)
-    for event in reports.events(row, 0, ["job.retrying"], EVERY)["events"]:
-        retries[event["path"]].append(event)
-    lines, jobs = outline(reports.views, row), []
-    for start in range(0, len(lines), _JOBS_AT_ONCE):
-        depths = {line.position: line.depth for line in lines[start : start + _JOBS_AT_ONCE]}
-        found = reports.views.jobs_at(row, list(depths), conversations=True)
-        jobs += [
-            in_full(row, found[at], retries[found[at].path]) | {"depth": depths[at]} for at in depths if at in found
-        ]
-    contents, room = {}, ARTIFACT_BYTES
-    for reference in sorted(run["artifacts"], key=lambda reference: reference["size"]):
-        if reference["sha256"] not in contents and (room := room - reference["size"]) >= 0:
-            contents[reference["sha256"]] = base64.b64encode(reports.artifact(row, reference["sha256"])).decode()
+def _everything(store: Store, run: RunSnapshot) -> reports.Json:
     return {
-        "run": run,
-        "jobs": jobs,
-        "workflow": reports.workflow(row),
-        "values": reports.values(row),
-        "logs": reports.events(row, 0, ["log"], EVERY)["events"],
-        "contents": contents,
+        "run": reports.details(run),
+        "jobs": _jobs(run),
+        "workflow": reports.workflow(run),
+        "values": reports.values(run),
+        "logs": reports.events(run, 0, ["log"])["events"],
+        "contents": _contents(store, run),
     }
+
+
+def _jobs(run: RunSnapshot) -> list[reports.Json]:
+    retries = defaultdict(list)
+    for event in run.find_events(["job.retrying"]):
+        retries[event.path].append(event)
+    lines, jobs = outline(run), []
+    for start in range(0, len(lines), _JOBS_AT_ONCE):
+        chunk = lines[start : start + _JOBS_AT_ONCE]
+        found = run.jobs_at([line.position for line in chunk], conversations=True)
+        for line in chunk:
+            if (row := found.get(line.position)) is not None:
+                jobs.append(reports.in_full(run, row, retries[row.path]) | {"depth": line.depth})
+    return jobs
+
+
+def _contents(store: Store, run: RunSnapshot) -> dict[str, str]:
+    """The smallest artifacts that fit, in base64, by their sha256."""
+    contents, room = {}, ARTIFACT_BYTES
+    for reference in sorted(run.artifacts.values(), key=lambda reference: reference["size"]):
+        sha256 = reference["sha256"]
+        if sha256 not in contents and reference["size"] <= room:
+            room -= reference["size"]
+            contents[sha256] = base64.b64encode(reports.artifact(run, store, sha256)).decode()
+    return contents

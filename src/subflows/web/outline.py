@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from subflows.store.rows import ENDED, RunRow
-from subflows.store.views import Views
+from subflows.store.rows import ENDED
+from subflows.store.snapshots import RunSnapshot
 
 STATUSES = ("queued", "running", "waiting", *ENDED)
 
@@ -19,7 +19,7 @@ class Line(NamedTuple):
     parent: int | None
 
 
-def status_of(run: RunRow, kind: str, stored: str) -> str:
+def status_of(run: RunSnapshot, kind: str, stored: str) -> str:
     """As in a record, except that a job which only waits for a person or a timer is not called running."""
     if stored in ENDED:
         return stored
@@ -28,17 +28,17 @@ def status_of(run: RunRow, kind: str, stored: str) -> str:
     return stored if run.status == "running" else "cancelled"
 
 
-def outline(views: Views, run: RunRow) -> list[Line]:
+def outline(run: RunSnapshot) -> list[Line]:
     """Each subflow is followed by its jobs, in start order."""
     subflows: dict[str, Line] = {}
     children: dict[int | None, list[Line]] = {None: []}
-    for position, path, kind, stored in views.index(run):
+    for position, path, kind, stored in run.headings():
         above = path.rpartition("/")[0]
         while above and above not in subflows:  # names may hold slashes too
             above = above.rpartition("/")[0]
         flow = subflows.get(above)
         depth, parent = (0, None) if flow is None else (flow.depth + 1, flow.position)
-        line = Line(position, path, stored if stored in ENDED else status_of(run, kind, stored), depth, parent)
+        line = Line(position, path, status_of(run, kind, stored), depth, parent)
         children[parent].append(line)
         if kind == "workflow":
             subflows[path], children[position] = line, []

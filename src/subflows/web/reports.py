@@ -1,4 +1,4 @@
-"""One owner's stored runs as the JSON that the API serves. All of it blocks."""
+"""Stored runs as the JSON that the API serves. Each is a function of a snapshot, and blocks."""
 
 from __future__ import annotations
 
@@ -11,16 +11,15 @@ from typing import Any
 
 from subflows.core.errors import UsageError
 from subflows.core.journal import JobRow
-from subflows.store.rows import ENDED, RunRow, id_of, number_of
-from subflows.store.snapshots import stored_job
-from subflows.store.tables import Tables
-from subflows.store.views import Views
+from subflows.core.limits import given
+from subflows.store.rows import ENDED, StoredEvent, StoredGraph
+from subflows.store.snapshots import RunSnapshot
+from subflows.store.store import Store
 from subflows.web import drawings
 from subflows.web.outline import STATUSES, folding, matching, outline, status_of
 
 Json = dict[str, Any]
 
-EVERY = 2**62
 _PREVIEW = 300
 _RUNS_AT_ONCE = 500
 
@@ -29,153 +28,144 @@ class NotFound(UsageError):
     pass
 
 
-class Reports:
-    def __init__(self, tables: Tables, owner: str | None) -> None:
-        self.tables = tables
-        self.views = Views(tables.database)
-        self.owner = owner
-
-    def find(self, id: str) -> RunRow:
-        try:
-            return self.tables.run(self.owner, number_of(id))
-        except UsageError as error:
-            raise NotFound(str(error)) from None
-
-    def runs(self, status: str | None, name: str, before: int | None, limit: int) -> Json:
-        found: list[RunRow] = []
-        step = _RUNS_AT_ONCE if name else limit + 1
-        while len(found) <= limit:
-            rows = self.tables.runs(self.owner, status, step, before)
-            found += [row for row in rows if name.casefold() in f"{row.data['name']}\0{id_of(row.number)}".casefold()]
-            if len(rows) < step:
-                break
-            before = rows[-1].number
-        return {
-            "runs": [self.summary(row) for row in found[:limit]],
-            "next": id_of(found[limit - 1].number) if len(found) > limit else None,
-            "now": time.time(),
-        }
-
-    def summary(self, row: RunRow) -> Json:
-        data = row.data
-        return {
-            "id": id_of(row.number),
-            "name": data["name"],
-            "status": row.status,
-            "live": row.live,
-            "attempt": row.attempt,
-            "started_at": data["started_at"],
-            "ended_at": data.get("ended_at"),
-            "error": data.get("error"),
-            "error_kind": data.get("error_kind"),
-            "usage": _usage(data["usage"]),
-            "jobs": {name: data["jobs"].get(name, 0) for name in ("all", *ENDED)},
-            "events": data["events"],
-            "questions": [
-                {"name": job.path, "text": job.question, "schema": job.schema} for job in self.tables.questions(row)
-            ],
-        }
-
-    def run(self, row: RunRow) -> Json:
-        definition = self.tables.definition(row.number)
-        jobs = Counter(dict.fromkeys(("all", "agents", *STATUSES), 0))
-        for kind, status, count in self.views.counts(row):
-            jobs.update({"all": count, "agents": count * (kind == "agent"), status_of(row, kind, status): count})
-        first = self.views.jobs_at(row, [0]) if row.attempt > 1 else {}
-        return self.summary(row) | {
-            "jobs": dict(jobs),
-            "kind": definition["workflow"]["kind"],
-            "model": definition.get("model"),
-            "limits": definition["limits"],
-            "resumable": not row.live and row.status != "completed" and has_code(definition["workflow"]),
-            "artifacts": list(self.tables.artifacts(row.number).values()),
-            "resumed_at": first[0].created_at if first else None,
-            "updated_at": self.views.updated(row),
-            "now": time.time(),
-        }
-
-    def values(self, row: RunRow) -> Json:
-        input = json.loads(self.tables.definition(row.number)["input"])
-        return {"input": input, "result": self.tables.result(row.number) if row.status == "completed" else None}
-
-    def workflow(self, row: RunRow) -> Json:
-        workflow = self.tables.definition(row.number)["workflow"]
-        if workflow["kind"] == "graph":
-            events = self.events(row, 0, drawings.EVENTS, EVERY)["events"]
-            return drawings.graph(row, workflow["definition"], events, outline(self.views, row))
-        return {name: workflow[name] for name in ("kind", "name", "saved", "source") if name in workflow}
-
-    def jobs(
-        self, row: RunRow, offset: int, limit: int, status: str | None, path: str, folded: Collection[int]
-    ) -> Json:
-        if status or path or self.views.is_nested(row):
-            lines, part = outline(self.views, row), path.casefold()
-            if status or path:
-                lines = matching(lines, lambda line: status in (None, line.status) and part in line.path.casefold())
-            if folded:
-                lines = folding(lines, folded)
-            total, depths = len(lines), {line.position: line.depth for line in lines[offset : offset + limit]}
-        else:
-            total = self.views.length(row)
-            depths = dict.fromkeys(range(total)[offset : offset + limit], 0)
-        found = self.views.jobs_at(row, list(depths))
-        jobs = [brief(row, found[at]) | {"depth": depth} for at, depth in depths.items() if at in found]
-        return {"total": total, "offset": offset, "jobs": jobs}
-
-    def job(self, row: RunRow, index: int) -> Json:
-        found = self.views.jobs_at(row, [index], conversations=True)
-        if not found:
-            raise NotFound(f"{id_of(row.number)} has no job {index}. Jobs are numbered from 0, in start order.")
-        retries = self.events(row, 0, ["job.retrying"], EVERY)["events"]
-        return in_full(row, found[index], [event for event in retries if event["path"] == found[index].path])
-
-    def events(self, row: RunRow, after: int, types: Sequence[str], limit: int) -> Json:
-        events, reached = self.views.events(row, after, types, limit)
-        fields = ("number", "type", "path", "time", "data")
-        return {"events": [dict(zip(fields, event, strict=True)) for event in events], "next": reached}
-
-    def artifact(self, row: RunRow, sha256: str) -> bytes:
-        kept = any(reference["sha256"] == sha256 for reference in self.tables.artifacts(row.number).values())
-        content = self.tables.blob(self.owner, sha256) if kept else None
-        if content is None:
-            raise NotFound(f"{id_of(row.number)} has no such artifact. Give the sha256 of one of its references.")
-        return content
-
-
-def has_code(workflow: Json) -> bool:
-    """Whether the store or the project's saved workflows hold what a resume needs."""
-    return workflow["kind"] != "python" or workflow.get("saved") is not None
-
-
-def brief(run: RunRow, row: JobRow) -> Json:
-    job, status = stored_job(run, row), status_of(run, row.kind, row.status)
+def listing(store: Store, owner: str | None, status: str | None, name: str, before: str | None, limit: int) -> Json:
+    found: list[RunSnapshot] = []
+    step = _RUNS_AT_ONCE if name else limit + 1
+    while len(found) <= limit:
+        page = store.runs(owner, status, step, before)
+        found += [run for run in page if name.casefold() in f"{run.summary.name}\0{run.id}".casefold()]
+        if len(page) < step:
+            break
+        before = page[-1].id
     return {
-        "index": row.position,
-        "name": job.name,
-        "path": job.path,
-        "kind": job.kind,
-        "status": status,
-        "reused": job.reused,
-        "retrying": status in ("queued", "running") and row.retrying,
-        "reason": job.reason,
-        "error": job.error and job.error[:_PREVIEW],
-        "error_kind": job.error_kind,
-        "usage": dataclasses.asdict(row.usage),
-        "created_at": job.created_at,
-        "started_at": job.started_at,
-        "ended_at": job.ended_at,
+        "runs": list(map(summary, found[:limit])),
+        "next": found[limit - 1].id if len(found) > limit else None,
+        "now": time.time(),
     }
 
 
-def in_full(run: RunRow, row: JobRow, retries: Sequence[Json]) -> Json:
+def summary(run: RunSnapshot) -> Json:
+    stored = run.summary
+    return {
+        "id": run.id,
+        "name": stored.name,
+        "status": run.status,
+        "live": run.live,
+        "attempt": run.attempt,
+        "started_at": stored.started_at,
+        "ended_at": stored.ended_at,
+        "error": stored.error,
+        "error_kind": stored.error_kind,
+        "usage": dataclasses.asdict(stored.usage),
+        "jobs": {"all": stored.jobs} | {status: stored.endings.get(status, 0) for status in ENDED},
+        "events": stored.events,
+        "questions": list(map(dataclasses.asdict, run.questions.values())),
+    }
+
+
+def details(run: RunSnapshot) -> Json:
+    definition = run.definition
+    counts = Counter(dict.fromkeys(("all", "agents", *STATUSES), 0))
+    for kind, status, count in run.job_counts():
+        counts["all"] += count
+        counts[status_of(run, kind, status)] += count
+        if kind == "agent":
+            counts["agents"] += count
+    first = run.jobs_at([0]) if run.attempt > 1 else {}
+    return summary(run) | {
+        "jobs": dict(counts),
+        "kind": definition.workflow.kind,
+        "model": definition.model.name,
+        "limits": given(definition.limits),
+        "resumable": not run.live and run.status != "completed" and not definition.needs_code,
+        "artifacts": list(run.artifacts.values()),
+        "resumed_at": first[0].created_at if first else None,
+        "updated_at": run.updated_at,
+        "now": time.time(),
+    }
+
+
+def values(run: RunSnapshot) -> Json:
+    return {"input": json.loads(run.definition.input), "result": run.result}
+
+
+def workflow(run: RunSnapshot) -> Json:
+    stored = run.definition.workflow
+    if isinstance(stored, StoredGraph):
+        return drawings.graph(run, stored.document, run.find_events(drawings.EVENTS), outline(run))
+    return {"kind": stored.kind, **dataclasses.asdict(stored)}
+
+
+def jobs(run: RunSnapshot, offset: int, limit: int, status: str | None, path: str, folded: Collection[int]) -> Json:
+    if status or path or run.has_subflows():
+        lines, part = outline(run), path.casefold()
+        if status or path:
+            lines = matching(lines, lambda line: status in (None, line.status) and part in line.path.casefold())
+        if folded:
+            lines = folding(lines, folded)
+        total = len(lines)
+        depths = {line.position: line.depth for line in lines[offset : offset + limit]}
+    else:
+        total = run.next_position()
+        depths = dict.fromkeys(range(total)[offset : offset + limit], 0)
+    found = run.jobs_at(list(depths))
+    page = [brief(run, found[at]) | {"depth": depth} for at, depth in depths.items() if at in found]
+    return {"total": total, "offset": offset, "jobs": page}
+
+
+def job(run: RunSnapshot, index: int) -> Json:
+    row = run.jobs_at([index], conversations=True).get(index)
+    if row is None:
+        raise NotFound(f"{run.id} has no job {index}. Jobs are numbered from 0, in start order.")
+    return in_full(run, row, [event for event in run.find_events(["job.retrying"]) if event.path == row.path])
+
+
+def events(run: RunSnapshot, after: int, types: Sequence[str], limit: int | None = None) -> Json:
+    """`next` is how far it has looked."""
+    found = run.find_events(types, after, limit)
+    reached = found[-1].number if found else after
+    if len(found) != limit:
+        reached = max(reached, run.summary.events)
+    return {"events": list(map(dataclasses.asdict, found)), "next": reached}
+
+
+def artifact(run: RunSnapshot, store: Store, sha256: str) -> bytes:
+    is_its_own = any(reference["sha256"] == sha256 for reference in run.artifacts.values())
+    content = store.blob(run.owner, sha256) if is_its_own else None
+    if content is None:
+        raise NotFound(f"{run.id} has no such artifact. Give the sha256 of one of its references.")
+    return content
+
+
+def brief(run: RunSnapshot, row: JobRow) -> Json:
+    view, status = run.view_of(row), status_of(run, row.kind, row.status)
+    return {
+        "index": row.position,
+        "name": row.name,
+        "path": row.path,
+        "kind": row.kind,
+        "status": status,
+        "reused": row.reused,
+        "retrying": status in ("queued", "running") and row.retrying,
+        "reason": row.reason,
+        "error": view.error and view.error[:_PREVIEW],
+        "error_kind": view.error_kind,
+        "usage": dataclasses.asdict(row.usage),
+        "created_at": row.created_at,
+        "started_at": row.started_at,
+        "ended_at": row.ended_at,
+    }
+
+
+def in_full(run: RunSnapshot, row: JobRow, retries: Sequence[StoredEvent]) -> Json:
     return brief(run, row) | {
-        "error": stored_job(run, row).error,
+        "error": run.view_of(row).error,
         "system": row.system,
         "model": row.model,
         "reasoning": row.reasoning,
         "runner": row.is_runner,
         "messages": list(map(_message, row.messages or ())),
-        "retries": [{"time": event["time"], **event["data"]} for event in retries],
+        "retries": [{"time": event.time, **event.data} for event in retries],
         "output": row.output,
         "question": row.question,
         "schema": row.schema,
@@ -197,7 +187,3 @@ def encode(value: Any) -> str:
         return json.dumps(value, allow_nan=False, separators=(",", ":"))
     except ValueError:
         return encode(json.loads(json.dumps(value), parse_constant=str))
-
-
-def _usage(usage: Sequence[float]) -> Json:
-    return dict(zip(("input_tokens", "output_tokens", "cost"), usage, strict=False))

@@ -1,16 +1,15 @@
-"""Runs that were resumed from the page, which this process then drives."""
+"""Runs that were resumed from the page, which this process then runs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from subflows.session import Session
+from subflows.store.rows import Definition
 
-Definition = dict[str, Any]
 SessionFor = Callable[[Definition], Session]
 """Makes a session on the same store and owner, for a run's stored model and limits."""
 
@@ -23,9 +22,9 @@ class Resumes:
         self.session_for = session_for
 
     async def start(self, id: str, stored: Definition) -> None:
-        await self.group.start(self._drive, self.session_for(stored), id)
+        await self.group.start(self._resume, self.session_for(stored), id)
 
-    async def _drive(
+    async def _resume(
         self, session: Session, id: str, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED
     ) -> None:
         async with session:

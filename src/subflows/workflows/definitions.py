@@ -4,64 +4,84 @@ from __future__ import annotations
 
 import contextlib
 import json
+from dataclasses import asdict, replace
 from typing import Any
 
 from subflows.agents.registry import Registry
 from subflows.core import values
 from subflows.core.errors import GraphError, UsageError
-from subflows.core.flows import Workflow, input_type, name_of
-from subflows.core.limits import Limits, given
+from subflows.core.flows import Workflow, arguments_for, input_type, name_of
+from subflows.core.limits import Limits, merge
 from subflows.graphs.graph import Graph, restore_graph, saved_id_of
+from subflows.models.recipes import NoRecipe
 from subflows.scripts import Script
+from subflows.store.rows import Definition, StoredFunction, StoredGraph, StoredModel, StoredScript, StoredWorkflow
 from subflows.workflows.saved import SavedWorkflows
 
 
-def define(workflow: Workflow, input: Any, limits: Limits | None, registry: Registry) -> dict[str, Any]:
+def define(workflow: Workflow, input: Any, limits: Limits, own_limits: Limits | None, registry: Registry) -> Definition:
+    """A new run's. It has no model yet, because a worker uses its own."""
+    arguments_for(workflow, input)  # refuses what is no workflow
     try:
         text = values.encode(input, input_type(workflow))
     except ValueError as error:
         raise UsageError(
             f"the input can't be stored as JSON ({values.explain(error)}). Pass plain data, and the rest as deps."
         ) from None
-    return {"workflow": describe(workflow, registry), "input": text, "limits": given(limits), **model_of(registry)}
+    return Definition(_stored_form(workflow, registry), text, limits, own_limits or Limits(), StoredModel())
 
 
-def model_of(registry: Registry) -> dict[str, Any]:
-    """The model's name, and whether that name alone would lead to another server. Addresses are not stored."""
-    model = registry.default.model.model
-    return {"model": getattr(model, "name", None), "own_server": getattr(model, "own_server", False)}
+def revise(
+    stored: Definition, workflow: Workflow | None, session_limits: Limits, limits: Limits | None, registry: Registry
+) -> Definition:
+    """A resumed run's. The limits of earlier sessions hold unless this one sets others, and the run's own win."""
+    own_limits = merge(stored.own_limits, limits)
+    revised = replace(stored, limits=merge(stored.limits, session_limits, own_limits), own_limits=own_limits)
+    if workflow is None:
+        return revised
+    return replace(revised, workflow=_stored_form(workflow, registry))
 
 
-def describe(workflow: Workflow, registry: Registry) -> dict[str, Any]:
+def model_of(registry: Registry) -> StoredModel:
+    """The session's model. Its keys and addresses are not stored."""
+    traits = registry.default.model.traits
+    try:
+        recipe = traits.recipe()
+    except NoRecipe as reason:
+        return StoredModel(traits.name, traits.own_server, refusal=str(reason))
+    if recipe is None:
+        return StoredModel(traits.name, traits.own_server)
+    return StoredModel(traits.name, traits.own_server, asdict(recipe))
+
+
+def _stored_form(workflow: Workflow, registry: Registry) -> StoredWorkflow:
     if isinstance(workflow, Script):
-        return {"kind": "script", "source": workflow.source, "name": workflow.name}
+        return StoredScript(workflow.name, workflow.source)
     entries = registry.saved.entries() if isinstance(registry.saved, SavedWorkflows) else []
     saved = next((entry.id for entry in entries if entry.workflow is workflow), None)
     if isinstance(workflow, Graph):  # `sandbox` in the definition says whether a model wrote it
-        saved = saved or saved_id_of(workflow)
-        return {"kind": "graph", "definition": workflow.definition, "name": workflow.name, "saved": saved}
-    return {"kind": "python", "name": name_of(workflow), "saved": saved}
+        return StoredGraph(workflow.name, workflow.definition, saved or saved_id_of(workflow))
+    return StoredFunction(name_of(workflow), saved)
 
 
-def recall(id: str, stored: dict[str, Any], registry: Registry) -> Workflow:
-    if stored["kind"] == "script":
-        return Script(stored["source"], stored["name"])
-    if stored["kind"] == "graph":
-        return _recall_graph(id, stored, registry)
-    if stored["kind"] == "python" and stored["saved"] is not None:
-        with contextlib.suppress(UsageError):
-            return registry.saved.find(stored["saved"])
-    raise UsageError(f"{id} ran the Python workflow {stored['name']!r}, whose code is not stored. Pass it in again.")
-
-
-def _recall_graph(id: str, stored: dict[str, Any], registry: Registry) -> Graph:
-    """The stored definition. Its functions and hosts can only be those of the graph that the host has saved."""
+def recall(id: str, stored: StoredWorkflow, registry: Registry) -> Workflow:
+    if isinstance(stored, StoredScript):
+        return Script(stored.source, stored.name)
     saved = None
-    if stored["saved"] is not None:
+    if stored.saved is not None:
         with contextlib.suppress(UsageError):
-            saved = registry.saved.find(stored["saved"])
+            saved = registry.saved.find(stored.saved)
+    if isinstance(stored, StoredGraph):
+        return _recall_graph(id, stored, saved)
+    if saved is None:
+        raise UsageError(f"{id} ran the Python workflow {stored.name!r}, whose code is not stored. Pass it in again.")
+    return saved
+
+
+def _recall_graph(id: str, stored: StoredGraph, saved: Workflow | None) -> Graph:
+    """The stored definition. Its functions and hosts can only be those of the graph that the host has saved."""
     try:
-        return restore_graph(stored["definition"], stored["name"], stored["saved"], saved)
+        return restore_graph(stored.document, stored.name, stored.saved, saved)
     except GraphError as error:
         raise UsageError(
             f"{id} ran a graph whose functions and allowed hosts are not stored. Pass it in again. {error}"
@@ -71,5 +91,5 @@ def _recall_graph(id: str, stored: dict[str, Any], registry: Registry) -> Graph:
 def rebuild_input(text: str, workflow: Workflow) -> Any:
     try:
         return values.decode(text, input_type(workflow))
-    except ValueError:  # the first drive was not held to the annotation either
+    except ValueError:  # the first attempt was not held to the annotation either
         return json.loads(text)

@@ -10,9 +10,8 @@ import pytest
 
 import subflows
 from subflows import Limits, Session, UsageError
-from subflows.store import leases
-from subflows.store.async_store import database_at, new_summary
-from subflows.store.tables import Tables
+from subflows.store.rows import Definition, Lease, Parked, StoredFunction, StoredModel
+from subflows.store.store import Store
 from tests.backends.cluster import app
 from tests.backends.cluster.app import Order, notes, release
 from tests.backends.cluster.fleet import Fleet
@@ -146,17 +145,16 @@ async def test_detach_needs_a_cluster(session):
 
 
 def test_a_late_activity_takes_nothing_and_a_run_that_kills_its_workers_is_failed(tmp_path):
-    with contextlib.closing(database_at(tmp_path / "runs.db")) as database:
-        database.open()
-        tables = Tables(database)
-        place = {"queue": "q", "ticket": "t", "sent": False, "rerun": []}
-        number = tables.create(None, "{}", new_summary("x", None) | {"cluster": place}, None).number
-        take = leases.Leases(tables).take
-        assert [take(number, "t", [0, attempt]).row.attempt for attempt in (1, 3)] == [1, 2]
-        assert (take(number, "t", [0, 2]), take(number, "other", [9, 9])) == (leases.Parked(0), None)
-        taken = [take(number, "t", [0, attempt]) for attempt in range(4, 13)]
+    with contextlib.closing(Store(tmp_path / "runs.db")) as store:
+        store.open()
+        definition = Definition(StoredFunction("x", None), "null", Limits(), Limits(), StoredModel())
+        run = store.create(None, definition, lease=Lease("q", "t"))
+        number, take = run.number, store.leases.take
+        assert [take(number, "t", (0, attempt)).attempt for attempt in (1, 3)] == [1, 2]
+        assert (take(number, "t", (0, 2)), take(number, "other", (9, 9))) == (Parked(0), None)
+        taken = [take(number, "t", (0, attempt)) for attempt in range(4, 13)]
         assert [each is None for each in taken] == [False] * 8 + [True]
-        assert "10 workers in a row" in tables.run(None, number).data["error"]
+        assert "10 workers in a row" in store.run(None, run.id).summary.error
 
 
 @on_asyncio

@@ -1,4 +1,4 @@
-"""The activity: one run, driven on this worker until it ends, is parked, or has to be let go."""
+"""The activity: one attempt of a run on this worker, until it ends, is parked, or has to be let go."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from temporalio.exceptions import ApplicationError
 
 from subflows.agents.registry import Registry
 from subflows.backends.cluster.tickets import DRIVE, Order, Outcome
+from subflows.backends.stored import later_attempt
 from subflows.core.errors import UsageError, error_text
 from subflows.core.flows import Workflow, name_of
-from subflows.core.limits import Limits
+from subflows.core.results import cause_of
 from subflows.core.runs import Run
 from subflows.core.session_state import SessionState
-from subflows.store.async_store import AsyncStore
-from subflows.store.journal import RunJournal
-from subflows.store.leases import Leases, Parked, Taken
-from subflows.store.rows import id_of
+from subflows.store.async_store import AsyncStore, attempt_of, release
+from subflows.store.rows import Parked, StoredFunction, StoredWorkflow, id_of
+from subflows.store.snapshots import RunSnapshot
 from subflows.workflows import definitions
 from subflows.workflows.saved import SavedWorkflows
 
@@ -36,14 +36,14 @@ _LONGEST_WAIT = 30 * 86_400.0
 class Attempts:
     def __init__(
         self,
-        keeper: AsyncStore,
+        store: AsyncStore,
         registry: Registry,
         session_for: Callable[[str | None], SessionState],
         deps: Any,
         linger: float,
     ) -> None:
-        self.keeper = keeper
-        self.leases = Leases(keeper.tables)
+        self.store = store
+        self.leases = store.blocking.leases
         self.registry = registry
         self.session_for = session_for
         self.deps = deps
@@ -55,10 +55,10 @@ class Attempts:
             _let_go(run)
 
     @activity.defn(name=DRIVE)
-    async def drive(self, order: Order) -> Outcome:
+    async def attempt(self, order: Order) -> Outcome:
         pulse = _Pulse(order.heartbeat_timeout)
         try:
-            return await self._drive(order, pulse)
+            return await self._attempt(order, pulse)
         except asyncio.CancelledError:  # this worker is stopping, or Temporal has given up on it
             logger.info("%s let go", id_of(order.number))
             return Outcome(False, 0)
@@ -68,42 +68,45 @@ class Attempts:
         finally:
             pulse.stop()
 
-    async def _drive(self, order: Order, pulse: _Pulse) -> Outcome:
+    async def _attempt(self, order: Order, pulse: _Pulse) -> Outcome:
         info = activity.info()
-        turn = [order.round, info.attempt]
+        assert info.workflow_id is not None
+        turn = (order.round, info.attempt)
         while True:  # once more after parking, which finds an answer that came meanwhile, or else the deadline
-            taken = await self.keeper.write(self.leases.take, order.number, info.workflow_id, turn)
+            taken = await self.store.write(self.leases.take, order.number, info.workflow_id, turn)
             if taken is None:
-                if turn == [0, 1]:
+                if turn == (0, 1):
                     logger.info("%s has ended already, or is in another store than this one", id_of(order.number))
                 return Outcome(True)
             if isinstance(taken, Parked):
-                left = None if taken.deadline is None else min(max(taken.deadline - time.time(), 0), _LONGEST_WAIT)
-                return Outcome(False, left)
-            session = self.session_for(taken.owner)
-            try:
-                run = self._prepare(session, taken)
-            except Exception as error:
-                logger.warning("%s failed: %s", id_of(order.number), error_text(error))
-                await self.keeper.write(self.leases.refuse, taken.row, error)
+                return Outcome(False, _seconds_until(taken.deadline))
+            run = await self._begin(taken, info.workflow_id)
+            if run is None:
                 return Outcome(True)
-            await self.keeper.adopt(run, taken.row)
-            parked = await self._see_through(run, pulse)
+            parked = await self._see_through(run, taken, pulse)
             if not run.parked:
                 return Outcome(True)
             if not parked:
                 return Outcome(False, 0)
 
-    def _prepare(self, session: SessionState, taken: Taken) -> Run:
-        stored = taken.definition
-        workflow = self._find(id_of(taken.row.number), stored["workflow"])
-        input = definitions.rebuild_input(stored["input"], workflow)
-        return session.prepare(workflow, input, Limits(**stored["limits"]), self.deps, taken.row.data["tool_call_id"])
+    async def _begin(self, taken: RunSnapshot, ticket: str) -> Run | None:
+        """`None` if this worker can't start the run, which has then failed."""
+        definition = await self.store.read(lambda: taken.definition)
+        try:
+            workflow = self._find(taken.id, definition.workflow)
+            run = later_attempt(self.session_for(taken.owner), taken, definition, workflow, self.deps)
+        except Exception as error:
+            logger.warning("%s failed: %s", taken.id, error_text(error))
+            await self.store.write(self.leases.refuse, taken, ticket, error)
+            return None
+        assert taken.summary.lease is not None
+        await self.store.begin(run, lambda: taken, replay=True, rerun=taken.summary.lease.rerun)
+        return run
 
-    def _find(self, id: str, stored: dict[str, Any]) -> Workflow:
-        if stored["kind"] != "python":
+    def _find(self, id: str, stored: StoredWorkflow) -> Workflow:
+        if not isinstance(stored, StoredFunction):
             return definitions.recall(id, stored, self.registry)
-        saved, name = self.registry.saved, stored["saved"] or stored["name"]
+        saved, name = self.registry.saved, stored.saved or stored.name
         if file := _FILE.search(name):  # the command line names a run after its file
             name = file[2] or file[1]
         assert isinstance(saved, SavedWorkflows)
@@ -111,7 +114,7 @@ class Attempts:
             return saved.find(name)
         alike = {entry.workflow for entry in saved.entries() if entry.workflow and name_of(entry.workflow) == name}
         # Every file's function is called `main`, and every lambda `<lambda>`, so those names say nothing.
-        if len(alike) == 1 and stored["saved"] is None and name.isidentifier() and name != "main":
+        if len(alike) == 1 and stored.saved is None and name.isidentifier() and name != "main":
             return alike.pop()
         known = ", ".join(repr(entry.id) for entry in saved.entries()[:50]) or "none"
         raise UsageError(
@@ -119,11 +122,11 @@ class Attempts:
             "worker's --app, or to its .subflows/workflows."
         )
 
-    async def _see_through(self, run: Run, pulse: _Pulse) -> bool:
+    async def _see_through(self, run: Run, taken: RunSnapshot, pulse: _Pulse) -> bool:
         """True if it was parked because it is paused."""
         parked = False
         if not pulse.is_steady():  # the run may be another worker's by now
-            self.keeper.tables.abandoned.add((_journal(run).number, _journal(run).attempt))
+            self.store.blocking.abandon(taken.number, taken.attempt)
             raise TimeoutError("this worker was frozen while it took the run up")
         run.session.launch(run, background=False)
         self.runs.add(run)
@@ -140,28 +143,31 @@ class Attempts:
             _let_go(run)
             self.runs.discard(run)
             await run.session.aclose()
-        if (error := _journal(run).error) is not None:
+        if (error := attempt_of(run).error) is not None:
             raise error
         assert run.root.result is not None
-        state = "parked" if parked else "let go" if run.parked else run.status
-        logger.info("%s %s", run.id, state, exc_info=None if run.parked else run.root.result._cause)
+        if run.parked:
+            logger.info("%s %s", run.id, "parked" if parked else "let go")
+        else:
+            logger.info("%s %s", run.id, run.status, exc_info=cause_of(run.root.result))
         return parked
 
 
-def _journal(run: Run) -> RunJournal:
-    assert isinstance(run.journal, RunJournal)
-    return run.journal
+def _seconds_until(deadline: float | None) -> float | None:
+    if deadline is None:
+        return None
+    return min(max(deadline - time.time(), 0), _LONGEST_WAIT)
 
 
 def _let_go(run: Run) -> None:
     """Leave it in the store as it is now, and unwind it here."""
     if run.root.ending is None:
-        _journal(run).release("paused" if run.activity.still else "running")
+        release(run)
         run.root.cancel("cancelled because its worker let go of it")
 
 
 class _Pulse:
-    """Heartbeats from the loop that drives the run, so that a loop which is stuck stops them too."""
+    """Heartbeats from the loop that runs it, so that a loop which is stuck stops them too."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout

@@ -1,4 +1,4 @@
-"""The backend of a session whose runs are driven by workers."""
+"""The backend of a session whose runs are run by workers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import contextvars
 import json
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -18,23 +18,19 @@ from subflows.agents.registry import Registry
 from subflows.backends.cluster.addresses import CONNECT_SECONDS, address_of, check_store, queue_of
 from subflows.backends.cluster.following import FollowedEvents, Follower
 from subflows.backends.cluster.remote_runs import RemoteRun
-from subflows.backends.local import RunRequest
-from subflows.backends.stored import StoredBackend
+from subflows.backends.protocol import RunRequest
+from subflows.backends.stored import NextAttempt, StoredBackend
 from subflows.core import values
 from subflows.core.errors import StoreError, SubflowsError, UsageError
 from subflows.core.events import Event
-from subflows.core.flows import arguments_for, name_of
-from subflows.core.limits import given
 from subflows.core.records import WorkflowRecord
+from subflows.core.runs import SessionRun
 from subflows.core.session_state import SessionState
 from subflows.core.tasks import Signal, Tasks
 from subflows.models.loop import LoopThread
-from subflows.store.async_store import POLL_SECONDS, database_at, new_summary
-from subflows.store.leases import Leases
-from subflows.store.rows import RunRow, id_of, number_of
-from subflows.store.snapshots import StoredRun
-from subflows.store.tables import check_resumable
-from subflows.workflows import definitions
+from subflows.store.async_store import POLL_SECONDS
+from subflows.store.rows import Lease, id_of
+from subflows.store.store import Store
 
 if TYPE_CHECKING:
     from temporalio.client import Client
@@ -49,7 +45,7 @@ class ClusterBackend(StoredBackend):
     def __init__(self, registry: Registry, store: Any, url: str) -> None:
         self.address = address_of(url)
         check_store(store)
-        super().__init__(registry, database_at(store))
+        super().__init__(registry, Store(store))
         self.starting: set[Signal] = set()
         self.opened = contextlib.AsyncExitStack()
 
@@ -58,7 +54,7 @@ class ClusterBackend(StoredBackend):
         self.opened.push_async_callback(super().aclose)
         self.thread = LoopThread()  # temporalio needs asyncio
         self.opened.push_async_callback(self.thread.aclose)
-        self.follower = Follower(self.keeper)
+        self.follower = Follower(self.store)
         self.opened.push_async_callback(self.follower.aclose)
         self.client: Client = await self.thread.run(lambda _: self.address.connect(), _ignore)
 
@@ -67,84 +63,41 @@ class ClusterBackend(StoredBackend):
             raise UsageError(
                 "a child session's budget can't cover runs on several workers. Give each run its own, in limits=."
             )
-        if session.on_event is not None:
-            session.on_event.prepare = lambda event: event  # mirrors send them ready made
 
     async def aclose(self) -> None:
         await self.opened.aclose()
 
     # Starting
 
-    def check(self, call: RunRequest) -> None:
-        if call.deps is not None:
+    def check(self, request: RunRequest) -> None:
+        if request.deps is not None:
             raise UsageError("deps can't travel to a worker. Give them in the worker's --app, and data as the input.")
 
-    async def run(self, session: SessionState, call: RunRequest) -> Any:
-        remote = await self._start(session, call, background=False)
-        value = await remote.value(lambda: self._cancel_and_leave([remote]))
+    async def value(self, run: SessionRun, request: RunRequest) -> Any:
+        assert isinstance(run, RemoteRun)
+        value = await run.value(lambda: self._cancel_and_leave([run]))
         try:
-            return values.decode(json.dumps(value), values.annotation_of(call.workflow, "return"))
+            return values.decode(json.dumps(value), values.annotation_of(request.workflow, "return"))
         except ValueError:  # a workflow is not held to its annotation
             return value
 
-    async def start(self, session: SessionState, call: RunRequest) -> str:
-        return (await self._start(session, call, background=True)).id
-
-    async def _start(self, session: SessionState, call: RunRequest, background: bool) -> RemoteRun:
-        arguments_for(call.workflow, call.input)
-        definition = definitions.define(call.workflow, call.input, session.limits_for(call.limits), self.registry)
-        definition.update(model=None, own_server=False)  # the worker's
-        source = None if call.reuse is None else number_of(call.reuse)
-
-        def create(place: dict[str, Any]) -> RunRow:
-            summary = new_summary(name_of(call.workflow), call.tool_call_id) | {"cluster": place}
-            return self.keeper.tables.create(session.owner, json.dumps(definition), summary, source)
-
-        return await self._hand_over(session, call, create, background)
-
-    async def resume(self, session: SessionState, id: str, call: RunRequest) -> None:
-        keeper = self.keeper
-        row = await keeper.run(session.owner, id)
-        check_resumable(row)
-        if earlier := _remote_run(session, id):
+    async def resume(self, session: SessionState, id: str, request: RunRequest) -> None:
+        if earlier := _remote_run(session, id):  # it may have ended since the last look
             await self.follower.refresh(earlier)
-        stored = await keeper.read(keeper.tables.definition, row.number)
-        stored["limits"] = given(session.limits) | stored["limits"] | given(call.limits)
-        if call.workflow is not None:
-            stored["workflow"] = definitions.describe(call.workflow, self.registry)
-        asked = await keeper.read(lambda: StoredRun(keeper.tables, row).questions)
+        await super().resume(session, id, request)
 
-        def claim(place: dict[str, Any]) -> RunRow:
-            return keeper.tables.claim(session.owner, row.number, json.dumps(stored), place)
-
-        (await self._hand_over(session, call, claim, background=True)).asked.update(asked)
-
-    async def _hand_over(
-        self, session: SessionState, call: RunRequest, take: Callable[[dict[str, Any]], RunRow], background: bool
-    ) -> RemoteRun:
-        """Store the run as this process's, then tell Temporal. A crash in between leaves it `interrupted`."""
+    async def _begin(self, attempt: NextAttempt) -> RemoteRun:
+        """Hand it over in a task of its own, which no cancellation of the caller stops half way."""
+        session = attempt.session
         await checkpoint_if_cancelled()
         session.check_open()
-        keeper, ticket = self.keeper, f"subflows-{secrets.token_hex(12)}"
-        place = {"queue": queue_of(self.client, self.address), "ticket": ticket, "sent": False, "rerun": call.rerun}
         finished = session.tasks.signal()
         self.starting.add(finished)
-
-        async def hand_over() -> RemoteRun:
-            row = await keeper.write(take, place)
-            error = await self.thread.run(lambda _: self._send(row.number, ticket), _ignore)
-            if not await keeper.write(Leases(keeper.tables).settle, row.number, ticket, error) and error:
-                raise error
-            remote = RemoteRun(session, StoredRun(keeper.tables, row), background, call.detach)
-            self.follower.add(remote)
-            return remote
-
-        # In a task of its own, which no cancellation of the caller stops half way.
         outcome: list[RemoteRun | Exception] = []
 
         async def body() -> None:
             try:
-                outcome.append(await hand_over())
+                outcome.append(await self._hand_over(attempt))
             except Exception as error:
                 outcome.append(error)
             finally:
@@ -163,6 +116,20 @@ class ClusterBackend(StoredBackend):
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]
+
+    async def _hand_over(self, attempt: NextAttempt) -> RemoteRun:
+        """Store the run as this process's, then tell Temporal. A crash in between leaves it `interrupted`."""
+        store, request, earlier = self.store, attempt.request, attempt.earlier
+        asked = {} if earlier is None else await store.read(lambda: earlier.questions)
+        lease = Lease(queue_of(self.client, self.address), f"subflows-{secrets.token_hex(12)}", request.rerun)
+        stored = await store.write(attempt.take, store.blocking, lease)
+        error = await self.thread.run(lambda _: self._send(stored.number, lease.ticket), _ignore)
+        is_the_clusters = await store.write(store.blocking.leases.settle, stored.number, lease.ticket, error)
+        if error is not None and not is_the_clusters:
+            raise error
+        remote = RemoteRun(attempt.session, stored, request, asked)
+        self.follower.add(remote)
+        return remote
 
     async def _send(self, number: int, ticket: str) -> SubflowsError | None:
         from subflows.backends.cluster.tickets import WORKFLOW, Order
@@ -206,7 +173,7 @@ class ClusterBackend(StoredBackend):
     # Ending
 
     async def cancel(self, session: SessionState, id: str) -> None:
-        await self.keeper.cancel(session.owner, id)
+        await self.store.cancel(session.owner, id)
         if remote := _remote_run(session, id):
             await self.follower.refresh(remote)
 
@@ -215,10 +182,9 @@ class ClusterBackend(StoredBackend):
 
     async def _cancel(self, remotes: list[RemoteRun]) -> None:
         """Asks again and again, because a run whose worker dies meanwhile is then ended from here."""
-        tables = self.keeper.tables
         while remotes := [remote for remote in remotes if not remote.done.is_set()]:
             for remote in remotes:
-                await self.keeper.write(tables.cancel, remote.session.owner, remote.bookmark.number)
+                await self.store.write(self.store.blocking.cancel, remote.session.owner, remote.id)
             await self.follower.refresh(*remotes)
             if not all(remote.done.is_set() for remote in remotes):
                 await anyio.sleep(POLL_SECONDS)
@@ -254,7 +220,7 @@ def _ignore(piece: None) -> None:
 
 
 def _remote_run(session: SessionState, id: object) -> RemoteRun | None:
-    run: object = session.runs.get(id) if isinstance(id, str) else None
+    run = session.runs.get(id) if isinstance(id, str) else None
     return run if isinstance(run, RemoteRun) else None
 
 

@@ -1,4 +1,4 @@
-"""Keeping a session's mirrors up to date, with one poll of the store for all of them."""
+"""Keeping a session's remote runs up to date, with one poll of the store for all of them."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ import logging
 
 import anyio
 
+from subflows.backends.cluster.changes import changes
 from subflows.backends.cluster.remote_runs import RemoteRun
+from subflows.backends.stored_events import StoredEvents
 from subflows.core.errors import StoreError
 from subflows.core.tasks import Signal
 from subflows.store.async_store import POLL_SECONDS, AsyncStore
-from subflows.store.changes import changes
-from subflows.store.events import StoredEvents
 
 logger = logging.getLogger("subflows")
 
 
 class Follower:
-    def __init__(self, keeper: AsyncStore) -> None:
-        self.keeper = keeper
+    def __init__(self, store: AsyncStore) -> None:
+        self.store = store
         self.remotes: dict[RemoteRun, None] = {}
         self.turn = anyio.Lock()
         self.idle: Signal | None = None  # exists while the task that polls does
@@ -28,11 +28,11 @@ class Follower:
     def add(self, remote: RemoteRun) -> None:
         self.remotes[remote] = None
         if self.idle is None:
-            self.idle = self.keeper.tasks.signal()
-            self.keeper.tasks.spawn(self._poll, contextvars.copy_context(), self._rest)
+            self.idle = self.store.tasks.signal()
+            self.store.tasks.spawn(self._poll, contextvars.copy_context(), self._set_idle)
 
     async def _poll(self) -> None:
-        now, took = self.keeper.tasks.now, 0.0
+        now, took = self.store.tasks.now, 0.0
         try:
             while self.remotes:
                 with anyio.CancelScope() as self.pause:
@@ -44,19 +44,17 @@ class Follower:
                     logger.warning("the cluster's runs go on, but can't be followed for now: %s", error)
                 took = now() - began
         finally:
-            self._rest()
+            self._set_idle()
 
-    def _rest(self) -> None:
+    def _set_idle(self) -> None:
         if self.idle is not None:
             self.idle.set()
             self.idle = None
 
     async def refresh(self, *remotes: RemoteRun) -> None:
         async with self.turn:
-            live = [remote for remote in remotes if not remote.done.is_set()]
-            found = (
-                await self.keeper.read(changes, self.keeper.tables, [each.bookmark for each in live]) if live else {}
-            )
+            bookmarks = [remote.bookmark for remote in remotes if not remote.done.is_set()]
+            found = await self.store.read(changes, self.store.blocking, bookmarks) if bookmarks else {}
             for remote in remotes:
                 if remote.bookmark.number in found and not remote.done.is_set():
                     change = found[remote.bookmark.number]
@@ -71,21 +69,22 @@ class Follower:
         self.remotes.clear()
         self.pause.cancel()
         if self.idle is not None:
-            await self.keeper.tasks.outlast(self.idle)
+            await self.store.tasks.outlast(self.idle)
 
 
 class FollowedEvents(StoredEvents):
     """A run's record is never behind the event that its reader has just been given."""
 
     def __init__(self, follower: Follower, remote: RemoteRun) -> None:
-        super().__init__(follower.keeper, remote.session.owner, remote.id, None)
+        super().__init__(follower.store, remote.session.owner, remote.id)
         self._follower = follower
         self._remote_run = remote
 
-    async def _fetch(self) -> None:
-        await super()._fetch()
-        if self._remote_run.session.closed and self._remote_run.done.is_set() and not self._ready:
-            await self.aclose()  # the run may go on for days, but not in this session
-        if self._remote_run.bookmark.events < self._seen + len(self._ready):
+    async def _fetch(self) -> bool:
+        is_live = await super()._fetch()
+        remote = self._remote_run
+        if remote.bookmark.events < self._fetched:
             with anyio.CancelScope(shield=True):
-                await self._follower.refresh(self._remote_run)
+                await self._follower.refresh(remote)
+        was_dropped = remote.session.closed and remote.done.is_set()  # it may go on for days, but not in this session
+        return is_live and not was_dropped

@@ -25,7 +25,7 @@ async def serve(address: Address, attempts: Attempts, max_runs: int, drain: floa
         client,
         task_queue=address.queue,
         workflows=[Ticket],
-        activities=[attempts.drive],
+        activities=[attempts.attempt],
         workflow_runner=UnsandboxedWorkflowRunner(),
         max_concurrent_activities=max_runs,
         max_concurrent_workflow_tasks=8,
@@ -34,7 +34,7 @@ async def serve(address: Address, attempts: Attempts, max_runs: int, drain: floa
         max_heartbeat_throttle_interval=timedelta(seconds=0.2),
         graceful_shutdown_timeout=timedelta(seconds=drain),
     )
-    logging.getLogger("temporalio.activity").setLevel(logging.ERROR)  # a drive says itself why it will be tried again
+    logging.getLogger("temporalio.activity").setLevel(logging.ERROR)  # an attempt logs its own failure
     working = asyncio.create_task(worker.run())
     others = [asyncio.create_task(each) for each in (stop.wait(), _pass_on_wakes(client, address, attempts))]
     try:
@@ -59,13 +59,13 @@ async def serve(address: Address, attempts: Attempts, max_runs: int, drain: floa
 
 async def _pass_on_wakes(client: Client, address: Address, attempts: Attempts) -> None:
     """An answer is committed with the wish to wake its run. So none is lost, and who answers needs no cluster."""
-    keeper, leases, queue = attempts.keeper, attempts.leases, queue_of(client, address)
+    store, leases, queue = attempts.store, attempts.leases, queue_of(client, address)
     while True:
         try:
-            if wakes := await keeper.read(leases.wakes, queue):
+            if wakes := await store.read(leases.wakes, queue):
                 for ticket in {ticket for _, ticket in wakes}:
                     await _wake(client, ticket)
-                await keeper.write(leases.woken, [number for number, _ in wakes])
+                await store.write(leases.woken, [number for number, _ in wakes])
                 continue
         except (StoreError, RPCError) as error:
             logger.warning("parked runs can't be woken for now: %s", error_text(error))

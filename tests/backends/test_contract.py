@@ -1,6 +1,7 @@
-"""What a session promises, whether it drives its runs itself or two workers do."""
+"""What a session promises, on every backend."""
 
 import datetime
+import functools
 import json
 
 import anyio
@@ -16,12 +17,21 @@ from tests.stage import statuses
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(params=["local", "cluster"])
+STORED = ["sqlite", "postgres", "cluster"]
+with_a_store = pytest.mark.parametrize("place", STORED, indirect=True)
+
+
+@pytest.fixture(params=["memory", *STORED])
 def place(request, tmp_path):
-    if request.param == "local":
-        return {"model": FakeModel(app.answer), "store": tmp_path / "runs.db"}
-    fleet = request.getfixturevalue("fleet")
-    return {"store": fleet.store, "cluster": fleet.cluster}
+    if request.param == "cluster":
+        fleet = request.getfixturevalue("fleet")
+        return {"store": fleet.store, "cluster": fleet.cluster}
+    place = {"model": FakeModel(app.answer)}
+    if request.param == "sqlite":
+        place["store"] = tmp_path / "runs.db"
+    elif request.param == "postgres":
+        place["store"] = request.getfixturevalue("servers")[0].url
+    return place
 
 
 @pytest.fixture
@@ -36,7 +46,7 @@ def heard():
 
 @pytest.fixture
 def open_session(place, key, told, heard):
-    return lambda: Session(**place, **app.OPTIONS, owner=key, notify=told.append, on_event=heard.append)
+    return functools.partial(Session, **place, **app.OPTIONS, owner=key, notify=told.append, on_event=heard.append)
 
 
 @pytest.fixture
@@ -150,6 +160,7 @@ async def test_questions_pause_a_run_and_are_announced_once(session, place, key,
     assert ([each.question for each in told], calls(key)) == (["day", "count", None], ["draft"])
 
 
+@with_a_store
 async def test_resume_and_reuse_repeat_only_what_they_must(session, key, told):
     order = Order(key=key, names=["a", "b", "flaky"])
     id = await session.start(app.steps, order)
@@ -166,10 +177,39 @@ async def test_resume_and_reuse_repeat_only_what_they_must(session, key, told):
         await session.resume(id)
 
 
-async def test_a_child_session_has_its_own_runs(session, key, until):
+async def test_reuse_serves_what_is_unchanged(session, key):
+    id = await session.start(app.steps, Order(key=key, names=["a", "b"]))
+    await session.wait(id)
+    await session.run(app.steps, Order(key=key, names=["a", "b", "c"]), reuse=id, rerun=["b"])
+    assert calls(key) == ["a", "b", "b", "c"]
+
+
+@with_a_store
+@pytest.mark.parametrize(
+    ("first_session", "own", "next_session", "resume", "cap"),
+    [(1, None, None, None, 1), (1, None, 2, None, 2), (None, 1, 2, None, 1), (None, 1, 2, 3, 3), (3, None, 1, 2, 2)],
+)
+async def test_a_resume_merges_limits_by_one_rule(open_session, key, first_session, own, next_session, resume, cap):
+    """Later goes before earlier, and a run's own before any session's."""
+
+    def limits(max_jobs):
+        return None if max_jobs is None else Limits(max_jobs=max_jobs)
+
+    async with open_session(limits=limits(first_session)) as session:
+        id = await session.start(app.steps, Order(key=key, names=list("abcde")), limits=limits(own))
+        await session.wait(id)
+    async with open_session(limits=limits(next_session)) as session:
+        record = await session.wait(await session.resume(id, limits=limits(resume)))
+    assert f"job limit exceeded (max {cap})" in record.error
+
+
+async def test_a_child_session_has_its_own_runs(session, place, key):
     mine, theirs = session.child(f"{key}-me"), session.child(f"{key}-you")
     ids = [await each.start(app.steps, Order(key=key, names=["held"])) for each in (mine, theirs)]
-    for attempt in (theirs.wait, theirs.cancel, theirs.inspect, theirs.resume, lambda id: anext(theirs.events(id))):
+    attempts = [theirs.wait, theirs.cancel, theirs.inspect, lambda id: anext(theirs.events(id))]
+    if "store" in place:
+        attempts.append(theirs.resume)
+    for attempt in attempts:
         with pytest.raises(UsageError, match="unknown run"):
             await attempt(ids[0])
     await mine.aclose()

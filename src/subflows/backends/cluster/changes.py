@@ -1,0 +1,64 @@
+"""What runs on workers have done since the last look. All of it blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from subflows.core.errors import UsageError
+from subflows.core.events import Event
+from subflows.store.rows import StoredEvent, id_of
+from subflows.store.snapshots import RunSnapshot, StoredJob
+from subflows.store.store import Store, Version
+
+
+@dataclass(slots=True)
+class Bookmark:
+    number: int
+    owner: str | None
+    events: int
+    version: Version | None = None
+    subflows: set[str] = field(default_factory=set)
+    """The unsettled ones, whose usage changes without an event of their own."""
+
+
+@dataclass(slots=True)
+class Change:
+    version: Version
+    run: RunSnapshot
+    """Its result, questions and artifacts are loaded."""
+    events: list[Event]
+    jobs: list[StoredJob]
+    """In start order. While the run is live, these are only the jobs that the events touch."""
+    answered: bool
+
+
+def changes(store: Store, bookmarks: Sequence[Bookmark]) -> dict[int, Change | None]:
+    """By number, for the runs that have changed; `None` for one that was deleted. Those at rest share one query."""
+    versions = store.versions([bookmark.number for bookmark in bookmarks])
+    found: dict[int, Change | None] = {}
+    for bookmark in bookmarks:
+        version = versions.get(bookmark.number)
+        if version is None:
+            found[bookmark.number] = None
+        elif version != bookmark.version:
+            try:
+                found[bookmark.number] = _change(store.run(bookmark.owner, id_of(bookmark.number)), bookmark, version)
+            except UsageError:
+                found[bookmark.number] = None
+    return found
+
+
+def _change(run: RunSnapshot, bookmark: Bookmark, version: Version) -> Change:
+    stored: list[StoredEvent] = []
+    wanted = run.summary.events - bookmark.events
+    while len(stored) < wanted and (more := run.events_after(bookmark.events + len(stored))):
+        stored += more[: wanted - len(stored)]
+    events = list(map(run.as_event, stored))
+    run.load(jobs=not run.live)
+    if not run.live:
+        return Change(version, run, events, run.started, False)
+    paths = {event.path for event in events if event.path is not None} | bookmark.subflows
+    # After the questions, so that one that has just been answered is never missing from both.
+    answered = run.status == "paused" and run.is_answered()
+    return Change(version, run, events, list(map(run.view_of, run.jobs_named(paths))), answered)

@@ -1,0 +1,90 @@
+"""The seam between a session and the place where its runs are run and kept."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from subflows.core.events import Event
+from subflows.core.limits import Limits
+from subflows.core.records import WorkflowRecord
+from subflows.core.runs import SessionRun
+from subflows.core.session_state import SessionState
+from subflows.core.tasks import Tasks
+
+if TYPE_CHECKING:
+    from subflows.store.async_store import AsyncStore
+
+
+@dataclass(frozen=True, slots=True)
+class RunRequest:
+    """The arguments of `run`, `start` or `resume`."""
+
+    workflow: Any
+    input: Any = None
+    limits: Limits | None = None
+    deps: Any = None
+    reuse: str | None = None
+    rerun: tuple[str, ...] = ()
+    tool_call_id: str | None = None
+    detach: bool = False
+    background: bool = True
+
+
+class Backend(Protocol):
+    """One serves a root session and its children, so each method is told whose call it is.
+
+    A run of another owner is unknown to a session, in every method.
+    """
+
+    @property
+    def store(self) -> AsyncStore | None:
+        """Known once it is open."""
+
+    # Its life
+
+    async def open(self, tasks: Tasks) -> None:
+        """Called before any other method."""
+
+    def admit(self, session: SessionState) -> None:
+        """A session has opened. Raises if this backend can't keep its promises."""
+
+    async def leave(self, session: SessionState) -> None:
+        """A session is closing, with its children."""
+
+    async def aclose(self) -> None:
+        """Called after the root has left, or `open` has failed. It may be called twice."""
+
+    # Starting
+
+    def check(self, request: RunRequest) -> None:
+        """Raises for an argument that this backend can't honour."""
+
+    async def start(self, session: SessionState, request: RunRequest) -> SessionRun:
+        """Returns before the run's first line. If the caller is cancelled instead, no run is left behind."""
+
+    async def value(self, run: SessionRun, request: RunRequest) -> Any:
+        """Wait for a foreground run's value. The run ends before the caller leaves."""
+
+    async def resume(self, session: SessionState, id: str, request: RunRequest) -> None: ...
+
+    # Following
+
+    async def wait(self, session: SessionState, id: str, paused: bool) -> WorkflowRecord: ...
+
+    async def inspect(self, session: SessionState, id: str) -> WorkflowRecord: ...
+
+    async def runs(self, session: SessionState, status: str | None, limit: int | None) -> list[WorkflowRecord]: ...
+
+    async def artifact(self, session: SessionState, id: str, name: str) -> bytes: ...
+
+    def events(self, session: SessionState, id: str) -> AsyncIterator[Event]: ...
+
+    # Steering
+
+    async def answer(self, session: SessionState, id: str, name: str, value: Any) -> None: ...
+
+    async def cancel(self, session: SessionState, id: str) -> None: ...
+
+    async def cancel_all(self, session: SessionState) -> None: ...

@@ -1,0 +1,52 @@
+"""What is stored of a model, so that the command line can make it again. It holds no key and no address."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+_SECRET_NAME = re.compile(
+    r"key|secret|passw|credential|auth|token$|cookie|header|cert|signature|client|url|_base$|endpoint|proxy|host",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    kind: str
+    """The name of one of our classes. No other class is ever found by it."""
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    """As JSON. Each of `fallbacks` is a name, or the fields of a recipe."""
+
+
+class NoRecipe(Exception):
+    """The model can't be made again from what may be stored. The text says why."""
+
+
+def storable(options: Mapping[str, Any], shaping: tuple[str, ...]) -> dict[str, Any]:
+    """The options without keys and addresses. Raises `NoRecipe` if the model would then answer differently."""
+    kept = {}
+    for name, value in options.items():
+        try:
+            plain = json.loads(json.dumps(value))
+        except (TypeError, ValueError, RecursionError):
+            if name in shaping:
+                raise NoRecipe(f"its option {name!r} is not JSON") from None
+            continue
+        if name == "stop" or not _is_secret({name: plain}):
+            kept[name] = plain
+        elif name in shaping:
+            raise NoRecipe(f"its option {name!r} may hold a key or an address")
+    return kept
+
+
+def _is_secret(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(_SECRET_NAME.search(name) or _is_secret(part) for name, part in value.items())
+    if isinstance(value, list):
+        return any(map(_is_secret, value))
+    return isinstance(value, str) and "://" in value

@@ -1,0 +1,284 @@
+"""Format 1: the way between typed rows and the store's columns and JSON keys. No other module names such a key.
+
+Released versions read what this writes, and the other way round. So a key keeps its name, and a new one is optional.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from subflows.core.errors import StoreError
+from subflows.core.journal import JobRow
+from subflows.core.limits import from_given, given
+from subflows.core.results import Usage
+from subflows.store.rows import (
+    Definition,
+    Lease,
+    Raised,
+    RunSummary,
+    StoredEvent,
+    StoredFunction,
+    StoredGraph,
+    StoredModel,
+    StoredScript,
+    StoredWorkflow,
+)
+
+MAX_VALUE = 200_000_000
+"""Characters in one job's output or conversation. Both must fit a row, which databases cap at a gigabyte."""
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+
+def dumps(value: Any) -> str:
+    """JSON that any database takes, also for text with half a surrogate pair in it, as odd file names have."""
+    text = _encode(value)
+    return text if text.isascii() else _SURROGATE.sub(_escaped, text)
+
+
+def loads(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (TypeError, ValueError):
+        raise StoreError("the store is damaged: a row is not JSON. Restore a backup, or name another file.") from None
+
+
+def key(name: str) -> str:
+    """A name as a column that is searched. PostgreSQL indexes no more than 2,700 bytes."""
+    text = name if name.isprintable() else _UNSTORABLE.sub(_escaped, name)
+    return text if len(text) <= 500 else f"{text[:400]}#{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+def _escaped(found: re.Match[str]) -> str:
+    return f"\\u{ord(found[0]):04x}"
+
+
+# A run's summary
+
+
+def pack_summary(summary: RunSummary) -> str:
+    usage, raised = summary.usage, summary.raised
+    fields: dict[str, Any] = {
+        "name": summary.name,
+        "tool_call_id": summary.tool_call_id,
+        "started_at": summary.started_at,
+        "usage": (usage.input_tokens, usage.output_tokens, usage.cost),
+        "events": summary.events,
+        "jobs": {"all": summary.jobs, **summary.endings},
+    }
+    if summary.charged is not None:
+        fields["charged"] = summary.charged
+    if summary.ended_at is not None:
+        fields.update(error=summary.error, error_kind=summary.error_kind, ended_at=summary.ended_at)
+        fields["raised"] = None if raised is None else [raised.kind, *raised.arguments]
+    if summary.lease is not None:
+        fields["cluster"] = _lease_fields(summary.lease)
+    return dumps(fields)
+
+
+def unpack_summary(text: str) -> RunSummary:
+    fields = loads(text)
+    endings = fields["jobs"]
+    jobs = endings.pop("all")
+    charged, raised, lease = fields.get("charged"), fields.get("raised"), fields.get("cluster")
+    return RunSummary(
+        fields["name"],
+        fields["tool_call_id"],
+        fields["started_at"],
+        usage=Usage(*fields["usage"]),
+        charged=charged and tuple(charged),
+        events=fields["events"],
+        jobs=jobs,
+        endings=endings,
+        ended_at=fields.get("ended_at"),
+        error=fields.get("error"),
+        error_kind=fields.get("error_kind"),
+        raised=raised and Raised(raised[0], tuple(raised[1:])),
+        lease=lease and _lease_from(lease),
+    )
+
+
+def _lease_fields(lease: Lease) -> dict[str, Any]:
+    fields: dict[str, Any] = {"queue": lease.queue, "ticket": lease.ticket, "sent": lease.sent, "rerun": lease.rerun}
+    if lease.turn is not None:
+        fields.update(turn=lease.turn, since=lease.since, deaths=lease.deaths)
+    return fields
+
+
+def _lease_from(fields: dict[str, Any]) -> Lease:
+    turn = fields.get("turn")
+    return Lease(
+        fields["queue"],
+        fields["ticket"],
+        rerun=tuple(fields["rerun"]),
+        sent=fields["sent"],
+        turn=turn and tuple(turn),
+        since=fields.get("since"),
+        deaths=fields.get("deaths", 0),
+    )
+
+
+# A run's definition
+
+
+def pack_definition(definition: Definition) -> str:
+    fields: dict[str, Any] = {
+        "workflow": _workflow_fields(definition.workflow),
+        "input": definition.input,
+        "limits": given(definition.limits),
+        "own_limits": given(definition.own_limits),
+        "model": definition.model.name,
+        "own_server": definition.model.own_server,
+    }
+    if definition.model.recipe is not None:
+        fields["recipe"] = definition.model.recipe
+    if definition.model.refusal is not None:
+        fields["no_recipe"] = definition.model.refusal
+    return json.dumps(fields)
+
+
+def unpack_definition(text: str) -> Definition:
+    fields = loads(text)
+    return Definition(
+        _workflow_from(fields["workflow"]),
+        fields["input"],
+        limits=from_given(fields["limits"]),
+        own_limits=from_given(fields.get("own_limits", fields["limits"])),
+        model=_model_from(fields),
+    )
+
+
+def _workflow_fields(workflow: StoredWorkflow) -> dict[str, Any]:
+    if isinstance(workflow, StoredScript):
+        return {"kind": "script", "source": workflow.source, "name": workflow.name}
+    if isinstance(workflow, StoredGraph):
+        return {"kind": "graph", "definition": workflow.document, "name": workflow.name, "saved": workflow.saved}
+    return {"kind": "python", "name": workflow.name, "saved": workflow.saved}
+
+
+def _workflow_from(fields: dict[str, Any]) -> StoredWorkflow:
+    if fields["kind"] == "script":
+        return StoredScript(fields["name"], fields["source"])
+    if fields["kind"] == "graph":
+        return StoredGraph(fields["name"], fields["definition"], fields["saved"])
+    return StoredFunction(fields["name"], fields["saved"])
+
+
+def _model_from(fields: dict[str, Any]) -> StoredModel:
+    return StoredModel(
+        fields.get("model"), fields.get("own_server", False), fields.get("recipe"), fields.get("no_recipe")
+    )
+
+
+# Events
+
+
+def pack_events(events: Sequence[tuple[str, str | None, float, dict[str, Any]]]) -> str:
+    """Those of one commit: each one's type, path, time and data."""
+    return dumps(events)
+
+
+def unpack_events(upto: int, text: str) -> list[StoredEvent]:
+    """`upto` is the number of the last one."""
+    events = loads(text)
+    return [StoredEvent(number, *event) for number, event in enumerate(events, upto - len(events) + 1)]
+
+
+def events_pattern(type: str) -> str:
+    """A LIKE pattern that fits each commit with an event of this type, and maybe others."""
+    return f'%["{type}",%'
+
+
+# Jobs
+
+
+def pack_job(number: int, row: JobRow) -> tuple[Any, ...]:
+    """A job's columns. Raises `ValueError` with the reason, for a row that can't be stored."""
+    path, fields = key(row.path), _job_fields(row)
+    if path != row.path:
+        fields["path"] = row.path
+    try:
+        data = dumps(fields)
+        messages = None if row.messages is None else dumps(row.messages)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+    if len(data) + len(messages or "") > MAX_VALUE:
+        raise ValueError(f"it is over {MAX_VALUE:,} characters; keep so much data in a file")
+    return number, path, row.fingerprint, row.attempt, row.position, row.kind, row.status, data, messages
+
+
+def _job_fields(row: JobRow) -> dict[str, Any]:
+    """The JSON of the `data` column. A field that has its default is left out."""
+    fields: dict[str, Any] = {"name": row.name, "times": (row.created_at, row.started_at, row.ended_at)}
+    usage = row.usage
+    if row.status == "completed":
+        fields["output"] = row.output
+    if row.error_kind is not None:
+        fields["error"], fields["error_kind"] = row.error, row.error_kind
+    if usage.input_tokens or usage.output_tokens or usage.cost:
+        fields["usage"] = (usage.input_tokens, usage.output_tokens, usage.cost)
+    if row.rank:
+        fields["rank"] = row.rank
+    if row.reused:
+        fields["reused"] = True
+    if row.reason:
+        fields["reason"] = row.reason
+    if row.kind == "agent":
+        if row.system or row.model or row.reasoning:
+            fields["settings"] = (row.system, row.model, row.reasoning)
+        if row.private_model is not None:
+            fields["private_model"] = row.private_model
+        if row.is_runner:
+            fields["runner"] = True
+        if row.retrying:
+            fields["retrying"] = True
+    elif row.kind == "ask":
+        fields["question"], fields["schema"] = row.question, row.schema
+        if row.untrusted_schema:
+            fields["untrusted"] = True
+    elif row.kind == "sleep":
+        fields["deadline"] = row.deadline
+    elif row.returns_text:
+        fields["text"] = True
+    elif row.charged is not None:
+        fields["charged"] = row.charged
+    return fields
+
+
+def unpack_job(columns: tuple[Any, ...]) -> JobRow:
+    path, fingerprint, attempt, position, kind, status, data, messages = columns
+    fields = loads(data)
+    get = fields.get
+    created_at, started_at, ended_at = fields["times"]
+    system, model, reasoning = get("settings", (None, None, None))
+    charged = get("charged")
+    return JobRow(
+        get("path", path), fingerprint, attempt, position, kind, status, fields["name"],
+        created_at, started_at, ended_at,
+        usage=Usage(*get("usage", ())),
+        output=get("output"),
+        error=get("error"),
+        error_kind=get("error_kind"),
+        rank=get("rank", 0),
+        reused="reused" in fields,
+        reason=get("reason"),
+        messages=messages and loads(messages),
+        system=system,
+        model=model,
+        reasoning=reasoning,
+        private_model=get("private_model"),
+        is_runner="runner" in fields,
+        retrying="retrying" in fields,
+        charged=charged and tuple(charged),
+        returns_text="text" in fields,
+        question=get("question"),
+        schema=get("schema"),
+        untrusted_schema="untrusted" in fields,
+        deadline=get("deadline"),
+    )  # fmt: skip

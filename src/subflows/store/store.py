@@ -1,0 +1,289 @@
+"""The store: every owner's runs, in SQLite or PostgreSQL. All of it blocks; `AsyncStore` gives it threads."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from subflows.core.errors import UsageError
+from subflows.core.journal import JobRow
+from subflows.store.codec import dumps, key, pack_definition, pack_summary
+from subflows.store.database import Database, Transaction, repeated
+from subflows.store.leases import Leases, request_wake
+from subflows.store.rows import ENDED, Definition, Lease, RunRow, RunSummary, id_of, number_of
+from subflows.store.snapshots import RunSnapshot, preload, read_answers
+from subflows.store.tables import IS_OPEN_QUESTION, Attempt, Batch, Tables, cancel_run, write_batches
+
+Version = tuple[float, int]
+"""Changes whenever a run is written, answered or asked to cancel."""
+
+_CHILD_TABLES = ("definitions", "jobs", "events", "races", "answers", "artifacts")
+_PRUNED_AT_ONCE = 200  # so that live runs can commit in between
+
+# What a run takes from the one that it reuses. It is copied, so that the new run outlives the old one.
+_COPIES = (
+    "INSERT INTO jobs SELECT ?, path, request, 0, position, kind, status, data, messages FROM jobs "
+    "WHERE kind NOT IN ('ask', 'sleep') AND run = ?",
+    "INSERT INTO races SELECT ?, race, winner FROM races WHERE run = ?",
+    "INSERT INTO artifacts SELECT ?, name, sha256, data FROM artifacts WHERE run = ?",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Signals:
+    """What other processes have asked of a run whose driver is this one."""
+
+    number: int
+    count: int
+    """Grows with each answer, and each request to cancel."""
+    cancel: bool
+
+
+class Store:
+    """A run is found only by its owner. Any other is told that it is unknown."""
+
+    def __init__(self, place: str | os.PathLike[str]) -> None:
+        self._database, path = _database_at(place)
+        self._tables = Tables(self._database)
+        self.path = path
+        """The file, if the store is one."""
+        self.leases = Leases(self._tables)
+
+    def open(self) -> None:
+        self._database.open()
+
+    def close(self) -> None:
+        self._database.close()
+
+    # Reading
+
+    def run(self, owner: str | None, id: str) -> RunSnapshot:
+        row = self._row(owner, number_of(id))
+        if row.status == "interrupted":  # or it ended, and its driver left, between the look at each
+            row = self._row(owner, row.number)
+        return RunSnapshot(self._tables, row)
+
+    @repeated
+    def _row(self, owner: str | None, number: int) -> RunRow:
+        with self._database.read() as db:
+            return self._tables.find(db, owner, number)
+
+    @repeated
+    def runs(
+        self, owner: str | None, status: str | None = None, limit: int | None = None, before: str | None = None
+    ) -> list[RunSnapshot]:
+        """Newest first, from the one after the id `before`."""
+        where = "owner = ? AND number < ?"
+        parameters = [json.dumps(owner), 2**62 if before is None else number_of(before)]
+        depends_on_drivers = status is not None and status not in ENDED
+        if depends_on_drivers:
+            where += " AND status IN ('running', 'paused')"
+        elif status is not None:
+            where += " AND status = ?"
+            parameters.append(status)
+        where += " ORDER BY number DESC"
+        if limit is not None and not depends_on_drivers:
+            where += f" LIMIT {limit:d}"
+        with self._database.read() as db:
+            rows = self._tables.select_runs(db, where, *parameters)
+        wanted = [row for row in rows if status in (None, row.status)]
+        return [RunSnapshot(self._tables, row) for row in wanted[:limit]]
+
+    def preload(self, runs: Sequence[RunSnapshot]) -> None:
+        """Read what these runs' records show, in a few queries, as far as that is little."""
+        preload(self._tables, runs)
+
+    def versions(self, numbers: Sequence[int]) -> dict[int, Version]:
+        """A run that was deleted has none."""
+        rows = self._tables.all_among("SELECT number, updated, signals FROM runs WHERE number IN ({})", numbers)
+        return {number: (updated, signals) for number, updated, signals in rows}
+
+    def answers(self, number: int) -> dict[tuple[str, str], str]:
+        """For a run's driver: the answers as JSON, by their questions' paths and fingerprints."""
+        return read_answers(self._tables, number)
+
+    def find_job(self, owner: str | None, id: str, path: str) -> JobRow | None:
+        try:
+            run = self.run(owner, id)
+            row = run.job(path)
+            if row is not None and row.private_model is None and row.kind == "agent":
+                model = run.definition.model  # the first release noted a private server only here
+                if model.own_server and row.model in (None, model.name):
+                    row.private_model = model.name or ""
+        except UsageError:
+            return None
+        return row
+
+    def blob(self, owner: str | None, sha256: str) -> bytes | None:
+        """The content of an artifact or attachment of one of the owner's runs."""
+        is_owned = "SELECT 1 FROM artifacts JOIN runs ON number = run WHERE sha256 = ? AND owner = ?"
+        sql = f"SELECT content FROM blobs WHERE sha256 = ? AND EXISTS ({is_owned})"
+        rows = self._tables.all(sql, sha256, sha256, json.dumps(owner))
+        return bytes(rows[0][0]) if rows else None
+
+    # As a run's driver
+
+    @repeated
+    def create(
+        self,
+        owner: str | None,
+        definition: Definition,
+        tool_call_id: str | None = None,
+        reuse: str | None = None,
+        lease: Lease | None = None,
+    ) -> RunSnapshot:
+        """Store a new run. This process is its driver, for good or until the cluster of `lease` has it."""
+        now, driver = time.time(), self._database.driver()
+        summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease)
+        with self._database.write() as db:
+            source = None if reuse is None else self._tables.find(db, owner, number_of(reuse))
+            ((number,),) = db.execute(
+                "INSERT INTO runs (owner, status, attempt, driver, updated, data) "
+                "VALUES (?, 'running', 1, ?, ?, ?) RETURNING number",
+                (json.dumps(owner), driver, now, pack_summary(summary)),
+            ).fetchall()
+            db.execute("INSERT INTO definitions (run, data) VALUES (?, ?)", (number, pack_definition(definition)))
+            if source is not None:
+                for sql in _COPIES:
+                    db.execute(sql, (number, source.number))
+        return RunSnapshot(self._tables, RunRow(number, owner, "running", 1, True, now, summary))
+
+    @repeated
+    def claim(self, owner: str | None, id: str, definition: Definition, lease: Lease | None = None) -> RunSnapshot:
+        """Begin a stored run's next attempt, as `create` begins its first. Raises unless it can be resumed."""
+        number, driver = number_of(id), self._database.driver()
+        with self._database.write(number) as db:
+            before = self._tables.find(db, owner, number)
+            before.check_resumable()
+            summary = replace(before.summary, error=None, error_kind=None, ended_at=None, raised=None, lease=lease)
+            row = RunRow(number, owner, "running", before.attempt + 1, True, time.time(), summary)
+            db.execute(
+                "UPDATE runs SET status = 'running', attempt = ?, driver = ?, signals = 0, cancel = 0, updated = ?, "
+                "data = ? WHERE number = ?",
+                (row.attempt, driver, row.updated_at, pack_summary(summary), number),
+            )
+            db.execute("UPDATE definitions SET data = ? WHERE run = ?", (pack_definition(definition), number))
+        return RunSnapshot(self._tables, row)
+
+    @repeated
+    def commit(self, batches: Sequence[Batch]) -> set[Attempt]:
+        """Write them together. Returns the attempts that were left out, because this is no longer their driver."""
+        driver = self._database.driver()
+        with self._database.write() as db:
+            lost = {(batch.number, batch.attempt) for batch in batches if not _write_summary(db, batch, driver)}
+            write_batches(db, [batch for batch in batches if (batch.number, batch.attempt) not in lost])
+        return lost
+
+    def abandon(self, number: int, attempt: int) -> None:
+        """Give up an attempt that can't be ended by a commit. This does not block; `signals` writes it down."""
+        self._tables.abandon((number, attempt))
+
+    @repeated
+    def signals(self) -> list[Signals]:
+        """A driver polls this. It also hands back the attempts that were abandoned."""
+        self._tables.hand_back_abandoned()
+        sql = "SELECT number, signals, cancel FROM runs WHERE driver = ? AND signals > 0"
+        rows = self._tables.all(sql, self._database.driver())
+        return [Signals(number, count, bool(cancel)) for number, count, cancel in rows]
+
+    # From any process
+
+    @repeated
+    def answer(self, owner: str | None, id: str, path: str, fingerprint: str, text: str) -> None:
+        number = number_of(id)
+        question = (number, key(path), fingerprint)
+        is_open = f"SELECT 1 FROM jobs WHERE run = ? AND path = ? AND request = ? AND {IS_OPEN_QUESTION}"
+        with self._database.write(number) as db:
+            row = self._tables.find(db, owner, number)
+            if row.status in ENDED or not db.execute(is_open, question).fetchall():
+                raise UsageError(f"question {path!r} of {id} has just been answered or withdrawn.")
+            db.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", (*question, dumps([path, text])))
+            db.execute("UPDATE runs SET signals = signals + 1 WHERE number = ?", (number,))
+            request_wake(db, row)
+
+    @repeated
+    def cancel(self, owner: str | None, id: str) -> bool:
+        """Ask the run's driver to cancel it, or do so here if it has none. True once it has ended."""
+        if self.run(owner, id).status in ENDED:
+            return True
+        number = number_of(id)
+        with self._database.write(number) as db:
+            row = self._tables.find(db, owner, number)
+            if row.has_driver:
+                db.execute("UPDATE runs SET cancel = 1, signals = signals + 1 WHERE number = ?", (number,))
+            elif row.status not in ENDED:
+                request_wake(db, row)
+                cancel_run(db, row)
+        return not row.has_driver
+
+    def prune(self, owner: str | None, before: float, statuses: Sequence[str]) -> list[str]:
+        """Delete the runs of these statuses that were last written before a time, but no live one. Gives their ids."""
+        sql = "SELECT number FROM runs WHERE owner = ? AND updated < ? ORDER BY number"
+        idle = [number for (number,) in self._tables.all(sql, json.dumps(owner), before)]
+        pruned: list[int] = []
+        for start in range(0, len(idle), _PRUNED_AT_ONCE):
+            with self._database.write() as db:
+                for number in idle[start : start + _PRUNED_AT_ONCE]:
+                    if self._prune_run(db, number, before, statuses):
+                        pruned.append(number)
+        if pruned:
+            with self._database.write(alone=("blobs", "artifacts")) as db:
+                db.execute("DELETE FROM blobs WHERE sha256 NOT IN (SELECT sha256 FROM artifacts)")
+            self._database.shrink()
+        return list(map(id_of, pruned))
+
+    def _prune_run(self, db: Transaction, number: int, before: float, statuses: Sequence[str]) -> bool:
+        is_idle = "number = ? AND updated < ?"
+        found = self._tables.select_runs(db, is_idle, number, before)
+        if not found or found[0].live or found[0].status not in statuses:
+            return False
+        if not db.execute(f"DELETE FROM runs WHERE {is_idle}", (number, before)).rowcount:  # it has just been resumed
+            return False
+        for table in _CHILD_TABLES:
+            db.execute(f"DELETE FROM {table} WHERE run = ?", (number,))
+        return True
+
+
+def is_part_of_a_store(path: Path) -> bool:
+    """Whether writing this file would damage a SQLite store."""
+    from subflows.store import sqlite
+
+    return sqlite.is_part_of_a_store(path)
+
+
+def _write_summary(db: Transaction, batch: Batch, driver: str) -> bool:
+    """False if the run is no longer in this attempt, under this driver."""
+    next_driver = None if batch.release else driver
+    changed = db.execute(
+        "UPDATE runs SET status = ?, driver = ?, updated = ?, data = ? WHERE number = ? AND attempt = ? AND driver = ?",
+        (batch.status, next_driver, time.time(), batch.summary, batch.number, batch.attempt, driver),
+    )
+    return bool(changed.rowcount)
+
+
+def _database_at(place: str | os.PathLike[str]) -> tuple[Database, Path | None]:
+    """The database, and its file if it is one."""
+    if not isinstance(place, str | os.PathLike) or os.fspath(place).strip() in ("", ":memory:"):
+        raise UsageError(f"store must be a file's path, a postgresql:// URL, or None for memory; got {place!r}.")
+    scheme, marked, _ = os.fspath(place).partition("://")
+    if not marked and re.match(r"postgres(ql)?:/", scheme, re.IGNORECASE):
+        raise UsageError(
+            "the store's URL has lost a slash. Give it as a string, not a Path: postgresql://host/database."
+        )
+    if not marked:
+        from subflows.store.sqlite import SQLite
+
+        file = SQLite(place)
+        return file, file.path
+    if scheme.strip().lower() not in ("postgresql", "postgres"):
+        raise UsageError(f"a store can't be a {scheme}:// address. Give a file's path, or a postgresql:// URL.")
+    try:
+        from subflows.store.postgres import PostgreSQL
+    except ImportError as error:
+        raise UsageError("a PostgreSQL store needs psycopg. Run: pip install 'subflows[postgres]'") from error
+    return PostgreSQL(os.fspath(place)), None
