@@ -117,3 +117,58 @@ async def test_a_slow_store_holds_up_only_the_jobs_that_need_it(model, earlier, 
         monkeypatch.setattr("subflows.agents.store_reads.Patience.wait_for", lambda self, read: None)
         found, *_ = await session.child().run(flow, reuse="workflow-2")
         assert (found.ok, len(model.requests)) == (True, paid)
+
+
+class Named:
+    def __init__(self, name):
+        self.name, self.requests = name, []
+
+    async def complete(self, request):
+        self.requests.append(request)
+        return reply(self.name)
+
+
+CONTINUES = """
+try:
+    return (await ctx.agent("more", "x", resume=input)).unwrap()
+except UsageError as error:
+    return str(error) + (await ctx.agent("more", "x", resume=input, model="offered")).unwrap()
+"""
+
+
+@pytest.mark.parametrize("way", ["next run", "subflow", "same ctx", "through a saved workflow", "graph"])
+async def test_resume_does_not_let_a_script_reach_a_model_that_was_not_offered(way):
+    private, script = Named("private"), subflows.Script(CONTINUES)
+
+    async def saved(ctx, id):
+        return (await ctx.agent("more", "x", resume=id)).unwrap()
+
+    async def flow(ctx):
+        id = (await ctx.agent("first", "x", model=private)).id
+        if way == "subflow":
+            return (await ctx.workflow("script", script, id)).unwrap()
+        return await script(ctx, id) if way == "same ctx" else id
+
+    async with Session(Named("offered"), saved={"saved": saved}) as session:
+        outcome = await session.run(flow)
+        if way == "next run":
+            outcome = await session.run(script, outcome)
+        elif way == "through a saved workflow":
+            outcome = await session.run(
+                subflows.Script('return (await ctx.workflow("w", "saved", input)).error'), outcome
+            )
+        elif way == "graph":
+            more = {"id": "more", "type": "agent", "config": {"prompt": "x", "resume": "{{ input }}"}}
+            id = await session.start(subflows.Graph({"nodes": [more], "sandbox": True}), outcome)
+            outcome = (await session.wait(id)).error
+    assert "not offered to scripts" in outcome
+    assert len(private.requests) == 1
+
+
+async def test_a_saved_workflow_under_a_script_continues_on_its_own_model():
+    async def saved(ctx):
+        first = await ctx.agent("first", "x", model=Named("private"))
+        return (await ctx.agent("more", "x", resume=first.id)).unwrap()
+
+    async with Session(Named("offered"), saved={"saved": saved}) as session:
+        assert await session.run(subflows.Script('return (await ctx.workflow("w", "saved")).unwrap()')) == "private"

@@ -62,7 +62,7 @@ def test_every_class_that_a_script_can_hold_is_sealed():
         cls for module in modules for cls in filter(inspect.isclass, vars(module).values())
         if cls.__module__ == module.__name__ and not issubclass(cls, BaseException)
     ]  # fmt: skip
-    never_handed_out = {"Checkpoint", "Job", "Jobs", "Loop", "Subflow", "Waiters", "_Fields"}
+    never_handed_out = {"Checkpoint", "Job", "Jobs", "Loop", "Subflow", "Waiters", "Waiting", "_Fields"}
     assert {cls.__name__ for cls in classes if id(cls) not in sealing._families} == never_handed_out
 
 

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+import subflows
 from subflows import LimitError, Limits, Script, ScriptError
 
 pytestmark = pytest.mark.anyio
@@ -88,6 +89,28 @@ async def test_what_the_host_keeps_for_a_script_counts_as_its_memory(run, model)
     with pytest.raises(LimitError, match="max_script_memory"):
         await run('for i in range(32): ctx.agent(str(i), "a" * 10**6)\nreturn 1', max_script_memory=16 * 2**20)
     assert model.paths == []
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "ctx.agent(str(i), text).cancel()",
+        'ctx.agent(str(i), "x", system=text).cancel()',
+        "ctx.ask(str(i), text)",
+        'ctx.workflow(str(i), "saved", {text: 1})',
+        "await ctx.workflow(str(i), give)",
+    ],
+)
+async def test_the_host_counts_text_in_bytes(model, use):
+    async def saved(ctx, input):
+        return 1
+
+    source = f'text = input + "a" * 300_000\nasync def give(ctx): return text\nfor i in range(20): {use}\nreturn 1'
+    script = subflows.Script(source)
+    async with subflows.Session(model, saved={"saved": saved}, limits=Limits(max_script_memory=16 * 2**20)) as session:
+        assert await session.run(script, "a") == 1
+        with pytest.raises(LimitError, match="max_script_memory"):
+            await session.run(script, "\N{GRINNING FACE}")
 
 
 async def test_every_limit_can_be_lifted_by_the_host(run):

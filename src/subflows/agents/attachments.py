@@ -68,7 +68,7 @@ def gather(flow: Flow, items: Sequence[object], reads: StoreReads) -> list[Refer
             _check_size(name, memoryview(item).nbytes, room)
             content = bytes(item)
         elif isinstance(item, str | os.PathLike):
-            path = os.path.expanduser(os.fsdecode(item))
+            path = _trusted_path(flow, os.fsdecode(item))
             name, key = os.path.basename(path), _identify(path, room)
             content = None if key in known else _read(path, room)
         else:
@@ -95,9 +95,26 @@ def _artifact(flow: Flow, item: Mapping[Any, Any]) -> tuple[str, str]:
     name, sha256 = item.get("artifact"), item.get("sha256")
     if not isinstance(name, str) or not isinstance(sha256, str) or not re.fullmatch("[0-9a-f]{64}", sha256):
         raise UsageError("a dict among the attachments must be what ctx.artifact returned, unchanged.")
-    if flow.confined and flow.run.artifacts.get(name, {}).get("sha256") != sha256:
+    if flow.run.artifacts.get(name, {}).get("sha256") == sha256:
+        return name, sha256
+    if flow.confined:
         raise UsageError(f"a script can attach only its own run's artifacts, and {name!r:.200} is not one of them.")
+    if flow.untrusted is not None and not flow.untrusted.is_literal(sha256):
+        raise UsageError(
+            f"can't attach {name!r:.200}: a script or a model wrote this workflow's input, "
+            "so it can attach only its own run's artifacts."
+        )
     return name, sha256
+
+
+def _trusted_path(flow: Flow, path: str) -> str:
+    """This comes before any look at the file, so that the error does not tell whether it exists."""
+    if flow.untrusted is not None and not flow.untrusted.allows_path(path):
+        raise UsageError(
+            f"can't attach {path!r:.200}: a script or a model wrote this workflow's input, so it can attach only paths "
+            "that are written in its code, and its own run's artifacts. Pass what ctx.artifact returned."
+        )
+    return os.path.expanduser(path)
 
 
 def _stored(reads: StoreReads, name: str, sha256: str) -> bytes:

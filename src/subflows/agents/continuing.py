@@ -11,7 +11,7 @@ from subflows.agents.registry import Registry
 from subflows.agents.settings import Settings
 from subflows.agents.store_reads import StoreReads
 from subflows.core.errors import UsageError
-from subflows.core.flows import Flow
+from subflows.core.flows import Author, Flow
 from subflows.core.journal import JobRow
 from subflows.models.protocol import Message
 
@@ -88,7 +88,7 @@ def _may_inherit_model(flow: Flow, earlier: Agent) -> bool:
     around_earlier = set(earlier.parent.lineage())
     for each in flow.lineage():
         if each.confined:
-            return earlier.parent is each
+            return each.author is Author.BOTH and earlier.parent is each
         if each in around_earlier:
             return True
     return True

@@ -131,7 +131,8 @@ class ToolUse:
     async def run_subflow(self, workflow: Workflow, input: Any) -> Any:
         flow = self._flow
         flow.check_depth()
-        return await self._see_through(Flow(flow.run, flow, self._job_name(self._name), workflow, input, flow.limits))
+        subflow = Flow(flow.run, flow, self._job_name(self._name), workflow, input, flow.limits, untrusted=True)
+        return await self._see_through(subflow)
 
     def _job_name(self, what: str) -> str:
         name = f"{self._agent.name}/{what}-{self._number}"

@@ -12,7 +12,7 @@ from subflows.core.errors import unknown
 from subflows.core.flows import Flow
 from subflows.core.handles import Completions, Handle, listed, wait_all, wait_first
 from subflows.core.jobs import Job
-from subflows.core.limits import EVERY_LIMIT, Limits, merge
+from subflows.core.limits import Limits
 from subflows.core.results import Result, Usage
 
 if TYPE_CHECKING:
@@ -86,11 +86,7 @@ class Context:
         self, name: str, workflow: Callable[..., Awaitable[T]], input: Any = None, *, limits: Limits | None = None
     ) -> Handle[T]:
         """Start a subflow. Its jobs have the path `name/child`, and `limits` can only narrow this workflow's."""
-        flow = self._flow
-        flow.check(name)
-        flow.check_depth()
-        limits = merge(flow.limits, limits, narrow_only=EVERY_LIMIT)
-        return self._admit(Flow(flow.run, flow, name, workflow, input, limits))
+        return self._admit(self._flow.make_subflow(name, workflow, input, limits))
 
     @overload
     def step(self, name: str, fn: Callable[..., Awaitable[T]], *args: Any, key: Any = None) -> Handle[T]: ...
@@ -121,7 +117,7 @@ class Context:
         return self._admit(flow.run.session.services.factory.make_timer(flow, name, seconds, until))
 
     def _admit(self, job: Job) -> Handle[Any]:
-        caller = sys._getframe(2)
+        caller = sys._getframe(2)  # noqa: SLF001 - it is documented, and `inspect` is slower
         job.site = (caller.f_code.co_filename, caller.f_lineno)
         self._flow.admit(job)
         return Handle(job)
@@ -172,4 +168,4 @@ class Context:
 
 def flow_of(ctx: Context) -> Flow:
     """The flow behind a `ctx`. A workflow never sees it."""
-    return ctx._flow
+    return ctx._flow  # noqa: SLF001 - `Context` is exported, so a public member would be a promise to users

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import enum
 import inspect
 import json
 import os
@@ -15,9 +16,10 @@ from subflows.core.errors import LimitError, UsageError
 from subflows.core.jobs import STOPPED, Failure, Job, JobState
 from subflows.core.journal import JobRow
 from subflows.core.ledgers import Ledger, ledger_for
-from subflows.core.limits import Limits
+from subflows.core.limits import EVERY_LIMIT, Limits, merge
 from subflows.core.results import Usage
 from subflows.core.slots import FlowGate
+from subflows.core.trust import UntrustedInput, can_name_a_file
 from subflows.core.values import annotation_of, as_text, decode
 
 if TYPE_CHECKING:
@@ -48,21 +50,43 @@ def calling_flow(run: Run) -> Flow | None:
     return flow
 
 
+class Author(enum.Enum):
+    """Who wrote a flow's function."""
+
+    HOST = enum.auto()
+    BOTH = enum.auto()
+    """The host wrote it, and a model has changed it."""
+    MODEL = enum.auto()
+
+
+_HOST = Author.HOST
+
+
 class Flow(Job):
     """Settles when its function has ended and its last job has settled.
 
     It is WAITING while a task of its function waits for jobs, and while its jobs outlast the function.
+
+    Args:
+        untrusted: A script or a model wrote `input`, so no path or artifact reference in it may be attached.
     """
 
     kind = "workflow"
 
     __slots__ = (
-        "agents", "arguments", "confined", "depth", "function", "gate", "ledger", "ledgers", "limits", "max_agents",
-        "max_others", "open", "others", "prefix", "scripts", "waits",
+        "agents", "arguments", "author", "depth", "function", "gate", "ledger", "ledgers", "limits", "max_agents",
+        "max_others", "open", "others", "prefix", "scripts", "untrusted", "waits",
     )  # fmt: skip
 
     def __init__(
-        self, run: Run, parent: Flow | None, name: str, workflow: Workflow, input: Any, limits: Limits
+        self,
+        run: Run,
+        parent: Flow | None,
+        name: str,
+        workflow: Workflow,
+        input: Any,
+        limits: Limits,
+        untrusted: bool = False,
     ) -> None:
         super().__init__(run, parent, name)
         self.arguments = arguments_for(workflow, input)
@@ -76,11 +100,32 @@ class Flow(Job):
         own = ledger_for(limits, parent.limits if parent else None)
         self.ledger = own[0] if own else None
         self.ledgers: tuple[Ledger, ...] = (parent.ledgers if parent else run.session.ledgers) + own
-        self.confined = False  # a model wrote its function
+        self.author = _HOST
+        self.untrusted: UntrustedInput | None = None if parent is None else parent.untrusted
+        if untrusted:
+            self._distrust(workflow, input)
+        elif self.untrusted is not None:
+            self.untrusted.add_code(workflow)
         self.agents = self.others = 0  # the jobs under it, its subflows' included
         self.scripts: int | None = None  # if it runs the outermost script, the other scripts under it
         self.max_agents = limits.max_jobs
         self.max_others: int | None = None
+
+    def _distrust(self, workflow: Workflow, input: Any) -> None:
+        # A model's code starts only saved workflows, whose closures can't hold an input from further up.
+        is_saved = self.parent is not None and self.parent.confined
+        if self.untrusted is not None and not is_saved:
+            self.untrusted = self.untrusted.plus(input)
+            self.untrusted.add_code(workflow)
+        elif can_name_a_file(input):
+            self.untrusted = UntrustedInput(input)
+            self.untrusted.add_literals(workflow, self.run.deps)
+        else:
+            self.untrusted = None
+
+    @property
+    def confined(self) -> bool:
+        return self.author is not _HOST
 
     def lineage(self) -> Iterator[Flow]:
         flow: Flow | None = self
@@ -112,7 +157,7 @@ class Flow(Job):
 
         If the model only changed it, the jobs so far and the `host_jobs` that the host wrote come on top.
         """
-        self.confined = True
+        self.author = Author.BOTH if host_jobs else Author.MODEL
         cap = self.limits.max_script_jobs
         if cap is None:
             return
@@ -157,6 +202,14 @@ class Flow(Job):
         for flow in self.lineage():
             if (cap := flow.limits.max_depth) is not None and self.depth - flow.depth >= cap:
                 raise LimitError(f"subflows are nested too deeply (max_depth is {cap}). Flatten them, or raise it.")
+
+    def make_subflow(
+        self, name: str, workflow: Workflow, input: Any, limits: Limits | None, untrusted: bool = False
+    ) -> Flow:
+        self.check(name)
+        self.check_depth()
+        limits = merge(self.limits, limits, narrow_only=EVERY_LIMIT)
+        return Flow(self.run, self, name, workflow, input, limits, untrusted)
 
     def admit(self, job: Job) -> None:
         """Take a new job, and serve or launch it."""

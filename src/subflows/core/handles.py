@@ -58,7 +58,7 @@ class Handle(Generic[T_co]):
 
 def job_of(handle: Handle[Any]) -> Job:
     """The job behind a handle. A workflow never sees it."""
-    return handle._job
+    return handle._job  # noqa: SLF001 - `Handle` is exported, so a public member would be a promise to users
 
 
 def listed(run: Run, handles: Handle[T] | Iterable[Handle[T]]) -> list[Handle[T]]:

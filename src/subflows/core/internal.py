@@ -15,14 +15,15 @@ from subflows.core.flows import Workflow, arguments_for, input_type, typed_input
 from subflows.core.handles import Handle, job_of
 from subflows.core.jobs import Failure
 from subflows.core.journal import JobRow
+from subflows.core.limits import Limits
 from subflows.core.records import WorkflowRecords
 from subflows.core.tasks import Tasks
 
 __all__ = [
     "Busy", "Failure", "JobRow", "Workflow", "arguments_for", "confine", "count_script", "count_waits",
     "earlier_row", "earlier_rows", "emit", "input_type", "is_agent", "is_held", "on_job_settled", "on_workflow_settled",
-    "path_of", "records_of", "release_held", "repeat_failure", "resume_requests", "set_site", "suspend_requests",
-    "tasks_of", "typed_input", "was_served",
+    "path_of", "records_of", "release_held", "repeat_failure", "resume_requests", "set_site", "start_saved",
+    "suspend_requests", "tasks_of", "trust_literals", "typed_input", "was_served",
 ]  # fmt: skip
 
 
@@ -121,6 +122,20 @@ def confine(ctx: Context, host_jobs: int | None = None) -> int | None:
     flow = flow_of(ctx)
     flow.confine(host_jobs)
     return flow.max_others
+
+
+def start_saved(ctx: Context, name: str, workflow: Workflow, input: Any, limits: Limits | None = None) -> Handle[Any]:
+    """Like `ctx.workflow`, for a saved workflow whose input a model's code wrote. No path in that input is trusted."""
+    flow = flow_of(ctx)
+    subflow = flow.make_subflow(name, workflow, input, limits, untrusted=True)
+    flow.admit(subflow)
+    return Handle(subflow)
+
+
+def trust_literals(ctx: Context, *values: object) -> None:
+    """The host wrote these texts or functions, so their paths can be attached although the input is not trusted."""
+    if (untrusted := flow_of(ctx).untrusted) is not None:
+        untrusted.add_literals(*values)
 
 
 def count_script(ctx: Context) -> None:

@@ -60,4 +60,4 @@ class Result(Generic[T_co]):
 
 def cause_of(result: Result[Any]) -> BaseException | None:
     """The exception behind a failure. A workflow meets it as the `__cause__` of a `JobError`."""
-    return result._cause
+    return result._cause  # noqa: SLF001 - `Result` is exported, so a public member would be a promise to users

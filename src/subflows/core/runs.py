@@ -50,7 +50,14 @@ class Run:
     """One attempt of a run, in this process."""
 
     def __init__(
-        self, session: SessionState, workflow: Workflow, input: Any, limits: Limits, deps: Any, tool_call_id: str | None
+        self,
+        session: SessionState,
+        workflow: Workflow,
+        input: Any,
+        limits: Limits,
+        deps: Any,
+        tool_call_id: str | None,
+        untrusted: bool = False,
     ) -> None:
         self.session = session
         self.tasks = session.tasks
@@ -82,7 +89,7 @@ class Run:
         self.news: Signal | None = None  # exists while a reader waits
         self.done = self.tasks.signal()
         self.interrupt: KeyboardInterrupt | None = None
-        self.root = Flow(self, None, name_of(workflow), workflow, input, limits)
+        self.root = Flow(self, None, name_of(workflow), workflow, input, limits, untrusted)
 
     def add(self, job: Job) -> None:
         self.jobs[job.path] = job

@@ -29,6 +29,7 @@ from subflows.scripts.workers import Refused, Worker
 
 _SUBJECT = "the graph's code"
 _LOOKUP = re.compile(r"""\blookup\b(?:\(\s*(?:'([^'\\]*)'|"([^"\\]*)")\s*[,)])?""")
+_QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
 _GUARDED = re.compile(r"\b(?:default|d\(|defined\b|undefined\b|has\()")
 
 Names = Sequence[Sequence[str]]
@@ -60,9 +61,13 @@ class TrustedCode:
         self.evaluator = Evaluator(plan.settings.strict)
         self.names: dict[tuple[str, str], Names] = {}
         self.schemas: dict[str, Form] = {}
+        self.literals: list[str] = []
+        """The quoted texts in its expressions."""
         if plan.settings.sandbox:
             return
         for place, code in plan.code():
+            if code.kind == "expression":
+                self.literals += [single or double for single, double in _QUOTED.findall(code.source)]
             try:
                 if code.kind == "schema":
                     self.schemas[code.source] = compile_schema(json.loads(code.source))
@@ -126,6 +131,11 @@ class Interpreter:
         if key not in self._names:
             self._names[key] = await self._ask("names", *key)
         return self._names[key]
+
+    def is_constant(self, expression: str) -> bool:
+        """Whether the host wrote it, and it reads nothing."""
+        names = self._trusted.names.get(("expression", expression))
+        return names is not None and not names[0]
 
     def schema(self, document: dict[str, Any] | None) -> Form:
         if document is None:

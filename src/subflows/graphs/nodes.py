@@ -173,6 +173,8 @@ class Nodes:
         for name in ("system", "resume", "key"):
             options[name] = await self._evaluate(node_try, name, "template", getattr(config, name))
         options["attachments"] = await self._evaluate(node_try, "attachments", "expression", config.attachments)
+        if config.attachments is not None and self._interpreter.is_constant(config.attachments):
+            internal.trust_literals(node_try.ctx, options["attachments"])
         if options["resume"]:
             options["resume"] = _conversation_id(node_try, options["resume"])
         patcher = self._patcher(node_try) if config.can_patch else None
@@ -236,7 +238,11 @@ class Nodes:
         input = await self._input(node_try, config, input_type(workflow)) if takes_input else None
         arguments_for(workflow, input)
         self._count_subflow()
-        return await self._job(node_try, lambda: node_try.ctx.workflow(node_try.name, workflow, input))
+        ctx, name = node_try.ctx, node_try.name
+        if self._is_confined:
+            return await self._job(node_try, lambda: internal.start_saved(ctx, name, workflow, input))
+        internal.trust_literals(ctx, workflow)
+        return await self._job(node_try, lambda: ctx.workflow(name, workflow, input))
 
     async def _script(self, node_try: NodeTry, config: definition.Script) -> Any:
         schema = self._interpreter.schema(config.output_schema)

@@ -104,6 +104,8 @@ class Bridge:
                 self.send("halt", number)
             self._forget(number)
         if function.error is not None:
+            if number == ROOT:
+                self.resume_requests()
             raise function.error
         return function.value
 
@@ -142,15 +144,17 @@ class Bridge:
         if self.child.written < self._replied - _UNSEEN:
             raise BadMessage("it does not read its replies")
 
-    def set_idle(self, received: int) -> None:
-        """The script has nothing to run, after reading this many messages."""
-        self.resume_requests()
+    def set_idle(self, received: int, waits_for_jobs: bool) -> None:
+        """The script has nothing to run, after reading this many messages. It may still be asleep in mid-work."""
+        is_about_to_fail = ROOT in self._unended and self.functions[ROOT].error is not None
+        if not is_about_to_fail:  # or a job could send its request before the failure stops it
+            self.resume_requests()
         self._warm_pool.replenish()
         if received == self.child.sent:
-            self._set_busy(False)
+            self._set_busy(not waits_for_jobs and self.child.ending is None)
 
     def _set_busy(self, busy: bool) -> None:
-        """A run is not paused while its script is deciding what to do next."""
+        """A run is not paused while its script is deciding what to do next, or is in `asyncio.sleep`."""
         if busy == self._is_busy:
             return
         self._is_busy = busy

@@ -121,7 +121,7 @@ def agent(
             raise unknown("model", model, offered, "Leave `model` out to use the session's.")
     checked = None if schema is None else bridge.schemas.checked[schema]
     handle = ctx.agent(argument(name), argument(prompt), checked, **options)
-    bridge.keep(len(prompt) + (len(repr(given)) if given else 0))
+    bridge.keep(values.weight(prompt) + (values.weight(given) if given else 0))
     return bridge.adopt(handle, line)
 
 
@@ -140,7 +140,8 @@ def saved(
         messages.check_nesting(input, cap)
     bridge.keep(values.weight(input))
     found = registry_of(ctx).saved.find(workflow)
-    handle = ctx.workflow(argument(name), found, values.input_for(found, workflow, input), limits=_limits(limits))
+    typed = values.input_for(found, workflow, input)
+    handle = internal.start_saved(ctx, argument(name), found, typed, _limits(limits))
     return bridge.adopt(handle, line)
 
 
@@ -148,7 +149,7 @@ def saved(
 def ask(bridge: Bridge, caller: int, line: int | None, name: Any, question: Any, schema: str | None) -> list[Any]:
     checked = None if schema is None else bridge.schemas.checked[schema]
     handle = _starting(bridge, caller, name).ask(argument(name), argument(question), checked)
-    bridge.keep(len(question))
+    bridge.keep(values.weight(question))
     return bridge.adopt(handle, line)
 
 
@@ -193,9 +194,9 @@ def release(bridge: Bridge) -> None:
     bridge.resume_requests()
 
 
-@_operation(int)
-def idle(bridge: Bridge, received: int) -> None:
-    bridge.set_idle(received)
+@_operation(int, bool)
+def idle(bridge: Bridge, received: int, waits_for_jobs: bool) -> None:
+    bridge.set_idle(received, waits_for_jobs)
 
 
 @_operation(list)
@@ -294,7 +295,7 @@ def returned(bridge: Bridge, number: int, text: str) -> None:
         raise BadMessage("that function has ended already")
     too_long = limits.max_script_result is not None and len(text) > limits.max_script_result
     if number != ROOT:
-        bridge.keep(len(text))
+        bridge.keep(values.weight(text))
         function.value = f"{text[:-1]}..." if too_long else text
     elif too_long:
         function.error = passed("max_script_result", limits)

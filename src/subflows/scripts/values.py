@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -75,9 +76,9 @@ def argument(value: Any) -> Any:
 
 
 def weight(value: Any) -> int:
-    """About as many bytes as this JSON value takes in memory."""
+    """About as many bytes as this JSON value takes in memory, where one emoji makes each character of a text 4."""
     if isinstance(value, dict):
-        return 200 + sum(100 + len(key) + weight(member) for key, member in value.items())
+        return 200 + sum(50 + weight(key) + weight(member) for key, member in value.items())
     if isinstance(value, list):
         return 100 + sum(map(weight, value))
-    return 50 + (len(value) if isinstance(value, str) else 0)
+    return max(sys.getsizeof(value), 50)

@@ -54,7 +54,7 @@ class ToolContext:
 
 
 def site_of(context: ToolContext) -> CallSite:
-    site = context._call
+    site = context._call  # noqa: SLF001 - `ToolContext` is exported, so a public member would be a promise to users
     if site is None:
         raise UsageError("this ToolContext belongs to no job. Only one that an agent passed to its tool can do that.")
     return site

@@ -51,7 +51,11 @@ async def sleep(delay: float, result: Any = None) -> Any:
     if not delay > 0:
         await Checkpoint()
     elif delay == float("inf"):
-        await Future()
+        link.endless_sleeps += 1
+        try:
+            await Future()
+        finally:
+            link.endless_sleeps -= 1
     else:
         link.timers += 1
         try:

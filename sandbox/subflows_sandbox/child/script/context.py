@@ -12,7 +12,7 @@ from typing import Any, Self
 from subflows_sandbox.child.language.sealing import is_genuine, sealed
 from subflows_sandbox.child.script.errors import UsageError
 from subflows_sandbox.child.script.link import link, plain
-from subflows_sandbox.child.script.scheduler import Checkpoint, Task, Waiters
+from subflows_sandbox.child.script.scheduler import Checkpoint, Task, Waiters, loop
 from subflows_sandbox.child.script.schemas import schema_text
 from subflows_sandbox.child.script.values import Limits, Result, Usage
 
@@ -54,6 +54,8 @@ class Jobs:
         """The unsettled ones."""
         self.awaited: dict[object, Callable[[], bool]] = {}
         """For each race that the host is to decide, whether it can now."""
+        self.waiting: dict[int, int] = {}
+        """For each function with tasks that wait for jobs, how many they are."""
 
     def settle(self, number: int, fields: dict[str, Any]) -> None:
         job = self.open.pop(number)
@@ -80,6 +82,19 @@ class Jobs:
 
 
 jobs = Jobs()
+
+
+class Waiting:
+    """Inside this, the running task counts as waiting for jobs."""
+
+    def __enter__(self) -> None:
+        self._function = ROOT if loop.context is None else _number_of(loop.context)
+        jobs.waiting[self._function] = jobs.waiting.get(self._function, 0) + 1
+
+    def __exit__(self, *error: object) -> None:
+        jobs.waiting[self._function] -= 1
+        if not jobs.waiting[self._function]:
+            del jobs.waiting[self._function]
 
 
 @sealed
@@ -120,7 +135,8 @@ class Handle:
         if job.result is None:
             _want([job])
             job.waiters = job.waiters or Waiters()
-            yield from job.waiters.wait().__await__()
+            with Waiting():
+                yield from job.waiters.wait().__await__()
         else:
             yield
         return job.result
@@ -164,7 +180,8 @@ class Completions:
             if not self._due:
                 self._due = True
                 link.note("more", self._number)
-            await self._waiters.wait()
+            with Waiting():
+                await self._waiters.wait()
         if not self._ready:
             raise StopAsyncIteration
         return self._ready.popleft().result
@@ -262,6 +279,10 @@ class Context:
         return "<Context>"
 
 
+def _number_of(ctx: Context) -> int:
+    return ctx._number  # noqa: SLF001
+
+
 def _attachments(given: Any) -> Any:
     """Send an artifact's reference as it is, and anything else as its repr, for the host to refuse."""
     if isinstance(given, Iterable) and not isinstance(given, str | bytes | bytearray | memoryview | dict):
@@ -281,7 +302,8 @@ async def _wait_for_first(handles: list[Handle]) -> tuple[Result | None, list[Ha
     race = object()
     jobs.awaited[race] = lambda: any(job.result for job in racing)
     try:
-        number = await link.wait("first", [job.number for job in racing])
+        with Waiting():
+            number = await link.wait("first", [job.number for job in racing])
     finally:
         del jobs.awaited[race]
     winner = next(job for job in racing if job.number == number)

@@ -25,6 +25,7 @@ class Link:
         """What to do with each kind of message that is not a reply. None of it may run the script's code."""
         self.waits: dict[int, Callable[[Any], object]] = {}
         self.timers = 0
+        self.endless_sleeps = 0
         self.holding = False
         """The host holds back the jobs just started until the script next waits, as an event loop would."""
         self._numbers = count()
@@ -81,11 +82,11 @@ class Link:
             self.holding = False
             self.note("release")
 
-    def listen(self) -> None:
+    def listen(self, waits_for_jobs: bool) -> None:
         """Block until the host has news, and take all that has come."""
         if not self.channel.has_more:
             self.holding = False
-            self.note("idle", self.channel.received)
+            self.note("idle", self.channel.received, waits_for_jobs)
         while True:
             kind, *rest = self.channel.receive()
             self.news[kind](*rest)

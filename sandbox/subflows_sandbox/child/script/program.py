@@ -73,12 +73,22 @@ class Program:
                     link.release()
                     link.call("poll")
                 elif jobs.expect_news() or self._is_ending():
-                    link.listen()
+                    link.listen(self._waits_for_jobs())
                 else:
                     link.note("stuck", self._waiting_line())
-                    link.listen()
+                    link.listen(self._waits_for_jobs())
         except MemoryError:
             self._leave_if_out_of_memory()
+
+    def _waits_for_jobs(self) -> bool:
+        """Whether the run may pause: each open function has a task that waits for jobs.
+
+        While no task sleeps, one such task is enough. The others wait for a lock or queue that only a job can move.
+        """
+        if not link.timers and not link.endless_sleeps:
+            return bool(jobs.waiting) or self._main.done()
+        tasks = {ROOT: self._main, **{number: subflow.task for number, subflow in jobs.subflows.items()}}
+        return all(task is None or task.done() or number in jobs.waiting for number, task in tasks.items())
 
     def _is_ending(self) -> bool:
         """Whether the script only waits for the host to end it."""
