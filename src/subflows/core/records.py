@@ -247,7 +247,7 @@ class WorkflowRecord(_Record):
 
 def run_of(record: WorkflowRecord) -> RunView:
     """The run behind a record. A workflow never sees it."""
-    return record._run
+    return record._run  # noqa: SLF001 - the record is exported, so a public member would be a promise to users
 
 
 class WorkflowRecords(Mapping[str, WorkflowRecord]):
