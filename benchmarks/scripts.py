@@ -19,7 +19,7 @@ _REFERRING = {"$ref": "#/$defs/finding", "$defs": {"finding": {"properties": {"c
 FIRST_JOBS = {**SCHEMAS, "`$ref` and `pattern`": _REFERRING, "`allOf`": {"allOf": [_REFERRING["$defs"]["finding"]]}}
 """The last is rare enough that its first job waits for the schemas' process."""
 SETTLE = 1.0
-"""Seconds for the spares to get ready."""
+"""Seconds for the warm pool to get ready."""
 
 
 class Stopwatch(Instant):
@@ -59,7 +59,7 @@ def first_jobs() -> None:
         )
         cold, warm = (min(waits) * 1e3 for waits in zip(*pairs, strict=True))
         row(f"a script's first {kind} job", cold, best["python"] * 1e3, "ms", "importing RestrictedPython")
-        row(f"a script's first {kind} job, with a spare", warm, cold, "ms", "a cold start")
+        row(f"a script's first {kind} job, from the warm pool", warm, cold, "ms", "a cold start")
 
 
 def main() -> None:

@@ -254,3 +254,13 @@ async def test_a_resumed_script_is_trusted_no_more(model, tmp_path):
         await session.resume(id)
         assert REFUSED in (await session.wait(id)).error
     assert model.requests == []
+
+
+@pytest.mark.parametrize("carrier", [passes_on, nests, CARRIERS["graph"]])
+async def test_a_run_can_start_with_an_untrusted_input(carrier, session, model):
+    state = session._state
+    run = state.prepare(carrier, {"doc": "docs/secret.txt"}, None, None, untrusted=True)
+    state.launch(run, background=True)
+    await run.done.wait()
+    assert REFUSED in run.root.result.error
+    assert model.requests == []

@@ -197,7 +197,7 @@ subflows.run_sync(
 def test_killing_the_host_leaves_no_child():
     with subprocess.Popen([sys.executable, "-c", HOST], stdout=subprocess.PIPE, text=True) as host:
         try:
-            lines = [host.stdout.readline() for _ in range(5)]  # the script's child, its schemas' and a spare of each
+            lines = [host.stdout.readline() for _ in range(5)]  # the script's child, its schemas' and two warm ones
             lines.remove("busy\n")
             watched = [os.pidfd_open(int(line)) for line in lines]
         finally:

@@ -33,7 +33,7 @@ def alive(children):
     return [child.poll() is None for child in children]
 
 
-async def test_a_family_of_sessions_has_one_spare_which_serves_one_script_under_its_limits(model, children, started):
+async def test_a_session_family_has_one_warm_process_that_serves_one_script_under_its_limits(model, children, started):
     async with subflows.Session(model) as session:
         async with session.child() as chat:
             assert await chat.run(Script("return 1")) == 1
@@ -51,7 +51,7 @@ async def test_a_family_of_sessions_has_one_spare_which_serves_one_script_under_
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-async def test_spares_kept_from_the_start_are_walled_as_cold_children_are(model, children, started):
+async def test_warm_processes_kept_from_the_start_are_walled_as_cold_children_are(model, children, started):
     def walls(child):
         status = Path(f"/proc/{child.pid}/status").read_text().splitlines()
         limits = Path(f"/proc/{child.pid}/limits").read_text().splitlines()
@@ -72,7 +72,7 @@ async def test_spares_kept_from_the_start_are_walled_as_cold_children_are(model,
         assert "Seccomp:\t2" in walls(children[0])
 
 
-async def test_no_spare_is_started_once_the_session_has_closed(model, children, started):
+async def test_no_warm_process_is_started_once_the_session_has_closed(model, children, started):
     async with subflows.Session(model) as session:
         warm_pool.keep_warm(parts_of(session).entered)
         parts_of(session).entered.closed = True

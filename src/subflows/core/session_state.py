@@ -114,10 +114,18 @@ class SessionState:
         self.ledgers = ledger_for(self.limits)
 
     def prepare(
-        self, workflow: Workflow, input: Any, limits: Limits | None, deps: Any, tool_call_id: str | None = None
+        self,
+        workflow: Workflow,
+        input: Any,
+        limits: Limits | None,
+        deps: Any,
+        tool_call_id: str | None = None,
+        *,
+        untrusted: bool = False,
     ) -> Run:
+        """With `untrusted`, a model wrote the input, so no path or artifact reference in it may be attached."""
         self.check_open()
-        return Run(self, workflow, input, self.limits_for(limits), deps, tool_call_id)
+        return Run(self, workflow, input, self.limits_for(limits), deps, tool_call_id, untrusted)
 
     def launch(self, run: Run, *, background: bool) -> None:
         run.id = run.id or f"workflow-{next(self.numbers)}"

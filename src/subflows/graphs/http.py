@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import importlib
 import ipaddress
@@ -12,12 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import anyio
-import anyio.lowlevel
 import anyio.to_thread
 from pydantic import BaseModel
 
 from subflows.core.errors import UsageError
-from subflows.models.loop import LoopThread
+from subflows.models.loop import LoopThread, is_on_asyncio
 
 if TYPE_CHECKING:
     from yarl import URL
@@ -74,7 +72,7 @@ class Hosts:
 
 async def _on_asyncio(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """aiohttp needs asyncio, so under trio the work runs on a thread."""
-    if isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop):
+    if is_on_asyncio():
         return await work()
     async with contextlib.aclosing(LoopThread()) as thread:
         return await thread.run(lambda send: work(), lambda piece: None)

@@ -6,7 +6,6 @@ import base64
 import contextlib
 import json
 import re
-import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import aiohttp
 from yarl import URL
 
 from subflows.core.errors import UsageError
+from subflows.models.proxies import proxy_for
 
 MAX_BODY = 10 * 2**20
 MAX_REDIRECTS = 10
@@ -62,8 +62,9 @@ class Request:
             credentials = f"{self.url.user or ''}:{self.url.password or ''}"
             headers["authorization"] = f"Basic {base64.b64encode(credentials.encode()).decode()}"
         url = self.url.with_user(None)
+        proxy = proxy_for(url.host_port_subcomponent or "", url.scheme, "all")
         return await client.request(
-            self.method, url, headers=headers, data=self.content, proxy=_proxy(url), allow_redirects=False
+            self.method, url, headers=headers, data=self.content, proxy=proxy, allow_redirects=False
         )
 
     def redirected(self, status: int, url: URL) -> Request:
@@ -101,15 +102,6 @@ def _resolve(location: str, base: URL) -> str:
         return urljoin(str(base), location)
     except ValueError as error:
         raise UsageError(f"the URL is not valid: {error}") from None
-
-
-def _proxy(url: URL) -> str | None:
-    """The environment's proxy. aiohttp's `trust_env` would find it too, but would also send the keys in `.netrc`."""
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _client() -> aiohttp.ClientSession:

@@ -24,6 +24,11 @@ on_loop_thread = contextvars.ContextVar("on_loop_thread", default=False)
 """True in a `LoopThread`'s tasks, and in the worker threads that they use."""
 
 
+def is_on_asyncio() -> bool:
+    """Whether the calling task can use an asyncio library directly, with no `LoopThread`."""
+    return isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop)
+
+
 class LoopThread:
     """Runs coroutines for a host on asyncio or trio. The thread lives from construction until `aclose`."""
 
@@ -45,7 +50,7 @@ class LoopThread:
         If the caller is cancelled or `receive` raises, the work is cancelled and has ended when this returns.
         """
         await anyio.lowlevel.checkpoint_if_cancelled()
-        call: _Call[T, Piece] = _Call()
+        call: _ThreadTask[T, Piece] = _ThreadTask()
         self._loop.call_soon_threadsafe(call.start, work, context=self._context.copy())
         try:
             await call.relay(receive)
@@ -83,7 +88,7 @@ class LoopThread:
                 connection.abort()
 
 
-class _Call(Generic[T, Piece]):
+class _ThreadTask(Generic[T, Piece]):
     """One piece of work. `relay` runs on the host; the other methods run on the thread."""
 
     task: asyncio.Task[T]
@@ -91,7 +96,7 @@ class _Call(Generic[T, Piece]):
     def __init__(self) -> None:
         # anyio's own way back to the host blocks until the host answers, which would stall every other stream.
         host: Any = anyio.lowlevel.current_token().native_token
-        self._post = host.call_soon_threadsafe if isinstance(host, asyncio.AbstractEventLoop) else host.run_sync_soon
+        self._post = host.call_soon_threadsafe if is_on_asyncio() else host.run_sync_soon
         self._pieces: deque[Piece] = deque()
         self._ended = False
         self._news = anyio.Event()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import os
-import urllib.request
 from collections.abc import Callable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, Literal
@@ -13,20 +12,21 @@ from urllib.parse import SplitResult, urlsplit
 
 import aiohttp
 import anyio
-import anyio.lowlevel
 
 from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.fingerprints import digest
 from subflows.models import wire
 from subflows.models.chat_stream import ChatStream, StreamError
 from subflows.models.failures import Failures
-from subflows.models.loop import LoopThread
+from subflows.models.loop import LoopThread, is_on_asyncio
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources
+from subflows.models.proxies import proxy_for
 from subflows.models.remote import RemoteModel, Watch, lowest_cap
 
 _Send = Callable[[Literal["text", "reasoning"], str], None]
 
 _OPENAI = "api.openai.com"
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _INSTEAD = {
     "api_base": "base_url",
     "timeout": "stall_timeout",
@@ -59,7 +59,7 @@ class OpenAICompatible(RemoteModel):
         self._is_openai = host == _OPENAI or host.endswith((f".{_OPENAI}", ".openai.azure.com"))
         path = f"{address.path.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         self._url = address._replace(path=path, fragment="").geturl()
-        self._proxy = _proxy(address)
+        self._proxy = None if host in _LOOPBACK else proxy_for(host, address.scheme)
 
         fields = {option: value for option, value in self._options.items() if value is not None}
         self._info = _mapping(fields, "model_info")
@@ -177,8 +177,7 @@ class _Client:
     """A session's connections. aiohttp needs asyncio, so under trio it runs on a thread."""
 
     def __init__(self) -> None:
-        on_asyncio = isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop)
-        self.thread = None if on_asyncio else LoopThread()
+        self.thread = None if is_on_asyncio() else LoopThread()
         self._session: aiohttp.ClientSession | None = None
 
     def session(self) -> aiohttp.ClientSession:
@@ -210,15 +209,6 @@ def _address(base_url: object) -> SplitResult:
             return address
     # The value is not shown: it may hold a password.
     raise UsageError("base_url must be an http or https address, such as 'http://localhost:8000/v1'.")
-
-
-def _proxy(address: SplitResult) -> str | None:
-    """Looked up once: aiohttp would do it in a worker thread for every request."""
-    proxy = urllib.request.getproxies().get(address.scheme)
-    host = address.hostname or ""
-    if not proxy or host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(host):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _mapping(fields: dict[str, Any], option: str) -> Mapping[str, Any]:

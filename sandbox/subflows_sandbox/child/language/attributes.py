@@ -16,12 +16,12 @@ from typing import Any
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES
 
 from .ownership import (
-    describe,
     is_class,
     is_harmless_base,
     is_harmless_function,
     is_own,
     is_own_function,
+    label_of,
     mro_of,
     own_instances,
     owns_attribute,
@@ -98,7 +98,7 @@ def exact(name: object) -> str:
 def forbidden(value: object, name: str) -> Forbidden:
     private = "Use its public attributes. Private ones work only on classes that the script defines."
     hint = INTERNALS_HINT if is_dunder(name) or name in INTERNALS else private
-    return Forbidden(f"attribute {name!r} of {describe(value)} is not available in a script", hint)
+    return Forbidden(f"attribute {name!r} of {label_of(value)} is not available in a script", hint)
 
 
 def _subject(value: Any) -> Any:

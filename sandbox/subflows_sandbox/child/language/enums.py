@@ -7,14 +7,14 @@ new member whether it has a `_value_`, and that question can be answered here.
 
 import enum
 
-from .ownership import describe, is_class, is_own
+from .ownership import is_class, is_own, label_of
 
 
 def _hasattr(value: object, name: str) -> bool:
     if name == "_value_":
         is_new = issubclass(type(value), enum.Enum) and "_name_" not in vars(value)
         if is_class(value) or not (is_new or is_own(value)):
-            raise TypeError(f"{describe(value)} can't become a member of an enum")
+            raise TypeError(f"{label_of(value)} can't become a member of an enum")
     return hasattr(value, name)
 
 

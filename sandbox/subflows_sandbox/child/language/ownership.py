@@ -96,11 +96,11 @@ def writable(value: Any) -> Any:
     if id(type(value)) in own_instances or is_own(value):
         return value
     raise Forbidden(
-        f"{describe(value)} is read-only",
+        f"{label_of(value)} is read-only",
         "A script can set attributes only on its own classes, their instances and its functions. "
         "Keep your data in a dict, a dataclass or a variable.",
     )
 
 
-def describe(value: Any) -> str:
+def label_of(value: Any) -> str:
     return f"class {name_of(value)!r}" if is_class(value) else f"{name_of(type(value))!r} object"

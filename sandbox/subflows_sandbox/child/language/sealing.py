@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeGuard, TypeVar
 
-from .ownership import describe
+from .ownership import label_of
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def _checked(method: Callable[..., Any], cls: type, family: set[int]) -> Callabl
     def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
         if id(type(self)) not in family:
             raise TypeError(
-                f"{method.__qualname__} works only on a real {cls.__name__}; got a {describe(self)}. "
+                f"{method.__qualname__} works only on a real {cls.__name__}; got a {label_of(self)}. "
                 "Keep one in an attribute instead of inheriting from it."
             )
         return method(self, *args, **kwargs)
