@@ -22,24 +22,18 @@ class Note(pydantic.BaseModel):
         return text[: text.rfind(". ") + 1] or text.strip() + "..."
 
 
-def read(path: Path) -> tuple[str, str]:  # The start of its text, and a remark on what was left out.
+def read(path: Path) -> tuple[str, str]:  # Its first prose (code makes a small model ramble), and what was left out.
     try:
         with path.open("rb") as file:
             data = file.read(16 * MAX_CHARS)
-        encoding = chardet.detect(data, prefer_superset=True, exclude_encodings=["utf-7"])["encoding"]
-        with path.open(encoding=encoding or "utf-8") as file:
-            text = file.read(MAX_CHARS + 1)
-    except UnicodeError:
-        return "", "skipped: binary"
     except OSError as error:
         return "", f"skipped: {error.strerror}"
-    if "\0" in text:
+    if not (encoding := chardet.detect(data, prefer_superset=True, exclude_encodings=["utf-7"])["encoding"]):
         return "", "skipped: binary"
-    # Code blocks and tables make a small model ramble, so drop them unless that is all.
+    text = data.decode(encoding, "ignore").replace("\r\n", "\n")  # The read may have ended inside a character.
     start = re.sub(r"(?ms)^```.*?(^```|\Z)|^\|.*?$", "", text[:MAX_CHARS]).strip() or text[:MAX_CHARS].strip()
-    if not start:
-        return "", "skipped: empty"
-    return start, f"first {MAX_CHARS} characters" if text[MAX_CHARS:] else ""
+    remark = f"first {MAX_CHARS} characters" if text[MAX_CHARS:] else ""
+    return start, remark if start else "skipped: empty"
 
 
 def scan(root: Path) -> dict[str, tuple[str, str]]:
