@@ -79,7 +79,7 @@ class SessionParts:
 
 
 def parts_of(session: Session) -> SessionParts:
-    return session._parts
+    return session._parts  # noqa: SLF001 - the one way in for the rest of the package
 
 
 class Session:

@@ -257,10 +257,14 @@ async def test_a_resumed_script_is_trusted_no_more(model, tmp_path):
 
 
 @pytest.mark.parametrize("carrier", [passes_on, nests, CARRIERS["graph"]])
-async def test_a_run_can_start_with_an_untrusted_input(carrier, session, model):
-    state = session._state
-    run = state.prepare(carrier, {"doc": "docs/secret.txt"}, None, None, untrusted=True)
-    state.launch(run, background=True)
-    await run.done.wait()
-    assert REFUSED in run.root.result.error
+async def test_the_toolkits_input_is_not_trusted_even_after_a_resume(carrier, model, tmp_path):
+    options = {"store": tmp_path / "runs.db", "saved": {"read": carrier}}
+    arguments = {"name": "read", "input": {"doc": "docs/secret.txt"}}
+    async with subflows.Session(model, **options) as session:
+        toolkit = subflows.Toolkit(session)
+        assert REFUSED in json.loads(await toolkit.call("start_workflow", arguments | {"dry_run": True}))["error"]
+        id = json.loads(await toolkit.call("start_workflow", arguments))["id"]
+        assert REFUSED in (await session.wait(id)).error
+    async with subflows.Session(model, **options) as session:
+        assert REFUSED in (await session.wait(await session.resume(id))).error
     assert model.requests == []

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from subflows_sandbox.child import language
 
 import subflows
 from subflows.testing import FakeModel
+from subflows_sandbox.child import language
 from tests.sandbox.language_runs import Context, drive, run, sections, start
 
 ROOT = Path(__file__).parents[2]

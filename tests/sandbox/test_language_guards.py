@@ -11,10 +11,10 @@ import typing
 from pathlib import Path
 
 import pytest
+
 from subflows_sandbox.child import language
 from subflows_sandbox.child.language.attributes import is_guarded
 from subflows_sandbox.child.language.modules import PERMITTED
-
 from tests.sandbox.language_runs import Context, run, sections
 
 GUARDS = sections(Path(__file__).with_name("language_guards.txt").read_text("utf-8"))

@@ -7,11 +7,11 @@ import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from subflows_sandbox.shared.schemas.answers import MAX_RECOVERED_REPLY, MAX_REPLY, OutputError, read_answer, recover
 
 import subflows
 from subflows.schemas.compiler import Invalid, compile_schema
 from subflows.testing import FakeModel
+from subflows_sandbox.shared.schemas.answers import MAX_RECOVERED_REPLY, MAX_REPLY, OutputError, read_answer, recover
 
 CASES = json.loads((Path(__file__).parents[1] / "cases" / "replies.json").read_text(encoding="utf-8"))
 

@@ -8,10 +8,10 @@ import re
 import sys
 
 import pytest
-from subflows_sandbox.child.language import sealing
 
 import subflows
 from subflows import LimitError, Limits, Script
+from subflows_sandbox.child.language import sealing
 
 pytestmark = pytest.mark.anyio
 

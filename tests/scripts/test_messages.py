@@ -3,9 +3,9 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from subflows_sandbox.shared.channel import frame
 
 from subflows.scripts.messages import BadMessage, Lines, TooDeep, check, parse
+from subflows_sandbox.shared.channel import frame
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),

@@ -2,6 +2,7 @@ import json
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from subflows_sandbox.child.script.schemas import _LEAVES, is_plain
 from subflows_sandbox.shared.schemas.json_schemas import Checker
 

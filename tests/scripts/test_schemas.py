@@ -1,12 +1,12 @@
 import copy
 
 import pytest
-from subflows_sandbox.shared.schemas.json_schemas import Checker
 
 import subflows
 from subflows import Limits, Script, UsageError
 from subflows.session import dry_session
 from subflows.testing import FakeModel
+from subflows_sandbox.shared.schemas.json_schemas import Checker
 from tests.stage import Stage
 
 pytestmark = pytest.mark.anyio

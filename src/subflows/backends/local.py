@@ -103,4 +103,6 @@ class LocalBackend(Backend):
 
 
 def first_attempt(session: SessionState, request: RunRequest) -> Run:
-    return session.prepare(request.workflow, request.input, request.limits, request.deps, request.tool_call_id)
+    return session.prepare(
+        request.workflow, request.input, request.limits, request.deps, request.tool_call_id, untrusted=request.untrusted
+    )

@@ -30,6 +30,8 @@ class RunRequest:
     tool_call_id: str | None = None
     detach: bool = False
     background: bool = True
+    untrusted: bool = False
+    """A model wrote the input."""
 
 
 class Backend(Protocol):

@@ -67,6 +67,7 @@ class StoredBackend(LocalBackend):
         await checkpoint_if_cancelled()
         limits = session.limits_for(request.limits)
         definition = definitions.define(request.workflow, request.input, limits, request.limits, self._registry)
+        definition = replace(definition, untrusted=request.untrusted)
         if request.reuse is not None:
             await self.store.flush(request.reuse)
         return await self._begin(NextAttempt(session, request, definition, None))
@@ -157,7 +158,9 @@ def later_attempt(
 ) -> Run:
     """A run that goes by what is stored, for a resume or on a worker."""
     input = definitions.rebuild_input(definition.input, workflow)
-    return session.prepare(workflow, input, definition.limits, deps, stored.summary.tool_call_id)
+    return session.prepare(
+        workflow, input, definition.limits, deps, stored.summary.tool_call_id, untrusted=definition.untrusted
+    )
 
 
 def _attempt_in(session: SessionState, id: object) -> Run | None:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from subflows_sandbox.shared.graphs.scopes import BadCode
-
 from subflows.agents.internal import is_dry_run, registry_of
 from subflows.core import internal
 from subflows.core.context import Context
@@ -19,6 +17,7 @@ from subflows.graphs.patches import Patches
 from subflows.graphs.plans import Plan
 from subflows.graphs.state import FINISHED, HIDDEN, Progress, State
 from subflows.graphs.task_groups import TaskGroup, run_tasks
+from subflows_sandbox.shared.graphs.scopes import BadCode
 
 _STATUS_FOR = {"success": "completed", "failure": "failed"}
 _ANSWERS = {"type": "string", "enum": ["retry", "skip", "continue", "fail"]}

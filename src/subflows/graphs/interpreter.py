@@ -10,8 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import anyio
-from subflows_sandbox.shared.graphs.evaluator import Evaluator
-from subflows_sandbox.shared.graphs.scopes import BadCode
 
 from subflows.agents.internal import Form
 from subflows.core.errors import ScriptError, UsageError
@@ -26,6 +24,8 @@ from subflows.scripts import Script, messages
 from subflows.scripts.children import passed
 from subflows.scripts.schemas import BYTES_PER_CHARACTER, Schemas
 from subflows.scripts.workers import Refused, Worker
+from subflows_sandbox.shared.graphs.evaluator import Evaluator
+from subflows_sandbox.shared.graphs.scopes import BadCode
 
 _SUBJECT = "the graph's code"
 _LOOKUP = re.compile(r"""\blookup\b(?:\(\s*(?:'([^'\\]*)'|"([^"\\]*)")\s*[,)])?""")

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from subflows_sandbox.shared.graphs.scopes import BadCode
-
 from subflows.agents.internal import Registry, restored_messages
 from subflows.core import internal, values
 from subflows.core.context import Context
@@ -29,6 +27,7 @@ from subflows.schemas.answers import OutputError
 from subflows.schemas.compiler import Invalid, RemoteSchema
 from subflows.scripts import Script
 from subflows.scripts.values import as_json
+from subflows_sandbox.shared.graphs.scopes import BadCode
 
 RESULT = HIDDEN
 """The state's key for the run's result. That of an agent's conversation has the node's id after it."""

@@ -7,13 +7,12 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar, get_origin
 
+from subflows.core.errors import UsageError, error_text
+from subflows.core.fingerprints import digest_value
 from subflows_sandbox.shared.schemas.answers import Schema
 from subflows_sandbox.shared.schemas.json_schemas import BadSchema, Checker
 from subflows_sandbox.shared.schemas.shapes import Shape
 from subflows_sandbox.shared.schemas.strict_json import Answer, Invalid, clip, dumps, invalid, parse, show
-
-from subflows.core.errors import UsageError, error_text
-from subflows.core.fingerprints import digest_value
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from subflows_sandbox.shared.schemas import invent as inventor
-
 from subflows.core.errors import UsageError
+from subflows_sandbox.shared.schemas import invent as inventor
 
 
 def invent(json_schema: dict[str, Any] | bool) -> Any:

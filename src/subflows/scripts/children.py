@@ -13,7 +13,6 @@ from typing import Any
 
 import anyio
 from anyio.lowlevel import checkpoint
-from subflows_sandbox.shared.channel import MAX_MESSAGE, OUT_OF_CPU, OUT_OF_MEMORY, writer
 
 from subflows.core.errors import LimitError, ScriptError, SubflowsError, error_text
 from subflows.core.limits import Limits
@@ -21,6 +20,7 @@ from subflows.core.tasks import Signal, Tasks
 from subflows.scripts import messages, processes
 from subflows.scripts.messages import BadMessage, TooDeep
 from subflows.scripts.warm_pool import SCRIPT, WarmPool
+from subflows_sandbox.shared.channel import MAX_MESSAGE, OUT_OF_CPU, OUT_OF_MEMORY, writer
 
 logger = logging.getLogger("subflows")
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from subflows_sandbox.shared.channel import frame
-
 from subflows.core.errors import ScriptError
 from subflows.core.limits import Limits
 from subflows.scripts import messages, processes
+from subflows_sandbox.shared.channel import frame
 
 _WALLS = {
     "environment": ("a script's process has no environment variables", "a script's process has environment variables"),

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import anyio
 import anyio.to_thread
+
 from subflows_sandbox.shared.environment import LOADER_VARIABLES
 
 BOOT = (

@@ -136,6 +136,8 @@ def pack_definition(definition: Definition) -> str:
         "model": definition.model.name,
         "own_server": definition.model.own_server,
     }
+    if definition.untrusted:
+        fields["untrusted"] = True
     if definition.model.recipe is not None:
         fields["recipe"] = definition.model.recipe
     if definition.model.refusal is not None:
@@ -151,6 +153,7 @@ def unpack_definition(text: str) -> Definition:
         limits=from_given(fields["limits"]),
         own_limits=from_given(fields.get("own_limits", fields["limits"])),
         model=_model_from(fields),
+        untrusted="untrusted" in fields,
     )
 
 

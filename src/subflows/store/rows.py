@@ -195,6 +195,8 @@ class Definition:
     own_limits: Limits
     """Those that were given to `run`, `start` or `resume`."""
     model: StoredModel
+    untrusted: bool = False
+    """A model wrote the input."""
 
     @property
     def needs_code(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 
+from subflows.backends.protocol import RunRequest
 from subflows.core.errors import SubflowsError, UsageError, unknown
 from subflows.core.flows import Workflow, typed_input
 from subflows.core.values import explain
@@ -107,11 +108,12 @@ class Toolkit:
         except ValueError as error:
             raise UsageError(f"`input` does not fit {arguments.name!r}: {explain(error)}.") from None
         if arguments.dry_run:
-            return await dry_run(session, workflow, input)
+            return await dry_run(session, workflow, input, untrusted=True)
         if written is not None:
             await self._ask_approval(written)
-        id = await session.start(workflow, input, reuse=arguments.reuse or None, tool_call_id=tool_call_id)
-        return {"id": id, "status": session.workflows[id].status}
+        request = RunRequest(workflow, input, reuse=arguments.reuse or None, tool_call_id=tool_call_id, untrusted=True)
+        run = await self._parts.start(request)
+        return {"id": run.id, "status": run.status}
 
     async def _ask_approval(self, script: Script | Graph) -> None:
         verdict = True if self._approve is None else self._approve(script)

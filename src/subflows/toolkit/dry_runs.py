@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from subflows.backends.protocol import RunRequest
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits
 from subflows.session import Session, dry_session, parts_of
@@ -12,11 +13,12 @@ from subflows.toolkit.reports import PAGE_CHARACTERS, PAGE_LINES, job_line
 SECONDS = 30
 
 
-async def dry_run(session: Session, workflow: Workflow, input: Any) -> dict[str, Any]:
+async def dry_run(session: Session, workflow: Workflow, input: Any, *, untrusted: bool = False) -> dict[str, Any]:
     """Invented answers come at once, so a run that takes long is asleep or looping, and is stopped."""
     limits = Limits(timeout=min(parts_of(session).limits.timeout or SECONDS, SECONDS))
     async with dry_session(session) as dry:
-        record = await dry.wait(await dry.start(workflow, input, limits=limits))
+        run = await parts_of(dry).start(RunRequest(workflow, input, limits, untrusted=untrusted))
+        record = await dry.wait(run.id)
     return {
         "dry_run": True,
         "status": record.status,

@@ -6,12 +6,12 @@ import json
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
-from subflows_sandbox.shared.graphs.evaluator import Evaluator
-from subflows_sandbox.shared.graphs.scopes import BadCode
 
 from subflows.graphs.formats.docsgpt_code import as_script
 from subflows.graphs.formats.literals import quoted, verbatim
 from subflows.graphs.problems import Problems
+from subflows_sandbox.shared.graphs.evaluator import Evaluator
+from subflows_sandbox.shared.graphs.scopes import BadCode
 
 _TYPES = ("start", "note", "agent", "state", "condition", "code", "end")
 _NAMESPACES = ("agent", "artifacts", "system", "source", "tools", "passthrough")
