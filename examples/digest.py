@@ -28,9 +28,9 @@ def read(path: Path) -> tuple[str, str]:  # Its first prose (code makes a small 
             data = file.read(16 * MAX_CHARS)
     except OSError as error:
         return "", f"skipped: {error.strerror}"
-    if not (encoding := chardet.detect(data, prefer_superset=True, exclude_encodings=["utf-7"])["encoding"]):
+    encoding = chardet.detect(data, prefer_superset=True, exclude_encodings=["utf-7"])["encoding"] or "utf-8"
+    if re.search("[\0\ufffd]", text := data.decode(encoding, "replace").replace("\r\n", "\n")[: MAX_CHARS + 1]):
         return "", "skipped: binary"
-    text = data.decode(encoding, "ignore").replace("\r\n", "\n")  # The read may have ended inside a character.
     start = re.sub(r"(?ms)^```.*?(^```|\Z)|^\|.*?$", "", text[:MAX_CHARS]).strip() or text[:MAX_CHARS].strip()
     remark = f"first {MAX_CHARS} characters" if text[MAX_CHARS:] else ""
     return start, remark if start else "skipped: empty"

@@ -33,7 +33,7 @@ class JobCaller(Caller):
 
     def __init__(self, job: Job, settings: Settings, timeout: float | None, has_attachments: bool, slot: Slot) -> None:
         assert job.parent is not None
-        super().__init__(job.parent.limits, job.parent.ledgers, slot, job.run.local(CallGroup))
+        Caller.__init__(self, job.parent.limits, job.parent.ledgers, slot, job.run.local(CallGroup))
         self._job = job
         self._settings = settings
         self._timeout = timeout

@@ -30,7 +30,7 @@ class Settings:
     runner_endpoint: Endpoint | None = None
     compact: bool | int = False
 
-    @property
+    @cached_property
     def endpoint(self) -> Endpoint:
         """Where its requests go. A runner calls no model of ours, so it shares no rate with one."""
         return self.runner_endpoint or self.model

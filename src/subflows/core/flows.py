@@ -17,7 +17,7 @@ from subflows.core.jobs import STOPPED, Failure, Job, JobState
 from subflows.core.journal import JobRow
 from subflows.core.ledgers import Ledger, ledger_for
 from subflows.core.limits import EVERY_LIMIT, Limits, merge
-from subflows.core.results import Usage
+from subflows.core.results import Tally, Usage
 from subflows.core.slots import FlowGate
 from subflows.core.trust import UntrustedInput, can_name_a_file
 from subflows.core.values import annotation_of, as_text, decode
@@ -75,7 +75,7 @@ class Flow(Job):
 
     __slots__ = (
         "agents", "arguments", "author", "depth", "function", "gate", "ledger", "ledgers", "limits", "max_agents",
-        "max_others", "open", "others", "prefix", "scripts", "untrusted", "waits",
+        "max_others", "open", "others", "prefix", "scripts", "spent", "untrusted", "waits",
     )  # fmt: skip
 
     def __init__(
@@ -122,6 +122,14 @@ class Flow(Job):
             self.untrusted.add_literals(workflow, self.run.deps)
         else:
             self.untrusted = None
+
+    @property
+    def usage(self) -> Usage:
+        return self.spent.total()
+
+    @usage.setter
+    def usage(self, usage: Usage) -> None:
+        self.spent = Tally(usage)
 
     @property
     def confined(self) -> bool:

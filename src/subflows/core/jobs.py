@@ -230,10 +230,11 @@ class Job:
 
     def spend(self, usage: Usage) -> None:
         """Add to the usage of this job and of every flow above it."""
-        job: Job | None = self
-        while job is not None:
-            job.usage = usage if job.usage is NO_USAGE else job.usage + usage
-            job = job.parent
+        self.usage = usage if self.usage is NO_USAGE else self.usage + usage
+        flow = self.parent
+        while flow is not None:
+            flow.spent.add(usage)
+            flow = flow.parent
 
     def commit_then(self, then: Callback) -> None:
         if self.run.journal is None:
@@ -366,8 +367,9 @@ class Job:
             self.ending, self.failure = self.outcome(), None
 
     def _publish(self) -> None:
-        run = self.run
-        self.result = self.ending
+        run, result = self.run, self.ending
+        assert result is not None
+        self.result = result
         self.state = JobState.PARKED if run.parked else _SETTLED
         watchers, self.watchers = self.watchers, None
         for watcher in watchers or ():
@@ -375,7 +377,7 @@ class Job:
         if self.parent is None:
             run.end()
             return
-        run.endings[self.status] += 1
+        run.endings[result.status] += 1
         run.emit("job.ended", self, self.ended_at)
         self.parent.child_settled(self)
         run.activity.add(-1)

@@ -30,6 +30,25 @@ class Usage:
 NO_USAGE = Usage()
 
 
+class Tally:
+    """A running sum of usage. Adding to it is far cheaper than making a `Usage`."""
+
+    __slots__ = ("cost", "input_tokens", "output_tokens")
+
+    def __init__(self, usage: Usage) -> None:
+        self.input_tokens = usage.input_tokens
+        self.output_tokens = usage.output_tokens
+        self.cost = usage.cost
+
+    def add(self, usage: Usage) -> None:
+        self.input_tokens += usage.input_tokens
+        self.output_tokens += usage.output_tokens
+        self.cost += usage.cost
+
+    def total(self) -> Usage:
+        return Usage(self.input_tokens, self.output_tokens, self.cost)
+
+
 @dataclass(frozen=True, slots=True)
 class Result(Generic[T_co]):
     """How a job ended. A failure is a value: check `ok`, or call `unwrap()`."""

@@ -155,7 +155,8 @@ class Run:
         """A reply that came whole. Like streamed text, it is not stored as an event."""
         entry = ("text", job, time.time(), text)
         self.entries += entry
-        self.wake_readers()
+        if self.news is not None:
+            self.wake_readers()
         if self.session.on_event is not None:
             self.session.on_event.send(entry)
 

@@ -61,7 +61,7 @@ class ModelCall:
         while True:
             try:
                 request = self._request if self._is_unhindered() else await self._wait_for_turn()
-                ticket = self._limiter.take(self._rate_tokens())
+                ticket = self._limiter.take(self._rate_tokens() if self._input_tokens else 0)
                 if self._reservation is not None:
                     self._reservation.commit()
                     await caller.commit()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from subflows.core.errors import ProviderError
@@ -36,9 +36,14 @@ class ModelClient:
         """A runner takes slots and budgets as a model does. Its caller calls it, since it has no `complete`."""
         return Endpoint(cast(Model, runner), ModelTraits.of(runner, is_runner=True), self._endpoints)
 
-    async def call(self, endpoint: Endpoint, request: Request, caller: Caller) -> Reply:
+    def call(self, endpoint: Endpoint, request: Request, caller: Caller) -> Awaitable[Reply]:
         """Raises the last model's error, `BudgetExceeded`, `PriceUnknown`, or whatever the caller's methods raise."""
-        fallbacks = self.names.fallbacks_of(endpoint) if endpoint.traits.fallbacks else ()
+        if endpoint.traits.fallbacks:
+            return self._call_with_fallbacks(endpoint, request, caller)
+        return ModelCall(endpoint, request, caller, False).run()
+
+    async def _call_with_fallbacks(self, endpoint: Endpoint, request: Request, caller: Caller) -> Reply:
+        fallbacks = self.names.fallbacks_of(endpoint)
         while True:
             try:
                 return await ModelCall(endpoint, request, caller, bool(fallbacks)).run()
