@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import json
 from collections.abc import Awaitable, Callable
@@ -85,7 +86,7 @@ def _within(answer: Reply, cap: int | None) -> Reply:
         return answer
     text = answer.text[: len(answer.text) * cap // usage.output_tokens]
     cost = max(usage.cost - (usage.output_tokens - cap) * _OUTPUT_PRICE, 0)
-    return Reply(text, usage=Usage(usage.input_tokens, cap, cost), finish="length")
+    return Reply(text, usage=dataclasses.replace(usage, output_tokens=cap, cost=cost), finish="length")
 
 
 def _usage(read: int, written: int, cost: float | None) -> Usage:

@@ -198,8 +198,15 @@ def _split(name: str | None) -> tuple[str, str | None]:
 
 
 def _usage(usage: Usage, space: str) -> dict[str, Any]:
-    tokens = {f"{space}.usage.input_tokens": usage.input_tokens, f"{space}.usage.output_tokens": usage.output_tokens}
-    return _present({**tokens, "subflows.usage.cost": usage.cost})
+    counts = {
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "cache_read.input_tokens": usage.cache_read_tokens or None,
+        "cache_creation.input_tokens": usage.cache_write_tokens or None,
+        "reasoning.output_tokens": usage.reasoning_tokens or None,
+    }
+    tokens = {f"{space}.usage.{name}": count for name, count in counts.items()}
+    return _present({**tokens, "subflows.usage.cost": usage.cost if usage.cost_known else None})
 
 
 def _message(message: Message) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import re
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 import anyio
 
 from subflows.cli import FAILED, INTERRUPTED, PAUSED, hints, terminal
+from subflows.cli.amounts import usage_text
 from subflows.cli.descriptions import describe
 from subflows.cli.driving import NOBODY_TO_ASK
 from subflows.cli.primary import SYSTEM, Primary, Unanswered
@@ -22,6 +22,7 @@ from subflows.cli.stores import project, store_of
 from subflows.core.errors import LimitError, ProviderError, SetupError, UsageError
 from subflows.core.notifications import Notification
 from subflows.core.records import WorkflowRecord
+from subflows.core.results import usage_json
 from subflows.graphs.graph import Graph
 from subflows.scripts import Script
 from subflows.session import parts_of
@@ -67,7 +68,7 @@ def ask(args: argparse.Namespace) -> int:
     records = list(session.workflows.values())
     usage = sum((record.usage for record in records), primary.usage)
     runs = ", ".join(f"{record.id} {record.status}" for record in records) or "no runs"
-    terminal.say(f"{runs} | {usage.input_tokens + usage.output_tokens:,} tokens | ${usage.cost:.4f}")
+    terminal.say(f"{runs} | {usage_text(usage)}")
     if store_of(args) is not None:
         for record in records:
             if record.status == "paused" or (status and record.status != "completed"):
@@ -76,7 +77,7 @@ def ask(args: argparse.Namespace) -> int:
         terminal.say(NOBODY_TO_ASK)
         status = FAILED
     if args.json:
-        report = {"answer": answer, "usage": dataclasses.asdict(usage), "runs": list(map(describe, records))}
+        report = {"answer": answer, "usage": usage_json(usage), "runs": list(map(describe, records))}
         terminal.output(json.dumps(report, indent=2))
     elif answer is not None:
         terminal.output(answer)

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from subflows.core.records import JobRecord, WorkflowRecord
+from subflows.core.results import usage_json
 from subflows.core.values import as_text
 from subflows.store.rows import ENDED
 
@@ -36,7 +37,7 @@ def outline(record: WorkflowRecord) -> dict[str, Any]:
         "name": record.name,
         "status": record.status,
         "error": None if paused else record.error,
-        "usage": dataclasses.asdict(record.usage),
+        "usage": usage_json(record.usage),
         "started_at": record.started_at,
         "ended_at": None if paused else record.ended_at,
     }
@@ -58,7 +59,7 @@ def describe_job(job: JobRecord) -> dict[str, Any]:
         "kind": job.kind,
         "status": job.status,
         "error": job.error,
-        "usage": dataclasses.asdict(job.usage),
+        "usage": usage_json(job.usage),
         "reused": job.reused,
         "reason": job.reason,
     }

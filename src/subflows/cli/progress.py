@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import anyio
 
 from subflows.cli import terminal
+from subflows.cli.amounts import usage_text
 from subflows.cli.streams import Streams
 from subflows.core.errors import SetupError
 from subflows.core.events import Event
@@ -66,9 +67,8 @@ class Progress:
     def summary(self, record: WorkflowRecord) -> str:
         jobs = ", ".join(f"{self.counts[status]:,} {status}" for status in _STATUSES if self.counts[status])
         jobs = jobs.replace(" running", " waiting") if record.status == "paused" else jobs
-        tokens = record.usage.input_tokens + record.usage.output_tokens
         return (
-            f"{record.id} {record.status} | {jobs or 'no jobs'} | {tokens:,} tokens | ${record.usage.cost:.4f} | "
+            f"{record.id} {record.status} | {jobs or 'no jobs'} | {usage_text(record.usage)} | "
             f"{time.monotonic() - self.began:.1f} s"
         )
 

@@ -7,6 +7,7 @@ import json
 import time
 
 from subflows.cli import terminal
+from subflows.cli.amounts import cost_text
 from subflows.cli.descriptions import outline
 from subflows.cli.stores import is_missing, open_store, shown, store_of
 from subflows.core.errors import UsageError
@@ -44,7 +45,7 @@ def _cells(run: RunSnapshot) -> tuple[str, ...]:
     jobs = f"{counts.get('completed', 0)}/{run.summary.jobs}"
     if counts.get("failed"):
         jobs += f", {counts['failed']} failed"
-    return run.id, run.status, when(run.root.created_at), jobs, f"${run.root.usage.cost:.4f}", run.root.name
+    return run.id, run.status, when(run.root.created_at), jobs, cost_text(run.root.usage), run.root.name
 
 
 def when(seconds: float) -> str:

@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from subflows.core.errors import UsageError
 from subflows.core.files import PROJECT_FOLDER
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits, given
-from subflows.models.names import by_recipe
+from subflows.models.names import by_name, by_recipe
 from subflows.models.protocol import Model
 from subflows.models.recipes import Recipe
 from subflows.session import Session
@@ -51,14 +52,32 @@ def cluster_of(args: argparse.Namespace) -> str | None:
 
 def model_of(args: argparse.Namespace) -> str | Model | None:
     model: str | Model | None = args.model
-    base_url = getattr(args, "base_url", None)
-    if base_url is None or not isinstance(model, str | None):
+    base_url, options = getattr(args, "base_url", None), _model_options(args)
+    if not isinstance(model, str | None) or (base_url is None and not options):
         return model
-    if not (name := (model or os.environ.get("SUBFLOWS_MODEL", "")).strip()):
+    name = (model or os.environ.get("SUBFLOWS_MODEL", "")).strip()
+    if base_url is None:
+        if not name:
+            raise UsageError("--price needs --model too: the model that has that price.")
+        return by_name(name, **options)
+    if not name:
         raise UsageError("--base-url needs --model too: the model's name on that server.")
     from subflows.models.openai_compatible import OpenAICompatible
 
-    return OpenAICompatible(name, base_url=base_url)
+    return OpenAICompatible(name, base_url=base_url, **options)
+
+
+def _model_options(args: argparse.Namespace) -> dict[str, Any]:
+    text = getattr(args, "price", None)
+    if text is None:
+        return {}
+    try:
+        input, output = (float(part.strip().removeprefix("$")) / 1e6 for part in text.split(","))
+    except ValueError:
+        raise UsageError(
+            f"--price takes US dollars for a million input and output tokens, such as 3,15; got {text!r}."
+        ) from None
+    return {"price": (input, output)}
 
 
 def model_again(args: argparse.Namespace, stored: StoredModel) -> str | Model | None:
@@ -81,7 +100,8 @@ def model_again(args: argparse.Namespace, stored: StoredModel) -> str | Model | 
         )
     if stored.recipe is None or not stored.recipe["options"]:
         return stored.name
-    return by_recipe(Recipe(**stored.recipe), base_url)
+    recipe = Recipe(**stored.recipe)
+    return by_recipe(replace(recipe, options=recipe.options | _model_options(args)), base_url)
 
 
 def flags_to_resume(args: argparse.Namespace, stored: Definition) -> argparse.Namespace:

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from subflows.cli import hints, terminal
+from subflows.cli.amounts import cost_text, usage_text
 from subflows.cli.descriptions import describe, describe_job, result_text
 from subflows.cli.runs import when
 from subflows.cli.stores import find_run, open_store
 from subflows.core.errors import UsageError
 from subflows.core.journal import JobRow
 from subflows.core.records import JobRecord, WorkflowRecord
-from subflows.core.results import Usage
 from subflows.core.values import as_text
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Store
@@ -57,10 +57,10 @@ def _show_run(args: argparse.Namespace, run: RunSnapshot) -> None:
 
 
 def _run_lines(record: WorkflowRecord, model: str | None) -> Iterator[str]:
-    about = [f"{record.id} {record.status}", record.name, model, when(record.started_at or 0), _spent(record.usage)]
+    about = [f"{record.id} {record.status}", record.name, model, when(record.started_at or 0), usage_text(record.usage)]
     yield " | ".join(terminal.one_line(part) for part in about if part)
     if jobs := list(record.jobs.values()):
-        rows = [(job.path, job.kind, _status(job), f"${job.usage.cost:.4f}", _note(job)) for job in jobs]
+        rows = [(job.path, job.kind, _status(job), cost_text(job.usage), _note(job)) for job in jobs]
         yield "\n" + terminal.table([("JOB", "KIND", "STATUS", "COST", "NOTE"), *rows])
     if record.artifacts:
         yield "\nartifacts: " + ", ".join(map(terminal.one_line, record.artifacts))
@@ -95,7 +95,7 @@ def _show_job(args: argparse.Namespace, run: RunSnapshot) -> None:
 
 
 def _job_lines(job: JobRecord, row: JobRow, system: str | None) -> Iterator[str]:
-    about = [job.path, f"{job.kind} {_status(job)}", _spent(job.usage), _note(job)]
+    about = [job.path, f"{job.kind} {_status(job)}", usage_text(job.usage), _note(job)]
     yield " | ".join(terminal.one_line(part) for part in about if part)
     yield from _section("question", row.question)
     yield from _section("deadline", None if row.deadline is None else when(row.deadline))
@@ -119,7 +119,3 @@ def _content(content: Any) -> str | None:
 def _section(heading: str, text: str | None) -> Iterator[str]:
     if text:
         yield f"\n{terminal.one_line(heading)}:\n{terminal.quoted(text)}"
-
-
-def _spent(usage: Usage) -> str:
-    return f"{usage.input_tokens + usage.output_tokens:,} tokens | ${usage.cost:.4f}"

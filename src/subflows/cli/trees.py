@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from subflows.cli import terminal
+from subflows.cli.amounts import cost_text
 from subflows.store.snapshots import RunSnapshot
 from subflows.web.outline import Line, outline
 from subflows.web.reports import Json, brief, details
@@ -32,7 +33,9 @@ class Tree:
         """No line holds a control character."""
         run = self.run
         usage, limits = run["usage"], run["limits"]
-        tokens, cost = f"{usage['input_tokens'] + usage['output_tokens']:,}", f"${usage['cost']:.4f}"
+        tokens, cost = f"{usage['input_tokens'] + usage['output_tokens']:,}", cost_text(self.stored.summary.usage)
+        if not self.stored.summary.usage.cost_known:
+            cost = f"cost {cost}"
         if limits.get("token_budget") is not None:
             tokens += f" of {limits['token_budget']:,}"
         if limits.get("cost_budget") is not None:

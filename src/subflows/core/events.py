@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from anyio.lowlevel import checkpoint
 
 from subflows.core.jobs import Job
+from subflows.core.results import usage_json
 from subflows.core.streams import Place, Stream
 
 if TYPE_CHECKING:
@@ -47,11 +48,10 @@ def flatten(entry: Entry) -> tuple[str, str | None, float, dict[str, Any]]:
         data["kind"] = job.kind
     if type == "job.ended" or type == "run.ended":
         assert job.ending is not None
-        usage = job.ending.usage
         data["status"] = job.ending.status
         data["error"] = job.ending.error
         data["error_kind"] = job.ending.error_kind
-        data["usage"] = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "cost": usage.cost}
+        data["usage"] = usage_json(job.ending.usage, short=True)
         if job.reused and job.kind != "workflow":
             data["reused"] = True
     return type, None if job.parent is None else job.path, at, data

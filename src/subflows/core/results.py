@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar, cast
+import operator
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from subflows.core.errors import JobError
 
@@ -13,40 +14,87 @@ Status = Literal["completed", "failed", "cancelled"]
 ErrorKind = Literal["provider", "output", "budget", "timeout", "turns", "exception", "cancelled"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Usage:
-    """Tokens, and their cost in US dollars. A model with no known price costs 0."""
+    """Tokens, and their cost in US dollars."""
 
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float = 0.0
+    cache_read_tokens: int = 0
+    """Part of `input_tokens`, as `cache_write_tokens` is."""
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    """Part of `output_tokens`."""
+
+    cost_known: ClassVar[bool] = True
+    """False if a model with no known price used some of the tokens. `cost` leaves those out."""
 
     def __add__(self, other: Usage) -> Usage:
-        return Usage(
-            self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, self.cost + other.cost
-        )
+        tally = Tally(self)
+        tally.add(other)
+        return tally.total()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Usage) and _numbers(self) == _numbers(other)
+
+    def __hash__(self) -> int:
+        return hash(_numbers(self))
+
+
+class UnpricedUsage(Usage):
+    __slots__ = ()
+    cost_known = False
 
 
 NO_USAGE = Usage()
+
+_FIELDS = tuple(each.name for each in fields(Usage))
+_numbers = operator.attrgetter(*_FIELDS)
+
+
+def unpriced(usage: Usage) -> Usage:
+    return UnpricedUsage(*_numbers(usage))
+
+
+def usage_json(usage: Usage, *, short: bool = False) -> dict[str, Any]:
+    """With `short`, the parts of the tokens are left out where they are 0."""
+    shown = dict(zip(_FIELDS, _numbers(usage), strict=True))
+    if short:
+        for name in _FIELDS[3:]:
+            if not shown[name]:
+                del shown[name]
+    if not usage.cost_known:
+        shown["cost_known"] = False
+    return shown
 
 
 class Tally:
     """A running sum of usage. Adding to it is far cheaper than making a `Usage`."""
 
-    __slots__ = ("cost", "input_tokens", "output_tokens")
+    __slots__ = (*_FIELDS, "cost_known")
 
     def __init__(self, usage: Usage) -> None:
         self.input_tokens = usage.input_tokens
         self.output_tokens = usage.output_tokens
         self.cost = usage.cost
+        self.cache_read_tokens = usage.cache_read_tokens
+        self.cache_write_tokens = usage.cache_write_tokens
+        self.reasoning_tokens = usage.reasoning_tokens
+        self.cost_known = usage.cost_known
 
     def add(self, usage: Usage) -> None:
         self.input_tokens += usage.input_tokens
         self.output_tokens += usage.output_tokens
         self.cost += usage.cost
+        self.cache_read_tokens += usage.cache_read_tokens
+        self.cache_write_tokens += usage.cache_write_tokens
+        self.reasoning_tokens += usage.reasoning_tokens
+        self.cost_known &= usage.cost_known
 
     def total(self) -> Usage:
-        return Usage(self.input_tokens, self.output_tokens, self.cost)
+        kind = Usage if self.cost_known else UnpricedUsage
+        return kind(*_numbers(self))
 
 
 @dataclass(frozen=True, slots=True)

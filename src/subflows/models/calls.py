@@ -10,11 +10,12 @@ from functools import cached_property
 import anyio
 
 from subflows.core.errors import LimitError, ProviderError
-from subflows.core.results import NO_USAGE, Usage
+from subflows.core.results import NO_USAGE, Usage, unpriced
 from subflows.models import retries
 from subflows.models.callers import Caller
 from subflows.models.circuit_breaker import Trouble
 from subflows.models.endpoints import Endpoint
+from subflows.models.prices import Price
 from subflows.models.protocol import ModelInfo, Reply, Request
 from subflows.models.rate_limiter import Ticket
 from subflows.models.reservations import Needs, PriceUnknown, Reservation
@@ -192,7 +193,7 @@ class ModelCall:
         if info.price is None and has_cost_budget and not endpoint.traits.is_runner:
             raise PriceUnknown(
                 f"cost_budget needs the price of {self._name}, which is unknown. Give the model "
-                "price=(dollars per input token, per output token), or use token_budget."
+                "price=(dollars per input token, per output token) or --price, or use token_budget."
             )
         stats = caller.group.stats(endpoint, has_price=info.price is not None)
         needs = Needs(
@@ -214,13 +215,12 @@ class ModelCall:
 
     def _answered(self, reply: Reply, ticket: Ticket) -> Reply | None:
         """Account for a reply. Returns it, unless it is to be asked for again with a larger cap."""
-        caller, usage = self._caller, reply.usage
+        caller, usage, traits = self._caller, reply.usage, self._endpoint.traits
+        if usage is not None and not usage.cost and not traits.reports_cost:
+            usage = _priced(usage, traits.price)
+            reply = Reply(reply.text, reply.tool_calls, usage, reply.finish, reply.extra)
         caller.on_outcome(reply)
         if usage is not None:
-            price = self._endpoint.traits.unbilled_price
-            if price is not None and not usage.cost:
-                usage = dataclasses.replace(usage, cost=usage.input_tokens * price[0] + usage.output_tokens * price[1])
-                reply = dataclasses.replace(reply, usage=usage)
             caller.on_usage(usage)
         self._breaker.succeeded()
         self._limiter.answered(ticket, usage)
@@ -280,6 +280,13 @@ class ModelCall:
         if breaker.is_open and not was_open:
             limiter.wake_all()  # so that they wait at the breaker, and fail together
         return seconds
+
+
+def _priced(usage: Usage, price: Price | None) -> Usage:
+    if price is None:
+        return unpriced(usage)
+    cost = price.cost(usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
+    return dataclasses.replace(usage, cost=cost)
 
 
 def _max_output(request: Request, info: ModelInfo | None) -> int | None:

@@ -56,7 +56,8 @@ class ModelNames:
         return self._fallbacks[endpoint]
 
 
-def by_name(name: str) -> Model:
+def by_name(name: str, **options: Any) -> Model:
+    """The options are for a remote model. The embedded one takes none."""
     name = name.strip()
     if not name:
         raise UsageError('a model\'s name must be non-empty, such as "local" or "anthropic/claude-sonnet-4-5".')
@@ -67,7 +68,7 @@ def by_name(name: str) -> Model:
         return Local(source or None)
     from subflows.models.litellm import LiteLLM
 
-    return LiteLLM(name)
+    return LiteLLM(name, **options)
 
 
 def by_recipe(recipe: Recipe, base_url: str | None = None) -> Model:

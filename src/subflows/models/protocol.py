@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar, cast
 
 from subflows.core.results import Usage
+from subflows.models.prices import Price
 
 Message = dict[str, Any]
 """A `user`, `assistant` or `tool` message in OpenAI's chat format."""
@@ -75,6 +76,8 @@ class Request:
     stream: Callable[[Literal["text", "reasoning"], str], None] = field(default=_discard, repr=False, compare=False)
     """Takes each piece of the reply as it arrives. Call it on the event loop that called `complete`."""
     resources: Resources = field(default_factory=Resources, repr=False, compare=False)
+    sampling: Mapping[str, Any] | None = None
+    """The agent's own `temperature`, `top_p`, `top_k`, `seed` and `stop`. They go before the model's options."""
 
 
 @dataclass(slots=True)
@@ -94,7 +97,8 @@ class Reply:
     tool_calls: Sequence[ToolCall] = ()
     usage: Usage | None = None
     """`None` when the provider reported none."""
-    finish: Literal["stop", "length", "refusal"] = "stop"
+    finish: Literal["stop", "length", "refusal", "empty"] = "stop"
+    """`"empty"` if the model reasoned or commented, and gave neither an answer nor a call."""
     extra: Mapping[str, Any] | None = None
     """JSON fields that the provider wants back on this assistant message in later turns, such as reasoning blocks."""
 
@@ -130,4 +134,7 @@ async def info_of(model: Model, resources: Resources) -> ModelInfo:
     info = getattr(model, "info", None)
     if inspect.iscoroutinefunction(info):
         return cast(ModelInfo, await info(resources))
-    return ModelInfo(getattr(model, "price", None))
+    price = getattr(model, "price", None)
+    if isinstance(price, Mapping) and (rates := Price.of(price)):
+        price = rates.highest
+    return ModelInfo(price)

@@ -10,8 +10,9 @@ from typing import Any, Self
 
 from subflows.core.errors import UsageError
 from subflows.core.limits import check_number
-from subflows.core.results import Usage
+from subflows.core.results import UnpricedUsage, Usage
 from subflows.core.values import as_text
+from subflows.models.prices import GivenPrice, Price
 from subflows.models.protocol import Model
 from subflows.models.recipes import NoRecipe, Recipe, storable
 from subflows.models.traits import ModelTraits
@@ -32,7 +33,7 @@ class RemoteModel:
         self,
         name: str,
         *,
-        price: tuple[float, float] | None = None,
+        price: GivenPrice | None = None,
         requests_per_minute: float | None = None,
         tokens_per_minute: float | None = None,
         fallbacks: Sequence[str | Model] = (),
@@ -51,7 +52,8 @@ class RemoteModel:
         check_number("tokens_per_minute", tokens_per_minute)
         check_number("stall_timeout", stall_timeout)
         self.name = name
-        self.price = _price(price)
+        self.given_price = Price.of(price)
+        self.price = None if self.given_price is None else self.given_price.highest
         self.requests_per_minute = requests_per_minute
         self.tokens_per_minute = tokens_per_minute
         self.fallbacks = _fallbacks(fallbacks)
@@ -77,7 +79,9 @@ class RemoteModel:
     def recipe(self) -> Recipe:
         """Raises `NoRecipe` if it can't be made again. Fallbacks that can't be are left out."""
         options = storable(self._options, SHAPING)
-        for name in ("price", "requests_per_minute", "tokens_per_minute"):
+        if self.given_price is not None:
+            options["price"] = dataclasses.asdict(self.given_price)
+        for name in ("requests_per_minute", "tokens_per_minute"):
             if getattr(self, name) is not None:
                 options[name] = getattr(self, name)
         if self.stall_timeout != STALL_TIMEOUT:
@@ -110,8 +114,9 @@ class Watch:
 
 
 def priced(input_tokens: int, output_tokens: int, price: tuple[float, float] | None) -> Usage:
-    cost = input_tokens * price[0] + output_tokens * price[1] if price else 0.0
-    return Usage(input_tokens, output_tokens, cost)
+    if price is None:
+        return UnpricedUsage(input_tokens, output_tokens)
+    return Usage(input_tokens, output_tokens, input_tokens * price[0] + output_tokens * price[1])
 
 
 def lowest_cap(options: Mapping[str, Any], *caps: int | None) -> int | None:
@@ -130,16 +135,6 @@ def _stored_fallback(model: str | Model) -> str | dict[str, Any] | None:
     except NoRecipe:
         return None
     return traits.name if recipe is None else dataclasses.asdict(recipe)
-
-
-def _price(price: object) -> tuple[float, float] | None:
-    if price is None:
-        return None
-    if not isinstance(price, tuple | list) or len(price) != 2 or None in price:
-        raise UsageError(f"price is dollars per input and per output token, such as (3e-6, 15e-6), not {price!r}.")
-    for part in price:
-        check_number("price", part, zero=True)
-    return price[0], price[1]
 
 
 def _fallbacks(fallbacks: object) -> tuple[str | Model, ...]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from subflows.core.errors import UsageError
+from subflows.models.prices import Price
 from subflows.models.protocol import Model
 from subflows.models.recipes import NoRecipe, Recipe
 
@@ -17,8 +19,10 @@ class ModelTraits:
     requests_per_minute: float | None
     tokens_per_minute: float | None
     fallbacks: Sequence[str | Model]
-    unbilled_price: tuple[float, float] | None
-    """The `price` of a model that may report tokens alone. Ours report their cost too."""
+    reports_cost: bool
+    """Its replies have their cost, or say that it is unknown. Any other model may report tokens alone."""
+    price: Price | None
+    """For those tokens."""
 
     # Our own classes have these too, and a wrapper around one may pass them on.
     identity: object
@@ -39,15 +43,14 @@ class ModelTraits:
     def of(model: object, *, is_runner: bool = False) -> ModelTraits:
         name = getattr(model, "name", None)
         stands_in = bool(getattr(model, "stands_in", False))
-        price = getattr(model, "price", None)
-        reports_cost = stands_in or hasattr(model, "info")
-        has_price = isinstance(price, tuple | list) and len(price) == 2
+        reports_cost = stands_in or is_runner or hasattr(model, "info")
         return ModelTraits(
             name=name,
             requests_per_minute=getattr(model, "requests_per_minute", None),
             tokens_per_minute=getattr(model, "tokens_per_minute", None),
             fallbacks=getattr(model, "fallbacks", None) or (),
-            unbilled_price=(price[0], price[1]) if price and has_price and not reports_cost else None,
+            reports_cost=reports_cost,
+            price=None if reports_cost else _own_price(model),
             identity=getattr(model, "identity", None) or name,
             account=getattr(model, "quota_id", None),
             own_server=bool(getattr(model, "own_server", not stands_in)),
@@ -60,6 +63,13 @@ class ModelTraits:
     def is_retried(self) -> bool:
         """A fake's failure is a test's doing, and a runner may have had effects."""
         return not (self.stands_in or self.is_runner)
+
+
+def _own_price(model: object) -> Price | None:
+    try:
+        return Price.of(getattr(model, "price", None))
+    except UsageError:  # the attribute may mean something else in a class of the user's
+        return None
 
 
 def _recipe_of(model: object) -> Recipe | None:

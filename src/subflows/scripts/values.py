@@ -50,7 +50,10 @@ def as_json(value: Any) -> Any:
 
 
 def usage_json(usage: Usage) -> list[float]:
-    return [usage.input_tokens, usage.output_tokens, usage.cost]
+    return [
+        usage.input_tokens, usage.output_tokens, usage.cost,
+        usage.cache_read_tokens, usage.cache_write_tokens, usage.reasoning_tokens,
+    ]  # fmt: skip
 
 
 def result_json(result: Result[Any], output: Any, *, is_json: bool) -> dict[str, Any]:

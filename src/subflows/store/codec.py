@@ -1,6 +1,6 @@
 """Format 1: the way between typed rows and the store's columns and JSON keys. No other module names such a key.
 
-Released versions read what this writes, and the other way round. So a key keeps its name, and a new one is optional.
+This reads what every release has written. So a key keeps its name, and a new one is optional.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 from subflows.core.errors import StoreError
 from subflows.core.journal import JobRow
 from subflows.core.limits import from_given, given
-from subflows.core.results import Usage
+from subflows.core.results import UnpricedUsage, Usage
 from subflows.store.rows import (
     Definition,
     Lease,
@@ -59,6 +59,19 @@ def _escaped(found: re.Match[str]) -> str:
     return f"\\u{ord(found[0]):04x}"
 
 
+def _usage_numbers(usage: Usage) -> tuple[float, ...]:
+    """Three numbers, or all six. A seventh says that the cost is not known."""
+    totals = (usage.input_tokens, usage.output_tokens, usage.cost)
+    parts = (usage.cache_read_tokens, usage.cache_write_tokens, usage.reasoning_tokens)
+    if not usage.cost_known:
+        return *totals, *parts, 0
+    return totals + parts if any(parts) else totals
+
+
+def _usage_from(numbers: Sequence[Any]) -> Usage:
+    return UnpricedUsage(*numbers[:6]) if len(numbers) > 6 else Usage(*numbers)
+
+
 # A run's summary
 
 
@@ -68,7 +81,7 @@ def pack_summary(summary: RunSummary) -> str:
         "name": summary.name,
         "tool_call_id": summary.tool_call_id,
         "started_at": summary.started_at,
-        "usage": (usage.input_tokens, usage.output_tokens, usage.cost),
+        "usage": _usage_numbers(usage),
         "events": summary.events,
         "jobs": {"all": summary.jobs, **summary.endings},
     }
@@ -91,7 +104,7 @@ def unpack_summary(text: str) -> RunSummary:
         fields["name"],
         fields["tool_call_id"],
         fields["started_at"],
-        usage=Usage(*fields["usage"]),
+        usage=_usage_from(fields["usage"]),
         charged=charged and tuple(charged),
         events=fields["events"],
         jobs=jobs,
@@ -225,7 +238,7 @@ def _job_fields(row: JobRow) -> dict[str, Any]:
     if row.error_kind is not None:
         fields["error"], fields["error_kind"] = row.error, row.error_kind
     if usage.input_tokens or usage.output_tokens or usage.cost:
-        fields["usage"] = (usage.input_tokens, usage.output_tokens, usage.cost)
+        fields["usage"] = _usage_numbers(usage)
     if row.rank:
         fields["rank"] = row.rank
     if row.reused:
@@ -264,7 +277,7 @@ def unpack_job(columns: tuple[Any, ...]) -> JobRow:
     return JobRow(
         get("path", path), fingerprint, attempt, position, kind, status, fields["name"],
         created_at, started_at, ended_at,
-        usage=Usage(*get("usage", ())),
+        usage=_usage_from(get("usage", ())),
         output=get("output"),
         error=get("error"),
         error_kind=get("error_kind"),

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from subflows.core.errors import error_text
-from subflows.core.results import ErrorKind
+from subflows.core.results import ErrorKind, usage_json
 from subflows.store.codec import dumps, key, pack_events, pack_summary, unpack_summary
 from subflows.store.database import Database, Transaction, repeated
 from subflows.store.rows import ENDED, Raised, RunRow, RunSummary, id_of, unknown_run
@@ -109,7 +109,7 @@ def fail_run(db: Transaction, run: RunRow, error: Exception) -> None:
 def _end_run(db: Transaction, number: int, summary: RunSummary, status: str, error: str, kind: ErrorKind) -> None:
     now = time.time()
     summary = replace(summary, error=error, error_kind=kind, ended_at=now, events=summary.events + 1)
-    ended = {"status": status, "error": error, "error_kind": kind, "usage": asdict(summary.usage)}
+    ended = {"status": status, "error": error, "error_kind": kind, "usage": usage_json(summary.usage, short=True)}
     events = pack_events([("run.ended", None, now, ended)])
     db.execute("INSERT INTO events VALUES (?, ?, ?)", (number, summary.events, events))
     sql = "UPDATE runs SET status = ?, driver = NULL, updated = ?, data = ? WHERE number = ?"

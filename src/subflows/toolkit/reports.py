@@ -10,7 +10,7 @@ from typing import Any
 
 from subflows.core.errors import UsageError
 from subflows.core.records import JobRecord, Question, WorkflowRecord
-from subflows.core.results import Usage
+from subflows.core.results import Usage, usage_json
 from subflows.core.values import as_text
 from subflows.session import Session
 
@@ -112,5 +112,5 @@ def _page(key: str, value: Any, offset: int) -> dict[str, Any]:
     return {key: text[offset:end], "length": len(text)} | ({"next_offset": end} if end < len(text) else {})
 
 
-def _usage(usage: Usage) -> dict[str, float]:
-    return {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "cost": round(usage.cost, 6)}
+def _usage(usage: Usage) -> dict[str, Any]:
+    return usage_json(usage, short=True) | {"cost": round(usage.cost, 6)}

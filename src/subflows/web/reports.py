@@ -12,6 +12,7 @@ from typing import Any
 from subflows.core.errors import UsageError
 from subflows.core.journal import JobRow
 from subflows.core.limits import given
+from subflows.core.results import usage_json
 from subflows.store.rows import ENDED, StoredEvent, StoredGraph
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Store
@@ -56,7 +57,7 @@ def summary(run: RunSnapshot) -> Json:
         "ended_at": stored.ended_at,
         "error": stored.error,
         "error_kind": stored.error_kind,
-        "usage": dataclasses.asdict(stored.usage),
+        "usage": usage_json(stored.usage),
         "jobs": {"all": stored.jobs} | {status: stored.endings.get(status, 0) for status in ENDED},
         "events": stored.events,
         "questions": list(map(dataclasses.asdict, run.questions.values())),
@@ -150,7 +151,7 @@ def brief(run: RunSnapshot, row: JobRow) -> Json:
         "reason": row.reason,
         "error": view.error and view.error[:_PREVIEW],
         "error_kind": view.error_kind,
-        "usage": dataclasses.asdict(row.usage),
+        "usage": usage_json(row.usage),
         "created_at": row.created_at,
         "started_at": row.started_at,
         "ended_at": row.ended_at,

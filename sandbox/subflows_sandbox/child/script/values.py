@@ -57,20 +57,25 @@ class _Fields:
 
 @sealed
 class Usage(Frozen):
-    __match_args__ = ("input_tokens", "output_tokens", "cost")
+    __match_args__ = (
+        "input_tokens", "output_tokens", "cost", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens",
+    )  # fmt: skip
     __dataclass_fields__ = _Fields(*__match_args__)
 
-    input_tokens: int
-    output_tokens: int
-    cost: float
-
-    def __init__(self, input_tokens: int = 0, output_tokens: int = 0, cost: float = 0.0) -> None:
-        _fields_of(self).update(input_tokens=input_tokens, output_tokens=output_tokens, cost=cost)
+    def __init__(
+        self,
+        input_tokens: int = 0,
+        output_tokens: int = 0,
+        cost: float = 0.0,
+        cache_read_tokens: int = 0,
+        cache_write_tokens: int = 0,
+        reasoning_tokens: int = 0,
+    ) -> None:
+        numbers = (input_tokens, output_tokens, cost, cache_read_tokens, cache_write_tokens, reasoning_tokens)
+        _fields_of(self).update(zip(Usage.__match_args__, numbers, strict=True))
 
     def __add__(self, other: Usage) -> Usage:
-        return Usage(
-            self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, self.cost + other.cost
-        )
+        return Usage(*(getattr(self, name) + getattr(other, name) for name in Usage.__match_args__))
 
 
 @sealed

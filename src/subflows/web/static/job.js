@@ -1,6 +1,6 @@
 // One job: what it was asked, what was said, and how it ended.
 import { badge, el, facts, textBlock } from "./dom.js";
-import { count, duration, hasEnded, indented, moment, money, pretty, stateOf, timeOfDay, tokens } from "./words.js";
+import { costOf, count, duration, hasEnded, indented, moment, pretty, stateOf, timeOfDay, tokens } from "./words.js";
 
 function part(title, text, state, tag = "p") {
   return el("section.part", { "data-state": state }, el("h3", null, title), text != null && textBlock(text || "(empty)", tag));
@@ -50,7 +50,10 @@ export function jobDetails(job, run) {
       ["Queued for", job.started_at - job.created_at > 0.05 && duration(job.started_at - job.created_at)],
       ["Took", job.started_at && job.ended_at && !job.reused && duration(job.ended_at - job.started_at)],
       ["Tokens", tokens(usage) && `${count(usage.input_tokens)} in, ${count(usage.output_tokens)} out`],
-      ["Cost", usage.cost && money(usage.cost)],
+      ["From cache", usage.cache_read_tokens && count(usage.cache_read_tokens)],
+      ["To cache", usage.cache_write_tokens && count(usage.cache_write_tokens)],
+      ["Reasoning tokens", usage.reasoning_tokens && count(usage.reasoning_tokens)],
+      ["Cost", (usage.cost || usage.cost_known === false) && costOf(usage)],
       ["Deadline", job.deadline && moment(job.deadline)],
       ["Ran again", job.reason],
     ]),

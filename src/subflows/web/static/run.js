@@ -4,7 +4,7 @@ import { questionCard } from "./forms.js";
 import { jobDetails, jobHeading } from "./job.js";
 import { artifactsTab, logsTab, valuesTab, workflowTab } from "./tabs.js";
 import { timeline } from "./timeline.js";
-import { count, duration, hasEnded, moment, money, settled, tokens } from "./words.js";
+import { costOf, count, duration, hasEnded, moment, money, settled, tokens } from "./words.js";
 
 const QUESTIONS_AT_ONCE = 5;
 const TABS = { jobs: timeline, workflow: workflowTab, logs: logsTab, artifacts: artifactsTab, values: valuesTab };
@@ -21,7 +21,7 @@ function totals(run, seconds) {
     total("Jobs ended", count(settled(jobs)), `of ${count(jobs.all)}${jobs.failed ? `, ${count(jobs.failed)} failed` : ""}`, progress(jobs)),
     against("Agents", jobs.agents, limits.max_jobs ?? (run.kind === "script" ? limits.max_script_jobs : null), count),
     against("Tokens", tokens(usage), limits.token_budget, count),
-    against("Cost", usage.cost, limits.cost_budget, money),
+    usage.cost_known === false ? total("Cost", costOf(usage)) : against("Cost", usage.cost, limits.cost_budget, money),
     // No meter: a timeout stands still while the run is paused, and this time does not.
     total("Time", duration(seconds), limits.timeout != null && `timeout ${duration(limits.timeout)}`),
   ];

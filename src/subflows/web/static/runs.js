@@ -1,6 +1,6 @@
 // The list of runs.
 import { badge, chips, el, empty, every, progress, redraw, serial } from "./dom.js";
-import { age, count, moment, money, plural, settled, tokens } from "./words.js";
+import { age, costOf, count, moment, plural, settled, tokens } from "./words.js";
 
 const RUN_STATUSES = ["running", "paused", "failed", "interrupted", "completed", "cancelled"];
 const runFilter = { status: "", name: "", pages: [] }; // outlives the view, so that going back finds it as it was
@@ -16,7 +16,7 @@ function runRow(run, now) {
     el("td.name", null, el("div", null, link, note)),
     el("td.jobs", null, el("div", null, progress(run.jobs), `${count(settled(run.jobs))}/${count(run.jobs.all)}`, failures)),
     el("td.number.tokens", null, count(tokens(run.usage))),
-    el("td.number.cost", null, money(run.usage.cost)),
+    el("td.number.cost", null, costOf(run.usage)),
     el("td.number.age", { title: moment(run.started_at) }, age(now - run.started_at)),
   );
 }

@@ -4,6 +4,10 @@ export const count = (number) => number.toLocaleString("en");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const tokens = (usage) => usage.input_tokens + usage.output_tokens;
 export const money = (cost) => (cost > 0 && cost < 0.00005 ? "<$0.0001" : `$${cost.toFixed(cost && cost < 1 ? 4 : 2)}`);
+export function costOf(usage) {
+  if (usage.cost_known !== false) return money(usage.cost);
+  return usage.cost ? `${money(usage.cost)} + unknown` : "unknown";
+}
 export const moment = (time) => new Date(time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 export const timeOfDay = (time) => new Date(time * 1000).toLocaleTimeString([], { hourCycle: "h23" });
 export const settled = (jobs) => jobs.completed + jobs.failed + jobs.cancelled;
