@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import quote
 
 from subflows.core.errors import ProviderError
+from subflows.models.streams import MAX_REPLY
 
 _SECRET_NAME = re.compile(r"key|token|secret|password|credential|auth|headers", re.IGNORECASE)
 _URL_SECRET = re.compile(r"://[^/@\s]*?([^/@\s:]+)@|[?&][\w-]*(?:key|token|secret|sig)=([^&\s]+)", re.IGNORECASE)
@@ -54,6 +55,36 @@ _CAUSES = (
     ),
     (r"No endpoints found that", "Choose a model that takes this request.", False),
 )
+# The model wrote something that the server could not parse. Another try may work, and each one is paid for.
+_GARBLED = re.compile(
+    r'"code": *"(tool_use_failed|json_validate_failed|output_parse_failed)"|"failed_generation"'
+    r"|(error parsing|failed to parse) (the )?tool call|Model produced invalid sequence",
+    re.IGNORECASE,
+)
+# A 4xx that passes by itself.
+_PASSING = re.compile(
+    r"in[_-]flight[_ ](budget|requests)|rate[_ ]limit(ed|_error|[_ ]exceeded|[_ ]reached)|overloaded"
+    r"|too many (concurrent )?requests|(at|over|insufficient) capacity|temporarily unavailable"
+    r"|(try again|retry) (later|shortly)|model is (still |currently )?loading",
+    re.IGNORECASE,
+)
+# The status that an error's `code`, `type` or `status` stands for, when it comes inside a 200.
+_STATUSES = {
+    400: ("invalid_request_error", "invalid_request", "bad_request", "badrequesterror", "invalid_argument",
+          "failed_precondition", "validationexception", "invalid_image", "invalid_image_format", "image_too_large"),
+    401: ("authentication_error", "unauthenticated"),
+    402: ("billing_error", "payment_required"),
+    403: ("permission_error", "permission_denied"),
+    404: ("not_found_error", "not_found", "model_not_found"),
+    413: ("request_too_large",),
+    429: ("rate_limit_error", "rate_limit_exceeded", "too_many_requests", "resource_exhausted", "throttlingexception",
+          "slow_down"),
+    500: ("api_error", "server_error", "internal_error", "internal_server_error", "internal"),
+    503: ("unavailable", "service_unavailable", "service_unavailable_error", "server_is_overloaded"),
+    504: ("timeout_error", "deadline_exceeded"),
+    529: ("overloaded_error",),
+}  # fmt: skip
+_STATUS_OF = {name: status for status, names in _STATUSES.items() for name in names}
 _RETRY_DELAY = re.compile(r'"retryDelay": *"(\d+(?:\.\d+)?)s"')
 
 
@@ -68,17 +99,27 @@ class Failures:
     def rejected(self, status: int, body: str, headers: Mapping[str, str]) -> ProviderError:
         """An HTTP error. `headers` ignores letter case."""
         said = f"{self.provider} answered {status} for {self.model}: {self._clause(body)}."
-        if cause := _cause(body):
-            return ProviderError(f"{said} {cause[0]}", status=status, retry=False, lasting=cause[1])
-        fix = _FIXES.get(status) or ("Try again later." if status >= 500 else "Check the request and its options.")
-        lasting = status in (401, 402, 403, 404)
-        return ProviderError(f"{said} {fix}", status=status, retry_after=_retry_after(body, headers), lasting=lasting)
+        return _classed(said, status, body, headers, billed=False)
 
-    def broken(self, why: str) -> ProviderError:
+    def inside(self, error: object, *, began: bool) -> ProviderError:
+        """An error inside a 200, as its event's JSON or text. `began` says that some of the reply came before it."""
+        body = error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
+        status = _status_in(body)
+        if status is None and not _GARBLED.search(body):
+            return self.broken(body, began=began)
+        code = status or "an error"
+        said = f"{self.provider} broke off its reply for {self.model} with {code}: {self._clause(body)}."
+        return _classed(said, status, body, {}, billed=began)
+
+    def too_large(self) -> ProviderError:
+        said = f"{self.provider} sent a reply for {self.model} that passed the size cap of {MAX_REPLY >> 20} MiB."
+        return ProviderError(f"{said} Check that the server honours max_output_tokens.", retry=False)
+
+    def broken(self, why: str, *, began: bool = False) -> ProviderError:
         """A connection that dropped, or a stream that ended early or with an error."""
         said = f"{self.provider} broke off its reply for {self.model}: {self._clause(why)}."
         if cause := _cause(why):
-            return ProviderError(f"{said} {cause[0]}", lasting=cause[1], billed=False)
+            return ProviderError(f"{said} {cause[0]}", lasting=cause[1], billed=began)
         return ProviderError(f"{said} Try again.", retry=True)
 
     def stalled(self) -> ProviderError:
@@ -96,6 +137,48 @@ class Failures:
 
     def _clause(self, text: str) -> str:
         return redact(_message_in(text), self.options)
+
+
+def _classed(said: str, status: int | None, body: str, headers: Mapping[str, str], *, billed: bool) -> ProviderError:
+    """What the body says counts for more than the status."""
+    if _GARBLED.search(body):  # first, since it quotes the model, which may have written anything
+        return ProviderError(f"{said} Try again.", status=status, retry=True, lasting=False, billed=True)
+    if cause := _cause(body):
+        return ProviderError(f"{said} {cause[0]}", status=status, retry=False, lasting=cause[1], billed=billed)
+    after = _retry_after(body, headers)
+    is_passing = status in (400, 402, 409) and bool(_PASSING.search(body))
+    if status is None or status >= 500 or is_passing or (status == 402 and after is not None):
+        said = f"{said} Try again later."
+        return ProviderError(said, status=status, retry=True, retry_after=after, lasting=False, billed=billed)
+    fix = _FIXES.get(status, "Check the request and its options.")
+    lasting = status in (401, 402, 403, 404)
+    return ProviderError(f"{said} {fix}", status=status, retry_after=after, lasting=lasting, billed=billed)
+
+
+def _status_in(body: str) -> int | None:
+    error = _error_in(body)
+    if isinstance(error, dict):
+        for field in ("code", "status", "status_code", "http_status_code", "type"):
+            value = str(error.get(field)).lower()
+            if re.fullmatch(r"[45]\d\d", value):
+                return int(value)
+            if value in _STATUS_OF:
+                return _STATUS_OF[value]
+    return None
+
+
+def _error_in(body: str) -> object:
+    """The innermost error object of a JSON body."""
+    try:
+        found = json.loads(body)
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(found, list) and found:
+        found = found[0]
+    for field in ("response", "error"):
+        if isinstance(found, dict) and isinstance(found.get(field), dict):
+            found = found[field]
+    return found
 
 
 def _cause(body: str) -> tuple[str, bool] | None:
@@ -118,12 +201,7 @@ def _retry_after(body: str, headers: Mapping[str, str]) -> float | None:
 
 def _message_in(body: str) -> str:
     """The message in an error's JSON body, else the body."""
-    try:
-        found = json.loads(body)
-    except (ValueError, RecursionError):
-        return body
-    if isinstance(found, list) and found:
-        found = found[0]
+    found = _error_in(body)
     for field in ("error", "detail", "message"):
         if isinstance(found, dict):
             found = found.get(field, found)
