@@ -30,7 +30,7 @@ class Conversation:
         """Those of the earlier agent, without its tools. Raises if it `keeps_model`, and that is not allowed."""
         row = self.row
         if self.agent is not None:
-            settings = dataclasses.replace(self.agent.settings, tools={})
+            settings = dataclasses.replace(self.agent.settings, tools={}, sampling=None, max_turns=None, validate=None)
             if keeps_model and not registry.offers_model(settings.model) and not _may_inherit_model(flow, self.agent):
                 raise UsageError(
                     f"job {row.path!r} talked to a model that is not offered to scripts. "

@@ -11,6 +11,7 @@ from typing import Any
 from subflows.agents.continuing import find_conversation
 from subflows.agents.loading import Inputs, LoadingAgent
 from subflows.agents.loop import Agent
+from subflows.agents.options import checked_history, checked_sampling
 from subflows.agents.questions import Ask, Form
 from subflows.agents.registry import Registry
 from subflows.agents.settings import Settings
@@ -81,6 +82,10 @@ class JobFactory:
         changes = registry.changes(
             options.get("system"), options.get("model"), options.get("reasoning"), options.get("tools")
         )
+        changes |= _own_settings(options, profile)
+        given_history = () if options.get("history") is None else checked_history(options["history"])
+        if given_history and options.get("resume") is not None:
+            raise UsageError("give `history` or `resume`, not both: each is the conversation so far.")
         reads = StoreReads(flow.run, self._patience)
         attached: Sequence[object] = ()
         if options.get("attachments") is not None:
@@ -90,7 +95,7 @@ class JobFactory:
 
         def read_inputs() -> Inputs:
             settings = profile or registry.default
-            history: Sequence[Message] = ()
+            history: Sequence[Message] = given_history
             if (resume := options.get("resume")) is not None:
                 conversation = find_conversation(flow, resume, reads)
                 history = conversation.history
@@ -106,6 +111,21 @@ class JobFactory:
     def final_settings(self, settings: Settings) -> Settings:
         """A dry run swaps the model here."""
         return settings
+
+
+def _own_settings(options: AgentOptions, profile: Settings | None) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    if (sampling := options.get("sampling")) is not None:
+        inherited = (profile and profile.sampling) or {}
+        changes["sampling"] = {**inherited, **checked_sampling(sampling)} or None
+    if (max_turns := options.get("max_turns")) is not None:
+        check_number("max_turns", max_turns, whole=True)
+        changes["max_turns"] = max_turns
+    if (validate := options.get("validate")) is not None:
+        if not callable(validate):
+            raise UsageError(f"validate must be a function that takes the output; got {type(validate).__name__}.")
+        changes["validate"] = validate
+    return changes
 
 
 def factory_of(session: SessionState) -> JobFactory:

@@ -63,3 +63,9 @@ class RootSession:
     def resource(self, factory: Callable[[], C]) -> C:
         """The session's one `factory()`, which is closed with it."""
         return factory_of(self._session).client.resources.get(factory)
+
+
+def turn_cap(ctx: Context, profile: object) -> int | None:
+    """The `max_turns` of an agent that this workflow starts with this profile, if the call sets none."""
+    own = None if profile is None else registry_of(ctx).profile_settings(profile).max_turns
+    return own or flow_of(ctx).limits.max_turns

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from subflows.agents import compaction, conversations
+from subflows.agents.call_recovery import with_calls_as_meant
 from subflows.agents.calling import JobCaller
 from subflows.agents.settings import Settings
-from subflows.agents.tool_calls import Round
+from subflows.agents.tool_calls import Repeats, Round
+from subflows.core.calls import call
 from subflows.core.fingerprints import digest, digest_value, join_digests
 from subflows.core.flows import Flow
 from subflows.core.jobs import STOPPED, Failure, Job
@@ -17,6 +19,7 @@ from subflows.core.journal import JobRow
 from subflows.core.replay import INVALID
 from subflows.core.results import Result
 from subflows.core.slots import Slot
+from subflows.core.values import explain
 from subflows.models.protocol import EMIT_RESULT, Message, Reply, Request, ToolCall
 from subflows.schemas.answers import OutputError, read_answer
 from subflows.schemas.compiler import Answer, Invalid, RemoteSchema, Schema, schema_digest
@@ -24,7 +27,11 @@ from subflows.tools.work_folders import WorkFolder
 
 _DEAD_ENDS = ("output", "turns")
 """Failures of the conversation itself, which a resume therefore starts afresh."""
-_TRY_AGAIN = "Answer again, with the whole corrected value as JSON and nothing else."
+_LONGEST_REASON = 2000
+
+
+class _NoAnswer(OutputError):
+    """A whole reply that is neither an answer nor a call."""
 
 
 class Agent(Job):
@@ -34,8 +41,8 @@ class Agent(Job):
     parent: Flow
 
     __slots__ = (
-        "_fingerprint", "attachments", "caller", "folder", "history", "key", "messages", "prompt", "schema", "settings",
-        "stored", "text", "timeout",
+        "_fingerprint", "_repeats", "attachments", "caller", "folder", "history", "key", "messages", "prompt", "schema",
+        "settings", "stored", "text", "timeout",
     )  # fmt: skip
 
     def __init__(
@@ -64,6 +71,7 @@ class Agent(Job):
         self.caller: JobCaller | None = None  # exists while the job has a task
         self.folder: WorkFolder | None = None
         self._fingerprint: str | None = None
+        self._repeats: Repeats | None = None
 
     @property
     def id(self) -> str | None:
@@ -80,7 +88,8 @@ class Agent(Job):
         if self._fingerprint is None:
             history = digest_value(conversations.essence(self.history)) if self.history else ""
             parts = (digest(self.prompt), schema_digest(self.schema), *self.settings.digests, history, self.key)
-            self._fingerprint = join_digests("agent", *parts, digest_value(self.attachments or None))
+            rare = (digest_value(self.attachments or None), digest_value(self.settings.sampling))
+            self._fingerprint = join_digests("agent", *parts, *rare)
         return self._fingerprint
 
     def row(self, attempt: int) -> JobRow:
@@ -98,7 +107,7 @@ class Agent(Job):
         if row.status != "completed":
             self._restore_turns(row)
             return False
-        if isinstance(self.schema, RemoteSchema):  # only another process may validate it, which takes a task
+        if isinstance(self.schema, RemoteSchema) or self.settings.validate:  # checking it takes a task
             assert self.run.replay is not None
             self.stored, self.reused, self.rank = row, True, row.rank
             self.run.replay.checking.add(self)
@@ -123,10 +132,11 @@ class Agent(Job):
         self.text = conversations.last_text(self.messages[len(self.history) :])
 
     async def _validate_stored(self, row: JobRow) -> Answer[Any] | None:
-        assert isinstance(self.schema, RemoteSchema)
         assert self.run.replay is not None
+        text = row.output or ""
         try:
-            answer = await self.schema.read(row.output or "")
+            answer = await self.schema.read(text) if isinstance(self.schema, RemoteSchema) else self._read(text)
+            await self._validate(answer.value)
         except OutputError:
             self.stored, self.reused, self.rank, self.reason = None, False, 0, INVALID
             return None
@@ -190,24 +200,42 @@ class Agent(Job):
                 if self.settings.compact:
                     await self._compact(messages)
                 reply = await self.caller.ask(self._next_request(messages))
-            text, calls = self._take(reply, messages)
-            reply = None
-            if calls:
-                self._check_turns(messages)
-                await self.commit()
-                await self._use_tools(messages)
-                continue
-            if schema is None:
-                self.shown = self.text = text
-                return text
+            taken, reply = reply, None
             try:
-                answer = read_answer(text, schema) if isinstance(schema, Schema) else await schema.read(text)
+                text, calls = self._take(taken, messages)
+                if calls:
+                    self._check_turns(messages)
+                    await self.commit()
+                    await self._use_tools(messages)
+                    continue
+                answer = await schema.read(text) if isinstance(schema, RemoteSchema) else self._read(text)
+                if self.settings.validate is not None:
+                    await self.commit()  # the reply is paid for, and the check may be slow
+                    await self._validate(answer.value)
             except OutputError as error:
                 self._ask_for_repair(error, messages)
                 await self.commit()
             else:
                 self.shown = answer.json
+                if schema is None:
+                    self.text = text
                 return answer.value
+
+    def _read(self, text: str) -> Answer[Any]:
+        if isinstance(self.schema, Schema):
+            return read_answer(text, self.schema)
+        return Answer(text, text)
+
+    async def _validate(self, output: Any) -> None:
+        """Raises `OutputError` if the call's `validate` refuses it."""
+        if self.settings.validate is None:
+            return
+        try:
+            verdict = await call(self, self.settings.validate, output)
+        except ValueError as error:
+            raise OutputError(f"the answer was refused: {explain(error)[:_LONGEST_REASON]}") from None
+        if verdict is False:
+            raise OutputError("the answer was refused: `validate` returned False")
 
     async def _pick_up(self, messages: list[Message]) -> Reply | None:
         """Finish what an earlier attempt left half done. Returns a reply that had arrived together with its cancel."""
@@ -239,11 +267,17 @@ class Agent(Job):
             settings.definitions,
             self.parent.limits.max_output_tokens,
             resources=settings.client.resources,
+            sampling=settings.sampling,
         )
 
     def _take(self, reply: Reply, messages: list[Message]) -> tuple[str, Sequence[ToolCall]]:
         """Add a reply to the conversation. Returns its text and its tool calls, or raises if it is not whole."""
         assert self.caller is not None
+        is_unreadable_call = False
+        may_have_calls = reply.tool_calls or self.settings.tools or EMIT_RESULT in (reply.text or "")
+        if may_have_calls and self.settings.runner is None:
+            schema = None if self.schema is None else self.schema.json_schema
+            reply, is_unreadable_call = with_calls_as_meant(reply, self.settings.tools, schema)
         text, calls = reply.text or "", reply.tool_calls
         if calls and self.schema is not None:
             # An answer given beside other calls was written without their results, so it is dropped.
@@ -259,6 +293,10 @@ class Agent(Job):
             raise Failure("output", "the reply was cut off at the length limit. Ask for less, or raise the limit.")
         if reply.finish == "refusal":
             raise Failure("provider", f"the model refused to answer{': ' + text[:300] if text else '.'}")
+        if is_unreadable_call:
+            raise _NoAnswer("a tool call arrived as text, and was not run")
+        if not calls and (reply.finish == "empty" or (not text and reply.usage and reply.usage.reasoning_tokens)):
+            raise _NoAnswer("the reply had only reasoning or commentary, and no answer")
         return text, calls
 
     def _count(self, role: str, messages: list[Message]) -> int:
@@ -266,9 +304,8 @@ class Agent(Job):
         return sum(message["role"] == role for message in messages[len(self.history) + 1 :])
 
     def _is_last_turn(self, messages: list[Message]) -> bool:
-        return self.settings.runner is not None or _reached(
-            self._count("assistant", messages), self.parent.limits.max_turns
-        )
+        cap = self.settings.max_turns or self.parent.limits.max_turns
+        return self.settings.runner is not None or _reached(self._count("assistant", messages), cap)
 
     def _check_turns(self, messages: list[Message]) -> None:
         if self._is_last_turn(messages):
@@ -280,13 +317,23 @@ class Agent(Job):
         repairs = self._count("user", messages)
         if self._is_last_turn(messages) or _reached(repairs, self.parent.limits.output_retries):
             raise Failure("output", str(error)) from None
-        messages.append({"role": "user", "content": f"{error}\n{_TRY_AGAIN}"})
+        if isinstance(error, _NoAnswer):
+            advice = "Call a tool through the tool interface, or give your final answer."
+        elif self.schema is None:
+            advice = "Answer again, with the whole corrected answer."
+        else:
+            advice = "Answer again, with the whole corrected value as JSON and nothing else."
+        messages.append({"role": "user", "content": f"{error}\n{advice}"})
 
     async def _use_tools(self, messages: list[Message]) -> None:
         self.check_stop()
         self.folder = self.folder or WorkFolder(self)
-        await Round(self, self.settings.tools, self.folder, messages).run()
+        round = Round(self, self.settings.tools, self.folder, messages)
+        await round.run()
         await self.commit()
+        if round.failures or self._repeats is not None:
+            self._repeats = self._repeats or Repeats()
+            self._repeats.check(round)
 
     async def _compact(self, messages: list[Message]) -> None:
         """Summarise all before the last turn, if the next request would be too long. It is one more paid request."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from subflows.agents.options import checked_sampling
 from subflows.core.errors import UsageError
+from subflows.core.limits import check_number
 from subflows.models.protocol import Model, Request
 
 
@@ -29,6 +31,10 @@ class Profile:
     """An agent of your own. `await runner(request)` replaces the model loop, and returns the answer or a `Reply`."""
     compact: bool | int = False
     """Summarise a conversation that passes this many tokens; `True` is four fifths of the model's context."""
+    sampling: Mapping[str, Any] | None = field(default=None, hash=False)
+    """Any of `temperature`, `top_p`, `top_k`, `seed` and `stop`."""
+    max_turns: int | None = None
+    """In place of `Limits.max_turns`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -37,6 +43,9 @@ class Profile:
             raise UsageError(f"the runner of profile {self.name!r} must be a function that takes the request.")
         if not isinstance(self.compact, int) or self.compact < 0:
             raise UsageError(f"compact must be True, False or a number of tokens; got {self.compact!r}.")
-        for field in ("tools", "capabilities"):
-            value = getattr(self, field)
-            object.__setattr__(self, field, (value,) if isinstance(value, str) else tuple(value or ()))
+        check_number("max_turns", self.max_turns, whole=True)
+        if self.sampling is not None:
+            object.__setattr__(self, "sampling", checked_sampling(self.sampling))
+        for name in ("tools", "capabilities"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value or ()))

@@ -69,7 +69,8 @@ class Registry:
             changes = self.changes(profile.system, profile.model, profile.reasoning, profile.tools)
             if profile.runner is not None:
                 changes.update(runner=profile.runner, runner_endpoint=self.client.runner_endpoint(profile.runner))
-            self.settings[name] = dataclasses.replace(self.default, profile=name, compact=profile.compact, **changes)
+            changes.update(compact=profile.compact, sampling=profile.sampling or None, max_turns=profile.max_turns)
+            self.settings[name] = dataclasses.replace(self.default, profile=name, **changes)
 
     @property
     def model_names(self) -> set[str]:

@@ -29,6 +29,9 @@ class Settings:
     runner: Callable[[Request], Any] | None = None
     runner_endpoint: Endpoint | None = None
     compact: bool | int = False
+    sampling: Mapping[str, Any] | None = None
+    max_turns: int | None = None
+    validate: Callable[[Any], object] | None = None
 
     @cached_property
     def endpoint(self) -> Endpoint:

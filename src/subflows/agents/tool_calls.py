@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -19,8 +19,32 @@ from subflows.core.pauses import Countdown
 from subflows.core.values import as_text
 from subflows.core.waits import Wait
 from subflows.models.protocol import Message
-from subflows.tools.functions import BadArguments, Tool, ToolContext, site_of
+from subflows.tools.functions import BadArguments, Slip, Tool, ToolContext, site_of
 from subflows.tools.work_folders import WorkFolder
+
+MOST_REPEATS = 3
+
+
+class FailedCall(NamedTuple):
+    tool: str
+    arguments: str | None
+    """`None` if the tool never ran. Then the same error is the same failure, whatever else the arguments hold."""
+    error: str
+
+
+class Repeats:
+    """Ends an agent that keeps making a call which fails in the same way. Other progress starts the count again."""
+
+    def __init__(self) -> None:
+        self._counts: dict[FailedCall, int] = {}
+
+    def check(self, round: Round) -> None:
+        counts = {failed: self._counts.get(failed, 0) + 1 for failed in sorted(round.failures, key=repr)}
+        self._counts = counts if round.has_success else self._counts | counts
+        for failed, count in counts.items():
+            if count >= MOST_REPEATS:
+                why = f"the call of {failed.tool} failed in the same way {count} times: {failed.error[:1000]}"
+                raise Failure("output" if failed.arguments is None else "exception", why)
 
 
 class Round:
@@ -33,6 +57,8 @@ class Round:
         self._messages = messages
         self._running = 0
         self._waits = 0
+        self.failures: set[FailedCall] = set()
+        self.has_success = False
 
     async def run(self) -> None:
         ids = [each["id"] for message in self._messages for each in message.get("tool_calls", ())]
@@ -84,21 +110,31 @@ class ToolUse:
         try:
             if tool is None:
                 offered = ", ".join(self._round.tools) or "none"
-                raise BadArguments(f"there is no tool {self._name!r}. Your tools: {offered}.")
+                raise Slip(f"there is no tool {self._name!r}. Your tools: {offered}.")
             result = _capped(as_text(await self._use(tool, arguments)), cap)
             error = None
+            self._round.has_success = True
         except Failure:  # it was stopped before it could finish, so the agent may not go on either
             agent.stop()
         except (Exception, SystemExit) as raised:
             error = _capped(str(raised) if isinstance(raised, BadArguments) else error_text(raised), cap)
             result = f"Error: {error}"
+            is_slip = isinstance(raised, Slip)
+            self._round.failures.add(FailedCall(self._name, None if is_slip else "".join(arguments.split()), error))
         finally:
             self._round.end_call(self._tool_call, result)
             agent.run.emit("tool.ended", agent, None, {**about, "error": error})
 
     async def _use(self, tool: Tool, arguments: str) -> Any:
         agent, run = self._agent, self._agent.run
-        args, kwargs = tool.bind(arguments, ToolContext(run.id, agent.path, run.session.owner, run.deps, self))
+        context = ToolContext(run.id, agent.path, run.session.owner, run.deps, self)
+        if tool.is_ready_made:  # it would take a slip as it stands
+            arguments = tool.recover(arguments)
+        try:
+            args, kwargs = tool.bind(arguments, context)
+        except BadArguments:
+            arguments = tool.recover(arguments)
+            args, kwargs = tool.bind(arguments, context)
         if tool.approval:
             shown = json.dumps(json.loads(arguments.strip() or "{}"), ensure_ascii=False)
             if not await self.ask("approve", f"May {agent.path!r} call {tool.name} with {shown}?", bool):

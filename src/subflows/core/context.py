@@ -31,6 +31,10 @@ class AgentOptions(TypedDict, total=False):
     attachments: Any
     timeout: float | None
     key: Any
+    history: Iterable[Mapping[str, Any]] | None
+    sampling: Mapping[str, Any] | None
+    max_turns: int | None
+    validate: Callable[[Any], object] | None
 
 
 class Context:
@@ -77,6 +81,10 @@ class Context:
             attachments: Paths, bytes, or references from `ctx.artifact`.
             timeout: Seconds, counted from the job's first slot.
             key: Anything else that shapes the answer, as JSON. A stored result is served only for the same key.
+            history: Earlier turns, each `{"role": "user" or "assistant", "content": text}`.
+            sampling: Any of `temperature`, `top_p`, `top_k`, `seed` and `stop`.
+            max_turns: Its own cap on model requests, in place of `Limits.max_turns`.
+            validate: Called with the output, sync or async. Its `ValueError` goes back to the model for repair.
         """
         flow = self._flow
         flow.check(name)

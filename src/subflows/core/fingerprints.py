@@ -10,12 +10,14 @@ from collections.abc import Mapping
 from typing import Any
 
 PARTS = {
-    "agent": ("prompt", "schema", "model", "system", "reasoning", "tools", "conversation", "key", "attachments"),
+    "agent": (
+        "prompt", "schema", "model", "system", "reasoning", "tools", "conversation", "key", "attachments", "sampling",
+    ),
     "step": ("arguments", "key"),
     "ask": ("question", "schema"),
     "sleep": ("time",),
     "workflow": (),
-}
+}  # fmt: skip
 """A fingerprint is the digests of these, joined by dots. An absent part is empty, so new ones can go at the end."""
 
 

@@ -226,6 +226,7 @@ def _order(request: Request) -> dict[str, Any]:
         "messages": system + [_plain(message) for message in request.messages],
         "grammars": [] if schema is None else grammars(schema),
         "max_tokens": request.max_output_tokens or DEFAULT_MAX_OUTPUT_TOKENS,
+        "sampling": dict(request.sampling or {}),
         "thinking": schema is None and request.reasoning not in (None, "none", "off"),
     }
 

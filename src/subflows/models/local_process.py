@@ -149,13 +149,18 @@ def chunks(runner: Any, request: dict[str, Any]) -> Iterator[Any]:
     """The reply's chunks, under the first of the request's grammars that the engine accepts."""
     import mistralrs
 
+    sampling = request.get("sampling", {})
+
     def attempt(grammar: str | None) -> Any:
         return runner.send_chat_completion_request(
             mistralrs.ChatCompletionRequest(
                 messages=request["messages"],
                 model="default",
                 max_tokens=request["max_tokens"],
-                temperature=0,
+                temperature=sampling.get("temperature", 0),
+                top_p=sampling.get("top_p"),
+                top_k=sampling.get("top_k"),
+                stop_seqs=sampling.get("stop"),
                 stream=True,
                 enable_thinking=request["thinking"],
                 grammar=grammar,

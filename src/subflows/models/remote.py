@@ -41,7 +41,7 @@ class RemoteModel:
         **options: Any,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
-            raise UsageError(f"a model's name is non-empty text, such as 'openai/gpt-4o-mini', not {name!r}.")
+            raise UsageError(f"a model's name is non-empty text, such as 'openai/gpt-6-luna', not {name!r}.")
         for option in _SET_PER_REQUEST:
             if option in options:
                 raise UsageError(f"{type(self).__name__} sets {option!r} itself for each request. Leave it out.")
@@ -147,5 +147,5 @@ def _fallbacks(fallbacks: object) -> tuple[str | Model, ...]:
         return ()
     if not isinstance(fallbacks, tuple | list) or not all(map(is_model, fallbacks)):
         # The value is not shown: litellm's own form of this option holds keys.
-        raise UsageError("fallbacks is a list of models or their names, such as ['openai/gpt-4o-mini'].")
+        raise UsageError("fallbacks is a list of models or their names, such as ['openai/gpt-6-luna'].")
     return tuple(fallbacks)

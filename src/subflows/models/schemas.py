@@ -110,12 +110,12 @@ class _Simplifier:
                 parts.append(any_of([self.node(branch) for branch in schema[union] if branch is not False]))
                 self.lossy |= not parts[-1]
         node: Node = {}
-        for part in filter(None, parts):
-            node = self._both(node, part) if node else part
-        if node.get("type") == "object" and "required" in schema:
-            node = _requiring(node, schema["required"])
-        elif "required" in schema and "type" not in schema:
-            self.lossy = True
+        for part in parts:
+            if part.keys() - {"description"}:
+                node = self._both(node, part) if node else part
+        if "required" in schema:
+            self.lossy |= "type" not in schema and node.get("type") != "object"
+            node = self._all_requiring(node, schema["required"])
         return _described(node, schema)
 
     def resolved(self, node: Node) -> Node:
@@ -186,25 +186,63 @@ class _Simplifier:
             self.defs[name] = self.node(target)
         return {"$ref": DEFS + self._names[ref]}
 
+    def _branches(self, node: Node) -> list[Node]:
+        """The nodes that a union stands for, however deeply its unions and references nest."""
+        branches: list[Node] = []
+        seen, waiting = set(), [node]
+        while waiting:
+            each = self.resolved(waiting.pop())
+            if "anyOf" not in each:
+                branches.append(each)
+            elif id(each) not in seen:
+                seen.add(id(each))
+                waiting += reversed(each["anyOf"])
+        return branches
+
+    def _all_requiring(self, node: Node, names: Any) -> Node:
+        if node.get("type") == "object":
+            return _requiring(node, names)
+        objects = [each for each in self._branches(node) if each.get("type") == "object"]
+        if all(set(names) <= set(each.get("required", ())) for each in objects):
+            return node
+        return any_of([_requiring(each, names) if each in objects else each for each in self._branches(node)])
+
     def _both(self, first: Node, second: Node) -> Node:
-        """A node that takes at least what both take."""
+        """A node that takes at least what both take, also once a strict mode has closed its objects."""
         self.lossy = True
-        first, second = self.resolved(first), self.resolved(second)
+        pairs = [(one, other) for one in self._branches(first) for other in self._branches(second)]
+        possible = [(one, other) for one, other in pairs if _may_overlap(one, other)]
+        return any_of([self._merged(*pair) for pair in possible or pairs[:1]])
+
+    def _merged(self, first: Node, second: Node) -> Node:
         self._copied += len(_compact([first, second]))
         if self._copied > _MOST_COPIED:
             raise OverflowError
-        if "anyOf" in second and "type" in first:
-            branches = map(self.resolved, second["anyOf"])
-            return any_of([self._both(first, each) for each in branches if "anyOf" not in each] or [first])
-        if first.get("type") == second.get("type") == "object":
-            merged = {**second, **first, "properties": {**second["properties"], **first["properties"]}}
-            merged["properties"] |= {name: part for name, part in second["properties"].items() if part}
-            return _requiring(merged, second.get("required", ()))
-        if first.get("type") == second.get("type") == "array":
-            return {**second, **first, "items": first["items"] or second["items"]}
-        if first.get("type", 1) == second.get("type"):
-            return {**second, **first}
-        return first if "type" in first or "anyOf" in first else second
+        if "type" not in first or "type" not in second:  # any value, or a reference that is still being worked out
+            known = first if "type" in first else second
+            return {**known, "additionalProperties": True} if known.get("type") == "object" else known
+        if first["type"] != second["type"]:
+            return first
+        merged = {**second, **first}
+        if first["type"] == "array":
+            merged["items"] = self._both_parts(first["items"], second["items"])
+        elif first["type"] == "object":
+            own, other = first["properties"], second["properties"]
+            merged["properties"] = {name: self._both_parts(own.get(name), other.get(name)) for name in other | own}
+            merged = _requiring(merged, second.get("required", ()))
+        return merged
+
+    def _both_parts(self, first: Node | None, second: Node | None) -> Node:
+        if first is None or not first.keys() - {"description"} or first == second:
+            return second or first or {}
+        if second is None or not second.keys() - {"description"}:
+            return first
+        return self._both(second, first)  # the second is the more particular, as a union's tag is
+
+
+def _may_overlap(first: Node, second: Node) -> bool:
+    kinds = {node["type"] for node in (first, second) if "type" in node}
+    return len(kinds) < 2 or kinds == {"integer", "number"}
 
 
 def _requiring(node: Node, names: Any) -> Node:

@@ -24,11 +24,15 @@ T = TypeVar("T")
 
 CACHE_SIZE = 256
 
+_ENVELOPE_KEYS = {"name", "description", "strict"}
+_SCHEMA_KEYS = {"schema", "json_schema", "parameters", "input_schema", "inputSchema"}
+
 
 class RemoteSchema:
     """A checked schema that is not safe to apply in this process."""
 
     json_schema: dict[str, Any] | bool
+    envelope: dict[str, Any] | None = None
 
     async def read(self, text: str) -> Answer[Any]:
         """As `read_answer`."""
@@ -46,13 +50,15 @@ class RemoteDocument(dict[str, Any]):
 
 @lru_cache(CACHE_SIZE)
 def _digest(schema: Schema[Any]) -> str:
-    return digest_value(schema.json_schema)
+    return digest_value(schema.envelope or schema.json_schema)
 
 
 def schema_digest(schema: Schema[Any] | RemoteSchema | None) -> str:
     if schema is None:
         return ""
-    return digest_value(schema.json_schema) if isinstance(schema, RemoteSchema) else _digest(schema)
+    if isinstance(schema, RemoteSchema):
+        return digest_value(schema.envelope or schema.json_schema)
+    return _digest(schema)
 
 
 def compile_schema(source: object) -> Schema[Any]:
@@ -85,11 +91,34 @@ def _refusal(reason: str) -> UsageError:
 
 @lru_cache(CACHE_SIZE)
 def _from_json(text: str) -> Schema[Any]:
+    given = json.loads(text)
+    document = out_of_envelope(given)
     try:
-        checker = Checker(text)
+        checker = Checker(text if document is given else dumps(document))
     except BadSchema as error:
         raise _refusal(str(error)) from None
-    return Schema(json.loads(text), checker.validate, Shape(json.loads(text)))
+    return Schema(
+        document, checker.validate, Shape(out_of_envelope(json.loads(text))), None if document is given else given
+    )
+
+
+def out_of_envelope(given: Any) -> Any:
+    """The schema in `{name, description, schema}`, a `response_format` or a tool's definition.
+
+    Taken as a schema itself, such an envelope has no keyword, so it would let any answer pass.
+    """
+    inner = given
+    if isinstance(inner, dict) and inner.get("type") in ("json_schema", "function"):
+        inner = inner.get(inner["type"]) or {key: value for key, value in inner.items() if key != "type"}
+    if not isinstance(inner, dict):
+        return given
+    keys = inner.keys() - _ENVELOPE_KEYS
+    if len(keys) != 1 or not keys <= _SCHEMA_KEYS:
+        return given
+    schema = inner[keys.pop()]
+    if isinstance(schema, dict) and isinstance(inner.get("description"), str):
+        return {"description": inner["description"], **schema}
+    return schema if isinstance(schema, dict | bool) else given
 
 
 @lru_cache(CACHE_SIZE)
@@ -149,6 +178,8 @@ def _type_validator(adapter: TypeAdapter[T], shape: Shape, has_numbers: bool) ->
             raise invalid([((), f"a validator raised {error_text(error)}")]) from error
         if type(data) is dict and len(data) == 1 and _ignored_a_wrapper(value, data, shape):
             raise invalid([(data, "the fields belong at the top level, not under this key")])
+        if type(data) is dict and len(data) > 1 and shape.names.isdisjoint(data) and _ignored_every_key(value):
+            raise invalid([((), "it has none of the fields that were asked for")])
         return Answer(value, compact)
 
     return validate
@@ -162,6 +193,11 @@ def _ignored_a_wrapper(value: object, data: dict[str, Any], shape: Shape) -> boo
         and getattr(value, "model_fields_set", None) == set()
         and not shape.names.isdisjoint(inner)
     )
+
+
+def _ignored_every_key(value: object) -> bool:
+    """Whether a model made only of defaults took something else for its answer, such as a tool call."""
+    return getattr(value, "model_fields_set", None) == set() and bool(getattr(type(value), "model_fields", None))
 
 
 def _misplaced_boolean(value: Any, shape: Shape) -> list[Any] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import datetime
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from types import NoneType
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from subflows.agents.internal import registry_of
+from subflows.agents.internal import registry_of, turn_cap
 from subflows.core import internal
 from subflows.core.context import Context
 from subflows.core.errors import JobError, LimitError, ScriptError, SubflowsError, UsageError, error_text, unknown
@@ -33,10 +34,13 @@ ARTIFACT_BYTES = 4000
 SHORTEST_LOG = 20
 """What a shorter line counts as, since its event takes room however short it is."""
 
-AGENT_OPTIONS = {"attachments", "key", "model", "profile", "reasoning", "resume", "system", "timeout", "tools"}
+AGENT_OPTIONS = {
+    "attachments", "history", "key", "max_turns", "model", "profile", "reasoning", "resume", "sampling", "system",
+    "timeout", "tools",
+}  # fmt: skip
 """Listed here, so that an option that is new to `ctx.agent` reaches scripts only once it is known to be safe."""
 
-_JSON_OPTIONS = ("attachments", "key")
+_JSON_OPTIONS = ("attachments", "history", "key", "sampling")
 
 _INT = (int, NoneType)
 _STR = (str, NoneType)
@@ -113,12 +117,16 @@ def agent(
 ) -> list[Any]:
     ctx = _starting(bridge, caller, name)
     options: Any = {option: value if option in _JSON_OPTIONS else argument(value) for option, value in given.items()}
+    if "validate" in options:
+        raise UsageError("a script can't give `validate`. Check the result, and go on with resume=result.id.")
     for option in options.keys() - AGENT_OPTIONS:
         raise unknown("agent option", option, sorted(AGENT_OPTIONS))
     if (model := options.get("model")) is not None:
         offered = sorted(registry_of(ctx).model_names)
         if model not in offered:
             raise unknown("model", model, offered, "Leave `model` out to use the session's.")
+    if type(options.get("max_turns")) is int:
+        options["max_turns"] = min(options["max_turns"], turn_cap(ctx, options.get("profile")) or math.inf)
     checked = None if schema is None else bridge.schemas.checked[schema]
     handle = ctx.agent(argument(name), argument(prompt), checked, **options)
     bridge.keep(values.weight(prompt) + (values.weight(given) if given else 0))

@@ -11,7 +11,7 @@ from subflows.core.internal import Failure
 from subflows.core.limits import Limits
 from subflows.core.tasks import Tasks
 from subflows.schemas.answers import OutputError
-from subflows.schemas.compiler import Answer, RemoteDocument, RemoteSchema
+from subflows.schemas.compiler import Answer, RemoteDocument, RemoteSchema, out_of_envelope
 from subflows.scripts import messages
 from subflows.scripts.warm_pool import SCHEMAS, WarmPool
 from subflows.scripts.workers import Refused, Worker
@@ -72,6 +72,10 @@ class ScriptSchema(RemoteSchema):
     def __init__(self, worker: Worker, text: str, document: dict[str, Any] | bool) -> None:
         self._worker = worker
         self._text = text
+        if (inner := out_of_envelope(document)) is not document:
+            assert isinstance(document, dict)
+            self.envelope, document = document, inner
+            self._text = json.dumps(inner)
         if isinstance(document, dict):
             document = RemoteDocument(document)
             document.invent = self._invent

@@ -22,7 +22,7 @@ Run a Python script that directs subagents, in the background. Returns its id at
 main returns a string or other JSON value. Starting a job needs no await: it gives a handle, and jobs run in \
 parallel. Job names must be unique.
 - ctx.agent(name, prompt, output_schema=None, *, system, profile, tools, model, reasoning, timeout, resume, \
-attachments): a \
+attachments, history, sampling, max_turns): a \
 subagent. It sees only its prompt, and has only the tools named in tools=[...] or its profile. With a JSON Schema \
 its output is checked JSON, else text. resume=result.id continues that conversation.
 - ctx.workflow(name, fn, input): a subflow; fn is your own async def fn(ctx, input), or a saved workflow's name.

@@ -17,6 +17,7 @@ from subflows.core.flows import Workflow
 from subflows.core.limits import check_number
 from subflows.core.values import annotation_of, explain
 from subflows.models.protocol import EMIT_RESULT
+from subflows.schemas.answers import recover_arguments
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -92,6 +93,10 @@ class BadArguments(Exception):
     """The model's mistake, in words for the model."""
 
 
+class Slip(BadArguments):
+    """A call that names no tool, or whose arguments don't fit. The tool has not run."""
+
+
 class Tool:
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
@@ -158,6 +163,20 @@ class Tool:
             titled.pop("title", None)
         return {"name": self.name, "description": (doc.description or "").strip(), "parameters": schema}
 
+    def recover(self, arguments: str) -> str:
+        """The arguments as the model meant them, if they have one reading that fits. Else as they are."""
+        function: Any = self.definition["function"]
+        return recover_arguments(arguments, function.get("parameters") or {}, self._fits) or arguments
+
+    def _fits(self, arguments: str) -> bool:
+        if self.is_ready_made:  # its source checks them
+            return True
+        try:
+            self.model.model_validate_json(arguments)
+        except ValueError:
+            return False
+        return True
+
     def bind(self, arguments: str, context: ToolContext) -> tuple[list[Any], dict[str, Any]]:
         """The function's arguments, from the JSON that a model wrote."""
         text = "{}" if arguments.strip() in ("", "null") else arguments
@@ -168,7 +187,7 @@ class Tool:
                 return [], given
             parsed = self.model.model_validate_json(text)
         except ValueError as error:
-            raise BadArguments(f"invalid arguments for {self.name}: {explain(error)}") from None
+            raise Slip(f"invalid arguments for {self.name}: {explain(error)}") from None
         args, kwargs = [], {}
         for parameter in self.parameters:
             value = getattr(parsed, f"p_{parameter.name}", context)

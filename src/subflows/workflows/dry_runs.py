@@ -42,7 +42,13 @@ class DryRunFactory(JobFactory):
     def final_settings(self, settings: Settings) -> Settings:
         stand_in = self.client.names.default
         return dataclasses.replace(
-            settings, client=self.client, model=stand_in, runner=None, runner_endpoint=None, compact=False
+            settings,
+            client=self.client,
+            model=stand_in,
+            runner=None,
+            runner_endpoint=None,
+            compact=False,
+            validate=None,
         )
 
     def make_step(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> Job:

@@ -290,7 +290,9 @@ def _attachments(given: Any) -> Any:
     return given if given is None or isinstance(given, dict) else repr(given)[:200]
 
 
-_OPTIONS: dict[str, Callable[[Any], Any]] = {"attachments": _attachments, "key": lambda key: key}
+_OPTIONS: dict[str, Callable[[Any], Any]] = {"attachments": _attachments} | dict.fromkeys(
+    ("key", "history", "sampling"), lambda value: value
+)
 
 
 async def _wait_for_first(handles: list[Handle]) -> tuple[Result | None, list[Handle]]:

@@ -46,6 +46,8 @@ class Schema(Generic[T]):
     validate: Callable[[str], Answer[T]] = field(repr=False)
     """Takes JSON text as it stands, with no recovery. Raises `Invalid`."""
     shape: Shape = field(repr=False)
+    envelope: dict[str, Any] | None = field(default=None, repr=False)
+    """What it was given as, if that only held the schema."""
 
 
 class OutputError(Exception):
@@ -182,7 +184,7 @@ def _readings(value: Any, shape: Shape) -> Iterator[tuple[Any, bool]]:
     for layer in range(MAX_LAYERS + 1):
         if layer:
             yield value, plausible
-        decoded = _decode_strings(value, shape, MAX_DEPTH)
+        decoded = decode_strings(value, shape)
         if decoded is not value and canonical(decoded) != canonical(value):
             yield decoded, plausible
         value = decoded
@@ -206,16 +208,16 @@ def _is_wrapper(key: str, inner: Any, shape: Shape) -> bool:
     return isinstance(inner, list) and "object" not in shape.kinds
 
 
-def _decode_strings(value: Any, shape: Shape, room: int) -> Any:
+def decode_strings(value: Any, shape: Shape, room: int = MAX_DEPTH) -> Any:
     """`value` with each array or object that was sent as a string decoded, wherever a string can't be meant."""
     if not room:
         return value
     if isinstance(value, str) and "string" not in shape.kinds:
         value = _decode(value)
     if isinstance(value, dict):
-        return {key: _decode_strings(member, shape.child(key), room - 1) for key, member in value.items()}
+        return {key: decode_strings(member, shape.child(key), room - 1) for key, member in value.items()}
     if isinstance(value, list):
-        return [_decode_strings(item, shape.child(index), room - 1) for index, item in enumerate(value)]
+        return [decode_strings(item, shape.child(index), room - 1) for index, item in enumerate(value)]
     return value
 
 

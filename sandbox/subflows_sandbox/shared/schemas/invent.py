@@ -11,6 +11,7 @@ from functools import lru_cache
 from itertools import chain, count
 from typing import Any
 
+from subflows_sandbox.shared.schemas.ecma import python_pattern
 from subflows_sandbox.shared.schemas.json_schemas import BadSchema, Checker
 from subflows_sandbox.shared.schemas.patterns import strings_matching
 from subflows_sandbox.shared.schemas.shapes import positional_items, resolve
@@ -264,7 +265,7 @@ def _property(parts: Parts, key: str) -> list[Any]:
 
 def _matches(pattern: str, text: str) -> bool:
     try:
-        return re.search(pattern, text) is not None
+        return re.search(python_pattern(pattern), text) is not None
     except re.error:
         return False
 
@@ -282,7 +283,7 @@ def _string(parts: Parts, name: str, index: int) -> str:
         ),
         plain[max(len(plain) - most, 0) :].lstrip().ljust(least, "x"),
     ]
-    generated = (text for pattern in patterns for text in strings_matching(pattern, index, least))
+    generated = (text for pattern in patterns for text in strings_matching(python_pattern(pattern), index, least))
     for text in chain(options, generated):
         if least <= len(text) <= most and all(_matches(pattern, text) for pattern in patterns):
             return text

@@ -11,6 +11,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from subflows_sandbox.shared.schemas.ecma import with_python_patterns
 from subflows_sandbox.shared.schemas.strict_json import (
     Answer,
     Invalid,
@@ -38,7 +39,7 @@ class Checker:
         from referencing import Registry
 
         try:
-            schema = json.loads(schema_text)
+            schema = with_python_patterns(json.loads(schema_text))
             draft: Any = Draft202012Validator
             if isinstance(schema, dict) and isinstance(schema.get("$schema"), str):
                 _check_draft(schema)
