@@ -29,7 +29,7 @@ _A_DAY = 86_400
 
 
 class LiteLLM(RemoteModel):
-    """A model by its litellm name, such as `"anthropic/claude-sonnet-4-5"` or `"ollama/llama3.2"`.
+    """A model by its litellm name, such as `"anthropic/claude-sonnet-5-5"` or `"ollama/llama3.2"`.
 
     Args:
         price: US dollars per input token and per output token, in place of litellm's table.
@@ -217,7 +217,7 @@ def _route(litellm: Any, name: str, options: Mapping[str, Any], price: tuple[flo
     if provider is None:
         raise SetupError(
             f"no provider is known for the model {name!r}: write it as provider/model, such as "
-            "'anthropic/claude-sonnet-4-5' or 'ollama/llama3.2' (see https://docs.litellm.ai/docs/providers)."
+            "'anthropic/claude-sonnet-5-5' or 'ollama/llama3.2' (see https://docs.litellm.ai/docs/providers)."
         )
     full_name = f"{provider}/{model}"
     if provider == _OLLAMA:

@@ -60,7 +60,7 @@ def by_name(name: str, **options: Any) -> Model:
     """The options are for a remote model. The embedded one takes none."""
     name = name.strip()
     if not name:
-        raise UsageError('a model\'s name must be non-empty, such as "local" or "anthropic/claude-sonnet-4-5".')
+        raise UsageError('a model\'s name must be non-empty, such as "local" or "anthropic/claude-sonnet-5-5".')
     kind, _, source = name.partition(":")
     if kind.lower() == "local":
         from subflows.models.local import Local
