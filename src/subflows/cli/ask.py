@@ -17,7 +17,7 @@ from subflows.cli.descriptions import describe
 from subflows.cli.driving import NOBODY_TO_ASK
 from subflows.cli.primary import SYSTEM, Primary, Unanswered
 from subflows.cli.progress import Progress
-from subflows.cli.sessions import build_session, drive, project_tools
+from subflows.cli.sessions import build_session, project_tools, run_in
 from subflows.cli.stores import project, store_of
 from subflows.core.errors import LimitError, ProviderError, SetupError, UsageError
 from subflows.core.notifications import Notification
@@ -56,7 +56,7 @@ def ask(args: argparse.Namespace) -> int:
 
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            drive(session, converse)
+            run_in(session, converse)
     except Unanswered:
         status = PAUSED
     except SetupError:

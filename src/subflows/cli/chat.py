@@ -16,7 +16,7 @@ import anyio.to_thread
 from subflows.cli import FAILED, INTERRUPTED, WRONG_USE, terminal
 from subflows.cli.driving import follow, report
 from subflows.cli.progress import Progress
-from subflows.cli.sessions import build_session, drive, limits_of
+from subflows.cli.sessions import build_session, limits_of, run_in
 from subflows.cli.stores import is_missing, open_store, project, store_of
 from subflows.cli.targets import load_target
 from subflows.core import files, values
@@ -64,7 +64,7 @@ def chat(args: argparse.Namespace) -> int:
                 break
         status = worst
 
-    drive(session, converse)
+    run_in(session, converse)
     return status if last is None else report(args, session.workflows[last], progress, unanswered)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from subflows.cli import FAILED, INTERRUPTED, terminal
 from subflows.cli.inputs import read_input
-from subflows.cli.sessions import build_session, drive
+from subflows.cli.sessions import build_session, run_in
 from subflows.cli.stores import project
 from subflows.cli.targets import load_target
 from subflows.core.errors import GraphError, ScriptError
@@ -55,7 +55,7 @@ def check(args: argparse.Namespace) -> int:
                 del dry["dry_run"]
                 report["ok"] = dry["status"] == "completed" and not dry["failed_jobs"]
 
-        drive(session, examine)
+        run_in(session, examine)
     if report["refused"] is None and report["dry_run"] is None:
         return INTERRUPTED
     graph = workflow if isinstance(workflow, Graph) else None

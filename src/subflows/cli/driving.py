@@ -14,7 +14,7 @@ from subflows.cli import FAILED, INTERRUPTED, PAUSED, WRONG_USE, hints, terminal
 from subflows.cli.descriptions import describe, result_text
 from subflows.cli.progress import Progress, setup_error_of
 from subflows.cli.questions import Attendant
-from subflows.cli.sessions import drive
+from subflows.cli.sessions import run_in
 from subflows.cli.stores import store_of
 from subflows.cli.tracebacks import is_complaint, user_traceback
 from subflows.core.errors import StoreError
@@ -42,7 +42,7 @@ def see_through(
         unanswered = not await follow(session, await start(), progress)
 
     with json_only(args):
-        drive(session, main)
+        run_in(session, main)
     if not session.workflows:
         return INTERRUPTED
     return report(args, next(iter(session.workflows.values())), progress, unanswered)

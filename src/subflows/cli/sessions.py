@@ -134,7 +134,7 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
     )
 
 
-def drive(session: Session, main: Callable[[], Awaitable[object]]) -> None:
+def run_in(session: Session, main: Callable[[], Awaitable[object]]) -> None:
     """Run `main` in the open session. Ctrl-C or SIGTERM cancels it, and this returns once the runs have stopped."""
 
     async def inside() -> None:

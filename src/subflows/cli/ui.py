@@ -12,7 +12,7 @@ import anyio
 import anyio.to_thread
 
 from subflows.cli import terminal
-from subflows.cli.sessions import build_session, drive, flags_to_resume
+from subflows.cli.sessions import build_session, flags_to_resume, run_in
 from subflows.cli.stores import existing_store
 from subflows.core.errors import UsageError
 from subflows.session import Session
@@ -38,5 +38,5 @@ def ui(args: argparse.Namespace) -> int:
             with contextlib.redirect_stdout(sys.stderr):  # for what resumed workflows print
                 await anyio.sleep_forever()
 
-    drive(session, serve)
+    run_in(session, serve)
     return 0

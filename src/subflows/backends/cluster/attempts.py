@@ -14,7 +14,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from subflows.agents.registry import Registry
-from subflows.backends.cluster.tickets import DRIVE, Order, Outcome
+from subflows.backends.cluster.tickets import ATTEMPT, Order, Outcome
 from subflows.backends.stored import later_attempt
 from subflows.core.errors import UsageError, error_text
 from subflows.core.flows import Workflow, name_of
@@ -54,7 +54,7 @@ class Attempts:
         for run in list(self.runs):
             _let_go(run)
 
-    @activity.defn(name=DRIVE)
+    @activity.defn(name=ATTEMPT)
     async def attempt(self, order: Order) -> Outcome:
         pulse = _Pulse(order.heartbeat_timeout)
         try:

@@ -13,7 +13,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 WORKFLOW = "subflows.run"
-DRIVE = "subflows.drive"
+ATTEMPT = "subflows.drive"
 WAKE = "wake"
 
 _FOR_EVER = timedelta(days=3650)
@@ -48,7 +48,7 @@ class Ticket:
         for _ in range(_ROUNDS):
             self.woken = False
             outcome: Outcome = await workflow.execute_activity(
-                DRIVE,
+                ATTEMPT,
                 order,
                 result_type=Outcome,
                 start_to_close_timeout=_FOR_EVER,

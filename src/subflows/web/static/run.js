@@ -158,8 +158,8 @@ export function runView({ source, signal, complain }, id) {
     document.title = `${run.name} · ${run.status} · subflows`;
     redraw(title, run.name, () => el("bdi", null, run.name));
     redraw(status, run.status, () => badge(run.status));
-    const drives = run.attempt > 1 && `resumed ${run.attempt === 2 ? "once" : `${run.attempt - 1} times`}`;
-    const line = [run.model, `started ${moment(run.started_at)}`, drives].filter(Boolean).join("  ·  ");
+    const resumed = run.attempt > 1 && `resumed ${run.attempt === 2 ? "once" : `${run.attempt - 1} times`}`;
+    const line = [run.model, `started ${moment(run.started_at)}`, resumed].filter(Boolean).join("  ·  ");
     redraw(about, line, () => line);
     redraw(actions, [run.resumable, hasEnded(run.status)], () => source.live && [
       run.resumable && el("button.primary", { onclick: () => act("resume") }, "Resume"),
