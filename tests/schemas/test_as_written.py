@@ -1,8 +1,10 @@
 """Schemas as other programs write them."""
 
 import json
+from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 import subflows
@@ -83,3 +85,33 @@ def test_no_branch_of_a_union_is_lost_on_the_wire(schema, answers, dialect):
         answer = {"inner": {"x": "", "y": dict.fromkeys(keys, "")}}
         jsonschema.validate(answer, wrapped)
         jsonschema.validate(answer, form(wrapped, dialect).schema)
+
+
+@pytest.mark.parametrize("dialect", ["openai", "claude"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        {"allOf": [{"required": ["unlisted"]}]},
+        {"not": {"required": ["a", "b"]}},
+        {"maxProperties": 1},
+        {"minProperties": 3},
+    ],
+)
+def test_no_strict_mode_is_used_where_its_fixed_keys_could_rule_out_every_valid_answer(rule, dialect):
+    schema = {"type": "object", "properties": {name: {"type": ["string", "null"]} for name in "ab"}}
+    assert (form(schema, dialect).strict, form(schema | rule, dialect).strict) == (True, False)
+
+
+def test_a_unions_tag_is_required_on_the_wire_although_it_has_a_default():
+    class Cat(pydantic.BaseModel):
+        kind: Literal["cat"] = "cat"
+
+    class Dog(pydantic.BaseModel):
+        kind: Literal["dog"] = "dog"
+
+    class Home(pydantic.BaseModel):
+        pet: Cat | Dog = pydantic.Field(discriminator="kind")
+
+    sent = jsonschema.Draft202012Validator(form(Home.model_json_schema(), "openai").schema)
+    assert [sent.is_valid({"pet": {"kind": kind}}) for kind in ("cat", "dog", None)] == [True, True, False]

@@ -63,9 +63,9 @@ def _form(original: str, dialect: Dialect) -> Form:
     strict, unfilled = False, None
     if dialect == "gemini":
         schema = _for_gemini(schema)
-    elif dialect == "claude" and _claude_holds(root, defs):
+    elif dialect == "claude" and not plain.counts_keys and _claude_holds(root, defs):
         strict, schema = True, _each(schema, _close)
-    elif dialect == "openai" and _openai_holds(root, defs):
+    elif dialect == "openai" and not plain.counts_keys and _openai_holds(root, defs):
         strict, closed = True, _each(schema, _close)
         schema = _each(closed, lambda node: _fill(node, defs))
         unfilled = None if schema == closed else closed

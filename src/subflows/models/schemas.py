@@ -31,6 +31,7 @@ _UNSAID = {
     "$recursiveRef",
 }  # fmt: skip
 _ADDS_KEYS = {"patternProperties", "if", "dependentSchemas", "dependencies"}
+_COUNTS_KEYS = {"minProperties", "maxProperties", "dependentRequired"}
 _IMPLIED = {"properties": "object", "additionalProperties": "object", "items": "array", "prefixItems": "array"}
 _MOST_ITEMS = 100  # servers unroll a bound on length into their grammar, and refuse a large one
 _MOST_DEFINITIONS = 500
@@ -43,6 +44,8 @@ class Plain:
     defs: dict[str, Node]
     lossy: bool
     """A rule was dropped that its descriptions don't tell, so the model should see the original too."""
+    counts_keys: bool = False
+    """A dropped rule is about which keys are present. A strict mode, which fixes the keys, may then allow no answer."""
 
 
 def simplify(schema: JsonSchema) -> Plain:
@@ -54,7 +57,8 @@ def simplify(schema: JsonSchema) -> Plain:
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return Plain({}, {}, lossy=True)  # a tool's or a script's schema may be malformed, or made to be huge
     used = reachable(root, simplifier.defs)
-    return Plain(root, {name: node for name, node in simplifier.defs.items() if name in used}, simplifier.lossy)
+    defs = {name: node for name, node in simplifier.defs.items() if name in used}
+    return Plain(root, defs, simplifier.lossy, simplifier.counts_keys)
 
 
 def children(node: Node, *, properties: bool = True) -> Iterator[Node]:
@@ -90,6 +94,7 @@ class _Simplifier:
     def __init__(self, document: JsonSchema) -> None:
         self.defs: dict[str, Node] = {}
         self.lossy = False
+        self.counts_keys = False
         self._document = document
         self._names: dict[str, str] = {}
         self._copied = 0
@@ -115,7 +120,11 @@ class _Simplifier:
                 node = self._both(node, part) if node else part
         if "required" in schema:
             self.lossy |= "type" not in schema and node.get("type") != "object"
+            self.counts_keys |= not node
             node = self._all_requiring(node, schema["required"])
+        if isinstance(tag := schema.get("discriminator"), dict) and "propertyName" in tag:
+            node = self._all_requiring(node, [tag["propertyName"]])  # pydantic needs it, even if it has a default
+        self.counts_keys |= not _COUNTS_KEYS.isdisjoint(schema) or "required" in _as_dict(schema.get("not"))
         return _described(node, schema)
 
     def resolved(self, node: Node) -> Node:
@@ -224,6 +233,8 @@ class _Simplifier:
         if first["type"] != second["type"]:
             return first
         merged = {**second, **first}
+        if shared := [value for value in first.get("enum", ()) if value in second.get("enum", ())]:
+            merged["enum"] = shared
         if first["type"] == "array":
             merged["items"] = self._both_parts(first["items"], second["items"])
         elif first["type"] == "object":
@@ -238,6 +249,10 @@ class _Simplifier:
         if second is None or not second.keys() - {"description"}:
             return first
         return self._both(second, first)  # the second is the more particular, as a union's tag is
+
+
+def _as_dict(schema: Any) -> Node:
+    return schema if isinstance(schema, dict) else {}
 
 
 def _may_overlap(first: Node, second: Node) -> bool:
