@@ -64,7 +64,7 @@ class Traces:
         elif (own := spans.get((job, None))) is None:
             return
         elif type == "call.started":
-            self._start_call(job, at, data["model"], data["request"])
+            self._start_call(job, at, data["provider"], data["model"], data["request"])
         elif type == "tool.started":
             self._start_tool(job, at, data)
         elif type == "call.ended":
@@ -126,11 +126,12 @@ class Traces:
             self._fail(span, result.error_kind, result.error)
         span.end(at)
 
-    def _start_call(self, job: Job, at: int, name: str | None, request: Request) -> None:
-        provider, model = _split(name or request.model)
+    def _start_call(self, job: Job, at: int, provider: str | None, model: str | None, request: Request) -> None:
+        if provider is None:
+            provider, model = _split(model or request.model)
         attributes = {
             "gen_ai.operation.name": "chat",
-            "gen_ai.provider.name": provider,
+            "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
             "gen_ai.request.model": model,
             "gen_ai.request.max_tokens": request.max_output_tokens,
             "gen_ai.output.type": "text" if request.output_schema is None else "json",
@@ -145,7 +146,7 @@ class Traces:
 
     def _end_call(self, span: Span, at: int, reply: Reply | None, error: BaseException | None) -> None:
         if isinstance(reply, Reply):
-            finish = "content_filter" if reply.finish == "refusal" else reply.finish
+            finish = {"refusal": "content_filter", "empty": "stop"}.get(reply.finish, reply.finish)
             reason = "tool_call" if reply.tool_calls and finish == "stop" else finish
             span.set_attribute("gen_ai.response.finish_reasons", [reason])
             if reply.usage is not None:
@@ -157,6 +158,8 @@ class Traces:
                 span.set_attribute("gen_ai.output.messages", _json([answer]))
         elif isinstance(error, Exception):
             status = error.status if isinstance(error, ProviderError) else None
+            if isinstance(error, ProviderError) and error.usage is not None:
+                span.set_attributes(_usage(error.usage, "gen_ai"))
             self._fail(span, str(status or type(error).__name__), error_text(error))
         else:
             self._fail(span, "cancelled", None)
@@ -193,7 +196,7 @@ def _split(name: str | None) -> tuple[str, str | None]:
         return "custom", None
     provider, _, model = name.partition("/")
     if model and not name.startswith("local:"):
-        return _PROVIDERS.get(provider, provider), model
+        return provider, model
     return next((maker for start, maker in _FAMILIES.items() if name.startswith(start)), "custom"), name
 
 

@@ -37,7 +37,7 @@ def test_a_stream_reads_the_same_however_it_is_cut(cuts, newline):
     stream = ChatStream(lambda kind, text: pieces.append(text))
     for start, end in itertools.pairwise(edges):
         stream.feed(body[start:end])
-    assert (pieces, stream.reply(None).text) == (["Grü\u2028", "ße 🌍"], "Grü\u2028ße 🌍")
+    assert (pieces, stream.reply().text) == (["Grü\u2028", "ße 🌍"], "Grü\u2028ße 🌍")
     assert not stream.feed(b": keep-alive\n\n")
 
 
@@ -64,7 +64,7 @@ async def test_a_server_that_does_not_stream_is_understood():
     whole = {"choices": [{"message": {"content": "Hi."}, "finish_reason": "stop"}], "usage": usage}
     with Direct(Raw([json.dumps(whole, indent=1).encode()], "application/json")) as server:
         reply = await ask(model_on(server))
-    assert (reply.text, reply.usage) == ("Hi.", Usage(3, 6, 0.5))
+    assert (reply.text, reply.usage) == ("Hi.", Usage(3, 6, 0.5, reasoning_tokens=5))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import json
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from subflows.models import streams
@@ -77,6 +77,7 @@ def test_any_mix_of_slips_gives_the_calls_that_the_model_made(calls, indexes, id
             "braces first": ["{}", *pieces],
             "repeated": [*pieces, text],
         }[arguments]
+        assume(len(pieces) > 1 or (ids, names) != ("changing", "every delta"))  # that is two calls as well
         heads = [name[:2], name[2:]] if names == "pieces" else [name]
         parts = [(head, "") for head in heads] + [(name if names == "every delta" else None, p) for p in pieces]
         for at, (head, piece) in enumerate(parts):

@@ -117,7 +117,8 @@ class JobCaller(Caller):
         self.in_flight = True
         run, runner = self._job.run, self._settings.runner
         if run.session.traces is not None:
-            run.trace("call.started", self._job, {"model": endpoint.traits.name or request.model, "request": request})
+            call = {"model": endpoint.traits.name, "provider": endpoint.traits.served_by, "request": request}
+            run.trace("call.started", self._job, call)
         return endpoint.model.complete(request) if runner is None else self._run(runner, request)
 
     async def _run(self, runner: Callable[[Request], Any], request: Request) -> Reply:

@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from subflows.core.results import Result
+    from subflows.core.results import Result, Usage
 
 
 class SubflowsError(Exception):
@@ -87,6 +87,7 @@ class ProviderError(SubflowsError):
         retry_after: Seconds that the provider asked us to wait.
         lasting: No request to this model can succeed for now, as with a bad key or an exhausted quota.
         billed: The provider may charge for the call, as it may for a stream that broke off.
+        usage: What the failed call used, if the provider said.
     """
 
     def __init__(
@@ -98,6 +99,7 @@ class ProviderError(SubflowsError):
         retry_after: float | None = None,
         lasting: bool | None = None,
         billed: bool | None = None,
+        usage: Usage | None = None,
     ) -> None:
         super().__init__(message)
         if lasting is None:
@@ -107,6 +109,7 @@ class ProviderError(SubflowsError):
             retry = is_transient and not lasting
         if billed is None:
             billed = status is None and not lasting
+        self.usage = usage
         self.status = status
         self.lasting = lasting
         self.retry = retry

@@ -245,7 +245,10 @@ class ModelCall:
         """Account for a request that raised. True if it is to be sent again."""
         self._caller.on_outcome(error)
         is_free = isinstance(error, ProviderError) and not error.billed
-        self._close_reservation(NO_USAGE if is_free else None)
+        usage = error.usage if isinstance(error, ProviderError) else None
+        if usage is not None:
+            self._caller.on_usage(usage)
+        self._close_reservation(usage or (NO_USAGE if is_free else None))
         if not isinstance(error, ProviderError) or not self._endpoint.traits.is_retried:
             return False
         if error.lasting:

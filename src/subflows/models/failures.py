@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import quote
 
 from subflows.core.errors import ProviderError
-from subflows.models.streams import MAX_REPLY
+from subflows.models.streams import MAX_REPLY, ErrorEvent, ReplyTooLarge, StreamError
 
 _SECRET_NAME = re.compile(r"key|token|secret|password|credential|auth|headers", re.IGNORECASE)
 _URL_SECRET = re.compile(r"://[^/@\s]*?([^/@\s:]+)@|[?&][\w-]*(?:key|token|secret|sig)=([^&\s]+)", re.IGNORECASE)
@@ -53,6 +53,18 @@ _CAUSES = (
         "A content filter stopped it: reword the prompt.",
         False,
     ),
+    (
+        r"input length exceeds the context length",
+        "Shorten the prompt, or give the model a longer context with num_ctx.",
+        False,
+    ),
+    (
+        r"(support|accept) (image|vision|multimodal)|image(_url| input)s? (is |are )?(not|only) supported"
+        r"|not a multimodal model|unknown variant `image_url`",
+        "Choose a model that can see images.",
+        False,
+    ),
+    (r"stopped with MISSING_THOUGHT_SIGNATURE", "Continue a conversation on the model that began it.", False),
     (r"No endpoints found that", "Choose a model that takes this request.", False),
 )
 # The model wrote something that the server could not parse. Another try may work, and each one is paid for.
@@ -111,6 +123,13 @@ class Failures:
         said = f"{self.provider} broke off its reply for {self.model} with {code}: {self._clause(body)}."
         return _classed(said, status, body, {}, billed=began)
 
+    def of_stream(self, error: StreamError | ReplyTooLarge, *, began: bool) -> ProviderError:
+        if isinstance(error, ReplyTooLarge):
+            return self.too_large()
+        if isinstance(error, ErrorEvent):
+            return self.inside(error.args[0], began=began)
+        return self.broken(str(error), began=began)
+
     def too_large(self) -> ProviderError:
         said = f"{self.provider} sent a reply for {self.model} that passed the size cap of {MAX_REPLY >> 20} MiB."
         return ProviderError(f"{said} Check that the server honours max_output_tokens.", retry=False)
@@ -137,6 +156,11 @@ class Failures:
 
     def _clause(self, text: str) -> str:
         return redact(_message_in(text), self.options)
+
+
+def worth_another_try(refusal: ProviderError) -> ProviderError:
+    """For a request that will be written differently the next time."""
+    return ProviderError(str(refusal), status=refusal.status, retry=True, billed=False)
 
 
 def _classed(said: str, status: int | None, body: str, headers: Mapping[str, str], *, billed: bool) -> ProviderError:

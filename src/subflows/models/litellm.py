@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import copy
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any, Literal
+from typing import Any
+from urllib.parse import urlsplit
 
 from subflows.core.errors import ProviderError, SetupError, error_text
 from subflows.core.fingerprints import digest
-from subflows.core.results import Usage
-from subflows.models import wire
+from subflows.core.results import UnpricedUsage, Usage
+from subflows.models import endings, quirks, wire
+from subflows.models.chat_stream import Counts, Piece
 from subflows.models.dialects import Dialect, form
-from subflows.models.failures import Failures
-from subflows.models.litellm_runtime import Runtime
-from subflows.models.protocol import ModelInfo, Reply, Request, Resources, ToolCall
-from subflows.models.remote import CAPS, SHAPING, RemoteModel, Watch, lowest_cap, priced
-
-_Piece = tuple[Literal["text", "reasoning"], str]
+from subflows.models.failures import Failures, worth_another_try
+from subflows.models.litellm_runtime import Runtime, listener
+from subflows.models.litellm_stream import ImageDropped, LiteLLMStream
+from subflows.models.prices import Price
+from subflows.models.protocol import ModelInfo, Reply, Request, Resources
+from subflows.models.remote import CAPS, SHAPING, RemoteModel, Watch, lowest_cap
+from subflows.models.streams import ReplyTooLarge, StreamError
 
 _OLLAMA = "ollama_chat"
 _PLACEHOLDER_TOOL = {"name": "unused", "description": "Never call this.", "parameters": {"type": "object"}}
-_ASSEMBLED = ("tool_calls", "thinking_blocks", "reasoning_items")
 _LEAST_THINKING = 1024
 _A_DAY = 86_400
 
@@ -65,7 +69,7 @@ class LiteLLM(RemoteModel):
     async def complete(self, request: Request) -> Reply:
         runtime = request.resources.get(Runtime)
 
-        async def call(send: Callable[[_Piece], None]) -> Reply:
+        async def call(send: Callable[[Piece], None]) -> Reply:
             return await self._call(await runtime.litellm(), request, send)
 
         return await runtime.run(call, lambda piece: request.stream(*piece))
@@ -74,25 +78,41 @@ class LiteLLM(RemoteModel):
         self._route = self._route or _route(litellm, self.name, self._options, self.price)
         return self._route
 
-    async def _call(self, litellm: Any, request: Request, send: Callable[[_Piece], None]) -> Reply:
+    async def _call(self, litellm: Any, request: Request, send: Callable[[Piece], None]) -> Reply:
         route = self._find_route(litellm)
         if not route.has_key:
             _require_key(litellm, route.provider, f"{route.provider}/{route.model}")
         exchange = route.exchange(request, self.name)
-        stream = None
+        watch = Watch(self.stall_timeout)
+        stream = LiteLLMStream(request, exchange.tool_names, lambda kind, text: send((kind, text)), watch)
+        chunks = None
+        listener.set(stream)
         try:
-            async with Watch(self.stall_timeout) as watch:
-                stream = await litellm.acompletion(**route.arguments(litellm, request, exchange))
-                reply = await _read(litellm, stream, send, watch)
-            if reply.usage and (self.price or not reply.usage.cost):
-                reply.usage = priced(reply.usage.input_tokens, reply.usage.output_tokens, route.facts.price)
-            return exchange.restore(reply)
+            async with watch:
+                chunks = await litellm.acompletion(**route.arguments(litellm, request, exchange))
+                reply = await stream.read(litellm, chunks)
         except Exception as error:
-            failure = _explain(error, route, streaming=stream is not None)
+            failure = _explain(stream.failure or error, route, streaming=chunks is not None, began=stream.began)
+        else:
+            reply.usage = route.usage(litellm, stream, self.given_price)
+            is_ollama = route.provider == _OLLAMA
+            endings.check_prompt_was_read(request, reply.usage, self.name, is_ollama=is_ollama)
+            endings.recover_answer(reply, request, stream.reasoning)
+            return exchange.restore(reply)
         finally:
-            if stream is not None:
-                await stream.aclose()
-        raise failure  # out here it has no `__context__`, whose text may quote a key
+            listener.set(None)
+            for response in stream.responses:
+                await response.aclose()
+            if hasattr(chunks, "aclose"):
+                await chunks.aclose()  # type: ignore[union-attr]
+        # Out here a failure has no `__context__`, whose text may quote a key.
+        if stream.responses and (
+            adapted := quirks.adapted(route.server, failure, sent_schema=exchange.mode == "native")
+        ):
+            self._route = replace(route, server=adapted)
+            raise worth_another_try(failure)
+        failure.usage = route.usage(litellm, stream, self.given_price)
+        raise failure
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -107,6 +127,8 @@ class _Route:
     facts: ModelInfo
     takes_tools: bool
     has_key: bool
+    server: quirks.Server
+    family: quirks.Family
 
     @property
     def is_listed(self) -> bool:
@@ -118,17 +140,60 @@ class _Route:
         mode: wire.Mode = "tool" if self.takes_tools or request.tools else "instruction"
         if self._takes_schema(request, dialect):
             mode = "native"
-        return wire.Exchange(request, name, mode, dialect, "plain" if dialect == "claude" else dialect)
+        tool_dialect = "plain" if dialect == "claude" else dialect
+        binds = self.family.binds_thinking
+        return wire.Exchange(request, name, mode, dialect, tool_dialect, server=self.server, binds_thinking=binds)
+
+    def usage(self, litellm: Any, stream: LiteLLMStream, given: Price | None) -> Usage | None:
+        if (counts := stream.counts) is None:
+            return None
+        cache_read = min(counts.cache_read, counts.input)
+        cache_write = min(counts.cache_write, counts.input - cache_read)
+        cost = counts.cost
+        if given is not None:
+            cost = given.cost(counts.input, counts.output, cache_read, cache_write)
+        elif cost is None:
+            cost = self._listed_cost(litellm, counts, getattr(stream.usage, "cost", None))
+        kind = UnpricedUsage if cost is None else Usage
+        return kind(
+            counts.input, counts.output, cost or 0.0, cache_read, cache_write, min(counts.reasoning, counts.output)
+        )
+
+    def _listed_cost(self, litellm: Any, counts: Counts, computed: object) -> float | None:
+        """`computed` is the cost that litellm put on its last chunk, as its newer versions do."""
+        if isinstance(computed, float) and computed > 0 and not self.family.always_searches:
+            return computed
+        if self.facts.price is None:
+            return None
+        cost = counts.input * self.facts.price[0] + counts.output * self.facts.price[1]
+        if cost and "input_cost_per_token" not in self.options:
+            usage = litellm.Usage(
+                counts.input,
+                counts.output,
+                counts.input + counts.output,
+                prompt_tokens_details={"cached_tokens": counts.cache_read, "cache_creation_tokens": counts.cache_write},
+            )
+            listed_as = self.options.get("base_model") or f"{self.provider}/{self.model}"
+            tier = self.options.get("service_tier")
+            with suppress(Exception):  # it raises a bare one for a model that it has no row for
+                parts = litellm.cost_per_token(
+                    listed_as, counts.input, counts.output, usage_object=usage, service_tier=tier
+                )
+                cost = sum(parts) or cost
+        if self.family.always_searches:
+            size = (self.options.get("web_search_options") or {}).get("search_context_size", "medium")
+            cost += self.info.get("search_context_cost_per_query", {}).get(f"search_context_size_{size}", 0)
+        return cost
 
     def _dialect(self) -> Dialect:
-        if "claude" in self.model:
-            return "claude"
-        if "gemini" in self.model:
-            return "gemini"
+        if self.family.dialect is not None:
+            return self.family.dialect
         return "openai" if self.info.get("litellm_provider") in ("openai", "azure") and self.is_listed else "plain"
 
     def _takes_schema(self, request: Request, dialect: Dialect) -> bool:
-        if request.output_schema is None or not self.info.get("supports_response_schema", self.provider == _OLLAMA):
+        if request.output_schema is None or not self.server.takes_schema:
+            return False
+        if not self.info.get("supports_response_schema", self.provider == _OLLAMA):
             return False
         if dialect == "claude":
             native = self.info.get("supports_native_structured_output")
@@ -148,13 +213,22 @@ class _Route:
             **copy.deepcopy(exchange.body(show_schema=unseen)),
             "stream": True,
         }
+        extra_body = dict(arguments.get("extra_body") or {})
+        for name, value in (request.sampling or {}).items():
+            (extra_body if name in extra_body else arguments)[name] = value
+        if self.provider == _OLLAMA:  # or it cuts a long prompt, and answers what is left
+            extra_body = {"truncate": False, "shift": False, **extra_body}
+        if "top_k" in arguments and self.provider in ("openai", "azure"):
+            extra_body["top_k"] = arguments.pop("top_k")
+        if extra_body:
+            arguments["extra_body"] = extra_body
         if request.reasoning is not None:
             arguments["reasoning_effort"] = request.reasoning
         if request.max_output_tokens is not None:
             cap = lowest_cap(arguments, request.max_output_tokens, self.facts.max_output_tokens)
             arguments.pop("max_tokens", None)
             arguments["max_completion_tokens" if "max_completion_tokens" in arguments else "max_tokens"] = cap
-        if "claude" in self.model:
+        if self.family.has_thinking_budget:
             self._fit_thinking(litellm, arguments, capped=request.max_output_tokens is not None)
         thinks = "reasoning_effort" in arguments or "thinking" in arguments
         can_be_forced = self.info.get("supports_tool_choice") and self.info.get("supports_forced_tool_use", True)
@@ -163,7 +237,7 @@ class _Route:
         if "tools" not in arguments:
             arguments.pop("tool_choice", None)
             arguments.pop("parallel_tool_calls", None)
-        elif self.provider in ("gemini", "vertex_ai") and "gemini" in self.model:
+        elif self.provider in ("gemini", "vertex_ai") and self.family.dialect == "gemini":
             _declare_in_json_schema(arguments)
         if self.provider == "bedrock" and any(message.get("tool_calls") for message in request.messages):
             # Past calls need some tool to be defined. litellm adds one by itself only for Anthropic's own API.
@@ -174,7 +248,10 @@ class _Route:
         """Claude's thinking budget must be under the output cap and at least 1,024, and can't begin in mid-turn."""
         thinking = arguments.get("thinking")
         if isinstance(effort := arguments.get("reasoning_effort"), str):
-            thinking = litellm.AnthropicConfig.map_reasoning_effort(effort, self.model, self.provider)
+            mapped = litellm.get_optional_params(
+                model=self.model, custom_llm_provider=self.provider, reasoning_effort=effort, drop_params=True
+            )
+            thinking = mapped.get("thinking")
         if not thinking or not (wanted := thinking.get("budget_tokens")):
             return
         budget = wanted
@@ -225,23 +302,30 @@ def _route(litellm: Any, name: str, options: Mapping[str, Any], price: tuple[flo
         row = {"litellm_provider": provider, "mode": "chat", "input_cost_per_token": 0, "output_cost_per_token": 0}
         litellm.model_cost.setdefault(full_name, row | {"supports_function_calling": True})
 
-    known = litellm.model_cost.get(full_name) or litellm.model_cost.get(model) or {}
+    base_model = options.get("base_model") or ""  # the model behind a deployment's name
+    names = (base_model, f"{provider}/{base_model}", base_model.partition("/")[2], full_name, model)
+    known: Mapping[str, Any] = next(filter(None, map(litellm.model_cost.get, names)), {})
+    family = quirks.family_of(base_model or model)
     info = {**known, **(options.get("model_info") or {})}
     takes_tools = info.get("supports_function_calling", "max_input_tokens" not in known) and "tools" in (
         litellm.get_supported_openai_params(model, provider) or ()
     )
     facts = ModelInfo(
-        price or _highest_price(options, model, None) or _highest_price(info, model, options.get("service_tier")),
+        price or _highest_price(options, family, None) or _highest_price(info, family, options.get("service_tier")),
         lowest_cap(options, info.get("max_output_tokens")),
         info.get("max_input_tokens"),
-        bool(info.get("supports_vision")),
+        bool(info.get("supports_vision", provider == _OLLAMA or "max_input_tokens" not in known)),  # or it will say so
         bool(info.get("supports_pdf_input")),
     )
     has_key = provider == _OLLAMA or bool(key or options.get("api_key"))
-    return _Route(provider, model, {**options, "model": target}, info, facts, takes_tools, has_key)
+    address = api_base or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
+    server = quirks.server_of(provider, urlsplit(address).hostname if address else None)
+    return _Route(provider, model, {**options, "model": target}, info, facts, takes_tools, has_key, server, family)
 
 
-def _highest_price(row: Mapping[str, Any], model: str, service_tier: str | None) -> tuple[float, float] | None:
+def _highest_price(
+    row: Mapping[str, Any], family: quirks.Family, service_tier: str | None
+) -> tuple[float, float] | None:
     """The dearest rates that a call can meet: those for long prompts, and for the service tier that was asked for."""
 
     def highest(names: str) -> float | None:
@@ -250,7 +334,7 @@ def _highest_price(row: Mapping[str, Any], model: str, service_tier: str | None)
         rates = [rate for tier in tiers for name, rate in tier.items() if rate is not None and pattern.fullmatch(name)]
         return max(rates, default=None)
 
-    writes_cache = "" if "claude" in model else "|cache_creation_input_token_cost"  # Claude does only on request
+    writes_cache = "|cache_creation_input_token_cost" if family.caches_unasked else ""
     read, written = highest(f"input_cost_per_token{writes_cache}"), highest("output_cost_per_(reasoning_)?token")
     return None if read is None or written is None else (read, written)
 
@@ -263,72 +347,14 @@ def _require_key(litellm: Any, provider: str, full_name: str) -> None:
         raise SetupError(f"{full_name} needs an API key: set {' or '.join(variables)}, or pass api_key= to LiteLLM.")
 
 
-async def _read(litellm: Any, stream: Any, send: Callable[[_Piece], None], watch: Watch) -> Reply:
-    chunks = []
-    refusals, reasons = _overhear(stream)
-    async for chunk in stream:
-        watch.heard()
-        chunks.append(chunk)
-        for choice in chunk.choices:
-            if piece := getattr(choice.delta, "reasoning_content", None):
-                send(("reasoning", piece))
-            if piece := choice.delta.content:
-                send(("text", piece))
-    # litellm makes up a finish reason and a token count when the provider sent none, so ask what it really received.
-    if not (stream.received_finish_reason or stream.intermittent_finish_reason or stream.received_finish_reasons):
-        raise EOFError("the stream ended before the model did")
-    if failed := reasons & wire.FAILED:
-        raise EOFError(f"the model stopped with {failed.pop()}")
-    counted = any(usage.total_tokens for chunk in stream.chunks if (usage := getattr(chunk, "usage", None)))
-
-    choices = [choice for chunk in chunks for choice in chunk.choices]
-    reason = next((choice.finish_reason for choice in reversed(choices) if choice.finish_reason), None)
-    usage = getattr(chunks[-1], "usage", None)
-    reply = Reply("".join(choice.delta.content or "" for choice in choices) or "".join(refusals))
-    reply.finish = "refusal" if refusals else wire.finish(reason)
-    # Assembling a reply is a tenth of litellm's work on a call, and plain text doesn't need it.
-    if (counted and not usage) or any(getattr(choice.delta, part, None) for choice in choices for part in _ASSEMBLED):
-        whole = litellm.stream_chunk_builder(chunks)
-        message = whole.choices[0].message.model_dump(mode="json", exclude_none=True, warnings=False)
-        reply.tool_calls = [
-            ToolCall(call["function"].get("name", ""), call["function"].get("arguments", ""), call.get("id", ""))
-            for call in message.get("tool_calls", ())
-        ]
-        reply.extra, usage = _extra(message), usage or whole.usage
-    if counted and usage:
-        reply.usage = Usage(usage.prompt_tokens, usage.completion_tokens, getattr(usage, "cost", None) or 0.0)
-    return reply
-
-
-def _overhear(stream: Any) -> tuple[list[str], set[str]]:
-    """A refusal's pieces and the provider's own finish reasons. litellm would turn both into an empty answer."""
-    refusals: list[str] = []
-    reasons: set[str] = set()
-    translate = stream.chunk_creator
-
-    def overhear(chunk: Any) -> Any:
-        for choice in getattr(chunk, "choices", None) or ():
-            if piece := getattr(getattr(choice, "delta", None), "refusal", None):
-                refusals.append(piece)
-            if reason := getattr(choice, "finish_reason", None):
-                fields = getattr(choice, "provider_specific_fields", None) or {}
-                reasons.add(fields.get("native_finish_reason", reason))
-        return translate(chunk=chunk)
-
-    stream.chunk_creator = overhear
-    return refusals, reasons
-
-
-def _extra(message: Mapping[str, Any]) -> dict[str, Any] | None:
-    extra = {field: message[field] for field in ("thinking_blocks", "reasoning_items") if message.get(field)}
-    if not extra and message.get("tool_calls") and message.get("reasoning_content"):
-        extra["reasoning_content"] = message["reasoning_content"]
-    return extra or None
-
-
-def _explain(error: Exception, route: _Route, *, streaming: bool) -> ProviderError:
+def _explain(error: Exception, route: _Route, *, streaming: bool, began: bool) -> ProviderError:
     ollama = route.provider == _OLLAMA
     failures = Failures("Ollama" if ollama else route.provider, route.model, route.options)
+    if isinstance(error, ReplyTooLarge | StreamError):
+        return failures.of_stream(error, began=began)
+    if isinstance(error, ImageDropped):
+        said = f"litellm leaves images out of a request to {route.provider}/{route.model}, so it was not sent."
+        return ProviderError(f"{said} Choose a model that can see images, or use OpenAICompatible.", billed=False)
     chain = list(_chain(error))
     kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
     why = str(chain[-1]) or error_text(error)

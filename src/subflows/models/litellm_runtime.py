@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
+import functools
 import importlib
 import logging
 import os
 import sys
 import threading
 import warnings
+import weakref
+from contextlib import suppress
 from typing import Any
 
+from subflows.models.litellm_stream import LiteLLMStream
 from subflows.models.loop import LoopThread, on_loop_thread
 
 # Set only while litellm loads, and only where the user has not: bundled tables instead of downloads, and no `.env`.
@@ -22,7 +27,16 @@ _IMPORT_SETTINGS = {
 _LOGGERS = ("LiteLLM", "httpx", "httpx2", "openai._base_client")
 _ITS_WARNINGS = {"Accessing the .* attribute on the instance is deprecated": "litellm", ".*`ReadOnly` qualifier": ""}
 _CALLBACK_GRACE = 2.0
+_HTTP_LIBRARIES = ("httpx", "httpx2")
 _importing = threading.Lock()
+
+listener: contextvars.ContextVar[LiteLLMStream | None] = contextvars.ContextVar("listener", default=None)
+"""The call that is shown the HTTP requests of this task."""
+
+# The loop of each HTTP client that litellm made on a `Runtime`. litellm caches its clients under their loop's `id`, so
+# an entry also keeps that id from going to a new loop while the closed client could still be found under it.
+_loops: weakref.WeakKeyDictionary[Any, asyncio.AbstractEventLoop] = weakref.WeakKeyDictionary()
+_loops_lock = threading.Lock()
 
 
 class Runtime(LoopThread):
@@ -44,15 +58,10 @@ class Runtime(LoopThread):
         # litellm reports each call to the user's callbacks, if any, from a task of its own.
         if reports := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(reports, timeout=_CALLBACK_GRACE)
-        # Its one cache holds the HTTP clients of every loop; each key ends with its loop's mark.
-        cache = self._litellm.in_memory_llm_clients_cache
-        mark = cache.update_cache_key_with_event_loop("")
-        for key in [key for key in list(cache.cache_dict) if key.endswith(mark)]:
-            client = cache.cache_dict.pop(key, None)
-            cache.ttl_dict.pop(key, None)
-            close = getattr(client, "aclose", None) or getattr(client, "close", None)
-            if close and asyncio.iscoroutine(closing := close()):
-                await closing
+        with _loops_lock:
+            clients = [client for client, loop in _loops.items() if loop is asyncio.get_running_loop()]
+        for client in clients:
+            await client.aclose()
 
 
 def _import() -> Any:
@@ -66,7 +75,8 @@ def _import() -> Any:
             litellm: Any = importlib.import_module("litellm")
             if first:
                 # Otherwise downloaded by the first call to Anthropic, when the setting is gone.
-                importlib.import_module("litellm.anthropic_beta_headers_manager").reload_beta_headers_config()
+                with suppress(ImportError, AttributeError):
+                    importlib.import_module("litellm.anthropic_beta_headers_manager").reload_beta_headers_config()
                 litellm.disable_hf_tokenizer_download = True
         finally:
             for name in settings:
@@ -75,7 +85,50 @@ def _import() -> Any:
         # litellm hides these only on import. Test runners reset the filters, and as errors they lose replies or costs.
         for message, module in _ITS_WARNINGS.items():
             warnings.filterwarnings("ignore", message, module=module)
+        for name in _HTTP_LIBRARIES:
+            with suppress(ImportError):
+                _instrument(importlib.import_module(name).AsyncClient)
         return litellm
+
+
+@functools.cache
+def _instrument(client_class: Any) -> None:
+    """Wrap two public methods of an httpx client, as tracing libraries do. Outside our own calls they are unchanged.
+
+    litellm's `client=` would be the way to see the bytes, but it takes another type for each provider, and is ignored
+    for the Responses format.
+    """
+    init, send = client_class.__init__, client_class.send
+
+    @functools.wraps(init)
+    def noting_init(client: Any, *args: Any, **kwargs: Any) -> None:
+        init(client, *args, **kwargs)
+        if on_loop_thread.get():
+            with suppress(RuntimeError), _loops_lock:  # in a worker thread it belongs to no loop
+                _loops[client] = asyncio.get_running_loop()
+
+    @functools.wraps(send)
+    async def overheard_send(client: Any, request: Any, **options: Any) -> Any:
+        call = listener.get()
+        if call is None or request.method != "POST":
+            return await send(client, request, **options)
+        if not options.get("stream"):
+            response = await send(client, request, **options)
+            call.overhear(response.content)
+            return response
+        call.check_request(await request.aread())
+        response = await send(client, request, **options)
+        decoded = response.aiter_bytes
+
+        def relayed(chunk_size: int | None = None) -> Any:
+            del response.aiter_bytes  # a second reader gets what the first one stored
+            return call.relay(response.status_code, response.headers, decoded())
+
+        response.aiter_bytes = relayed  # every other way to read a body goes through it
+        call.responses.append(response)
+        return response
+
+    client_class.__init__, client_class.send = noting_init, overheard_send
 
 
 def _is_the_hosts(record: logging.LogRecord) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, Literal
 from urllib.parse import SplitResult, urlsplit
@@ -15,15 +15,16 @@ import anyio
 
 from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.fingerprints import digest
-from subflows.models import wire
-from subflows.models.chat_stream import ChatStream, StreamError
-from subflows.models.failures import Failures
+from subflows.core.results import Usage
+from subflows.models import endings, quirks, wire
+from subflows.models.chat_stream import ChatStream, Counts, Piece
+from subflows.models.failures import Failures, worth_another_try
 from subflows.models.loop import LoopThread, is_on_asyncio
+from subflows.models.prices import Prices
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources
 from subflows.models.proxies import proxy_for
 from subflows.models.remote import RemoteModel, Watch, lowest_cap
-
-_Send = Callable[[Literal["text", "reasoning"], str], None]
+from subflows.models.streams import ReplyTooLarge, StreamError
 
 _OPENAI = "api.openai.com"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -56,7 +57,10 @@ class OpenAICompatible(RemoteModel):
             raise UsageError(f"OpenAICompatible has no option {option!r}. Use {_INSTEAD[option]}.")
         address = _address(base_url)
         host = address.hostname or ""
-        self._is_openai = host == _OPENAI or host.endswith((f".{_OPENAI}", ".openai.azure.com"))
+        self._server = quirks.server_at(host)
+        self._is_openai = self._server.is_openai
+        self._binds_thinking = quirks.family_of(name).binds_thinking
+        self.served_by = self._server.provider or "custom"
         path = f"{address.path.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         self._url = address._replace(path=path, fragment="").geturl()
         self._proxy = None if host in _LOOPBACK else proxy_for(host, address.scheme)
@@ -74,6 +78,8 @@ class OpenAICompatible(RemoteModel):
             raise UsageError(f"a model's options are sent as JSON, and one can't be: {error}.") from None
         secrets = {**self._options, "api_key": api_key, "base_url": base_url, "proxy": self._proxy}
         self._failures = Failures(address.netloc.rpartition("@")[2], name, secrets)
+        known_at = f"{address.scheme}://{host}{address.path}"
+        self._prices = Prices(name, base_url=known_at, given=self.given_price, service_tier=fields.get("service_tier"))
 
     @property
     def own_server(self) -> bool:
@@ -85,36 +91,80 @@ class OpenAICompatible(RemoteModel):
 
     async def info(self, resources: Resources) -> ModelInfo:
         get = self._info.get
-        images, pdfs = (bool(get(field, self._is_openai)) for field in ("supports_vision", "supports_pdf_input"))
         return ModelInfo(
-            self.price, lowest_cap(self._fields, get("max_output_tokens")), get("max_input_tokens"), images, pdfs
+            await self._prices.highest(),
+            lowest_cap(self._fields, get("max_output_tokens")),
+            get("max_input_tokens") or await self._prices.context_tokens(),
+            images=bool(get("supports_vision", True)),  # a server that has no vision says so
+            pdfs=bool(get("supports_pdf_input", self._is_openai)),
         )
 
     async def complete(self, request: Request) -> Reply:
         if self._lacks_key:
             raise SetupError(f"{self.name} needs an API key: set OPENAI_API_KEY, or pass api_key=.")
         tool_dialect: Literal["openai", "plain"] = "openai" if self._is_openai else "plain"
-        exchange = wire.Exchange(request, self.name, self._mode(request), "openai", tool_dialect)
+        server = self._server
+        exchange = wire.Exchange(
+            request,
+            self.name,
+            self._mode(request),
+            "openai",
+            tool_dialect,
+            server=server,
+            translated=False,
+            binds_thinking=self._binds_thinking,
+        )
         body = json.dumps(self._body(request, exchange), separators=(",", ":")).encode()
+        stream, outcome = await self._exchange(request, body, exchange.tool_names)
+        usage = await self._usage(stream)
+        if isinstance(outcome, ProviderError):
+            if adapted := quirks.adapted(server, outcome, sent_schema=exchange.mode == "native"):
+                self._server = adapted
+                raise worth_another_try(outcome)
+            outcome.usage = usage
+            raise outcome
+        outcome.usage = usage
+        endings.check_prompt_was_read(request, usage, self.name, is_ollama=stream.is_ollama)
+        endings.recover_answer(outcome, request, stream.reasoning)
+        return exchange.restore(outcome)
+
+    async def _exchange(
+        self, request: Request, body: bytes, tools: Collection[str]
+    ) -> tuple[ChatStream, Reply | ProviderError]:
         client = request.resources.get(_Client)
         if client.thread is None:
-            reply = await self._call(client, body, request.stream)
-        else:
+            stream = ChatStream(request.stream, tools)
+            return stream, await self._call(client, body, stream)
 
-            async def call(send: Callable[[tuple[Literal["text", "reasoning"], str]], None]) -> Reply:
-                return await self._call(client, body, lambda kind, text: send((kind, text)))
+        async def call(send: Callable[[Piece], None]) -> tuple[ChatStream, Reply | ProviderError]:
+            stream = ChatStream(lambda kind, text: send((kind, text)), tools)
+            return stream, await self._call(client, body, stream)
 
-            reply = await client.thread.run(call, lambda piece: request.stream(*piece))
-        return exchange.restore(reply)
+        return await client.thread.run(call, lambda piece: request.stream(*piece))
+
+    async def _usage(self, stream: ChatStream) -> Usage | None:
+        if (counts := Counts.of(stream.usage)) is None:
+            return None
+        return await self._prices.usage(
+            counts.input,
+            counts.output,
+            cache_read=counts.cache_read,
+            cache_write=counts.cache_write,
+            reasoning=counts.reasoning,
+            reported_cost=counts.cost,
+            service_tier=stream.service_tier,
+        )
 
     def _mode(self, request: Request) -> wire.Mode:
         # Most servers hold the whole reply to the schema, which rules out calling a tool first.
-        if self._info.get("supports_response_schema", True) and (self._is_openai or not request.tools):
+        takes_schema = self._server.takes_schema and self._info.get("supports_response_schema", True)
+        if takes_schema and (self._is_openai or not request.tools):
             return "native"
         return "tool" if request.tools or self._info.get("supports_function_calling", True) else "instruction"
 
     def _body(self, request: Request, exchange: wire.Exchange) -> dict[str, Any]:
         body = {**self._fields, **exchange.body(show_schema=not self._is_openai), "model": self.name, "stream": True}
+        body.update(request.sampling or {})
         if request.reasoning is not None:
             body["reasoning_effort"] = request.reasoning
         if request.max_output_tokens is not None:
@@ -128,8 +178,9 @@ class OpenAICompatible(RemoteModel):
             body.pop("parallel_tool_calls", None)
         return body
 
-    async def _call(self, client: _Client, body: bytes, send: _Send) -> Reply:
-        failures, stream = self._failures, ChatStream(send)
+    async def _call(self, client: _Client, body: bytes, stream: ChatStream) -> Reply | ProviderError:
+        """A failure is returned, not raised, so that it has no `__context__`, whose text may quote a key."""
+        failures = self._failures
         try:
             async with (
                 Watch(self.stall_timeout) as watch,
@@ -138,16 +189,19 @@ class OpenAICompatible(RemoteModel):
                 ) as response,
             ):
                 await self._read(response, stream, watch)
-            return stream.reply(self.price)
+            return stream.reply()
+        except ProviderError as error:
+            return error
+        except (ReplyTooLarge, StreamError) as error:
+            return failures.of_stream(error, began=stream.reader.kept > 0)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError) as error:
-            failure = failures.unreachable(str(error))
+            return failures.unreachable(str(error))
         except aiohttp.InvalidURL:
-            failure = failures.unsent("its address, or the proxy's, is not valid")
+            return failures.unsent("its address, or the proxy's, is not valid")
         except TimeoutError:
-            failure = failures.stalled()
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError, StreamError) as error:
-            failure = failures.broken(str(error))
-        raise failure  # out here it has no `__context__`, whose text may quote a key
+            return failures.stalled()
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError) as error:
+            return failures.broken(str(error))
 
     async def _read(self, response: aiohttp.ClientResponse, stream: ChatStream, watch: Watch) -> None:
         kind = response.headers.get("Content-Type", "")
@@ -159,18 +213,16 @@ class OpenAICompatible(RemoteModel):
         if kind.startswith("text/html"):
             said = f"{self._failures.provider} answered with a web page"
             raise ProviderError(f"{said}. Check base_url: it usually ends in /v1.", lasting=True)
-        if kind.startswith("application/json"):
-            stream.take((await response.read()).decode(errors="replace"))
-            return
         content = response.content
         while not stream.done and (data := await content.readany()):
             if stream.feed(data):
                 watch.heard()
-        stream.feed(b"\n")
+        stream.end()
         if not content.at_eof():  # only a connection that was read to its end can be used again
             with suppress(TimeoutError, aiohttp.ClientError):
                 async with asyncio.timeout(_SECONDS_AFTER_DONE):
-                    await content.read()
+                    while await content.readany():
+                        pass
 
 
 class _Client:

@@ -25,6 +25,14 @@ class ReplyTooLarge(Exception):
     """A reply passed `MAX_REPLY`, or its stream passed `MAX_STREAM`."""
 
 
+class StreamError(Exception):
+    """The stream held no whole reply. The text may be the server's, and may quote a key."""
+
+
+class ErrorEvent(StreamError):
+    """The server sent an error in place of the rest. Its one argument is that event's data."""
+
+
 class Event(NamedTuple):
     name: str
     """The `event:` field, or "" if there was none."""
@@ -36,6 +44,7 @@ class EventReader:
     """Reads server-sent events from bytes that are cut anywhere, in linear time, and enforces the size caps.
 
     A `data:` line that is whole JSON is an event at once, since some servers leave out the blank line after it.
+    A body of bare JSON, whole or one object to a line, reads as events too.
     """
 
     def __init__(self) -> None:
@@ -46,6 +55,7 @@ class EventReader:
         self._after_cr = False
         self._name = ""
         self._data = bytearray()
+        self._is_bare: bool | None = None  # the first line decides
 
     def keep(self, size: int) -> None:
         """Count characters of text, reasoning or arguments that the caller holds on to."""
@@ -55,6 +65,8 @@ class EventReader:
 
     def feed(self, data: bytes) -> list[Event]:
         """The events that these bytes complete."""
+        if not data:
+            return []
         self._received += len(data)
         if self._after_cr:
             data = data.removeprefix(b"\n")
@@ -72,27 +84,40 @@ class EventReader:
 
     def end(self) -> list[Event]:
         """The last event, if the stream ended without a line break."""
-        return self.feed(b"\n\n\n")
+        events = self.feed(b"\n\n")
+        self._end_event(events)
+        return events
 
     def _read_line(self, line: bytes, events: list[Event]) -> None:
-        if not line:
-            if data := self._data.strip():
-                events.append(Event(self._name, _json_or_text(bytes(data))))
-            self._data.clear()
-            self._name = ""
+        if self._is_bare is None:
+            line = line.removeprefix(_BOM).strip()
+            if line:
+                self._is_bare = line.startswith((b"{", b"["))
+        if self._is_bare:
+            self._read_data(line, events)
             return
-        field, _, value = line.removeprefix(_BOM).partition(b":")
+        field, _, value = line.partition(b":")
         if field == b"data":
-            if not self._data:
-                parsed = _json_or_text(value)
-                if isinstance(parsed, dict) or parsed == "[DONE]":
-                    events.append(Event(self._name, parsed))
-                    return
-            self._data += value + b"\n"
+            self._read_data(value, events)
+        elif not line:
+            self._end_event(events)
         elif field == b"event":
             self._name = value.strip().decode(errors="replace")
         elif field == b"error":  # llama.cpp's own field
             events.append(Event("error", _json_or_text(value)))
+
+    def _read_data(self, value: bytes, events: list[Event]) -> None:
+        parsed = None if self._data else _json_or_text(value)
+        if isinstance(parsed, dict) or parsed == "[DONE]":
+            events.append(Event(self._name, parsed))
+        elif parsed != "":
+            self._data += value + b"\n"
+
+    def _end_event(self, events: list[Event]) -> None:
+        if self._data:
+            events.append(Event(self._name, _json_or_text(bytes(self._data))))
+            self._data.clear()
+        self._name = ""
 
 
 def _json_or_text(data: bytes) -> Any:
@@ -190,7 +215,7 @@ class ToolCallAssembler:
             if draft.pieces:
                 return bool(piece) and not piece.lstrip().startswith("{") and not draft.is_whole()
             return bool(piece) and id in self._by_id
-        if is_new_id and not piece and not draft.pieces:
+        if is_new_id and not draft.pieces and (not piece or is_json_object(piece)):
             return False
         return not draft.is_whole()
 
@@ -279,7 +304,7 @@ class _Draft:
             self._scan(piece)
             self._cumulative &= at == 0 or piece.startswith(self.pieces[at - 1])
             if self._cumulative and at:
-                self._whole = _is_object(piece)
+                self._whole = is_json_object(piece)
             elif not piece.isspace():
                 self._whole = self._depth == 0 and not self._in_string and piece.rstrip().endswith("}")
         self._scanned = len(self.pieces)
@@ -341,7 +366,7 @@ def _readings(pieces: list[str], values: list[tuple[str, Any]]) -> Iterator[tupl
         candidates.append(pieces[-1])
     if pieces[::2] == pieces[1::2]:  # each delta came twice
         candidates.append("".join(pieces[::2]))
-    yield from ((text, json.loads(text)) for text in candidates if _is_object(text))
+    yield from ((text, json.loads(text)) for text in candidates if is_json_object(text))
 
 
 def _values(text: str) -> list[tuple[str, Any]]:
@@ -363,7 +388,7 @@ def _skip_space(text: str, start: int) -> int:
     return space.end() if space else start
 
 
-def _is_object(text: str) -> bool:
+def is_json_object(text: str) -> bool:
     try:
         return isinstance(json.loads(text), dict)
     except (ValueError, RecursionError):

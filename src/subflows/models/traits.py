@@ -29,6 +29,8 @@ class ModelTraits:
     """What shapes its answers, for fingerprints."""
     account: Hashable | None
     """Equal for models that draw on one quota at one address. It holds no key."""
+    served_by: str | None
+    """Its provider, if its name does not begin with that."""
     own_server: bool
     """Its name alone would lead somewhere else. That is so for any class that does not say."""
     stands_in: bool
@@ -53,6 +55,7 @@ class ModelTraits:
             price=None if reports_cost else _own_price(model),
             identity=getattr(model, "identity", None) or name,
             account=getattr(model, "quota_id", None),
+            served_by=getattr(model, "served_by", None),
             own_server=bool(getattr(model, "own_server", not stands_in)),
             stands_in=stands_in,
             recipe=partial(_recipe_of, model),
