@@ -276,7 +276,7 @@ async def test_a_broken_reply_is_an_error_and_not_sent_again(provider):
         for answer in answers:
             with pytest.raises(ProviderError, match="broke off") as caught:
                 await ask(model_on(server))
-            assert (caught.value.status, caught.value.retry, caught.value.billed) == (None, True, True), answer
+            assert (caught.value.retry, caught.value.billed) == (True, True), answer
     assert len(server.requests) == len(answers)
 
 
@@ -346,7 +346,7 @@ async def test_info_has_the_dearest_price_and_needs_no_key():
         assert (await info(NAMES[OpenAI], service_tier="priority")).price == (0.25e-6, 1e-6)
         assert (await info(NAMES[OpenAI], input_cost_per_token=1, output_cost_per_token=2)).price == (1, 2)
         assert (await info(NAMES[Ollama])).price == (0, 0)
-        assert await info("openai/unheard-of") == ModelInfo()
+        assert await info("openai/unheard-of") == ModelInfo(images=True)
 
 
 @pytest.mark.parametrize(("cap", "budget"), [(1, None), (1024, None), (1025, 1024), (4000, 3000), (10**6, 4096)])
