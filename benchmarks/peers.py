@@ -13,7 +13,9 @@ from pathlib import Path
 import pydantic
 
 HOME = Path(__file__).parent / ".peers"
-PACKAGES = ["langgraph", "langgraph-checkpoint-sqlite", "openai-agents", "pydantic-ai-slim", "dbos", "matplotlib"]
+PACKAGES = [
+    "langgraph", "langgraph-checkpoint-sqlite", "openai-agents", "pydantic-ai-slim[anthropic]", "dbos", "matplotlib",
+]  # fmt: skip
 ANSWER = '{"component":"export","symptom":"drops the last row"}'
 
 

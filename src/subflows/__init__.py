@@ -30,7 +30,9 @@ if TYPE_CHECKING:
     from subflows.core.results import Result as Result
     from subflows.core.results import Usage as Usage
     from subflows.graphs.graph import Graph as Graph
+    from subflows.models.anthropic import Anthropic as Anthropic
     from subflows.models.litellm import LiteLLM as LiteLLM
+    from subflows.models.openai import OpenAI as OpenAI
     from subflows.models.openai_compatible import OpenAICompatible as OpenAICompatible
     from subflows.models.protocol import Model as Model
     from subflows.models.protocol import Reply as Reply
@@ -69,7 +71,9 @@ else:
         "core.results": ["Result", "Usage"],
         "workflows.flow_tools": ["as_tool"],
         "graphs.graph": ["Graph"],
+        "models.anthropic": ["Anthropic"],
         "models.litellm": ["LiteLLM"],
+        "models.openai": ["OpenAI"],
         "models.openai_compatible": ["OpenAICompatible"],
         "models.protocol": ["Model", "Reply", "Request", "ToolCall"],
         "workflows.saved": ["load"],

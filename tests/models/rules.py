@@ -1,4 +1,4 @@
-"""What each provider documents that it refuses in a schema. Written apart from the code that must get past it."""
+"""What each provider documents that it refuses. Written apart from the code that must get past it."""
 
 import functools
 import json
@@ -21,6 +21,10 @@ GEMINI_KEYWORDS = {
     "propertyOrdering",
 }  # fmt: skip
 FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
+
+LATEST_CLAUDE = r"claude-(opus|sonnet)-(5-[5-9]|[6-9])|claude-(fable|mythos)-(5-[1-9]|[6-9])"
+ADAPTIVE_CLAUDE = r"claude-opus-4-[78]|claude-[a-z]+-[5-9]"
+SAMPLING = {"temperature", "top_p", "top_k"}
 
 
 def parts(node, only_required=False):
@@ -110,6 +114,46 @@ def claude_output(schema):
         yield "too many optional parameters"
     if sum(len(node.get("anyOf", ())) > 1 for node in every) > 16:
         yield "too many parameters with union types"
+
+
+def claude_request(body):
+    model, thinking = body["model"], body.get("thinking", {}).get("type")
+    if re.search(ADAPTIVE_CLAUDE, model):
+        yield from (f"`{option}` is deprecated for this model" for option in body.keys() & SAMPLING)
+        if thinking == "enabled":
+            yield "thinking.type.enabled is not supported for this model"
+    elif "4-5" in model and thinking == "adaptive":
+        yield "adaptive thinking is not supported on this model"
+    if re.search(LATEST_CLAUDE, model):
+        if thinking == "disabled":
+            yield "thinking.type.disabled is not supported for this model"
+        if body.get("tool_choice", {}).get("type") in ("any", "tool"):
+            yield "tool_choice: type any and tool are not supported for this model"
+    if body["max_tokens"] > 128_000:
+        yield "max_tokens is more than the model's maximum"
+
+
+def responses_request(body):
+    reasons = re.match(r"o\d|gpt-[5-9]", body["model"])
+    if reasons and body.get("reasoning", {}).get("effort") != "none":
+        yield from (f"Unsupported parameter: {option}" for option in body.keys() & SAMPLING)
+    if body["model"].startswith("gpt-4") and body.keys() & {"reasoning", "include"}:
+        yield "reasoning and encrypted content are not supported with this model"
+    if body.get("max_output_tokens", 16) < 16:
+        yield "max_output_tokens: integer below minimum value"
+    if not body.get("tools") and body.get("tool_choice", "auto") != "auto":
+        yield "tool_choice must be specified with tools"
+    kinds = [item.get("type") for item in body["input"]]
+    for place, item in enumerate(body["input"]):
+        following = body["input"][place + 1 : place + 2]
+        if item.get("type") == "reasoning" and (not following or following[0].get("role") == "user"):
+            yield "an item of type reasoning was provided without its required following item"
+    calls, outputs = (
+        sorted(item["call_id"] for item, kind in zip(body["input"], kinds, strict=True) if kind == wanted)
+        for wanted in ("function_call", "function_call_output")
+    )
+    if calls != outputs or any(len(id) > 64 for id in calls):
+        yield "every function call needs one output, and a call_id of at most 64 characters"
 
 
 def gemini(schema):

@@ -7,17 +7,20 @@ with OpenAI(Say("hello"), Fail(429)) as server:
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import json
 import re
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal, Self
 
 import anyio.to_thread
+import pydantic
 
 from tests.models import rules
 
@@ -36,6 +39,10 @@ class Say:
     usage: tuple[int, int] | None = (10, 5)
     cut: Literal["reset", "eof", "error", "stall"] | None = None
     """After the content: drop the connection, end the body cleanly, send an error, or go quiet for good."""
+    commentary: str = ""
+    """What a model of the Responses API says before its calls or its answer."""
+    request: Any = None
+    """The body that it answers. The server fills it in."""
 
     @property
     def pieces(self) -> Sequence[str]:
@@ -123,7 +130,7 @@ class Provider:
         yield from ()
 
     def cap(self, body: Any) -> int | None:
-        return body.get("max_tokens") or body.get("max_completion_tokens")
+        return body.get("max_tokens") or body.get("max_completion_tokens") or body.get("max_output_tokens")
 
     def failure(self) -> str:
         """An error in the middle of a stream."""
@@ -203,13 +210,16 @@ class Anthropic(Provider):
             yield "a tool_use needs a plain id, and a dictionary as its input"
         if {use["id"] for use in uses} != {block["tool_use_id"] for block in blocks if block["type"] == "tool_result"}:
             yield "every tool_use needs a tool_result"
-        if any(block["type"] == "thinking" and block.get("signature") != self.SIGNATURE for block in blocks):
-            yield "Invalid signature in thinking block"
+        for place, message in enumerate(body["messages"]):
+            thoughts = [block for block in _blocks(message) if block["type"] == "thinking"]
+            if any(block.get("signature") != self.signature(body, place) for block in thoughts):
+                yield "Invalid `signature` in `thinking` block. The block is bound to a different conversation"
+        yield from rules.claude_request(body)
         for tool in body.get("tools", ()):
             yield from rules.claude_tool(tool["input_schema"])
         if output := body.get("output_format") or body.get("output_config", {}).get("format"):
             yield from rules.claude_output(output["schema"])
-        if "thinking" in body and body.get("tool_choice", {}).get("type") in ("any", "tool"):
+        if "budget_tokens" in body.get("thinking", {}) and body.get("tool_choice", {}).get("type") in ("any", "tool"):
             yield "Thinking may not be enabled when tool_choice forces tool use"
         budget = body.get("thinking", {}).get("budget_tokens")
         if budget is not None and not 1024 <= budget < body["max_tokens"]:
@@ -218,6 +228,13 @@ class Anthropic(Provider):
             yield "Expected thinking or redacted_thinking, but found tool_use"
         if body["max_tokens"] > 64_000 and "4-5" in body["model"]:
             yield "max_tokens is more than the model's maximum"
+
+    def signature(self, body: Any, place: int | None = None) -> str:
+        """The latest models sign their thinking together with all that came before it."""
+        if not re.search(rules.LATEST_CLAUDE, body["model"]):
+            return self.SIGNATURE
+        before = json.dumps([body.get("system"), body.get("tools"), body["messages"][:place]], sort_keys=True)
+        return self.SIGNATURE + hashlib.sha256(before.encode()).hexdigest()
 
     def failure(self) -> str:
         return self._event("error", error={"type": "overloaded_error", "message": "Overloaded"})
@@ -232,13 +249,13 @@ class Anthropic(Provider):
         blocks: list[tuple[Any, list[Any]]] = []
         if say.thinking:
             deltas = [{"type": "thinking_delta", "thinking": piece} for piece in say.thinking]
-            signature = {"type": "signature_delta", "signature": self.SIGNATURE}
-            blocks.append(({"type": "thinking", "thinking": ""}, [*deltas, signature]))
+            signature = {"type": "signature_delta", "signature": self.signature(say.request)}
+            blocks.append(({"type": "thinking", "thinking": "", "signature": ""}, [*deltas, signature]))
         if say.pieces:
             blocks.append(({"type": "text", "text": ""}, [{"type": "text_delta", "text": p} for p in say.pieces]))
         for index, (name, arguments) in enumerate(say.calls):
             deltas = [{"type": "input_json_delta", "partial_json": half} for half in _halves(arguments)]
-            blocks.append(({"type": "tool_use", "id": f"call_{index}", "name": name, "input": {}}, deltas))
+            blocks.append(({"type": "tool_use", "id": _call_id(say, index), "name": name, "input": {}}, deltas))
         for index, (block, deltas) in enumerate(blocks):
             yield self._event("content_block_start", index=index, content_block=block)
             yield from (self._event("content_block_delta", index=index, delta=delta) for delta in deltas)
@@ -252,6 +269,108 @@ class Anthropic(Provider):
 
     def _event(self, kind: str, **fields: Any) -> str:
         return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
+
+
+class Messages(Anthropic):
+    """The same server, for tests to reach through `subflows.Anthropic`. It holds requests to the SDK's types too."""
+
+    def objections(self, body: Any) -> Iterator[str]:
+        from anthropic.types.message_create_params import MessageCreateParamsStreaming
+
+        yield from super().objections(body)
+        sampling = {"temperature", "top_p", "top_k"}  # older models still take these, and the SDK has dropped them
+        yield from _misfits(MessageCreateParamsStreaming, {key: body[key] for key in body.keys() - sampling})
+        for message, following in zip(body["messages"], [*body["messages"][1:], None], strict=True):
+            uses = [block["id"] for block in _blocks(message) if block["type"] == "tool_use"]
+            results = [block.get("tool_use_id") for block in _blocks(following)] if following else []
+            if sorted(uses) != sorted(filter(None, results[: len(uses)])):
+                yield "tool_use ids were found without tool_result blocks immediately after"
+            if not message["content"] or any(not block.get("text", "-").strip() for block in _blocks(message)):
+                yield "text content blocks must contain non-whitespace text"
+
+
+class Responses(Provider):
+    """OpenAI's Responses API, for tests to reach through `subflows.OpenAI`."""
+
+    ENCRYPTED = "ZW5jcnlwdGVk"
+
+    def objections(self, body: Any) -> Iterator[str]:
+        from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
+
+        yield from _misfits(ResponseCreateParamsStreaming, body)
+        yield from rules.responses_request(body)
+        for tool in body.get("tools", ()):
+            yield from rules.openai(tool["parameters"], tool["strict"])
+        if described := body.get("text", {}).get("format"):
+            yield from rules.openai(described["schema"], described["strict"])
+        for item in body["input"]:
+            if item.get("type") == "reasoning" and item.get("encrypted_content") != self.ENCRYPTED:
+                yield f"Item with id {item['id']} not found, or its encrypted content could not be verified"
+
+    def failure(self) -> str:
+        return self._event("error", code=None, message="Overloaded", param=None)
+
+    def items(self, say: Say) -> list[Any]:
+        def message(part: Any, phase: str) -> Any:
+            fields = {"role": "assistant", "status": "completed", "phase": phase, "content": [part]}
+            return {"type": "message", "id": f"msg_{phase}", **fields}
+
+        items: list[Any] = []
+        if say.thinking:
+            summary = [{"type": "summary_text", "text": "".join(say.thinking)}]
+            items.append({"type": "reasoning", "id": "rs_1", "summary": summary, "encrypted_content": self.ENCRYPTED})
+        if say.commentary:
+            items.append(message({"type": "output_text", "text": say.commentary, "annotations": []}, "commentary"))
+        if text := "".join(say.pieces):
+            part = {"type": "output_text", "text": text, "annotations": []}
+            refusal = {"type": "refusal", "refusal": text}
+            items.append(message(refusal if say.finish == "refusal" else part, "final_answer"))
+        for index, (name, arguments) in enumerate(say.calls):
+            call = {"call_id": _call_id(say, index), "name": name, "arguments": json.dumps(arguments)}
+            items.append({"type": "function_call", "id": f"fc_{index}", "status": "completed", **call})
+        return items
+
+    def content(self, say: Say, model: str) -> Iterator[str]:
+        yield self._event("response.created", response=self._response(model, status="in_progress", output=[]))
+        for index, item in enumerate(self.items(say)):
+            if item["type"] == "reasoning":
+                blank, kind, pieces, more = (
+                    {"summary": []},
+                    "reasoning_summary_text",
+                    say.thinking,
+                    {"summary_index": 0},
+                )
+            elif item["type"] == "function_call":
+                blank, kind, more = {"arguments": ""}, "function_call_arguments", {}
+                pieces = _halves(json.loads(item["arguments"]))
+            else:
+                blank, kind, more = {"content": []}, item["content"][0]["type"], {"content_index": 0, "logprobs": []}
+                pieces = [say.commentary] if item["phase"] == "commentary" else say.pieces
+            yield self._event("response.output_item.added", output_index=index, item={**item, **blank})
+            for piece in pieces:
+                yield self._event(f"response.{kind}.delta", output_index=index, item_id=item["id"], delta=piece, **more)
+            yield self._event("response.output_item.done", output_index=index, item=item)
+
+    def ending(self, say: Say, model: str) -> Iterator[str]:
+        fields: dict[str, Any] = {"status": "completed", "output": self.items(say)}
+        if reason := {"length": "max_output_tokens", "filter": "content_filter"}.get(say.finish):
+            fields |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
+        if say.usage:
+            fields["usage"] = {
+                "input_tokens": say.usage[0],
+                "output_tokens": say.usage[1],
+                "total_tokens": sum(say.usage),
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": 0},
+            }
+        yield self._event(f"response.{fields['status']}", response=self._response(model, **fields))
+
+    def _response(self, model: str, **fields: Any) -> Any:
+        settings = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+        return {"id": "resp_1", "object": "response", "created_at": 1, "model": model, **settings, **fields}
+
+    def _event(self, kind: str, **fields: Any) -> str:
+        return f"event: {kind}\ndata: {json.dumps({'type': kind, 'sequence_number': 0, **fields})}\n\n"
 
 
 class Ollama(Provider):
@@ -321,6 +440,36 @@ class Gemini(Provider):
         return f"data: {json.dumps(chunk)}\n\n"
 
 
+def _blocks(message: Any) -> list[Any]:
+    return message["content"] if isinstance(message["content"], list) else []
+
+
+def _call_id(say: Say, index: int) -> str:
+    """One that no earlier call of the conversation has."""
+    return f"call_{len(say.request.get('messages') or say.request['input'])}_{index}"
+
+
+def _misfits(params: Any, body: Any) -> Iterator[str]:
+    """Where a body is not of an SDK's type for it."""
+    yield from (f"{field}: Extra inputs are not permitted" for field in body.keys() - params.__annotations__.keys())
+    try:
+        _exhaust(_adapter(params).validate_python(body))
+    except pydantic.ValidationError as error:
+        yield str(error)[:400]
+
+
+def _exhaust(value: Any) -> None:
+    """pydantic checks an `Iterable` only as it is read."""
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        for part in value.values() if isinstance(value, dict) else value:
+            _exhaust(part)
+
+
+@functools.cache
+def _adapter(params: Any) -> Any:
+    return pydantic.TypeAdapter(params)
+
+
 def _halves(arguments: Any) -> tuple[str, str]:
     text = json.dumps(arguments)
     return text[: len(text) // 2], text[len(text) // 2 :]
@@ -374,6 +523,7 @@ class _Handler(BaseHTTPRequestHandler):
                 for piece in [*pieces, b""]:
                     self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
             case Say() as say:
+                say = replace(say, request=received.body)
                 if say.usage and say.usage[1] > (cap := provider.cap(received.body) or say.usage[1]):
                     say = replace(say, usage=(say.usage[0], cap), finish="length")
                 if say.usage:

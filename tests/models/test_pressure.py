@@ -15,13 +15,14 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import subflows
 from subflows import Limits, Session
-from tests.models.clients import HOSTED, KEY, model_on, number_in
+from tests.models.clients import CLASSES, HOSTED, KEY, model_on, number_in
 from tests.models.servers import Anthropic, Direct, Fail, Gemini, OpenAI, Say, Silence
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("provider", HOSTED)]
 
 FULL = bool(os.environ.get("SUBFLOWS_TEST_FULL"))
 PRICES = {OpenAI: (0.15e-6, 0.6e-6), Anthropic: (3e-6, 15e-6), Gemini: (0.3e-6, 2.5e-6), Direct: (1e-6, 4e-6)}
+PRICES |= dict.fromkeys(CLASSES, PRICES[Direct])
 
 
 async def fan_out(ctx, count):
@@ -39,7 +40,7 @@ async def test_a_budget_is_never_passed_and_mostly_used(provider, budget, anyio_
         return Say("Done.", usage=(14, random.Random(number_in(received)).randint(20, 200)))
 
     with provider(answer) as server:
-        model = model_on(server, price=PRICES[Direct] if provider is Direct else None)
+        model = model_on(server, price=PRICES[provider] if provider in CLASSES else None)
         async with Session(model, limits=Limits(max_concurrency=64, **{budget: limit})) as session:
             results = await session.run(fan_out, jobs)
             [record] = session.workflows.values()

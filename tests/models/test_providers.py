@@ -1,4 +1,4 @@
-"""One request at a time, through litellm to each wire format, and through `OpenAICompatible`."""
+"""The contract of every remote model class: one request at a time, to a server in each wire format."""
 
 import asyncio
 import copy
@@ -17,8 +17,21 @@ from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.results import Usage
 from subflows.models.litellm import LiteLLM
 from subflows.models.protocol import EMIT_RESULT, ModelInfo, Resources
-from tests.models.clients import HOSTED, KEY, NAMES, QUESTION, ask, model_on, request
-from tests.models.servers import Anthropic, Direct, Fail, Gemini, Ollama, OpenAI, Provider, Raw, Say, Silence
+from tests.models.clients import HOSTED, KEY, NAMES, QUESTION, ask, maker_of, model_on, request
+from tests.models.servers import (
+    Anthropic,
+    Direct,
+    Fail,
+    Gemini,
+    Messages,
+    Ollama,
+    OpenAI,
+    Provider,
+    Raw,
+    Responses,
+    Say,
+    Silence,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -94,6 +107,10 @@ async def test_an_empty_reply_is_empty_text(provider):
         (OpenAI, "openai/priced", {"input_cost_per_token": 0.001, "output_cost_per_token": 0.01}, 2),
         (OpenAI, None, {"price": (0.001, 0.01)}, 2),
         (Direct, None, {"price": (0.001, 0.01)}, 2),
+        (Messages, "claude-haiku-4-5", {}, 1000 * 1e-6 + 100 * 5e-6),
+        (Messages, None, {"price": (0.001, 0.01)}, 2),
+        (Responses, "gpt-4o-mini", {}, 1000 * 0.15e-6 + 100 * 0.6e-6),
+        (Responses, None, {"price": (0.001, 0.01)}, 2),
     ],
 )
 async def test_usage_is_priced(provider, name, options, cost):
@@ -102,7 +119,7 @@ async def test_usage_is_priced(provider, name, options, cost):
     assert reply.usage == Usage(1000, 100, pytest.approx(cost))
 
 
-@pytest.mark.parametrize("provider", [OpenAI, Ollama, Direct])
+@pytest.mark.parametrize("provider", [OpenAI, Ollama, Direct, Messages, Responses])
 async def test_usage_is_not_made_up(provider):
     with provider(Say("Hi.", usage=None)) as server:
         assert (await ask(model_on(server))).usage is None
@@ -123,7 +140,7 @@ async def test_a_call_that_gemini_could_not_write_is_tried_again(reason):
     assert caught.value.retry
 
 
-@pytest.mark.parametrize("provider", [OpenAI, Anthropic, Direct])
+@pytest.mark.parametrize("provider", [OpenAI, Anthropic, Direct, Messages, Responses])
 async def test_a_tool_call_cut_off_at_the_limit_says_so(provider):
     with provider(Say(calls=[("weather", {"city": "Os"})], finish="length")) as server:
         assert (await ask(model_on(server), tools=[WEATHER])).finish == "length"
@@ -165,7 +182,14 @@ async def test_several_tool_calls_come_back_whole(provider):
 
 
 @pytest.mark.parametrize(
-    ("author", "mark"), [(Anthropic, Anthropic.SIGNATURE), (Gemini, Gemini.SIGNATURE), (Direct, "Hm, ask.")]
+    ("author", "mark"),
+    [
+        (Anthropic, Anthropic.SIGNATURE),
+        (Gemini, Gemini.SIGNATURE),
+        (Direct, "Hm, ask."),
+        (Messages, Messages.SIGNATURE),
+        (Responses, Responses.ENCRYPTED),
+    ],
 )
 async def test_reasoning_goes_back_to_its_author_and_to_no_other(author, mark):
     async with aclosing(Resources()) as resources:
@@ -215,7 +239,7 @@ async def test_a_schema_goes_natively_where_it_can(provider):
     body = server.requests[0].body
     assert reply.text == "[1]"
     assert tool_names(body) == []
-    native = [body.get(field) for field in ("response_format", "output_format", "output_config", "format")]
+    native = [body.get(field) for field in ("response_format", "text", "output_format", "output_config", "format")]
     native.append(body.get("generationConfig"))
     assert json.dumps(NUMBERS) in json.dumps(native)
 
@@ -261,7 +285,7 @@ async def test_model_info_turns_on_the_native_mode():
 @every_provider
 async def test_a_rejected_request_is_sent_once_and_explained(provider):
     fixes = {401: "API key", 422: "options", 429: "max_concurrency", 529: "later"}
-    name = r"127.0.0.1:\d+" if provider is Direct else provider.__name__
+    name = r"127.0.0.1:\d+" if provider is Direct else maker_of(provider)
     with provider(*(Fail(status, "Not today.") for status in fixes)) as server:
         for status, fix in fixes.items():
             with pytest.raises(ProviderError, match=rf"(?i)^{name} answered {status} for \S+: Not today\. .*{fix}"):
@@ -357,7 +381,7 @@ async def test_claude_thinks_within_the_output_cap(cap, budget):
     assert (body["max_tokens"], body.get("thinking", {}).get("budget_tokens")) == (min(cap, 64_000), budget)
 
 
-@pytest.mark.parametrize("provider", [OpenAI, Direct])
+@pytest.mark.parametrize("provider", [OpenAI, Direct, Messages, Responses])
 async def test_the_pace_and_fallbacks_stay_off_the_wire(provider):
     options = {"requests_per_minute": 60, "tokens_per_minute": 900, "fallbacks": ("openai/gpt-4o",)}
     with provider(Fail(500)) as server, pytest.raises(ProviderError):
@@ -382,7 +406,11 @@ async def test_images_and_pdfs_arrive_in_native_form(provider):
     body, files = server.requests[0].body, [("image/png", PNG), ("application/pdf", PDF)]
     if issubclass(provider, OpenAI):
         assert body["messages"][0]["content"] == PARTS
-    elif provider is Anthropic:
+    elif provider is Responses:
+        _, image, pdf = body["input"][0]["content"]
+        assert (image["type"], image["image_url"]) == ("input_image", PARTS[1]["image_url"]["url"])
+        assert pdf == {"type": "input_file", **PARTS[2]["file"]}
+    elif issubclass(provider, Anthropic):
         _, *blocks = body["messages"][0]["content"]
         assert [block["type"] for block in blocks] == ["image", "document"]
         assert [(block["source"]["media_type"], block["source"]["data"]) for block in blocks] == files
@@ -397,7 +425,7 @@ async def test_an_echoed_key_appears_nowhere(provider, source, monkeypatch, capl
     caplog.set_level(logging.DEBUG)
     options = {"option": {}, "header": {"api_key": "other", "extra_headers": {"X-Gate": f"Bearer {KEY}"}}}
     if source == "environment":
-        monkeypatch.setenv(f"{'SUBFLOWS' if provider is Direct else provider.__name__.upper()}_API_KEY", KEY)
+        monkeypatch.setenv(f"{'SUBFLOWS' if provider is Direct else maker_of(provider).upper()}_API_KEY", KEY)
     with provider(Fail(401, f"{KEY} is wrong")) as server:
         model = model_on(server, **options.get(source, {"api_key": None}))
         with pytest.raises(ProviderError, match=r"\[redacted\] is wrong") as caught:
@@ -407,9 +435,9 @@ async def test_an_echoed_key_appears_nowhere(provider, source, monkeypatch, capl
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("provider", [OpenAI, Anthropic])
+@pytest.mark.parametrize("provider", [OpenAI, Anthropic, Messages, Responses])
 async def test_a_missing_key_is_said_before_any_request(provider, monkeypatch):
-    variable = f"{provider.__name__.upper()}_API_KEY"
+    variable = f"{maker_of(provider).upper()}_API_KEY"
     monkeypatch.delenv(variable, raising=False)
     monkeypatch.delenv("ANTHROPIC_AUTH_TOKEN", raising=False)
     with provider(Say("Hi.")) as server, pytest.raises(SetupError, match=f"set {variable}"):
@@ -478,7 +506,7 @@ async def test_cancelling_closes_the_connection(provider, streaming):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.parametrize("provider", [OpenAI, Direct])
+@pytest.mark.parametrize("provider", [OpenAI, Direct, Messages, Responses])
 async def test_a_native_cancel_closes_the_connection(provider, anyio_backend):
     with provider(Silence()) as server:
         async with aclosing(Resources()) as resources:
@@ -490,7 +518,7 @@ async def test_a_native_cancel_closes_the_connection(provider, anyio_backend):
     assert task.cancelled()
 
 
-@pytest.mark.parametrize("provider", [OpenAI, Direct])
+@pytest.mark.parametrize("provider", [OpenAI, Direct, Messages, Responses])
 async def test_a_stream_reader_that_raises_stops_the_call(provider):
     with provider(Say("Half", cut="stall")) as server:
         async with aclosing(Resources()) as resources:

@@ -126,7 +126,7 @@ def schemas_in(body):
         for each in tool.get("function_declarations") or [tool.get("function", tool)]:
             found[each["name"]] = each.get("parameters") or each.get("input_schema") or each["parametersJsonSchema"]
     native = body.get("response_format", {}).get("json_schema") or body.get("output_format")
-    native = native or body.get("output_config", {}).get("format")
+    native = native or body.get("output_config", {}).get("format") or body.get("text", {}).get("format")
     if schema := native["schema"] if native else body.get("generationConfig", {}).get("response_json_schema"):
         found[None] = schema
     return found

@@ -64,7 +64,7 @@ def _form(original: str, dialect: Dialect) -> Form:
     if dialect == "gemini":
         schema = _for_gemini(schema)
     elif dialect == "claude" and not plain.counts_keys and _claude_holds(root, defs):
-        strict, schema = True, _each(schema, _close)
+        strict, schema = True, _each(_each(schema, _close), _bounds_in_words)
     elif dialect == "openai" and not plain.counts_keys and _openai_holds(root, defs):
         strict, closed = True, _each(schema, _close)
         schema = _each(closed, lambda node: _fill(node, defs))
@@ -88,6 +88,17 @@ def _each(node: Node, change: Callable[[Node], Node]) -> Node:
 
 def _close(node: Node) -> Node:
     return {**node, "additionalProperties": False} if "properties" in node else node
+
+
+def _bounds_in_words(node: Node) -> Node:
+    """Claude's structured outputs refuse every bound but a `minItems` of 0 or 1."""
+    bounds = [key for key in ("minimum", "maximum", "minItems", "maxItems") if key in node]
+    bounds = [key for key in bounds if key != "minItems" or node[key] > 1]
+    if not bounds:
+        return node
+    rules = "; ".join(f"{key}: {node[key]}" for key in bounds)
+    description = f"{node.get('description', '')} ({rules})".lstrip()
+    return {**{key: value for key, value in node.items() if key not in bounds}, "description": description}
 
 
 def _is_free(node: Node) -> bool:

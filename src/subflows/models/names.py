@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from subflows.core.errors import UsageError
@@ -66,9 +68,32 @@ def by_name(name: str, **options: Any) -> Model:
         from subflows.models.local import Local
 
         return Local(source or None)
+    if native := _native_class(name):
+        return native(name, **options)
     from subflows.models.litellm import LiteLLM
 
     return LiteLLM(name, **options)
+
+
+def _native_class(name: str) -> Callable[..., Model] | None:
+    """Our class for the maker's own API, if the name leads there."""
+    provider, _, model = name.partition("/")
+    if provider not in ("anthropic", "openai") or not model or _is_litellm_set_up(provider):
+        return None
+    if provider == "anthropic":
+        from subflows.models.anthropic import Anthropic
+
+        return Anthropic
+    from subflows.models.openai import OpenAI
+
+    # Few of the servers that stand in for OpenAI have its Responses API.
+    return OpenAI if OpenAI.serves(model) and not OpenAI.address_in_environment() else None
+
+
+def _is_litellm_set_up(provider: str) -> bool:
+    """Whether the program gave litellm itself an address or a key, which only litellm would use."""
+    settings = vars(sys.modules["litellm"]) if "litellm" in sys.modules else {}
+    return any(settings.get(setting) for setting in ("api_base", "api_key", f"{provider}_key"))
 
 
 def by_recipe(recipe: Recipe, base_url: str | None = None) -> Model:
@@ -81,6 +106,14 @@ def by_recipe(recipe: Recipe, base_url: str | None = None) -> Model:
 
         options.pop("timeout", None)  # litellm's own
         return OpenAICompatible(recipe.name, base_url=base_url, **options)
+    if recipe.kind == "Anthropic":
+        from subflows.models.anthropic import Anthropic
+
+        return Anthropic(recipe.name, **options)
+    if recipe.kind == "OpenAI":
+        from subflows.models.openai import OpenAI
+
+        return OpenAI(recipe.name, **options)
     if recipe.kind in ("LiteLLM", "OpenAICompatible"):  # without its address, the name is litellm's
         from subflows.models.litellm import LiteLLM
 
