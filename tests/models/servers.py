@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import re
 import socket
@@ -520,7 +521,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self._leave(wait=not hang_up)
             case Raw(pieces, content_type):
                 self._head(200, {"Content-Type": content_type, "Transfer-Encoding": "chunked"})
-                for piece in [*pieces, b""]:
+                for piece in itertools.chain(pieces, [b""]):
                     self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
             case Say() as say:
                 say = replace(say, request=received.body)

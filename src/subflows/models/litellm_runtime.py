@@ -116,7 +116,9 @@ def _instrument(client_class: Any) -> None:
             response = await send(client, request, **options)
             call.overhear(response.content)
             return response
-        call.check_request(await request.aread())
+        if (body := call.amended(await request.aread())) is not None:
+            headers = {name: value for name, value in request.headers.items() if name != "content-length"}
+            request = type(request)("POST", request.url, headers=headers, content=body, extensions=request.extensions)
         response = await send(client, request, **options)
         decoded = response.aiter_bytes
 

@@ -75,10 +75,16 @@ class LiteLLMStream:
 
     # The HTTP exchange
 
-    def check_request(self, body: bytes) -> None:
+    def amended(self, body: bytes) -> bytes | None:
+        """A better body for the request, if it needs one. Only here do we learn which format litellm chose."""
         if b'"image' not in body and any(mark not in body for mark in _image_marks(self._request)):
             self.failure = ImageDropped()
             raise self.failure
+        if b'"reasoning_items":' not in body:
+            return None
+        fields = json.loads(body)
+        removed = [message.pop("reasoning_items", None) for message in fields.get("messages", ())]
+        return json.dumps(fields).encode() if any(removed) else None  # they belong to the Responses format
 
     async def relay(self, status: int, headers: Mapping[str, str], body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """The response's body as litellm is to see it."""

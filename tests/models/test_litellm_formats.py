@@ -1,0 +1,184 @@
+"""What litellm would hide in the providers' own formats."""
+
+import base64
+import binascii
+import json
+import struct
+
+import httpx
+import pytest
+
+from subflows import ProviderError
+from subflows.agents import conversations
+from subflows.models import streams
+from tests.models.clients import QUESTION, ask
+from tests.models.servers import Anthropic, Provider, Raw, Say
+from tests.models.test_chat_replies import STOCK, answer_to, delta, failure_of, lite, used, whole
+
+pytestmark = pytest.mark.anyio
+
+PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(range(60))).decode()
+PICTURE = [
+    {"type": "text", "text": "Look."},
+    {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}},
+]
+AWS = {"aws_access_key_id": "test-id", "aws_secret_access_key": "test-secret", "aws_region_name": "us-east-1"}
+
+
+def named(name, **options):
+    return lambda server: lite(server, name, **options)
+
+
+def sse(kind, **fields):
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode()
+
+
+def claude(reason, pieces=("Hi.",)):
+    yield sse("message_start", message={"id": "m", "model": "m", "content": [], "usage": {"input_tokens": 10}})
+    yield sse("content_block_start", index=0, content_block={"type": "text", "text": ""})
+    for piece in pieces:
+        yield sse("content_block_delta", index=0, delta={"type": "text_delta", "text": piece})
+    yield sse("message_delta", delta={"stop_reason": reason}, usage={"output_tokens": 5})
+
+
+def gemini(reason):
+    candidate = {"index": 0, "content": {"role": "model", "parts": [{"text": "Hi."}]}, "finishReason": reason}
+    usage = {"promptTokenCount": 10, "candidatesTokenCount": 5, "totalTokenCount": 15}
+    return [f"data: {json.dumps({'candidates': [candidate], 'usageMetadata': usage})}\n\n".encode()]
+
+
+def frame(kind, **payload):
+    headers = b""
+    for name, value in {":event-type": kind, ":content-type": "application/json", ":message-type": "event"}.items():
+        headers += bytes([len(name)]) + name.encode() + struct.pack(">BH", 7, len(value)) + value.encode()
+    body = headers + json.dumps(payload).encode()
+    message = struct.pack(">II", len(body) + 16, len(headers))
+    message += struct.pack(">I", binascii.crc32(message)) + body
+    return message + struct.pack(">I", binascii.crc32(message))
+
+
+def bedrock(reason):
+    yield frame("messageStart", role="assistant")
+    yield frame("contentBlockDelta", contentBlockIndex=0, delta={"text": "Hi."})
+    if reason:
+        yield frame("messageStop", stopReason=reason)
+        yield frame("metadata", usage={"inputTokens": 10, "outputTokens": 5, "totalTokens": 15})
+
+
+def responses(*messages):
+    response = {"id": "r", "object": "response", "created_at": 1, "model": "m", "output": []}
+    yield sse("response.created", response=response)
+    items = []
+    for at, (phase, field, text) in enumerate(messages):
+        kind = "refusal" if field == "refusal" else "output_text"
+        item = {"type": "message", "id": f"m{at}", "role": "assistant", "phase": phase, "status": "completed"}
+        items.append({**item, "content": [{"type": kind, field: text}]})
+        yield sse("response.output_item.added", output_index=at, item={**item, "content": []})
+        yield sse(f"response.{kind}.delta", output_index=at, content_index=0, item_id=item["id"], delta=text)
+    usage = {"input_tokens": 10, "output_tokens": 5, "total_tokens": 15}
+    yield sse("response.completed", response={**response, "status": "completed", "output": items, "usage": usage})
+
+
+CLAUDE = named("anthropic/claude-sonnet-5-5")
+FORMATS = {
+    "claude": (CLAUDE, lambda reason: Raw(list(claude(reason)))),
+    "gemini": (named("gemini/gemini-2.5-flash"), lambda reason: Raw(gemini(reason))),
+    "bedrock": (
+        named("bedrock/amazon.nova-lite-v1:0", **AWS),
+        lambda reason: Raw(list(bedrock(reason)), "application/vnd.amazon.eventstream"),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("format", "reason", "finish"),
+    [
+        ("claude", "model_context_window_exceeded", "length"),
+        ("gemini", "RECITATION", "refusal"),
+        ("bedrock", "end_turn", "stop"),
+        ("bedrock", "guardrail_intervened", "refusal"),
+    ],
+)
+async def test_the_providers_own_finish_reason_counts(format, reason, finish):
+    model, answer = FORMATS[format]
+    reply = await answer_to(model, answer(reason))
+    assert (reply.finish, reply.usage.input_tokens, reply.usage.output_tokens) == (finish, 10, 5)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+async def test_an_unknown_or_missing_finish_reason_is_no_answer(format):
+    model, answer = FORMATS[format]
+    assert (await failure_of(model, answer("SOMETHING_NEW"), "stopped with SOMETHING_NEW")).usage.cost > 0
+    await failure_of(model, answer(None), "ended before")
+
+
+async def test_commentary_is_never_the_answer_and_a_refusal_is_one():
+    model, pieces = named("openai/responses/m"), []
+    comment, final = ("commentary", "text", "Let me check."), ("final_answer", "text", "42")
+    reply = await answer_to(model, Raw(list(responses(comment, final))), stream=lambda *piece: pieces.append(piece))
+    assert (reply.text, pieces) == ("42", [("reasoning", "Let me check."), ("text", "42")])
+    assert (await answer_to(model, Raw(list(responses(comment))))).finish == "empty"
+    refused = await answer_to(model, Raw(list(responses((None, "refusal", "No.")))))
+    assert (refused.text, refused.finish) == ("No.", "refusal")
+
+
+async def test_a_drip_is_a_stall_and_the_size_cap_holds(monkeypatch):
+    def drip():
+        while True:
+            yield ""
+
+    await failure_of(named("anthropic/m", stall_timeout=0.2), Raw(claude("end_turn", drip())), "went silent")
+    monkeypatch.setattr(streams, "MAX_REPLY", 1000)
+    await failure_of(CLAUDE, Raw(list(claude("end_turn", ["x" * 600] * 3))), "size cap")
+
+
+async def test_thinking_that_is_bound_to_another_system_prompt_is_dropped():
+    class Lenient(Anthropic):
+        def objections(self, body):
+            yield from ()
+
+    with Lenient(Say("Hi.", thinking=["Hm."])) as server:
+        reply = await ask(CLAUDE(server), system="A", tools=[STOCK])
+        history = [QUESTION, conversations.assistant(reply.text, [], reply, []), QUESTION]
+        for system in "AB":
+            await ask(CLAUDE(server), system=system, tools=[STOCK], messages=history)
+    assert [Anthropic.SIGNATURE in json.dumps(each.body) for each in server.requests[1:]] == [True, False]
+
+
+async def test_ollama_is_told_not_to_cut_the_prompt(monkeypatch):
+    line = {"model": "m", "message": {"role": "assistant", "content": "Hi."}, "done": True, "prompt_eval_count": 3000}
+    with Provider(Raw([json.dumps({**line, "eval_count": 1}).encode()], "application/x-ndjson")) as server:
+        monkeypatch.setenv("OLLAMA_API_BASE", server.url)
+        with pytest.raises(ProviderError, match="num_ctx"):  # an older Ollama cuts it anyway
+            await ask(lite(server, "ollama/m"), messages=[{"role": "user", "content": "word " * 9000}])
+    assert server.requests[-1].body["truncate"] is False
+
+
+@pytest.mark.parametrize("name", ["deepseek/m", "mistral/m", "groq/m", "sambanova/m", "openrouter/a/m"])
+async def test_an_image_arrives_or_the_call_fails(name):
+    with Provider(whole(delta(content="Hi."))) as server:
+        try:
+            await ask(lite(server, name), messages=[{"role": "user", "content": PICTURE}])
+        except ProviderError as error:
+            outcome = ("leaves images out" in str(error), server.requests)
+        else:
+            outcome = (PNG in json.dumps(server.requests[0].body), [])
+    assert outcome == (True, [])
+
+
+async def test_a_deployment_has_the_price_of_its_base_model():
+    model = named("azure/prod", base_model="azure/gpt-4o-mini", api_version="2025-04-01-preview")
+    assert (await answer_to(model, whole(delta(content="Hi.")))).usage.cost > 0
+
+
+async def test_a_search_model_pays_its_fee():
+    reply = await answer_to(named("openai/gpt-5-search-api"), whole(delta(content="Hi."), usage=used(1000, 100)))
+    assert reply.usage.cost == pytest.approx(0.01 + 1000 * 1.25e-6 + 100 * 1e-5)
+
+
+async def test_the_hosts_own_http_client_is_left_alone():
+    with Provider(answer := whole(delta(content="Hi."))) as server:
+        async with httpx.AsyncClient(trust_env=False) as client:
+            await ask(lite(server, "hosted_vllm/m"))
+            async with client.stream("POST", server.url, json={}) as response:
+                assert await response.aread() == b"".join(answer.pieces)
