@@ -62,7 +62,7 @@ def bedrock(reason):
     yield frame("contentBlockDelta", contentBlockIndex=0, delta={"text": "Hi."})
     if reason:
         yield frame("messageStop", stopReason=reason)
-        yield frame("metadata", usage={"inputTokens": 10, "outputTokens": 5, "totalTokens": 15})
+        yield frame("metadata", usage={"inputTokens": 10, "outputTokens": 5, "totalTokens": 15}, metrics={})
 
 
 def responses(*messages):
@@ -113,13 +113,28 @@ async def test_an_unknown_or_missing_finish_reason_is_no_answer(format):
 
 
 async def test_commentary_is_never_the_answer_and_a_refusal_is_one():
-    model, pieces = named("openai/responses/m"), []
+    model, pieces = named("openai/responses/gpt-6.2-sol"), []
     comment, final = ("commentary", "text", "Let me check."), ("final_answer", "text", "42")
     reply = await answer_to(model, Raw(list(responses(comment, final))), stream=lambda *piece: pieces.append(piece))
     assert (reply.text, pieces) == ("42", [("reasoning", "Let me check."), ("text", "42")])
     assert (await answer_to(model, Raw(list(responses(comment))))).finish == "empty"
     refused = await answer_to(model, Raw(list(responses((None, "refusal", "No.")))))
     assert (refused.text, refused.finish) == ("No.", "refusal")
+
+
+async def test_a_reply_that_litellm_does_not_stream_is_checked_too():
+    *_, last = responses(("commentary", "text", "Let me check."), ("final_answer", "text", "42"))
+    response = json.loads(last.partition(b"data:")[2])["response"]
+    reply = await answer_to(named("openai/responses/m"), Raw([json.dumps(response).encode()], "application/json"))
+    assert (reply.text, reply.usage.output_tokens) == ("42", 5)
+
+
+async def test_reasoning_items_go_only_to_the_responses_format():
+    name, items = "openai/gpt-4o-mini", [{"type": "reasoning", "id": "r", "encrypted_content": "signed", "summary": []}]
+    past = {"role": "assistant", "content": "Hi.", "reasoning_items": items, "as_received": items, "written_by": name}
+    with Provider(whole(delta(content="Hi."))) as server:
+        await ask(lite(server, name), messages=[QUESTION, past, QUESTION])
+    assert "signed" not in json.dumps(server.requests[0].body)
 
 
 async def test_a_drip_is_a_stall_and_the_size_cap_holds(monkeypatch):

@@ -106,7 +106,7 @@ class LiteLLMStream:
             raise
 
     def overhear(self, body: bytes) -> None:
-        """The whole reply to a request that litellm did not stream. It may be the answer of some other service too."""
+        """The whole reply to a request that litellm did not stream. Requests for a token come before it."""
         self._unstreamed = body
 
     def _take_unstreamed(self) -> None:
@@ -114,9 +114,18 @@ class LiteLLMStream:
             whole = json.loads(self._unstreamed)
         except (ValueError, RecursionError):
             return
-        if isinstance(whole, dict) and whole.get("choices"):
-            self._chat = ChatStream(self._send, self._tools, self._reader)
-            self._chat.take(Event("", whole))
+        match whole:
+            case {"choices": [_, *_]}:
+                self._chat = ChatStream(self._send, self._tools, self._reader)
+                self._chat.take(Event("", whole))
+            case {"object": "response", "status": status}:
+                self._take_native(Event("", {"type": f"response.{status}", "response": whole}))
+                for piece in self._native.text or ():
+                    self._send("text", piece)
+            case {"type": "message", "stop_reason": _}:
+                self._take_native(Event("", {"type": "message_start", "delta": whole, "usage": whole.get("usage")}))
+            case {"stopReason": _} | {"candidates": _}:
+                self._take_native(Event("messageStart", whole))
 
     async def _relay_events(self, body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         held = bytearray()  # until the first event shows the format
