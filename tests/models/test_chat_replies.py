@@ -4,6 +4,9 @@ import json
 from contextlib import aclosing
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import subflows
 from subflows import ProviderError, Usage
@@ -236,3 +239,17 @@ async def test_a_server_without_a_schema_mode_is_asked_by_tool(model):
         served = model(server, model_info={"supports_response_schema": True})
         assert await subflows.run(main, model=served) == {"n": 1}
     assert ["response_format" in each.body for each in server.requests] == [True, False]
+
+
+async def test_a_name_with_a_slash_is_traced_whole():
+    spans, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+
+    async def main(ctx):
+        await ctx.agent("a", "Hello?")
+
+    with Provider(whole(delta(content="Hi."))) as server:
+        served = subflows.OpenAICompatible("Qwen/Qwen3-8B", base_url=server.url)
+        await subflows.run(main, model=served, traces=subflows.Traces(provider))
+    [chat] = [span.attributes for span in spans.get_finished_spans() if span.name.startswith("chat")]
+    assert (chat["gen_ai.provider.name"], chat["gen_ai.request.model"]) == ("custom", "Qwen/Qwen3-8B")

@@ -108,12 +108,12 @@ async def test_the_providers_own_finish_reason_counts(format, reason, finish):
 @pytest.mark.parametrize("format", FORMATS)
 async def test_an_unknown_or_missing_finish_reason_is_no_answer(format):
     model, answer = FORMATS[format]
-    assert (await failure_of(model, answer("SOMETHING_NEW"), "stopped with SOMETHING_NEW")).usage.cost > 0
+    assert (await failure_of(model, answer("SOMETHING_NEW"), "stopped with SOMETHING_NEW")).usage.output_tokens == 5
     await failure_of(model, answer(None), "ended before")
 
 
 async def test_commentary_is_never_the_answer_and_a_refusal_is_one():
-    model, pieces = named("openai/responses/gpt-6.2-sol"), []
+    model, pieces = named("openai/responses/gpt-4o-mini"), []
     comment, final = ("commentary", "text", "Let me check."), ("final_answer", "text", "42")
     reply = await answer_to(model, Raw(list(responses(comment, final))), stream=lambda *piece: pieces.append(piece))
     assert (reply.text, pieces) == ("42", [("reasoning", "Let me check."), ("text", "42")])

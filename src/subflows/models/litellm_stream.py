@@ -180,6 +180,8 @@ class LiteLLMStream:
             yield data
 
     def _take_native(self, event: Event) -> None:
+        if event.name in ("response.output_item.added", "content_block_start"):
+            self._watch.heard()  # a model that thinks unseen shows no other progress
         for kind, piece in self._native.take(event):
             self._reader.keep(len(piece))
             self._send(kind, piece)

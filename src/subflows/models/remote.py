@@ -10,7 +10,6 @@ from typing import Any, Self
 
 from subflows.core.errors import UsageError
 from subflows.core.limits import check_number
-from subflows.core.results import UnpricedUsage, Usage
 from subflows.core.values import as_text
 from subflows.models.prices import GivenPrice, Price
 from subflows.models.protocol import Model
@@ -111,12 +110,6 @@ class Watch:
     def heard(self) -> None:
         if self._seconds is not None and not self._timeout.expired():
             self._timeout.reschedule(asyncio.get_running_loop().time() + self._seconds)
-
-
-def priced(input_tokens: int, output_tokens: int, price: tuple[float, float] | None) -> Usage:
-    if price is None:
-        return UnpricedUsage(input_tokens, output_tokens)
-    return Usage(input_tokens, output_tokens, input_tokens * price[0] + output_tokens * price[1])
 
 
 def lowest_cap(options: Mapping[str, Any], *caps: int | None) -> int | None:
