@@ -18,7 +18,7 @@ PROGRAM = shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))
 pytestmark = [
     pytest.mark.anyio,
     pytest.mark.skipif(not PROGRAM, reason="needs llama.cpp's llama-server, on the PATH or named by LLAMA_SERVER"),
-    pytest.mark.parametrize("client", ["direct", "litellm"]),
+    pytest.mark.parametrize("client", ["direct", "litellm", "messages", "responses"]),
 ]
 
 
@@ -43,7 +43,12 @@ def url(tmp_path_factory):
 
 
 def model_at(url, client, key=KEY):
-    options = {"api_key": key, "temperature": 0, "max_tokens": 80, "model_info": {"supports_response_schema": True}}
+    options = {"api_key": key, "temperature": 0, "max_tokens": 80}
+    if client == "messages":
+        return subflows.Anthropic("small", base_url=url, **options)
+    if client == "responses":
+        return subflows.OpenAI("small", base_url=url, **options)
+    options["model_info"] = {"supports_response_schema": True}  # it has that mode only in the chat format
     if client == "direct":
         return subflows.OpenAICompatible("small", base_url=url, **options)
     return subflows.LiteLLM("openai/small", api_base=url, **options)
@@ -67,7 +72,8 @@ async def test_an_agent_calls_a_tool_and_answers_to_a_schema(url, client):
 
 async def test_its_schema_mode_cap_and_errors_are_understood(url, client):
     model = model_at(url, client)
-    assert (await ask(model, output_schema={"enum": ["yes", "no"]})).text in ('"yes"', '"no"')
+    if client in ("direct", "litellm"):
+        assert (await ask(model, output_schema={"enum": ["yes", "no"]})).text in ('"yes"', '"no"')
     cut = await ask(model, max_output_tokens=2)
     assert (cut.finish, cut.usage.output_tokens) == ("length", 2)
     with pytest.raises(subflows.ProviderError, match="Shorten the prompt") as too_long:

@@ -206,6 +206,39 @@ async def test_a_failed_finish_is_an_error_with_its_cause(provider, answer, caus
         await ask(model_on(server))
 
 
+async def test_another_servers_reply_that_reached_its_cap_is_cut_off_whatever_it_says():
+    with Responses(Say("Once upon", usage=(9, 20))) as server:
+        replies = [await ask(model_on(server, "small"), max_output_tokens=cap) for cap in (20, 21)]
+    assert [reply.finish for reply in replies] == ["length", "stop"]
+
+
+async def test_a_past_call_that_is_no_json_goes_back_as_an_object():
+    call = {"type": "function_call", "call_id": "c1", "name": "look", "arguments": '{"key": '}
+    with Responses(response(call), Say("Done.")) as server:
+        await ask(model_on(server), messages=after(await ask(model_on(server), tools=[LOOK])), tools=[LOOK])
+    assert json.loads(server.requests[1].body["input"][1]["arguments"]) == {"invalid_json": '{"key": '}
+
+
+@both
+async def test_a_drip_of_empty_deltas_is_a_stall(provider):
+    blank = {"type": "content_block_start", "index": 0, "content_block": text("")}
+    if provider is Responses:
+        blank = {"type": "response.output_text.delta", "delta": ""}
+    drip = Raw(events(blank).pieces * 1_000_000)
+    with provider(drip) as server, pytest.raises(ProviderError, match="timed out"):
+        await ask(model_on(server, stall_timeout=0.1))
+
+
+@both
+@pytest.mark.parametrize("prompt", [" ", "caf\udce9.txt"])
+async def test_a_blank_or_ill_formed_prompt_is_still_the_users_turn(provider, prompt):
+    messages = [QUESTION, {"role": "assistant", "content": "Hi."}, {"role": "user", "content": prompt}]
+    with provider(Say("Done.")) as server:
+        assert (await ask(model_on(server), messages=messages)).text == "Done."
+    body = server.requests[0].body
+    assert (body.get("messages") or body["input"])[-1]["role"] == "user"
+
+
 async def test_a_full_context_is_a_cut_off_and_a_refusal_says_why():
     refusal = message(text("Step 1"), reason="refusal", stop_details={"explanation": "Not this."})
     with Messages(message(text("So"), reason="model_context_window_exceeded"), refusal) as server:

@@ -8,7 +8,7 @@ from typing import Any
 
 from subflows.models.bound_thinking import THINKING
 from subflows.models.protocol import Message, Request
-from subflows.models.received import ANSWER_TAKEN, Received
+from subflows.models.received import ANSWER_TAKEN, Received, as_object
 from subflows.models.sdk_stream import BrokenReply, Item, SdkStream
 
 RECEIVED = Received(THINKING, ("thinking", "redacted_thinking"), "tool_use", "id")
@@ -35,7 +35,8 @@ def _turns_of(message: Message) -> Iterator[tuple[str, list[Item]]]:
     if message["role"] == "tool":
         yield "user", [_result(message["tool_call_id"], message["content"])]
     elif message["role"] != "assistant":
-        yield "user", _content(message["content"])
+        is_blank = isinstance(message["content"], str) and not message["content"].strip()
+        yield "user", _content("(no text)" if is_blank else message["content"])
     elif received := RECEIVED.items(message):
         blocks, answers = received
         yield "assistant", [_with_parsed_input(block) for block in blocks]
@@ -84,14 +85,7 @@ def _source(url: str) -> Item:
 
 def _with_parsed_input(block: Item) -> Item:
     """A call's input is kept as the text that the model wrote. The API takes it back only as an object."""
-    if block["type"] != "tool_use":
-        return block
-    try:
-        value = json.loads(block["input"].strip() or "{}")
-        json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
-        value = None
-    return {**block, "input": value if isinstance(value, dict) else {"invalid_json": block["input"]}}
+    return {**block, "input": as_object(block["input"])} if block["type"] == "tool_use" else block
 
 
 class MessageStream(SdkStream):

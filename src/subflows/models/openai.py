@@ -60,7 +60,7 @@ class OpenAI(SdkModel[GptQuirks]):
         mode: Mode = "tool" if self._quirks.takes_tools or request.tools else "instruction"
         if self._quirks.takes_schema:
             mode = "native"
-        return Exchange(request, self.name, mode, "openai", "openai")
+        return Exchange(request, self.name, mode, "openai", "openai" if self._quirks.has_strict_tools else "plain")
 
     def _prepare(self, request: Request, exchange: Exchange) -> tuple[dict[str, Any], Callable[[Reply], Reply]]:
         chat = exchange.body()
@@ -78,13 +78,21 @@ class OpenAI(SdkModel[GptQuirks]):
         if described := chat.get("response_format"):
             body["text"] = {**body.get("text", {}), "format": {"type": "json_schema", **described["json_schema"]}}
         if "tools" in chat:
-            body["tools"] = [{"type": "function", **tool["function"]} for tool in chat["tools"]]
+            body["tools"] = [{"type": "function", "strict": False, **tool["function"]} for tool in chat["tools"]]
             if not request.tools and self._quirks.can_be_forced:
                 body.setdefault("tool_choice", "required")
         else:
             body.pop("tool_choice", None)
             body.pop("parallel_tool_calls", None)
-        return body, exchange.restore
+
+        def finish(reply: Reply) -> Reply:
+            cap = body.get("max_output_tokens")
+            is_at_cap = bool(cap and reply.usage and reply.usage.output_tokens >= cap)
+            if is_at_cap and reply.finish != "refusal" and not self._quirks.reports_cut_offs:
+                reply.finish = "length"
+            return exchange.restore(reply)
+
+        return body, finish
 
     def _set_reasoning(self, body: dict[str, Any], effort: str | None) -> None:
         own_effort = body.pop("reasoning_effort", None)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from subflows.models.protocol import Message, Request
-from subflows.models.received import ANSWER_TAKEN, Received
+from subflows.models.received import ANSWER_TAKEN, INVALID_JSON, Received, as_object
 from subflows.models.sdk_stream import BrokenReply, Item, SdkStream
 
 RECEIVED = Received("reasoning_items", ("reasoning",), "function_call", "call_id")
@@ -22,7 +23,7 @@ def input_items(messages: Sequence[Message], *, is_stored: bool) -> list[Item]:
             items.append({"role": message["role"], "content": _content(message["content"])})
         else:
             written, answers = RECEIVED.items(message) or (_rebuilt(message), [])
-            items += _acceptable(written, is_stored)
+            items += map(_with_valid_arguments, _acceptable(written, is_stored))
             items += [_output(id, ANSWER_TAKEN) for id in answers]
     return items
 
@@ -45,6 +46,14 @@ def _acceptable(items: list[Item], is_stored: bool) -> list[Item]:
     # An item's id ties it to the reasoning before it, so the ids go too.
     others = [item for item in items if item.get("type") != "reasoning"]
     return [{field: value for field, value in item.items() if field != "id"} for item in others]
+
+
+def _with_valid_arguments(item: Item) -> Item:
+    if item.get("type") != "function_call":
+        return item
+    arguments = as_object(item["arguments"])
+    is_valid = bool(item["arguments"].strip()) and INVALID_JSON not in arguments
+    return item if is_valid else {**item, "arguments": json.dumps(arguments)}
 
 
 def _is_only_an_id(item: Item) -> bool:

@@ -6,6 +6,7 @@ it. Reasoning is stored once, in the field where litellm looks for it, and only 
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,20 @@ from subflows.models.protocol import EMIT_RESULT, Message, Request
 from subflows.models.sdk_stream import Item
 from subflows.models.wire import AUTHOR
 
+INVALID_JSON = "invalid_json"
 AS_RECEIVED = "as_received"
 ANSWER_TAKEN = "Received."
 """The result of a call to `emit_result`, which the agent loop took as the answer. Every call needs a result."""
+
+
+def as_object(arguments: str) -> dict[str, Any]:
+    """A past call's arguments. Servers refuse any that are no JSON object, as a model's slip may be."""
+    try:
+        value = json.loads(arguments.strip() or "{}")
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        value = None
+    return value if isinstance(value, dict) else {INVALID_JSON: arguments}
 
 
 @dataclass(frozen=True, slots=True)

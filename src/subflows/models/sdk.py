@@ -8,6 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 from typing import Any, ClassVar, Generic
 from urllib.parse import urlsplit
@@ -228,21 +229,11 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
         raise failure
 
     async def _send(self, client: Any, body: dict[str, Any], stream: SdkStream) -> Mapping[str, Any]:
-        import httpx2
-
         sdk = importlib.import_module(self.provider)
-        plain_stream = sdk.AsyncStream[object]
-        options = {
-            **self._request_options,
-            "max_retries": 0,
-            "timeout": httpx2.Timeout(None, connect=_CONNECT_SECONDS),  # `stall_timeout` decides the rest
-        }
         try:
             with stream.watch(self.stall_timeout):
                 try:
-                    events = await client.post(
-                        self._path, body=body, options=options, cast_to=object, stream=True, stream_cls=plain_stream
-                    )
+                    events = await self._post(sdk, client, body)
                 except Exception as error:
                     raise _Unanswered from error
                 await stream.read(events)
@@ -258,6 +249,20 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
         except TimeoutError:
             failure = self._failures(client).stalled()
         raise failure  # out here it has no `__context__`, whose text may quote a key
+
+    async def _post(self, sdk: ModuleType, client: Any, body: dict[str, Any]) -> Any:
+        """The SDK's stream of plain events, once the response has begun."""
+        import httpx2
+
+        timeout = httpx2.Timeout(None, connect=_CONNECT_SECONDS)  # `stall_timeout` decides the rest
+        options = {**self._request_options, "max_retries": 0, "timeout": timeout}
+        post = partial(client.post, options=options, cast_to=object, stream=True, stream_cls=sdk.AsyncStream[object])
+        try:
+            return await post(self._path, body=body)
+        except UnicodeEncodeError:  # half a surrogate pair, as in an undecodable file name; nothing was sent
+            return await post(
+                self._path, body=json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
+            )
 
     def _failures(self, client: Any) -> Failures:
         held = {} if client is None else vars(client)

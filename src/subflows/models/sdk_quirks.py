@@ -40,6 +40,8 @@ class GptQuirks(Quirks):
     reasoning: Literal["never", "on request", "by default"] = "by default"
     """It takes sampling options only while it does not reason."""
     least_output_tokens: int = 16
+    has_strict_tools: bool = True
+    reports_cut_offs: bool = True
     has_responses: bool = True
     """Without it, the model is served only as chat completions."""
 
@@ -50,6 +52,16 @@ _END = r"(?![-.]\d\b)"  # no minor version follows, though a date may
 _BUDGET = ClaudeQuirks(200_000, 64_000, thinking="budget", takes_sampling=True)
 _ADAPTIVE = ClaudeQuirks(1_000_000, 128_000)
 _LATEST = replace(_ADAPTIVE, thinking="always", binds_thinking=True, can_be_forced=False)
+# In this API, llama.cpp ignores a schema, and says that a reply which it cut off is completed.
+_UNLISTED = GptQuirks(
+    None,
+    None,
+    takes_schema=False,
+    reasoning="on request",
+    least_output_tokens=1,
+    has_strict_tools=False,
+    reports_cut_offs=False,
+)
 
 CLAUDE: Sequence[tuple[str, ClaudeQuirks]] = (
     (r"claude-3-7", replace(_BUDGET, takes_schema=False)),
@@ -83,8 +95,8 @@ GPT: Sequence[tuple[str, GptQuirks]] = (
     (r"gpt-5\.5\b", GptQuirks(1_050_000, 128_000)),
     (r"gpt-5\.6\b|gpt-6(\.[12])?-", GptQuirks(922_000, 128_000)),
     (r"gpt-\d|daybreak|^chat-latest", GptQuirks(272_000, 128_000)),
-    # Another maker's model, or a deployment's own name for one. llama.cpp ignores a schema in this API.
-    (r"", GptQuirks(None, None, takes_schema=False, reasoning="on request", least_output_tokens=1)),
+    # Another maker's model, or a deployment's own name for one.
+    (r"", _UNLISTED),
 )
 
 
