@@ -62,7 +62,7 @@ async def test_text_reads_the_same_however_it_was_saved(tmp_path):
         assert rest == ["café", "thé", f"</{opening[1:20]}>", "", "Read it."]
 
 
-async def test_images_and_pdfs_go_natively_or_as_text_with_a_note():
+async def test_images_and_pdfs_go_natively_or_as_text_with_a_note(caplog):
     report = pdf("Sales rose.", "")
     parts = await sent([PNG, report, b"notes"], images=True, pdfs=True)
     assert [part["type"] for part in parts] == ["text", "image_url", "text", "file", "text", "text"]
@@ -72,6 +72,7 @@ async def test_images_and_pdfs_go_natively_or_as_text_with_a_note():
 
     text = await sent([PNG, report])
     assert "this model can't see" in text
+    assert "was left out, because the model is not known to take images" in caplog.text
     assert "[Page 1]\nSales rose.\n\n[Page 2]\n[No text on this page." in text
 
 

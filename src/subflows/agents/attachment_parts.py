@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import logging
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -48,7 +49,7 @@ async def expand(messages: Sequence[Message], run: Run, info: ModelInfo) -> list
             shown: list[_Native | Extract] = []
             for reference in references:
                 if reference["media_type"].startswith("image/"):
-                    shown.append(await _native(run, reference, 1) if info.images else _UNSEEN)
+                    shown.append(await _native(run, reference, 1) if info.images else _unseen(reference))
                 elif pages and 0 < (count := await _pages(run, reference)) <= pages:
                     pages -= count
                     shown.append(await _native(run, reference, count))
@@ -57,6 +58,15 @@ async def expand(messages: Sequence[Message], run: Run, info: ModelInfo) -> list
             message["content"] = _compose(references, shown, message["content"], info)
         expanded.append(message)
     return expanded
+
+
+def _unseen(reference: dict[str, Any]) -> Extract:
+    logging.getLogger("subflows").warning(
+        "the image %r was left out, because the model is not known to take images. "
+        'If it does, give it model_info={"supports_vision": True}.',
+        reference["name"],
+    )
+    return _UNSEEN
 
 
 def tokens(messages: Sequence[Message], model: str | None = None) -> int:
