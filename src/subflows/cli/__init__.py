@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import sys
@@ -15,12 +16,16 @@ WRONG_USE = 2
 PAUSED = 3
 INTERRUPTED = 130
 
+# At Python's own threshold, the collector takes a tenth of the time that importing a provider's SDK does.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     from subflows.cli import terminal
 
     args = build_parser().parse_args(argv)
     terminal.prepare()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     try:
         module, _, function = args.command.partition(":")
         status: int = getattr(importlib.import_module(f"subflows.cli.{module}"), function)(args)
