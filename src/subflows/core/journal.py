@@ -41,6 +41,8 @@ class JobRow:
     """Its place in the order of settling, from 1. It is 0 for a job that has never completed."""
     reused: bool = False
     reason: str | None = None
+    item: str | None = None
+    """The path of the innermost item of a map that it is, or lies under. A store reads an item's rows together."""
 
     # An agent
     messages: list[dict[str, Any]] | None = None

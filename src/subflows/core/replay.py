@@ -48,6 +48,12 @@ class Replay:
         rows += [row for unreached in run.replay.rows.values() for row in unreached]
         return cls(rows, run.replay.winners | run.winners, rerun)
 
+    async def fetch(self, items: Sequence[str]) -> None:
+        """Have the rows of these items of a map ready, by their paths. Call it before they start."""
+
+    def forget(self, item: str) -> None:
+        """The item has settled, so the rows that were fetched for it and not used may go."""
+
     def look_up(self, job: Job) -> JobRow | None:
         """The row that this job continues. Notes on the job why it runs again, if it does."""
         rows = self.rows.pop(job.path, None)
