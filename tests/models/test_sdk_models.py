@@ -239,6 +239,12 @@ async def test_a_blank_or_ill_formed_prompt_is_still_the_users_turn(provider, pr
     assert (body.get("messages") or body["input"])[-1]["role"] == "user"
 
 
+@both
+async def test_an_answer_to_a_prompt_that_the_server_cut_is_not_used(provider):
+    with provider(Say("Hi.", usage=(4096, 2))) as server, pytest.raises(ProviderError, match="cut the prompt"):
+        await ask(model_on(server, "small"), system="word " * 9000)
+
+
 async def test_a_full_context_is_a_cut_off_and_a_refusal_says_why():
     refusal = message(text("Step 1"), reason="refusal", stop_details={"explanation": "Not this."})
     with Messages(message(text("So"), reason="model_context_window_exceeded"), refusal) as server:

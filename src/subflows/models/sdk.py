@@ -18,6 +18,7 @@ import anyio.to_thread
 
 from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.fingerprints import digest
+from subflows.models.endings import check_prompt_was_read
 from subflows.models.failures import Failures
 from subflows.models.prices import Prices
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources
@@ -44,6 +45,7 @@ _CLOUDS = {
 }
 """By a word in the name of a client's class: the prefix of its models' names, and its id in the price table."""
 _OWN_SHAPING = ("output_config", "reasoning", "stop_sequences", "text")
+_OLLAMA_PORT = 11434
 _CONNECT_SECONDS = 30
 _IDLE_SECONDS = 4  # uvicorn and llama.cpp hang up after 5, and a request sent just then would be lost
 
@@ -154,7 +156,10 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
             client = await request.resources.get(_Clients).get(account, self._make_client)
         whole = await self._send(client, {**body, "stream": True}, self._stream(request))
         try:
-            return finish(await self._reply(whole))
+            reply = finish(await self._reply(whole))
+            if client.base_url.scheme == "http":  # a server of one's own, such as Ollama, which has these APIs too
+                check_prompt_was_read(request, reply.usage, self._model, is_ollama=client.base_url.port == _OLLAMA_PORT)
+            return reply
         except BrokenReply as error:
             failure = self._failures(client).broken(str(error), began=True)
         except ErrorEvent as error:
