@@ -41,8 +41,8 @@ class Agent(Job):
     parent: Flow
 
     __slots__ = (
-        "_fingerprint", "_repeats", "attachments", "caller", "folder", "history", "key", "messages", "prompt", "schema",
-        "settings", "stored", "text", "timeout",
+        "_fingerprint", "_repeats", "attachments", "caller", "cuts", "folder", "history", "key", "messages", "prompt",
+        "schema", "settings", "stored", "text", "timeout",
     )  # fmt: skip
 
     def __init__(
@@ -63,6 +63,7 @@ class Agent(Job):
         self.settings = settings
         self.history = history
         self.attachments = attachments
+        self.cuts = ()
         self.timeout = timeout
         self.key = key
         self.messages: list[Message] | None = None  # the history, the prompt, and all that has followed
@@ -100,6 +101,7 @@ class Agent(Job):
         row.system, row.model, row.reasoning = settings.system, settings.model_name, settings.reasoning
         row.private_model = settings.private_model
         row.is_runner = settings.runner is not None
+        row.cuts = self.cuts
         row.retrying = self.caller is not None and self.caller.retrying
         return row
 
@@ -120,6 +122,7 @@ class Agent(Job):
             self.reason = INVALID
             return False
         self.messages, self.text = row.messages, conversations.last_text(row.messages or ())
+        self.cuts = row.cuts
         self.serve(row, output)
         return True
 
@@ -127,6 +130,7 @@ class Agent(Job):
         """An unfinished agent goes on from its last finished turn."""
         if not row.messages or row.error_kind in _DEAD_ENDS or self.settings.runner:
             return
+        self.cuts = row.cuts
         was_refused = row.error_kind == "provider"
         self.messages = conversations.unfinished(row.messages) if was_refused else row.messages
         self.text = conversations.last_text(self.messages[len(self.history) :])
@@ -143,6 +147,7 @@ class Agent(Job):
         finally:
             self.run.replay.checking.discard(self)
         self.messages, self.text, self.shown = row.messages, conversations.last_text(row.messages or ()), answer.json
+        self.cuts = row.cuts
         if not self.halted:
             self.stored = None
         return answer

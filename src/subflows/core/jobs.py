@@ -88,6 +88,7 @@ class Job:
 
     kind: ClassVar[JobKind]
     ends_with_function = False
+    cuts: tuple[str, ...] = ()  # only an agent has any
 
     __slots__ = (
         "cancel_timer", "context", "created_at", "ended_at", "ending", "failure", "has_task", "interruption", "name",

@@ -54,6 +54,8 @@ class JobRow:
     """Set if a name alone does not lead to the model that held the conversation: its name, or "" if it has none."""
     is_runner: bool = False
     retrying: bool = False
+    cuts: tuple[str, ...] = ()
+    """What the model was not shown of its attachments, each as `name: note`."""
 
     # A subflow with a budget of its own
     charged: tuple[int, float] | None = None

@@ -50,6 +50,8 @@ class JobView(Protocol):
     @property
     def reason(self) -> str | None: ...
     @property
+    def cuts(self) -> tuple[str, ...]: ...
+    @property
     def created_at(self) -> float: ...
     @property
     def started_at(self) -> float | None: ...
@@ -157,6 +159,11 @@ class JobRecord(_Record):
     def reason(self) -> str | None:
         """Why it ran again, such as `"prompt changed"`. `None` if it is new or reused."""
         return self._job.reason
+
+    @property
+    def cuts(self) -> tuple[str, ...]:
+        """What the model was not shown of an agent's attachments, each as `"name: note"`."""
+        return self._job.cuts
 
     @property
     def created_at(self) -> float:

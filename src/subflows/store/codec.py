@@ -254,6 +254,8 @@ def _job_fields(row: JobRow) -> dict[str, Any]:
             fields["runner"] = True
         if row.retrying:
             fields["retrying"] = True
+        if row.cuts:
+            fields["cuts"] = row.cuts
     elif row.kind == "ask":
         fields["question"], fields["schema"] = row.question, row.schema
         if row.untrusted_schema:
@@ -291,6 +293,7 @@ def unpack_job(columns: tuple[Any, ...]) -> JobRow:
         private_model=get("private_model"),
         is_runner="runner" in fields,
         retrying="retrying" in fields,
+        cuts=tuple(get("cuts", ())),
         charged=charged and tuple(charged),
         returns_text="text" in fields,
         question=get("question"),

@@ -44,6 +44,7 @@ class StoredJob:
     shown: str | None = None
     reused: bool = False
     reason: str | None = None
+    cuts: tuple[str, ...] = ()
     result: Result[Any] | None = None
 
 
@@ -125,7 +126,7 @@ class RunSnapshot:
         id = f"{self.id}:{row.path}" if has_conversation else None
         return StoredJob(
             row.name, row.path, row.kind, cast(JobStatus, status), row.usage, error, error_kind,
-            row.created_at, row.started_at, row.ended_at, id, row.output, row.reused, row.reason,
+            row.created_at, row.started_at, row.ended_at, id, row.output, row.reused, row.reason, row.cuts,
         )  # fmt: skip
 
     # Some of its jobs
