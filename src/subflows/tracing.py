@@ -22,7 +22,15 @@ _PROVIDERS = {
     "mistral": "mistral_ai", "vertex_ai": "gcp.vertex_ai", "watsonx": "ibm.watsonx.ai", "xai": "x_ai",
 }  # fmt: skip
 _FAMILIES = {"gpt-": "openai", "claude-": "anthropic", "local": "local"}
-_NOTED = {"job.started", "job.retrying", "job.compacted", "run.paused", "run.continued", "output.rejected"}
+_NOTED = {
+    "job.started",
+    "job.retrying",
+    "job.compacted",
+    "run.paused",
+    "run.continued",
+    "output.rejected",
+    "attachment.cut",
+}
 
 _Key = tuple[Job, str | None]
 """A job with `None` for its own span, `""` for its model call, or the id of a tool call."""

@@ -82,7 +82,7 @@ async def test_a_pdf_that_a_provider_would_refuse_is_read_here_or_explained(monk
     assert "it is damaged" in await sent(pdf("half")[:200], pdfs=True)
     monkeypatch.setattr("subflows.agents.attachment_text.MAX_CHARACTERS", 20)
     assert "in page 2 of 3 is left out" in await sent(pdf("one", "two", "three"))
-    monkeypatch.setattr("subflows.agents.attachment_text.PDF_SECONDS", 0)
+    monkeypatch.setattr("subflows.agents.attachment_text.READING_SECONDS", 0)
     assert "stopped at page 1 of 1" in await sent(pdf("slow"))
     assert capfd.readouterr() == ("", "")
 
@@ -103,7 +103,9 @@ async def test_a_refused_attachment_raises_at_the_call_and_uses_no_name(tmp_path
         ("some text\0" * 500, UsageError, "for text, attach ctx.artifact"),
         (tmp_path, UsageError, "is a folder"),
         (tmp_path / "pipe", UsageError, "a pipe"),
-        (b"PK\x03\x04\0\0", UsageError, "not text, a PDF"),
+        (b"\x7fELF\0\0", UsageError, "not text, a PDF"),
+        (b"PK\x03\x04\0\0", UsageError, "a damaged Office file"),
+        (b"\xd0\xcf\x11\xe0\0\0", UsageError, "old format, or has a password"),
         (io.BytesIO(b"a\nb"), UsageError, "got BytesIO"),
         ({b"a", b"b"}, UsageError, "sorted"),
         ({"path": "x"}, UsageError, "what ctx.artifact returned"),

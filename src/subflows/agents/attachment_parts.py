@@ -5,14 +5,19 @@ from __future__ import annotations
 import base64
 import json
 import logging
+import pkgutil
+import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import PurePosixPath
 from typing import Any
 
 import anyio.to_thread
 from anyio.lowlevel import RunVar
 
-from subflows.agents.attachment_text import Extract, from_pdf, from_text
+from subflows.agents.attachment_office import DOCX, PPTX, XLSX
+from subflows.agents.attachment_text import Extract, fair_share, from_pdf, from_text, unreadable
 from subflows.agents.store_reads import read_content
 from subflows.core.errors import UsageError
 from subflows.core.runs import Run
@@ -24,7 +29,15 @@ MAX_NATIVE_PAGES = 100  # Anthropic's limit for a request, and the lowest
 _PICTURE_TOKENS = 6_000  # for an image or a page: providers scale either down to less
 _MINI_PICTURE_TOKENS = 50_000  # gpt-4o-mini counts an image some 33 times over
 _EXTRACTS_KEPT = 64
-_UNSEEN = Extract("", "This is an image, which this model can't see. Say so if the task depends on it.")
+_UNSEEN = Extract("", "Say so if the task depends on it.", ("This is an image, which this model can't see.",))
+_TEXT, _HTML = "text/plain", "text/html"
+_PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)?<(!doctype\s+)?html", re.IGNORECASE)
+_READERS = {
+    _HTML: "subflows.agents.attachment_markup:from_html",
+    DOCX: "subflows.agents.attachment_markup:from_docx",
+    XLSX: "subflows.agents.attachment_sheets:from_xlsx",
+    PPTX: "subflows.agents.attachment_slides:from_pptx",
+}
 
 
 class _Native(dict[str, Any]):
@@ -35,11 +48,16 @@ class _Native(dict[str, Any]):
 
 # Requests in flight share one encoded copy, which goes with the last of them.
 _natives: weakref.WeakValueDictionary[tuple[str, str], _Native] = weakref.WeakValueDictionary()
-_reader: RunVar[tuple[anyio.Lock, dict[tuple[str, bool], Extract]]] = RunVar("subflows_extracts")
+_reader: RunVar[tuple[anyio.Lock, dict[tuple[str, str, bool], Extract]]] = RunVar("subflows_extracts")
 
 
-async def expand(messages: Sequence[Message], run: Run, info: ModelInfo) -> list[Message]:
-    """The messages as they are sent. Content stays a string unless it holds an image or a PDF."""
+async def expand(
+    messages: Sequence[Message], run: Run, info: ModelInfo, on_cut: Callable[[str, str], None]
+) -> list[Message]:
+    """The messages as they are sent. Content stays a string unless it holds an image or a PDF.
+
+    `on_cut` gets an attachment's name and a note, for each thing that the model is not shown.
+    """
     expanded = []
     pages = MAX_NATIVE_PAGES if info.pdfs else 0
     for message in messages:
@@ -55,7 +73,11 @@ async def expand(messages: Sequence[Message], run: Run, info: ModelInfo) -> list
                     shown.append(await _native(run, reference, count))
                 else:
                     shown.append(await _extract(run, reference))
-            message["content"] = _compose(references, shown, message["content"], info)
+            shown = _fit(shown, info)
+            for reference, each in zip(references, shown, strict=True):
+                for cut in each.cuts if isinstance(each, Extract) else ():
+                    on_cut(reference["name"], cut)
+            message["content"] = _compose(references, shown, message["content"])
         expanded.append(message)
     return expanded
 
@@ -76,12 +98,18 @@ def tokens(messages: Sequence[Message], model: str | None = None) -> int:
     return pictures * (_MINI_PICTURE_TOKENS if "gpt-4o-mini" in (model or "") else _PICTURE_TOKENS)
 
 
-def _compose(
-    references: list[dict[str, Any]], shown: list[_Native | Extract], prompt: str, info: ModelInfo
-) -> str | list[dict[str, Any]]:
+def _fit(shown: list[_Native | Extract], info: ModelInfo) -> list[_Native | Extract]:
+    if info.context_tokens is None:
+        return shown
     sizes = [len(each.text.encode()) for each in shown if isinstance(each, Extract)]
     # At three bytes a token, this leaves half of the context for the rest of the conversation.
-    share = None if info.context_tokens is None else _share(sizes, info.context_tokens * 3 // 2)
+    share = fair_share(sizes, info.context_tokens * 3 // 2)
+    return [each.within(share) if isinstance(each, Extract) else each for each in shown]
+
+
+def _compose(
+    references: list[dict[str, Any]], shown: list[_Native | Extract], prompt: str
+) -> str | list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
     for reference, each in zip(references, shown, strict=True):
         tag = f"attachment-{reference['sha256'][:8]}"  # which the content can't hold, and so can't close
@@ -89,19 +117,12 @@ def _compose(
         if isinstance(each, _Native):
             parts += [{"type": "text", "text": f"Attachment {name}:"}, each]
         else:
-            parts.append({"type": "text", "text": f"<{tag} name={name}>\n{each.within(share)}\n</{tag}>"})
+            parts.append({"type": "text", "text": f"<{tag} name={name}>\n{each.with_notes()}\n</{tag}>"})
     if prompt.strip():
         parts.append({"type": "text", "text": prompt})
-    return parts if len(sizes) < len(shown) else "\n\n".join(part["text"] for part in parts)
-
-
-def _share(sizes: list[int], room: int) -> int | None:
-    """The size to cut at so that all fit: short texts stay whole, and long ones split what is left."""
-    for done, size in enumerate(sorted(sizes)):
-        if size > (share := room // (len(sizes) - done)):
-            return share
-        room -= size
-    return None
+    if any(isinstance(each, _Native) for each in shown):
+        return parts
+    return "\n\n".join(part["text"] for part in parts)
 
 
 async def _content(run: Run, reference: dict[str, Any]) -> bytes:
@@ -135,17 +156,47 @@ async def _extract(run: Run, reference: dict[str, Any], count_only: bool = False
     if (reader := _reader.get(None)) is None:
         _reader.set(reader := (anyio.Lock(), {}))
     turn, extracts = reader
-    key = reference["sha256"], count_only
+    key = reference["sha256"], _suffix(reference), count_only
     extract = extracts.get(key)
-    if extract is None and reference["media_type"] != PDF:
-        extract = from_text(await _content(run, reference))
-    elif extract is None:
-        async with turn:  # pypdf holds the GIL, so taking turns loses nothing, and a fan-out reads its PDF once
-            extract = extracts[key] = extracts.get(key) or await anyio.to_thread.run_sync(
-                from_pdf, await _content(run, reference), count_only, abandon_on_cancel=True
-            )
+    if extract is None:
+        content = await _content(run, reference)
+        media_type = _HTML if _is_page(reference, content) else reference["media_type"]
+        if media_type == _TEXT:
+            extract = from_text(content)
+        else:
+            async with (
+                turn
+            ):  # the readers hold the GIL, so taking turns loses nothing, and a fan-out reads its file once
+                extract = extracts[key] = extracts.get(key) or await anyio.to_thread.run_sync(
+                    _read, media_type, content, count_only, abandon_on_cancel=True
+                )
     extracts.pop(key, None)
     extracts[key] = extract  # the most recently used is last
     if len(extracts) > _EXTRACTS_KEPT:
         del extracts[next(iter(extracts))]
+    return extract
+
+
+def _suffix(reference: dict[str, Any]) -> str:
+    return PurePosixPath(reference["name"]).suffix.lower()
+
+
+def _is_page(reference: dict[str, Any], content: bytes) -> bool:
+    """Whether a text is read as HTML. Its reference says `text/plain` either way, as stored fingerprints have it."""
+    if reference["media_type"] != _TEXT:
+        return False
+    suffix = _suffix(reference)
+    is_html = suffix in (".html", ".htm", ".xhtml") if suffix else _PAGE_START.match(content) is not None
+    return is_html and all(map(find_spec, ("markdownify", "lxml")))
+
+
+def _read(media_type: str, content: bytes, count_only: bool) -> Extract:
+    if media_type == PDF:
+        return from_pdf(content, count_only)
+    read = pkgutil.resolve_name(_READERS[media_type])
+    try:
+        extract: Extract = read(content)
+    except Exception:  # the libraries raise all sorts for a damaged file
+        logging.getLogger("subflows").debug("an attachment can't be read", exc_info=True)
+        return unreadable("This file can't be read: it is damaged, or in a variant of its format that is not known.")
     return extract

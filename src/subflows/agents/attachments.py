@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from subflows.agents import attachment_office
 from subflows.agents.attachment_parts import PDF
 from subflows.agents.store_reads import StoreReads
 from subflows.core.errors import LimitError, UsageError
@@ -164,13 +165,14 @@ def _check_size(name: str, size: int, room: int) -> None:
 def _refer(name: str, content: bytes, room: int) -> Reference:
     _check_size(name, len(content), room)
     media_type = next((kind for kind, start in _SIGNATURES.items() if re.match(start, content, re.DOTALL)), None)
+    media_type = media_type or attachment_office.identify(name, content)
     if media_type is None:
         try:
             decode(content, name)
         except UsageError:
             raise UsageError(
-                f"can't attach {name!r}: it is not text, a PDF, or a PNG, JPEG, GIF or WebP image. "
-                "Export it as one of those, and text as UTF-8."
+                f"can't attach {name!r}: it is not text, a PDF, a .docx, .xlsx or .pptx file, or a PNG, JPEG, GIF or "
+                "WebP image. Export it as one of those, and text as UTF-8."
             ) from None
     sha256 = hashlib.sha256(content).hexdigest()
     return {"name": name, "media_type": media_type or "text/plain", "size": len(content), "sha256": sha256}

@@ -92,8 +92,16 @@ class JobCaller(Caller):
             return request
         from subflows.agents.attachment_parts import expand
 
-        messages = await expand(request.messages, self._job.run, await endpoint.info(request.resources))
+        info = await endpoint.info(request.resources)
+        messages = await expand(request.messages, self._job.run, info, self._on_cut)
         return dataclasses.replace(request, messages=messages)
+
+    def _on_cut(self, name: str, note: str) -> None:
+        """Every request expands the attachments again, and each cut is reported once."""
+        job, cut = self._job, f"{name}: {note}"
+        if cut not in job.cuts:
+            job.cuts += (cut,)  # type: ignore[misc]  # an agent has the slot
+            job.run.emit("attachment.cut", job, None, {"name": name, "note": note})
 
     def estimate(self, request: Request, endpoint: Endpoint) -> int:
         text_tokens = super().estimate(request, endpoint)

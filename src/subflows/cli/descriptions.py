@@ -62,4 +62,5 @@ def describe_job(job: JobRecord) -> dict[str, Any]:
         "usage": usage_json(job.usage),
         "reused": job.reused,
         "reason": job.reason,
+        "cuts": list(job.cuts),
     }

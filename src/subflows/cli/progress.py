@@ -39,6 +39,12 @@ class Progress:
                 path, error = terminal.one_line(str(event.path)), terminal.one_line(str(event.data["error"]))
                 how = f"on {event.data['model']}" if "model" in event.data else f"in {event.data['seconds']:.1f} s"
                 terminal.say(f"retrying   {path} {how}: {error}")
+        elif event.type == "attachment.cut":
+            self.counts["cuts"] += 1
+            if self.counts["cuts"] <= _LINES_PER_STATUS:
+                terminal.say(
+                    "cut        " + terminal.one_line(f"{event.path}: {event.data['name']}: {event.data['note']}", 400)
+                )
         elif event.type == "log":
             terminal.say(f"{event.path}: {event.data['message']}" if event.path else event.data["message"])
         elif event.type in ("job.queued", "job.started", "job.ended"):

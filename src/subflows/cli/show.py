@@ -76,7 +76,7 @@ def _status(job: JobRecord) -> str:
 
 def _note(job: JobRecord) -> str:
     notes = ["reused" if job.reused else job.reason and f"ran again: {job.reason}"]
-    return "; ".join(filter(None, [*notes, job.error if job.status == "failed" else None]))
+    return "; ".join(filter(None, [*notes, job.error if job.status == "failed" else None, *job.cuts]))
 
 
 def _show_job(args: argparse.Namespace, run: RunSnapshot) -> None:
@@ -97,6 +97,7 @@ def _show_job(args: argparse.Namespace, run: RunSnapshot) -> None:
 def _job_lines(job: JobRecord, row: JobRow, system: str | None) -> Iterator[str]:
     about = [job.path, f"{job.kind} {_status(job)}", usage_text(job.usage), _note(job)]
     yield " | ".join(terminal.one_line(part) for part in about if part)
+    yield from _section("not shown to the model", "\n".join(job.cuts))
     yield from _section("question", row.question)
     yield from _section("deadline", None if row.deadline is None else when(row.deadline))
     yield from _section("system", system)

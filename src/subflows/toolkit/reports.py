@@ -98,6 +98,8 @@ def job_line(job: JobRecord) -> str:
     detail = job.error if job.status == "failed" else job.output
     path = job.path if len(job.path) <= 200 else f"{job.path[:200]}..."
     note = " (reused)" if job.reused else f" (ran again: {job.reason})" if job.reason else ""
+    if job.cuts:
+        note += f" ({clip(' '.join(job.cuts), 200)})"
     return f"{path}: {job.status}{note}" + (f": {clip(detail, 300 if job.error else 60)}" if detail else "")
 
 

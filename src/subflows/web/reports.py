@@ -149,6 +149,7 @@ def brief(run: RunSnapshot, row: JobRow) -> Json:
         "reused": row.reused,
         "retrying": status in ("queued", "running") and row.retrying,
         "reason": row.reason,
+        "cuts": list(row.cuts),
         "error": view.error and view.error[:_PREVIEW],
         "error_kind": view.error_kind,
         "usage": usage_json(row.usage),

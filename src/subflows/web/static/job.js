@@ -59,6 +59,7 @@ export function jobDetails(job, run) {
     ]),
     job.error != null && part(job.status === "failed" ? `Error: ${job.error_kind}` : "Cancelled", job.error, job.status),
     job.output != null && job.kind !== "sleep" && valuePart(job.kind === "ask" ? "Answer" : "Output", job.output, "completed"),
+    job.cuts.length > 0 && part("Not shown to the model", job.cuts.join("\n"), "retrying"),
     job.retries.map((retry) => part(`Failed at ${timeOfDay(retry.time)}; retry after ${duration(retry.seconds)}${retry.model ? `, with ${retry.model}` : ""}`, retry.error, "retrying")),
     job.question != null && part("Question", job.question),
     job.schema != null && part("Schema", pretty(job.schema), null, "pre"),
