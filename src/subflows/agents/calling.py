@@ -16,6 +16,7 @@ from subflows.core.streams import Deltas
 from subflows.core.tasks import StrayCancellation
 from subflows.core.values import as_text
 from subflows.models.callers import Caller, CallGroup
+from subflows.models.calls import Outage
 from subflows.models.endpoints import Endpoint
 from subflows.models.protocol import Reply, Request
 from subflows.models.reservations import BudgetExceeded, PriceUnknown
@@ -72,6 +73,12 @@ class JobCaller(Caller):
             return None
         if isinstance(error, PriceUnknown):  # no other job would fare better
             self._job.run.fail(error)
+        flow = self._job.parent
+        assert flow is not None
+        if isinstance(error, BudgetExceeded):
+            flow.stop_maps(error, flow.depth_of(error.ledger))
+        elif isinstance(error, Outage):
+            flow.stop_maps(error)
         if isinstance(error, BudgetExceeded | PriceUnknown):
             return Failure.of(error, "budget")
         return Failure.of(error, "provider" if self._settings.runner is None else "exception")

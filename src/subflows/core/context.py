@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from subflows.core import artifacts
@@ -13,12 +13,14 @@ from subflows.core.flows import Flow
 from subflows.core.handles import Completions, Handle, listed, wait_all, wait_first
 from subflows.core.jobs import Job
 from subflows.core.limits import Limits
+from subflows.core.maps import Map
 from subflows.core.results import Result, Usage
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 T = TypeVar("T")
+ItemT = TypeVar("ItemT")
 
 
 class AgentOptions(TypedDict, total=False):
@@ -95,6 +97,33 @@ class Context:
     ) -> Handle[T]:
         """Start a subflow. Its jobs have the path `name/child`, and `limits` can only narrow this workflow's."""
         return self._admit(self._flow.make_subflow(name, workflow, input, limits))
+
+    def map(
+        self,
+        name: str,
+        workflow: Callable[[Context, ItemT], Awaitable[T]],
+        items: Iterable[ItemT] | AsyncIterable[ItemT],
+        *,
+        key: Callable[[ItemT], str | float] | None = None,
+        window: int | None = None,
+        ordered: bool = False,
+    ) -> AsyncIterator[tuple[ItemT, Result[T]]]:
+        """Run a subflow `name/<key>` for each item, and give each item back with its result, to an `async for`.
+
+        After `break`, the items that have started finish and no more start. Reaching a job cap, a budget or
+        `outage_timeout` raises `LimitError` from the loop, once the other started items have had their results.
+
+        Args:
+            name: Unique in the run.
+            workflow: Called with a `ctx` and one item.
+            items: Read only as the window has room.
+            key: Gives each item's own text or number. The default is a digest of the item.
+            window: The most items that have been read and not yet given back. The default keeps every slot busy.
+            ordered: Give results in the order of `items`, and not as they settle.
+        """
+        caller = sys._getframe(1)  # noqa: SLF001 - as in `_admit`
+        site = (caller.f_code.co_filename, caller.f_lineno)
+        return Map(self._flow, name, workflow, items, key, window, ordered, site=site)
 
     @overload
     def step(self, name: str, fn: Callable[..., Awaitable[T]], *args: Any, key: Any = None) -> Handle[T]: ...

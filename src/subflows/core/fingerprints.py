@@ -36,6 +36,11 @@ def digest_value(value: Any) -> str:
         raise ValueError("it contains itself or is nested too deeply") from None
 
 
+def item_digest(item: Any) -> str:
+    """The default key of a map's item: 64 bits that are safe in a path and a glob. Raises as `digest_value` does."""
+    return binascii.a2b_base64(digest_value([item]))[:8].hex()
+
+
 def join_digests(kind: str, *digests: str) -> str:
     return f"{kind}:{'.'.join(digests).rstrip('.')}"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import enum
 import inspect
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from subflows.core.runs import Run
 
 Workflow = Callable[..., Awaitable[Any]]
+Closer = Callable[[], Awaitable[None]]
 
 OTHER_JOBS_PER_AGENT = 32
 
@@ -74,8 +76,8 @@ class Flow(Job):
     kind = "workflow"
 
     __slots__ = (
-        "agents", "arguments", "author", "depth", "function", "gate", "ledger", "ledgers", "limits", "max_agents",
-        "max_others", "open", "others", "prefix", "scripts", "spent", "untrusted", "waits",
+        "agents", "arguments", "author", "closers", "depth", "function", "gate", "ledger", "ledgers", "limits",
+        "max_agents", "max_others", "open", "others", "prefix", "scripts", "spent", "untrusted", "waits",
     )  # fmt: skip
 
     def __init__(
@@ -96,6 +98,7 @@ class Flow(Job):
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.gate: FlowGate = FlowGate(parent.gate if parent else run.session.gate, limits.max_concurrency, self.order)
         self.open: dict[Job, None] = {}
+        self.closers: tuple[Closer, ...] = ()
         self.waits = 0  # its tasks that wait for jobs
         own = ledger_for(limits, parent.limits if parent else None)
         self.ledger = own[0] if own else None
@@ -148,17 +151,17 @@ class Flow(Job):
         if self.halted or self.function is None:
             state = "is cancelled" if self.halted else "has ended"
             raise UsageError(f"can't start job {name!r}: the workflow {state}.")
-        if type(name) is not str or not name.strip() or self.prefix + name in self.run.jobs:
+        if type(name) is not str or not name.strip() or self.run.has_path(self.prefix + name):
             self.check_name(name)
 
     def check_name(self, name: str) -> None:
         if not isinstance(name, str) or not name.strip():
             raise UsageError(f"a job's name must be a non-empty string; got {name!r}.")
-        if (first := self.run.jobs.get(self.prefix + name)) is not None:
-            where = f" (first used at {os.path.basename(first.site[0])}:{first.site[1]})" if first.site else ""
-            raise UsageError(
-                f'duplicate job name {first.path!r}{where}. Names are unique in a run; try f"{name}-{{i}}".'
-            )
+        path = self.prefix + name
+        if self.run.has_path(path):
+            site = self.run.jobs[path].site if path in self.run.jobs else None
+            where = f" (first used at {os.path.basename(site[0])}:{site[1]})" if site else ""
+            raise UsageError(f'duplicate job name {path!r}{where}. Names are unique in a run; try f"{name}-{{i}}".')
 
     def confine(self, host_jobs: int | None = None) -> None:
         """A model wrote this flow's function, so `max_script_jobs` applies to all that starts under it.
@@ -185,22 +188,44 @@ class Flow(Job):
             flow.scripts += 1
             cap = self.limits.max_script_jobs
             if cap is not None and flow.scripts > cap:
-                raise LimitError(f"a script can start {cap} other scripts; the host sets max_script_jobs.")
+                error = LimitError(f"a script can start {cap} other scripts; the host sets max_script_jobs.")
+                self.stop_maps(error, flow.depth)
+                raise error
             return
         self.scripts = 0
 
-    def count(self, job: Job) -> None:
-        """Count a job against this flow and those above it, or raise."""
+    def check_room(self, job: Job) -> None:
+        """Raise if this flow, or one above it, has as many such jobs as it may."""
         is_agent = job.kind == "agent"
+        error = None
         flow: Flow | None = self
         while flow is not None:
             if is_agent and flow.max_agents is not None and flow.agents >= flow.max_agents:
                 limit = "max_jobs" if flow.max_agents == flow.limits.max_jobs else "max_script_jobs"
-                raise _too_many(flow.max_agents, "agents", limit)
+                error = error or _too_many(flow.max_agents, "agents", limit)
+                self.stop_maps(error, flow.depth)
             if not is_agent and flow.max_others is not None and flow.others >= flow.max_others:
-                raise _too_many(flow.max_others, "subflows, questions and timers", "max_script_jobs")
+                error = error or _too_many(flow.max_others, "subflows, questions and timers", "max_script_jobs")
+                self.stop_maps(error, flow.depth)
             flow = flow.parent
-        flow = self
+        if error is not None:
+            raise error
+
+    def stop_maps(self, error: Exception, depth: int = 0) -> None:
+        """A limit of the flow at this depth has refused work here. Stop each map between the two."""
+        for item in self.item.lineage() if self.item else ():
+            if item.window.flow.depth >= depth:
+                item.meet_limit(error)
+
+    def depth_of(self, ledger: Ledger | None) -> int:
+        """The depth of the flow that has this budget. A session's counts as the run's."""
+        return next((flow.depth for flow in self.lineage() if flow.ledger is ledger), 0)
+
+    def count(self, job: Job) -> None:
+        """Count a job against this flow and those above it, or raise."""
+        self.check_room(job)
+        is_agent = job.kind == "agent"
+        flow: Flow | None = self
         while flow is not None:
             flow.agents += is_agent
             flow.others += not is_agent
@@ -296,7 +321,25 @@ class Flow(Job):
         call = self.function(Context(self), *self.arguments)
         if not inspect.isawaitable(call):
             raise UsageError(f"workflow {name_of(self.function)!r} is not async. Define it with `async def`.")
-        return await self.run.tasks.interruptible(call)
+        try:
+            return await self.run.tasks.interruptible(call)
+        finally:
+            if self.closers:
+                await self._close()
+
+    def add_closer(self, closer: Closer) -> None:
+        """Await this when the function ends, however it ends."""
+        if self.function is None:
+            raise UsageError("can't read a map's items: its workflow has ended.")
+        self.closers += (closer,)
+
+    def remove_closer(self, closer: Closer) -> None:
+        self.closers = tuple(each for each in self.closers if each != closer)
+
+    async def _close(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            for closer in self.closers:
+                stack.push_async_callback(closer)
 
     def on_task_done(self) -> None:
         if self.function is not None:

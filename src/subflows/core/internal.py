@@ -6,24 +6,55 @@ a handle to a function here, or in `agents.internal`. It never holds a job, a fl
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from subflows.core import handles
 from subflows.core.context import Context, flow_of
 from subflows.core.flows import Workflow, arguments_for, input_type, typed_input
 from subflows.core.handles import Handle, job_of
+from subflows.core.items import Window
 from subflows.core.jobs import Failure
 from subflows.core.journal import JobRow
 from subflows.core.limits import Limits
+from subflows.core.maps import Map
 from subflows.core.records import WorkflowRecords
 from subflows.core.tasks import Tasks
 
 __all__ = [
-    "Busy", "Failure", "JobRow", "Workflow", "arguments_for", "confine", "count_script", "count_waits",
-    "earlier_row", "earlier_rows", "emit", "input_type", "is_agent", "is_held", "on_job_settled", "on_workflow_settled",
-    "path_of", "records_of", "release_held", "repeat_failure", "resume_requests", "set_site", "start_saved",
-    "suspend_requests", "tasks_of", "trust_literals", "typed_input", "was_served",
+    "Busy",
+    "Failure",
+    "JobRow",
+    "Map",
+    "Window",
+    "Workflow",
+    "arguments_for",
+    "confine",
+    "count_script",
+    "count_waits",
+    "earlier_row",
+    "earlier_rows",
+    "emit",
+    "input_type",
+    "is_agent",
+    "is_held",
+    "on_job_settled",
+    "on_workflow_settled",
+    "open_window",
+    "path_of",
+    "records_of",
+    "release_held",
+    "repeat_failure",
+    "resume_requests",
+    "set_site",
+    "start_item",
+    "start_map",
+    "start_saved",
+    "suspend_requests",
+    "tasks_of",
+    "trust_literals",
+    "typed_input",
+    "was_served",
 ]  # fmt: skip
 
 
@@ -76,6 +107,39 @@ def suspend_requests(ctx: Context) -> None:
 
 def resume_requests(ctx: Context) -> None:
     flow_of(ctx).gate.resume()
+
+
+# Maps
+
+
+def start_map(
+    ctx: Context,
+    name: str,
+    workflow: Workflow,
+    items: Iterable[Any] | AsyncIterable[Any],
+    *,
+    key: Callable[[Any], object] | None = None,
+    window: int | None = None,
+    ordered: bool = False,
+    untrusted: bool = False,
+) -> Map[Any, Any]:
+    """Like `ctx.map`. With `untrusted`, a model's code wrote the items, as for `start_saved`."""
+    return Map(flow_of(ctx), name, workflow, items, key, window, ordered, untrusted)
+
+
+def open_window(
+    ctx: Context, name: str, on_change: Callable[[], object], *, size: int | None, ordered: bool, total: int | None
+) -> Window:
+    """A map whose items the language reads itself, as it must if they are in another process."""
+    return Window(flow_of(ctx), name, size, ordered, total, on_change)
+
+
+def start_item(
+    window: Window, name: str, workflow: Workflow, input: Any, value: Any, *, untrusted: bool = False
+) -> Handle[Any] | None:
+    """Start an item that the window has named and fetched. Returns `None` if a limit has stopped the map."""
+    flow = window.start(name, workflow, input, value, untrusted)
+    return None if flow is None else Handle(flow)
 
 
 # Pauses

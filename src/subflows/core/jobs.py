@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import anyio
 
     from subflows.core.flows import Flow
+    from subflows.core.items import Item
     from subflows.core.runs import Run
     from subflows.core.tasks import Callback
 
@@ -91,9 +92,9 @@ class Job:
     cuts: tuple[str, ...] = ()  # only an agent has any
 
     __slots__ = (
-        "cancel_timer", "context", "created_at", "ended_at", "ending", "failure", "has_task", "interruption", "name",
-        "order", "output", "parent", "path", "rank", "reason", "result", "reused", "run", "scope", "shown", "site",
-        "started_at", "state", "usage", "watchers",
+        "cancel_timer", "context", "created_at", "ended_at", "ending", "failure", "has_task", "interruption", "item",
+        "name", "order", "output", "parent", "path", "rank", "reason", "result", "reused", "run", "scope", "shown",
+        "site", "started_at", "state", "usage", "watchers",
     )  # fmt: skip
 
     def __init__(self, run: Run, parent: Flow | None, name: str) -> None:
@@ -101,6 +102,7 @@ class Job:
         self.parent = parent
         self.name = name
         self.path = name if parent is None else parent.prefix + name
+        self.item: Item | None = None if parent is None else parent.item  # the innermost that it is or lies under
         self.site: tuple[str, int] | None = None  # the line that started it
         self.order = len(run.started)
         self.rank = 0  # its place in the order of settling, from 1
@@ -180,6 +182,8 @@ class Job:
             row.rank = self.rank
         row.reused = self.reused and self.kind != "workflow"
         row.reason = self.reason
+        if self.item is not None:
+            row.item = self.item.path
         return row
 
     # Starting

@@ -14,6 +14,7 @@ from subflows.core.fingerprints import digest
 from subflows.core.flows import Flow, Workflow, name_of
 from subflows.core.jobs import Failure, Job
 from subflows.core.limits import Limits
+from subflows.core.paths import PathSet
 from subflows.core.pauses import Activity
 from subflows.core.records import Question, RunStatus, RunView
 from subflows.core.results import Result, cause_of
@@ -71,6 +72,7 @@ class Run:
         self.jobs: dict[str, Job] = {}
         self.started: list[Job] = []
         self.agents: list[Job] = []
+        self.taken = PathSet()  # the paths of maps, and of jobs that have left memory
         self.last_rank = 0
         self.races: Counter[str] = Counter()
         self.winners: dict[str, str] = {}
@@ -98,6 +100,9 @@ class Run:
             self.agents.append(job)
         self.activity.add(1)
         self.emit("job.queued", job, job.created_at, {"reason": job.reason} if job.reason else None)
+
+    def has_path(self, path: str) -> bool:
+        return path in self.jobs or path in self.taken
 
     def local(self, factory: Callable[[], T]) -> T:
         """The run's one `factory()`: state that a higher layer keeps until the run ends."""

@@ -24,6 +24,10 @@ UNKNOWN_MODEL_CAP = 4096
 REASONING_CAP = 4096
 
 
+class Outage(ProviderError):
+    """The endpoint has answered nobody for `outage_timeout`."""
+
+
 class ModelCall:
     """Sends a request until it is answered or given up.
 
@@ -172,8 +176,8 @@ class ModelCall:
         last = self._trouble.error
         said = f"{self._name} answered no request for {self._retries.outage_timeout:g} s (outage_timeout)."
         if last is None:
-            raise ProviderError(f"{said} Try again later.", billed=False)
-        raise ProviderError(f"{said} The last error: {last}", status=last.status, billed=False) from last
+            raise Outage(f"{said} Try again later.", billed=False)
+        raise Outage(f"{said} The last error: {last}", status=last.status, billed=False) from last
 
     @property
     def _name(self) -> str:

@@ -20,6 +20,10 @@ ROOMY = 16384
 class BudgetExceeded(LimitError):
     """No wait could make room for the request."""
 
+    def __init__(self, message: str, ledger: Ledger | None = None) -> None:
+        super().__init__(message)
+        self.ledger = ledger
+
 
 class PriceUnknown(UsageError):
     """A cost budget can't be kept with this model."""
@@ -93,6 +97,7 @@ class Reservation:
         self._wake = wake
         self._state = _State.WAITING
         self._refusal = ""
+        self._refused_by: Ledger | None = None
         self._tokens, self._cost = 0, 0.0
         blocker = next((ledger for ledger in ledgers if ledger.waiting), None) or self.attempt()
         if blocker is not None:
@@ -102,7 +107,7 @@ class Reservation:
         """Raise if it was refused."""
         if self._state is _State.REFUSED:
             cut = "the answer was cut off; " if self._needs.cut_at else ""
-            raise BudgetExceeded(f"budget exceeded: {cut}{self._refusal}")
+            raise BudgetExceeded(f"budget exceeded: {cut}{self._refusal}", self._refused_by)
 
     def attempt(self) -> Ledger | None:
         """Hold the room or refuse the request, or else return the ledger to wait for."""
@@ -145,7 +150,7 @@ class Reservation:
                 )
             else:
                 continue
-            self._state = _State.REFUSED
+            self._state, self._refused_by = _State.REFUSED, ledger
             self._wake()
             return True
         return False
