@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, get_args
 
 import anyio
@@ -29,6 +29,7 @@ from subflows.core.runs import SessionRun
 from subflows.core.session_state import Services, SessionState, Tracer
 from subflows.core.tasks import current_tasks
 from subflows.models.protocol import Model
+from subflows.workflows.origins import LATEST, Origin
 from subflows.workflows.saved import SavedWorkflows
 
 T = TypeVar("T")
@@ -51,6 +52,8 @@ class SessionParts:
     on_event: Callable[[Event], object] | None
     entered: SessionState | None = None
     """Set when the session opens, and kept after it has closed."""
+    newest: dict[str, str] = field(default_factory=dict, init=False)
+    """The id of the last run that this session started, by each key of its `Origin`."""
 
     def __post_init__(self) -> None:
         for name, callback in (("notify", self.notify), ("on_event", self.on_event)):
@@ -75,7 +78,34 @@ class SessionParts:
         if request.rerun and request.reuse is None:
             raise UsageError("rerun picks among reused jobs. Say which run to reuse.")
         self.backend.check(request)
-        return await self.backend.start(state, request)
+        origin = self.origin_of(request.workflow)
+        request = replace(request, origins=origin.keys)
+        if request.reuse == LATEST:
+            request = replace(request, reuse=await self._latest(origin))
+        if request.reuse is None and request.rerun:
+            request = replace(request, rerun=())
+        run = await self.backend.start(state, request)
+        self.newest.update(dict.fromkeys(origin.keys, run.id))
+        return run
+
+    def origin_of(self, workflow: Workflow) -> Origin:
+        saved, store = self.registry.saved, self.backend.store
+        saved_id = saved.id_of(workflow) if isinstance(saved, SavedWorkflows) else None
+        return Origin.of(workflow, saved_id, None if store is None else store.blocking.path)
+
+    def latest_here(self, origin: Origin) -> str | None:
+        """The newest run of a workflow among this session's own."""
+        origin.check_named()
+        ids = {self.newest.get(key) for key in origin.keys}
+        return next((id for id in reversed(self.state.runs) if id in ids), None)
+
+    async def _latest(self, origin: Origin) -> str | None:
+        store = self.backend.store
+        if store is None:
+            return self.latest_here(origin)
+        origin.check_named()
+        found = await store.read(origin.latest_in, store.blocking, self.owner)
+        return None if found is None else found.id
 
 
 def parts_of(session: Session) -> SessionParts:
@@ -219,6 +249,7 @@ class Session:
             limits: Overrides the fields that it sets.
             deps: For `ctx.deps` and tools. Never stored.
             reuse: An earlier run. Its agents and steps are served wherever their path and request are the same.
+                `"latest"` is the owner's newest run of this workflow, if there is one.
             rerun: Globs of the paths that run again all the same.
         """
         request = RunRequest(workflow, input, limits, deps, reuse, _globs(rerun), background=False)

@@ -32,6 +32,8 @@ class RunRequest:
     background: bool = True
     untrusted: bool = False
     """A model wrote the input."""
+    origins: tuple[str, ...] = ()
+    """The keys of the workflow's `Origin`."""
 
 
 class Backend(Protocol):

@@ -42,7 +42,7 @@ class NextAttempt:
         """Store it, with this process as its driver. This blocks."""
         owner, request = self.session.owner, self.request
         if self.earlier is None:
-            return store.create(owner, self.definition, request.tool_call_id, request.reuse, lease)
+            return store.create(owner, self.definition, request.tool_call_id, request.reuse, lease, request.origins)
         return store.claim(owner, self.earlier.id, self.definition, lease)
 
 

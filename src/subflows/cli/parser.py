@@ -79,7 +79,9 @@ def build_parser() -> argparse.ArgumentParser:
     run = command("run", "run:run", "run a workflow and print its result")
     _workflow(run)
     run.add_argument("--sandbox", action="store_true", help="run FILE as a script, not as trusted code")
-    run.add_argument("--reuse", metavar="ID", type=_run_id, help="serve unchanged jobs from this stored run")
+    run.add_argument(
+        "--reuse", metavar="ID", type=_reused_id, help="serve unchanged jobs from this stored run, or from the latest"
+    )
     _driving(run)
 
     resume = command("resume", "resume:resume", "go on with a stored run, without repeating its finished jobs")
@@ -252,6 +254,10 @@ def _id(parser: argparse.ArgumentParser) -> None:
 def _run_id(text: str) -> str:
     found = re.fullmatch(r"(?:workflow-)?0*([0-9]+)", text.strip(), re.IGNORECASE)
     return f"workflow-{found[1]}" if found else text
+
+
+def _reused_id(text: str) -> str:
+    return "latest" if text.strip().lower() == "latest" else _run_id(text)
 
 
 def _age(text: str) -> float:

@@ -92,6 +92,8 @@ def pack_summary(summary: RunSummary) -> str:
         fields["raised"] = None if raised is None else [raised.kind, *raised.arguments]
     if summary.lease is not None:
         fields["cluster"] = _lease_fields(summary.lease)
+    if summary.origins is not None:
+        fields["origins"] = summary.origins
     return dumps(fields)
 
 
@@ -114,6 +116,7 @@ def unpack_summary(text: str) -> RunSummary:
         error_kind=fields.get("error_kind"),
         raised=raised and Raised(raised[0], tuple(raised[1:])),
         lease=lease and _lease_from(lease),
+        origins=tuple(fields["origins"]) if "origins" in fields else None,
     )
 
 

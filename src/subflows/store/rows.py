@@ -95,6 +95,8 @@ class RunSummary:
     error_kind: ErrorKind | None = None
     raised: Raised | None = None
     lease: Lease | None = None
+    origins: tuple[str, ...] | None = None
+    """The keys by which `reuse="latest"` finds it. The first release stored none."""
 
     def exception(self) -> SubflowsError:
         """What a failed run raises in another process than its own."""

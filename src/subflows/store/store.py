@@ -136,10 +136,11 @@ class Store:
         tool_call_id: str | None = None,
         reuse: str | None = None,
         lease: Lease | None = None,
+        origins: tuple[str, ...] = (),
     ) -> RunSnapshot:
         """Store a new run. This process is its driver, for good or until the cluster of `lease` has it."""
         now, driver = time.time(), self._database.driver()
-        summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease)
+        summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease, origins=origins)
         with self._database.write() as db:
             source = None if reuse is None else self._tables.find(db, owner, number_of(reuse))
             ((number,),) = db.execute(

@@ -21,6 +21,7 @@ from subflows.toolkit import descriptions, reports
 from subflows.toolkit.arguments import MAX_WAIT, Cancel, Get, List, Start
 from subflows.toolkit.dry_runs import dry_run
 from subflows.toolkit.offers import offers
+from subflows.workflows.origins import LATEST
 
 _MAX_ERROR = 4000
 
@@ -92,7 +93,7 @@ class Toolkit:
         if bool(arguments.script) + bool(arguments.name) + bool(arguments.graph) != 1:
             raise UsageError("give either `script` (Python source) or `name` (a saved workflow), or a `graph`.")
         session = self._session
-        if arguments.reuse:
+        if arguments.reuse and arguments.reuse != LATEST:
             self._parts.state.find(arguments.reuse)  # the store also holds this owner's other sessions
         written: Script | Graph | None = Script(arguments.script) if arguments.script else None
         if arguments.graph:
@@ -107,11 +108,14 @@ class Toolkit:
             input = typed_input(workflow, arguments.input)
         except ValueError as error:
             raise UsageError(f"`input` does not fit {arguments.name!r}: {explain(error)}.") from None
+        reuse = arguments.reuse or None
+        if reuse == LATEST:
+            reuse = self._parts.latest_here(self._parts.origin_of(workflow))
         if arguments.dry_run:
             return await dry_run(session, workflow, input, untrusted=True)
         if written is not None:
             await self._ask_approval(written)
-        request = RunRequest(workflow, input, reuse=arguments.reuse or None, tool_call_id=tool_call_id, untrusted=True)
+        request = RunRequest(workflow, input, reuse=reuse, tool_call_id=tool_call_id, untrusted=True)
         run = await self._parts.start(request)
         return {"id": run.id, "status": run.status}
 

@@ -56,7 +56,7 @@ class Start(Arguments):
     name: str = Field("", description="A saved workflow, instead of a script.")
     graph: dict[str, Any] = Field({}, description=GRAPH)
     input: Any = Field(None, description="Any JSON value, passed as `input`.")
-    reuse: str = Field("", description="An earlier run's id. Agents with the same name and request are not run again.")
+    reuse: str = Field("", description="An earlier run's id, or latest with `name`. Unchanged agents cost nothing.")
     dry_run: bool = Field(False, description="Try it for free on invented answers; gives the job count or the error.")
 
     @field_validator("graph", mode="before")

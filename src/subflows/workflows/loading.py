@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import hashlib
 import inspect
@@ -9,6 +10,7 @@ import os
 import re
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,21 @@ SCRIPT_MARK = "%subflows script"
 """A script's first line. It travels with the text, and it is not Python, so nothing can import or run the file."""
 
 _MARKED = re.compile(rf"^[ \t]*{SCRIPT_MARK}\b:?(.*)", re.MULTILINE | re.IGNORECASE)
+_places: weakref.WeakKeyDictionary[Workflow, tuple[str, str]] = weakref.WeakKeyDictionary()
+
+
+def loaded_from(workflow: Workflow) -> tuple[str, str] | None:
+    """The file that `load_file` found it in, and its name there."""
+    try:
+        return _places.get(workflow)
+    except TypeError:  # it has no hash, or takes no weak reference
+        return None
+
+
+def _found_in(file: Path, name: str | None, workflow: Workflow) -> Workflow:
+    with contextlib.suppress(TypeError):
+        _places[workflow] = (os.path.abspath(file), name or "main")
+    return workflow
 
 
 def load_file(
@@ -38,13 +55,14 @@ def load_file(
     source = read_text(file)
     mark = script_mark(source)
     if is_graph(file) and not mark:
-        return load_graph(path, sandbox=sandbox, functions=functions, allow_hosts=allow_hosts)
+        return _found_in(file, name, load_graph(path, sandbox=sandbox, functions=functions, allow_hosts=allow_hosts))
     if sandbox or mark or file.suffix.lower() == SCRIPT_SUFFIX:
         from subflows.scripts import Script
 
         if name not in (None, "main"):
             raise UsageError(f"a script starts at its `main`, so it can't be given as {file}:{name}. Give {file}.")
-        return Script(source[: mark.start()] + source[mark.end() :] if mark else source, file.stem)
+        unmarked = source[: mark.start()] + source[mark.end() :] if mark else source
+        return _found_in(file, name, Script(unmarked, file.stem))
     if file.suffix.lower() != ".py":
         raise UsageError(
             f"{file} is not a workflow file. Give file.py, file.py:function, a script as file{SCRIPT_SUFFIX}, "
@@ -60,7 +78,7 @@ def load_file(
         ]
         fix = f"Name one, as in {file}:{found[0]}; it has {', '.join(found)}." if found else _DEFINE
         raise UsageError(f"{file} has no function {name or 'main'!r}. {fix}")
-    return workflow
+    return _found_in(file, name, workflow)
 
 
 _DEFINE = "Define `async def main(ctx, input)` in it."

@@ -91,6 +91,11 @@ class SavedWorkflows:
                 raise UsageError(f"the saved workflow {entry.id!r} can't be loaded: {error_text(error)}") from error
         return entry.workflow
 
+    def id_of(self, workflow: Workflow) -> str | None:
+        """The id of a workflow that was given, or that `find` has loaded. It reads no file."""
+        loaded = [entry for _, entries in self._read.values() for entry in entries]
+        return next((entry.id for entry in (*self._given, *loaded) if entry.workflow is workflow), None)
+
     def summaries(self) -> dict[str, str]:
         return {each.id: ": ".join(filter(None, (each.name, each.about))) for each in self.entries()}
 

@@ -1,0 +1,124 @@
+"""Which runs are runs of the same workflow, for `reuse="latest"`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from subflows.core.errors import UsageError
+from subflows.core.fingerprints import digest
+from subflows.core.flows import Workflow, name_of
+from subflows.graphs.graph import Graph, settings_of
+from subflows.scripts import Script
+from subflows.workflows.loading import loaded_from
+
+if TYPE_CHECKING:
+    from subflows.store.snapshots import RunSnapshot
+    from subflows.store.store import Store
+
+LATEST = "latest"
+
+_RUNS_AT_ONCE = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a workflow comes from. Two runs are of the same workflow if they share a key."""
+
+    workflow: Workflow
+    saved: str | None
+    keys: tuple[str, ...]
+
+    @staticmethod
+    def of(workflow: Workflow, saved: str | None, store_file: Path | None) -> Origin:
+        names = [] if saved is None else [f"saved {saved}"]
+        names += _own_names(workflow, store_file)
+        return Origin(workflow, saved, tuple(map(digest, names)))
+
+    def check_named(self) -> None:
+        if not self.keys:
+            raise UsageError(
+                f'reuse="latest" finds earlier runs by their workflow\'s name, and this {_kind(self.workflow)} '
+                "workflow has none. Name it or save it, or give the id of the run to reuse."
+            )
+
+    def latest_in(self, store: Store, owner: str | None) -> RunSnapshot | None:
+        """The owner's newest run of this workflow. This blocks."""
+        before = None
+        while runs := store.runs(owner, limit=_RUNS_AT_ONCE, before=before):
+            if found := next(filter(self._fits, runs), None):
+                return found
+            before = runs[-1].id
+        return None
+
+    def _fits(self, run: RunSnapshot) -> bool:
+        if run.summary.origins is not None:
+            return any(key in self.keys for key in run.summary.origins)
+        # The first release stored only a saved id and a name. On the command line, a function's name is its file.
+        name = run.summary.name
+        has_same_name = name == name_of(self.workflow) or digest(_typed_file(name)) in self.keys
+        if not has_same_name and self.saved is None:
+            return False
+        definition = run.definition
+        saved = getattr(definition.workflow, "saved", None)
+        if saved is not None and self.saved is not None:
+            return bool(saved == self.saved)
+        is_same_kind = definition.workflow.kind == _kind(self.workflow)
+        return has_same_name and is_same_kind and definition.is_sandboxed == _is_sandboxed(self.workflow)
+
+
+def _own_names(workflow: Workflow, store_file: Path | None) -> list[str]:
+    if place := loaded_from(workflow):
+        return _file_names(*place, store_file)
+    if isinstance(workflow, Script | Graph):
+        kind = _kind(workflow)
+        # A model may give its graph any name, so that name never stands for a trusted graph's.
+        return [] if workflow.name == kind else [f"{kind} {_is_sandboxed(workflow)} {workflow.name}"]
+    function = _function_of(workflow)
+    if not inspect.isfunction(function) or function.__name__ == "<lambda>":
+        return []
+    file = function.__globals__.get("__file__")
+    if not isinstance(file, str):  # a notebook or a prompt
+        return [f"function {function.__module__}:{function.__qualname__}"]
+    return _file_names(file, function.__qualname__, store_file)
+
+
+@functools.lru_cache(maxsize=256)
+def _file_names(file: str, function: str, store_file: Path | None) -> list[str]:
+    """A file is also known by the way to it from the store, which holds when a project's folder is moved."""
+    path = Path(file).resolve()
+    names = [f"file {path}:{function}"]
+    if store_file is not None and store_file.drive == path.drive:
+        names.append(f"file {os.path.relpath(path, store_file.resolve().parent)}:{function}")
+    return names
+
+
+def _typed_file(name: str) -> str | None:
+    file, suffix, function = name.rpartition(".py")
+    if not suffix or "\0" in file:
+        return None
+    return f"file {os.path.realpath(file + suffix)}{function or ':main'}"
+
+
+def _function_of(workflow: Any) -> Any:
+    while isinstance(workflow, functools.partial):
+        workflow = workflow.func
+    if not inspect.isroutine(workflow):
+        workflow = type(workflow).__call__
+    return inspect.unwrap(getattr(workflow, "__func__", workflow))
+
+
+def _kind(workflow: Workflow) -> str:
+    if isinstance(workflow, Script):
+        return "script"
+    return "graph" if isinstance(workflow, Graph) else "python"
+
+
+def _is_sandboxed(workflow: Workflow) -> bool:
+    if isinstance(workflow, Graph):
+        return settings_of(workflow).sandbox
+    return isinstance(workflow, Script)
