@@ -90,7 +90,7 @@ FORGERIES = {
     "an endless line": ('while True: send(b"a" * 65536)', ScriptError, "longer than"),
     "an unknown operation": ("""send(b'["step"]\\n')""", ScriptError, "no operation"),
     "another's job": ("""send(b'["cancel",7]\\n')""", ScriptError, "no such job"),
-    "a negative job": ("""send(b'["first",0,[-1]]\\n')""", ScriptError, "no such job"),
+    "a negative job": ("""send(b'["first",0,0,[-1]]\\n')""", ScriptError, "no such job"),
     "unread replies": ("""while True: send(b'["poll"]\\n' * 999)""", ScriptError, "does not read"),
     "endless timers": ("""for i in range(10**9): send(b'["pause",%d,1e9]\\n' % i)""", LimitError, "max_script_memory"),
     "endless notes": ("""while True: send(b'["release"]\\n' * 999)""", LimitError, "max_script_cpu"),

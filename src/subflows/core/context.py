@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, over
 from subflows.core import artifacts
 from subflows.core.errors import unknown
 from subflows.core.flows import Flow
-from subflows.core.handles import Completions, Handle, listed, wait_all, wait_first
+from subflows.core.handles import Completions, Handle, listed, wait_all
 from subflows.core.jobs import Job
 from subflows.core.limits import Limits
 from subflows.core.maps import Map
+from subflows.core.races import wait_first
 from subflows.core.results import Result, Usage
 
 if TYPE_CHECKING:
@@ -172,8 +173,10 @@ class Context:
         """
         if mode not in ("all", "first"):
             raise unknown("wait mode", mode, ("all", "first"))
-        found = listed(self._flow.run, handles)
-        return await (wait_all if mode == "all" else wait_first)(self._flow.run, found)
+        run = self._flow.run
+        if mode == "first":
+            return await wait_first(run, handles)
+        return await wait_all(run, listed(run, handles))
 
     def as_completed(self, handles: Handle[T] | Iterable[Handle[T]]) -> AsyncIterator[Result[T]]:
         """Each result once, in the order of settling."""

@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint
 
 from subflows.core.errors import UsageError
 from subflows.core.flows import calling_flow
-from subflows.core.jobs import Job, JobState
+from subflows.core.jobs import Job
 from subflows.core.pauses import Waiter, Wakeup
 from subflows.core.results import Result
 
@@ -93,7 +93,7 @@ async def next_settled(jobs: Sequence[Job], waiter: Waiter | None = None) -> Job
     return settled[0]
 
 
-async def _pass_turn(run: Run) -> None:
+async def pass_turn(run: Run) -> None:
     """Let other tasks run, when there is nothing to wait for."""
     run.activity.note_move()
     await checkpoint()
@@ -110,7 +110,7 @@ async def result_of(job: Job, waiter: Waiter | None = None) -> Result[Any]:
     if job.result is None:
         await next_settled((job,), waiter)
     else:
-        await _pass_turn(job.run)
+        await pass_turn(job.run)
     assert job.result is not None
     return job.result
 
@@ -118,46 +118,11 @@ async def result_of(job: Job, waiter: Waiter | None = None) -> Result[Any]:
 async def wait_all(run: Run, handles: list[Handle[T]]) -> list[Result[T]]:
     jobs = list(map(job_of, handles))
     want(run, jobs)
-    await _pass_turn(run)
+    await pass_turn(run)
     for job in reversed(jobs):  # jobs mostly settle in order, so this mostly wakes once
         if job.result is None:
             await next_settled((job,))
     return [job.result for job in jobs]  # type: ignore[misc]
-
-
-async def wait_first(run: Run, handles: list[Handle[T]]) -> tuple[Result[T] | None, list[Handle[T]]]:
-    if not handles:
-        await _pass_turn(run)
-        return None, []
-    jobs = list(map(job_of, handles))
-    race = run.name_race(jobs)
-    winner = await _earlier_winner(run, race, jobs) or await _first_to_settle(run, jobs)
-    run.choose(race, winner)
-    return winner.result, [handle for handle, job in zip(handles, jobs, strict=True) if job is not winner]
-
-
-async def _earlier_winner(run: Run, race: str, jobs: list[Job]) -> Job | None:
-    """The job that won this race in an earlier attempt, if it is served and completes again."""
-    path = None if run.replay is None else run.replay.winners.get(race)
-    if path is None:
-        return None
-    winner = next((job for job in jobs if job.path == path), None)
-    if winner is None or not (winner.reused or winner.state is JobState.LOADING):
-        return None
-    return winner if (await result_of(winner)).ok else None
-
-
-async def _first_to_settle(run: Run, jobs: list[Job]) -> Job:
-    """Of those that have settled already, the first in the list wins."""
-    if (settled := _first_settled(jobs)) is not None:
-        await _pass_turn(run)
-        return settled
-    want(run, jobs)
-    return _first_settled(jobs) or await next_settled(jobs)
-
-
-def _first_settled(jobs: list[Job]) -> Job | None:
-    return next((job for job in jobs if job.result is not None), None)
 
 
 class Completions(Generic[T]):
@@ -188,7 +153,7 @@ class Completions(Generic[T]):
 
     async def __anext__(self) -> Result[T]:
         if self._ready:
-            await _pass_turn(self._run)
+            await pass_turn(self._run)
         while self._left:
             if self._ready and (result := self._ready[0].result) is not None:
                 self._left -= 1

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from subflows.core.artifacts import attachment_row
 from subflows.core.errors import RunCancelled
-from subflows.core.fingerprints import digest
 from subflows.core.flows import Flow, Workflow, name_of
 from subflows.core.jobs import Failure, Job
 from subflows.core.limits import Limits
@@ -74,7 +73,7 @@ class Run:
         self.agents: list[Job] = []
         self.taken = PathSet()  # the paths of maps, and of jobs that have left memory
         self.last_rank = 0
-        self.races: Counter[str] = Counter()
+        self.races: Counter[str] = Counter()  # how often each set of jobs has raced
         self.winners: dict[str, str] = {}
         self.questions: dict[str, Question] = {}
         self.answers: dict[tuple[str, str], str] = {}  # from the store, by path and fingerprint
@@ -120,12 +119,6 @@ class Run:
     @property
     def result(self) -> Any:
         return None if self.root.result is None else self.root.result.output
-
-    def name_race(self, jobs: list[Job]) -> str:
-        """The same name in every attempt of the run, for this `"first"` over these jobs."""
-        among = digest("\0".join(sorted(job.path for job in jobs)))
-        self.races[among] += 1
-        return f"{among}.{self.races[among]}"
 
     def choose(self, race: str, winner: Job) -> None:
         self.winners[race] = winner.path

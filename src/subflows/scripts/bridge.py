@@ -26,6 +26,8 @@ ROOT = -1
 
 _WAIT_BYTES = 4000
 _HANDLE_BYTES = 100
+_RACE_BYTES = 200
+_POINTER_BYTES = 8
 _UNSEEN = 65536  # a thread may have written this much that the loop has not yet heard of
 
 Receiver = Callable[["Bridge", str, list[Any]], Awaitable[None] | None]
@@ -57,6 +59,8 @@ class Bridge:
         self.logged = 0
         self.credits: dict[int, anyio.Semaphore] = {}
         """For each `as_completed` that must not look ahead, the results that the script has asked for."""
+        self.races: dict[int, list[Handle[Any]]] = {}
+        """The handles that are left in each `"first"` that the script may go on with."""
         self._tasks = internal.tasks_of(ctx)
         self._unended = {ROOT}
         self._waits: dict[int, anyio.CancelScope] = {}
@@ -214,6 +218,15 @@ class Bridge:
                 over()
 
         self._tasks.spawn(body, contextvars.copy_context(), over)
+
+    def set_race(self, number: int, handles: list[Handle[Any]]) -> None:
+        self.end_race(number)
+        self.races[number] = handles
+        self.keep(_RACE_BYTES + _POINTER_BYTES * len(handles))
+
+    def end_race(self, number: int) -> None:
+        if number in self.races:
+            self._kept -= _RACE_BYTES + _POINTER_BYTES * len(self.races.pop(number))
 
     def drop_wait(self, number: int) -> None:
         if number in self._waits:

@@ -222,16 +222,26 @@ def cancel(bridge: Bridge, number: int) -> None:
     bridge.handle(number).cancel()
 
 
-@_operation(int, list)
-def first(bridge: Bridge, wait: int, numbers: list[Any]) -> None:
-    handles = {bridge.handle(number): number for number in numbers}
-    by_path = {handle.path: number for handle, number in handles.items()}
+@_operation(int, int, list)
+def first(bridge: Bridge, wait: int, race: int, added: list[Any]) -> None:
+    """Race these jobs, together with the losers of the last race under this number."""
+    handles = bridge.races.get(race, [])
+    if added:
+        handles = handles + [bridge.handle(number) for number in added]
+    bridge.set_race(race, handles)
 
-    async def race() -> None:
-        winner, _ = await bridge.ctx.wait(list(handles), "first")
-        bridge.send("value", wait, winner and by_path[winner.path])
+    async def decide() -> None:
+        winner, losers = await bridge.ctx.wait(handles, "first")
+        if race in bridge.races:
+            bridge.set_race(race, losers)
+        bridge.send("value", wait, winner and winner.path)
 
-    bridge.begin_wait(wait, len(handles), race)
+    bridge.begin_wait(wait, len(handles), decide)
+
+
+@_operation(int)
+def end_race(bridge: Bridge, race: int) -> None:
+    bridge.end_race(race)
 
 
 @_operation(int, list, bool)

@@ -10,6 +10,7 @@ from types import FunctionType, GenericAlias
 from typing import Any, Self
 
 from subflows_sandbox.child.language.sealing import is_genuine, sealed
+from subflows_sandbox.child.script import races
 from subflows_sandbox.child.script.errors import UsageError
 from subflows_sandbox.child.script.link import link, plain
 from subflows_sandbox.child.script.scheduler import Checkpoint, Task, Waiters, loop
@@ -248,9 +249,9 @@ class Context:
     async def wait(self, handles: Any, mode: str = "all") -> Any:
         if mode not in ("all", "first"):
             raise UsageError(f"unknown wait mode {mode!r}. Choose from 'all', 'first'.")
-        found = _handles(handles)
         if mode == "first":
-            return await _wait_for_first(found)
+            return await _wait_for_first(handles)
+        found = _handles(handles)
         awaited = [_job_of(handle) for handle in found]
         _want(awaited)
         await Checkpoint()
@@ -295,21 +296,29 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {"attachments": _attachments} | dict
 )
 
 
-async def _wait_for_first(handles: list[Handle]) -> tuple[Result | None, list[Handle]]:
+async def _wait_for_first(given: Any) -> tuple[Result | None, list[object]]:
     """The result that the host says came first, and the other handles."""
+    handles: list[Any] = given if type(given) is list else _handles(given)
     if not handles:
         await Checkpoint()
         return None, []
-    racing = [_job_of(handle) for handle in handles]
-    race = object()
-    jobs.awaited[race] = lambda: any(job.result for job in racing)
+    race = races.take(handles)
+    racing: list[Any] = race.handles
     try:
+        added = _handles(handles[len(racing) :])
+        for handle in added:
+            race.add(handle, handle.path)
+        jobs.awaited[race] = lambda: any(_job_of(handle).result for handle in racing)
         with Waiting():
-            number = await link.wait("first", [job.number for job in racing])
+            path = await link.wait("first", race.number, [_job_of(handle).number for handle in added])
+    except BaseException:
+        race.close()
+        raise
     finally:
-        del jobs.awaited[race]
-    winner = next(job for job in racing if job.number == number)
-    return winner.result, [handle for handle in handles if _job_of(handle) is not winner]
+        jobs.awaited.pop(race, None)
+    winner: Any = race.remove(path)
+    races.put_back(race)
+    return _job_of(winner).result, racing.copy()
 
 
 def _want(awaited: list[Job]) -> None:
