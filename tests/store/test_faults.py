@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import secrets
 import signal
 import sqlite3
 import subprocess
@@ -15,7 +16,7 @@ import pytest
 
 import subflows
 from subflows import Session, StoreError, UsageError
-from subflows.store import codec, sqlite
+from subflows.store import job_rows, sqlite
 from subflows.store.store import Store
 from subflows.testing import FakeModel
 from tests.stage import Stage
@@ -167,7 +168,7 @@ async def test_a_full_disk_stops_the_run_and_keeps_what_was_committed(store, mon
             (await ctx.agent(str(i), "x")).unwrap()
             seen.add(str(i))
 
-    seen, first, second = set(), *(FakeModel(lambda request: "z" * 50_000) for _ in range(2))
+    seen, first, second = set(), *(FakeModel(lambda request: secrets.token_hex(40_000)) for _ in range(2))
     with monkeypatch.context() as patch:
         with_pragma(patch, "PRAGMA max_page_count = 150")
         with pytest.raises(StoreError, match="disk is full"):
@@ -251,7 +252,7 @@ async def test_a_driver_that_was_replaced_writes_nothing_more(session, other, mo
 
 
 async def test_a_value_that_cannot_be_stored_fails_its_job_alone(session, monkeypatch):
-    monkeypatch.setattr(codec, "MAX_VALUE", 2000)
+    monkeypatch.setattr(job_rows, "MAX_VALUE", 2000)
 
     async def flow(ctx):
         return await ctx.wait([ctx.step("big", lambda: "z" * 3000), ctx.agent("small", "x")])

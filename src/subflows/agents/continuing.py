@@ -30,7 +30,9 @@ class Conversation:
         """Those of the earlier agent, without its tools. Raises if it `keeps_model`, and that is not allowed."""
         row = self.row
         if self.agent is not None:
-            settings = dataclasses.replace(self.agent.settings, tools={}, sampling=None, max_turns=None, validate=None)
+            settings = dataclasses.replace(
+                self.agent.settings, system=row.system, tools={}, sampling=None, max_turns=None, validate=None
+            )
             if keeps_model and not registry.offers_model(settings.model) and not _may_inherit_model(flow, self.agent):
                 raise UsageError(
                     f"job {row.path!r} talked to a model that is not offered to scripts. "
@@ -64,7 +66,7 @@ def find_conversation(flow: Flow, id: object, reads: StoreReads) -> Conversation
     run_id, _, path = id.partition(":") if isinstance(id, str) else ("", "", "")
     job = session.runs[run_id].jobs.get(path) if run_id in session.runs else None
     agent = job if isinstance(job, Agent) else None
-    row = None if agent is None else agent.row(0)
+    row = None if agent is None else _row_of(agent, reads)
     # Another session may have resumed a run that ended here.
     may_be_outdated = agent is None or (agent.status != "completed" and agent.run.done.is_set())
     sees_the_store = not any(each.confined for each in flow.lineage())  # a script sees only its own session's runs
@@ -81,6 +83,13 @@ def find_conversation(flow: Flow, id: object, reads: StoreReads) -> Conversation
             f"job {row.path!r} is not resumable: its model never answered. Check `result.resumable` first."
         )
     return Conversation(row, agent)
+
+
+def _row_of(agent: Agent, reads: StoreReads) -> JobRow | None:
+    """`None` if only the store had its conversation, and that has been pruned."""
+    if agent.row_id is None:
+        return agent.row(0)
+    return reads.conversation(agent.row_id)
 
 
 def _may_inherit_model(flow: Flow, earlier: Agent) -> bool:

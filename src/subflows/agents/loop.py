@@ -42,7 +42,7 @@ class Agent(Job):
 
     __slots__ = (
         "_fingerprint", "_repeats", "attachments", "caller", "cuts", "folder", "history", "key", "messages", "prompt",
-        "schema", "settings", "stored", "text", "timeout",
+        "row_id", "schema", "settings", "stored", "text", "timeout",
     )  # fmt: skip
 
     def __init__(
@@ -68,6 +68,7 @@ class Agent(Job):
         self.key = key
         self.messages: list[Message] | None = None  # the history, the prompt, and all that has followed
         self.text: str | None = None  # the model's latest; None until it has answered once
+        self.row_id: int | None = None  # set if its conversation is only in the store
         self.stored: JobRow | None = None  # a completed row that is still being validated
         self.caller: JobCaller | None = None  # exists while the job has a task
         self.folder: WorkFolder | None = None
@@ -81,7 +82,7 @@ class Agent(Job):
     @property
     def is_resumable(self) -> bool:
         """Whether `resume=` takes its conversation, once it has settled."""
-        return self.settings.runner is None and conversations.has_reply(self.messages or ())
+        return self.settings.runner is None and (self.reused or conversations.has_reply(self.messages or ()))
 
     # Stored results
 
@@ -95,9 +96,10 @@ class Agent(Job):
 
     def row(self, attempt: int) -> JobRow:
         if self.stored is not None:
-            return dataclasses.replace(self.stored, attempt=attempt, position=self.order)
+            return dataclasses.replace(self.stored, attempt=attempt, position=self.order, created_at=self.created_at)
         row, settings = super().row(attempt), self.settings
-        row.messages = self.messages
+        row.messages, row.text = self.messages, self.text
+        row.has_effects = settings.has_own_tools
         row.system, row.model, row.reasoning = settings.system, settings.model_name, settings.reasoning
         row.private_model = settings.private_model
         row.is_runner = settings.runner is not None
@@ -121,10 +123,21 @@ class Agent(Job):
         except Invalid:
             self.reason = INVALID
             return False
-        self.messages, self.text = row.messages, conversations.last_text(row.messages or ())
-        self.cuts = row.cuts
+        self._take_over(row)
         self.serve(row, output)
         return True
+
+    def _take_over(self, row: JobRow) -> None:
+        self.messages, self.text, self.cuts = row.messages, row.text, row.cuts
+        if row.messages is None:
+            self.row_id = row.id
+
+    def drop_request(self, row_id: int) -> None:
+        if self.messages is not None and self.stored is None:
+            self.row_id = row_id
+        self.prompt, self.history, self.messages = "", (), None
+        if self.settings.system is not None or self.settings.validate is not None:
+            self.settings = self.settings.without_request
 
     def _restore_turns(self, row: JobRow) -> None:
         """An unfinished agent goes on from its last finished turn."""
@@ -146,8 +159,8 @@ class Agent(Job):
             return None
         finally:
             self.run.replay.checking.discard(self)
-        self.messages, self.text, self.shown = row.messages, conversations.last_text(row.messages or ()), answer.json
-        self.cuts = row.cuts
+        self._take_over(row)
+        self.shown = answer.json
         if not self.halted:
             self.stored = None
         return answer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from subflows.core.fingerprints import digest, digest_value
 from subflows.models.client import ModelClient
 from subflows.models.endpoints import Endpoint
 from subflows.models.protocol import Request
-from subflows.tools.functions import Tool
+from subflows.tools.functions import BuiltIn, Tool
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,15 @@ class Settings:
     @cached_property
     def definitions(self) -> Sequence[Mapping[str, Any]]:
         return [tool.definition for tool in self.tools.values()] or ()
+
+    @cached_property
+    def has_own_tools(self) -> bool:
+        return any(isinstance(tool, BuiltIn) for tool in self.tools.values())
+
+    @cached_property
+    def without_request(self) -> Settings:
+        """For an agent whose run has ended. Its stored row has the system prompt."""
+        return replace(self, system=None, validate=None)
 
     @cached_property
     def private_model(self) -> str | None:

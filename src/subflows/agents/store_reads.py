@@ -49,22 +49,26 @@ class StoreReads:
     def __init__(self, run: Run, patience: Patience) -> None:
         self._run = run
         self._archive = run.session.services.archive
+        self._owner = run.session.owner
         self._patience = patience
-        self._reads: dict[tuple[str, ...], Future[Any]] = {}
+        self._reads: dict[tuple[object, ...], Future[Any]] = {}
 
     def job(self, run_id: str, path: str) -> JobRow | None:
-        return None if self._archive is None else self._read(self._archive.find_job, run_id, path)
+        return None if self._archive is None else self._read(self._archive.find_job, self._owner, run_id, path)
+
+    def conversation(self, row_id: int) -> JobRow | None:
+        return None if self._archive is None else self._read(self._archive.find_conversation, row_id)
 
     def content(self, sha256: str) -> bytes | None:
         """The bytes of an artifact or attachment that the run's owner has."""
         held = held_content(self._run, sha256)
         if held is not None or self._archive is None:
             return held
-        return self._read(self._archive.find_blob, sha256)
+        return self._read(self._archive.find_blob, self._owner, sha256)
 
-    def _read(self, find: Callable[..., Future[T]], *key: str) -> T:
+    def _read(self, find: Callable[..., Future[T]], *key: object) -> T:
         if key not in self._reads:
-            self._reads[key] = find(self._run.session.owner, *key)
+            self._reads[key] = find(*key)
             self._patience.wait_for(self._reads[key])
         read: Future[T] = self._reads[key]
         if not read.done():

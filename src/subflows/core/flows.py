@@ -283,6 +283,9 @@ class Flow(Job):
         else:
             self.set_idle(self.waits > 0 and not self.halted)
 
+    def drop_request(self, row_id: int) -> None:
+        self.arguments, self.untrusted = (), None
+
     def fingerprint(self) -> str:
         return "workflow:"
 

@@ -94,7 +94,7 @@ class Job:
     __slots__ = (
         "cancel_timer", "context", "created_at", "ended_at", "ending", "failure", "has_task", "interruption", "item",
         "name", "order", "output", "parent", "path", "rank", "reason", "result", "reused", "run", "scope", "shown",
-        "site", "started_at", "state", "usage", "watchers",
+        "site", "started_at", "state", "usage", "watchers", "writing",
     )  # fmt: skip
 
     def __init__(self, run: Run, parent: Flow | None, name: str) -> None:
@@ -124,6 +124,7 @@ class Job:
         self.ending: Result[Any] | None = None
         self.result: Result[Any] | None = None
         self.watchers: list[Callable[[Job], object]] | None = None
+        self.writing: Any = None  # the journal's own notes on its row
 
     # What records show
 
@@ -185,6 +186,9 @@ class Job:
         if self.item is not None:
             row.item = self.item.path
         return row
+
+    def drop_request(self, row_id: int) -> None:
+        """Its run has ended, and the store has it as this row. Let go of all that its record does not show."""
 
     # Starting
 

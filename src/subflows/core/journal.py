@@ -19,12 +19,12 @@ JobKind = Literal["agent", "workflow", "step", "ask", "sleep"]
 
 @dataclass(slots=True)
 class JobRow:
-    """A job as it is kept. A path has one row for each fingerprint that it was ever run with."""
+    """A job as it is kept. Of the rows with one path and fingerprint, the latest counts."""
 
     path: str
     fingerprint: str
     attempt: int
-    """Which attempt of the run last started it, from 1. Rows brought in by `reuse` have 0."""
+    """Which attempt of the run last started it, from 1. To a replay, another run's rows have 0."""
     position: int
     kind: JobKind
     status: str
@@ -43,9 +43,16 @@ class JobRow:
     reason: str | None = None
     item: str | None = None
     """The path of the innermost item of a map that it is, or lies under. A store reads an item's rows together."""
+    id: int | None = None
+    """Set by a store that reads it: where its result and its conversation are."""
 
     # An agent
     messages: list[dict[str, Any]] | None = None
+    """A store reads a completed agent's for a replay only if it `has_effects`."""
+    text: str | None = None
+    """The model's last words."""
+    has_effects: bool = False
+    """Its tool calls act on its workflow, which repeats them when it is served."""
     system: str | None = None
     model: str | None = None
     """The name that the call or its profile gave. `None` stands for the session's model."""
@@ -103,6 +110,9 @@ class Archive(Protocol):
         """Where jobs' folders outlast a process, if anywhere."""
 
     def find_job(self, owner: str | None, run_id: str, path: str) -> Future[JobRow | None]: ...
+
+    def find_conversation(self, id: int) -> Future[JobRow | None]:
+        """By the `JobRow.id` that one of the session's own jobs has."""
 
     def find_blob(self, owner: str | None, sha256: str) -> Future[bytes | None]:
         """The content of an artifact or an attachment."""

@@ -42,6 +42,9 @@ class Step(Job):
     def fingerprint(self) -> str:
         return self._fingerprint
 
+    def drop_request(self, row_id: int) -> None:
+        self.args = ()
+
     def row(self, attempt: int) -> JobRow:
         row = super().row(attempt)
         row.returns_text = self.returns_text

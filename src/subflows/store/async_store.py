@@ -14,9 +14,7 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 import anyio
 
 from subflows.core.errors import StoreError, UsageError
-from subflows.core.jobs import Job
 from subflows.core.journal import JobRow
-from subflows.core.replay import Replay
 from subflows.core.runs import Run
 from subflows.core.tasks import Signal, Tasks
 from subflows.store.database import repeated
@@ -29,20 +27,6 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 POLL_SECONDS = 0.1
-
-
-class _StoredReplay(Replay):
-    """A cluster makes many attempts of a run. `rerun` forces each job once, in whichever attempt comes to it."""
-
-    def __init__(self, stored: RunSnapshot, rerun: Sequence[str]) -> None:
-        rows, lease = stored.history(), stored.summary.lease
-        super().__init__(rows, stored.winners(), rerun)
-        self.redone: set[str] = set()
-        if lease is not None and lease.since is not None:
-            self.redone = {row.path for row in rows if row.attempt >= lease.since and row.kind != "workflow"}
-
-    def forces(self, job: Job) -> bool:
-        return job.path not in self.redone and super().forces(job)
 
 
 class LocalAttempt(NamedTuple):
@@ -143,7 +127,7 @@ class AsyncStore:
             nonlocal stored
             stored = take()
             if replay:
-                run.replay = _StoredReplay(stored, rerun)
+                run.replay = self.blocking.replay(stored, rerun, self.read)
                 run.answers = self.blocking.answers(stored.number)
                 run.artifacts = dict(stored.artifacts)
             return stored
@@ -233,6 +217,9 @@ class AsyncStore:
 
     def find_job(self, owner: str | None, run_id: str, path: str) -> Future[JobRow | None]:
         return self._submit(self._reader, self.blocking.find_job, owner, run_id, path)[0]
+
+    def find_conversation(self, id: int) -> Future[JobRow | None]:
+        return self._submit(self._reader, self.blocking.conversation, id)[0]
 
     def find_blob(self, owner: str | None, sha256: str) -> Future[bytes | None]:
         return self._submit(self._reader, self.blocking.blob, owner, sha256)[0]

@@ -1,4 +1,4 @@
-"""Format 1: the way between typed rows and the store's columns and JSON keys. No other module names such a key.
+"""The way between typed rows and the store's columns and JSON keys. No other module names such a key.
 
 This reads what every release has written. So a key keeps its name, and a new one is optional.
 """
@@ -8,13 +8,15 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Sequence
-from typing import Any
+import struct
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from subflows.core.errors import StoreError
-from subflows.core.journal import JobRow
+from subflows.core.journal import JobKind, JobRow
 from subflows.core.limits import from_given, given
-from subflows.core.results import UnpricedUsage, Usage
+from subflows.core.results import NO_USAGE, UnpricedUsage, Usage
+from subflows.store.database import chunks
 from subflows.store.rows import (
     Definition,
     Lease,
@@ -27,9 +29,7 @@ from subflows.store.rows import (
     StoredScript,
     StoredWorkflow,
 )
-
-MAX_VALUE = 200_000_000
-"""Characters in one job's output or conversation. Both must fit a row, which databases cap at a gigabyte."""
+from subflows.store.texts import MARK, TextReader, damaged, unzipped
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -42,11 +42,20 @@ def dumps(value: Any) -> str:
     return text if text.isascii() else _SURROGATE.sub(_escaped, text)
 
 
-def loads(text: str) -> Any:
+def loads(text: str, texts: TextReader | None = None, row_text: str | None = None) -> Any:
+    """With `texts`, the strings that were shortened are whole again."""
+
+    def restored(value: dict[str, Any]) -> Any:
+        if MARK not in value or texts is None:
+            return value
+        return texts.joined(value[MARK]) if value[MARK] else row_text
+
     try:
+        if texts is not None and "\\u0000" in text:
+            return json.loads(text, object_hook=restored)
         return json.loads(text)
     except (TypeError, ValueError):
-        raise StoreError("the store is damaged: a row is not JSON. Restore a backup, or name another file.") from None
+        raise damaged("a row is not JSON") from None
 
 
 def key(name: str) -> str:
@@ -85,6 +94,10 @@ def pack_summary(summary: RunSummary) -> str:
         "events": summary.events,
         "jobs": {"all": summary.jobs, **summary.endings},
     }
+    if summary.first_serial:
+        fields["first"] = summary.first_serial
+    if summary.last_rank:
+        fields["rank"] = summary.last_rank
     if summary.charged is not None:
         fields["charged"] = summary.charged
     if summary.ended_at is not None:
@@ -117,6 +130,8 @@ def unpack_summary(text: str) -> RunSummary:
         raised=raised and Raised(raised[0], tuple(raised[1:])),
         lease=lease and _lease_from(lease),
         origins=tuple(fields["origins"]) if "origins" in fields else None,
+        first_serial=fields.get("first", 0),
+        last_rank=fields.get("rank", 0),
     )
 
 
@@ -198,46 +213,88 @@ def _model_from(fields: dict[str, Any]) -> StoredModel:
 # Events
 
 
-def pack_events(events: Sequence[tuple[str, str | None, float, dict[str, Any]]]) -> str:
-    """Those of one commit: each one's type, path, time and data."""
-    return dumps(events)
+FlatEvent = tuple[str, str | None, float, dict[str, Any]]
+"""Type, path, time and data."""
+
+_EVENTS_IN_A_ROW = 500
+
+# zlib's dictionary, so that a few events compress as well as many. It is part of the format: never change it.
+_EVENT_WORDS = (
+    b'"run.started","run.ended","job.retrying","tool.started","tool.ended","tool":"call_id":"arguments":"message":'
+    b'"job.queued","job.started","job.ended",{"kind":"workflow"},{"kind":"agent"},{"kind":"agent","status":"completed",'
+    b'"error":null,"error_kind":null,"usage":{"input_tokens":0,"output_tokens":0,"cost":0.0},"reused":true},'
+)
 
 
-def unpack_events(upto: int, text: str) -> list[StoredEvent]:
+class EventRow(NamedTuple):
+    upto: int
+    """The number of its last event."""
+    types: str
+    content: bytes
+
+
+def pack_events(upto: int, events: Sequence[FlatEvent]) -> list[EventRow]:
+    """Events are stored field by field, and their times as doubles with like bytes together, to compress well."""
+    rows, number = [], upto - len(events)
+    for some in chunks(events, _EVENTS_IN_A_ROW):
+        types, paths, times, data = zip(*some, strict=True)
+        doubles = struct.pack(f">{len(times)}d", *times)
+        content = b"".join([dumps([types, paths, data]).encode(), b"\n", *(doubles[at::8] for at in range(8))])
+        number += len(some)
+        rows.append(EventRow(number, f",{','.join(sorted(set(types)))},", content))
+    return rows
+
+
+def compressed(events: EventRow) -> bytes:
+    compressor = zlib.compressobj(3, zdict=_EVENT_WORDS)
+    return compressor.compress(events.content) + compressor.flush()
+
+
+def unpack_events(upto: int, content: bytes) -> list[StoredEvent]:
     """`upto` is the number of the last one."""
-    events = loads(text)
-    return [StoredEvent(number, *event) for number, event in enumerate(events, upto - len(events) + 1)]
+    text, _, planes = unzipped(content, _EVENT_WORDS).partition(b"\n")
+    types, paths, data = loads(text.decode())
+    count, doubles = len(types), bytearray(len(planes))
+    for at in range(8):
+        doubles[at::8] = planes[at * count : (at + 1) * count]
+    numbers = range(upto - count + 1, upto + 1)
+    return list(map(StoredEvent, numbers, types, paths, struct.unpack(f">{count}d", doubles), data))
 
 
 def events_pattern(type: str) -> str:
-    """A LIKE pattern that fits each commit with an event of this type, and maybe others."""
-    return f'%["{type}",%'
+    """A LIKE pattern for the column `types`, that fits each row with an event of this type and maybe others."""
+    return f"%,{type},%"
 
 
 # Jobs
 
 
-def pack_job(number: int, row: JobRow) -> tuple[Any, ...]:
-    """A job's columns. Raises `ValueError` with the reason, for a row that can't be stored."""
-    path, fields = key(row.path), _job_fields(row)
-    if path != row.path:
-        fields["path"] = row.path
-    try:
-        data = dumps(fields)
-        messages = None if row.messages is None else dumps(row.messages)
-    except (TypeError, RecursionError) as error:
-        raise ValueError(str(error)) from None
-    if len(data) + len(messages or "") > MAX_VALUE:
-        raise ValueError(f"it is over {MAX_VALUE:,} characters; keep so much data in a file")
-    return number, path, row.fingerprint, row.attempt, row.position, row.kind, row.status, data, messages
+def pack_reference(row: JobRow) -> str | None:
+    """The `data` of a served job: for a subflow, the microseconds to its start and its end, and what it carries."""
+    if row.kind != "workflow":
+        return None
+    times = [None if at is None else round((at - row.created_at) * 1e6) for at in (row.started_at, row.ended_at)]
+    return dumps(times if row.usage == NO_USAGE else [*times, _usage_numbers(row.usage)])
 
 
-def _job_fields(row: JobRow) -> dict[str, Any]:
+def apply_reference(row: JobRow, created: float, data: str | None) -> None:
+    """Turn the row that a job was served from into that job's own."""
+    started, ended, *usage = loads(data) if data else (0, 0)
+    row.created_at = created
+    row.started_at, row.ended_at = (None if at is None else created + at / 1e6 for at in (started, ended))
+    row.usage = _usage_from(usage[0]) if usage else NO_USAGE
+    row.reused = row.kind != "workflow"
+    row.reason = row.error = row.error_kind = None
+    if row.status != "completed":
+        row.output = None
+
+
+def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
     """The JSON of the `data` column. A field that has its default is left out."""
     fields: dict[str, Any] = {"name": row.name, "times": (row.created_at, row.started_at, row.ended_at)}
     usage = row.usage
     if row.status == "completed":
-        fields["output"] = row.output
+        fields["output"] = row.output and shorten(row.output)
     if row.error_kind is not None:
         fields["error"], fields["error_kind"] = row.error, row.error_kind
     if usage.input_tokens or usage.output_tokens or usage.cost:
@@ -250,9 +307,13 @@ def _job_fields(row: JobRow) -> dict[str, Any]:
         fields["reason"] = row.reason
     if row.kind == "agent":
         if row.system or row.model or row.reasoning:
-            fields["settings"] = (row.system, row.model, row.reasoning)
+            fields["settings"] = (row.system and shorten(row.system), row.model, row.reasoning)
         if row.private_model is not None:
             fields["private_model"] = row.private_model
+        if row.text != row.output:
+            fields["said"] = row.text and shorten(row.text)
+        if row.has_effects:
+            fields["effects"] = True
         if row.is_runner:
             fields["runner"] = True
         if row.retrying:
@@ -272,9 +333,9 @@ def _job_fields(row: JobRow) -> dict[str, Any]:
     return fields
 
 
-def unpack_job(columns: tuple[Any, ...]) -> JobRow:
-    path, fingerprint, attempt, position, kind, status, data, messages = columns
-    fields = loads(data)
+def job_from(
+    fields: dict[str, Any], path: str, fingerprint: str, attempt: int, position: int, kind: JobKind, status: str
+) -> JobRow:
     get = fields.get
     created_at, started_at, ended_at = fields["times"]
     system, model, reasoning = get("settings", (None, None, None))
@@ -289,7 +350,8 @@ def unpack_job(columns: tuple[Any, ...]) -> JobRow:
         rank=get("rank", 0),
         reused="reused" in fields,
         reason=get("reason"),
-        messages=messages and loads(messages),
+        text=get("said", get("output")),
+        has_effects="effects" in fields,
         system=system,
         model=model,
         reasoning=reasoning,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, Protocol, TypeVar
 
@@ -68,3 +68,13 @@ class Database(Protocol):
         """Give back the space of deleted rows."""
 
     def close(self) -> None: ...
+
+
+def marks(count: int) -> str:
+    return ",".join("?" * count)
+
+
+def chunks(values: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
+    """Few enough at a time to be one statement's parameters."""
+    for start in range(0, len(values), size):
+        yield values[start : start + size]

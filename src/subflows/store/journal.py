@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -14,16 +15,22 @@ from subflows.core.errors import StoreError, error_text
 from subflows.core.events import SPEECH, entries_from, flatten
 from subflows.core.jobs import Job, JobState
 from subflows.core.journal import JobRow
-from subflows.core.results import cause_of
+from subflows.core.results import Result, cause_of
 from subflows.core.runs import Run
 from subflows.core.tasks import Callback, Tasks
 from subflows.store import codec
+from subflows.store.job_rows import JobWriter, JobWriting, ids_of
 from subflows.store.rows import Raised
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Store
 from subflows.store.tables import Attempt, Batch
 
 LAZY_SECONDS = 0.05
+JOBS_AT_ONCE = 1000
+"""Of those that nobody waits for, in one batch. Packing them holds the event loop for some tens of milliseconds."""
+
+_WRITTEN = JobWriting()
+"""The `writing` of a job whose row is final."""
 
 
 class Committer:
@@ -117,11 +124,23 @@ class RunJournal:
         self.last: Batch | None = None  # made when the run was parked
         self.closed = False
         self.error: StoreError | None = None
+        self._first_id = ids_of(self.number)[0] + stored.summary.first_serial
+        self._writer = JobWriter(self.number)
         run.root.carry(stored.summary.usage, stored.summary.charged)
+        run.root.watch(self._drop_requests)
+
+    def _drop_requests(self, root: Job) -> None:
+        """A session keeps its ended runs for their records, and the store has the rest."""
+        self._writer = JobWriter(self.number)
+        if self.error is None:
+            for job in (root, *self.run.jobs.values()):
+                if not self.run.parked or job.status == "completed":
+                    job.drop_request(self._first_id + job.order)
 
     def note(self, job: Job) -> None:
         if not self.closed:
-            self.jobs[job] = None
+            if job.writing is not _WRITTEN:
+                self.jobs[job] = None
             if self not in self.committer.dirty:
                 self.committer.add(self, False)
 
@@ -157,6 +176,8 @@ class RunJournal:
             self.committer.add(self, True)
 
     def take(self) -> Batch | None:
+        if len(self.jobs) > JOBS_AT_ONCE and not self.closed:
+            return self._take_some()
         self.sent, self.waiting = self.waiting, []
         if self.closed:
             last, self.last = self.last, None
@@ -165,29 +186,54 @@ class RunJournal:
         self.closed = ending is not None
         return self._batch(self.run.status if ending is None else ending.status, release=self.closed)
 
-    def _batch(self, status: str, release: bool) -> Batch:
-        run, root = self.run, self.run.root
+    def _take_some(self) -> Batch:
+        """The oldest of a burst of changes, and the results that are waited for. All else waits for the last batch."""
+        waiting, self.waiting, self.sent = self.waiting, [], []
+        jobs = dict.fromkeys(itertools.islice(self.jobs, JOBS_AT_ONCE))
+        for job, then in waiting:
+            if job is not None and job.kind == "agent":
+                jobs[job] = None
+                self.sent.append((job, then))
+            else:
+                self.waiting.append((job, then))
+        for job in jobs:
+            self.jobs.pop(job, None)
+        self.jobs[self.run.root] = None  # so that there is a next batch
+        self.committer.add(self, True)
+        batch = self._rows(jobs, "running", release=False)
+        self._update_summary(0, None)
+        batch.summary = codec.pack_summary(self.summary)
+        return batch
+
+    def _rows(self, jobs: dict[Job, None], status: str, release: bool) -> Batch:
         batch = Batch(self.number, self.attempt, status, "", release)
-        jobs, self.jobs = self.jobs, {}
         for parent in {job.parent for job in jobs}:  # for what they have spent
             jobs.update(dict.fromkeys(parent.lineage() if parent else ()))
-        jobs.pop(root, None)
-        batch.jobs = [self._pack(job, batch) for job in jobs if job.state is not JobState.LOADING]
+        jobs.pop(self.run.root, None)
+        for job in jobs:
+            if job.writing is not _WRITTEN and job.state is not JobState.LOADING:
+                self._pack(job, batch)
+        batch.jobs = self._writer.take()
         batch.races = [(self.number, race, codec.dumps(winner)) for race, winner in self.races.items()]
         batch.artifacts, self.artifacts, self.races = self.artifacts, [], {}
+        return batch
 
+    def _batch(self, status: str, release: bool) -> Batch:
+        run, root = self.run, self.run.root
+        jobs, self.jobs = self.jobs, {}
+        batch = self._rows(jobs, status, release)
         entries = list(entries_from(run, self.entries))
         self.entries += len(entries)
         events = [flatten(entry) for entry in entries if entry[0] not in SPEECH]  # the conversation has that
         if root.ending is not None:
             events.append(flatten(("run.ended", root, root.ended_at or 0, None)))
             batch.result = _as_json(root.ending.output) if root.ending.ok else None
-        self._update_summary(len(events))
-        batch.events = (self.summary.events, codec.pack_events(events)) if events else None
+        self._update_summary(len(events), root.ending)
+        batch.events = codec.pack_events(self.summary.events, events)
         batch.summary = codec.pack_summary(self.summary)
         return batch
 
-    def _update_summary(self, new_events: int) -> None:
+    def _update_summary(self, new_events: int, ending: Result[Any] | None) -> None:
         run, root = self.run, self.run.root
         self.summary = replace(
             self.summary,
@@ -196,8 +242,9 @@ class RunJournal:
             events=self.summary.events + new_events,
             jobs=len(run.started),
             endings=dict(run.endings),
+            last_rank=run.last_rank,
         )
-        if (ending := root.ending) is not None:
+        if ending is not None:
             self.summary = replace(
                 self.summary,
                 ended_at=root.ended_at,
@@ -206,21 +253,25 @@ class RunJournal:
                 raised=Raised.of(cause_of(ending)),
             )
 
-    def _pack(self, job: Job, batch: Batch) -> tuple[Any, ...]:
-        row = job.row(self.attempt)
+    def _pack(self, job: Job, batch: Batch) -> None:
+        row, id = job.row(self.attempt), self._first_id + job.order
         if row.newly_asked:
             batch.unanswered.append((self.number, codec.key(row.path), row.fingerprint))
+        if job.writing is None and job.ending is None and row.messages is not None:
+            job.writing = JobWriting()
         try:
-            return codec.pack_job(self.number, row)
+            self._writer.add(id, row, job.writing, is_served=job.reused)
         except ValueError as reason:
             error = StoreError(f"job {job.path!r} can't be stored: {reason}.")
-        job.commit_failed(error)
-        bare = JobRow(
-            row.path, row.fingerprint, row.attempt, row.position, row.kind, "failed", row.name,
-            row.created_at, row.started_at, row.ended_at,
-            error=str(error), error_kind="exception", deadline=row.deadline,
-        )  # fmt: skip
-        return codec.pack_job(self.number, bare)
+            job.commit_failed(error)
+            bare = JobRow(
+                row.path, row.fingerprint, row.attempt, row.position, row.kind, "failed", row.name,
+                row.created_at, row.started_at, row.ended_at,
+                error=str(error), error_kind="exception", item=row.item, deadline=row.deadline,
+            )  # fmt: skip
+            self._writer.add(id, bare, None)
+        if job.ending is not None:
+            job.writing = _WRITTEN
 
     def written(self, error: StoreError | None) -> None:
         done, self.sent = self.sent, []

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from subflows.core.errors import LimitError
-from subflows.store.codec import pack_summary, unpack_job, unpack_summary
-from subflows.store.database import Transaction, repeated
+from subflows.store.codec import pack_summary, unpack_summary
+from subflows.store.database import Transaction, marks, repeated
+from subflows.store.job_rows import ids_of, read_jobs
 from subflows.store.rows import ENDED, Lease, Parked, RunRow
 from subflows.store.snapshots import RunSnapshot
-from subflows.store.tables import JOB_COLUMNS, Tables, cancel_run, fail_run, is_answered, marks
+from subflows.store.tables import Tables, begin_attempt, cancel_run, fail_run, is_answered
 
 MAX_DEATHS = 10
 
@@ -69,7 +70,8 @@ class Leases:
                 fail_run(db, row, LimitError(why))
                 return None
             lease = replace(lease, sent=True, turn=turn, since=lease.since or attempt, deaths=deaths)
-            row = RunRow(number, row.owner, "running", attempt, True, time.time(), replace(row.summary, lease=lease))
+            summary = begin_attempt(db, number, replace(row.summary, lease=lease))
+            row = RunRow(number, row.owner, "running", attempt, True, time.time(), summary)
             db.execute(
                 "UPDATE runs SET status = 'running', attempt = ?, driver = ?, signals = 0, updated = ?, data = ? "
                 "WHERE number = ?",
@@ -119,9 +121,10 @@ def _find(db: Transaction, number: int, ticket: str) -> _Leased | None:
 def _still_parked(db: Transaction, row: RunRow) -> Parked | None:
     if row.status != "paused" or row.has_driver or is_answered(db, row):
         return None
-    where = "run = ? AND attempt = ? AND kind = 'sleep' AND status = 'running'"
-    found = db.execute(f"SELECT {JOB_COLUMNS}, NULL FROM jobs WHERE {where}", (row.number, row.attempt)).fetchall()
-    deadline = min((timer.deadline for timer in map(unpack_job, found) if timer.deadline is not None), default=None)
+    lowest, highest = ids_of(row.number)
+    where = "jobs.id BETWEEN ? AND ? AND jobs.kind = 'sleep' AND jobs.status = 'running'"
+    timers = read_jobs(db, where, (lowest + row.summary.first_serial, highest))
+    deadline = min((timer.deadline for timer in timers if timer.deadline is not None), default=None)
     if deadline is not None and deadline <= time.time():
         return None
     return Parked(deadline)

@@ -3,7 +3,28 @@
 Columns are what queries filter on. All else is JSON in `data`, where a new field needs no migration.
 """
 
-MIGRATIONS: list[list[str]] = [
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from subflows.store import format_1
+from subflows.store.database import Transaction
+
+Step = str | Callable[[Transaction, Callable[[str], bool]], None]
+"""SQL, or a function that is also told whether a driver lives."""
+
+
+def migrate(db: Transaction, version: int, words: Mapping[str, str], is_alive: Callable[[str], bool]) -> None:
+    """From this version to the latest, within one transaction. `words` are those in which databases differ."""
+    for migration in MIGRATIONS[version:]:
+        for step in migration:
+            if isinstance(step, str):
+                db.execute(step.format(**words))
+            else:
+                step(db, is_alive)
+
+
+MIGRATIONS: list[list[Step]] = [
     [
         """CREATE TABLE runs (
             number {serial},
@@ -50,5 +71,49 @@ MIGRATIONS: list[list[str]] = [
         "CREATE TABLE blobs (sha256 TEXT PRIMARY KEY, content {bytes} NOT NULL)",
         # Parked runs of a cluster that have been answered or cancelled, until a worker has told Temporal.
         "CREATE TABLE wakes (number {serial}, queue TEXT NOT NULL, ticket TEXT NOT NULL)",
+    ],
+    [
+        # First, so that a process of format 1 can start no more runs, and pays for nothing that it can't keep.
+        "ALTER TABLE definitions RENAME COLUMN data TO definition",
+        format_1.refuse_live_runs,
+        "ALTER TABLE jobs RENAME TO old_jobs",
+        "ALTER TABLE events RENAME TO old_events",
+        "DROP INDEX open_questions",
+        # `job_rows.py` says what these hold.
+        """CREATE TABLE jobs (
+            id {integer_key},
+            run BIGINT NOT NULL,
+            attempt INTEGER NOT NULL,
+            key INTEGER NOT NULL,
+            kind TEXT NOT NULL,
+            status TEXT NOT NULL,
+            source BIGINT,
+            created DOUBLE PRECISION,
+            path TEXT,
+            request TEXT,
+            data TEXT,
+            messages TEXT
+        )""",
+        "CREATE INDEX jobs_outside_maps ON jobs (run, key) WHERE key < 0",
+        "CREATE INDEX jobs_by_item ON jobs (key, run) WHERE key > 0",
+        "CREATE INDEX open_questions ON jobs (run) WHERE kind = 'ask' AND status = 'running'",
+        """CREATE TABLE turns (
+            job BIGINT NOT NULL, number INTEGER NOT NULL, data TEXT NOT NULL, PRIMARY KEY (job, number)
+        )""",
+        "CREATE TABLE texts (id TEXT PRIMARY KEY, content {bytes} NOT NULL)",
+        "CREATE TABLE uses (text TEXT NOT NULL, run BIGINT NOT NULL, PRIMARY KEY (text, run)){only_a_key}",
+        "CREATE INDEX uses_by_run ON uses (run)",
+        # Up to 500 events of one commit, compressed. `types` lists theirs, between commas.
+        """CREATE TABLE events (
+            run BIGINT NOT NULL, upto BIGINT NOT NULL, types TEXT NOT NULL, data {bytes} NOT NULL,
+            PRIMARY KEY (run, upto)
+        )""",
+        # Each run that a run reuses, and all that those reuse.
+        "CREATE TABLE sources (run BIGINT NOT NULL, source BIGINT NOT NULL, PRIMARY KEY (run, source)){only_a_key}",
+        "CREATE INDEX sources_by_source ON sources (source)",
+        "CREATE TABLE pruned (run {integer_key})",
+        format_1.move_rows,
+        "DROP TABLE old_jobs",
+        "DROP TABLE old_events",
     ],
 ]

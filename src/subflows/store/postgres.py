@@ -17,7 +17,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from subflows.core.errors import StoreError, UsageError
 from subflows.store.database import RolledBack
-from subflows.store.migrations import MIGRATIONS
+from subflows.store.migrations import MIGRATIONS, migrate
 
 T = TypeVar("T")
 Connection = psycopg.Connection[Any]
@@ -28,7 +28,12 @@ RESTART_SECONDS = 10
 """How long the drivers from before a restart of the server count as alive, while they connect again."""
 
 _MIGRATING = 0x53464C57  # "SFLW"
-_TYPES = {"serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "bytes": "BYTEA"}
+_WORDS = {
+    "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+    "integer_key": "BIGINT PRIMARY KEY",
+    "bytes": "BYTEA",
+    "only_a_key": "",
+}
 _DRIVER = re.compile(r"([0-9]{1,9})-([0-9]{1,9})-([0-9]{1,15})")
 _DEFAULTS = {
     "application_name": "subflows", "connect_timeout": "10", "keepalives_idle": "15", "keepalives_interval": "5",
@@ -45,7 +50,10 @@ SET tcp_keepalives_idle = 15; SET tcp_keepalives_interval = 5; SET tcp_keepalive
 """
 _FIXES = {
     "25006": "is read-only. Name the primary server, not a replica",
-    "42501": "refuses this user. Grant it CREATE on the database, or all rights on the schema subflows",
+    "42501": (
+        "refuses this user. Making the store needs CREATE on the database, and upgrading it needs its owner. For "
+        "another role, run: GRANT USAGE ON SCHEMA subflows TO role; GRANT ALL ON ALL TABLES IN SCHEMA subflows TO role"
+    ),
     "53100": "can't grow: the disk is full. Free some space, and resume the run",
     "55P03": "is locked by another program. End that one's transaction, and resume the run",
 }
@@ -76,6 +84,7 @@ class PostgreSQL:
         if version < len(MIGRATIONS):
             with self._translating(), self._connect() as connection:
                 # Taken before the transaction begins, which then sees the tables of whoever held it before.
+                connection.execute("SET idle_in_transaction_session_timeout = 0; SET statement_timeout = 0")
                 connection.execute(f"SET lock_timeout = 0; SELECT pg_advisory_lock({_MIGRATING})")
                 with connection.transaction():
                     self._migrate(_Transaction(connection))
@@ -104,9 +113,11 @@ class PostgreSQL:
                 db.execute("CREATE SCHEMA subflows")  # IF NOT EXISTS would need the right to create one all the same
             db.execute("CREATE TABLE subflows_format AS SELECT 0 AS version")
             db.execute("CREATE TABLE receipts (writer TEXT PRIMARY KEY, last BIGINT NOT NULL, at TIMESTAMPTZ NOT NULL)")
-        for migration in MIGRATIONS[version:]:
-            for statement in migration:
-                db.execute(statement.format(**_TYPES))
+        if version < 2:  # a database that publishes its tables refuses to update one that has no key
+            db.execute("ALTER TABLE subflows_format ADD PRIMARY KEY (version)")
+        migrate(db, version, _WORDS, self.is_alive)
+        if version == 1:
+            _copy_grants(db)
         db.execute("UPDATE subflows_format SET version = ?", (len(MIGRATIONS),))
 
     def _connect(self) -> Connection:
@@ -283,6 +294,17 @@ class PostgreSQL:
                 self._beacon.execute("SELECT pg_advisory_unlock_all()")
             self._beacon.close()
             self._beacon = None
+
+
+def _copy_grants(db: _Transaction) -> None:
+    """Whoever could use the store before an upgrade can use its new tables too."""
+    sql = (
+        "SELECT format('GRANT %s ON ALL TABLES IN SCHEMA subflows TO %s', privilege_type, "
+        "CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END) "
+        "FROM pg_class, aclexplode(relacl) WHERE oid = 'subflows.runs'::regclass AND grantee <> relowner"
+    )
+    for (grant,) in db.execute(sql).fetchall():
+        db.execute(grant)
 
 
 class _Transaction:

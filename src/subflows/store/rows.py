@@ -97,6 +97,10 @@ class RunSummary:
     lease: Lease | None = None
     origins: tuple[str, ...] | None = None
     """The keys by which `reuse="latest"` finds it. The first release stored none."""
+    first_serial: int = 0
+    """Of the first job of its latest attempt."""
+    last_rank: int = 0
+    """The highest that one of its rows has, or a row of a run that it reuses."""
 
     def exception(self) -> SubflowsError:
         """What a failed run raises in another process than its own."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, cast
@@ -13,15 +14,29 @@ from subflows.core.jobs import JobStatus
 from subflows.core.journal import JobKind, JobRow
 from subflows.core.records import Question
 from subflows.core.results import ErrorKind, Result, Usage
-from subflows.store.codec import events_pattern, key, loads, unpack_definition, unpack_events, unpack_job
-from subflows.store.database import repeated
+from subflows.store.codec import events_pattern, key, loads, unpack_definition, unpack_events
+from subflows.store.database import chunks, marks, repeated
+from subflows.store.job_rows import (
+    IN_LINEAGE,
+    JOINED,
+    PATH,
+    SERIALS,
+    hash_of,
+    ids_of,
+    item_paths_of,
+    reference_key,
+)
 from subflows.store.rows import ENDED, Definition, JobHeading, RunRow, StoredEvent, id_of, unknown_run
-from subflows.store.tables import IS_OPEN_QUESTION, JOB_COLUMNS, Tables, is_answered, marks
+from subflows.store.tables import IS_OPEN_QUESTION, Tables, is_answered
 
 PRELOADED_ROWS = 5000
 """Runs and jobs that a listing reads ahead. It bounds the listing's time and memory, however large the store is."""
 
-_LATEST_JOBS = "FROM jobs WHERE run = ? AND attempt = ?"
+LOADED_JOBS = 20_000
+"""A run with more is read a page at a time, whenever its jobs are used."""
+
+_PAGE = 500
+_LATEST = "jobs.id BETWEEN ? AND ?"
 _COMMITS_AT_ONCE = 8
 _COMMITS_SEARCHED_AT_ONCE = 32
 
@@ -67,6 +82,9 @@ class RunSnapshot:
         self.live = row.live
         self.updated_at = row.updated_at
         self.summary = summary = row.summary
+        lowest, highest = ids_of(row.number)
+        self._first = lowest + summary.first_serial
+        self._latest = (self._first, highest)
         self.root = StoredJob(
             summary.name, summary.name, "workflow", cast(JobStatus, row.status), summary.usage,
             summary.error, summary.error_kind, summary.started_at, summary.started_at, summary.ended_at,
@@ -80,22 +98,27 @@ class RunSnapshot:
     def load(self, *, jobs: bool = True) -> Self:
         """Read these parts now, so that a record never has to."""
         _ = self.result, self.questions, self.artifacts
-        if jobs:
+        if jobs and not self._is_large:
             _ = self.jobs, self.agents
         return self
 
-    @cached_property
-    def started(self) -> list[StoredJob]:
-        sql = f"SELECT {JOB_COLUMNS}, NULL {_LATEST_JOBS} ORDER BY position"
-        return [self.view_of(row) for row in self._job_rows(sql, self.number, self.attempt)]
+    @property
+    def _is_large(self) -> bool:
+        return self.summary.jobs > LOADED_JOBS
 
     @cached_property
-    def jobs(self) -> dict[str, StoredJob]:
-        return {job.path: job for job in self.started}
+    def started(self) -> Sequence[StoredJob]:
+        if self._is_large:
+            return _PagedJobs(self, None)
+        return [self.view_of(row) for row in self._tables.jobs(_LATEST, *self._latest, first=self._first)]
 
     @cached_property
-    def agents(self) -> list[StoredJob]:
-        return [job for job in self.started if job.kind == "agent"]
+    def jobs(self) -> Mapping[str, StoredJob]:
+        return _JobsByPath(self) if self._is_large else {job.path: job for job in self.started}
+
+    @cached_property
+    def agents(self) -> Sequence[StoredJob]:
+        return _PagedJobs(self, "agent") if self._is_large else [job for job in self.started if job.kind == "agent"]
 
     @cached_property
     def result(self) -> Any:
@@ -111,7 +134,7 @@ class RunSnapshot:
 
     @cached_property
     def definition(self) -> Definition:
-        rows = self._tables.all("SELECT data FROM definitions WHERE run = ?", self.number)
+        rows = self._tables.all("SELECT definition FROM definitions WHERE run = ?", self.number)
         if not rows:
             raise unknown_run(self.id)
         return unpack_definition(rows[0][0])
@@ -131,27 +154,50 @@ class RunSnapshot:
 
     # Some of its jobs
 
-    def _job_rows(self, sql: str, *parameters: Any) -> list[JobRow]:
-        return list(map(unpack_job, self._tables.all(sql, *parameters)))
-
     def job(self, path: str) -> JobRow | None:
         """The latest row of any attempt, with its conversation."""
-        sql = f"SELECT {JOB_COLUMNS}, messages FROM jobs WHERE run = ? AND path = ? ORDER BY attempt DESC LIMIT 1"
-        return next(iter(self._job_rows(sql, self.number, key(path))), None)
+        ids = self._latest_ids([path])
+        return next(iter(self._jobs_with(ids, conversations=True)), None)
 
     def jobs_named(self, paths: Iterable[str]) -> list[JobRow]:
         """The latest row of each, of any attempt, in start order and without its conversation."""
-        sql = f"SELECT {JOB_COLUMNS}, NULL FROM jobs WHERE run = ? AND path IN ({{}})"
-        rows = map(unpack_job, self._tables.all_among(sql, list(map(key, paths)), self.number))
-        latest = {row.path: row for row in sorted(rows, key=_start_order)}
-        return list(latest.values())
+        return self._jobs_with(self._latest_ids(paths))
+
+    def _latest_ids(self, paths: Iterable[str]) -> list[int]:
+        wanted = {key(path): path for path in paths}
+        own = [-hash_of(path) for path in wanted.values()]
+        items = list({hash_of(item) for path in wanted.values() for item in item_paths_of(path)})
+        all_among, runs = self._tables.all_among, [self.number, *self.sources]
+        sql = "SELECT id, path FROM jobs WHERE run = ? AND key < 0 AND key IN ({})"
+        found = [row for run in runs for row in all_among(sql, own, run)]
+        sql = f"SELECT id, path FROM jobs WHERE {IN_LINEAGE} AND key > 0 AND key IN ({{}})"
+        found += all_among(sql, items, self.number, self.number)
+        full = {id: path for id, path in found if path in wanted}
+        sql = "SELECT id, source FROM jobs WHERE run = ? AND key < 0 AND key IN ({})"
+        references = all_among(sql, list(set(map(reference_key, full))), self.number)
+        rows = [(id, path) for id, path in full.items() if id // SERIALS == self.number]
+        rows += [(id, full[source]) for id, source in references if source in full]
+        return sorted({path: id for id, path in sorted(rows)}.values())
+
+    def _jobs_with(self, ids: Sequence[int], *, conversations: bool = False) -> list[JobRow]:
+        rows = []
+        for some in chunks(ids):
+            where = f"jobs.id IN ({marks(len(some))})"
+            rows += self._tables.jobs(where, *some, first=self._first, conversations=conversations)
+        return rows
 
     def jobs_at(self, positions: Sequence[int], *, conversations: bool = False) -> dict[int, JobRow]:
-        if not positions:
-            return {}
-        messages = "messages" if conversations else "NULL"
-        sql = f"SELECT {JOB_COLUMNS}, {messages} {_LATEST_JOBS} AND position IN ({marks(len(positions))})"
-        return {row.position: row for row in self._job_rows(sql, self.number, self.attempt, *positions)}
+        ids = [self._first + position for position in positions if 0 <= position <= self._latest[1] - self._first]
+        return {row.position: row for row in self._jobs_with(ids, conversations=conversations)}
+
+    def positions(self, kind: JobKind | None) -> Sequence[int]:
+        """Those of its jobs of this kind, or of all."""
+        found = array("q")
+        for start in range(self._first, self._first + self.next_position(), 50_000):
+            sql = f"SELECT id, kind FROM jobs WHERE {_LATEST} ORDER BY id"
+            rows = self._tables.all(sql, start, start + 49_999)
+            found.extend(id - self._first for id, its_kind in rows if kind in (None, its_kind))
+        return found
 
     def question_rows(self) -> list[JobRow]:
         """Those of the open questions."""
@@ -167,28 +213,29 @@ class RunSnapshot:
 
     def job_counts(self) -> list[tuple[JobKind, str, int]]:
         """How many there are of each kind and stored status."""
-        sql = f"SELECT kind, status, count(*) {_LATEST_JOBS} GROUP BY kind, status"
-        return self._tables.all(sql, self.number, self.attempt)
+        sql = f"SELECT kind, status, count(*) FROM jobs WHERE {_LATEST} GROUP BY kind, status"
+        return self._tables.all(sql, *self._latest)
 
     def next_position(self) -> int:
-        sql = f"SELECT coalesce(max(position) + 1, 0) {_LATEST_JOBS}"
-        return int(self._tables.all(sql, self.number, self.attempt)[0][0])
+        ((last,),) = self._tables.all(f"SELECT max(id) FROM jobs WHERE {_LATEST}", *self._latest)
+        return 0 if last is None else int(last + 1 - self._first)
 
     def has_subflows(self) -> bool:
-        sql = f"SELECT 1 {_LATEST_JOBS} AND kind = 'workflow' LIMIT 1"
-        return bool(self._tables.all(sql, self.number, self.attempt))
+        return bool(
+            self._tables.all(f"SELECT 1 FROM jobs WHERE {_LATEST} AND kind = 'workflow' LIMIT 1", *self._latest)
+        )
 
     def headings(self) -> list[JobHeading]:
         """In start order."""
-        sql = f"SELECT position, path, kind, status {_LATEST_JOBS} ORDER BY position"
-        return list(map(JobHeading._make, self._tables.all(sql, self.number, self.attempt)))
+        sql = f"SELECT jobs.id - ?, {PATH}, jobs.kind, jobs.status FROM {JOINED} WHERE {_LATEST} ORDER BY jobs.id"
+        return list(map(JobHeading._make, self._tables.all(sql, self._first, *self._latest)))
 
     # What the next attempt is served from
 
-    def history(self, *, conversations: bool = True) -> list[JobRow]:
-        """The rows of every attempt, and those that `reuse` brought in."""
-        messages = "messages" if conversations else "NULL"
-        return self._job_rows(f"SELECT {JOB_COLUMNS}, {messages} FROM jobs WHERE run = ?", self.number)
+    @cached_property
+    def sources(self) -> list[int]:
+        """The numbers of the runs that it reuses, directly or not."""
+        return [run for (run,) in self._tables.all("SELECT source FROM sources WHERE run = ?", self.number)]
 
     def winners(self) -> dict[str, str]:
         """The path that won each race."""
@@ -209,7 +256,7 @@ class RunSnapshot:
     def find_events(self, types: Sequence[str], after: int = 0, limit: int | None = None) -> list[StoredEvent]:
         """Those of these types, or of any type if none is given."""
         # The patterns only spare the parsing of commits that can't hold one.
-        may_hold_one = " OR ".join(["data LIKE ?"] * len(types)) or "1 = 1"
+        may_hold_one = " OR ".join(["types LIKE ?"] * len(types)) or "1 = 1"
         patterns = list(map(events_pattern, types))
         sql = f"SELECT upto, data FROM events WHERE run = ? AND upto > ? AND ({may_hold_one}) ORDER BY upto LIMIT ?"
         found: list[StoredEvent] = []
@@ -221,6 +268,62 @@ class RunSnapshot:
                     return found[:limit]
                 after = upto
         return found
+
+
+class _PagedJobs(Sequence[StoredJob]):
+    """A large run's jobs, or those of one kind."""
+
+    def __init__(self, run: RunSnapshot, kind: JobKind | None) -> None:
+        self._run = run
+        self._kind = kind
+
+    @cached_property
+    def _positions(self) -> Sequence[int]:
+        return self._run.positions(self._kind)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(map(self._run.view_of, self._run.jobs_at(self._positions[index]).values()))
+        position = self._positions[index]
+        if (row := self._run.jobs_at([position]).get(position)) is None:
+            raise unknown_run(self._run.id)
+        return self._run.view_of(row)
+
+    def __iter__(self) -> Iterator[StoredJob]:
+        for positions in chunks(range(self._run.next_position()), _PAGE):
+            for row in self._run.jobs_at(positions).values():
+                if self._kind in (None, row.kind):
+                    yield self._run.view_of(row)
+
+
+class _JobsByPath(Mapping[str, StoredJob]):
+    """A large run's. It reads ahead while paths are asked for in start order."""
+
+    def __init__(self, run: RunSnapshot) -> None:
+        self._run = run
+        self._page: dict[str, StoredJob] = {}
+        self._next = 0
+
+    def __getitem__(self, path: str) -> StoredJob:
+        if path not in self._page:
+            rows = [row for row in self._run.jobs_named([path]) if row.position >= 0] if isinstance(path, str) else []
+            if not rows:
+                raise KeyError(path)
+            position = rows[0].position
+            if 0 <= position - self._next < _PAGE:
+                rows = list(self._run.jobs_at(range(position, position + _PAGE)).values())
+            self._page = {row.path: self._run.view_of(row) for row in rows}
+            self._next = position + len(rows)
+        return self._page[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return (job.path for job in self._run.started)
+
+    def __len__(self) -> int:
+        return len(self._run.started)
 
 
 def preload(tables: Tables, runs: Sequence[RunSnapshot]) -> None:
@@ -267,35 +370,31 @@ def _read_artifacts(tables: Tables, runs: Sequence[RunSnapshot]) -> defaultdict[
 
 
 def _read_jobs(tables: Tables, runs: Sequence[RunSnapshot]) -> defaultdict[int, list[JobRow]]:
-    # One query for each attempt number, of which there are few. Rows of other attempts may be very many.
-    by_attempt: defaultdict[int, list[int]] = defaultdict(list)
-    for run in runs:
-        by_attempt[run.attempt].append(run.number)
-    sql = f"SELECT run, {JOB_COLUMNS}, NULL FROM jobs WHERE attempt = ? AND run IN ({{}}) ORDER BY run, position"
     found: defaultdict[int, list[JobRow]] = defaultdict(list)
-    for attempt, numbers in by_attempt.items():
-        for columns in tables.all_among(sql, numbers, attempt):
-            found[columns[0]].append(unpack_job(columns[1:]))
+    for some in chunks([run for run in runs if run.summary.jobs], 50):
+        where = " OR ".join([f"({_LATEST})"] * len(some))
+        bounds = [bound for run in some for bound in (_first_id(run), ids_of(run.number)[1])]
+        for row in tables.jobs(where, *bounds):
+            found[row.position // SERIALS].append(row)
     return found
+
+
+def _first_id(run: RunSnapshot) -> int:
+    return ids_of(run.number)[0] + run.summary.first_serial
 
 
 def _read_questions(tables: Tables, runs: Sequence[RunSnapshot]) -> defaultdict[int, list[JobRow]]:
     """An earlier attempt's questions count as open until the latest has got as far as a pause."""
     unended = {run.number: run for run in runs if run.status not in ENDED}
-    sql = f"SELECT run, {JOB_COLUMNS}, NULL FROM jobs WHERE {IS_OPEN_QUESTION} AND run IN ({{}})"
     found: defaultdict[int, list[JobRow]] = defaultdict(list)
-    for columns in tables.all_among(sql, list(unended)):
-        run, row = unended[columns[0]], unpack_job(columns[1:])
-        if row.attempt == run.attempt or run.status != "paused":
-            found[run.number].append(row)
-    for rows in found.values():
-        rows.sort(key=_start_order)
+    for numbers in chunks(list(unended)):
+        for row in tables.jobs(f"{IS_OPEN_QUESTION} AND jobs.run IN ({marks(len(numbers))})", *numbers):
+            run = unended[row.position // SERIALS]
+            row.position -= _first_id(run)
+            if row.attempt == run.attempt or run.status != "paused":
+                found[run.number].append(row)
     return found
 
 
 def _as_questions(rows: Iterable[JobRow]) -> dict[str, Question]:
     return {row.path: Question(row.path, row.question or "", row.schema) for row in rows}
-
-
-def _start_order(row: JobRow) -> tuple[int, int]:
-    return row.attempt, row.position

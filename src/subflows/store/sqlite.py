@@ -8,11 +8,12 @@ import os
 import re
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from subflows.core.errors import StoreError
-from subflows.store.migrations import MIGRATIONS
+from subflows.store.migrations import MIGRATIONS, migrate
 from subflows.store.sqlite_beacons import Beacon, create_private, is_lit
 from subflows.store.sqlite_locks import Locks, SturdyLocks, can_take_over, retry, side_file
 
@@ -22,7 +23,13 @@ BUSY_SECONDS = 10.0
 _WAL_BYTES = 16 * 2**20
 # How a WAL and its index begin, in either byte order. By this they are known through a hard link.
 _SIDE_FILE_MAGIC = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83", b"\x18\xe2\x2d\x00", b"\x00\x2d\xe2\x18")
-_TYPES = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "bytes": "BLOB"}
+_WORDS = {
+    "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+    "integer_key": "INTEGER PRIMARY KEY",
+    "bytes": "BLOB",
+    "only_a_key": " WITHOUT ROWID",
+}
+_PAGES_FREED_AT_ONCE = 2000
 _FOREIGN = "is not a subflows store. Name another file; this one was left as it is"
 _FIXES = {
     sqlite3.SQLITE_BUSY: "is locked by another program. Close that one, and resume the run",
@@ -55,6 +62,7 @@ class SQLite:
         self._idle: list[sqlite3.Connection] = []
         self._lent = 0
         self._closed = False
+        self._upgraded: sqlite3.Connection | None = None
 
     def open(self) -> None:
         with self._translating():
@@ -68,8 +76,26 @@ class SQLite:
             with self._locks.opening():
                 version = self._prepare(is_writable)
                 self._attach()
-            if version < len(MIGRATIONS):
+            if 0 < version < len(MIGRATIONS) and not is_writable:
+                self._upgraded = self._upgraded_copy()
+            elif version < len(MIGRATIONS):
                 self._migrate()
+                if version:
+                    self.shrink()
+
+    def _upgraded_copy(self) -> sqlite3.Connection:
+        """A read-only store of an older format is read from a copy, in a temporary file that SQLite deletes."""
+        copy = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        try:
+            with self._connection() as db, self._locks.reading():
+                db.backup(copy)
+            with _committing(copy):
+                copy.execute("BEGIN")
+                migrate(copy, self._version(copy), _WORDS, lambda driver: False)
+        except BaseException:
+            copy.close()
+            raise
+        return copy
 
     def _prepare(self, is_writable: bool) -> int:
         """Refuse a file that is no store, and put a store in WAL mode. Returns its format."""
@@ -98,9 +124,7 @@ class SQLite:
 
     def _migrate(self) -> None:
         with self.write() as db:
-            for migration in MIGRATIONS[self._version(db) :]:
-                for statement in migration:
-                    db.execute(statement.format(**_TYPES))
+            migrate(db, self._version(db), _WORDS, self.is_alive)
             db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
@@ -130,7 +154,14 @@ class SQLite:
         return db
 
     def read(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
-        return self._read_after_close() if self._closed else self._read()
+        if self._closed:
+            return self._read_after_close()
+        return self._read() if self._upgraded is None else self._read_copy(self._upgraded)
+
+    @contextlib.contextmanager
+    def _read_copy(self, copy: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
+        with self._translating(), self._pool:
+            yield copy
 
     @contextlib.contextmanager
     def _read_after_close(self) -> Iterator[sqlite3.Connection]:
@@ -150,6 +181,8 @@ class SQLite:
 
     @contextlib.contextmanager
     def write(self, run: int | None = None, *, alone: Sequence[str] = ()) -> Iterator[sqlite3.Connection]:
+        if self._upgraded is not None:
+            raise self._error(_FIXES[sqlite3.SQLITE_READONLY])
         with self._connection() as db:
             with self._locks.writing(db), _committing(db):
                 yield db
@@ -157,12 +190,8 @@ class SQLite:
 
     def shrink(self) -> None:
         with self._connection() as db:
-            with self._locks.writing(db):
-                with _committing(db):
-                    (free_pages,) = db.execute("PRAGMA freelist_count").fetchone()
-                    for _ in range(free_pages):  # `execute` runs only one step of it, which frees one page
-                        db.execute("PRAGMA incremental_vacuum(1)").close()
-                db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            while self._free_some_pages(db):
+                time.sleep(0.02)  # so that live runs can commit in between
             # A truncating checkpoint can't run under our writer's lock. The next commit cuts the WAL to its limit.
             db.execute("PRAGMA journal_size_limit = 0")
             try:
@@ -170,6 +199,17 @@ class SQLite:
                     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             finally:
                 db.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
+
+    def _free_some_pages(self, db: sqlite3.Connection) -> bool:
+        """False once there are no more."""
+        with self._locks.writing(db):
+            with _committing(db):
+                (before,) = db.execute("PRAGMA freelist_count").fetchone()
+                for _ in range(min(before, _PAGES_FREED_AT_ONCE)):  # `execute` runs one step, which frees one page
+                    db.execute("PRAGMA incremental_vacuum(1)").close()
+                (left,) = db.execute("PRAGMA freelist_count").fetchone()
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        return bool(0 < left < before)
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -263,6 +303,8 @@ class SQLite:
         self._beacon.close()
 
     def _disconnect(self) -> None:
+        if self._upgraded is not None:
+            self._upgraded.close()
         with self._locks.closing():
             if self._idle:
                 with contextlib.suppress(StoreError, OSError):

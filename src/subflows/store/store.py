@@ -13,22 +13,22 @@ from pathlib import Path
 from subflows.core.errors import UsageError
 from subflows.core.journal import JobRow
 from subflows.store.codec import dumps, key, pack_definition, pack_summary
-from subflows.store.database import Database, Transaction, repeated
+from subflows.store.database import Database, Transaction, chunks, repeated
 from subflows.store.leases import Leases, request_wake
+from subflows.store.pruning import sweep, unlist
+from subflows.store.replays import Read, StoredReplay
 from subflows.store.rows import ENDED, Definition, Lease, RunRow, RunSummary, id_of, number_of
 from subflows.store.snapshots import RunSnapshot, preload, read_answers
-from subflows.store.tables import IS_OPEN_QUESTION, Attempt, Batch, Tables, cancel_run, write_batches
+from subflows.store.tables import IS_OPEN_QUESTION, Attempt, Batch, Tables, begin_attempt, cancel_run, write_batches
 
 Version = tuple[float, int]
 """Changes whenever a run is written, answered or asked to cancel."""
 
-_CHILD_TABLES = ("definitions", "jobs", "events", "races", "answers", "artifacts")
-_PRUNED_AT_ONCE = 200  # so that live runs can commit in between
+_UNLISTED_AT_ONCE = 200
 
-# What a run takes from the one that it reuses. It is copied, so that the new run outlives the old one.
+# What a run takes from the one that it reuses. Its jobs are only referred to, and `prune` keeps those.
 _COPIES = (
-    "INSERT INTO jobs SELECT ?, path, request, 0, position, kind, status, data, messages FROM jobs "
-    "WHERE kind NOT IN ('ask', 'sleep') AND run = ?",
+    "INSERT INTO sources SELECT ?, source FROM sources WHERE run = ?",
     "INSERT INTO races SELECT ?, race, winner FROM races WHERE run = ?",
     "INSERT INTO artifacts SELECT ?, name, sha256, data FROM artifacts WHERE run = ?",
 )
@@ -119,6 +119,13 @@ class Store:
             return None
         return row
 
+    def conversation(self, id: int) -> JobRow | None:
+        """The row that one of the caller's own jobs was served from, or written to."""
+        return next(iter(self._tables.jobs("jobs.id = ?", id, conversations=True)), None)
+
+    def replay(self, run: RunSnapshot, rerun: Sequence[str], read: Read) -> StoredReplay:
+        return StoredReplay(self._tables, run, rerun, read)
+
     def blob(self, owner: str | None, sha256: str) -> bytes | None:
         """The content of an artifact or attachment of one of the owner's runs."""
         is_owned = "SELECT 1 FROM artifacts JOIN runs ON number = run WHERE sha256 = ? AND owner = ?"
@@ -142,14 +149,19 @@ class Store:
         now, driver = time.time(), self._database.driver()
         summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease, origins=origins)
         with self._database.write() as db:
-            source = None if reuse is None else self._tables.find(db, owner, number_of(reuse))
+            source = None
+            if reuse is not None:
+                db.execute("DELETE FROM sources WHERE run < 0")  # waits for `prune`, and keeps it waiting
+                source = self._tables.find(db, owner, number_of(reuse))
+                summary = replace(summary, last_rank=source.summary.last_rank)
             ((number,),) = db.execute(
                 "INSERT INTO runs (owner, status, attempt, driver, updated, data) "
                 "VALUES (?, 'running', 1, ?, ?, ?) RETURNING number",
                 (json.dumps(owner), driver, now, pack_summary(summary)),
             ).fetchall()
-            db.execute("INSERT INTO definitions (run, data) VALUES (?, ?)", (number, pack_definition(definition)))
+            db.execute("INSERT INTO definitions (run, definition) VALUES (?, ?)", (number, pack_definition(definition)))
             if source is not None:
+                db.execute("INSERT INTO sources VALUES (?, ?)", (number, source.number))
                 for sql in _COPIES:
                     db.execute(sql, (number, source.number))
         return RunSnapshot(self._tables, RunRow(number, owner, "running", 1, True, now, summary))
@@ -162,13 +174,14 @@ class Store:
             before = self._tables.find(db, owner, number)
             before.check_resumable()
             summary = replace(before.summary, error=None, error_kind=None, ended_at=None, raised=None, lease=lease)
+            summary = begin_attempt(db, number, summary)
             row = RunRow(number, owner, "running", before.attempt + 1, True, time.time(), summary)
             db.execute(
                 "UPDATE runs SET status = 'running', attempt = ?, driver = ?, signals = 0, cancel = 0, updated = ?, "
                 "data = ? WHERE number = ?",
                 (row.attempt, driver, row.updated_at, pack_summary(summary), number),
             )
-            db.execute("UPDATE definitions SET data = ? WHERE run = ?", (pack_definition(definition), number))
+            db.execute("UPDATE definitions SET definition = ? WHERE run = ?", (pack_definition(definition), number))
         return RunSnapshot(self._tables, row)
 
     @repeated
@@ -227,27 +240,12 @@ class Store:
         sql = "SELECT number FROM runs WHERE owner = ? AND updated < ? ORDER BY number"
         idle = [number for (number,) in self._tables.all(sql, json.dumps(owner), before)]
         pruned: list[int] = []
-        for start in range(0, len(idle), _PRUNED_AT_ONCE):
-            with self._database.write() as db:
-                for number in idle[start : start + _PRUNED_AT_ONCE]:
-                    if self._prune_run(db, number, before, statuses):
-                        pruned.append(number)
-        if pruned:
-            with self._database.write(alone=("blobs", "artifacts")) as db:
-                db.execute("DELETE FROM blobs WHERE sha256 NOT IN (SELECT sha256 FROM artifacts)")
+        for numbers in chunks(idle, _UNLISTED_AT_ONCE):
+            pruned += unlist(self._tables, numbers, before, statuses)
+        if self._tables.all("SELECT 1 FROM pruned LIMIT 1"):
+            sweep(self._tables)
             self._database.shrink()
         return list(map(id_of, pruned))
-
-    def _prune_run(self, db: Transaction, number: int, before: float, statuses: Sequence[str]) -> bool:
-        is_idle = "number = ? AND updated < ?"
-        found = self._tables.select_runs(db, is_idle, number, before)
-        if not found or found[0].live or found[0].status not in statuses:
-            return False
-        if not db.execute(f"DELETE FROM runs WHERE {is_idle}", (number, before)).rowcount:  # it has just been resumed
-            return False
-        for table in _CHILD_TABLES:
-            db.execute(f"DELETE FROM {table} WHERE run = ?", (number,))
-        return True
 
 
 def is_part_of_a_store(path: Path) -> bool:

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import json
+import operator
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from subflows.core.errors import error_text
+from subflows.core.journal import JobRow
 from subflows.core.results import ErrorKind, usage_json
-from subflows.store.codec import dumps, key, pack_events, pack_summary, unpack_summary
-from subflows.store.database import Database, Transaction, repeated
+from subflows.store.codec import EventRow, compressed, dumps, key, pack_events, pack_summary, unpack_summary
+from subflows.store.database import Database, Transaction, chunks, marks, repeated
+from subflows.store.job_rows import COLUMNS, JobColumns, ids_of, read_jobs
 from subflows.store.rows import ENDED, Raised, RunRow, RunSummary, id_of, unknown_run
+from subflows.store.texts import write_texts
 
 SELECT_RUNS = "SELECT number, owner, status, attempt, driver, updated, data FROM runs"
-JOB_COLUMNS = "path, request, attempt, position, kind, status, data"
-"""What `unpack_job` takes, but for the last: `messages`, or NULL in its place."""
 _SAME_QUESTION = "answers.run = jobs.run AND answers.path = jobs.path AND answers.request = jobs.request"
-IS_OPEN_QUESTION = f"kind = 'ask' AND status = 'running' AND NOT EXISTS (SELECT 1 FROM answers WHERE {_SAME_QUESTION})"
+IS_OPEN_QUESTION = (
+    f"jobs.kind = 'ask' AND jobs.status = 'running' AND NOT EXISTS (SELECT 1 FROM answers WHERE {_SAME_QUESTION})"
+)
 
-_VALUES_AT_ONCE = 500
 
 Attempt = tuple[int, int]
 """A run's number, and which of its attempts."""
@@ -43,10 +46,14 @@ class Tables:
     def all_among(self, sql: str, values: Sequence[Any], *first: Any) -> list[Any]:
         """The values go in place of `{}`, as the last parameters."""
         rows = []
-        for start in range(0, len(values), _VALUES_AT_ONCE):
-            chunk = values[start : start + _VALUES_AT_ONCE]
+        for chunk in chunks(values):
             rows += self.all(sql.format(marks(len(chunk))), *first, *chunk)
         return rows
+
+    @repeated
+    def jobs(self, where: str, *parameters: Any, first: int = 0, conversations: bool = False) -> list[JobRow]:
+        with self.database.read() as db:
+            return read_jobs(db, where, parameters, first, conversations=conversations)
 
     def find(self, db: Transaction, owner: str | None, number: int) -> RunRow:
         found = self.select_runs(db, "number = ? AND owner = ?", number, json.dumps(owner))
@@ -83,8 +90,17 @@ class Tables:
             self._to_hand_back.discard(attempt)
 
 
-def marks(count: int) -> str:
-    return ",".join("?" * count)
+_TIDIED_JOBS = 20_000
+
+
+def begin_attempt(db: Transaction, number: int, summary: RunSummary) -> RunSummary:
+    """The summary for a run's next attempt, whose rows come after all that there are."""
+    lowest, highest = ids_of(number)
+    (last,) = db.execute("SELECT max(id) FROM jobs WHERE id BETWEEN ? AND ?", (lowest, highest)).fetchone()
+    first = lowest + summary.first_serial
+    if summary.jobs <= _TIDIED_JOBS:  # nothing reads an earlier attempt's references, and a cluster makes many attempts
+        db.execute("DELETE FROM jobs WHERE id BETWEEN ? AND ? AND source IS NOT NULL", (first, highest))
+    return summary if last is None or last < first else replace(summary, first_serial=last + 1 - lowest)
 
 
 def is_answered(db: Transaction, run: RunRow) -> bool:
@@ -110,8 +126,7 @@ def _end_run(db: Transaction, number: int, summary: RunSummary, status: str, err
     now = time.time()
     summary = replace(summary, error=error, error_kind=kind, ended_at=now, events=summary.events + 1)
     ended = {"status": status, "error": error, "error_kind": kind, "usage": usage_json(summary.usage, short=True)}
-    events = pack_events([("run.ended", None, now, ended)])
-    db.execute("INSERT INTO events VALUES (?, ?, ?)", (number, summary.events, events))
+    write_events(db, [(number, pack_events(summary.events, [("run.ended", None, now, ended)]))])
     sql = "UPDATE runs SET status = ?, driver = NULL, updated = ?, data = ? WHERE number = ?"
     db.execute(sql, (status, now, pack_summary(summary), number))
 
@@ -130,17 +145,16 @@ class Batch:
     release: bool
     """The run has no driver after this."""
     result: str | None = None
-    jobs: list[tuple[Any, ...]] = field(default_factory=list)
-    events: tuple[int, str] | None = None
+    jobs: JobColumns = field(default_factory=JobColumns)
+    events: list[EventRow] = field(default_factory=list)
     races: list[tuple[Any, ...]] = field(default_factory=list)
     artifacts: list[tuple[dict[str, Any], bytes]] = field(default_factory=list)
     unanswered: list[tuple[Any, ...]] = field(default_factory=list)
 
 
 def write_batches(db: Transaction, batches: Sequence[Batch]) -> None:
-    changes = ("attempt", "position", "status", "data", "messages")
-    _upsert(db, "jobs", "run, path, request", changes, [row for batch in batches for row in batch.jobs])
-    _upsert(db, "events", "run, upto", ("data",), [(batch.number, *batch.events) for batch in batches if batch.events])
+    write_jobs(db, [(batch.number, batch.jobs) for batch in batches])
+    write_events(db, [(batch.number, batch.events) for batch in batches])
     _upsert(db, "races", "run, race", ("winner",), [row for batch in batches for row in batch.races])
     for batch in batches:
         for question in batch.unanswered:
@@ -151,6 +165,23 @@ def write_batches(db: Transaction, batches: Sequence[Batch]) -> None:
             _upsert(db, "artifacts", "run, name", ("sha256", "data"), [row])
         if batch.result is not None:
             db.execute("UPDATE definitions SET result = ? WHERE run = ?", (batch.result, batch.number))
+
+
+def write_jobs(db: Transaction, runs: Sequence[tuple[int, JobColumns]]) -> None:
+    for number, columns in runs:
+        write_texts(db, number, columns.texts)
+        for ids in chunks(columns.replaced):
+            db.execute(f"DELETE FROM jobs WHERE id IN ({marks(len(ids))})", ids)
+    _upsert(db, "jobs", "id", COLUMNS[3:], sorted((row for _, columns in runs for row in columns.jobs), key=_first))
+    _upsert(db, "turns", "job, number", ("data",), [row for _, columns in runs for row in columns.turns])
+
+
+def write_events(db: Transaction, runs: Sequence[tuple[int, list[EventRow]]]) -> None:
+    rows = [(run, row.upto, row.types, compressed(row)) for run, events in runs for row in events]
+    _upsert(db, "events", "run, upto", ("types", "data"), rows)
+
+
+_first = operator.itemgetter(0)
 
 
 def _upsert(db: Transaction, table: str, unique: str, changes: Sequence[str], rows: list[tuple[Any, ...]]) -> None:

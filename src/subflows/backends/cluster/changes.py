@@ -28,7 +28,7 @@ class Change:
     run: RunSnapshot
     """Its result, questions and artifacts are loaded."""
     events: list[Event]
-    jobs: list[StoredJob]
+    jobs: Sequence[StoredJob]
     """In start order. While the run is live, these are only the jobs that the events touch."""
     answered: bool
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import fields
 from typing import Any, cast
 
@@ -80,7 +80,7 @@ class RemoteRun:
         self.session.announce(self)
         self._wake_readers()
 
-    def _update(self, jobs: list[StoredJob]) -> None:
+    def _update(self, jobs: Iterable[StoredJob]) -> None:
         for job in jobs:
             if job.path not in self.jobs:
                 self.jobs[job.path] = job
