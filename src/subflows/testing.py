@@ -1,22 +1,25 @@
-"""A fake model, for testing workflows without paying for them."""
+"""A fake model and a recorded one, for testing workflows without paying for them."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
 import json
+import os
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 from subflows.core.errors import UsageError
 from subflows.core.results import Usage
 from subflows.core.values import as_text
-from subflows.models.protocol import Reply, Request, ToolCall
+from subflows.models.protocol import ModelInfo, Reply, Request, Resources, ToolCall
 from subflows.schemas.compiler import RemoteDocument
 
-__all__ = ["FakeModel", "call", "reply"]
+__all__ = ["FakeModel", "Replay", "call", "reply"]
 
 _REQUESTS_KEPT = 1000
+_ENDLESS_CONTEXT = 10**12  # the recorded model's is not known, so `compact=True` never summarises
 _INPUT_PRICE = 1e-6
 _OUTPUT_PRICE = 5e-6
 
@@ -57,6 +60,29 @@ class FakeModel:
             written += len(each.arguments)
         answer.usage = _usage((read + 3) // 4, (written + 3) // 4, None)
         return _within(answer, request.max_output_tokens)
+
+
+class Replay:
+    """Answers for every model, at no cost, from the file that `subflows export ID --format replay` wrote.
+
+    A request that is not in it ends the run with an `AssertionError` that shows the difference.
+    """
+
+    stands_in = True
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        from subflows.exports.playback import Playback
+
+        self._playback = Playback(Path(path).expanduser())
+
+    async def info(self, resources: Resources) -> ModelInfo:
+        return ModelInfo(price=(0, 0), context_tokens=_ENDLESS_CONTEXT)
+
+    async def complete(self, request: Request) -> Reply:
+        return await self._playback.answer(request, None)
+
+    async def play_back(self, request: Request, fingerprint: str) -> Reply:
+        return await self._playback.answer(request, fingerprint)
 
 
 def call(tool: str, /, **arguments: Any) -> ToolCall:

@@ -18,7 +18,7 @@ from subflows.core.values import as_text
 from subflows.models.callers import Caller, CallGroup
 from subflows.models.calls import Outage
 from subflows.models.endpoints import Endpoint
-from subflows.models.protocol import Reply, Request
+from subflows.models.protocol import NotRecorded, Reply, Request
 from subflows.models.reservations import BudgetExceeded, PriceUnknown
 
 _QUEUED = JobState.QUEUED
@@ -71,7 +71,7 @@ class JobCaller(Caller):
             error = StrayCancellation()
         if isinstance(error, Failure) or not isinstance(error, Exception):
             return None
-        if isinstance(error, PriceUnknown):  # no other job would fare better
+        if isinstance(error, PriceUnknown | NotRecorded):  # no other job would fare better
             self._job.run.fail(error)
         flow = self._job.parent
         assert flow is not None
@@ -95,7 +95,7 @@ class JobCaller(Caller):
         self._job.check_stop()
 
     async def expand_attachments(self, request: Request, endpoint: Endpoint) -> Request:
-        if not self.has_attachments:
+        if not self.has_attachments or endpoint.traits.play_back is not None:
             return request
         from subflows.agents.attachment_parts import expand
 
@@ -134,6 +134,8 @@ class JobCaller(Caller):
         if run.session.traces is not None:
             call = {"model": endpoint.traits.name, "provider": endpoint.traits.served_by, "request": request}
             run.trace("call.started", self._job, call)
+        if endpoint.traits.play_back is not None:
+            return endpoint.traits.play_back(request, self._job.fingerprint())
         return endpoint.model.complete(request) if runner is None else self._run(runner, request)
 
     async def _run(self, runner: Callable[[Request], Any], request: Request) -> Reply:

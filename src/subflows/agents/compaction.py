@@ -50,8 +50,12 @@ def plan(messages: Sequence[Message], own: int, request: Request, threshold: int
     has_nothing_to_summarise = cut in (0, own + 1) or "summary" in messages[cut]
     if has_nothing_to_summarise or request_tokens(request) <= threshold:
         return None
-    earlier = [*visible(messages[:cut], own), {"role": "user", "content": _SUMMARISE}]
+    earlier = to_summarise(messages[:cut], own)
     return cut, dataclasses.replace(request, messages=earlier, output_schema=None, tools=())
+
+
+def to_summarise(messages: Sequence[Message], own: int) -> list[Message]:
+    return [*visible(messages, own), {"role": "user", "content": _SUMMARISE}]
 
 
 def add_summary(messages: list[Message], cut: int, reply: Reply) -> None:

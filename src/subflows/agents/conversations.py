@@ -7,6 +7,11 @@ from typing import Any
 
 from subflows.models.protocol import Message, Reply, ToolCall
 
+# How an agent's errors begin when a reply is no whole answer. A recording tells the reply's `finish` by them.
+CUT_OFF = "the reply was cut off at the length limit"
+REFUSED = "the model refused to answer"
+NO_ANSWER = "the reply had only reasoning or commentary, and no answer"
+
 
 def opening(prompt: str, attachments: Sequence[dict[str, Any]]) -> Message:
     """Attachments stay references here, and are expanded for each request."""

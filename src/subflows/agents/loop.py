@@ -308,13 +308,13 @@ class Agent(Job):
         if reply.finish == "stop" or not self.halted:  # or a resume would take it for a whole answer
             messages.append(conversations.assistant(text, calls, reply, messages))
         if reply.finish == "length":
-            raise Failure("output", "the reply was cut off at the length limit. Ask for less, or raise the limit.")
+            raise Failure("output", f"{conversations.CUT_OFF}. Ask for less, or raise the limit.")
         if reply.finish == "refusal":
-            raise Failure("provider", f"the model refused to answer{': ' + text[:300] if text else '.'}")
+            raise Failure("provider", f"{conversations.REFUSED}{': ' + text[:300] if text else '.'}")
         if is_unreadable_call:
             raise _NoAnswer("a tool call arrived as text, and was not run")
         if not calls and (reply.finish == "empty" or (not text and reply.usage and reply.usage.reasoning_tokens)):
-            raise _NoAnswer("the reply had only reasoning or commentary, and no answer")
+            raise _NoAnswer(conversations.NO_ANSWER)
         return text, calls
 
     def _count(self, role: str, messages: list[Message]) -> int:

@@ -101,6 +101,19 @@ def build_parser() -> argparse.ArgumentParser:
     show.add_argument("--html", metavar="FILE", help="write the inspector's view of the run as one file")
     _stored(show)
 
+    export = command("export", "export:export", "print a stored run's jobs as a table, or as a recording for tests")
+    _id(export)
+    export.add_argument("glob", metavar="GLOB", nargs="?", help="only the jobs whose paths fit, such as 'read/*'")
+    export.add_argument(
+        "--format", type=str.lower, choices=("jsonl", "csv", "replay"), default="jsonl", help="(default jsonl)"
+    )
+    _place(export)
+
+    diff = command("diff", "diff:diff", "compare two stored runs, job by job")
+    diff.add_argument("a", metavar="A", type=_run_id, help="the earlier run, such as workflow-3, or just 3")
+    diff.add_argument("b", metavar="B", type=_run_id, help="the later run")
+    _stored(diff)
+
     watch = command("watch", "watch:watch", "follow a stored run as a live tree, in whichever process")
     _id(watch)
     _place(watch)

@@ -45,13 +45,19 @@ def join_digests(kind: str, *digests: str) -> str:
     return f"{kind}:{'.'.join(digests).rstrip('.')}"
 
 
+def parts_of(fingerprint: str) -> dict[str, str]:
+    """The digest of each part of the request, by the part's name."""
+    kind, _, digests = fingerprint.partition(":")
+    padded = itertools.chain(digests.split("."), itertools.repeat(""))
+    return dict(zip(PARTS[kind], padded, strict=False))
+
+
 def difference(old: str, new: str) -> str:
     """Such as `prompt and model changed`."""
-    (old_kind, _, before), (kind, _, after) = old.partition(":"), new.partition(":")
-    if old_kind != kind:
+    if old.partition(":")[0] != new.partition(":")[0]:
         return "kind changed"
-    pairs = itertools.zip_longest(before.split("."), after.split("."), fillvalue="")
-    return " and ".join(part for part, (a, b) in zip(PARTS[kind], pairs, strict=False) if a != b) + " changed"
+    before, after = parts_of(old), parts_of(new)
+    return " and ".join(part for part in after if before[part] != after[part]) + " changed"
 
 
 def _canonical(value: Any) -> str:

@@ -43,7 +43,8 @@ class ModelNames:
         if not isinstance(model, str):
             endpoint = self._endpoints.get(_checked(model))
             name = endpoint.traits.name
-            if is_faked and name and not endpoint.traits.stands_in:
+            is_replayed = self.default.traits.play_back is not None  # a recording holds every model's replies
+            if is_replayed or (is_faked and name and not endpoint.traits.stands_in):
                 return self.default, name
             return endpoint, name
         if is_faked and model:

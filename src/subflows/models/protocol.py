@@ -115,6 +115,10 @@ class ModelInfo:
     pdfs: bool = False
 
 
+class NotRecorded(AssertionError):
+    """A recording has no reply to a request. It ends the run, so that no workflow can pass it over as a failed job."""
+
+
 class Model(Protocol):
     """Anything that answers a `Request`.
 

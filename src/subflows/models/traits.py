@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from subflows.core.errors import UsageError
 from subflows.models.prices import Price
-from subflows.models.protocol import Model
+from subflows.models.protocol import Model, Reply, Request
 from subflows.models.recipes import NoRecipe, Recipe
 
 
@@ -35,6 +35,8 @@ class ModelTraits:
     """Its name alone would lead somewhere else. That is so for any class that does not say."""
     stands_in: bool
     """It is a fake, which answers for every model that is named."""
+    play_back: Callable[[Request, str], Awaitable[Reply]] | None
+    """A recording has this in place of `complete`. It takes the job's fingerprint, and attachments as references."""
     recipe: Callable[[], Recipe | None]
     """How to make it again; `None` if its name does. Raises `NoRecipe` if nothing that may be stored does."""
 
@@ -58,6 +60,7 @@ class ModelTraits:
             served_by=getattr(model, "served_by", None),
             own_server=bool(getattr(model, "own_server", not stands_in)),
             stands_in=stands_in,
+            play_back=getattr(model, "play_back", None) if stands_in else None,
             recipe=partial(_recipe_of, model),
             is_runner=is_runner,
         )

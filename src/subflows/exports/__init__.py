@@ -1,0 +1,1 @@
+"""What is made from stored runs: tables, comparisons and recordings."""

@@ -1,0 +1,94 @@
+"""Reading all the jobs of a stored run, a page at a time, and what a row says of its request and output."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from subflows.agents.conversations import essence
+from subflows.core.fingerprints import digest, digest_value, parts_of
+from subflows.core.journal import JobRow
+from subflows.core.results import usage_json
+from subflows.store.snapshots import RunSnapshot
+
+_PAGE = 100  # rows in memory at once; each may hold a long conversation
+
+
+def pages(run: RunSnapshot, *, conversations: bool = False) -> Iterator[list[JobRow]]:
+    """The jobs of the latest attempt, in start order."""
+    for start in range(0, run.next_position(), _PAGE):
+        rows = run.jobs_at(range(start, start + _PAGE), conversations=conversations)
+        yield [rows[position] for position in sorted(rows)]
+
+
+def matching(run: RunSnapshot, glob: str | None) -> Iterator[JobRow]:
+    """With their conversations."""
+    for page in pages(run, conversations=glob is None):
+        if glob is None:
+            yield from page
+        else:
+            wanted = [row.position for row in page if row.path == glob or fnmatchcase(row.path, glob)]
+            rows = run.jobs_at(wanted, conversations=True)
+            yield from (rows[position] for position in sorted(rows))
+
+
+def prompt_place(row: JobRow) -> int:
+    """Where an agent's own prompt stands among its messages. Those before it are the conversation that it continued."""
+    parts, messages = parts_of(row.fingerprint), row.messages or ()
+    if not parts.get("conversation"):
+        return 0
+    for place, message in enumerate(messages):
+        has_same_text = message["role"] == "user" and digest(message["content"]) == parts["prompt"]
+        if has_same_text and digest_value(essence(messages[:place])) == parts["conversation"]:
+            return place
+    return 0
+
+
+def prompt_of(row: JobRow) -> str | None:
+    """A question's text counts as its prompt. An agent that never began has none stored."""
+    if not row.messages:
+        return row.question
+    prompt: str = row.messages[prompt_place(row)]["content"]
+    return prompt
+
+
+def output_of(row: JobRow) -> Any:
+    """Text, or the JSON value of a structured output."""
+    if row.output is None or not _is_structured(row, row.output):
+        return row.output
+    try:
+        return json.loads(row.output, parse_constant=str, parse_float=_finite)
+    except (ValueError, RecursionError):
+        return row.output
+
+
+def _is_structured(row: JobRow, output: str) -> bool:
+    if row.kind in ("agent", "ask"):
+        return bool(parts_of(row.fingerprint)["schema"])
+    if row.kind == "workflow":  # its row does not say, and the text "7" must not become a number
+        return output.startswith(("{", "[")) or output == "null"
+    return not row.returns_text
+
+
+def _finite(text: str) -> float | str:
+    return float(text) if math.isfinite(float(text)) else text
+
+
+def outcome_of(run: RunSnapshot, row: JobRow) -> dict[str, Any]:
+    """How a job ended, and what that took, as JSON."""
+    job = run.view_of(row)
+    return {
+        "status": job.status,
+        "output": output_of(row),
+        "error": job.error,
+        "reused": job.reused,
+        "usage": usage_json(job.usage),
+        "seconds": seconds_between(job.started_at, job.ended_at),
+    }
+
+
+def seconds_between(start: float | None, end: float | None) -> float | None:
+    return None if start is None or end is None else round(end - start, 3)
