@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pydantic
+from prompts import SYSTEM, text_of_row
 
 HOME = Path(__file__).parent / ".peers"
 PACKAGES = [
@@ -45,7 +46,7 @@ async def sixteen_at_once(job: Callable[[str], Awaitable[object]], count: int) -
 
     async def one(i: int) -> None:
         async with slots:
-            assert isinstance(await job(f"What is broken? {i}"), Finding)
+            assert isinstance(await job(text_of_row(i)), Finding)
 
     await asyncio.gather(*map(one, range(count)))
 
@@ -54,12 +55,12 @@ async def langgraph(count: int, folder: str, checkpointer: object = None) -> Non
     from langgraph.func import entrypoint, task
 
     @task
-    async def read(prompt: str) -> dict[str, str]:
+    async def read(system: str, prompt: str) -> dict[str, str]:
         return Finding.model_validate_json(ANSWER).model_dump()
 
     @entrypoint(checkpointer=checkpointer)
     async def fan_out(count: int) -> int:
-        return len(await asyncio.gather(*(read(f"What is broken? {i}") for i in range(count))))
+        return len(await asyncio.gather(*(read(SYSTEM, text_of_row(i)) for i in range(count))))
 
     assert await fan_out.ainvoke(count, {"configurable": {"thread_id": "1"}, "max_concurrency": 16}) == count
 
@@ -88,7 +89,7 @@ async def openai_agents(count: int, folder: str) -> None:
         return (await agents.Runner.run(agent, prompt)).final_output
 
     agents.set_tracing_disabled(True)
-    agent = agents.Agent("reader", model=Instant(), output_type=Finding)
+    agent = agents.Agent("reader", instructions=SYSTEM, model=Instant(), output_type=Finding)
     await sixteen_at_once(job, count)
 
 
@@ -102,7 +103,7 @@ async def pydantic_ai(count: int, folder: str) -> None:
     async def job(prompt: str) -> object:
         return (await agent.run(prompt)).output
 
-    agent = Agent(FunctionModel(instant), output_type=NativeOutput(Finding))
+    agent = Agent(FunctionModel(instant), instructions=SYSTEM, output_type=NativeOutput(Finding))
     await sixteen_at_once(job, count)
 
 

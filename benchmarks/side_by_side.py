@@ -1,5 +1,6 @@
 """The same fan-out in subflows and in other frameworks, in turns. Run: python benchmarks/side_by_side.py"""
 
+from prompts import SYSTEM, text_of_row
 import asyncio
 import json
 import subprocess
@@ -7,12 +8,17 @@ import tempfile
 from pathlib import Path
 
 import peers
-from measure import Instant, bare, fan_out, fastest, heading, row
+from measure import Instant, Finding, bare, fastest, heading, row
 
 import subflows
 
 JOBS = 1000
 PLOT = Path(__file__).parent.parent / "docs" / "overhead.png"
+
+
+async def fan_out(ctx: subflows.Context, count: int) -> None:
+    results = await ctx.wait([ctx.agent(f"read-{i}", text_of_row(i), Finding, system=SYSTEM) for i in range(count)])
+    assert all(result.ok for result in results)
 
 
 def stored() -> None:

@@ -14,7 +14,7 @@ from subflows.agents.loop import Agent
 from subflows.agents.options import checked_history, checked_sampling
 from subflows.agents.questions import Ask, Form
 from subflows.agents.registry import Registry
-from subflows.agents.settings import Settings
+from subflows.agents.settings import RecentSettings, Settings
 from subflows.agents.store_reads import NotReadYet, Patience, StoreReads
 from subflows.core.context import AgentOptions
 from subflows.core.errors import UsageError, unknown
@@ -102,7 +102,7 @@ class JobFactory:
                 if profile is None:
                     settings = conversation.settings(flow, registry, keeps_model="model" not in changes)
             if changes:
-                settings = dataclasses.replace(settings, **changes)
+                settings = flow.run.local(RecentSettings).changed(settings, changes)
             references = attachments.gather(flow, attached, reads) if attached else ()
             return Inputs(self.final_settings(settings), history, references)
 

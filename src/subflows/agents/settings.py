@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -67,3 +68,22 @@ class Settings:
             model = ["runner", self.profile, self.model_name]
         tools = {name: tool.definition for name, tool in self.tools.items()}
         return digest_value(model), digest(self.system), digest(self.reasoning), digest_value(tools or None)
+
+
+class RecentSettings:
+    """A run's. Calls with the same options share their settings, so a long system prompt is held and digested once."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[Settings, dict[str, Any], Settings]] = deque(maxlen=8)
+
+    def changed(self, base: Settings, changes: dict[str, Any]) -> Settings:
+        for its_base, its_changes, settings in self._recent:
+            if its_base is base and its_changes == changes and _same_order(its_changes, changes):
+                return settings
+        settings = replace(base, **changes)
+        self._recent.appendleft((base, changes, settings))
+        return settings
+
+
+def _same_order(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return "tools" not in one or list(one["tools"]) == list(other["tools"])

@@ -50,6 +50,7 @@ class UnpricedUsage(Usage):
 NO_USAGE = Usage()
 
 _FIELDS = tuple(each.name for each in fields(Usage))
+_PARTS = _FIELDS[3:]
 _numbers = operator.attrgetter(*_FIELDS)
 
 
@@ -59,11 +60,10 @@ def unpriced(usage: Usage) -> Usage:
 
 def usage_json(usage: Usage, *, short: bool = False) -> dict[str, Any]:
     """With `short`, the parts of the tokens are left out where they are 0."""
-    shown = dict(zip(_FIELDS, _numbers(usage), strict=True))
-    if short:
-        for name in _FIELDS[3:]:
-            if not shown[name]:
-                del shown[name]
+    shown = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "cost": usage.cost}
+    for name in _PARTS:
+        if (count := getattr(usage, name)) or not short:
+            shown[name] = count
     if not usage.cost_known:
         shown["cost_known"] = False
     return shown
