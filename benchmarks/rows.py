@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import anyio
 from measure import ANSWER, Finding, Instant, heading, row
 from prompts import SYSTEM, prose, text_of_row
 
@@ -60,7 +61,7 @@ async def map_rows(store: str, start: int, end: int, reuse: str | None = None) -
         figures["cpu"] = time.process_time() - cpu
         watcher.cancel()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-    return figures | {"calls": model.calls, "peak": peak, "size": Path(store).stat().st_size}
+    return figures | {"calls": model.calls, "peak": peak, "size": (await anyio.Path(store).stat()).st_size}
 
 
 async def take_turns(store: str, turns: int) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """The same fan-out in subflows and in other frameworks, in turns. Run: python benchmarks/side_by_side.py"""
 
-from prompts import SYSTEM, text_of_row
 import asyncio
 import json
 import subprocess
@@ -8,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 import peers
-from measure import Instant, Finding, bare, fastest, heading, row
+from measure import Finding, Instant, bare, fastest, heading, row
+from prompts import SYSTEM, text_of_row
 
 import subflows
 

@@ -98,7 +98,8 @@ class PostgreSQL:
             return 0
         if ("subflows_format",) not in tables:
             raise self._error("has other tables in its schema subflows. Name another database; this one was left as is")
-        (version,) = db.execute("SELECT version FROM subflows_format").fetchone()
+        # With the schema's name, or a role that may not use it would be told that there is no such table.
+        (version,) = db.execute("SELECT version FROM subflows.subflows_format").fetchone()
         if version > len(MIGRATIONS):
             raise self._error(
                 f"has format {version}, from a newer version of subflows; this one reads up to {len(MIGRATIONS)}. "
