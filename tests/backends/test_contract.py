@@ -184,6 +184,12 @@ async def test_reuse_serves_what_is_unchanged(session, key):
     assert calls(key) == ["a", "b", "b", "c"]
 
 
+async def test_reuse_latest_starts_plainly_and_then_serves_the_newest_run(session, key):
+    for names in ("a", "ba", "cba"):
+        await session.run(app.steps, Order(key=key, names=list(names)), reuse="latest")
+    assert calls(key) == ["a", "b", "c"]
+
+
 @with_a_store
 @pytest.mark.parametrize(
     ("first_session", "own", "next_session", "resume", "cap"),
