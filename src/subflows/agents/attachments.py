@@ -8,7 +8,9 @@ import os
 import re
 import stat
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from subflows.agents import attachment_office
@@ -17,6 +19,7 @@ from subflows.agents.store_reads import StoreReads
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.files import decode
 from subflows.core.flows import Flow
+from subflows.core.runs import Run
 
 MAX_COUNT = 20
 MAX_BYTES = 20 * 2**20  # of one job's together; in base64 that still fits the 32 MB that Anthropic allows a request
@@ -35,6 +38,29 @@ Reference = dict[str, Any]
 
 class _Known(dict[object, Reference]):
     """A run's attachments by file or by hash, so that a fan-out over one file reads and hashes it once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._users: Counter[str] = Counter()
+        self._keys: dict[str, list[object]] = {}
+
+    def learn(self, key: object, reference: Reference) -> None:
+        self[key] = reference
+        self._keys.setdefault(reference["sha256"], []).append(key)
+
+    def use(self, flow: Flow, sha256: str) -> None:
+        """What only the items of maps attach is forgotten with the last of them."""
+        self._users[sha256] += 1
+        if flow.item is not None:
+            flow.item.on_release(partial(self._release, flow.run, sha256))
+
+    def _release(self, run: Run, sha256: str) -> None:
+        self._users[sha256] -= 1
+        if not self._users[sha256]:
+            del self._users[sha256]
+            for key in self._keys.pop(sha256, ()):
+                self.pop(key, None)
+            run.let_go(sha256)
 
 
 def listed(given: object) -> list[object]:
@@ -88,7 +114,9 @@ def gather(flow: Flow, items: Sequence[object], reads: StoreReads) -> list[Refer
         if content is not None:
             run.hold(reference["sha256"], content)
         if key is not None:
-            known[key] = reference
+            known.learn(key, reference)
+    for reference in references:
+        known.use(flow, reference["sha256"])
     return references
 
 

@@ -13,6 +13,7 @@ from subflows.agents.store_reads import StoreReads
 from subflows.core.errors import UsageError
 from subflows.core.flows import Author, Flow
 from subflows.core.journal import JobRow
+from subflows.core.runs import Run, SessionRun
 from subflows.models.protocol import Message
 
 
@@ -34,19 +35,25 @@ class Conversation:
                 self.agent.settings, system=row.system, tools={}, sampling=None, max_turns=None, validate=None
             )
             if keeps_model and not registry.offers_model(settings.model) and not _may_inherit_model(flow, self.agent):
-                raise UsageError(
-                    f"job {row.path!r} talked to a model that is not offered to scripts. "
-                    "Give `model` or `profile` too, to continue it on one that is."
-                )
+                raise self._not_offered()
             return settings
         model = row.model if keeps_model else None
         settings = dataclasses.replace(registry.default, **registry.changes(row.system, model, row.reasoning, None))
+        is_confined = any(each.confined for each in flow.lineage())
+        if keeps_model and is_confined and not registry.offers_model(settings.model):
+            raise self._not_offered()
         if keeps_model and self._would_leak_to(settings):
             raise UsageError(
                 f"job {row.path!r} talked to {row.private_model or 'a model'} on a server of your choosing, whose "
                 "address is not stored. Give that model as `model`, or to the session or a profile."
             )
         return settings
+
+    def _not_offered(self) -> UsageError:
+        return UsageError(
+            f"job {self.row.path!r} talked to a model that is not offered to scripts. "
+            "Give `model` or `profile` too, to continue it on one that is."
+        )
 
     def _would_leak_to(self, settings: Settings) -> bool:
         """Whether only a name leads from a private model to a public one. A session's other model is its own choice."""
@@ -70,7 +77,12 @@ def find_conversation(flow: Flow, id: object, reads: StoreReads) -> Conversation
     # Another session may have resumed a run that ended here.
     may_be_outdated = agent is None or (agent.status != "completed" and agent.run.done.is_set())
     sees_the_store = not any(each.confined for each in flow.lineage())  # a script sees only its own session's runs
-    if may_be_outdated and sees_the_store:
+    has_left = job is None and _has_left_memory(session.runs.get(run_id), path)
+    if has_left and session.services.archive is None:
+        raise UsageError(
+            f"job {path!r} has left memory with its map's item. Continue it in the item, or give the session a store."
+        )
+    if has_left or (may_be_outdated and sees_the_store):
         stored = reads.job(run_id, path)
         if row is None or (stored is not None and stored.status == "completed"):
             agent, row = None, stored
@@ -90,6 +102,10 @@ def _row_of(agent: Agent, reads: StoreReads) -> JobRow | None:
     if agent.row_id is None:
         return agent.row(0)
     return reads.conversation(agent.row_id)
+
+
+def _has_left_memory(run: SessionRun | None, path: str) -> bool:
+    return isinstance(run, Run) and run.has_path(path)
 
 
 def _may_inherit_model(flow: Flow, earlier: Agent) -> bool:

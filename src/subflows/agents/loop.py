@@ -132,6 +132,11 @@ class Agent(Job):
         if row.messages is None:
             self.row_id = row.id
 
+    def size(self) -> int:
+        said = sum(len(message["content"] or "") for message in self.messages or ())
+        attached: int = sum(reference["size"] for reference in self.attachments)
+        return max(said, len(self.prompt) + len(self.shown or "")) + attached
+
     def drop_request(self, row_id: int) -> None:
         if self.messages is not None and self.stored is None:
             self.row_id = row_id

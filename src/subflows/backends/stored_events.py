@@ -53,7 +53,7 @@ class StoredEvents:
             if self._ready:
                 return self._ready.popleft()
             if self._here is not None and self._fetched == attempt_of(self._here).earlier_events:
-                self._reader = self._reader or EventReader(self._here)
+                self._reader = self._reader or EventReader(self._here, self._read_own)
                 return await anext(self._reader)
             is_live = await self._fetch()
             if not self._ready:
@@ -71,6 +71,11 @@ class StoredEvents:
         self._fetched += len(events)
         self._ready.extend(map(run.as_event, events))
         return run.live
+
+    async def _read_own(self, after: int) -> list[Event]:
+        """Events of the attempt in this session that have left its memory."""
+        run = await self._store.run(self._owner, self._id)
+        return list(map(run.as_event, await self._store.read(run.events_after, self._fetched + after)))
 
     async def aclose(self) -> None:
         self._closed = True

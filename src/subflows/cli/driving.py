@@ -18,8 +18,9 @@ from subflows.cli.sessions import run_in
 from subflows.cli.stores import store_of
 from subflows.cli.tracebacks import is_complaint, user_traceback
 from subflows.core.errors import StoreError
-from subflows.core.records import WorkflowRecord, run_of
+from subflows.core.records import JobView, RunView, WorkflowRecord, job_counts, run_of
 from subflows.core.results import cause_of
+from subflows.core.runs import Run
 from subflows.session import Session
 
 NOBODY_TO_ASK = "subflows: the run asked a question, and has no terminal to ask on and no store to wait in."
@@ -61,6 +62,10 @@ async def follow(session: Session, id: str, progress: Progress) -> bool:
     raise failure
 
 
+def _agents_in_memory(run: RunView) -> list[JobView]:
+    return [job for job in run.jobs.values() if job.kind == "agent"] if isinstance(run, Run) else []
+
+
 def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress, unanswered: bool = False) -> int:
     """Print a run's result or error, and how to go on with it. Returns the exit status."""
     run = run_of(record)
@@ -71,10 +76,10 @@ def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress,
         terminal.output(json.dumps(describe(record), indent=2))
     error, stored = cause_of(result), store_of(args) is not None
     status = {"completed": 0, "failed": FAILED, "cancelled": INTERRUPTED}[result.status]
-    setup = next(filter(None, map(setup_error_of, run.agents)), None)
+    setup = progress.setup_error or next(filter(None, map(setup_error_of, _agents_in_memory(run))), None)
     if setup is not None:
         terminal.say(f"subflows: {setup}")
-    if setup is not None and not (result.ok and any(job.status == "completed" for job in run.agents)):
+    if setup is not None and not (result.ok and job_counts(run)[0]["completed"]):
         status = WRONG_USE  # unless the workflow got by with another model
     elif error is not None and is_complaint(error):
         raise error

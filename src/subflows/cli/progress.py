@@ -28,6 +28,9 @@ class Progress:
         self.open: dict[tuple[str, str | None], str] = {}
         self.counts: Counter[str] = Counter()
         self.errors: set[str] = set()
+        self.setup_error: SetupError | None = None
+        self.maps: dict[str, int | None] = {}  # each one's total, for the maps outside other maps
+        self.items = 0  # of those maps, that have ended
         self.records: Mapping[str, WorkflowRecord] = {}
 
     def on_event(self, event: Event) -> None:
@@ -45,6 +48,9 @@ class Progress:
                 terminal.say(
                     "cut        " + terminal.one_line(f"{event.path}: {event.data['name']}: {event.data['note']}", 400)
                 )
+        elif event.type == "map.started":
+            if self._map_above(event.data["name"]) is None:
+                self.maps[event.data["name"]] = event.data["total"]
         elif event.type == "log":
             terminal.say(f"{event.path}: {event.data['message']}" if event.path else event.data["message"])
         elif event.type in ("job.queued", "job.started", "job.ended"):
@@ -55,8 +61,33 @@ class Progress:
             self.counts[status] += 1
             if event.type != "job.ended":
                 self.open[job] = status
-            elif self.counts[status] <= _LINES_PER_STATUS:
+                return
+            if event.data["kind"] == "workflow" and self.maps:
+                self._count_item(event)
+            if self.counts[status] <= _LINES_PER_STATUS:
                 self.report(event)
+
+    def _map_above(self, path: str) -> str | None:
+        while path and path not in self.maps:
+            path = path.rpartition("/")[0]
+        return path or None
+
+    def _count_item(self, event: Event) -> None:
+        """A subflow under a map is one of its items, unless it lies in another subflow under that map."""
+        path = str(event.path)
+        if (name := self._map_above(path)) is None:
+            return
+        while (path := path.rpartition("/")[0]) != name and path:
+            if (event.run_id, path) in self.open:
+                return
+        self.items += 1
+
+    def _items_text(self) -> str:
+        if not self.maps:
+            return ""
+        totals = [total for total in self.maps.values() if total is not None]
+        of_total = f" of {sum(totals):,}" if len(totals) == len(self.maps) else ""
+        return f"{self.items:,}{of_total} items | "
 
     def report(self, event: Event) -> None:
         status, error = _ending(event), event.data["error"]
@@ -67,15 +98,17 @@ class Progress:
         if status == "failed" and error not in self.errors:  # one bad key fails every job in the same words
             self.errors.add(error)
             line += f": {terminal.one_line(error, 400)}"
-        if setup_error_of(job) is None:  # that is said once, at the end
+        if (setup_error := setup_error_of(job)) is None:
             terminal.say(line)
+        elif job.kind == "agent":  # that is said once, at the end
+            self.setup_error = self.setup_error or setup_error
 
     def summary(self, record: WorkflowRecord) -> str:
         jobs = ", ".join(f"{self.counts[status]:,} {status}" for status in _STATUSES if self.counts[status])
         jobs = jobs.replace(" running", " waiting") if record.status == "paused" else jobs
         return (
-            f"{record.id} {record.status} | {jobs or 'no jobs'} | {usage_text(record.usage)} | "
-            f"{time.monotonic() - self.began:.1f} s"
+            f"{record.id} {record.status} | {self._items_text()}{jobs or 'no jobs'} | "
+            f"{usage_text(record.usage)} | {time.monotonic() - self.began:.1f} s"
         )
 
     async def follow(self, record: WorkflowRecord) -> None:

@@ -108,4 +108,4 @@ class Attendant:
 def _has_timer_due(run: SessionRun) -> bool:
     """A deadline that passed while the run was parked is about to end the pause."""
     now = time.time()
-    return any(isinstance(job, Timer) and job.is_open and job.deadline <= now for job in run.started)
+    return any(isinstance(job, Timer) and job.is_open and job.deadline <= now for job in run.jobs.values())

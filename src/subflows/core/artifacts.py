@@ -45,6 +45,7 @@ def keep(flow: Flow, name: str, data: str | bytes, media_type: str | None) -> di
         replaced = run.artifacts.get(flow.prefix + name, reference)["sha256"]
         run.artifacts[flow.prefix + name] = reference
         run.blobs[sha256] = content
+        run.attached.discard(sha256)
         if run.journal is not None:
             if replaced != sha256:  # its reference may still be attached; the store has its bytes already
                 run.journal.keep(attachment_row(replaced), b"")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,9 +20,14 @@ if TYPE_CHECKING:
 
 Entry = tuple[str, Job, float, Mapping[str, Any] | str | Stream | None]
 """An event as a run keeps it: type, job, time, and the data that the job doesn't hold. Most are never read."""
-_WIDTH = 4
+WIDTH = 4
 
 SPEECH = ("text", "reasoning")
+SKIPPED = "events.skipped"
+LOGS_KEPT = 10
+
+_EVENTS_IN_A_TURN = 2048
+"""About 10 ms. It is more than a map logs in one turn of the loop, so a reader that never waits keeps up."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,19 +74,51 @@ def as_event(item: Entry | Event) -> Event:
 
 
 def entries_from(run: Run, position: int) -> Iterator[Entry]:
-    """The entries from the `position`th on."""
-    fields = iter(run.entries[position * _WIDTH :])
+    """The entries from the `position`th on. None of them may have been trimmed."""
+    fields = iter(run.entries[(position - run.trimmed.count) * WIDTH :])
     return zip(fields, fields, fields, fields, strict=True)
 
 
-class EventReader:
-    """A position in a run's log. It has no queue of its own, so a slow reader costs the run nothing."""
+class Trimmed:
+    """What is known of the entries that were dropped from the front of a run's log."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self) -> None:
+        self.count = 0
+        self.speech = 0  # a store has all the others
+        self.last_logs: deque[str] = deque(maxlen=LOGS_KEPT)
+
+    def add(self, fields: list[Any]) -> None:
+        types = fields[::WIDTH]
+        self.count += len(types)
+        self.speech += sum(map(types.count, SPEECH))
+        if "log" in types:
+            data = fields[WIDTH - 1 :: WIDTH]
+            self.last_logs.extend(each["message"] for type, each in zip(types, data, strict=True) if type == "log")
+
+
+def last_logs(run: Run) -> list[str]:
+    logs = run.trimmed.last_logs.copy()
+    logs.extend(flatten(entry)[3]["message"] for entry in entries_from(run, run.trimmed.count) if entry[0] == "log")
+    return list(logs)
+
+
+class EventReader:
+    """A position in a run's log. It has no queue of its own, so a slow reader costs the run nothing.
+
+    What has been trimmed from the log comes from the store. An event of the type `SKIPPED` counts all that can't.
+
+    Args:
+        read_stored: Gives some of this attempt's stored events, from the one after so many.
+    """
+
+    def __init__(self, run: Run, read_stored: Callable[[int], Awaitable[list[Event]]] | None = None) -> None:
         self._run = run
-        self._position = 0
+        self._read_stored = read_stored
+        self._stored = 0  # entries passed, of the types that a store keeps
+        self._speech = 0  # and of the others
         self._streams: dict[Job, list[Place]] = {}  # those that it has met and not yet read to their end
-        self._ready: deque[Entry] = deque()
+        self._ready: deque[Entry | Event] = deque()
+        self._given = 0
         self._closed = False
 
     def __aiter__(self) -> Self:
@@ -89,25 +126,46 @@ class EventReader:
 
     async def __anext__(self) -> Event:
         run = self._run
-        if self._position % (64 * _WIDTH) == 0:  # catching up on a long log must not hold the loop
+        if self._given % _EVENTS_IN_A_TURN == 0:  # catching up on a long log must not hold the loop
             await checkpoint()
         while not self._closed:
             if self._ready:
-                return expand(self._ready.popleft())
-            if self._position < len(run.entries):
-                self._position += _WIDTH
-                self._read(tuple(run.entries[self._position - _WIDTH : self._position]))
+                self._given += 1
+                return as_event(self._ready.popleft())
+            start = (self._stored + self._speech - run.trimmed.count) * WIDTH
+            if 0 <= start < len(run.entries):
+                self._read(tuple(run.entries[start : start + WIDTH]))
                 continue
             for job in list(self._streams):
                 self._catch_up(job)
-            if not self._ready:
+            if start < 0:
+                await self._read_trimmed()
+            elif not self._ready:
                 if run.done.is_set():
                     break
                 await run.changed()
         raise StopAsyncIteration
 
+    async def _read_trimmed(self) -> None:
+        run = self._run
+        speech = run.trimmed.speech
+        stored = run.trimmed.count - speech
+        if self._read_stored is not None and self._stored < stored:
+            events = (await self._read_stored(self._stored))[: stored - self._stored]
+            self._ready.extend(events)
+            self._stored += len(events)
+            if events and self._stored < stored:
+                return
+        if skipped := stored - self._stored + speech - self._speech:
+            self._ready.append((SKIPPED, run.root, time.time(), {"count": skipped}))
+        self._stored, self._speech = stored, speech
+
     def _read(self, entry: Entry) -> None:
-        _, job, _, data = entry
+        type, job, _, data = entry
+        if type in SPEECH:
+            self._speech += 1
+        else:
+            self._stored += 1
         if isinstance(data, Stream):
             self._streams.setdefault(job, []).append(Place(data))
         if job in self._streams:

@@ -47,9 +47,8 @@ def calling_flow(run: Run) -> Flow | None:
     token, path = _current.get()
     if token is not run.token:
         return None
-    flow = run.root if path is None else run.jobs[path]
-    assert isinstance(flow, Flow)
-    return flow
+    flow = run.root if path is None else run.jobs.get(path)  # a stray task may outlast an item that has left
+    return flow if isinstance(flow, Flow) else None
 
 
 class Author(enum.Enum):

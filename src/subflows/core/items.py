@@ -28,15 +28,25 @@ _COUNTED_REPEATS = 8
 class Item:
     """One item's subflow, and all that lies under it. The items of a map inside it are items of their own."""
 
-    __slots__ = ("flow", "met_limit", "outer", "path", "value", "window")
+    __slots__ = ("_releases", "jobs", "met_limit", "outer", "path", "result", "value", "window")
 
-    def __init__(self, window: Window, flow: Flow, value: Any) -> None:
+    def __init__(self, window: Window, path: str, value: Any) -> None:
         self.window = window
-        self.flow = flow
-        self.path = flow.path
+        self.path = path
         self.outer = window.flow.item
         self.value = value
         self.met_limit = False
+        self.result: Result[Any] | None = None
+        self.jobs: list[Job] = []  # until they leave memory
+        self._releases: list[Callable[[], object]] = []
+
+    def on_release(self, callback: Callable[[], object]) -> None:
+        """Call back when what was kept for the item may go: as it settles, or with no store as it leaves memory."""
+        self._releases.append(callback)
+
+    def release(self) -> None:
+        while self._releases:
+            self._releases.pop()()
 
     def lineage(self) -> Iterator[Item]:
         item: Item | None = self
@@ -79,7 +89,7 @@ class Window:
         self._named: set[str] = set()  # and not yet started
         self._repeats: dict[str, int] = {}
         self._results: deque[Item] = deque()  # settled items; if ordered, every started one
-        flow.run.taken.add(flow.prefix + name)
+        flow.run.roster.taken.add(flow.prefix + name)
         flow.run.emit("map.started", flow, None, {"name": flow.prefix + name, "total": total})
 
     @property
@@ -124,6 +134,7 @@ class Window:
 
     async def fetch(self, names: Sequence[str]) -> None:
         """Read what earlier runs have of these items, in one query. It must come before their `start`."""
+        await self.flow.run.eviction.wait_for_room()
         if (replay := self.flow.run.replay) is not None:
             await replay.fetch([self.flow.prefix + name for name in names])
 
@@ -138,7 +149,7 @@ class Window:
         except LimitError as error:
             self.stop(error)
             return None
-        flow.item = Item(self, flow, value)
+        flow.item = Item(self, flow.path, value)
         self.running += 1
         if self._ordered:
             self._results.append(flow.item)
@@ -159,6 +170,7 @@ class Window:
         item = job.item
         assert item is not None
         self.running -= 1
+        item.result = job.result
         if not self._ordered and not item.met_limit:
             self._results.append(item)
         if job.run.replay is not None:
@@ -171,14 +183,14 @@ class Window:
         if not self._results:
             return False
         first = self._results[0]
-        return first.flow.result is not None and not first.met_limit
+        return first.result is not None and not first.met_limit
 
     def take(self) -> tuple[Any, Result[Any]]:
         """The next item's value and result. Call it only if `has_result`."""
         item = self._results.popleft()
         value, item.value = item.value, None
-        assert item.flow.result is not None
-        return value, item.flow.result
+        assert item.result is not None
+        return value, item.result
 
 
 def _default_size(flow: Flow) -> int:

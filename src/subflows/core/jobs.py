@@ -104,7 +104,7 @@ class Job:
         self.path = name if parent is None else parent.prefix + name
         self.item: Item | None = None if parent is None else parent.item  # the innermost that it is or lies under
         self.site: tuple[str, int] | None = None  # the line that started it
-        self.order = len(run.started)
+        self.order = run.roster.count
         self.rank = 0  # its place in the order of settling, from 1
         self.state = _QUEUED
         self.interruption: Interruption | None = None
@@ -186,6 +186,10 @@ class Job:
         if self.item is not None:
             row.item = self.item.path
         return row
+
+    def size(self) -> int:
+        """About how many bytes of text it holds, once it has settled."""
+        return len(self.shown or "")
 
     def drop_request(self, row_id: int) -> None:
         """Its run has ended, and the store has it as this row. Let go of all that its record does not show."""
@@ -388,6 +392,8 @@ class Job:
             return
         run.endings[result.status] += 1
         run.emit("job.ended", self, self.ended_at)
+        if self.item is not None and self.item is not self.parent.item:
+            run.eviction.add(self.item)
         self.parent.child_settled(self)
         run.activity.add(-1)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from subflows.core.jobs import Job
+    from subflows.core.records import JobView
 
 JobKind = Literal["agent", "workflow", "step", "ask", "sleep"]
 
@@ -83,14 +84,30 @@ class JobRow:
     deadline: float | None = None
 
 
+class StoredJobs(Protocol):
+    """Each read blocks."""
+
+    def jobs_at(self, positions: Sequence[int]) -> dict[int, JobRow]: ...
+
+    def jobs_named(self, paths: Iterable[str]) -> list[JobRow]: ...
+
+    def view_of(self, row: JobRow) -> JobView: ...
+
+
 class Journal(Protocol):
     """Writes one attempt of one run. Whatever it was told is committed together, or before what it is told later."""
 
     def note(self, job: Job) -> None:
         """The job has changed, or has logged an event. Write that soon."""
 
-    def commit(self, job: Job, then: Callable[[], object]) -> None:
-        """Write the job now, and call back once that is durable. If it can't be, the job has failed by then."""
+    def commit(self, job: Job | None, then: Callable[[], object]) -> None:
+        """Write the job now, and call back once that is durable. If it can't be, the job has failed by then.
+
+        With no job, it calls back when all that the run has done so far is durable.
+        """
+
+    def snapshot(self) -> StoredJobs:
+        """The jobs of this attempt that have been written."""
 
     def park(self) -> None:
         """Keep the run as it is now, whatever happens to it in memory."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, Protocol
@@ -11,6 +12,7 @@ from typing import Any, Literal, Protocol
 from subflows.core.jobs import JobStatus
 from subflows.core.journal import JobKind
 from subflows.core.results import ErrorKind, Result, Usage
+from subflows.core.roster import JobList, count_jobs
 
 RunStatus = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
 
@@ -74,7 +76,9 @@ class RunView(Protocol):
     @property
     def root(self) -> JobView: ...
     @property
-    def jobs(self) -> Mapping[str, JobView]: ...
+    def jobs(self) -> Mapping[str, JobView]:
+        """A run in this process has only those here that are in memory. `started` and `agents` have all."""
+
     @property
     def started(self) -> Sequence[JobView]: ...
     @property
@@ -176,27 +180,63 @@ class JobRecord(_Record):
 class JobRecords(Mapping[str, JobRecord]):
     """Jobs by path, or by index from 0. Iterates over paths in start order."""
 
-    __slots__ = ("_jobs", "_run")
+    __slots__ = ("_only_agents", "_run")
 
-    def __init__(self, run: RunView, jobs: Sequence[JobView]) -> None:
+    def __init__(self, run: RunView, only_agents: bool) -> None:
         self._run = run
-        self._jobs = jobs
+        self._only_agents = only_agents
+
+    @property
+    def _jobs(self) -> Sequence[JobView]:
+        return self._run.agents if self._only_agents else self._run.started
 
     def __getitem__(self, key: str | int) -> JobRecord:
         if isinstance(key, int):
-            if not -len(self._jobs) <= key < len(self._jobs):
-                raise _NoSuchIndex(key)
-            return JobRecord(self._jobs[key])
-        job = self._run.jobs[key]
-        if self._jobs is self._run.agents and job.kind != "agent":
+            try:
+                return JobRecord(self._jobs[key])
+            except IndexError:
+                raise _NoSuchIndex(key) from None
+        job = self._jobs.roster.find(key) if isinstance(self._jobs, JobList) else self._run.jobs[key]
+        if job is None or (self._only_agents and job.kind != "agent"):
             raise KeyError(key)
         return JobRecord(job)
 
     def __iter__(self) -> Iterator[str]:
-        return iter([job.path for job in self._jobs])
+        return (job.path for job in _so_far(self._jobs))
+
+    def values(self) -> ValuesView[JobRecord]:
+        return _Values(self, self._jobs)
+
+    def items(self) -> ItemsView[str, JobRecord]:
+        return _Items(self, self._jobs)
 
     def __len__(self) -> int:
         return len(self._jobs)
+
+
+def _so_far(jobs: Sequence[JobView]) -> Iterator[JobView]:
+    """Jobs that start during the iteration are left out."""
+    return iter(jobs.copy() if isinstance(jobs, list) else jobs)
+
+
+class _Values(ValuesView[JobRecord]):
+    """Reads stored jobs a page at a time, where the default would look each path up."""
+
+    def __init__(self, records: JobRecords, jobs: Sequence[JobView]) -> None:
+        super().__init__(records)
+        self._jobs = jobs
+
+    def __iter__(self) -> Iterator[JobRecord]:
+        return map(JobRecord, _so_far(self._jobs))
+
+
+class _Items(ItemsView[str, JobRecord]):
+    def __init__(self, records: JobRecords, jobs: Sequence[JobView]) -> None:
+        super().__init__(records)
+        self._jobs = jobs
+
+    def __iter__(self) -> Iterator[tuple[str, JobRecord]]:
+        return ((job.path, JobRecord(job)) for job in _so_far(self._jobs))
 
 
 class _NoSuchIndex(KeyError, IndexError):
@@ -230,11 +270,11 @@ class WorkflowRecord(_Record):
 
     @property
     def agents(self) -> JobRecords:
-        return JobRecords(self._run, self._run.agents)
+        return JobRecords(self._run, only_agents=True)
 
     @property
     def jobs(self) -> JobRecords:
-        return JobRecords(self._run, self._run.started)
+        return JobRecords(self._run, only_agents=False)
 
     @property
     def questions(self) -> Mapping[str, Question]:
@@ -255,6 +295,11 @@ class WorkflowRecord(_Record):
 def run_of(record: WorkflowRecord) -> RunView:
     """The run behind a record. A workflow never sees it."""
     return record._run  # noqa: SLF001 - the record is exported, so a public member would be a promise to users
+
+
+def job_counts(run: RunView) -> tuple[Counter[str], int]:
+    """How many agents have each status, and how many jobs were served."""
+    return run.started.roster.counts() if isinstance(run.started, JobList) else count_jobs(run.started)
 
 
 class WorkflowRecords(Mapping[str, WorkflowRecord]):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
+from subflows.core.errors import UsageError
 from subflows.core.fingerprints import difference
 from subflows.core.jobs import Failure, Job
 from subflows.core.journal import JobRow
@@ -42,7 +43,12 @@ class Replay:
     @classmethod
     def of_run(cls, run: Run, rerun: Sequence[str]) -> Replay:
         """For `reuse` without a store. As with one, what the run could have reused and never reached is passed on."""
-        rows = [job.row(0) for job in run.started if job.kind not in ("ask", "sleep")]
+        if run.roster.has_lost_results:
+            raise UsageError(
+                f"can't reuse {run.id}: its map's finished items have left memory, and would be paid for again. "
+                "Give Session(store=...) a store to reuse large maps, or leave reuse= out."
+            )
+        rows = [job.row(0) for job in run.jobs.values() if job.kind not in ("ask", "sleep")]
         if run.replay is None:
             return cls(rows, dict(run.winners), rerun)
         rows += [row for unreached in run.replay.rows.values() for row in unreached]

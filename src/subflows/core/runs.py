@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from subflows.core.artifacts import attachment_row
 from subflows.core.errors import RunCancelled
+from subflows.core.events import WIDTH, Trimmed
+from subflows.core.eviction import Eviction
 from subflows.core.flows import Flow, Workflow, name_of
 from subflows.core.jobs import Failure, Job
 from subflows.core.limits import Limits
-from subflows.core.paths import PathSet
 from subflows.core.pauses import Activity
 from subflows.core.records import Question, RunStatus, RunView
 from subflows.core.results import Result, cause_of
+from subflows.core.roster import JobList, Roster
 from subflows.core.waits import Wait
 
 if TYPE_CHECKING:
@@ -49,6 +51,13 @@ class SessionRun(RunView, Protocol):
 class Run:
     """One attempt of a run, in this process."""
 
+    __slots__ = (
+        "__weakref__", "_locals", "activity", "agents", "answers", "artifacts", "attached", "background", "blobs",
+        "deps", "done", "endings", "entries", "eviction", "id", "interrupt", "jobs", "journal", "last_rank",
+        "listeners", "news", "parked", "questions", "races", "replay", "root", "roster", "session", "started", "tasks",
+        "token", "tool_call_id", "trimmed", "unannounced", "unasked", "winners",
+    )  # fmt: skip
+
     def __init__(
         self,
         session: SessionState,
@@ -68,10 +77,11 @@ class Run:
         self.background = False
         self.unannounced = False
         self.listeners = 0
-        self.jobs: dict[str, Job] = {}
-        self.started: list[Job] = []
-        self.agents: list[Job] = []
-        self.taken = PathSet()  # the paths of maps, and of jobs that have left memory
+        self.roster = Roster(self)
+        self.jobs = self.roster.by_path  # only those in memory
+        self.started = JobList(self.roster, only_agents=False)
+        self.agents = JobList(self.roster, only_agents=True)
+        self.eviction = Eviction(self)
         self.last_rank = 0
         self.races: Counter[str] = Counter()  # how often each set of jobs has raced
         self.winners: dict[str, str] = {}
@@ -80,6 +90,7 @@ class Run:
         self.unasked: list[str] = []
         self.artifacts: dict[str, dict[str, Any]] = {}
         self.blobs: dict[str, bytes] = {}  # their contents and those of attachments, until a store has them
+        self.attached: set[str] = set()  # those of `blobs` that are no artifact's
         self._locals: dict[Callable[[], Any], Any] = {}
         self.journal: Journal | None = None
         self.replay: Replay | None = None
@@ -87,21 +98,21 @@ class Run:
         self.activity = Activity(self)
         self.endings: Counter[str] = Counter()
         self.entries: list[Any] = []  # laid end to end: a tuple each would burden the garbage collector
+        self.trimmed = Trimmed()
         self.news: Signal | None = None  # exists while a reader waits
         self.done = self.tasks.signal()
         self.interrupt: KeyboardInterrupt | None = None
         self.root = Flow(self, None, name_of(workflow), workflow, input, limits, untrusted)
 
     def add(self, job: Job) -> None:
-        self.jobs[job.path] = job
-        self.started.append(job)
-        if job.kind == "agent":
-            self.agents.append(job)
+        self.roster.add(job)
+        if job.item is not None:
+            job.item.jobs.append(job)
         self.activity.add(1)
         self.emit("job.queued", job, job.created_at, {"reason": job.reason} if job.reason else None)
 
     def has_path(self, path: str) -> bool:
-        return path in self.jobs or path in self.taken
+        return path in self.jobs or path in self.roster.taken
 
     def local(self, factory: Callable[[], T]) -> T:
         """The run's one `factory()`: state that a higher layer keeps until the run ends."""
@@ -122,8 +133,14 @@ class Run:
 
     def choose(self, race: str, winner: Job) -> None:
         self.winners[race] = winner.path
+        if winner.item is not None:
+            winner.item.on_release(lambda: self._forget_race(race))
         if self.journal is not None:
             self.journal.choose(race, winner.path)
+
+    def _forget_race(self, race: str) -> None:
+        self.winners.pop(race, None)
+        self.races.pop(race.rpartition(".")[0], None)
 
     def receive(self, answers: dict[tuple[str, str], str]) -> None:
         self.answers.update(answers)
@@ -158,6 +175,17 @@ class Run:
         if self.session.on_event is not None:
             self.session.on_event.send(entry)
 
+    @property
+    def log_length(self) -> int:
+        """How many entries the log has ever had."""
+        return self.trimmed.count + len(self.entries) // WIDTH
+
+    def trim_log(self, upto: int) -> None:
+        """Drop the entries before this position."""
+        end = max(upto - self.trimmed.count, 0) * WIDTH
+        self.trimmed.add(self.entries[:end])
+        del self.entries[:end]
+
     def wake_readers(self) -> None:
         if self.news is not None:
             self.news.set()
@@ -174,8 +202,15 @@ class Run:
         """Keep an attachment's bytes, once however many jobs attach them."""
         if sha256 not in self.blobs:
             self.blobs[sha256] = content
+            self.attached.add(sha256)
             if self.journal is not None:
                 self.journal.keep(attachment_row(sha256), content)
+
+    def let_go(self, sha256: str) -> None:
+        """No job in memory needs this attachment any more."""
+        if sha256 in self.attached:
+            self.attached.remove(sha256)
+            self.blobs.pop(sha256, None)
 
     def log(self, job: Job, message: str) -> None:
         if self.root.ending is None:

@@ -110,6 +110,7 @@ class RunJournal:
     def __init__(self, committer: Committer, run: Run, stored: RunSnapshot) -> None:
         self.committer = committer
         self.run = run
+        self._stored = stored
         self.number = stored.number
         self.attempt = stored.attempt
         self.summary = stored.summary  # as of the last batch
@@ -154,6 +155,9 @@ class RunJournal:
         if job is not None and not self.closed:
             self.jobs[job] = None
         self.committer.add(self, True)
+
+    def snapshot(self) -> RunSnapshot:
+        return self._stored
 
     def choose(self, race: str, winner: str) -> None:
         self.races[race] = winner

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import json
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from subflows.core import events
 from subflows.core.errors import UsageError
-from subflows.core.records import JobRecord, Question, WorkflowRecord
+from subflows.core.records import JobRecord, Question, WorkflowRecord, job_counts, run_of
 from subflows.core.results import Usage, usage_json
+from subflows.core.runs import Run
 from subflows.core.values import as_text
 from subflows.session import Session
 
 PAGE_CHARACTERS = 12_000
 PAGE_LINES = 50
-_LOG_LINES = 10
 _QUESTIONS = 5
 
 
@@ -35,16 +37,16 @@ def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[
         return report
     if agents_offset:
         report = {"id": record.id, "status": record.status}
-    agents, end = record.agents, agents_offset + PAGE_LINES
+    agents, end = run_of(record).agents, agents_offset + PAGE_LINES
     report["usage"] = _usage(record.usage)
-    report["counts"] = Counter(job.status for job in agents.values())
-    if reused := sum(job.reused for job in record.jobs.values()):
+    report["counts"], reused = job_counts(run_of(record))
+    if reused:
         report["reused"] = reused
     if record.ended_at is None and (questions := list(record.questions.values())):
         report["questions"] = list(map(_question, questions[:_QUESTIONS]))
         if len(questions) > _QUESTIONS:
             report["more_questions"] = len(questions) - _QUESTIONS
-    report["agents"] = [job_line(agents[index]) for index in range(agents_offset, min(end, len(agents)))]
+    report["agents"] = [job_line(JobRecord(job)) for job in agents[agents_offset:end]]
     if end < len(agents):
         report["next_agents_offset"] = end
     return report
@@ -61,7 +63,7 @@ def _question(question: Question) -> dict[str, Any]:
 
 def agent_report(record: WorkflowRecord, path: str, offset: int) -> dict[str, Any]:
     if path not in record.jobs:
-        close = difflib.get_close_matches(path[:200], list(record.jobs)[:1000], 3)
+        close = difflib.get_close_matches(path[:200], list(itertools.islice(record.jobs, 1000)), 3)
         fix = f"Did you mean {', '.join(map(repr, close))}?" if close else "Leave out `agent` to list them."
         raise UsageError(f"{record.id} has no agent {path!r}. {fix}")
     job = record.jobs[path]
@@ -72,7 +74,10 @@ def agent_report(record: WorkflowRecord, path: str, offset: int) -> dict[str, An
 
 async def last_logs(session: Session, id: str) -> list[str]:
     """The end of an ended run's log."""
-    lines: deque[str] = deque(maxlen=_LOG_LINES)
+    run = run_of(session.workflows[id]) if id in session.workflows else None
+    if isinstance(run, Run) and run.trimmed.count:  # it may have millions of events
+        return [clip(line, 200) for line in events.last_logs(run)]
+    lines: deque[str] = deque(maxlen=events.LOGS_KEPT)
     async for event in session.events(id):
         if event.type == "log":
             lines.append(event.data["message"])
