@@ -1,15 +1,19 @@
 """A store keeps each text once, appends to conversations, refers to served jobs, and prunes around what is shared."""
 
 import contextlib
+import gc
 import random
 import sqlite3
 import time
+import weakref
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from subflows import Limits, Session
+from subflows import Limits, Reply, Script, Session
+from subflows.core import session_state
+from subflows.core.records import run_of
 from subflows.store import codec, journal, pruning, replays, snapshots
 from subflows.store.store import Store
 from subflows.store.texts import TextReader, TextWriter, write_texts
@@ -174,3 +178,31 @@ async def test_a_burst_is_written_in_parts_and_a_large_run_is_read_in_pages(sess
         assert shown[0] == shown[1]
     assert (len(stored.agents), stored.agents[-1].path, "a100" in stored.jobs) == (66, "a98", False)
     assert sum([event.type == "job.ended" async for event in other.events("workflow-1")]) == 100
+
+
+async def test_a_session_keeps_no_prompts_and_only_its_familys_latest_jobs_in_memory(store, monkeypatch):
+    class Prompt(str):
+        pass
+
+    async def flow(ctx, number):
+        prompts.add(prompt := Prompt(noise(number, 3000)))
+        return (await ctx.agent("a", prompt)).id
+
+    class Forgetful:
+        async def complete(self, request):
+            return Reply(f"{len(request.messages)} messages")
+
+    monkeypatch.setattr(session_state, "ENDED_RUNS_KEPT", 2)
+    prompts = weakref.WeakSet()
+    async with Session(Forgetful(), store=store) as session:
+        children = [session.child(str(number)) for number in range(4)]
+        ids = [await child.run(flow, number) for number, child in enumerate(children)]
+        gc.collect()
+        assert not prompts
+        records = [next(iter(child.workflows.values())) for child in children]
+        assert [len(run_of(record).jobs) for record in records] == [0, 0, 1, 1]
+        assert [record.jobs["a"].output for record in records] == ["1 messages"] * 4
+        types = [event.type async for event in children[0].events("workflow-1")]
+        assert (types[0], types.count("job.ended"), types.count("run.ended")) == ("run.started", 1, 1)
+        script = Script("return (await ctx.agent('b', 'More.', resume=input)).output")
+        assert await children[0].run(script, ids[0]) == "3 messages"

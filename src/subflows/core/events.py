@@ -85,7 +85,7 @@ class Trimmed:
     def __init__(self) -> None:
         self.count = 0
         self.speech = 0  # a store has all the others
-        self.last_logs: deque[str] = deque(maxlen=LOGS_KEPT)
+        self.last_logs: list[str] = []
 
     def add(self, fields: list[Any]) -> None:
         types = fields[::WIDTH]
@@ -94,10 +94,11 @@ class Trimmed:
         if "log" in types:
             data = fields[WIDTH - 1 :: WIDTH]
             self.last_logs.extend(each["message"] for type, each in zip(types, data, strict=True) if type == "log")
+            del self.last_logs[:-LOGS_KEPT]
 
 
 def last_logs(run: Run) -> list[str]:
-    logs = run.trimmed.last_logs.copy()
+    logs = deque(run.trimmed.last_logs, LOGS_KEPT)
     logs.extend(flatten(entry)[3]["message"] for entry in entries_from(run, run.trimmed.count) if entry[0] == "log")
     return list(logs)
 

@@ -24,6 +24,7 @@ RELAY_BACKLOG = 50_000
 """Events that may wait for an async `on_event`. Each holds its job."""
 
 _NEVER_SKIPPED = ("run.", "question", SKIPPED)
+_NO_ITEMS: deque[tuple[Item, int, int]] = deque(maxlen=0)
 
 
 class Eviction:
@@ -44,6 +45,20 @@ class Eviction:
         if run.journal is not None:
             item.release()
         self._plan()
+
+    def close(self) -> None:
+        """The run has ended, so its last items stay. Their values need not."""
+        for item, _, _ in self._finished:
+            item.value = None
+        self._finished = _NO_ITEMS
+
+    def evict_all(self) -> None:
+        """For a run that has completed, and whose store has it."""
+        run = self._run
+        for job in list(run.jobs.values()):
+            run.roster.remove(job)
+        run.roster.shrink()
+        run.trim_log(run.log_length - 1)  # but for its ending
 
     async def wait_for_room(self) -> None:
         while self._commit is not None and self._jobs > JOBS_KEPT + BACKLOG:

@@ -90,6 +90,11 @@ class Roster:
             failure = FailedJob(*(getattr(job, name) for name in _COPIED))
             self.failures[job.order] = self._failures_by_path[job.path] = failure
 
+    def shrink(self) -> None:
+        """Give back the room of the dicts, once every job has left."""
+        self.at.clear()
+        self.by_path.clear()
+
     def find(self, path: str) -> JobView | None:
         """This blocks if the job is only in the store, as `read` does."""
         if path in self.by_path:

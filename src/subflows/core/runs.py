@@ -19,6 +19,7 @@ from subflows.core.pauses import Activity
 from subflows.core.records import Question, RunStatus, RunView
 from subflows.core.results import Result, cause_of
 from subflows.core.roster import JobList, Roster
+from subflows.core.tasks import ALREADY_SET
 from subflows.core.waits import Wait
 
 if TYPE_CHECKING:
@@ -229,7 +230,9 @@ class Run:
         self._locals.clear()
         if self.journal is not None:  # without a store, a later `reuse` finds them only here
             self.blobs, self.replay = {}, None
+        self.eviction.close()
         self.done.set()
+        self.done = ALREADY_SET
         self.session.retire(self)
         self.emit("run.ended", self.root, self.root.ended_at)
         self.session.announce(self)

@@ -94,6 +94,8 @@ class SessionState:
         self.runs: dict[str, SessionRun] = {}
         self.live: dict[str, SessionRun] = {}
         self.ended: deque[str] = deque()
+        # The family's latest completed runs. With a store, the records of older ones read their jobs from it.
+        self.whole: deque[weakref.ref[Run]] = parent.whole if parent else deque()
         self.closed = False
         # Weak, so that a child that was dropped without being closed is freed. Its live runs keep it alive.
         self.children: weakref.WeakSet[SessionState] = weakref.WeakSet()
@@ -163,6 +165,10 @@ class SessionState:
         self.ended.append(run.id)
         if len(self.ended) > ENDED_RUNS_KEPT:
             del self.runs[self.ended.popleft()]
+        if isinstance(run, Run) and run.journal is not None and run.status == "completed":
+            self.whole.append(weakref.ref(run))
+            if len(self.whole) > ENDED_RUNS_KEPT and (oldest := self.whole.popleft()()):
+                oldest.eviction.evict_all()
 
     def announce(self, run: SessionRun) -> None:
         if self.notify is not None and run.unannounced and not run.listeners and run.status in _NOTIFIED:

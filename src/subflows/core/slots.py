@@ -95,6 +95,9 @@ class Gate:
         self.refresh()
 
 
+_NOBODY: deque[Taker] = deque(maxlen=0)
+
+
 class FlowGate(Gate):
     """Serves the earliest-started work, a subflow as a whole."""
 
@@ -151,7 +154,7 @@ class FlowGate(Gate):
         return None
 
     def clear(self) -> None:
-        self.fresh.clear()
+        self.fresh = _NOBODY  # even an empty deque takes 760 bytes, and a record keeps its flows
         self.waiting.clear()
 
 

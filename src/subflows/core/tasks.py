@@ -43,6 +43,21 @@ class Signal(Protocol):
     def wait(self) -> Awaitable[object]: ...
 
 
+class _AlreadySet:
+    def set(self) -> None:
+        return
+
+    def is_set(self) -> bool:
+        return True
+
+    def wait(self) -> Awaitable[object]:
+        return anyio.lowlevel.checkpoint_if_cancelled()
+
+
+ALREADY_SET: Signal = _AlreadySet()
+"""To keep in place of a signal that has been set, which takes nearly a kilobyte."""
+
+
 class Tasks(ABC):
     """The event loop of a root session."""
 

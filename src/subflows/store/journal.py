@@ -29,6 +29,7 @@ LAZY_SECONDS = 0.05
 JOBS_AT_ONCE = 1000
 """Of those that nobody waits for, in one batch. Packing them holds the event loop for some tens of milliseconds."""
 
+_NO_WRITER = JobWriter(0)  # for a journal that has closed
 _WRITTEN = JobWriting()
 """The `writing` of a job whose row is final."""
 
@@ -132,7 +133,7 @@ class RunJournal:
 
     def _drop_requests(self, root: Job) -> None:
         """A session keeps its ended runs for their records, and the store has the rest."""
-        self._writer = JobWriter(self.number)
+        self._writer = _NO_WRITER
         if self.error is None:
             for job in (root, *self.run.jobs.values()):
                 if not self.run.parked or job.status == "completed":
