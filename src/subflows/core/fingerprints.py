@@ -38,7 +38,11 @@ def digest_value(value: Any) -> str:
 
 def item_digest(item: Any) -> str:
     """The default key of a map's item: 64 bits that are safe in a path and a glob. Raises as `digest_value` does."""
-    return binascii.a2b_base64(digest_value([item]))[:8].hex()
+    return short_digest(digest_value([item]))
+
+
+def short_digest(whole: str) -> str:
+    return binascii.a2b_base64(whole)[:8].hex()
 
 
 def join_digests(kind: str, *digests: str) -> str:

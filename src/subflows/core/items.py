@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from subflows.core.errors import LimitError, UsageError
-from subflows.core.fingerprints import item_digest
+from subflows.core.fingerprints import digest, item_digest, short_digest
 from subflows.core.handles import want
 from subflows.core.results import Result
 from subflows.core.values import explain
@@ -108,6 +108,13 @@ class Window:
                 f"an item of map {self.name!r} can't be written as JSON ({explain(error)}), so it has no default key. "
                 "Pass key=, a function that gives each item's own text or number."
             ) from None
+        return self._name_nth(first)
+
+    def name_text(self, text: str) -> str:
+        """The same for an item in another process, which has written `[item]` as `digest_value` would."""
+        return self._name_nth(f"{self.name}/{short_digest(digest(text))}")
+
+    def _name_nth(self, first: str) -> str:
         name, count = first, self._repeats.get(first, 1)
         while self._is_used(name):
             count += 1

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextvars
 import copy
 import functools
+import itertools
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
@@ -44,6 +46,15 @@ class Function:
         self.error: SubflowsError | None = None
 
 
+@dataclass(slots=True)
+class StartedJob:
+    handle: Handle[Any]
+    item: Handle[Any] | None
+    """The innermost item of a map that it is, or lies under."""
+    size: int = 0
+    """The bytes that it counts as in the script's memory."""
+
+
 class Bridge:
     """The host's state for one script. `operations` changes it, and it tells the child what comes of that.
 
@@ -55,7 +66,10 @@ class Bridge:
         self.name = name
         self.limits = ctx.limits
         self.functions = {ROOT: Function(ctx)}
-        self.handles: list[Handle[Any]] = []
+        self.jobs: dict[int, StartedJob] = {}
+        self.next_number = 0
+        self.maps: dict[int, object] = {}
+        """The open ones, each a `ScriptMap`."""
         self.logged = 0
         self.credits: dict[int, anyio.Semaphore] = {}
         """For each `as_completed` that must not look ahead, the results that the script has asked for."""
@@ -65,6 +79,7 @@ class Bridge:
         self._unended = {ROOT}
         self._waits: dict[int, anyio.CancelScope] = {}
         self._replied = 0
+        self.new_map_number = itertools.count().__next__
         self._kept = 0
         self._busy = internal.Busy(ctx)
         self._is_busy = False
@@ -82,7 +97,7 @@ class Bridge:
 
     def subflow(self) -> Callable[[Context], Awaitable[Any]]:
         """The workflow that stands for the script's function in the next job."""
-        number = len(self.handles)
+        number = self.next_number
 
         async def subflow(ctx: Context) -> Any:
             internal.confine(ctx)
@@ -118,10 +133,14 @@ class Bridge:
         if not self._unended:
             self.child.kill()
 
-    def adopt(self, handle: Handle[Any], line: int | None, *, own: bool = False) -> list[Any]:
+    def adopt(
+        self, handle: Handle[Any], line: int | None, *, item: Handle[Any] | None, size: int = 0, own: bool = False
+    ) -> list[Any]:
         """Follow a job that the script has started. Returns what the child needs for its handle."""
-        number = len(self.handles)
-        self.handles.append(handle)
+        number = self.next_number
+        self.next_number += 1
+        self.jobs[number] = StartedJob(handle, item)
+        self.keep(size, number)
         internal.set_site(handle, self.name, line)
         if handle.result is None:
             internal.on_job_settled(handle, lambda: self._settled(number))
@@ -129,9 +148,22 @@ class Bridge:
                 self._unended.add(number)
         return [number, handle.path, internal.is_held(handle), _result_of(handle, own)]
 
+    def item_of(self, function: int) -> Handle[Any] | None:
+        return None if function == ROOT else self.jobs[function].item
+
+    def drop_job(self, number: object) -> None:
+        """The script holds nothing more of this job, which was part of a map's item."""
+        job = self._job(number)
+        if job.item is None or job.item.result is None:
+            raise BadMessage("that job is not part of a finished item")
+        assert isinstance(number, int)
+        del self.jobs[number]
+        self.functions.pop(number, None)
+        self.give_back(job.size)
+
     def _settled(self, number: int) -> None:
         if self.child.ending is None:
-            self.send("settled", number, _result_of(self.handles[number], number in self.functions))
+            self.send("settled", number, _result_of(self.jobs[number].handle, number in self.functions))
             self._forget(number)
 
     def send(self, *message: Any, now: bool = False) -> None:
@@ -177,11 +209,16 @@ class Bridge:
     def resume_requests(self) -> None:
         internal.resume_requests(self.ctx)
 
-    def keep(self, size: int) -> None:
-        """Count bytes that the host holds on the script's behalf."""
+    def keep(self, size: int, job: int | None = None) -> None:
+        """Count bytes that the host holds on the script's behalf. Those of a job are given back if it is dropped."""
+        if job is not None:
+            self.jobs[job].size += size
         self._kept += size
         if self.limits.max_script_memory is not None and self._kept > self.limits.max_script_memory:
             raise Fatal(passed("max_script_memory", self.limits))
+
+    def give_back(self, size: int) -> None:
+        self._kept -= size
 
     def function(self, number: int) -> Function:
         if number not in self.functions:
@@ -189,9 +226,12 @@ class Bridge:
         return self.functions[number]
 
     def handle(self, number: object) -> Handle[Any]:
-        if type(number) is not int or not 0 <= number < len(self.handles):
+        return self._job(number).handle
+
+    def _job(self, number: object) -> StartedJob:
+        if type(number) is not int or number not in self.jobs:
             raise BadMessage("there is no such job")
-        return self.handles[number]
+        return self.jobs[number]
 
     def begin_wait(self, number: int, handles: int, wait: Callable[[], Awaitable[None]]) -> None:
         """Run `wait` in a task of its own, until it ends or the child drops it."""

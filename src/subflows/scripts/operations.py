@@ -8,7 +8,7 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 
@@ -21,6 +21,7 @@ from subflows.core.results import cause_of
 from subflows.scripts import messages, records, values
 from subflows.scripts.bridge import ROOT, Bridge
 from subflows.scripts.children import Fatal, at, passed
+from subflows.scripts.maps import ScriptMap
 from subflows.scripts.messages import BadMessage, Signature
 from subflows.scripts.schemas import BYTES_PER_CHARACTER
 from subflows.scripts.values import argument
@@ -74,8 +75,7 @@ def receive(bridge: Bridge, kind: str, arguments: list[Any]) -> Awaitable[None] 
     schema = None if operation.schema is None else arguments[operation.schema]
     if schema is not None and schema not in bridge.schemas.checked:
         return _check_then_perform(bridge, schema, operation, arguments)
-    _perform(bridge, operation, arguments)
-    return None
+    return _perform(bridge, operation, arguments)
 
 
 async def _check_then_perform(bridge: Bridge, schema: str, operation: Operation, arguments: list[Any]) -> None:
@@ -88,7 +88,8 @@ async def _check_then_perform(bridge: Bridge, schema: str, operation: Operation,
         _perform(bridge, operation, arguments)
 
 
-def _perform(bridge: Bridge, operation: Operation, arguments: list[Any]) -> None:
+def _perform(bridge: Bridge, operation: Operation, arguments: list[Any]) -> Awaitable[None] | None:
+    """An operation that has no reply may return something to await."""
     try:
         value = operation.perform(bridge, *arguments)
     except (Fatal, BadMessage):
@@ -99,8 +100,10 @@ def _perform(bridge: Bridge, operation: Operation, arguments: list[Any]) -> None
         kind = "LimitError" if isinstance(error, LimitError) else "UsageError"
         bridge.reply("error", kind, error_text(error))
     else:
-        if operation.replies:
-            bridge.reply("reply", value)
+        if not operation.replies:
+            return cast("Awaitable[None] | None", value)
+        bridge.reply("reply", value)
+    return None
 
 
 def _operation(*signature: Any, replies: bool = False, schema: int | None = None) -> Callable[[F], F]:
@@ -129,14 +132,14 @@ def agent(
         options["max_turns"] = min(options["max_turns"], turn_cap(ctx, options.get("profile")) or math.inf)
     checked = None if schema is None else bridge.schemas.checked[schema]
     handle = ctx.agent(argument(name), argument(prompt), checked, **options)
-    bridge.keep(values.weight(prompt) + (values.weight(given) if given else 0))
-    return bridge.adopt(handle, line)
+    size = values.weight(prompt) + (values.weight(given) if given else 0)
+    return bridge.adopt(handle, line, item=bridge.item_of(caller), size=size)
 
 
 @_operation(*_START, _DICT, replies=True)
 def subflow(bridge: Bridge, caller: int, line: int | None, name: Any, limits: dict[str, Any] | None) -> list[Any]:
     handle = _starting(bridge, caller, name).workflow(argument(name), bridge.subflow(), limits=_limits(limits))
-    return bridge.adopt(handle, line, own=True)
+    return bridge.adopt(handle, line, item=bridge.item_of(caller), own=True)
 
 
 @_operation(*_START, str, object, _DICT, replies=True)
@@ -146,19 +149,77 @@ def saved(
     ctx = _starting(bridge, caller, name)
     if (cap := bridge.limits.max_script_nesting) is not None:
         messages.check_nesting(input, cap)
-    bridge.keep(values.weight(input))
     found = registry_of(ctx).saved.find(workflow)
     typed = values.input_for(found, workflow, input)
     handle = internal.start_saved(ctx, argument(name), found, typed, _limits(limits))
-    return bridge.adopt(handle, line)
+    return bridge.adopt(handle, line, item=bridge.item_of(caller), size=values.weight(input))
+
+
+@_operation(*_START, _STR, object, bool, _INT, replies=True)
+def open_map(
+    bridge: Bridge, caller: int, line: int | None, name: Any, workflow: str | None, size: Any, *options: Any
+) -> tuple[int, int]:
+    _check_name(name)
+    saved = None
+    if workflow is not None:
+        saved = registry_of(bridge.ctx).saved.find(workflow), workflow
+        internal.arguments_for(saved[0], ...)
+    opened = ScriptMap(bridge, bridge.function(caller).ctx, line, argument(name), saved, argument(size), *options)
+    bridge.maps[opened.number] = opened
+    return opened.number, opened.window.size
+
+
+@_operation(int, str, replies=True)
+def name_item(bridge: Bridge, number: int, text: str) -> str:
+    found = _map(bridge, number)
+    return found.add(found.window.name_text(text))
+
+
+@_operation(int, object, replies=True)
+def name_key(bridge: Bridge, number: int, key: Any) -> str:
+    if len(str(key)) > MAX_NAME:
+        raise UsageError(f"a map's key can have {MAX_NAME:,} characters. Leave key= out to use a digest of the item.")
+    found = _map(bridge, number)
+    return found.add(found.window.name_key(argument(key)))
+
+
+@_operation(int)
+def fetch_items(bridge: Bridge, number: int) -> Awaitable[None]:
+    return _map(bridge, number).fetch()
+
+
+@_operation(int, str, object, replies=True)
+def start_item(bridge: Bridge, number: int, name: str, input: Any) -> list[Any] | None:
+    return _map(bridge, number).start(name, input)
+
+
+@_operation(int, bool, replies=True)
+def close_map(bridge: Bridge, number: int, check_limit: bool) -> None:
+    found = _map(bridge, number)
+    del bridge.maps[number]
+    found.close()
+    if check_limit:
+        found.window.check_limit()
+
+
+@_operation(list)
+def forget(bridge: Bridge, numbers: list[Any]) -> None:
+    for number in numbers:
+        bridge.drop_job(number)
+
+
+def _map(bridge: Bridge, number: int) -> ScriptMap:
+    found = bridge.maps.get(number)
+    if not isinstance(found, ScriptMap):
+        raise BadMessage("there is no such map")
+    return found
 
 
 @_operation(*_START, object, _STR, replies=True, schema=4)
 def ask(bridge: Bridge, caller: int, line: int | None, name: Any, question: Any, schema: str | None) -> list[Any]:
     checked = None if schema is None else bridge.schemas.checked[schema]
     handle = _starting(bridge, caller, name).ask(argument(name), argument(question), checked)
-    bridge.keep(values.weight(question))
-    return bridge.adopt(handle, line)
+    return bridge.adopt(handle, line, item=bridge.item_of(caller), size=values.weight(question))
 
 
 @_operation(*_START, object, (float, NoneType), object, replies=True)
@@ -167,7 +228,8 @@ def sleep(
 ) -> list[Any]:
     """`until` is what the script gave in place of a datetime, if it did."""
     until = argument(until) if timestamp is None else datetime.datetime.fromtimestamp(timestamp, datetime.UTC)
-    return bridge.adopt(_starting(bridge, caller, name).sleep(argument(name), argument(seconds), until=until), line)
+    handle = _starting(bridge, caller, name).sleep(argument(name), argument(seconds), until=until)
+    return bridge.adopt(handle, line, item=bridge.item_of(caller))
 
 
 @_operation(int, object, object, bool, object, replies=True)
@@ -182,9 +244,13 @@ def artifact(bridge: Bridge, caller: int, name: Any, content: Any, binary: bool,
 
 def _starting(bridge: Bridge, caller: int, name: Any) -> Context:
     bridge.suspend_requests()
+    _check_name(name)
+    return bridge.function(caller).ctx
+
+
+def _check_name(name: Any) -> None:
     if isinstance(name, str) and len(name) > MAX_NAME:
         raise UsageError(f"a job's name can have {MAX_NAME:,} characters; got {len(name):,}. The prompt comes second.")
-    return bridge.function(caller).ctx
 
 
 def _limits(fields: dict[str, Any] | None) -> Limits | None:
@@ -248,7 +314,8 @@ def end_race(bridge: Bridge, race: int) -> None:
 def as_completed(bridge: Bridge, wait: int, numbers: list[Any], lazy: bool) -> None:
     handles = {bridge.handle(number): number for number in numbers}
     by_path = {handle.path: number for handle, number in handles.items()}
-    bridge.keep(50 * len(handles))  # its watchers stay until the jobs settle, even if it is dropped
+    size = 50 * len(handles)
+    bridge.keep(size)  # its watchers stay until the jobs settle, even if it is dropped
     results = bridge.ctx.as_completed(list(handles))
 
     async def follow() -> None:
@@ -256,6 +323,7 @@ def as_completed(bridge: Bridge, wait: int, numbers: list[Any], lazy: bool) -> N
             if lazy:
                 await bridge.credits[wait].acquire()
             bridge.send("value", wait, by_path[(await anext(results)).path])
+        bridge.give_back(size)
 
     bridge.begin_wait(wait, len(handles), follow)
     if lazy:
@@ -313,7 +381,7 @@ def returned(bridge: Bridge, number: int, text: str) -> None:
         raise BadMessage("that function has ended already")
     too_long = limits.max_script_result is not None and len(text) > limits.max_script_result
     if number != ROOT:
-        bridge.keep(values.weight(text))
+        bridge.keep(values.weight(text), number)
         function.value = f"{text[:-1]}..." if too_long else text
     elif too_long:
         function.error = passed("max_script_result", limits)
@@ -332,7 +400,7 @@ def raised(bridge: Bridge, number: int, kind: str, *details: Any) -> None:
     message, line, column, hint, path = details
     error = function.error = error_from(kind, message, line, column, hint)
     if isinstance(error, JobError):
-        error.result = next((handle.result for handle in bridge.handles if handle.path == path), None)
+        error.result = next((job.handle.result for job in bridge.jobs.values() if job.handle.path == path), None)
         error.__cause__ = cause_of(error.result) if error.result else None
     function.ended.set()
 

@@ -26,6 +26,7 @@ attachments, history, sampling, max_turns): a \
 subagent. It sees only its prompt, and has only the tools named in tools=[...] or its profile. With a JSON Schema \
 its output is checked JSON, else text. resume=result.id continues that conversation.
 - ctx.workflow(name, fn, input): a subflow; fn is your own async def fn(ctx, input), or a saved workflow's name.
+- async for item, result in ctx.map(name, fn, items, key=None, ordered=False): such a subflow for each item.
 - ctx.ask(name, question, output_schema=None): a job that a person answers; the run pauses for it, maybe for days.
 - ctx.sleep(name, seconds): a timer job. Race it with a question to give that a deadline.
 - ctx.artifact(name, text, media_type=None): keeps a file with the run and returns a reference; \

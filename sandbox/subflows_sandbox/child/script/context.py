@@ -6,96 +6,18 @@ import binascii
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from types import FunctionType, GenericAlias
+from types import GenericAlias
 from typing import Any, Self
 
 from subflows_sandbox.child.language.sealing import is_genuine, sealed
 from subflows_sandbox.child.script import races
 from subflows_sandbox.child.script.errors import UsageError
+from subflows_sandbox.child.script.jobs import ROOT, Job, Subflow, Waiting, arguments_for, jobs
 from subflows_sandbox.child.script.link import link, plain
-from subflows_sandbox.child.script.scheduler import Checkpoint, Task, Waiters, loop
+from subflows_sandbox.child.script.maps import Items, Map
+from subflows_sandbox.child.script.scheduler import Checkpoint, Waiters
 from subflows_sandbox.child.script.schemas import schema_text
 from subflows_sandbox.child.script.values import Limits, Result, Usage
-
-ROOT = -1
-"""Stands for the script's main function, where a subflow has its job's number."""
-
-
-class Subflow:
-    """A function of the script's own that runs as a job. Its input and output never leave this process."""
-
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...], timed: bool) -> None:
-        self.function = function
-        self.arguments = arguments
-        self.timed = timed
-        self.task: Task | None = None
-        self.output: Any = None
-        self.halted = False
-
-
-class Job:
-    """The state behind a handle. A script never gets one of these, so its attributes can be public."""
-
-    __slots__ = ("held", "number", "parent", "result", "waiters")
-
-    def __init__(self, number: int, parent: int, held: bool) -> None:
-        self.number = number
-        self.parent = parent
-        self.held = held  # a resumed run starts it only once someone waits for it
-        self.result: Result | None = None
-        self.waiters: Waiters | None = None
-
-
-class Jobs:
-    """All that the script has started."""
-
-    def __init__(self) -> None:
-        self.open: dict[int, Job] = {}
-        self.subflows: dict[int, Subflow] = {}
-        """The unsettled ones."""
-        self.awaited: dict[object, Callable[[], bool]] = {}
-        """For each race that the host is to decide, whether it can now."""
-        self.waiting: dict[int, int] = {}
-        """For each function with tasks that wait for jobs, how many they are."""
-
-    def settle(self, number: int, fields: dict[str, Any]) -> None:
-        job = self.open.pop(number)
-        subflow = self.subflows.pop(number, None)
-        if subflow is not None and fields["status"] == "completed":
-            fields["output"] = subflow.output
-        fields["usage"] = Usage(*fields["usage"])
-        job.result = Result(**fields)
-        if job.waiters is not None:
-            job.waiters.wake()
-
-    def expect_news(self) -> bool:
-        """Whether the host will send anything more unasked."""
-        host_runs_a_job = len(self.open) > len(self.subflows)
-        if link.timers or host_runs_a_job or any(ready() for ready in self.awaited.values()):
-            return True
-        parents = {job.parent for job in self.open.values()}
-        for number, subflow in self.subflows.items():
-            if subflow.task is None or subflow.timed or subflow.halted:
-                return True
-            if subflow.task.done() and number not in parents:
-                return True
-        return False
-
-
-jobs = Jobs()
-
-
-class Waiting:
-    """Inside this, the running task counts as waiting for jobs."""
-
-    def __enter__(self) -> None:
-        self._function = ROOT if loop.context is None else _number_of(loop.context)
-        jobs.waiting[self._function] = jobs.waiting.get(self._function, 0) + 1
-
-    def __exit__(self, *error: object) -> None:
-        jobs.waiting[self._function] -= 1
-        if not jobs.waiting[self._function]:
-            del jobs.waiting[self._function]
 
 
 @sealed
@@ -197,10 +119,11 @@ class Completions:
 
 @sealed
 class Context:
-    __slots__ = ("_limits", "_number")
+    __slots__ = ("_job", "_limits", "_number")
 
-    def __init__(self, number: int, limits: dict[str, Any]) -> None:
-        self._number = number
+    def __init__(self, job: Job | None, limits: dict[str, Any]) -> None:
+        self._job = job
+        self._number = ROOT if job is None else job.number
         self._limits = Limits(**limits)
 
     def agent(self, name: str, prompt: str, output_schema: Any = None, **options: Any) -> Handle:
@@ -218,7 +141,12 @@ class Context:
         if isinstance(workflow, str):
             return self._start("saved", name, workflow, input, limits)
         timed = limits is not None and limits.get("timeout") is not None
-        return self._start("subflow", name, limits, subflow=Subflow(workflow, _arguments(workflow, input), timed))
+        return self._start("subflow", name, limits, subflow=Subflow(workflow, arguments_for(workflow, input), timed))
+
+    def map(
+        self, name: str, workflow: Any, items: Any, *, key: Any = None, window: int | None = None, ordered: bool = False
+    ) -> Map:
+        return Map(Items(self._number, name, workflow, items, key, window, bool(ordered)))
 
     def ask(self, name: str, question: str, output_schema: Any = None) -> Handle:
         return self._start("ask", name, plain(question), schema_text(output_schema))
@@ -239,11 +167,8 @@ class Context:
     def _start(self, operation: str, name: str, *arguments: Any, subflow: Subflow | None = None) -> Handle:
         link.holding = True
         number, path, held, result = link.call(operation, self._number, link.line(), plain(name), *arguments)
-        job = jobs.open[number] = Job(number, self._number, held)
-        if subflow is not None:
-            jobs.subflows[number] = subflow
-        if result is not None:
-            jobs.settle(number, result)
+        job = Job(number, self._number, held, None if self._job is None else self._job.item)
+        jobs.add(job, subflow, result)
         return Handle(job, name, path)
 
     async def wait(self, handles: Any, mode: str = "all") -> Any:
@@ -278,10 +203,6 @@ class Context:
 
     def __repr__(self) -> str:
         return "<Context>"
-
-
-def _number_of(ctx: Context) -> int:
-    return ctx._number  # noqa: SLF001
 
 
 def _attachments(given: Any) -> Any:
@@ -336,36 +257,3 @@ def _handles(handles: Any) -> list[Handle]:
             hint = " For a dict of handles, pass its .values()." if isinstance(handles, dict) else ""
             raise UsageError(f"expected handles, as ctx.agent returns them; got {type(handle).__name__}.{hint}")
     return found
-
-
-def _arguments(workflow: Any, input: Any) -> tuple[Any, ...]:
-    """What follows `ctx` in the call. `inspect` would know more callables, but it is slow to import."""
-    if not callable(workflow):
-        hint = " Pass the function without calling it." if hasattr(workflow, "cr_code") else ""
-        raise UsageError(f"a workflow is an `async def name(ctx, input)`; got {type(workflow).__name__}.{hint}")
-    function, bound, named = workflow, 0, set[str]()
-    while not isinstance(function, FunctionType):
-        if hasattr(function, "func") and hasattr(function, "keywords"):
-            function, bound, named = function.func, bound + len(function.args), named | set(function.keywords)
-        elif hasattr(function, "__func__"):
-            function, bound = function.__func__, bound + 1
-        elif isinstance(type(function).__call__, FunctionType):
-            function, bound = type(function).__call__, bound + 1
-        else:
-            return (input,)
-    code = function.__code__
-    if code.co_flags & 0x04:  # *args
-        if hasattr(function, "__wrapped__") and not bound:
-            return _arguments(function.__wrapped__, input)
-        return () if input is None and code.co_argcount - bound < 2 else (input,)
-    names = code.co_varnames[bound : code.co_argcount]
-    most = len([name for name in names if name not in named])
-    required = names[: len(names) - len(function.__defaults__ or ())]
-    least = len([name for name in required if name not in named])
-    candidates: list[tuple[Any, ...]] = [(), (None,)] if input is None else [(input,)]
-    for arguments in candidates:
-        if least <= 1 + len(arguments) <= most:
-            return arguments
-    if most == 1:
-        raise UsageError(f"workflow {function.__name__!r} takes no input. Add a parameter after ctx, or pass none.")
-    raise UsageError(f"workflow {function.__name__!r} must take (ctx) or (ctx, input), not ({', '.join(names)}).")

@@ -11,8 +11,10 @@ from typing import Any
 
 from subflows_sandbox.child import language
 from subflows_sandbox.child.language.sealing import is_genuine
-from subflows_sandbox.child.script.context import ROOT, Context, Handle, jobs
+from subflows_sandbox.child.script import maps
+from subflows_sandbox.child.script.context import Context, Handle
 from subflows_sandbox.child.script.errors import ERRORS, JobError, UsageError
+from subflows_sandbox.child.script.jobs import ROOT, jobs
 from subflows_sandbox.child.script.link import link
 from subflows_sandbox.child.script.records import Records
 from subflows_sandbox.child.script.scheduler import Future, Task, coroutine_of, error_of, loop
@@ -52,14 +54,14 @@ def serve(channel: Channel, walls: Walls) -> None:
 class Program:
     def __init__(self, compiled: language.Compiled, limits: dict[str, Any], input: Any) -> None:
         self._compiled = compiled
-        self._ctx = Context(ROOT, limits)
+        self._ctx = Context(None, limits)
         self._max_result: int | None = limits["max_script_result"]
         provided = {"workflows": Records([]), "print": self._print, "Limits": Limits, **ERRORS}
         self._reserve = bytes(2**20)  # given back to report a lack of memory
         entry = language.entry(compiled, provided, MODULES, self._leave_if_out_of_memory)
         self._main = self._begin(ROOT, self._ctx, entry, (input,))
         sys.unraisablehook = lambda lost: self._leave_if_out_of_memory(lost.exc_value)  # such as from a `__del__`
-        link.news.update(settled=jobs.settle, enter=self._enter, halt=self._halt)
+        link.news.update(settled=jobs.settle, enter=self._enter, halt=self._halt, items=maps.hear)
 
     def run(self) -> None:
         """Until the host ends the process."""
@@ -114,7 +116,7 @@ class Program:
 
     def _enter(self, number: int, limits: dict[str, Any]) -> None:
         subflow = jobs.subflows[number]
-        subflow.task = self._begin(number, Context(number, limits), subflow.function, subflow.arguments)
+        subflow.task = self._begin(number, Context(jobs.open[number], limits), subflow.function, subflow.arguments)
 
     def _halt(self, number: int) -> None:
         if number == ROOT:
