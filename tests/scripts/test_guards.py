@@ -87,7 +87,7 @@ async def test_handles_and_tasks_show_only_their_documented_attributes(run):
         "add_done_callback cancel cancelled done exception remove_done_callback result set_exception set_result",
         "add_done_callback cancel cancelled done exception get_name remove_done_callback result set_exception "
         "set_name set_result",
-        "agent artifact as_completed ask limits log sleep usage wait workflow",
+        "agent artifact as_completed ask limits log map sleep usage wait workflow",
     ]
 
 
