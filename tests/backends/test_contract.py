@@ -10,6 +10,7 @@ import pytest
 import subflows
 from subflows import Limits, Script, Session, UsageError
 from subflows.testing import FakeModel
+from subflows.toolkit.reports import run_report
 from tests.backends.cluster import app
 from tests.backends.cluster.app import Order, Report, notes, release
 from tests.stage import statuses
@@ -63,6 +64,15 @@ async def test_run_returns_a_typed_value_and_tells_nobody(session, key, told):
     report = await session.run(app.steps, Order(key=key, names=["a", "b"]))
     assert report == Report(day=datetime.date(2030, 1, 2), lines=[f"re: {key}.a", f"re: {key}.b"])
     assert ([record.status for record in session.workflows.values()], told) == (["completed"], [])
+
+
+async def test_a_large_run_shows_its_jobs_without_holding_them(session, key, monkeypatch):
+    monkeypatch.setattr("subflows.store.snapshots.LOADED_JOBS", 2)
+    record = await session.wait(await session.start(app.rows, key))
+    assert record.result == [True, False, True]
+    assert (len(record.jobs), record.agents["rows/b/b"].output) == (6, f"re: {key}.b")
+    report = run_report(session.workflows[record.id], 0, 0)
+    assert (report["counts"], len(report["agents"])) == ({"completed": 2, "failed": 1}, 3)
 
 
 async def test_a_background_run_has_a_record_events_artifacts_and_one_notification(session, place, key, told, heard):

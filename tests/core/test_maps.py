@@ -76,6 +76,9 @@ async def test_a_failed_item_is_a_value(session):
 
     pairs = await session.run(collect(divide, [2, 0, 3], ordered=True))
     assert [(result.output, result.error_kind) for _, result in pairs] == [(3, None), (None, "exception"), (2, None)]
+    with pytest.raises(subflows.JobError) as caught:
+        pairs[1][1].unwrap()
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
 @pytest.mark.parametrize(("ordered", "expected"), [(False, [1, 2, 3]), (True, [3, 1, 2])])

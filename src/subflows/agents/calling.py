@@ -59,6 +59,7 @@ class JobCaller(Caller):
                 raise
             raise failure from None
         finally:
+            failure = None  # or its traceback and this frame would be a cycle
             self.in_call = self.retrying = False
             if self._deltas is not None:
                 streams, self._deltas = self._deltas, None

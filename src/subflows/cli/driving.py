@@ -18,9 +18,9 @@ from subflows.cli.sessions import run_in
 from subflows.cli.stores import store_of
 from subflows.cli.tracebacks import is_complaint, user_traceback
 from subflows.core.errors import StoreError
-from subflows.core.records import JobView, RunView, WorkflowRecord, job_counts, run_of
+from subflows.core.records import JobView, RunView, WorkflowRecord
 from subflows.core.results import cause_of
-from subflows.core.runs import Run
+from subflows.core.runs import Run, session_run_of
 from subflows.session import Session
 
 NOBODY_TO_ASK = "subflows: the run asked a question, and has no terminal to ask on and no store to wait in."
@@ -68,7 +68,7 @@ def _agents_in_memory(run: RunView) -> list[JobView]:
 
 def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress, unanswered: bool = False) -> int:
     """Print a run's result or error, and how to go on with it. Returns the exit status."""
-    run = run_of(record)
+    run = session_run_of(record)
     result = run.root.result
     if result is None:
         return INTERRUPTED
@@ -79,7 +79,7 @@ def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress,
     setup = progress.setup_error or next(filter(None, map(setup_error_of, _agents_in_memory(run))), None)
     if setup is not None:
         terminal.say(f"subflows: {setup}")
-    if setup is not None and not (result.ok and job_counts(run)[0]["completed"]):
+    if setup is not None and not (result.ok and run.count_jobs()[0]["completed"]):
         status = WRONG_USE  # unless the workflow got by with another model
     elif error is not None and is_complaint(error):
         raise error

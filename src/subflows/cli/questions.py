@@ -12,7 +12,7 @@ import anyio
 from subflows.cli import terminal
 from subflows.core.errors import UsageError
 from subflows.core.records import Question
-from subflows.core.runs import SessionRun
+from subflows.core.runs import Run, SessionRun
 from subflows.core.waits import Timer
 from subflows.session import Session, parts_of
 
@@ -108,4 +108,5 @@ class Attendant:
 def _has_timer_due(run: SessionRun) -> bool:
     """A deadline that passed while the run was parked is about to end the pause."""
     now = time.time()
-    return any(isinstance(job, Timer) and job.is_open and job.deadline <= now for job in run.jobs.values())
+    jobs = run.jobs.values() if isinstance(run, Run) else ()
+    return any(isinstance(job, Timer) and job.is_open and job.deadline <= now for job in jobs)

@@ -18,7 +18,7 @@ JOBS_KEPT = 1000
 BYTES_AS_A_JOB = 50_000
 """A larger job counts as several, so what is kept stays under about 50 MB."""
 JOBS_AT_ONCE = 250
-BACKLOG = 2000
+BACKLOG = 750
 """Finished jobs beyond `JOBS_KEPT`, past which maps wait for the store. Served jobs would outrun it otherwise."""
 RELAY_BACKLOG = 50_000
 """Events that may wait for an async `on_event`. Each holds its job."""
@@ -42,6 +42,8 @@ class Eviction:
         jobs = sum(1 + job.size() // BYTES_AS_A_JOB for job in item.jobs)
         self._finished.append((item, jobs, run.log_length))
         self._jobs += jobs
+        for job in item.jobs:
+            job.drop_cause()  # the result that the map gives has it
         if run.journal is not None:
             item.release()
         self._plan()

@@ -195,9 +195,10 @@ class Window:
     def take(self) -> tuple[Any, Result[Any]]:
         """The next item's value and result. Call it only if `has_result`."""
         item = self._results.popleft()
-        value, item.value = item.value, None
-        assert item.result is not None
-        return value, item.result
+        value, result = item.value, item.result
+        item.value = item.result = None
+        assert result is not None
+        return value, result
 
 
 def _default_size(flow: Flow) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import dataclasses
 import enum
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from subflows.core.errors import LimitError, error_text
 from subflows.core.journal import JobKind, JobRow
 from subflows.core.pauses import Countdown
-from subflows.core.results import NO_USAGE, ErrorKind, Result, Status, Usage
+from subflows.core.results import NO_USAGE, ErrorKind, Result, Status, Usage, cause_of
 
 if TYPE_CHECKING:
     import anyio
@@ -190,6 +191,11 @@ class Job:
     def size(self) -> int:
         """About how many bytes of text it holds, once it has settled."""
         return len(self.shown or "")
+
+    def drop_cause(self) -> None:
+        """Its traceback leads back to the job. Many such cycles would stall the loop in the garbage collector."""
+        if self.result is not None and cause_of(self.result) is not None:
+            self.result = self.ending = dataclasses.replace(self.result, _cause=None)
 
     def drop_request(self, row_id: int) -> None:
         """Its run has ended, and the store has it as this row. Let go of all that its record does not show."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -12,7 +11,7 @@ from typing import Any, Literal, Protocol
 from subflows.core.jobs import JobStatus
 from subflows.core.journal import JobKind
 from subflows.core.results import ErrorKind, Result, Usage
-from subflows.core.roster import JobList, count_jobs
+from subflows.core.roster import JobList
 
 RunStatus = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
 
@@ -295,11 +294,6 @@ class WorkflowRecord(_Record):
 def run_of(record: WorkflowRecord) -> RunView:
     """The run behind a record. A workflow never sees it."""
     return record._run  # noqa: SLF001 - the record is exported, so a public member would be a promise to users
-
-
-def job_counts(run: RunView) -> tuple[Counter[str], int]:
-    """How many agents have each status, and how many jobs were served."""
-    return run.started.roster.counts() if isinstance(run.started, JobList) else count_jobs(run.started)
 
 
 class WorkflowRecords(Mapping[str, WorkflowRecord]):

@@ -6,7 +6,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from subflows.core.artifacts import attachment_row
 from subflows.core.errors import RunCancelled
@@ -16,7 +16,7 @@ from subflows.core.flows import Flow, Workflow, name_of
 from subflows.core.jobs import Failure, Job
 from subflows.core.limits import Limits
 from subflows.core.pauses import Activity
-from subflows.core.records import Question, RunStatus, RunView
+from subflows.core.records import Question, RunStatus, RunView, WorkflowRecord, run_of
 from subflows.core.results import Result, cause_of
 from subflows.core.roster import JobList, Roster
 from subflows.core.tasks import ALREADY_SET
@@ -47,6 +47,9 @@ class SessionRun(RunView, Protocol):
 
     async def changed(self) -> None:
         """Wait for the next event."""
+
+    def count_jobs(self) -> tuple[Counter[str], int]:
+        """How many agents have each status, and how many jobs were served. It reads nothing from a store."""
 
 
 class Run:
@@ -111,6 +114,9 @@ class Run:
             job.item.jobs.append(job)
         self.activity.add(1)
         self.emit("job.queued", job, job.created_at, {"reason": job.reason} if job.reason else None)
+
+    def count_jobs(self) -> tuple[Counter[str], int]:
+        return self.roster.counts()
 
     def has_path(self, path: str) -> bool:
         return path in self.jobs or path in self.roster.taken
@@ -257,6 +263,11 @@ class Run:
         if self.interrupt is not None:
             raise self.interrupt
         return output_of(self.id, result, "parked, and can be resumed" if self.parked else "cancelled")
+
+
+def session_run_of(record: WorkflowRecord) -> SessionRun:
+    """The run behind one of `session.workflows`."""
+    return cast(SessionRun, run_of(record))
 
 
 def output_of(id: str, result: Result[Any], cancelled_as: str) -> Any:

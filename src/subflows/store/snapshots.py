@@ -98,27 +98,27 @@ class RunSnapshot:
     def load(self, *, jobs: bool = True) -> Self:
         """Read these parts now, so that a record never has to."""
         _ = self.result, self.questions, self.artifacts
-        if jobs and not self._is_large:
+        if jobs and not self.is_large:
             _ = self.jobs, self.agents
         return self
 
     @property
-    def _is_large(self) -> bool:
+    def is_large(self) -> bool:
         return self.summary.jobs > LOADED_JOBS
 
     @cached_property
     def started(self) -> Sequence[StoredJob]:
-        if self._is_large:
+        if self.is_large:
             return _PagedJobs(self, None)
         return [self.view_of(row) for row in self._tables.jobs(_LATEST, *self._latest, first=self._first)]
 
     @cached_property
     def jobs(self) -> Mapping[str, StoredJob]:
-        return _JobsByPath(self) if self._is_large else {job.path: job for job in self.started}
+        return _JobsByPath(self) if self.is_large else {job.path: job for job in self.started}
 
     @cached_property
     def agents(self) -> Sequence[StoredJob]:
-        return _PagedJobs(self, "agent") if self._is_large else [job for job in self.started if job.kind == "agent"]
+        return _PagedJobs(self, "agent") if self.is_large else [job for job in self.started if job.kind == "agent"]
 
     @cached_property
     def result(self) -> Any:

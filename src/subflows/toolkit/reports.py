@@ -11,9 +11,9 @@ from typing import Any
 
 from subflows.core import events
 from subflows.core.errors import UsageError
-from subflows.core.records import JobRecord, Question, WorkflowRecord, job_counts, run_of
+from subflows.core.records import JobRecord, Question, WorkflowRecord, run_of
 from subflows.core.results import Usage, usage_json
-from subflows.core.runs import Run
+from subflows.core.runs import Run, session_run_of
 from subflows.core.values import as_text
 from subflows.session import Session
 
@@ -39,7 +39,7 @@ def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[
         report = {"id": record.id, "status": record.status}
     agents, end = run_of(record).agents, agents_offset + PAGE_LINES
     report["usage"] = _usage(record.usage)
-    report["counts"], reused = job_counts(run_of(record))
+    report["counts"], reused = session_run_of(record).count_jobs()
     if reused:
         report["reused"] = reused
     if record.ended_at is None and (questions := list(record.questions.values())):

@@ -112,9 +112,16 @@ async def chains(ctx, key: str):
     return [each.unwrap() for each in await ctx.wait([ctx.workflow(str(i), chain, f"{key}.{i}") for i in range(5)])]
 
 
+async def rows(ctx, key: str):
+    async def row(ctx, name):
+        return (await ctx.agent(name, f"{key}.{name}")).unwrap()
+
+    return [result.ok async for _, result in ctx.map("rows", row, ["a", "flaky", "b"], key=str, ordered=True)]
+
+
 OPTIONS = {
     "tools": [whoami],
-    "saved": {each.__name__: each for each in (steps, busy, gate, nap, broken, chains)},
+    "saved": {each.__name__: each for each in (steps, busy, gate, nap, broken, chains, rows)},
 }
 
 

@@ -29,7 +29,7 @@ class Change:
     """Its result, questions and artifacts are loaded."""
     events: list[Event]
     jobs: Sequence[StoredJob]
-    """In start order. While the run is live, these are only the jobs that the events touch."""
+    """In start order. While the run is live, these are only the jobs that the events touch. A large run has none."""
     answered: bool
 
 
@@ -57,8 +57,9 @@ def _change(run: RunSnapshot, bookmark: Bookmark, version: Version) -> Change:
     events = list(map(run.as_event, stored))
     run.load(jobs=not run.live)
     if not run.live:
-        return Change(version, run, events, run.started, False)
+        return Change(version, run, events, [] if run.is_large else run.started, False)
     paths = {event.path for event in events if event.path is not None} | bookmark.subflows
     # After the questions, so that one that has just been answered is never missing from both.
     answered = run.status == "paused" and run.is_answered()
-    return Change(version, run, events, list(map(run.view_of, run.jobs_named(paths))), answered)
+    rows = [] if run.is_large else run.jobs_named(paths)
+    return Change(version, run, events, list(map(run.view_of, rows)), answered)

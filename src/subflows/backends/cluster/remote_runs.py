@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from subflows.backends.protocol import RunRequest
 from subflows.core.events import Event
 from subflows.core.records import Question, RunStatus
 from subflows.core.results import Result, Status
+from subflows.core.roster import count_jobs
 from subflows.core.runs import output_of
 from subflows.core.session_state import SessionState
 from subflows.core.tasks import Signal
@@ -20,7 +21,10 @@ from subflows.store.snapshots import RunSnapshot, StoredJob
 
 
 class RemoteRun:
-    """A `SessionRun` that is kept up to date from the store. Its jobs change in place, so their records stay live."""
+    """A `SessionRun` that is kept up to date from the store. Its jobs change in place, so their records stay live.
+
+    A large run's jobs are not mirrored. They are read from the store when they are used.
+    """
 
     def __init__(
         self, session: SessionState, stored: RunSnapshot, request: RunRequest, asked: dict[str, Question]
@@ -34,9 +38,11 @@ class RemoteRun:
         self.listeners = 0
         self.status: RunStatus = "running"
         self.root = stored.root
-        self.jobs: dict[str, StoredJob] = {}
-        self.started: list[StoredJob] = []
-        self.agents: list[StoredJob] = []
+        self._mirror: dict[str, StoredJob] = {}
+        self._large: RunSnapshot | None = None
+        self._started: list[StoredJob] = []
+        self._agents: list[StoredJob] = []
+        self._counts = _EventCounts()
         self.endings: Counter[str] = Counter()
         self.result: Any = None
         self.questions: dict[str, Question] = {}
@@ -46,6 +52,21 @@ class RemoteRun:
         self.done = session.tasks.signal()
         self.news: Signal | None = None
         session.add(self)
+
+    @property
+    def jobs(self) -> Mapping[str, StoredJob]:
+        return self._mirror if self._large is None else self._large.jobs
+
+    @property
+    def started(self) -> Sequence[StoredJob]:
+        return self._started if self._large is None else self._large.started
+
+    @property
+    def agents(self) -> Sequence[StoredJob]:
+        return self._agents if self._large is None else self._large.agents
+
+    def count_jobs(self) -> tuple[Counter[str], int]:
+        return count_jobs(self._started) if self._large is None else (+self._counts.agents, self._counts.reused)
 
     async def changed(self) -> None:
         self.news = self.news or self.session.tasks.signal()
@@ -67,11 +88,12 @@ class RemoteRun:
             path: self.questions[path] if self.questions.get(path) == question else question
             for path, question in stored.questions.items()
         }
+        self.endings = Counter(stored.summary.endings)
         self._update(change.jobs)
+        self._large = stored if stored.is_large else None
+        if stored.is_large or not stored.live:
+            self._keep_only(change.jobs)  # those of the last attempt
         if not stored.live:
-            self.jobs = {job.path: self.jobs[job.path] for job in stored.started}  # only those of the last attempt
-            self.started[:] = self.jobs.values()
-            self.agents[:] = [job for job in self.started if job.kind == "agent"]
             self.result = stored.result
             self._conclude(stored.summary.exception() if stored.status == "failed" else None)
         for event in change.events:
@@ -80,20 +102,29 @@ class RemoteRun:
         self.session.announce(self)
         self._wake_readers()
 
+    def _keep_only(self, jobs: Sequence[StoredJob]) -> None:
+        self._mirror = {job.path: self._mirror[job.path] for job in jobs}
+        self._started[:] = self._mirror.values()
+        self._agents[:] = [job for job in self._started if job.kind == "agent"]
+        self.bookmark.subflows.intersection_update(self._mirror)
+
     def _update(self, jobs: Iterable[StoredJob]) -> None:
         for job in jobs:
-            if job.path not in self.jobs:
-                self.jobs[job.path] = job
-                self.started.append(self.jobs[job.path])
+            if job.path not in self._mirror:
+                self._mirror[job.path] = job
+                self._started.append(job)
                 if job.kind == "agent":
-                    self.agents.append(self.jobs[job.path])
-            _copy_into(self.jobs[job.path], job)
+                    self._agents.append(job)
+            _copy_into(self._mirror[job.path], job)
             if job.status in ENDED:
                 self.bookmark.subflows.discard(job.path)
             elif job.kind == "workflow":
                 self.bookmark.subflows.add(job.path)
 
     def _notice(self, event: Event) -> None:
+        if event.type == "run.started":
+            self._counts = _EventCounts()
+        self._counts.add(event)
         if event.path is not None and event.type == "question":
             question = Question(event.path, event.data["text"], event.data["schema"])
             if self.asked.get(event.path) != question:
@@ -110,7 +141,8 @@ class RemoteRun:
         root.result = Result(
             root.name, root.path, status, self.result, None, root.error, root.error_kind, usage=root.usage, _cause=error
         )
-        self.endings = Counter(job.status for job in self.started)
+        if self._large is None:
+            self.endings = Counter(job.status for job in self._started)
         self.done.set()
         self.session.retire(self)
 
@@ -134,6 +166,29 @@ class RemoteRun:
         result = self.root.result
         assert result is not None
         return output_of(self.id, result, "parked" if self.status == "paused" else "cancelled")
+
+
+class _EventCounts:
+    """One attempt's agents by status, and its served jobs, as its events tell."""
+
+    def __init__(self) -> None:
+        self.agents: Counter[str] = Counter()
+        self.reused = 0
+        self._unsettled: dict[str | None, str] = {}
+
+    def add(self, event: Event) -> None:
+        if event.type not in ("job.queued", "job.started", "job.ended"):
+            return
+        self.reused += bool(event.data.get("reused"))
+        if event.data["kind"] != "agent":
+            return
+        if event.path in self._unsettled:
+            self.agents[self._unsettled.pop(event.path)] -= 1
+        if event.type == "job.ended":
+            status = event.data["status"]
+        else:
+            status = self._unsettled[event.path] = "queued" if event.type == "job.queued" else "running"
+        self.agents[status] += 1
 
 
 def _copy_into(job: StoredJob, latest: StoredJob) -> None:
