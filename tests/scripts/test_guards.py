@@ -56,13 +56,24 @@ async def test_a_method_works_only_on_its_own_kind_of_object(run):
 
 
 def test_every_class_that_a_script_can_hold_is_sealed():
-    names = ("combinators", "context", "locks", "loops", "records", "scheduler", "values")
+    names = ("combinators", "context", "jobs", "locks", "loops", "maps", "races", "records", "scheduler", "values")
     modules = [importlib.import_module(f"subflows_sandbox.child.script.{name}") for name in names]
     classes = [
         cls for module in modules for cls in filter(inspect.isclass, vars(module).values())
         if cls.__module__ == module.__name__ and not issubclass(cls, BaseException)
     ]  # fmt: skip
-    never_handed_out = {"Checkpoint", "Job", "Jobs", "Loop", "Subflow", "Waiters", "Waiting", "_Fields"}
+    never_handed_out = {
+        "Checkpoint",
+        "Items",
+        "Job",
+        "Jobs",
+        "Loop",
+        "Race",
+        "Subflow",
+        "Waiters",
+        "Waiting",
+        "_Fields",
+    }
     assert {cls.__name__ for cls in classes if id(cls) not in sealing._families} == never_handed_out
 
 
