@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from subflows.core.flows import Flow, Workflow
     from subflows.core.jobs import Job
 
-SMALLEST_DEFAULT_WINDOW = 256
-"""An item waits for two commits, and a commit pays off from about a hundred rows."""
+SMALLEST_DEFAULT_WINDOW = 128
+"""A larger one saved no CPU time with a store, and held the loop longer when all its items ended at once."""
 ITEMS_PER_SLOT = 4
 SLOTS_IF_UNLIMITED = 256
 
