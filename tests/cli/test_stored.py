@@ -226,3 +226,14 @@ def test_a_run_on_a_server_of_its_own_is_never_resumed_against_another(cli, tmp_
             refused = cli(line)
             assert (refused.returncode, "address is not stored" in refused.stderr) == (2, True)
         assert cli("resume 1 one.py --base-url", server.url).stdout == "Done.\n"
+
+
+def test_a_run_that_returned_with_failed_jobs_prints_the_command_that_retries_only_those(cli, tmp_path, paid):
+    write(tmp_path, THREE.replace("result.unwrap()", "result.status"))
+    done = cli("run flow.py 'high tides' --model m --max-jobs 5")
+    assert (done.returncode, "1 job failed:\n  1 x RuntimeError: overloaded" in done.stderr) == (0, True)
+    checked = cli("check flow.py 'high tides' --trusted --reuse workflow-1")
+    assert re.search(r"input: about 4 tokens, \$0.0000 .* 2 jobs would be reused", checked.stdout)
+    (line,) = hints(done, "Retry only those")
+    again = cli(line)
+    assert (paid[3:], "failed" in again.stderr, "--max-jobs=5" in line) == (["m:b"], False, True)

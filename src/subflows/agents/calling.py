@@ -6,6 +6,9 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import anyio
+
+from subflows.agents.confirmation import Confirmation
 from subflows.agents.settings import Settings
 from subflows.core.calls import call
 from subflows.core.errors import error_text
@@ -50,7 +53,12 @@ class JobCaller(Caller):
             request.stream = self.on_delta
         self.in_call, reply = True, None
         try:
+            if self.limits.confirm_cost is not None:
+                confirmation = self._job.run.local(Confirmation)
+                await confirmation.wait(self._job, self.slot, settings.endpoint, request.resources)
             reply = await settings.client.call(settings.endpoint, request, self)
+            if reply.saved or (reply.usage and (reply.usage.cache_read_tokens or reply.usage.cache_write_tokens)):
+                await self._count_savings(reply, request)
             if reply.text and not quiet and not (self._deltas and "text" in self._deltas):
                 self._job.run.emit_text(self._job, reply.text)
             return reply
@@ -65,6 +73,16 @@ class JobCaller(Caller):
                 streams, self._deltas = self._deltas, None
                 for deltas in streams.values():
                     deltas.close(complete=reply is not None)
+
+    async def _count_savings(self, reply: Reply, request: Request) -> None:
+        endpoint, usage = self._settings.endpoint, reply.usage
+        with anyio.CancelScope(shield=True):  # the reply is paid for
+            await endpoint.info(request.resources)
+        caching, price = 0.0, endpoint.usual_price
+        if usage is not None and price is not None:
+            cached = usage.cache_read_tokens + usage.cache_write_tokens
+            caching = price.cost(cached, 0) - price.cost(cached, 0, usage.cache_read_tokens, usage.cache_write_tokens)
+        self._job.run.save(caching=caching, batches=reply.saved)
 
     def _failure_for(self, error: BaseException) -> Failure | None:
         """`None` for what passes through as it is, such as a cancellation."""

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from subflows.agents.continuing import find_conversation
+from subflows.agents.forecasts import forecast_of
 from subflows.agents.loading import Inputs, LoadingAgent
 from subflows.agents.loop import Agent
 from subflows.agents.options import checked_history, checked_sampling
@@ -15,12 +16,14 @@ from subflows.agents.questions import Ask, Form
 from subflows.agents.registry import Registry
 from subflows.agents.settings import RecentSettings, Settings
 from subflows.agents.store_reads import NotReadYet, Patience, StoreReads
+from subflows.core.bills import Forecast
 from subflows.core.context import AgentOptions
 from subflows.core.errors import UsageError, unknown
 from subflows.core.fingerprints import digest_value
 from subflows.core.flows import Flow
 from subflows.core.jobs import Job
 from subflows.core.limits import check_number
+from subflows.core.runs import Run
 from subflows.core.session_state import SessionState
 from subflows.core.steps import Step
 from subflows.core.tasks import Tasks
@@ -44,6 +47,9 @@ class JobFactory:
     async def open(self, tasks: Tasks, stack: AsyncExitStack) -> None:
         self.client.open(tasks)
         await self.registry.connect(stack)
+
+    def forecast(self, run: Run) -> Forecast | None:
+        return forecast_of(run)
 
     def make_step(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> Job:
         return Step(flow, name, function, args, key)

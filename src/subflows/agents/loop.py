@@ -131,6 +131,8 @@ class Agent(Job):
         self.messages, self.text, self.cuts = row.messages, row.text, row.cuts
         if row.messages is None:
             self.row_id = row.id
+        if row.attempt == 0 and row.usage.cost:
+            self.run.save(reuse=row.usage.cost)
 
     def size(self) -> int:
         said = sum(len(message["content"] or "") for message in self.messages or ())

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
+from subflows.core.bills import cost_text
 from subflows.core.results import Usage
-
-
-def cost_text(usage: Usage) -> str:
-    if usage.cost_known:
-        return f"${usage.cost:.4f}"
-    return f"${usage.cost:.4f} + unknown" if usage.cost else "unknown"
 
 
 def usage_text(usage: Usage) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from subflows.cli import FAILED, INTERRUPTED, terminal
 from subflows.cli.inputs import read_input
+from subflows.cli.run import reusing
 from subflows.cli.sessions import build_session, run_in
 from subflows.cli.stores import project
 from subflows.cli.targets import load_target
@@ -40,7 +41,11 @@ def check(args: argparse.Namespace) -> int:
         return FAILED
     with contextlib.redirect_stdout(sys.stderr):
         input = read_input(args, workflow)
-        session = build_session(args, workflow)
+        # Only an earlier run needs the store, and its model.
+        settings = reusing(args, workflow) if args.reuse else args
+        if settings.reuse is None:
+            settings = argparse.Namespace(**vars(settings) | {"store": "none"})
+        session = build_session(settings, workflow)
 
         async def examine() -> None:
             try:
@@ -51,7 +56,7 @@ def check(args: argparse.Namespace) -> int:
             except (ScriptError, GraphError) as error:
                 report["refused"] = str(error)
             else:
-                report["dry_run"] = dry = await dry_run(session, workflow, input)
+                report["dry_run"] = dry = await dry_run(session, workflow, input, reuse=settings.reuse)
                 del dry["dry_run"]
                 report["ok"] = dry["status"] == "completed" and not dry["failed_jobs"]
 
@@ -79,6 +84,7 @@ def _lines(report: dict[str, Any], is_graph: bool) -> list[str]:
         lines = [
             f"source: {'a valid graph' if is_graph else source}",
             f"dry run: {dry['status']}; jobs: {dry['jobs']}, agents among them: {dry['agents']}",
+            *([_input_line(dry)] if dry["agents"] else []),
             *(f"  {line}" for line in (*dry["failed_jobs"], *(dry["error"] or "").splitlines())),
         ]
     if report["walls"]:
@@ -86,3 +92,9 @@ def _lines(report: dict[str, Any], is_graph: bool) -> list[str]:
     return lines + [
         f"  {'stands ' if wall['stands'] else 'MISSING'}  {wall['name']}: {wall['about']}" for wall in report["walls"]
     ]
+
+
+def _input_line(dry: dict[str, Any]) -> str:
+    cost = "cost unknown (see --price)" if dry["input_cost"] is None else f"${dry['input_cost']:.4f} before caching"
+    served = f"; {dry['reused']:,} jobs would be reused" if dry["reused"] else ""
+    return f"input: about {dry['input_tokens']:,} tokens, {cost}; answers and tool turns come on top{served}"

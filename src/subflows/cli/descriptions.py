@@ -7,7 +7,7 @@ import json
 import sys
 from typing import Any
 
-from subflows.core.records import JobRecord, WorkflowRecord
+from subflows.core.records import JobRecord, WorkflowRecord, run_of
 from subflows.core.results import usage_json
 from subflows.core.values import as_text
 from subflows.store.rows import ENDED
@@ -45,8 +45,11 @@ def outline(record: WorkflowRecord) -> dict[str, Any]:
 
 def describe(record: WorkflowRecord) -> dict[str, Any]:
     questions = () if record.status in ENDED else record.questions.values()
+    forecast = record.forecast
     return outline(record) | {
         "result": plain(record.result),
+        "saved": dataclasses.asdict(run_of(record).savings),
+        "forecast": None if forecast is None else dataclasses.asdict(forecast),
         "questions": list(map(dataclasses.asdict, questions)),
         "artifacts": list(record.artifacts.values()),
         "jobs": list(map(describe_job, record.jobs.values())),

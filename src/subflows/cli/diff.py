@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from subflows.cli import terminal
-from subflows.cli.amounts import cost_text, usage_text
+from subflows.cli.amounts import usage_text
 from subflows.cli.descriptions import outline
 from subflows.cli.stores import find_run, open_store
+from subflows.core.bills import cost_text
 from subflows.core.journal import JobRow
 from subflows.core.records import WorkflowRecord
 from subflows.exports.comparisons import Comparison, compare

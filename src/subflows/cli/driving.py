@@ -87,6 +87,10 @@ def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress,
         if error is not None:
             terminal.say(f"subflows: {error}" if isinstance(error, StoreError) else user_traceback(error))
         terminal.say(progress.summary(record))
+        if result.ok and progress.failures:
+            progress.say_failures()
+            if stored:
+                hints.say_retry(args, record)
         if result.ok and not args.json and result.output is not None:
             terminal.output(result_text(result.output))
     if unanswered and status == INTERRUPTED:

@@ -19,6 +19,7 @@ LIMITS: dict[str, tuple[Callable[[str], float], str]] = {
     "max_concurrency": (int, "model requests at once (default 16)"),
     "token_budget": (int, "tokens for the run and its resumes"),
     "cost_budget": (float, "US dollars for the run and its resumes"),
+    "confirm_cost": (float, "US dollars; ask before going on with a run whose forecast passes this"),
     "max_retries": (int, "times that a request is sent again after a passing fault (default 8)"),
     "outage_timeout": (float, "seconds that jobs wait for a provider that answers nobody (default 600)"),
     "tool_timeout": (float, "seconds for one call of a tool"),
@@ -150,6 +151,11 @@ def build_parser() -> argparse.ArgumentParser:
     _workflow(check)
     _hosts(check)
     check.add_argument("--trusted", action="store_true", help="run FILE's own code as ordinary Python, with no sandbox")
+    check.add_argument(
+        "--reuse", metavar="ID", type=_reused_id, help="count only the jobs that this run would not serve"
+    )
+    check.add_argument("--store", metavar="PATH", help="the store that has that run")
+    check.add_argument("--owner", metavar="NAME", help="whose run it is")
     _json(check)
     _session(check)
 

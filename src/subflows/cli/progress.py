@@ -17,6 +17,7 @@ from subflows.core.records import JobView, WorkflowRecord, run_of
 from subflows.core.results import cause_of
 
 _LINES_PER_STATUS = 100  # after this many jobs, only the totals are shown
+_ERRORS_SHOWN = 3
 _STATUSES = ("queued", "running", "reused", "completed", "failed", "cancelled")
 
 
@@ -28,6 +29,9 @@ class Progress:
         self.open: dict[tuple[str, str | None], str] = {}
         self.counts: Counter[str] = Counter()
         self.errors: set[str] = set()
+        self.failures: Counter[str] = Counter()  # of agents and steps, by their errors
+        self._forecast = ""
+        self._forecast_due = 0.0
         self.setup_error: SetupError | None = None
         self.maps: dict[str, int | None] = {}  # each one's total, for the maps outside other maps
         self.items = 0  # of those maps, that have ended
@@ -62,6 +66,10 @@ class Progress:
             if event.type != "job.ended":
                 self.open[job] = status
                 return
+            if status == "failed" and event.data["kind"] != "workflow":
+                error = terminal.one_line(str(event.data["error"]), 200)
+                is_listed = error in self.failures or len(self.failures) < _LINES_PER_STATUS
+                self.failures[error if is_listed else "other errors"] += 1
             if event.data["kind"] == "workflow" and self.maps:
                 self._count_item(event)
             if self.counts[status] <= _LINES_PER_STATUS:
@@ -108,8 +116,26 @@ class Progress:
         jobs = jobs.replace(" running", " waiting") if record.status == "paused" else jobs
         return (
             f"{record.id} {record.status} | {self._items_text()}{jobs or 'no jobs'} | "
-            f"{usage_text(record.usage)} | {time.monotonic() - self.began:.1f} s"
+            f"{usage_text(record.usage)} | {time.monotonic() - self.began:.1f} s{self._outlook(record)}"
         )
+
+    def _outlook(self, record: WorkflowRecord) -> str:
+        """What a run has saved, once it has ended, and until then its forecast."""
+        if record.ended_at is not None:
+            return f" | {saved}" if (saved := str(run_of(record).savings)) else ""
+        if (began := time.monotonic()) >= self._forecast_due:  # making one reads every job in memory
+            self._forecast = _forecast_text(record)
+            self._forecast_due = began + max(0.5, 50 * (time.monotonic() - began))
+        return self._forecast
+
+    def say_failures(self) -> None:
+        total = self.failures.total()
+        terminal.say(f"{total:,} job{'s' * (total > 1)} failed:")
+        commonest = self.failures.most_common(_ERRORS_SHOWN)
+        for error, count in commonest:
+            terminal.say(f"  {count:,} x {error}")
+        if rest := total - sum(count for _, count in commonest):
+            terminal.say(f"  {rest:,} with other errors")
 
     async def follow(self, record: WorkflowRecord) -> None:
         """Keep the totals on show until cancelled."""
@@ -124,6 +150,17 @@ class Progress:
                     terminal.say(self.summary(record))
         finally:
             terminal.status("")
+
+
+def _forecast_text(record: WorkflowRecord) -> str:
+    forecast = record.forecast
+    if forecast is None:
+        return ""
+    text = f" | forecast ${forecast.cost:,.2f} to ${forecast.cost_high:,.2f}"
+    if forecast.seconds is None or record.status != "running":
+        return text
+    left = max(forecast.seconds - (time.time() - (record.started_at or 0)), 0)
+    return f"{text}, {left:.0f} s left" if left < 120 else f"{text}, {left / 60:.0f} min left"
 
 
 def setup_error_of(job: JobView) -> SetupError | None:

@@ -38,6 +38,10 @@ def run(args: argparse.Namespace) -> int:
     return see_through(args, session, start, progress)
 
 
+def reusing(args: argparse.Namespace, workflow: Workflow) -> argparse.Namespace:
+    return _reusing_latest(args, workflow) if args.reuse == LATEST else _reusing(args, args.reuse)
+
+
 def _reusing(args: argparse.Namespace, id: str) -> argparse.Namespace:
     """The flags that were given, over that run's model."""
     with open_store(args) as store:

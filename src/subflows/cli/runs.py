@@ -7,9 +7,9 @@ import json
 import time
 
 from subflows.cli import terminal
-from subflows.cli.amounts import cost_text
 from subflows.cli.descriptions import outline
 from subflows.cli.stores import is_missing, open_store, shown, store_of
+from subflows.core.bills import cost_text
 from subflows.core.errors import UsageError
 from subflows.core.records import WorkflowRecord
 from subflows.store.snapshots import RunSnapshot

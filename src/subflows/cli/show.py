@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from subflows.cli import hints, terminal
-from subflows.cli.amounts import cost_text, usage_text
+from subflows.cli.amounts import usage_text
 from subflows.cli.descriptions import describe, describe_job, result_text
 from subflows.cli.runs import when
 from subflows.cli.stores import find_run, open_store
+from subflows.core.bills import cost_text
 from subflows.core.errors import UsageError
 from subflows.core.journal import JobRow
-from subflows.core.records import JobRecord, WorkflowRecord
+from subflows.core.records import JobRecord, WorkflowRecord, run_of
 from subflows.core.values import as_text
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Store
@@ -59,6 +60,9 @@ def _show_run(args: argparse.Namespace, run: RunSnapshot) -> None:
 
 def _run_lines(record: WorkflowRecord, model: str | None) -> Iterator[str]:
     about = [f"{record.id} {record.status}", record.name, model, when(record.started_at or 0), usage_text(record.usage)]
+    about.append(str(run_of(record).savings))
+    if (forecast := record.forecast) is not None:
+        about.append(f"forecast ${forecast.cost:,.2f} to ${forecast.cost_high:,.2f}")
     yield " | ".join(terminal.one_line(part) for part in about if part)
     if jobs := list(record.jobs.values()):
         rows = [(job.path, job.kind, _status(job), cost_text(job.usage), _note(job)) for job in jobs]

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from subflows.cli import terminal
-from subflows.cli.amounts import cost_text
+from subflows.core.bills import cost_text
 from subflows.store.snapshots import RunSnapshot
 from subflows.web.outline import Line, outline
 from subflows.web.reports import Json, brief, details

@@ -243,9 +243,10 @@ class Flow(Job):
         limits = merge(self.limits, limits, narrow_only=EVERY_LIMIT)
         return Flow(self.run, self, name, workflow, input, limits, untrusted)
 
-    def admit(self, job: Job) -> None:
+    def admit(self, job: Job, is_counted: bool = True) -> None:
         """Take a new job, and serve or launch it."""
-        self.count(job)
+        if is_counted:
+            self.count(job)
         self.open[job] = None
         if job.state is _LOADING:
             self.run.add(job)

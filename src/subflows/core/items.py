@@ -82,6 +82,7 @@ class Window:
         self.name = name
         self.size = size or _default_size(flow)
         self.running = 0
+        self._unstarted = total or 0
         self.limit: Exception | None = None
         """What has stopped it, if anything."""
         self._ordered = ordered
@@ -98,6 +99,12 @@ class Window:
             return 0
         started = len(self._results) if self._ordered else len(self._results) + self.running
         return self.size - started - len(self._named)
+
+    @property
+    def unread(self) -> int:
+        """How many more items it is known to have. A `break` shows only once its workflow's function has ended."""
+        is_over = self.limit is not None or self.flow.function is None
+        return 0 if is_over else max(self._unstarted, 0)
 
     def name_item(self, item: object) -> str:
         """The name of an item that has no key."""
@@ -158,6 +165,7 @@ class Window:
             return None
         flow.item = Item(self, flow.path, value)
         self.running += 1
+        self._unstarted -= 1
         if self._ordered:
             self._results.append(flow.item)
         flow.watch(self._settled)

@@ -77,6 +77,8 @@ class JobRow:
     question: str | None = None
     schema: dict[str, Any] | bool | None = None
     untrusted_schema: bool = False
+    amount: float | None = None
+    """The dollars that a question about cost has shown."""
     newly_asked: bool = False
     """Writing this row deletes any answer that was stored before. The flag itself is not stored."""
 

@@ -10,7 +10,15 @@ from typing import Any, Self
 
 from subflows.core.errors import UsageError, unknown
 
-_FRACTIONAL = {"timeout", "tool_timeout", "cost_budget", "cancel_grace", "max_script_cpu", "outage_timeout"}
+_FRACTIONAL = {
+    "timeout",
+    "tool_timeout",
+    "cost_budget",
+    "cancel_grace",
+    "max_script_cpu",
+    "outage_timeout",
+    "confirm_cost",
+}
 _MAY_BE_ZERO = {
     "token_budget",
     "cost_budget",
@@ -21,6 +29,7 @@ _MAY_BE_ZERO = {
     "output_retries",
     "cancel_grace",
     "outage_timeout",
+    "confirm_cost",
 }
 
 
@@ -70,6 +79,8 @@ class Limits:
     """Characters of a script's result, as JSON."""
     outage_timeout: float | None = 600
     """Seconds that queued jobs wait for a provider that answers nobody, before they fail together."""
+    confirm_cost: float | None = None
+    """US dollars. When the forecast of a run passes this, it pauses until a person allows it."""
 
     # Which fields were set. A field set to its default still overrides, so the values alone don't say.
     # As an InitVar it is not one of the `fields`, and `dataclasses.replace` still passes it on.

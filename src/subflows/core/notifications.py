@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from subflows.core.bills import cost_text
 from subflows.core.records import Question
 from subflows.core.runs import SessionRun
 from subflows.core.values import as_text
@@ -39,4 +40,10 @@ def ending_notification(run: SessionRun) -> Notification:
         f"{run.id} {result.status}. {total} job{'' if total == 1 else 's'}: {counts}.\n"
         f"{'Result' if result.ok else 'Error'}: {detail}"
     )
+    if result.usage.input_tokens or str(run.savings):
+        text += "\nCost: " + "; ".join(filter(None, [cost_text(result.usage), str(run.savings)])) + "."
+    if result.ok and run.endings["failed"]:
+        failed = next((job for job in run.jobs.values() if job.status == "failed"), None)
+        example = "" if failed is None else f" {failed.path[:200]!r} failed with: {str(failed.error)[:200]}"
+        text += f"\nTo retry only the failed jobs, start it again with reuse={run.id!r}.{example}"
     return Notification(run.id, result.status, run.tool_call_id, text)

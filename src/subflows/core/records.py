@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
+from subflows.core.bills import Forecast, Savings
 from subflows.core.jobs import JobStatus
 from subflows.core.journal import JobKind
 from subflows.core.results import ErrorKind, Result, Usage
@@ -86,6 +87,10 @@ class RunView(Protocol):
     def questions(self) -> Mapping[str, Question]: ...
     @property
     def artifacts(self) -> Mapping[str, dict[str, Any]]: ...
+    @property
+    def forecast(self) -> Forecast | None: ...
+    @property
+    def savings(self) -> Savings: ...
 
 
 class _Record:
@@ -266,6 +271,11 @@ class WorkflowRecord(_Record):
             return copy.deepcopy(self._run.result)
         except Exception:  # a lock, a connection: there is only the one
             return self._run.result
+
+    @property
+    def forecast(self) -> Forecast | None:
+        """What its known jobs will have come to when they end. `None` once it has ended, or with no known price."""
+        return self._run.forecast
 
     @property
     def agents(self) -> JobRecords:

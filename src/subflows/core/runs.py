@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from subflows.core.artifacts import attachment_row
+from subflows.core.bills import NO_SAVINGS, Forecast, Savings
 from subflows.core.errors import RunCancelled
 from subflows.core.events import WIDTH, Trimmed
 from subflows.core.eviction import Eviction
@@ -58,7 +59,8 @@ class Run:
     __slots__ = (
         "__weakref__", "_locals", "activity", "agents", "answers", "artifacts", "attached", "background", "blobs",
         "deps", "done", "endings", "entries", "eviction", "id", "interrupt", "jobs", "journal", "last_rank",
-        "listeners", "news", "parked", "questions", "races", "replay", "root", "roster", "session", "started", "tasks",
+        "listeners", "news", "parked", "questions", "races", "replay", "root", "roster", "savings",
+        "session", "started", "tasks",
         "token", "tool_call_id", "trimmed", "unannounced", "unasked", "winners",
     )  # fmt: skip
 
@@ -87,6 +89,7 @@ class Run:
         self.agents = JobList(self.roster, only_agents=True)
         self.eviction = Eviction(self)
         self.last_rank = 0
+        self.savings = NO_SAVINGS
         self.races: Counter[str] = Counter()  # how often each set of jobs has raced
         self.winners: dict[str, str] = {}
         self.questions: dict[str, Question] = {}
@@ -133,6 +136,14 @@ class Run:
         if self.parked or (self.activity.paused and self.root.ending is None):
             return "paused"
         return "running" if self.root.result is None else self.root.result.status
+
+    @property
+    def forecast(self) -> Forecast | None:
+        return None if self.root.ending is not None else self.session.services.factory.forecast(self)
+
+    def save(self, *, caching: float = 0, batches: float = 0, reuse: float = 0) -> None:
+        old = self.savings
+        self.savings = Savings(old.caching + caching, old.batches + batches, old.reuse + reuse)
 
     @property
     def result(self) -> Any:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 
+from subflows.core.bills import Forecast
 from subflows.core.errors import UsageError
 from subflows.core.events import Entry, Event, as_event
 from subflows.core.flows import Flow, Workflow, is_part_of
@@ -41,6 +42,8 @@ class Factory(Protocol):
     """Checks the calls of `ctx`, and makes their jobs without starting them."""
 
     def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Job: ...
+
+    def forecast(self, run: Run) -> Forecast | None: ...
 
     def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Job: ...
 

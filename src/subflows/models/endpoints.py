@@ -7,6 +7,7 @@ from functools import cached_property
 
 from subflows.core.tasks import Tasks
 from subflows.models.circuit_breaker import CircuitBreaker
+from subflows.models.prices import Price
 from subflows.models.protocol import Model, ModelInfo, Resources, info_of
 from subflows.models.rate_limiter import RateLimiter
 from subflows.models.traits import ModelTraits
@@ -26,6 +27,14 @@ class Endpoint:
     @cached_property
     def breaker(self) -> CircuitBreaker:
         return self._endpoints.breaker_for(self.traits)
+
+    @property
+    def usual_price(self) -> Price | None:
+        """As far as it is known without waiting."""
+        info = self.known_info
+        if info is None:
+            return self.traits.price
+        return info.usual_price or self.traits.price or Price.of(info.price)
 
     async def info(self, resources: Resources) -> ModelInfo:
         if self.known_info is None:

@@ -37,3 +37,8 @@ def request_tokens(request: Request, preamble: bool = True) -> int:
     if preamble and (request.tools or request.output_schema is not None):
         total += _TOOL_PREAMBLE + text_tokens(json.dumps([list(request.tools), request.output_schema]))
     return total
+
+
+def likely_tokens(text: str) -> float:
+    """A middling guess for a forecast, which does not read the text."""
+    return len(text) / 4 if text.isascii() else len(text) / 2.5

@@ -316,11 +316,25 @@ def _route(litellm: Any, name: str, options: Mapping[str, Any], price: tuple[flo
         info.get("max_input_tokens"),
         bool(info.get("supports_vision", provider == _OLLAMA or "max_input_tokens" not in known)),  # or it will say so
         bool(info.get("supports_pdf_input")),
+        None if price else _usual_price({**info, **options}),
     )
     has_key = provider == _OLLAMA or bool(key or options.get("api_key"))
     address = api_base or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
     server = quirks.server_of(provider, urlsplit(address).hostname if address else None)
     return _Route(provider, model, {**options, "model": target}, info, facts, takes_tools, has_key, server, family)
+
+
+def _usual_price(row: Mapping[str, Any]) -> Price | None:
+    names = (
+        "input_cost_per_token",
+        "output_cost_per_token",
+        "cache_read_input_token_cost",
+        "cache_creation_input_token_cost",
+    )
+    input, output, read, written = map(row.get, names)
+    if input is None or output is None:
+        return None
+    return Price(input, output, input if read is None else read, written or input)
 
 
 def _highest_price(

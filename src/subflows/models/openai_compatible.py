@@ -95,6 +95,7 @@ class OpenAICompatible(RemoteModel):
             await self._prices.highest(),
             lowest_cap(self._fields, get("max_output_tokens")),
             get("max_input_tokens") or await self._prices.context_tokens(),
+            usual_price=await self._prices.usual(),
             images=bool(get("supports_vision", True)),  # a server that has no vision says so
             pdfs=bool(get("supports_pdf_input", self._is_openai)),
         )

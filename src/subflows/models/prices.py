@@ -97,6 +97,17 @@ class Prices:
         with_output = self._listed_cost({"input_tokens": many, "output_tokens": many})
         return _per_token(max(plain, written)), _per_token(with_output - plain)
 
+    async def usual(self) -> Price | None:
+        """The rates for a prompt of ordinary length."""
+        if self._given is not None or await self._find() is None:
+            return self._given
+        few = 1000
+        plain = self._listed_cost({"input_tokens": few})
+        output = self._listed_cost({"input_tokens": few, "output_tokens": few}) - plain
+        read = self._listed_cost({"input_tokens": few, "cache_read_tokens": few})
+        written = self._listed_cost({"input_tokens": few, "cache_write_tokens": few})
+        return Price(plain / few, output / few, read / few, written / few)
+
     async def context_tokens(self) -> int | None:
         row = await self._find()
         return None if row is None else row[1].context_window

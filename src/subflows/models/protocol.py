@@ -101,6 +101,8 @@ class Reply:
     """`"empty"` if the model reasoned or commented, and gave neither an answer nor a call."""
     extra: Mapping[str, Any] | None = None
     """JSON fields that the provider wants back on this assistant message in later turns, such as reasoning blocks."""
+    saved: float = 0.0
+    """The dollars by which a batch made it cheaper."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +115,8 @@ class ModelInfo:
     context_tokens: int | None = None
     images: bool = False
     pdfs: bool = False
+    usual_price: Price | None = None
+    """What a token of an ordinary request costs, if that is less than `price`."""
 
 
 class NotRecorded(AssertionError):

@@ -145,7 +145,8 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
 
     async def info(self, resources: Resources) -> ModelInfo:
         quirks = self._quirks
-        return ModelInfo(await self._prices.highest(), self._cap(), quirks.context_tokens, quirks.images, quirks.pdfs)
+        highest, usual = await self._prices.highest(), await self._prices.usual()
+        return ModelInfo(highest, self._cap(), quirks.context_tokens, quirks.images, quirks.pdfs, usual)
 
     async def complete(self, request: Request) -> Reply:
         exchange = self._exchange(request)

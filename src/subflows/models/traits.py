@@ -22,7 +22,7 @@ class ModelTraits:
     reports_cost: bool
     """Its replies have their cost, or say that it is unknown. Any other model may report tokens alone."""
     price: Price | None
-    """For those tokens."""
+    """The one that it states, if any."""
 
     # Our own classes have these too, and a wrapper around one may pass them on.
     identity: object
@@ -54,7 +54,7 @@ class ModelTraits:
             tokens_per_minute=getattr(model, "tokens_per_minute", None),
             fallbacks=getattr(model, "fallbacks", None) or (),
             reports_cost=reports_cost,
-            price=None if reports_cost else _own_price(model),
+            price=_own_price(model),
             identity=getattr(model, "identity", None) or name,
             account=getattr(model, "quota_id", None),
             served_by=getattr(model, "served_by", None),
@@ -73,7 +73,7 @@ class ModelTraits:
 
 def _own_price(model: object) -> Price | None:
     try:
-        return Price.of(getattr(model, "price", None))
+        return getattr(model, "given_price", None) or Price.of(getattr(model, "price", None))
     except UsageError:  # the attribute may mean something else in a class of the user's
         return None
 

@@ -249,6 +249,8 @@ def _starting(bridge: Bridge, caller: int, name: Any) -> Context:
 
 
 def _check_name(name: Any) -> None:
+    if isinstance(name, str) and name.startswith("#cost-"):
+        raise UsageError(f"the name {name[:40]!r} is kept for the host's question about cost. Choose another.")
     if isinstance(name, str) and len(name) > MAX_NAME:
         raise UsageError(f"a job's name can have {MAX_NAME:,} characters; got {len(name):,}. The prompt comes second.")
 

@@ -11,8 +11,10 @@ import re
 import struct
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
+from subflows.core.bills import NO_SAVINGS, Forecast, Savings
 from subflows.core.journal import JobKind, JobRow
 from subflows.core.limits import from_given, given
 from subflows.core.results import NO_USAGE, UnpricedUsage, Usage
@@ -96,6 +98,10 @@ def pack_summary(summary: RunSummary) -> str:
     }
     if summary.first_serial:
         fields["first"] = summary.first_serial
+    if summary.savings != NO_SAVINGS:
+        fields["saved"] = astuple(summary.savings)
+    if summary.forecast is not None:
+        fields["forecast"] = astuple(summary.forecast)
     if summary.last_rank:
         fields["rank"] = summary.last_rank
     if summary.charged is not None:
@@ -132,6 +138,8 @@ def unpack_summary(text: str) -> RunSummary:
         origins=tuple(fields["origins"]) if "origins" in fields else None,
         first_serial=fields.get("first", 0),
         last_rank=fields.get("rank", 0),
+        savings=Savings(*fields.get("saved", ())),
+        forecast=Forecast(*fields["forecast"]) if "forecast" in fields else None,
     )
 
 
@@ -322,6 +330,8 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
             fields["cuts"] = row.cuts
     elif row.kind == "ask":
         fields["question"], fields["schema"] = row.question, row.schema
+        if row.amount is not None:
+            fields["amount"] = row.amount
         if row.untrusted_schema:
             fields["untrusted"] = True
     elif row.kind == "sleep":
@@ -363,6 +373,7 @@ def job_from(
         returns_text="text" in fields,
         question=get("question"),
         schema=get("schema"),
+        amount=get("amount"),
         untrusted_schema="untrusted" in fields,
         deadline=get("deadline"),
     )  # fmt: skip

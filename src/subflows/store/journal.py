@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from dataclasses import replace
 from typing import Any
 
 from subflows.core import values
+from subflows.core.bills import Forecast
 from subflows.core.errors import StoreError, error_text
 from subflows.core.events import SPEECH, entries_from, flatten
 from subflows.core.jobs import Job, JobState
@@ -26,6 +28,7 @@ from subflows.store.store import Store
 from subflows.store.tables import Attempt, Batch
 
 LAZY_SECONDS = 0.05
+FORECAST_SECONDS = 1
 JOBS_AT_ONCE = 1000
 """Of those that nobody waits for, in one batch. Packing them holds the event loop for some tens of milliseconds."""
 
@@ -114,7 +117,7 @@ class RunJournal:
         self._stored = stored
         self.number = stored.number
         self.attempt = stored.attempt
-        self.summary = stored.summary  # as of the last batch
+        self.summary = replace(stored.summary, forecast=None)  # as of the last batch
         self.earlier_events = stored.summary.events
         self.entries = 0  # of this attempt's log, read so far
         self.signals = 0  # seen so far
@@ -129,6 +132,8 @@ class RunJournal:
         self._first_id = ids_of(self.number)[0] + stored.summary.first_serial
         self._writer = JobWriter(self.number)
         run.root.carry(stored.summary.usage, stored.summary.charged)
+        run.savings = replace(stored.summary.savings, reuse=0.0)  # each attempt is served again
+        self._forecast_due = time.monotonic() + FORECAST_SECONDS
         run.root.watch(self._drop_requests)
 
     def _drop_requests(self, root: Job) -> None:
@@ -248,6 +253,8 @@ class RunJournal:
             jobs=len(run.started),
             endings=dict(run.endings),
             last_rank=run.last_rank,
+            savings=run.savings,
+            forecast=self._forecast(),
         )
         if ending is not None:
             self.summary = replace(
@@ -257,6 +264,15 @@ class RunJournal:
                 error_kind=ending.error_kind,
                 raised=Raised.of(cause_of(ending)),
             )
+
+    def _forecast(self) -> Forecast | None:
+        """For other processes. Making one reads every job in memory, so it gets a hundredth of the time at most."""
+        now = time.monotonic()
+        if now < self._forecast_due and not (self.run.questions and self.summary.forecast is None):
+            return self.summary.forecast
+        forecast = self.run.forecast
+        self._forecast_due = now + max(FORECAST_SECONDS, 100 * (time.monotonic() - now))
+        return forecast
 
     def _pack(self, job: Job, batch: Batch) -> None:
         row, id = job.row(self.attempt), self._first_id + job.order

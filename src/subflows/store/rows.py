@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+from subflows.core.bills import NO_SAVINGS, Forecast, Savings
 from subflows.core.errors import GraphError, JobError, LimitError, ScriptError, StoreError, SubflowsError, UsageError
 from subflows.core.journal import JobKind
 from subflows.core.limits import Limits
@@ -97,6 +98,8 @@ class RunSummary:
     lease: Lease | None = None
     origins: tuple[str, ...] | None = None
     """The keys by which `reuse="latest"` finds it. The first release stored none."""
+    savings: Savings = NO_SAVINGS
+    forecast: Forecast | None = None
     first_serial: int = 0
     """Of the first job of its latest attempt."""
     last_rank: int = 0

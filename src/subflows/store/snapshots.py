@@ -85,6 +85,8 @@ class RunSnapshot:
         lowest, highest = ids_of(row.number)
         self._first = lowest + summary.first_serial
         self._latest = (self._first, highest)
+        self.savings = summary.savings
+        self.forecast = summary.forecast if row.status in ("running", "paused") else None
         self.root = StoredJob(
             summary.name, summary.name, "workflow", cast(JobStatus, row.status), summary.usage,
             summary.error, summary.error_kind, summary.started_at, summary.started_at, summary.ended_at,

@@ -112,7 +112,7 @@ class Toolkit:
         if reuse == LATEST:
             reuse = self._parts.latest_here(self._parts.origin_of(workflow))
         if arguments.dry_run:
-            return await dry_run(session, workflow, input, untrusted=True)
+            return await dry_run(session, workflow, input, reuse=reuse, untrusted=True)
         if written is not None:
             await self._ask_approval(written)
         request = RunRequest(workflow, input, reuse=reuse, tool_call_id=tool_call_id, untrusted=True)

@@ -2,28 +2,51 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from subflows.backends.protocol import RunRequest
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits
-from subflows.session import Session, dry_session, parts_of
+from subflows.core.replay import Replay
+from subflows.session import Session, SessionParts, dry_session, parts_of
 from subflows.toolkit.reports import PAGE_CHARACTERS, PAGE_LINES, job_line
+from subflows.workflows.dry_runs import DryRunFactory
 
 SECONDS = 30
 
 
-async def dry_run(session: Session, workflow: Workflow, input: Any, *, untrusted: bool = False) -> dict[str, Any]:
+async def dry_run(
+    session: Session, workflow: Workflow, input: Any, *, reuse: str | None = None, untrusted: bool = False
+) -> dict[str, Any]:
     """Invented answers come at once, so a run that takes long is asleep or looping, and is stopped."""
-    limits = Limits(timeout=min(parts_of(session).limits.timeout or SECONDS, SECONDS))
+    real = parts_of(session)
+    limits = Limits(timeout=min(real.limits.timeout or SECONDS, SECONDS), confirm_cost=None)
+    replay = None if reuse is None else await _replay_of(real, reuse)
     async with dry_session(session) as dry:
-        run = await parts_of(dry).start(RunRequest(workflow, input, limits, untrusted=untrusted))
+        parts = parts_of(dry)
+        if replay is not None:  # for the conversations of the jobs that it serves
+            parts.state.services = replace(parts.state.services, archive=real.backend.store)
+        run = parts.state.prepare(workflow, input, limits, None, untrusted=untrusted)
+        run.replay = replay
+        parts.state.launch(run, background=True)
         record = await dry.wait(run.id)
+        assert isinstance(parts.factory, DryRunFactory)
+        input_tokens, input_cost = await parts.factory.bill()
     return {
         "dry_run": True,
         "status": record.status,
         "jobs": len(record.jobs),
         "agents": len(record.agents),
+        "reused": run.count_jobs()[1],
+        "input_tokens": input_tokens,
+        "input_cost": None if input_cost is None else round(input_cost, 6),
         "error": record.error and record.error[:PAGE_CHARACTERS],
         "failed_jobs": [job_line(job) for job in record.jobs.values() if job.status == "failed"][:PAGE_LINES],
     }
+
+
+async def _replay_of(parts: SessionParts, id: str) -> Replay:
+    store = parts.backend.store
+    if store is None:
+        return Replay.of_run(parts.state.find_local(id), ())
+    return await store.read(store.blocking.replay, await store.run(parts.owner, id), (), store.read)

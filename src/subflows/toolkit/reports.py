@@ -39,6 +39,8 @@ def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[
         report = {"id": record.id, "status": record.status}
     agents, end = run_of(record).agents, agents_offset + PAGE_LINES
     report["usage"] = _usage(record.usage)
+    if (forecast := record.forecast) is not None:
+        report["forecast_cost"] = round(forecast.cost, 4)
     report["counts"], reused = session_run_of(record).count_jobs()
     if reused:
         report["reused"] = reused

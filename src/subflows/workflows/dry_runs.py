@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import datetime
 import json
+import math
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any
@@ -13,13 +15,17 @@ from subflows.agents.factory import JobFactory, compiled
 from subflows.agents.questions import Ask, Form, check_answer
 from subflows.agents.registry import Registry
 from subflows.agents.settings import Settings
+from subflows.core.errors import SetupError
 from subflows.core.flows import Flow
 from subflows.core.jobs import Job
 from subflows.core.steps import Step
 from subflows.core.tasks import Tasks
 from subflows.core.waits import Timer
 from subflows.models.client import ModelClient
-from subflows.models.protocol import Model, Request
+from subflows.models.endpoints import Endpoint
+from subflows.models.estimates import likely_tokens
+from subflows.models.protocol import Model, Reply, Request
+from subflows.models.traits import ModelTraits
 from subflows.schemas.compiler import compile_schema
 from subflows.schemas.invent import invent
 
@@ -33,6 +39,7 @@ class DryRunFactory(JobFactory):
         super().__init__(registry)
         self.client = ModelClient(inventor)
         self._inventor = inventor
+        self._stand_ins: dict[Endpoint, _StandIn] = {}
         self._default = self.final_settings(registry.default)
 
     async def open(self, tasks: Tasks, stack: AsyncExitStack) -> None:
@@ -40,7 +47,12 @@ class DryRunFactory(JobFactory):
         self.client.open(tasks)
 
     def final_settings(self, settings: Settings) -> Settings:
-        stand_in = self.client.names.default
+        if isinstance(settings.model.model, _StandIn):  # it continues an earlier agent's conversation
+            return dataclasses.replace(settings, validate=None)
+        real = settings.endpoint
+        if real not in self._stand_ins:
+            self._stand_ins[real] = _StandIn(self._inventor, settings.model.traits.identity)
+        stand_in, _ = self.client.names.resolve(self._stand_ins[real])
         return dataclasses.replace(
             settings,
             client=self.client,
@@ -51,6 +63,19 @@ class DryRunFactory(JobFactory):
             validate=None,
         )
 
+    async def bill(self) -> tuple[int, float | None]:
+        """The input tokens of the requests so far, and what their real models charge for them, if that is known."""
+        tokens, cost, is_known = 0, 0.0, True
+        for real, stand_in in self._stand_ins.items():
+            if stand_in.input_tokens:
+                with contextlib.suppress(SetupError):
+                    await real.info(self.client.resources)
+                price = real.usual_price
+                tokens += stand_in.input_tokens
+                cost += 0 if price is None else price.input * stand_in.input_tokens
+                is_known &= price is not None
+        return tokens, cost if is_known else None
+
     def make_step(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> Job:
         return _InventedStep(flow, name, function, args, key)
 
@@ -59,6 +84,25 @@ class DryRunFactory(JobFactory):
 
     def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Job:
         return _InventedAnswer(flow, name, question, compiled(output_schema), self._inventor)
+
+
+class _StandIn:
+    """Invents one real model's answers, under that model's fingerprints, and counts what it is sent."""
+
+    stands_in = True
+
+    def __init__(self, inventor: Model, identity: object) -> None:
+        self._inventor = inventor
+        self.identity = identity
+        price = ModelTraits.of(inventor).price
+        self.price = None if price is None else price.highest
+        self.input_tokens = 0
+
+    async def complete(self, request: Request) -> Reply:
+        texts = [request.system or "", json.dumps(list(request.tools)) if request.tools else ""]
+        texts += [message["content"] for message in request.messages if isinstance(message["content"], str)]
+        self.input_tokens += math.ceil(sum(map(likely_tokens, texts)))
+        return await self._inventor.complete(request)
 
 
 class _InventedStep(Step):

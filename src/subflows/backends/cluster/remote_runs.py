@@ -36,6 +36,7 @@ class RemoteRun:
         self.detached = request.detach
         self.unannounced = request.background
         self.listeners = 0
+        self.savings, self.forecast = stored.savings, stored.forecast
         self.status: RunStatus = "running"
         self.root = stored.root
         self._mirror: dict[str, StoredJob] = {}
@@ -84,6 +85,7 @@ class RemoteRun:
         self.status = "running" if change.answered else stored.status  # a pause whose answer is stored is over
         _copy_into(self.root, stored.root)
         self.artifacts = stored.artifacts
+        self.savings, self.forecast = stored.savings, stored.forecast
         self.questions = {
             path: self.questions[path] if self.questions.get(path) == question else question
             for path, question in stored.questions.items()
