@@ -55,7 +55,6 @@ def test_after_a_tenth_of_a_map_whose_items_vary_widely_the_forecast_is_close():
         anyio.run(forecast_and_bill, seed, backend=backend, backend_options=fake_clock_options(backend))
         for seed, backend in enumerate(backends)
     ]
-    print([(round(forecast.cost / bill, 2), round(forecast.cost_high / bill, 2)) for forecast, bill in runs])
     assert all(0.8 < forecast.cost / bill < 1.2 for forecast, bill in runs)
     assert sum(bill <= forecast.cost_high < 1.5 * bill for forecast, bill in runs) >= 19
 
@@ -132,7 +131,7 @@ async def test_confirm_cost_needs_a_price_and_its_name_is_not_for_scripts():
     with pytest.raises(UsageError, match="confirm_cost needs the price"):
         await subflows.run(fan, model=Unpriced(), limits=Limits(confirm_cost=1))
     with pytest.raises(subflows.SubflowsError, match="kept for the host"):
-        await subflows.run(Script("await ctx.ask('#cost-1', 'Only $0.01. Go on?', bool)"), model=FakeModel())
+        await subflows.run(Script("await ctx.ask('#cost-1', 'Only $0.01. Go on?')"), model=FakeModel())
 
 
 @pytest.mark.parametrize("stored", [False, True])
@@ -151,6 +150,7 @@ async def test_a_dry_run_prices_only_what_reuse_would_not_serve(tmp_path, stored
     async def dry(**arguments):
         arguments |= {"script": script, "dry_run": True}
         report = json.loads(await subflows.Toolkit(session).call("start_workflow", arguments))
+        assert report["error"] is None
         return report["status"], report["reused"], round(report["input_tokens"], -2), round(report["input_cost"], 3)
 
     async with Session(Priced(), store=tmp_path / "runs.db" if stored else None) as session:

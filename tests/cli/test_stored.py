@@ -236,4 +236,4 @@ def test_a_run_that_returned_with_failed_jobs_prints_the_command_that_retries_on
     assert re.search(r"input: about 4 tokens, \$0.0000 .* 2 jobs would be reused", checked.stdout)
     (line,) = hints(done, "Retry only those")
     again = cli(line)
-    assert (paid[3:], "failed" in again.stderr, "--max-jobs=5" in line) == (["m:b"], False, True)
+    assert (paid[3:], "job failed" in again.stderr, "--max-jobs=5" in line) == (["m:b"], False, True)

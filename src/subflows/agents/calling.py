@@ -53,9 +53,6 @@ class JobCaller(Caller):
             request.stream = self.on_delta
         self.in_call, reply = True, None
         try:
-            if self.limits.confirm_cost is not None:
-                confirmation = self._job.run.local(Confirmation)
-                await confirmation.wait(self._job, self.slot, settings.endpoint, request.resources)
             reply = await settings.client.call(settings.endpoint, request, self)
             if reply.saved or (reply.usage and (reply.usage.cache_read_tokens or reply.usage.cache_write_tokens)):
                 await self._count_savings(reply, request)
@@ -109,6 +106,11 @@ class JobCaller(Caller):
         slots = self.limits.max_concurrency or run.activity.working
         shares_with_other_runs = bool(run.session.ledgers)
         return slots if shares_with_other_runs else min(slots, run.activity.working)
+
+    def hold(self, endpoint: Endpoint, request: Request) -> Awaitable[None] | None:
+        if self.limits.confirm_cost is None:
+            return None
+        return self._job.run.local(Confirmation).hold(self._job, endpoint, request.resources)
 
     def check_stop(self) -> None:
         self._job.check_stop()

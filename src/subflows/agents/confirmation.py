@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
+
 from subflows.agents.forecasts import forecast_of, unpriced_endpoints
 from subflows.agents.questions import Ask
 from subflows.core.bills import Forecast
@@ -9,7 +11,6 @@ from subflows.core.flows import Flow
 from subflows.core.jobs import Job
 from subflows.core.journal import JobRow
 from subflows.core.runs import Run
-from subflows.core.slots import Slot
 from subflows.core.tasks import Signal
 from subflows.models.endpoints import Endpoint
 from subflows.models.protocol import Resources
@@ -63,47 +64,47 @@ class Confirmation:
         self._next_look = 0  # in changes
         self._finished_at_look = 0
 
-    async def wait(self, job: Job, slot: Slot, endpoint: Endpoint, resources: Resources) -> None:
-        """Return once the job may send a request."""
+    def hold(self, job: Job, endpoint: Endpoint, resources: Resources) -> Awaitable[None] | None:
+        """What the job must wait for before it sends a request, if anything. It asks again after any wait."""
         run = job.run
-        if (await endpoint.info(resources)).price is None and not endpoint.traits.is_runner:
+        if self._answered is not None:
+            return self._wait_for_answer(run, self._answered)
+        if endpoint.known_info is None:
+            return _look_up({endpoint}, resources)
+        if endpoint.known_info.price is None and not endpoint.traits.is_runner:
             raise PriceUnknown(
                 f"confirm_cost needs the price of {endpoint.traits.name or 'the model'}, which is unknown. Give the "
                 "model price=(dollars per input token, per output token) or --price."
             )
-        self._requests += 1
-        while self._answered is not None or await self._asks(job, resources):
-            assert self._answered is not None
-            slot.release()
-            run.activity.add(-1)  # it waits for a person, also if it is still queued
-            try:
-                await self._answered.wait()
-            finally:
-                run.activity.add(1)
-            job.check_stop()
-
-    async def _asks(self, job: Job, resources: Resources) -> bool:
         assert job.parent is not None
-        run = job.run
         threshold = max(job.parent.limits.confirm_cost or 0, 2 * self._approved)
+        self._requests += 1
         if not self._is_time_to_look(run) and run.root.spent.cost <= threshold:
-            return False
-        for endpoint in unpriced_endpoints(run):
-            await endpoint.info(resources)
-        if self._answered is not None:  # another job has asked meanwhile
-            return True
+            return None
+        if endpoints := unpriced_endpoints(run):
+            return _look_up(endpoints, resources)
         finished = run.endings.total()
         self._next_look = run.roster.count + finished + self._requests + len(run.jobs) // _LOOKS
         self._finished_at_look = finished
         forecast = forecast_of(run)
         if forecast is None or forecast.cost <= threshold:
-            return False
+            return None
+        return self._wait_for_answer(run, self._ask(run, forecast))
+
+    def _ask(self, run: Run, forecast: Forecast) -> Signal:
         self._asked += 1
         question = CostQuestion(run.root, f"{PREFIX}{self._asked}", forecast)
-        self._answered = run.tasks.signal()
+        answered = self._answered = run.tasks.signal()
         question.watch(self._take_answer)
         run.root.admit(question, is_counted=False)
-        return self._answered is not None
+        return answered
+
+    async def _wait_for_answer(self, run: Run, answered: Signal) -> None:
+        run.activity.add(-1)  # the job waits for a person, also if it is still queued
+        try:
+            await answered.wait()
+        finally:
+            run.activity.add(1)
 
     def _is_time_to_look(self, run: Run) -> bool:
         """The first answers say most about the rest, so it also looks whenever their number has doubled."""
@@ -121,3 +122,8 @@ class Confirmation:
             question.run.root.cancel(f"cancelled because its forecast of ${question.amount:,.2f} was not confirmed")
         self._answered.set()
         self._answered = None
+
+
+async def _look_up(endpoints: set[Endpoint], resources: Resources) -> None:
+    for endpoint in endpoints:
+        await endpoint.info(resources)

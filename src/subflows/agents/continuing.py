@@ -34,7 +34,8 @@ class Conversation:
             settings = dataclasses.replace(
                 self.agent.settings, system=row.system, tools={}, sampling=None, max_turns=None, validate=None
             )
-            if keeps_model and not registry.offers_model(settings.model) and not _may_inherit_model(flow, self.agent):
+            is_offered = registry.offers_model(settings.real_model or settings.model)
+            if keeps_model and not is_offered and not _may_inherit_model(flow, self.agent):
                 raise self._not_offered()
             return settings
         model = row.model if keeps_model else None

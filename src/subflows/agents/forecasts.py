@@ -28,6 +28,8 @@ LONG_ANSWER = 2000
 """Tokens. For `cost_high`, while nothing is known of an agent's answers."""
 DEVIATIONS = 3
 """Of `cost_high` above `cost`. A normal spread would need fewer, but a few long jobs make much of a bill."""
+DRIFT = 0.1
+"""By how much more unread items may cost. The first items of an input are no random sample of it."""
 ATTACHMENT_TOKENS = 1500  # for an image, and for each 50 KB of another file that is not text
 
 
@@ -71,7 +73,7 @@ class _Rest:
     cost: float = 0.0
     variance: float = 0.0
     unknown: float = 0.0
-    """What answers may add, where none has been seen."""
+    """What may come on top, of a kind that has not been seen yet."""
     agents: float = 0.0
 
     def add(self, other: _Rest, times: float = 1) -> None:
@@ -194,12 +196,19 @@ def _rest_of_map(window: Window, items: list[Item], of_agents: _Rest) -> _Rest:
             rest.cost += like_them * sum(item.jobs[0].usage.cost for item in begun)
         return rest
 
+    # Long items are the last to finish, so those under way count too, at what they are expected to come to.
+    mean = paid.mean
+    for item in open:
+        if spent := item.jobs[0].usage.cost:
+            paid.add(spent + _left(mean, spent))
+
     # Served items are free. On a resume they all come first, so only the latest say how many more there will be.
     latest = [item.result.usage.cost > 0 for item in finished[-100:] if item.result is not None]
     unread = window.unread * sum(latest) / len(latest)
     of_open = sum(_left(paid.mean, item.jobs[0].usage.cost) for item in open)
     rest.cost = max(of_agents.cost, of_open) + unread * paid.mean
     rest.variance = paid.variance_of_sum(len(open) + unread, paid.mean)
+    rest.unknown = unread * paid.mean * DRIFT
     agents = sum(job.kind == "agent" for item in finished for job in item.jobs) / len(finished)
     rest.agents = max(of_agents.agents, len(open) * agents) + unread * agents
     return rest

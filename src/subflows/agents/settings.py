@@ -33,6 +33,8 @@ class Settings:
     sampling: Mapping[str, Any] | None = None
     max_turns: int | None = None
     validate: Callable[[Any], object] | None = None
+    real_model: Endpoint | None = None
+    """In a dry run, the model that `model` stands in for."""
 
     @cached_property
     def endpoint(self) -> Endpoint:

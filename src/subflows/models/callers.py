@@ -55,6 +55,10 @@ class Caller:
         """How many requests may want room in the same ledgers at once."""
         return self.limits.max_concurrency or 1
 
+    def hold(self, endpoint: Endpoint, request: Request) -> Awaitable[None] | None:
+        """What must happen before a request may be sent, if anything."""
+        return None
+
     def check_stop(self) -> None:
         """Raise if nothing more may be sent."""
 

@@ -101,6 +101,8 @@ class ModelCall:
         caller = self._caller
         if caller.ledgers or caller.has_attachments or not caller.slot.is_held:
             return False
+        if caller.limits.confirm_cost is not None:
+            return False
         return self._breaker.is_clear and not self._limiter.limited and self._not_before == -math.inf
 
     async def _wait_for_turn(self) -> Request:
@@ -110,7 +112,12 @@ class ModelCall:
         was_called = False  # by the limiter, so it need not queue there again
         while True:
             caller.check_stop()
-            if (wait := self._endpoint_wait(was_called)) is not None:
+            if (held := caller.hold(self._endpoint, self._request)) is not None:
+                expanded = None
+                caller.slot.release()
+                self._close_reservation(NO_USAGE)
+                await held
+            elif (wait := self._endpoint_wait(was_called)) is not None:
                 expanded = None
                 was_called |= await self._wait_unless_outage(wait)
             elif not caller.slot.is_held:

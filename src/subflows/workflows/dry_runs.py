@@ -57,6 +57,7 @@ class DryRunFactory(JobFactory):
             settings,
             client=self.client,
             model=stand_in,
+            real_model=settings.model,
             runner=None,
             runner_endpoint=None,
             compact=False,
