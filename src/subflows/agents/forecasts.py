@@ -180,12 +180,12 @@ def _left(expected: float, spent: float) -> float:
 
 
 def _rest_of_map(window: Window, items: list[Item], of_agents: _Rest) -> _Rest:
-    open = [item for item in items if item.result is None]
-    finished = [item for item in items if item.result is not None and item.result.status != "cancelled"]
+    open = [item for item in items if item.jobs[0].ending is None]
+    finished = [item for item in items if item.jobs[0].status in ("completed", "failed")]
+    costs = [item.jobs[0].usage.cost for item in finished]
     paid = _Sample()
-    for item in finished:
-        if item.result is not None and item.result.usage.cost:
-            paid.add(item.result.usage.cost)
+    for cost in filter(None, costs):
+        paid.add(cost)
     rest = _Rest()
     if not paid.count:
         begun = [item for item in open if len(item.jobs) > 1]
@@ -203,7 +203,7 @@ def _rest_of_map(window: Window, items: list[Item], of_agents: _Rest) -> _Rest:
             paid.add(spent + _left(mean, spent))
 
     # Served items are free. On a resume they all come first, so only the latest say how many more there will be.
-    latest = [item.result.usage.cost > 0 for item in finished[-100:] if item.result is not None]
+    latest = [cost > 0 for cost in costs[-100:]]
     unread = window.unread * sum(latest) / len(latest)
     of_open = sum(_left(paid.mean, item.jobs[0].usage.cost) for item in open)
     rest.cost = max(of_agents.cost, of_open) + unread * paid.mean
