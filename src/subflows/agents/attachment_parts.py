@@ -21,13 +21,14 @@ from subflows.agents.attachment_text import Extract, fair_share, from_pdf, from_
 from subflows.agents.store_reads import read_content
 from subflows.core.errors import UsageError
 from subflows.core.runs import Run
+from subflows.models.estimates import most_text_tokens
+from subflows.models.pictures import PAGE, Size, picture_tokens, size_of
 from subflows.models.protocol import Message, ModelInfo
 
 PDF = "application/pdf"
 MAX_NATIVE_PAGES = 100  # Anthropic's limit for a request, and the lowest
 
-_PICTURE_TOKENS = 6_000  # for an image or a page: providers scale either down to less
-_MINI_PICTURE_TOKENS = 50_000  # gpt-4o-mini counts an image some 33 times over
+_FULL_PAGE_TOKENS = 3000  # for the text of a page that could not be read in time
 _EXTRACTS_KEPT = 64
 _UNSEEN = Extract("", "Say so if the task depends on it.", ("This is an image, which this model can't see.",))
 _TEXT, _HTML = "text/plain", "text/html"
@@ -44,6 +45,9 @@ class _Native(dict[str, Any]):
     """A content part. What budgets need to know is an attribute, because providers refuse keys of ours."""
 
     pictures = 1
+    size: Size = PAGE
+    pdf: dict[str, Any] | None = None
+    """Its reference."""
 
 
 # Requests in flight share one encoded copy, which goes with the last of them.
@@ -91,11 +95,21 @@ def _unseen(reference: dict[str, Any]) -> Extract:
     return _UNSEEN
 
 
-def tokens(messages: Sequence[Message], model: str | None = None) -> int:
-    """A high estimate for the images and PDFs in expanded messages."""
+async def tokens(messages: Sequence[Message], model: str | None, run: Run | None) -> int:
+    """A high estimate for the images and PDFs in expanded messages.
+
+    A provider bills a picture of each page, and its text too. That text is read and counted if `run` is given.
+    """
     parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
-    pictures = sum(part.pictures for part in parts if isinstance(part, _Native))
-    return pictures * (_MINI_PICTURE_TOKENS if "gpt-4o-mini" in (model or "") else _PICTURE_TOKENS)
+    total = 0
+    for part in parts:
+        if isinstance(part, _Native):
+            total += part.pictures * picture_tokens(part.size, model)
+            if part.pdf is not None and run is not None:
+                extract = await _extract(run, part.pdf)
+                total += await most_text_tokens([extract.text], model)
+                total += _FULL_PAGE_TOKENS * max(0, part.pictures - extract.text.count("[Page "))
+    return total
 
 
 def _fit(shown: list[_Native | Extract], info: ModelInfo) -> list[_Native | Extract]:
@@ -135,14 +149,17 @@ async def _content(run: Run, reference: dict[str, Any]) -> bytes:
 async def _native(run: Run, reference: dict[str, Any], pictures: int) -> _Native:
     key = reference["sha256"], reference["name"]
     if (part := _natives.get(key)) is None:
-        encoded = base64.b64encode(await _content(run, reference)).decode()
+        content = await _content(run, reference)
+        encoded = base64.b64encode(content).decode()
         url = f"data:{reference['media_type']};base64,{encoded}"
         if reference["media_type"] == PDF:
             name = reference["name"].rpartition("/")[2]
             name += "" if name.lower().endswith(".pdf") else ".pdf"
             part = _Native(type="file", file={"filename": name, "file_data": url})
+            part.pdf = reference
         else:
             part = _Native(type="image_url", image_url={"url": url})
+            part.size = size_of(content)
         part.pictures = pictures
         part = _natives.setdefault(key, part)
     return part

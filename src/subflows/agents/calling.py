@@ -131,13 +131,14 @@ class JobCaller(Caller):
             job.cuts += (cut,)  # type: ignore[misc]  # an agent has the slot
             job.run.emit("attachment.cut", job, None, {"name": name, "note": note})
 
-    def estimate(self, request: Request, endpoint: Endpoint) -> int:
-        text_tokens = super().estimate(request, endpoint)
+    async def estimate(self, request: Request, endpoint: Endpoint) -> int:
+        text_tokens = await super().estimate(request, endpoint)
         if not self.has_attachments:
             return text_tokens
         from subflows.agents.attachment_parts import tokens
 
-        return text_tokens + tokens(request.messages, endpoint.traits.name)
+        reader = self._job.run if self.ledgers else None
+        return text_tokens + await tokens(request.messages, endpoint.traits.name, reader)
 
     async def commit(self) -> None:
         await self._job.commit()

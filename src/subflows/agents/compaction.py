@@ -1,20 +1,24 @@
 """Keeping a long conversation within the model's context.
 
 Nothing is deleted. The summary is written on the first message that it does not cover, and requests show the job's
-prompt, the summary and the messages from there on.
+prompt, the summary and the messages from there on. Each reply carries the tokens that its provider counted, so only
+what has followed it is ever estimated, also after a resume.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from subflows.agents.settings import Settings
 from subflows.core.errors import UsageError
 from subflows.core.jobs import Failure
-from subflows.models.estimates import request_tokens
+from subflows.models.estimates import likely_tokens, most_tokens
 from subflows.models.protocol import Message, Reply, Request
 
+_TOKENS = "context_tokens"
+"""On an assistant message: the tokens of its request and of itself."""
 _SUMMARISE = (
     "Stop here, and write notes for yourself to go on from, since this conversation is about to be replaced by them. "
     "Keep every fact, name, figure and decision that the task still needs, and say what is left to do."
@@ -23,6 +27,7 @@ _SUMMARISE = (
 
 def visible(messages: Sequence[Message], own: int) -> list[Message]:
     """What the model is shown. `own` is the place of the job's prompt."""
+    messages = [_unmarked(message) if _TOKENS in message else message for message in messages]
     cut = next((i for i in range(len(messages) - 1, 0, -1) if "summary" in messages[i]), None)
     if cut is None:
         return list(messages)
@@ -32,6 +37,15 @@ def visible(messages: Sequence[Message], own: int) -> list[Message]:
         return [{**first, "content": f"{notes}\n\n{first['content']}"}, *messages[cut + 1 :]]
     opening = {name: value for name, value in messages[own if own < cut else 0].items() if name != "summary"}
     return [{**opening, "content": f"{opening['content']}\n\n{notes}"}, first, *messages[cut + 1 :]]
+
+
+def _unmarked(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name != _TOKENS}
+
+
+def note_tokens(message: Message, reply: Reply) -> None:
+    if reply.usage is not None and reply.usage.input_tokens:
+        message[_TOKENS] = reply.usage.input_tokens + reply.usage.output_tokens
 
 
 async def threshold(settings: Settings) -> int:
@@ -44,14 +58,27 @@ async def threshold(settings: Settings) -> int:
     return int(0.8 * context_tokens)
 
 
-def plan(messages: Sequence[Message], own: int, request: Request, threshold: int) -> tuple[int, Request] | None:
+async def plan(messages: Sequence[Message], own: int, request: Request, threshold: int) -> tuple[int, Request] | None:
     """If `request` is too long: the place of the last turn, and the request that summarises all before it."""
     cut = max([own, *(place for place, message in enumerate(messages) if message["role"] == "assistant")])
     has_nothing_to_summarise = cut in (0, own + 1) or "summary" in messages[cut]
-    if has_nothing_to_summarise or request_tokens(request) <= threshold:
+    if has_nothing_to_summarise or await _fits(messages, request, threshold):
         return None
     earlier = to_summarise(messages[:cut], own)
     return cut, dataclasses.replace(request, messages=earlier, output_schema=None, tools=())
+
+
+async def _fits(messages: Sequence[Message], request: Request, threshold: int) -> bool:
+    for place in reversed(range(len(messages))):
+        if "summary" in messages[place]:  # what was counted before it is no longer shown
+            break
+        if _TOKENS in messages[place]:
+            threshold -= messages[place][_TOKENS]
+            request = Request(request.name, request.path, request.prompt, messages[place + 1 :])
+            break
+    if await most_tokens(request, None, negligible=math.inf) <= threshold:
+        return True
+    return threshold > 0 and await likely_tokens(request) <= threshold
 
 
 def to_summarise(messages: Sequence[Message], own: int) -> list[Message]:

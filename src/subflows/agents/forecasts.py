@@ -21,7 +21,7 @@ from subflows.core.items import Item, Window
 from subflows.core.results import Usage
 from subflows.core.runs import Run
 from subflows.models.endpoints import Endpoint
-from subflows.models.estimates import likely_tokens
+from subflows.models.estimates import rough_tokens
 from subflows.models.protocol import Message
 
 LONG_ANSWER = 2000
@@ -228,13 +228,13 @@ def _price_of(endpoint: Endpoint, finished: Iterable[Agent]) -> tuple[float, flo
 
 def _shared_tokens(settings: Settings) -> float:
     tools = json.dumps(list(settings.definitions)) if settings.tools else ""
-    return likely_tokens(settings.system or "") + likely_tokens(tools)
+    return rough_tokens(settings.system or "") + rough_tokens(tools)
 
 
 def _own_tokens(agent: Agent) -> float:
-    tokens = likely_tokens(agent.prompt)
+    tokens = rough_tokens(agent.prompt)
     for message in agent.history:
-        tokens += likely_tokens(message["content"] or "")
+        tokens += rough_tokens(message["content"] or "")
     for attachment in agent.attachments:
         kind = attachment["media_type"]
         if kind.startswith("image/"):

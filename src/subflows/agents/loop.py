@@ -314,6 +314,8 @@ class Agent(Job):
         self.caller.cut_off_text = None
         if reply.finish == "stop" or not self.halted:  # or a resume would take it for a whole answer
             messages.append(conversations.assistant(text, calls, reply, messages))
+            if self.settings.compact:
+                compaction.note_tokens(messages[-1], reply)
         if reply.finish == "length":
             raise Failure("output", f"{conversations.CUT_OFF}. Ask for less, or raise the limit.")
         if reply.finish == "refusal":
@@ -364,7 +366,7 @@ class Agent(Job):
         """Summarise all before the last turn, if the next request would be too long. It is one more paid request."""
         assert self.caller is not None
         threshold = await compaction.threshold(self.settings)
-        planned = compaction.plan(messages, len(self.history), self._next_request(messages), threshold)
+        planned = await compaction.plan(messages, len(self.history), self._next_request(messages), threshold)
         if planned is not None:
             cut, request = planned
             compaction.add_summary(messages, cut, await self.caller.ask(request, quiet=True))

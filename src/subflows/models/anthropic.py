@@ -178,14 +178,15 @@ class Anthropic(SdkModel[ClaudeQuirks]):
         if reason == "tool_use" and not calls:
             raise BrokenReply("the model stopped to call a tool, and no call came")
 
-        reply = Reply(text, calls, await self._usage(whole.get("usage") or {}), finish, RECEIVED.keep(blocks))
+        reply = Reply(text, calls, await self._usage(whole), finish, RECEIVED.keep(blocks))
         if finish == "refusal":
             reply.text = (whole.get("stop_details") or {}).get("explanation") or text
         elif finish == "stop" and not calls and not text.strip() and THINKING in (reply.extra or ()):
             reply.finish = "empty"
         return reply
 
-    async def _usage(self, usage: Mapping[str, Any]) -> Usage | None:
+    async def _usage(self, whole: Mapping[str, Any]) -> Usage | None:
+        usage = whole.get("usage") or {}
         read = usage.get("cache_read_input_tokens") or 0
         written = usage.get("cache_creation_input_tokens") or 0
         input_tokens = (usage.get("input_tokens") or 0) + read + written
@@ -198,6 +199,8 @@ class Anthropic(SdkModel[ClaudeQuirks]):
             cache_write=written,
             cache_write_1h=(usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
             reasoning=(usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0,
+            speed=usage.get("speed"),
+            region=usage.get("inference_geo"),
         )
 
 

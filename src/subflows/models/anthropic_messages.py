@@ -113,6 +113,12 @@ class MessageStream(SdkStream):
             case "message_stop":
                 self._has_ended = True
 
+    def so_far(self) -> Mapping[str, Any]:
+        has_stopped = isinstance(self._message, dict) and self._message.get(
+            "stop_reason"
+        )  # the output is counted only then
+        return {"usage": self._usage if has_stopped else {**self._usage, "output_tokens": 0}}
+
     def _count(self, usage: Mapping[str, Any] | None) -> None:
         self._usage |= {field: count for field, count in (usage or {}).items() if count or field not in self._usage}
 

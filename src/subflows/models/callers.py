@@ -12,9 +12,14 @@ from subflows.core.session_state import SessionState
 from subflows.core.slots import FlowGate, Slot
 from subflows.models.circuit_breaker import CircuitBreaker, Trouble
 from subflows.models.endpoints import Endpoint
-from subflows.models.estimates import request_tokens
+from subflows.models.estimates import most_tokens, request_tokens
 from subflows.models.protocol import Reply, Request
 from subflows.models.reservations import UsageStats
+
+# A prompt's bytes stand in for its tokens if they are few, or a thousandth of what its budgets have left.
+_FEW_BYTES = 512
+_NEGLIGIBLE_SHARE = 0.001
+_MOST_UNCOUNTED = 8192
 
 
 class CallGroup:
@@ -66,9 +71,19 @@ class Caller:
         """The request with its attachments in the form that this model takes."""
         return request
 
-    def estimate(self, request: Request, endpoint: Endpoint) -> int:
-        """A high estimate of an expanded request's input tokens."""
-        return request_tokens(request, preamble=not endpoint.traits.stands_in)
+    async def estimate(self, request: Request, endpoint: Endpoint) -> int:
+        """A high estimate of an expanded request's input tokens. Only a budget needs the tokenizer."""
+        traits = endpoint.traits
+        if not self.ledgers or traits.is_runner:
+            return request_tokens(request, preamble=not traits.stands_in)
+        price = (await endpoint.info(request.resources)).price
+        left = min(ledger.max_tokens - ledger.spent.tokens for ledger in self.ledgers)
+        if price and price[0]:
+            left = min(left, *((ledger.max_cost - ledger.spent.cost) / price[0] for ledger in self.ledgers))
+        if traits.stands_in and (guess := request_tokens(request, preamble=False)) <= left / 2:
+            return guess  # a test's fake clock would run on while the tokenizer loads
+        negligible = max(_FEW_BYTES, min(left * _NEGLIGIBLE_SHARE, _MOST_UNCOUNTED))
+        return await most_tokens(request, traits.name, preamble=not traits.stands_in, negligible=negligible)
 
     async def commit(self) -> None:
         """Make the ledgers' charges durable."""

@@ -21,7 +21,6 @@ from subflows.models.rate_limiter import Ticket
 from subflows.models.reservations import Needs, PriceUnknown, Reservation
 
 UNKNOWN_MODEL_CAP = 4096
-REASONING_CAP = 4096
 
 
 class Outage(ProviderError):
@@ -125,7 +124,7 @@ class ModelCall:
             elif expanded is None:
                 expanded = await caller.expand_attachments(self._request, self._endpoint)
                 if self._input_tokens is None and (caller.ledgers or limiter.token_limit):
-                    self._input_tokens = caller.estimate(expanded, self._endpoint)
+                    self._input_tokens = await caller.estimate(expanded, self._endpoint)
             elif not caller.ledgers:
                 return expanded
             elif self._reservation is None:
@@ -209,11 +208,12 @@ class ModelCall:
         stats = caller.group.stats(endpoint, has_price=info.price is not None)
         needs = Needs(
             input_tokens=self._input_tokens or 0,
-            price=info.price or (0, 0),
+            price=info.billing.rates(info.price or (0, 0), self._input_tokens or 0),
             max_output=_max_output(request, info) or max(UNKNOWN_MODEL_CAP, 4 * self._cut_at, stats.longest or 0),
-            wanted_output=REASONING_CAP if request.reasoning else 0,
+            reasoning=request.reasoning,
             cut_at=self._cut_at,
             concurrency=caller.concurrency(),
+            billing=info.billing,
         )
         return Reservation(caller.ledgers, stats, needs, on_decided)
 
@@ -258,8 +258,11 @@ class ModelCall:
         is_free = isinstance(error, ProviderError) and not error.billed
         usage = error.usage if isinstance(error, ProviderError) else None
         if usage is not None:
+            if not usage.cost and not self._endpoint.traits.reports_cost:
+                usage = _priced(usage, self._endpoint.traits.price)
             self._caller.on_usage(usage)
-        self._close_reservation(usage or (NO_USAGE if is_free else None))
+        is_counted = usage is not None and usage.output_tokens > 0  # a stream that broke off may count only its input
+        self._close_reservation((usage or NO_USAGE) if is_counted or is_free else None)
         if not isinstance(error, ProviderError) or not self._endpoint.traits.is_retried:
             return False
         if error.lasting:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ from subflows.core.errors import ProviderError, SetupError, error_text
 from subflows.core.fingerprints import digest
 from subflows.core.results import UnpricedUsage, Usage
 from subflows.models import endings, quirks, wire
+from subflows.models.billing import REGIONAL, SHORT_PROMPT, Billing, asks_for_long_cache, is_regional
 from subflows.models.chat_stream import Counts, Piece
 from subflows.models.dialects import Dialect, form
 from subflows.models.failures import Failures, worth_another_try
@@ -310,17 +312,20 @@ def _route(litellm: Any, name: str, options: Mapping[str, Any], price: tuple[flo
     takes_tools = info.get("supports_function_calling", "max_input_tokens" not in known) and "tools" in (
         litellm.get_supported_openai_params(model, provider) or ()
     )
+    address = api_base or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
+    host = urlsplit(address).hostname if address else None
+    own_price = price or _highest_price(options, {})
     facts = ModelInfo(
-        price or _highest_price(options, family, None) or _highest_price(info, family, options.get("service_tier")),
+        own_price or _highest_price(info, options),
         lowest_cap(options, info.get("max_output_tokens")),
         info.get("max_input_tokens"),
         bool(info.get("supports_vision", provider == _OLLAMA or "max_input_tokens" not in known)),  # or it will say so
         bool(info.get("supports_pdf_input")),
         None if price else _usual_price({**info, **options}),
+        billing=_billing(base_model or model, provider, host, {} if own_price else info, options),
     )
     has_key = provider == _OLLAMA or bool(key or options.get("api_key"))
-    address = api_base or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
-    server = quirks.server_of(provider, urlsplit(address).hostname if address else None)
+    server = quirks.server_of(provider, host)
     return _Route(provider, model, {**options, "model": target}, info, facts, takes_tools, has_key, server, family)
 
 
@@ -338,19 +343,44 @@ def _usual_price(row: Mapping[str, Any]) -> Price | None:
 
 
 def _highest_price(
-    row: Mapping[str, Any], family: quirks.Family, service_tier: str | None
+    row: Mapping[str, Any], options: Mapping[str, Any], prompt_tokens: float = math.inf
 ) -> tuple[float, float] | None:
-    """The dearest rates that a call can meet: those for long prompts, and for the service tier that was asked for."""
+    """The dearest rates that a prompt can meet with these options: for its length, its tier and writing to a cache."""
+    options = {**options, **(options.get("extra_body") or {})}
+    tier_name = "priority" if options.get("service_tier") == "fast" else options.get("service_tier") or ""
 
     def highest(names: str) -> float | None:
-        pattern = re.compile(rf"({names})(_above_\d+k_tokens)?(_{re.escape(service_tier or '')})?")
-        tiers = (row, *row.get("tiered_pricing", ()))
-        rates = [rate for tier in tiers for name, rate in tier.items() if rate is not None and pattern.fullmatch(name)]
+        pattern = re.compile(rf"(?:{names})(?:_above_(\d+)k_tokens)?(?:_{re.escape(tier_name)})?")
+        rates = [
+            rate
+            for tier in (row, *row.get("tiered_pricing", ()))
+            for name, rate in tier.items()
+            if rate is not None and (match := pattern.fullmatch(name)) and 1000 * int(match[1] or 0) <= prompt_tokens
+        ]
         return max(rates, default=None)
 
-    writes_cache = "|cache_creation_input_token_cost" if family.caches_unasked else ""
-    read, written = highest(f"input_cost_per_token{writes_cache}"), highest("output_cost_per_(reasoning_)?token")
-    return None if read is None or written is None else (read, written)
+    hours = r"(?:_above_\d+hr)?" if asks_for_long_cache(options) else ""
+    read = highest(f"input_cost_per_token|cache_creation_input_token_cost{hours}")
+    written = highest("output_cost_per_(?:reasoning_)?token")
+    if read is None or written is None:
+        return None
+    surcharges = row.get("provider_specific_entry") or {}
+    factor = math.prod(surcharges.get(options.get(option), 1) for option in ("speed", "inference_geo"))
+    return read * factor, written * factor
+
+
+def _billing(
+    model: str, provider: str, host: str | None, row: Mapping[str, Any], options: Mapping[str, Any]
+) -> Billing:
+    billing = Billing.of(model, provider, options, _highest_price(row, options, SHORT_PROMPT))
+    markup = max(billing.markup, row.get("regional_endpoint_uplift_multiplier") or 1)
+    if row and is_regional(model, host):
+        markup = REGIONAL
+    fee = billing.fee
+    if "web_search_options" in options:
+        fee = max([fee, *(row.get("search_context_cost_per_query") or {}).values()])
+    thinks = billing.thinks or bool(row.get("thinking_always_on") or row.get("thinking_on_by_default"))
+    return replace(billing, thinks=thinks, markup=markup, fee=fee)
 
 
 def _require_key(litellm: Any, provider: str, full_name: str) -> None:

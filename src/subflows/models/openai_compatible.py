@@ -79,7 +79,9 @@ class OpenAICompatible(RemoteModel):
         secrets = {**self._options, "api_key": api_key, "base_url": base_url, "proxy": self._proxy}
         self._failures = Failures(address.netloc.rpartition("@")[2], name, secrets)
         known_at = f"{address.scheme}://{host}{address.path}"
-        self._prices = Prices(name, base_url=known_at, given=self.given_price, service_tier=fields.get("service_tier"))
+        self._prices = Prices(
+            name, base_url=known_at, given=self.given_price, service_tier=fields.get("service_tier"), options=fields
+        )
 
     @property
     def own_server(self) -> bool:
@@ -98,6 +100,7 @@ class OpenAICompatible(RemoteModel):
             usual_price=await self._prices.usual(),
             images=bool(get("supports_vision", True)),  # a server that has no vision says so
             pdfs=bool(get("supports_pdf_input", self._is_openai)),
+            billing=await self._prices.billing(),
         )
 
     async def complete(self, request: Request) -> Reply:

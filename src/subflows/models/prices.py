@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import anyio
 import anyio.to_thread
@@ -12,6 +13,7 @@ import anyio.to_thread
 from subflows.core.errors import UsageError, unknown
 from subflows.core.limits import check_number
 from subflows.core.results import UnpricedUsage, Usage
+from subflows.models.billing import REGIONAL, SHORT_PROMPT, Billing, asks_for_long_cache, is_regional, search_fee
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
@@ -66,6 +68,8 @@ class Prices:
     Args:
         provider: Its id in the table. Without one, the table knows it by `base_url` or not at all.
         service_tier: The tier that requests ask for.
+        options: What else is in each request. Fast mode, a region and a long-lived cache cost more.
+        address: Where requests go, if `provider` is given too.
     """
 
     def __init__(
@@ -76,9 +80,13 @@ class Prices:
         base_url: str | None = None,
         given: Price | None = None,
         service_tier: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        address: str | None = None,
     ) -> None:
         self._name = name
-        self._provider = provider
+        self._options = options or {}
+        self._is_regional = is_regional(name, urlsplit(address or base_url or "").hostname)
+        self._provider = provider = provider or ("openai" if self._is_regional else None)
         self._base_url = None if provider else base_url
         self._given = given
         self._service_tier = service_tier
@@ -91,11 +99,26 @@ class Prices:
             return self._given.highest
         if await self._find() is None:
             return None
-        many = _PAST_EVERY_TIER
-        plain = self._listed_cost({"input_tokens": many})
-        written = self._listed_cost({"input_tokens": many, "cache_write_tokens": many})
-        with_output = self._listed_cost({"input_tokens": many, "output_tokens": many})
-        return _per_token(max(plain, written)), _per_token(with_output - plain)
+        return self._rates_at(_PAST_EVERY_TIER)
+
+    async def billing(self) -> Billing:
+        if self._given is not None or (row := await self._find()) is None:
+            return Billing.of(self._name, "", self._options)
+        return Billing.of(self._name, row[0].id, self._options, self._rates_at(SHORT_PROMPT))
+
+    def _rates_at(self, size: int) -> tuple[float, float]:
+        """The dearest rates for a prompt of so many tokens."""
+        for_an_hour = size if asks_for_long_cache(self._options) else 0
+        plain = self._listed_cost({"input_tokens": size})
+        written = self._listed_cost(
+            {"input_tokens": size, "cache_write_tokens": size, "cache_write_1h_tokens": for_an_hour}
+        )
+        with_output = self._listed_cost({"input_tokens": size, "output_tokens": size})
+        uplift = self._uplift(self._options.get("inference_geo"))
+        return _per_token(uplift * max(plain, written), size), _per_token(uplift * (with_output - plain), size)
+
+    def _uplift(self, region: object) -> float:
+        return REGIONAL if self._is_regional or region == "us" else 1.0
 
     async def usual(self) -> Price | None:
         """The rates for a prompt of ordinary length."""
@@ -123,12 +146,14 @@ class Prices:
         reasoning: int = 0,
         reported_cost: float | None = None,
         service_tier: str | None = None,
+        speed: str | None = None,
+        region: str | None = None,
         batch: bool = False,
     ) -> Usage:
         """The cached tokens are part of `input_tokens`, and `cache_write_1h` is part of `cache_write`.
 
         Args:
-            service_tier: The tier that the reply says it was served in.
+            service_tier: The tier that the reply says it was served in. `speed` and `region` are the reply's too.
             batch: It came from a batch. A price that was given is halved then, as every provider's is.
         """
         cache_read = min(cache_read, input_tokens)
@@ -148,7 +173,9 @@ class Prices:
             "cache_write_tokens": cache_write,
             "cache_write_1h_tokens": min(cache_write_1h, cache_write),
         }
-        return Usage(input_tokens, output_tokens, self._listed_cost(counts, service_tier, batch), *parts)
+        uplift = self._uplift(region or self._options.get("inference_geo"))
+        cost = uplift * self._listed_cost(counts, service_tier, batch, speed) + search_fee(self._name)
+        return Usage(input_tokens, output_tokens, cost, *parts)
 
     async def _find(self) -> tuple[Provider, ModelInfo] | None:
         if self._row is None and self._may_be_listed:
@@ -170,7 +197,9 @@ class Prices:
             return None
         return found.provider, found.model
 
-    def _listed_cost(self, counts: dict[str, int], service_tier: str | None = None, batch: bool = False) -> float:
+    def _listed_cost(
+        self, counts: dict[str, int], service_tier: str | None = None, batch: bool = False, speed: str | None = None
+    ) -> float:
         import genai_prices
 
         assert self._row is not None
@@ -180,8 +209,10 @@ class Prices:
             context["processing"] = "batch"
         elif tier := service_tier or self._service_tier:
             context["service_tier"] = tier
+        if not batch and (speed or self._options.get("speed")) == "fast":
+            context["speed"] = "fast"
         return float(model.calc_price(genai_prices.Usage(**counts), provider, price_context=context).total_price)
 
 
-def _per_token(cost: float) -> float:
-    return float(f"{cost / _PAST_EVERY_TIER:.6g}")
+def _per_token(cost: float, tokens: int = _PAST_EVERY_TIER) -> float:
+    return float(f"{cost / tokens:.6g}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar, cast
 
 from subflows.core.results import Usage
+from subflows.models.billing import Billing
 from subflows.models.prices import Price
 
 Message = dict[str, Any]
@@ -117,6 +118,7 @@ class ModelInfo:
     pdfs: bool = False
     usual_price: Price | None = None
     """What a token of an ordinary request costs, if that is less than `price`."""
+    billing: Billing = field(default_factory=Billing)
 
 
 class NotRecorded(AssertionError):
@@ -145,4 +147,4 @@ async def info_of(model: Model, resources: Resources) -> ModelInfo:
     price = getattr(model, "price", None)
     if isinstance(price, Mapping) and (rates := Price.of(price)):
         price = rates.highest
-    return ModelInfo(price)
+    return ModelInfo(price, billing=Billing.of(str(getattr(model, "name", "")), "", {}))

@@ -84,15 +84,13 @@ class Family:
     has_thinking_budget: bool = False
     binds_thinking: bool = False
     """It refuses its signed thinking once the system prompt, the tools or an earlier message has changed."""
-    caches_unasked: bool = True
-    """Any request may be billed at the rate for writing to the cache."""
     always_searches: bool = False
     """Each call pays the fee for a web search."""
 
 
 _FAMILIES = (
-    Family(r"claude-([a-z]+-)?[34]\b", "claude", has_thinking_budget=True, caches_unasked=False),
-    Family(r"claude", "claude", has_thinking_budget=True, binds_thinking=True, caches_unasked=False),
+    Family(r"claude-([a-z]+-)?[34]\b", "claude", has_thinking_budget=True),
+    Family(r"claude", "claude", has_thinking_budget=True, binds_thinking=True),
     Family(r"gemini", "gemini"),
     Family(r"gpt-.*-search-(api|preview)", always_searches=True),
 )

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import enum
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.ledgers import Ledger
 from subflows.core.results import NO_USAGE, Usage
+from subflows.models.billing import Billing
 
 FIRST_GUESS = 512
 """The smallest output cap worth sending while nothing is known of a run's answers, and others could make room."""
 ROOMY = 16384
 """The largest cap that a request gets unasked, since one that is cancelled in flight keeps its whole reservation."""
+THINKING_ROOM = 4096
+"""The smallest cap worth waiting for if the model thinks. Until it has answered once, that is `ROOMY`."""
+_REPLIES_REMEMBERED = 32
+_MOSTLY_FRAMING = 1000  # tokens; what a shorter prompt was billed on top is taken to come with every request
 
 
 class BudgetExceeded(LimitError):
@@ -29,28 +36,71 @@ class PriceUnknown(UsageError):
     """A cost budget can't be kept with this model."""
 
 
+class _Extra(NamedTuple):
+    """What is billed beyond a request's estimated input and its capped output."""
+
+    input_tokens: int = 0
+    cost: float = 0.0
+    """Beyond the price of the tokens."""
+    reasoning_tokens: int = 0
+
+
+_NO_EXTRA = _Extra()
+
+
 @dataclass(slots=True)
 class UsageStats:
     """What a run's calls to one model have shown so far."""
 
     shortest: int | None = None
     longest: int | None = None
-    extra_tokens: int = 0
-    """The most by which an input estimate fell short."""
-    extra_cost: float = 0.0
-    """The most by which a bill passed its tokens' price."""
+    thinks: bool = False
+    reasons_past_cap: bool = False
+    surprises: deque[tuple[int, _Extra]] = field(default_factory=lambda: deque(maxlen=_REPLIES_REMEMBERED))
+    """For each of the latest bills, the request's input estimate and what came on top."""
     needs_probe: bool = False
     """The model has no price and has not answered yet, so under a cost budget its calls go one at a time."""
     probe: Reservation | None = None
     """That one call."""
 
-    def learn(self, usage: Usage, needs: Needs) -> None:
-        output = usage.output_tokens
-        self.shortest = output if self.shortest is None else min(self.shortest, output)
-        self.longest = max(self.longest or 0, output)
-        self.extra_tokens = max(self.extra_tokens, usage.input_tokens - needs.input_tokens)
-        listed = usage.input_tokens * needs.price[0] + output * needs.price[1]
-        self.extra_cost = max(self.extra_cost, usage.cost - listed)
+    def learn(self, usage: Usage, needs: Needs, cap: int, *, answered: bool) -> None:
+        output, reasoning = usage.output_tokens, usage.reasoning_tokens
+        self.thinks |= reasoning > 0
+        self.reasons_past_cap |= needs.billing.reasons_past_cap or (reasoning > 0 and output > cap)
+        uncapped = reasoning if self.reasons_past_cap else 0
+        if answered:
+            capped = output - uncapped
+            self.shortest = capped if self.shortest is None else min(self.shortest, capped)
+            self.longest = max(self.longest or 0, capped)
+        listed = usage.input_tokens * needs.price[0] + output * needs.price[1] + needs.billing.fee
+        extra = _Extra(max(0, usage.input_tokens - needs.input_tokens), max(0.0, usage.cost - listed), uncapped)
+        self.surprises.append((needs.input_tokens, extra))
+
+    def extras(self, needs: Needs) -> tuple[_Extra, _Extra]:
+        """What a request must have room for, and what it holds beside others.
+
+        The first leaves out the largest of several surprises, so one odd request gets no other refused.
+        """
+        seen = [_scaled(extra, size, needs.input_tokens) for size, extra in self.surprises if extra != _NO_EXTRA]
+        likely = most = _NO_EXTRA
+        if seen:
+            tokens, cost, reasoning = map(sorted, zip(_NO_EXTRA, *seen, strict=True))
+            rank = -2 if len(self.surprises) > 1 else -1
+            likely = _Extra(tokens[rank], cost[rank], reasoning[-1])
+            most = _Extra(tokens[-1], cost[-1], reasoning[-1])
+        if self.reasons_past_cap or needs.billing.reasons_past_cap:
+            likely = likely._replace(reasoning_tokens=likely.reasoning_tokens if self.surprises else THINKING_ROOM)
+            most = most._replace(reasoning_tokens=max(ROOMY, 2 * most.reasoning_tokens))
+        return likely, most
+
+
+def _scaled(extra: _Extra, size: int, new_size: int) -> _Extra:
+    """What came on top of a long prompt, in proportion to another prompt. It grows to that prompt's size at most."""
+    if size < _MOSTLY_FRAMING:
+        return extra
+    ratio = new_size / size
+    tokens = min(math.ceil(extra.input_tokens * ratio), max(extra.input_tokens, new_size))
+    return _Extra(tokens, extra.cost * min(ratio, 1), extra.reasoning_tokens)
 
 
 @dataclass(slots=True)
@@ -61,12 +111,13 @@ class Needs:
     """A high estimate."""
     price: tuple[float, float]
     max_output: int
-    wanted_output: int
-    """A cap that is worth waiting for, whatever earlier answers took."""
+    reasoning: str | None
+    """The effort that it asks for."""
     cut_at: int
     """A cap that proved too small for this very request, or 0."""
     concurrency: int
     """How many requests should be able to fly together."""
+    billing: Billing = field(default_factory=Billing)
 
 
 class _State(enum.Enum):
@@ -99,6 +150,7 @@ class Reservation:
         self._refusal = ""
         self._refused_by: Ledger | None = None
         self._tokens, self._cost = 0, 0.0
+        self._extra = _NO_EXTRA
         blocker = next((ledger for ledger in ledgers if ledger.waiting), None) or self.attempt()
         if blocker is not None:
             blocker.waiting.append(self)
@@ -115,15 +167,21 @@ class Reservation:
             return None
         needs, stats = self._needs, self._stats
         usual = FIRST_GUESS if stats.longest is None else 2 * stats.longest + 32
-        enough = min(needs.max_output, max(usual, needs.wanted_output, 4 * needs.cut_at))
+        enough = min(needs.max_output, max(usual, self._room_to_think(), 4 * needs.cut_at))
         least = min(needs.max_output, max(stats.shortest or 1, needs.cut_at + 1))
+        likely, most = stats.extras(needs)
+        self._extra = likely
         if self._refuse_unless_left(least):
             return None
+        self._extra = most
+        if most != likely and (short := self._short_of(enough)):
+            if busy := next((ledger for ledger in short if ledger.held.count), None):
+                return busy
+            self._extra = likely  # no wait could make room for more
         cap = min(needs.max_output, max(ROOMY, enough))
         shares = 2 * needs.concurrency + 2
         for ledger in self.ledgers:
-            tokens = ledger.max_tokens - (ledger.spent.tokens + ledger.held.tokens)
-            cost = ledger.max_cost - (ledger.spent.cost + ledger.held.cost)
+            tokens, cost = _free_in(ledger)
             free = self._affords(tokens, cost)
             if free < enough and ledger.held.count:
                 return ledger
@@ -134,18 +192,28 @@ class Reservation:
         self._hold(cap)
         return None
 
+    def _room_to_think(self) -> int:
+        needs, stats = self._needs, self._stats
+        thinks = needs.reasoning not in (None, "none") or needs.billing.thinks or stats.thinks
+        if not thinks or needs.billing.reasons_past_cap:
+            return 0
+        return ROOMY if stats.longest is None else THINKING_ROOM
+
+    def _short_of(self, output_tokens: int) -> list[Ledger]:
+        return [ledger for ledger in self.ledgers if self._affords(*_free_in(ledger)) < output_tokens]
+
     def _refuse_unless_left(self, least: int) -> bool:
         """Refuse if a ledger could not pay for so many output tokens even with nothing else in flight."""
         for ledger in self.ledgers:
             tokens, cost = ledger.max_tokens - ledger.spent.tokens, ledger.max_cost - ledger.spent.cost
             if self._affords(tokens, math.inf) < least:
                 self._refusal = (
-                    f"it needs {self._input_tokens + least:,} tokens or more, and {max(tokens, 0):,.0f} of "
+                    f"it needs {self._fixed_tokens + least:,} tokens or more, and {max(tokens, 0):,.0f} of "
                     f"{ledger.max_tokens:,} are left. Raise token_budget."
                 )
             elif self._affords(tokens, cost) < least:
                 self._refusal = (
-                    f"it needs ${self._input_cost + least * self._needs.price[1]:.4g} or more, and "
+                    f"it needs ${self._fixed_cost + least * self._needs.price[1]:.4g} or more, and "
                     f"${max(cost, 0):.4g} of ${ledger.max_cost:g} is left. Raise cost_budget."
                 )
             else:
@@ -157,8 +225,8 @@ class Reservation:
 
     def _hold(self, cap: int) -> None:
         self._state, self.cap = _State.HELD, cap
-        self._tokens = self._input_tokens + cap
-        self._cost = self._input_cost + cap * self._needs.price[1]
+        self._tokens = self._fixed_tokens + cap
+        self._cost = self._fixed_cost + cap * self._needs.price[1]
         for ledger in self.ledgers:
             ledger.held.add(self._tokens, self._cost)
         if self._stats.needs_probe and self._stats.probe is None:
@@ -166,17 +234,20 @@ class Reservation:
         self._wake()
 
     @property
-    def _input_tokens(self) -> int:
-        return self._needs.input_tokens + self._stats.extra_tokens
+    def _fixed_tokens(self) -> int:
+        """All that the cap does not bound."""
+        return self._needs.input_tokens + self._extra.input_tokens + self._extra.reasoning_tokens
 
     @property
-    def _input_cost(self) -> float:
-        return self._input_tokens * self._needs.price[0] + self._stats.extra_cost
+    def _fixed_cost(self) -> float:
+        needs, extra = self._needs, self._extra
+        input_cost = (needs.input_tokens + extra.input_tokens) * needs.price[0]
+        return input_cost + extra.reasoning_tokens * needs.price[1] + needs.billing.fee + extra.cost
 
     def _affords(self, tokens: float, cost: float) -> float:
         """The output tokens that so much pays for, beside the input."""
-        tokens -= self._input_tokens
-        cost -= self._input_cost
+        tokens -= self._fixed_tokens
+        cost -= self._fixed_cost
         if output_price := self._needs.price[1]:
             return min(tokens, cost / output_price)
         return tokens if cost >= 0 else -1
@@ -200,7 +271,7 @@ class Reservation:
         if usage is not None:
             tokens, cost = usage.input_tokens + usage.output_tokens, usage.cost
             if tokens or cost:
-                self._stats.learn(usage, self._needs)
+                self._stats.learn(usage, self._needs, self.cap, answered=answered)
         for ledger in self.ledgers:
             ledger.held.remove(self._tokens, self._cost)
             if state is _State.COMMITTED:
@@ -208,3 +279,9 @@ class Reservation:
             ledger.spent.add(tokens, cost)
         for ledger in self.ledgers:
             ledger.serve()
+
+
+def _free_in(ledger: Ledger) -> tuple[float, float]:
+    """The tokens and the dollars that are neither spent nor held."""
+    spent, held = ledger.spent, ledger.held
+    return ledger.max_tokens - (spent.tokens + held.tokens), ledger.max_cost - (spent.cost + held.cost)

@@ -18,6 +18,7 @@ import anyio.to_thread
 
 from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.fingerprints import digest
+from subflows.core.results import Usage
 from subflows.models.endings import check_prompt_was_read
 from subflows.models.failures import Failures
 from subflows.models.prices import Prices
@@ -100,7 +101,15 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
         except (TypeError, ValueError) as error:
             raise UsageError(f"a model's options are sent as JSON, and one can't be: {error}.") from None
         tier = self._fields.get("service_tier")
-        self._prices = Prices(self._model, provider=priced_as, given=self.given_price, service_tier=tier)
+        address = str(client.base_url) if client else base_url or self.address_in_environment()
+        self._prices = Prices(
+            self._model,
+            provider=priced_as,
+            given=self.given_price,
+            service_tier=tier,
+            options=self._fields,
+            address=address,
+        )
 
     def _check(self, api_key: object, base_url: object, client: object) -> None:
         kind = type(self).__name__
@@ -145,8 +154,15 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
 
     async def info(self, resources: Resources) -> ModelInfo:
         quirks = self._quirks
-        highest, usual = await self._prices.highest(), await self._prices.usual()
-        return ModelInfo(highest, self._cap(), quirks.context_tokens, quirks.images, quirks.pdfs, usual)
+        return ModelInfo(
+            await self._prices.highest(),
+            self._cap(),
+            quirks.context_tokens,
+            quirks.images,
+            quirks.pdfs,
+            await self._prices.usual(),
+            billing=await self._prices.billing(),
+        )
 
     async def complete(self, request: Request) -> Reply:
         exchange = self._exchange(request)
@@ -167,6 +183,7 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
             failure = self._failures(client).inside(error.event, began=True)
         except (AttributeError, LookupError, TypeError, ValueError):
             failure = self._failures(client).broken("its reply is not in the format of this API", began=True)
+        failure.usage = await self._usage_of_failure(whole)
         raise failure
 
     # What each API does in its own way
@@ -191,6 +208,15 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
     @abstractmethod
     async def _reply(self, whole: Mapping[str, Any]) -> Reply:
         """From the API's whole final object, streamed or not. Raises `BrokenReply` or `ErrorEvent` if it failed."""
+
+    @abstractmethod
+    async def _usage(self, whole: Mapping[str, Any]) -> Usage | None: ...
+
+    async def _usage_of_failure(self, whole: Mapping[str, Any]) -> Usage | None:
+        try:
+            return await self._usage(whole)
+        except (AttributeError, TypeError, ValueError):
+            return None
 
     # For writing a body
 
@@ -254,6 +280,7 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
             failure = self._failures(client).too_large()
         except TimeoutError:
             failure = self._failures(client).stalled()
+        failure.usage = await self._usage_of_failure(stream.so_far()) if failure.billed else None
         raise failure  # out here it has no `__context__`, whose text may quote a key
 
     async def _post(self, sdk: ModuleType, client: Any, body: dict[str, Any]) -> Any:

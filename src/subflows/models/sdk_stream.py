@@ -91,6 +91,10 @@ class SdkStream(ABC):
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
             raise BrokenReply("its events don't make a reply") from None
 
+    def so_far(self) -> Mapping[str, Any]:
+        """What is known of the final object's `usage` after a failure."""
+        return {}
+
     @abstractmethod
     def _take(self, event: Item) -> None: ...
 

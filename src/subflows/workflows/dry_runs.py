@@ -23,7 +23,7 @@ from subflows.core.tasks import Tasks
 from subflows.core.waits import Timer
 from subflows.models.client import ModelClient
 from subflows.models.endpoints import Endpoint
-from subflows.models.estimates import likely_tokens
+from subflows.models.estimates import rough_tokens
 from subflows.models.protocol import Model, Reply, Request
 from subflows.models.traits import ModelTraits
 from subflows.schemas.compiler import compile_schema
@@ -102,7 +102,7 @@ class _StandIn:
     async def complete(self, request: Request) -> Reply:
         texts = [request.system or "", json.dumps(list(request.tools)) if request.tools else ""]
         texts += [message["content"] for message in request.messages if isinstance(message["content"], str)]
-        self.input_tokens += math.ceil(sum(map(likely_tokens, texts)))
+        self.input_tokens += math.ceil(sum(map(rough_tokens, texts)))
         return await self._inventor.complete(request)
 
 
