@@ -31,7 +31,7 @@ class JobCaller(Caller):
     """Makes one job's calls, one at a time. The job leaves QUEUED, and its timeout starts, with its first request."""
 
     __slots__ = (
-        "_deltas", "_job", "_settings", "_timeout", "cut_off_text", "in_call", "in_flight",
+        "_deltas", "_is_quiet", "_job", "_settings", "_timeout", "cut_off_text", "in_call", "in_flight",
         "retrying",
     )  # fmt: skip
 
@@ -51,6 +51,9 @@ class JobCaller(Caller):
         settings = self._settings
         if not quiet:
             request.stream = self.on_delta
+        self._is_quiet = quiet
+        if (claim := self._job.claim) is not None and claim.is_summary != quiet:  # that summary is no longer needed
+            self._job.claim = None
         self.in_call, reply = True, None
         try:
             reply = await settings.client.call(settings.endpoint, request, self)
@@ -103,6 +106,8 @@ class JobCaller(Caller):
 
     def concurrency(self) -> int:
         run = self._job.run
+        if self._settings.endpoint.traits.is_batched:
+            return max(run.activity.working, 1)
         slots = self.limits.max_concurrency or run.activity.working
         shares_with_other_runs = bool(run.session.ledgers)
         return slots if shares_with_other_runs else min(slots, run.activity.working)
@@ -111,6 +116,16 @@ class JobCaller(Caller):
         if self.limits.confirm_cost is None:
             return None
         return self._job.run.local(Confirmation).hold(self._job, endpoint, request.resources)
+    @property
+    def claimed_model(self) -> str | None:
+        return None if self._job.claim is None else self._job.claim.intent.model
+
+    def call_in_batch(self, endpoint: Endpoint, request: Request, has_fallback: bool) -> Awaitable[Reply] | None:
+        if not endpoint.traits.is_batched and self._job.claim is None:
+            return None
+        from subflows.agents.batch_calls import BatchCall
+
+        return BatchCall(endpoint, request, self, has_fallback, self._job, is_summary=self._is_quiet).run()
 
     def check_stop(self) -> None:
         self._job.check_stop()
@@ -150,12 +165,16 @@ class JobCaller(Caller):
             job.begin(self._timeout)
             job.check_stop()  # an `on_event` may have cancelled it
 
-    def send(self, endpoint: Endpoint, request: Request) -> Awaitable[Reply]:
+    def on_sent(self, endpoint: Endpoint, request: Request) -> None:
         self.in_flight = True
-        run, runner = self._job.run, self._settings.runner
+        run = self._job.run
         if run.session.traces is not None:
             call = {"model": endpoint.traits.name, "provider": endpoint.traits.served_by, "request": request}
             run.trace("call.started", self._job, call)
+
+    def send(self, endpoint: Endpoint, request: Request) -> Awaitable[Reply]:
+        self.on_sent(endpoint, request)
+        runner = self._settings.runner
         if endpoint.traits.play_back is not None:
             return endpoint.traits.play_back(request, self._job.fingerprint())
         return endpoint.model.complete(request) if runner is None else self._run(runner, request)

@@ -103,7 +103,7 @@ class Agent(Job):
         row.system, row.model, row.reasoning = settings.system, settings.model_name, settings.reasoning
         row.private_model = settings.private_model
         row.is_runner = settings.runner is not None
-        row.cuts = self.cuts
+        row.cuts, row.claim = self.cuts, self.claim
         row.retrying = self.caller is not None and self.caller.retrying
         return row
 
@@ -150,7 +150,7 @@ class Agent(Job):
         """An unfinished agent goes on from its last finished turn."""
         if not row.messages or row.error_kind in _DEAD_ENDS or self.settings.runner:
             return
-        self.cuts = row.cuts
+        self.cuts, self.claim = row.cuts, row.claim
         was_refused = row.error_kind == "provider"
         self.messages = conversations.unfinished(row.messages) if was_refused else row.messages
         self.text = conversations.last_text(self.messages[len(self.history) :])
@@ -365,6 +365,8 @@ class Agent(Job):
     async def _compact(self, messages: list[Message]) -> None:
         """Summarise all before the last turn, if the next request would be too long. It is one more paid request."""
         assert self.caller is not None
+        if self.claim is not None and not self.claim.is_summary:  # the request has gone already
+            return
         threshold = await compaction.threshold(self.settings)
         planned = await compaction.plan(messages, len(self.history), self._next_request(messages), threshold)
         if planned is not None:

@@ -16,7 +16,7 @@ from subflows.core.records import WorkflowRecord
 from subflows.store.rows import ENDED
 
 STORE_FLAGS = ("project", "store", "owner")
-SESSION_FLAGS = (*STORE_FLAGS, "cluster", "model", "base_url", "price", "write", "sandbox", "allow_host")
+SESSION_FLAGS = (*STORE_FLAGS, "cluster", "model", "base_url", "price", "batch", "write", "sandbox", "allow_host")
 """What a resume must repeat. The input and the limits are stored."""
 
 _PYTHON_FILE = re.compile(r"\.py(:\w+)?$", re.IGNORECASE)

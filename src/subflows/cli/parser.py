@@ -222,6 +222,9 @@ def _session(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--price", metavar="IN,OUT", help="M's price in US dollars for a million input and output tokens, such as 3,15"
     )
+    parser.add_argument(
+        "--batch", action="store_true", help="send M's requests as batches: half the price, within 24 hours"
+    )
     parser.add_argument("--project", metavar="DIR", help="the folder for file tools and .subflows (default: this one)")
     parser.add_argument("--write", action="store_true", help="offer agents the tool write_file too")
     _limits(parser)

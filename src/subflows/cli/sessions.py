@@ -58,7 +58,7 @@ def model_of(args: argparse.Namespace) -> str | Model | None:
     name = (model or os.environ.get("SUBFLOWS_MODEL", "")).strip()
     if base_url is None:
         if not name:
-            raise UsageError("--price needs --model too: the model that has that price.")
+            raise UsageError(f"--{next(iter(options))} needs --model too: the model that it is for.")
         return by_name(name, **options)
     if not name:
         raise UsageError("--base-url needs --model too: the model's name on that server.")
@@ -68,16 +68,17 @@ def model_of(args: argparse.Namespace) -> str | Model | None:
 
 
 def _model_options(args: argparse.Namespace) -> dict[str, Any]:
+    options = {"batch": True} if getattr(args, "batch", False) else {}
     text = getattr(args, "price", None)
     if text is None:
-        return {}
+        return options
     try:
         input, output = (float(part.strip().removeprefix("$")) / 1e6 for part in text.split(","))
     except ValueError:
         raise UsageError(
             f"--price takes US dollars for a million input and output tokens, such as 3,15; got {text!r}."
         ) from None
-    return {"price": (input, output)}
+    return {"price": (input, output), **options}
 
 
 def model_again(args: argparse.Namespace, stored: StoredModel) -> str | Model | None:

@@ -21,6 +21,11 @@ SMALLEST_DEFAULT_WINDOW = 128
 ITEMS_PER_SLOT = 4
 SLOTS_IF_UNLIMITED = 256
 
+BATCH_WINDOW_BYTES = 512 * 2**20
+"""About how much memory a default window may take to fill a batch."""
+_BYTES_OF_AN_ITEM = 20_000  # its flow and its agent, with their tasks
+_COPIES_OF_A_REQUEST = 4  # the item, the prompt, the body, and the upload
+
 _COUNTED_REPEATS = 8
 """An item that has come this often gets a counter. Rarer repeats are counted by trying names, and take no memory."""
 
@@ -54,6 +59,10 @@ class Item:
             yield item
             item = item.outer
 
+    def make_room_for_batch(self, request_bytes: int, max_requests: int) -> None:
+        for item in self.lineage():
+            item.window.widen(request_bytes, max_requests)
+
     def meet_limit(self, error: Exception) -> None:
         """A limit that the whole map shares has refused some of this item's work."""
         self.met_limit = True
@@ -81,6 +90,8 @@ class Window:
         self.flow = flow
         self.name = name
         self.size = size or _default_size(flow)
+        self._is_default = size is None
+        self._requests = self._request_bytes = 0  # that its items have put in batches
         self.running = 0
         self._unstarted = total or 0
         self.limit: Exception | None = None
@@ -105,6 +116,16 @@ class Window:
         """How many more items it is known to have. A `break` shows only once its workflow's function has ended."""
         is_over = self.limit is not None or self.flow.function is None
         return 0 if is_over else max(self._unstarted, 0)
+    def widen(self, request_bytes: int, max_requests: int) -> None:
+        """One of its items has a request for a batch. A default window grows to fill that, as far as memory allows."""
+        if not self._is_default:
+            return
+        self._requests += 1
+        self._request_bytes += request_bytes
+        each = _BYTES_OF_AN_ITEM + _COPIES_OF_A_REQUEST * self._request_bytes // self._requests
+        before, self.size = self.size, max(_default_size(self.flow), min(max_requests, BATCH_WINDOW_BYTES // each))
+        if self.size > before:
+            self._on_change()
 
     def name_item(self, item: object) -> str:
         """The name of an item that has no key."""

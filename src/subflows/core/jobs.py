@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from subflows.core.errors import LimitError, error_text
-from subflows.core.journal import JobKind, JobRow
+from subflows.core.journal import BatchClaim, JobKind, JobRow
 from subflows.core.pauses import Countdown
 from subflows.core.results import NO_USAGE, ErrorKind, Result, Status, Usage, cause_of
 
@@ -48,7 +48,7 @@ class JobState(enum.Enum):
     QUEUED = enum.auto()
     RUNNING = enum.auto()
     WAITING = enum.auto()
-    """It waits only for a person, a deadline or other jobs."""
+    """It waits only for a person, a deadline, a batch or other jobs."""
     COMMITTING = enum.auto()
     SETTLED = enum.auto()
     PARKED = enum.auto()
@@ -93,9 +93,9 @@ class Job:
     cuts: tuple[str, ...] = ()  # only an agent has any
 
     __slots__ = (
-        "cancel_timer", "context", "created_at", "ended_at", "ending", "failure", "has_task", "interruption", "item",
-        "name", "order", "output", "parent", "path", "rank", "reason", "result", "reused", "run", "scope", "shown",
-        "site", "started_at", "state", "usage", "watchers", "writing",
+        "cancel_timer", "claim", "context", "created_at", "ended_at", "ending", "failure", "has_task", "interruption",
+        "item", "name", "order", "output", "parent", "path", "rank", "reason", "result", "reused", "run", "scope",
+        "shown", "site", "started_at", "state", "usage", "watchers", "writing",
     )  # fmt: skip
 
     def __init__(self, run: Run, parent: Flow | None, name: str) -> None:
@@ -125,6 +125,7 @@ class Job:
         self.ending: Result[Any] | None = None
         self.result: Result[Any] | None = None
         self.watchers: list[Callable[[Job], object]] | None = None
+        self.claim: BatchClaim | None = None  # set while an agent's request is in a provider's batch
         self.writing: Any = None  # the journal's own notes on its row
 
     # What records show

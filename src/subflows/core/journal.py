@@ -18,6 +18,39 @@ if TYPE_CHECKING:
 JobKind = Literal["agent", "workflow", "step", "ask", "sleep"]
 
 
+@dataclass(frozen=True, slots=True)
+class BatchIntent:
+    """A provider's batch, from before it is submitted."""
+
+    token: str
+    """Random. Every request's id begins with it."""
+    model: str
+    size: int
+    at: float
+    id: str | None = None
+    """The provider's, once it is known. Without one, the batch may or may not exist."""
+    refusals: int = 0
+    """How often a person has declined to send it again, when it could not be collected."""
+
+    def request_id(self, index: int) -> str:
+        return f"{self.token}-{index}"
+
+
+@dataclass(frozen=True, slots=True)
+class BatchClaim:
+    """An agent's next request is in this batch, and must not be sent again unless it is known not to have run."""
+
+    intent: BatchIntent
+    index: int
+    is_summary: bool
+    """It asks for a summary of the conversation, and not for the next turn."""
+    cap: int | None
+    """On its output tokens."""
+    reserved: tuple[int, float]
+    """The tokens and dollars that it holds of each budget."""
+    tries: int
+
+
 @dataclass(slots=True)
 class JobRow:
     """A job as it is kept. Of the rows with one path and fingerprint, the latest counts."""
@@ -64,6 +97,7 @@ class JobRow:
     retrying: bool = False
     cuts: tuple[str, ...] = ()
     """What the model was not shown of its attachments, each as `name: note`."""
+    claim: BatchClaim | None = None
 
     # A subflow with a budget of its own
     charged: tuple[int, float] | None = None

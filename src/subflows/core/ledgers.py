@@ -31,6 +31,7 @@ class Ledger:
         self.spent = Tally()
         self.held = Tally()
         self.committed = Tally()
+        self._unsettled = (0, 0.0)  # the part of `spent` that earlier attempts had only reserved
         self.waiting: deque[Claim] = deque()
 
     @property
@@ -42,6 +43,15 @@ class Ledger:
         """Start from what earlier attempts spent."""
         tokens, cost = charged or (0, 0.0)
         self.spent.add(max(usage.input_tokens + usage.output_tokens, int(tokens)), max(usage.cost, cost))
+        self._unsettled = (self.spent.tokens - usage.input_tokens - usage.output_tokens, self.spent.cost - usage.cost)
+
+    def hold_again(self, tokens: int, cost: float) -> None:
+        """An earlier attempt reserved so much for a request whose reply can still be had. It was carried as spent."""
+        back = min(tokens, self._unsettled[0]), min(cost, self._unsettled[1])
+        self._unsettled = self._unsettled[0] - back[0], self._unsettled[1] - back[1]
+        self.spent.add(-back[0], -back[1])
+        self.held.add(tokens, cost)
+        self.committed.add(tokens, cost)
 
     def serve(self) -> None:
         """Let the waiting claims try again in order, until one still has to wait for this ledger."""

@@ -1,6 +1,7 @@
 """Whether a run is paused, the one way to wait that counts toward a pause, and timeouts that stand still in one.
 
-A run is paused when a question or a timer is open, no job is working, and each open workflow has a task in a `Wakeup`.
+A run is paused when a question, a timer or a batch is open, no job is working, and each open workflow has a task in a
+`Wakeup`.
 """
 
 from __future__ import annotations
@@ -64,7 +65,8 @@ class Activity:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.working = 1  # the root flow
-        self.open_waits = 0  # questions and timers
+        self.open_waits = 0  # questions, timers and batches
+        self.polls: dict[object, float] = {}  # the seconds between two looks at each of those batches
         self.paused = False
         self.countdowns: dict[Countdown, None] = {}
         self._moves = 0

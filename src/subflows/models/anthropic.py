@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from subflows.core.results import Usage
 from subflows.models.anthropic_messages import RECEIVED, MessageStream, turns
+from subflows.models.batch_apis import AnthropicBatches
 from subflows.models.bound_thinking import THINKING, BoundThinking
 from subflows.models.dialects import form
 from subflows.models.protocol import Message, Reply, Request, ToolCall
@@ -42,6 +43,7 @@ class Anthropic(SdkModel[ClaudeQuirks]):
         api_key: By default `ANTHROPIC_API_KEY`, or whatever else the SDK signs in with.
         base_url: The address before `/v1/messages`. By default `ANTHROPIC_API_BASE` or `ANTHROPIC_BASE_URL`, if set.
         client: Your own async client of the `anthropic` package, such as one for Bedrock or Vertex. You close it.
+        batch: Send requests through the batch API, at half the price and within 24 hours.
         **options: `price`, `requests_per_minute`, `tokens_per_minute`, `fallbacks`, `stall_timeout`, `model_info`,
             `drop_params`, `extra_headers` and `extra_body`, as on `LiteLLM`. Any other, such as `max_tokens` or
             `thinking`, goes in each request.
@@ -50,6 +52,7 @@ class Anthropic(SdkModel[ClaudeQuirks]):
     provider = "anthropic"
     address_variables = ("ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL")
     _path = "/v1/messages"
+    _batch_api = AnthropicBatches
     _set_per_request = ("system",)
 
     def _quirks_of(self, model: str) -> ClaudeQuirks:
@@ -165,7 +168,7 @@ class Anthropic(SdkModel[ClaudeQuirks]):
         if choice is not None:
             body["tool_choice"] = choice
 
-    async def _reply(self, whole: Mapping[str, Any]) -> Reply:
+    async def _reply(self, whole: Mapping[str, Any], batch: bool = False) -> Reply:
         reason = whole["stop_reason"]
         if reason not in _FINISHES:
             raise BrokenReply(f"the model stopped with {reason}")
@@ -178,14 +181,14 @@ class Anthropic(SdkModel[ClaudeQuirks]):
         if reason == "tool_use" and not calls:
             raise BrokenReply("the model stopped to call a tool, and no call came")
 
-        reply = Reply(text, calls, await self._usage(whole), finish, RECEIVED.keep(blocks))
+        reply = Reply(text, calls, await self._usage(whole, batch), finish, RECEIVED.keep(blocks))
         if finish == "refusal":
             reply.text = (whole.get("stop_details") or {}).get("explanation") or text
         elif finish == "stop" and not calls and not text.strip() and THINKING in (reply.extra or ()):
             reply.finish = "empty"
         return reply
 
-    async def _usage(self, whole: Mapping[str, Any]) -> Usage | None:
+    async def _usage(self, whole: Mapping[str, Any], batch: bool = False) -> Usage | None:
         usage = whole.get("usage") or {}
         read = usage.get("cache_read_input_tokens") or 0
         written = usage.get("cache_creation_input_tokens") or 0
@@ -201,6 +204,7 @@ class Anthropic(SdkModel[ClaudeQuirks]):
             reasoning=(usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0,
             speed=usage.get("speed"),
             region=usage.get("inference_geo"),
+            batch=batch,
         )
 
 

@@ -64,6 +64,15 @@ class Caller:
         """What must happen before a request may be sent, if anything."""
         return None
 
+    @property
+    def claimed_model(self) -> str | None:
+        """The name of the model whose batch already holds the request, if any."""
+        return None
+
+    def call_in_batch(self, endpoint: Endpoint, request: Request, has_fallback: bool) -> Awaitable[Reply] | None:
+        """`None` if the request is to be sent by itself. Only a run can wait for a batch."""
+        return None
+
     def check_stop(self) -> None:
         """Raise if nothing more may be sent."""
 
@@ -90,6 +99,9 @@ class Caller:
 
     def on_turn(self) -> None:
         """A request is about to go out. Raising keeps it from being sent."""
+
+    def on_sent(self, endpoint: Endpoint, request: Request) -> None:
+        """From now on the request may be billed."""
 
     def send(self, endpoint: Endpoint, request: Request) -> Awaitable[Reply]:
         return endpoint.model.complete(request)

@@ -42,6 +42,7 @@ class ModelCall:
     _input_tokens: int | None = None
     _cut_at = 0  # the budget's cap that cut its last reply off
     _not_before = -math.inf
+    _price_share = 1.0  # of the model's price, that the call is billed at
 
     def __init__(self, endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool) -> None:
         self._endpoint = endpoint
@@ -206,9 +207,10 @@ class ModelCall:
                 "price=(dollars per input token, per output token) or --price, or use token_budget."
             )
         stats = caller.group.stats(endpoint, has_price=info.price is not None)
+        input_price, output_price = info.price or (0, 0)
         needs = Needs(
             input_tokens=self._input_tokens or 0,
-            price=info.billing.rates(info.price or (0, 0), self._input_tokens or 0),
+            price=(input_price * self._price_share, output_price * self._price_share),
             max_output=_max_output(request, info) or max(UNKNOWN_MODEL_CAP, 4 * self._cut_at, stats.longest or 0),
             reasoning=request.reasoning,
             cut_at=self._cut_at,

@@ -40,15 +40,23 @@ class ModelClient:
         """Raises the last model's error, `BudgetExceeded`, `PriceUnknown`, or whatever the caller's methods raise."""
         if endpoint.traits.fallbacks:
             return self._call_with_fallbacks(endpoint, request, caller)
-        return ModelCall(endpoint, request, caller, False).run()
+        return _call(endpoint, request, caller, False)
 
     async def _call_with_fallbacks(self, endpoint: Endpoint, request: Request, caller: Caller) -> Reply:
         fallbacks = self.names.fallbacks_of(endpoint)
+        names = [each.traits.name for each in fallbacks]
+        if caller.claimed_model not in (None, endpoint.traits.name) and caller.claimed_model in names:
+            endpoint, *fallbacks = fallbacks[names.index(caller.claimed_model) :]
         while True:
             try:
-                return await ModelCall(endpoint, request, caller, bool(fallbacks)).run()
+                return await _call(endpoint, request, caller, bool(fallbacks))
             except ProviderError as error:
                 if not fallbacks:
                     raise
                 endpoint, fallbacks = fallbacks[0], fallbacks[1:]
                 caller.on_retry(error, 0, endpoint.traits.name)
+
+
+def _call(endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool) -> Awaitable[Reply]:
+    in_batch = caller.call_in_batch(endpoint, request, has_fallback)
+    return in_batch or ModelCall(endpoint, request, caller, has_fallback).run()

@@ -67,7 +67,10 @@ def by_name(name: str, **options: Any) -> Model:
     kind, _, source = name.partition(":")
     if kind.lower() == "local":
         from subflows.models.local import Local
+        from subflows.models.remote import no_batches
 
+        if options.get("batch"):
+            raise no_batches(name)
         return Local(source or None)
     if native := _native_class(name):
         return native(name, **options)

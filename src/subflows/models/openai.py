@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from subflows.core.errors import ProviderError
 from subflows.core.results import Usage
+from subflows.models.batch_apis import OpenAIBatches
 from subflows.models.openai_items import RECEIVED, ResponseStream, input_items
 from subflows.models.protocol import Reply, Request, ToolCall
 from subflows.models.sdk import SdkModel
@@ -26,6 +27,7 @@ class OpenAI(SdkModel[GptQuirks]):
         api_key: By default `OPENAI_API_KEY`.
         base_url: The address before `/responses`. By default `OPENAI_BASE_URL` or `OPENAI_API_BASE`, if set.
         client: Your own async client of the `openai` package, such as one for Azure. You close it.
+        batch: Send requests through the batch API, at half the price and within 24 hours.
         **options: `price`, `requests_per_minute`, `tokens_per_minute`, `fallbacks`, `stall_timeout`, `model_info`,
             `drop_params`, `extra_headers` and `extra_body`, as on `LiteLLM`. Any other, such as `service_tier` or
             `store`, goes in each request.
@@ -34,6 +36,7 @@ class OpenAI(SdkModel[GptQuirks]):
     provider = "openai"
     address_variables = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
     _path = "/responses"
+    _batch_api = OpenAIBatches
     _set_per_request = ("input", "instructions", "previous_response_id", "conversation", "background")
     _request_options: ClassVar[Mapping[str, Any]] = {"security": {"bearer_auth": True}}  # never an admin key
 
@@ -125,7 +128,7 @@ class OpenAI(SdkModel[GptQuirks]):
                 billed=False,
             )
 
-    async def _reply(self, whole: Mapping[str, Any]) -> Reply:
+    async def _reply(self, whole: Mapping[str, Any], batch: bool = False) -> Reply:
         status = whole["status"]
         if whole.get("error"):
             raise ErrorEvent({"error": whole["error"]})
@@ -143,7 +146,7 @@ class OpenAI(SdkModel[GptQuirks]):
             for item in items
             if item["type"] == "function_call"
         ]
-        reply = Reply(text, calls, await self._usage(whole), extra=RECEIVED.keep(items))
+        reply = Reply(text, calls, await self._usage(whole, batch), extra=RECEIVED.keep(items))
         if refusals or reason == "content_filter":
             reply.finish, reply.text = "refusal", "".join(refusals) or text
         elif reason == "max_output_tokens" or any(item.get("status") == "incomplete" for item in items):
@@ -152,7 +155,7 @@ class OpenAI(SdkModel[GptQuirks]):
             reply.finish = "empty"
         return reply
 
-    async def _usage(self, whole: Mapping[str, Any]) -> Usage | None:
+    async def _usage(self, whole: Mapping[str, Any], batch: bool) -> Usage | None:
         usage = whole.get("usage") or {}
         if (usage.get("input_tokens") or 0) <= 0:
             return None
@@ -164,6 +167,7 @@ class OpenAI(SdkModel[GptQuirks]):
             cache_write=cache.get("cache_write_tokens") or 0,
             reasoning=(usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0,
             service_tier=whole.get("service_tier"),
+            batch=batch,
         )
 
 

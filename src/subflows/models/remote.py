@@ -47,6 +47,8 @@ class RemoteModel:
         for option in ("max_retries", "num_retries"):
             if options.pop(option, None):
                 raise UsageError(f"subflows retries calls itself, within the run's budgets. Leave {option!r} out.")
+        if options.pop("batch", False):
+            raise no_batches(name)
         check_number("requests_per_minute", requests_per_minute)
         check_number("tokens_per_minute", tokens_per_minute)
         check_number("stall_timeout", stall_timeout)
@@ -110,6 +112,13 @@ class Watch:
     def heard(self) -> None:
         if self._seconds is not None and not self._timeout.expired():
             self._timeout.reschedule(asyncio.get_running_loop().time() + self._seconds)
+
+
+def no_batches(name: str) -> UsageError:
+    return UsageError(
+        f"{name} can't be sent in batches. Only Anthropic and OpenAI can, on their makers' own APIs. "
+        "Leave batch out, or choose one of those."
+    )
 
 
 def lowest_cap(options: Mapping[str, Any], *caps: int | None) -> int | None:

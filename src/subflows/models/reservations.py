@@ -252,6 +252,11 @@ class Reservation:
             return min(tokens, cost / output_price)
         return tokens if cost >= 0 else -1
 
+    @property
+    def amount(self) -> tuple[int, float]:
+        """The tokens and dollars that it holds."""
+        return self._tokens, self._cost
+
     def commit(self) -> None:
         assert self._state is _State.HELD
         self._state = _State.COMMITTED

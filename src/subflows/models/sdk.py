@@ -6,7 +6,7 @@ import importlib
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -19,11 +19,13 @@ import anyio.to_thread
 from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.fingerprints import digest
 from subflows.core.results import Usage
+from subflows.models.batch_apis import BatchApi, Json, Link
 from subflows.models.endings import check_prompt_was_read
 from subflows.models.failures import Failures
 from subflows.models.prices import Prices
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources
-from subflows.models.remote import CAPS, RemoteModel
+from subflows.models.recipes import Recipe
+from subflows.models.remote import CAPS, RemoteModel, no_batches
 from subflows.models.sdk_quirks import Q
 from subflows.models.sdk_stream import BrokenReply, ErrorEvent, SdkStream
 from subflows.models.streams import ReplyTooLarge
@@ -61,6 +63,7 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
     """The SDK's package."""
     address_variables: ClassVar[tuple[str, ...]]
     _path: ClassVar[str]
+    _batch_api: ClassVar[type[BatchApi]]
     _set_per_request: ClassVar[tuple[str, ...]]
     _request_options: ClassVar[Mapping[str, Any]] = {}
 
@@ -71,6 +74,7 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
         api_key: str | None = None,
         base_url: str | None = None,
         client: Any = None,
+        batch: bool = False,
         **options: Any,
     ) -> None:
         base_url = options.pop("api_base", None) or base_url
@@ -79,6 +83,11 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
         self._host, priced_as = _cloud_of(client) or (self.provider, self.provider)
         self._model = name.strip().removeprefix(f"{self.provider}/").removeprefix(f"{self._host}/")
         self.name = f"{self._host}/{self._model}"  # as litellm names it, so that stored jobs and turns are found
+        if not isinstance(batch, bool):
+            raise UsageError(f"batch must be True or False, not {type(batch).__name__}.")
+        if batch and self._host != self.provider:
+            raise no_batches(self.name)
+        self.batch = batch
         self._api_key = api_key.strip() if api_key else None
         self._base_url = base_url
         self._client = client
@@ -167,16 +176,16 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
     async def complete(self, request: Request) -> Reply:
         exchange = self._exchange(request)
         body, finish = self._prepare(request, exchange)
-        client = self._client
-        if client is None:
-            account = (type(self), self._api_key, self._base_url, *self._headers.items())
-            client = await request.resources.get(_Clients).get(account, self._make_client)
+        client = await self._client_in(request.resources)
         whole = await self._send(client, {**body, "stream": True}, self._stream(request))
+        reply = await self._read(whole, finish, client)
+        if client.base_url.scheme == "http":  # a server of one's own, such as Ollama, which has these APIs too
+            check_prompt_was_read(request, reply.usage, self._model, is_ollama=client.base_url.port == _OLLAMA_PORT)
+        return reply
+
+    async def _read(self, whole: Json, finish: Callable[[Reply], Reply], client: Any, *, batch: bool = False) -> Reply:
         try:
-            reply = finish(await self._reply(whole))
-            if client.base_url.scheme == "http":  # a server of one's own, such as Ollama, which has these APIs too
-                check_prompt_was_read(request, reply.usage, self._model, is_ollama=client.base_url.port == _OLLAMA_PORT)
-            return reply
+            return finish(await self._reply(whole, batch))
         except BrokenReply as error:
             failure = self._failures(client).broken(str(error), began=True)
         except ErrorEvent as error:
@@ -184,6 +193,36 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
         except (AttributeError, LookupError, TypeError, ValueError):
             failure = self._failures(client).broken("its reply is not in the format of this API", began=True)
         failure.usage = await self._usage_of_failure(whole)
+        raise failure
+
+    def recipe(self) -> Recipe:
+        recipe = super().recipe()
+        return replace(recipe, options={**recipe.options, "batch": True}) if self.batch else recipe
+
+    # Batches
+
+    def batch_api(self, resources: Resources) -> BatchApi:
+        resources.get(_Clients)  # now, so that they are closed only after whatever waits for a batch
+        link = Link(self._send_for_batch, partial(self._failures, self._client), self._write_for_batch)
+        return self._batch_api(link, resources)
+
+    def _write_for_batch(self, request: Request) -> tuple[Json, Callable[[Json], Awaitable[Reply]]]:
+        body, finish = self._prepare(request, self._exchange(request))
+        return body, partial(self._read, finish=finish, client=self._client, batch=True)
+
+    async def _send_for_batch(self, resources: Resources, method: str, path: str, **given: Any) -> Any:
+        client = await self._client_in(resources)
+        sdk = importlib.import_module(self.provider)
+        import httpx2
+
+        # The SDK must not retry, since a batch whose response was lost would be created twice.
+        options = {**self._request_options, "max_retries": 0}
+        options["timeout"] = httpx2.Timeout(self.stall_timeout, connect=_CONNECT_SECONDS)
+        options |= {name: given.pop(name) for name in ("headers", "params") if name in given}
+        try:
+            return await getattr(client, method)(path, cast_to=httpx2.Response, options=options, **given)
+        except Exception as error:
+            failure = _explain(error, sdk, self._failures(client))
         raise failure
 
     # What each API does in its own way
@@ -206,7 +245,7 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
     def _stream(self, request: Request) -> SdkStream: ...
 
     @abstractmethod
-    async def _reply(self, whole: Mapping[str, Any]) -> Reply:
+    async def _reply(self, whole: Mapping[str, Any], batch: bool = False) -> Reply:
         """From the API's whole final object, streamed or not. Raises `BrokenReply` or `ErrorEvent` if it failed."""
 
     @abstractmethod
@@ -239,6 +278,12 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
         return SetupError(f"{self.name} needs an API key: set {variable}, or pass api_key= to {kind}.")
 
     # Sending
+
+    async def _client_in(self, resources: Resources) -> Any:
+        if self._client is not None:
+            return self._client
+        account = (type(self), self._api_key, self._base_url, *self._headers.items())
+        return await resources.get(_Clients).get(account, self._make_client)
 
     def _make_client(self) -> Any:
         """Runs in a thread: the import takes a second or more, and loading certificates blocks too."""

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from subflows.core.errors import UsageError
 from subflows.models.prices import Price
-from subflows.models.protocol import Model, Reply, Request
+from subflows.models.protocol import Model, Reply, Request, Resources
 from subflows.models.recipes import NoRecipe, Recipe
+
+if TYPE_CHECKING:
+    from subflows.models.batch_apis import BatchApi
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +43,9 @@ class ModelTraits:
     """A recording has this in place of `complete`. It takes the job's fingerprint, and attachments as references."""
     recipe: Callable[[], Recipe | None]
     """How to make it again; `None` if its name does. Raises `NoRecipe` if nothing that may be stored does."""
+    batch_api: Callable[[Resources], BatchApi] | None
+    """Its provider's, also if it is not batched: it may have to collect what an earlier attempt submitted."""
+    is_batched: bool
 
     is_runner: bool = False
     """It is a profile's runner: a function that stands for a whole agent."""
@@ -48,6 +55,7 @@ class ModelTraits:
         name = getattr(model, "name", None)
         stands_in = bool(getattr(model, "stands_in", False))
         reports_cost = stands_in or is_runner or hasattr(model, "info")
+        batch_api = getattr(model, "batch_api", None)
         return ModelTraits(
             name=name,
             requests_per_minute=getattr(model, "requests_per_minute", None),
@@ -62,6 +70,8 @@ class ModelTraits:
             stands_in=stands_in,
             play_back=getattr(model, "play_back", None) if stands_in else None,
             recipe=partial(_recipe_of, model),
+            batch_api=batch_api,
+            is_batched=batch_api is not None and bool(getattr(model, "batch", False)),
             is_runner=is_runner,
         )
 

@@ -15,7 +15,7 @@ from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
-from subflows.core.journal import JobKind, JobRow
+from subflows.core.journal import BatchClaim, BatchIntent, JobKind, JobRow
 from subflows.core.limits import from_given, given
 from subflows.core.results import NO_USAGE, UnpricedUsage, Usage
 from subflows.store.database import chunks
@@ -111,6 +111,8 @@ def pack_summary(summary: RunSummary) -> str:
         fields["raised"] = None if raised is None else [raised.kind, *raised.arguments]
     if summary.lease is not None:
         fields["cluster"] = _lease_fields(summary.lease)
+    if summary.poll_seconds is not None:
+        fields["poll"] = summary.poll_seconds
     if summary.origins is not None:
         fields["origins"] = summary.origins
     return dumps(fields)
@@ -140,6 +142,7 @@ def unpack_summary(text: str) -> RunSummary:
         last_rank=fields.get("rank", 0),
         savings=Savings(*fields.get("saved", ())),
         forecast=Forecast(*fields["forecast"]) if "forecast" in fields else None,
+        poll_seconds=fields.get("poll"),
     )
 
 
@@ -328,6 +331,8 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
             fields["retrying"] = True
         if row.cuts:
             fields["cuts"] = row.cuts
+        if row.claim is not None:
+            fields["batch"] = _claim_fields(row.claim)
     elif row.kind == "ask":
         fields["question"], fields["schema"] = row.question, row.schema
         if row.amount is not None:
@@ -341,6 +346,22 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
     elif row.charged is not None:
         fields["charged"] = row.charged
     return fields
+
+
+def _claim_fields(claim: BatchClaim) -> dict[str, Any]:
+    intent = claim.intent
+    return {
+        "intent": (intent.token, intent.model, intent.size, intent.at, intent.id, intent.refusals),
+        "request": (claim.index, claim.is_summary, claim.cap),
+        "reserved": claim.reserved,
+        "tries": claim.tries,
+    }
+
+
+def _claim_from(fields: dict[str, Any]) -> BatchClaim:
+    index, is_summary, cap = fields["request"]
+    tokens, cost = fields["reserved"]
+    return BatchClaim(BatchIntent(*fields["intent"]), index, is_summary, cap, (tokens, cost), fields["tries"])
 
 
 def job_from(
@@ -369,6 +390,7 @@ def job_from(
         is_runner="runner" in fields,
         retrying="retrying" in fields,
         cuts=tuple(get("cuts", ())),
+        claim=_claim_from(fields["batch"]) if "batch" in fields else None,
         charged=charged and tuple(charged),
         returns_text="text" in fields,
         question=get("question"),

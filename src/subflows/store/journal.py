@@ -255,6 +255,7 @@ class RunJournal:
             last_rank=run.last_rank,
             savings=run.savings,
             forecast=self._forecast(),
+            poll_seconds=min(run.activity.polls.values(), default=None),
         )
         if ending is not None:
             self.summary = replace(
@@ -288,7 +289,7 @@ class RunJournal:
             bare = JobRow(
                 row.path, row.fingerprint, row.attempt, row.position, row.kind, "failed", row.name,
                 row.created_at, row.started_at, row.ended_at,
-                error=str(error), error_kind="exception", item=row.item, deadline=row.deadline,
+                error=str(error), error_kind="exception", item=row.item, deadline=row.deadline, claim=row.claim,
             )  # fmt: skip
             self._writer.add(id, bare, None)
         if job.ending is not None:

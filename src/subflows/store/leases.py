@@ -124,7 +124,10 @@ def _still_parked(db: Transaction, row: RunRow) -> Parked | None:
     lowest, highest = ids_of(row.number)
     where = "jobs.id BETWEEN ? AND ? AND jobs.kind = 'sleep' AND jobs.status = 'running'"
     timers = read_jobs(db, where, (lowest + row.summary.first_serial, highest))
-    deadline = min((timer.deadline for timer in timers if timer.deadline is not None), default=None)
+    deadlines = [timer.deadline for timer in timers if timer.deadline is not None]
+    if row.summary.poll_seconds is not None:
+        deadlines.append(row.updated_at + row.summary.poll_seconds)
+    deadline = min(deadlines, default=None)
     if deadline is not None and deadline <= time.time():
         return None
     return Parked(deadline)

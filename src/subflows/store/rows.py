@@ -104,6 +104,8 @@ class RunSummary:
     """Of the first job of its latest attempt."""
     last_rank: int = 0
     """The highest that one of its rows has, or a row of a run that it reuses."""
+    poll_seconds: float | None = None
+    """Set if it waits for a batch: how long after its last commit it should look again."""
 
     def exception(self) -> SubflowsError:
         """What a failed run raises in another process than its own."""
