@@ -14,6 +14,7 @@ from subflows.core.jobs import Job
 from subflows.core.journal import BatchClaim, BatchIntent
 from subflows.core.results import NO_USAGE, Usage
 from subflows.models.batch_apis import BatchApi, Json
+from subflows.models.billing import BATCH_SHARE
 from subflows.models.callers import Caller
 from subflows.models.calls import ModelCall
 from subflows.models.endpoints import Endpoint
@@ -26,7 +27,7 @@ class BatchCall(ModelCall):
     Invariant: from the dropping of the job's claim until the reply is in its conversation, there is no `await`.
     """
 
-    _price_share = 0.5
+    _price_share = BATCH_SHARE
 
     def __init__(
         self, endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool, job: Job, *, is_summary: bool
@@ -84,6 +85,9 @@ class BatchCall(ModelCall):
 
     async def _prepared(self, claim: BatchClaim | None) -> Request:
         caller = self._caller
+        while claim is None and (held := caller.hold(self._endpoint, self._request)) is not None:
+            caller.slot.release()
+            await held
         if caller.has_attachments and not caller.slot.is_held:
             await caller.slot.acquire()
         request = await caller.expand_attachments(self._request, self._endpoint)
@@ -93,7 +97,7 @@ class BatchCall(ModelCall):
             return dataclasses.replace(request, max_output_tokens=claim.cap)
         if not caller.ledgers:
             return request
-        self._input_tokens = caller.estimate(request, self._endpoint)
+        self._input_tokens = await caller.estimate(request, self._endpoint)
         decided = self._job.run.tasks.signal()
 
         def wake() -> None:
@@ -128,6 +132,8 @@ class BatchCall(ModelCall):
                 reply = await read(outcome)
         except ProviderError as error:
             return self._retry_or_raise(error)
+        if reply.usage is not None:
+            reply.saved = reply.usage.cost / BATCH_SHARE - reply.usage.cost
         cap, had_budget = job.claim.cap, any(job.claim.reserved)
         self._drop_claim(reply, reply.usage)
         if cap is None or not had_budget or not self._was_cut_by_budget(reply, cap):

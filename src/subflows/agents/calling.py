@@ -21,6 +21,7 @@ from subflows.core.values import as_text
 from subflows.models.callers import Caller, CallGroup
 from subflows.models.calls import Outage
 from subflows.models.endpoints import Endpoint
+from subflows.models.prompt_cache import CachedCall
 from subflows.models.protocol import NotRecorded, Reply, Request
 from subflows.models.reservations import BudgetExceeded, PriceUnknown
 
@@ -32,7 +33,7 @@ class JobCaller(Caller):
 
     __slots__ = (
         "_deltas", "_is_quiet", "_job", "_settings", "_timeout", "cut_off_text", "in_call", "in_flight",
-        "retrying",
+        "retrying", "uses_cache",
     )  # fmt: skip
 
     def __init__(self, job: Job, settings: Settings, timeout: float | None, has_attachments: bool, slot: Slot) -> None:
@@ -43,7 +44,7 @@ class JobCaller(Caller):
         self._timeout = timeout
         self._deltas: dict[str, Deltas] | None = None
         self.has_attachments = has_attachments
-        self.in_call = self.in_flight = self.retrying = False
+        self.in_call = self.in_flight = self.retrying = self.uses_cache = False
         self.cut_off_text: str | None = None
 
     async def ask(self, request: Request, *, quiet: bool = False) -> Reply:
@@ -154,6 +155,11 @@ class JobCaller(Caller):
 
         reader = self._job.run if self.ledgers else None
         return text_tokens + await tokens(request.messages, endpoint.traits.name, reader)
+
+    def cached_call(self, request: Request, endpoint: Endpoint) -> CachedCall | None:
+        job = self._job
+        self.uses_cache = True
+        return self._settings.client.prompt_cache(job.run.session).call(job, endpoint.traits, request)
 
     async def commit(self) -> None:
         await self._job.commit()

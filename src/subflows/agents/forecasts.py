@@ -20,6 +20,7 @@ from subflows.core.flows import Flow
 from subflows.core.items import Item, Window
 from subflows.core.results import Usage
 from subflows.core.runs import Run
+from subflows.models.billing import BATCH_SHARE
 from subflows.models.endpoints import Endpoint
 from subflows.models.estimates import rough_tokens
 from subflows.models.protocol import Message
@@ -216,7 +217,8 @@ def _rest_of_map(window: Window, items: list[Item], of_agents: _Rest) -> _Rest:
 
 def _price_of(endpoint: Endpoint, finished: Iterable[Agent]) -> tuple[float, float]:
     if (price := endpoint.usual_price) is not None:
-        return price.input, price.output
+        share = BATCH_SHARE if endpoint.traits.is_batched else 1
+        return price.input * share, price.output * share
     usages = [agent.usage for agent in finished if agent.usage.cost_known]
     if usages:  # output mostly costs five times as much as input
         rate = sum(each.cost for each in usages) / sum(each.input_tokens + 5 * each.output_tokens for each in usages)

@@ -175,6 +175,10 @@ class Agent(Job):
     # Its first slot, and its end
 
     def launch(self) -> None:
+        traits = self.settings.endpoint.traits
+        if traits.cache_rules is not None:
+            messages = self.messages or [*self.history, conversations.opening(self.prompt, self.attachments)]
+            self.settings.client.prompt_cache(self.run.session).expect(self, traits, self._next_request(messages))
         self.parent.gate.request(self)
 
     @property
@@ -197,6 +201,8 @@ class Agent(Job):
 
     def on_task_done(self) -> None:
         caller, self.caller = self.caller, None
+        if self.settings.endpoint.traits.cache_rules is not None or (caller is not None and caller.uses_cache):
+            self.settings.client.prompt_cache(self.run.session).leave(self, was_answered=self.text is not None)
         if caller is not None:
             caller.slot.release()
             if self.failure is not None and caller.cut_off_text is not None:

@@ -11,6 +11,16 @@ from subflows.core.results import Usage
 from subflows.models.anthropic_messages import RECEIVED, MessageStream, turns
 from subflows.models.batch_apis import AnthropicBatches
 from subflows.models.bound_thinking import THINKING, BoundThinking
+from subflows.models.cache_marks import (
+    EPHEMERAL,
+    SYSTEM,
+    TOOLS,
+    CachePlan,
+    CacheRules,
+    Mark,
+    claude_rules,
+    with_mark_in_content,
+)
 from subflows.models.dialects import form
 from subflows.models.protocol import Message, Reply, Request, ToolCall
 from subflows.models.received import AS_RECEIVED
@@ -45,8 +55,8 @@ class Anthropic(SdkModel[ClaudeQuirks]):
         client: Your own async client of the `anthropic` package, such as one for Bedrock or Vertex. You close it.
         batch: Send requests through the batch API, at half the price and within 24 hours.
         **options: `price`, `requests_per_minute`, `tokens_per_minute`, `fallbacks`, `stall_timeout`, `model_info`,
-            `drop_params`, `extra_headers` and `extra_body`, as on `LiteLLM`. Any other, such as `max_tokens` or
-            `thinking`, goes in each request.
+            `prompt_cache`, `drop_params`, `extra_headers` and `extra_body`, as on `LiteLLM`. Any other, such as
+            `max_tokens` or `thinking`, goes in each request.
     """
 
     provider = "anthropic"
@@ -57,6 +67,9 @@ class Anthropic(SdkModel[ClaudeQuirks]):
 
     def _quirks_of(self, model: str) -> ClaudeQuirks:
         return quirks_of(model, CLAUDE)
+
+    def _cache_rules(self) -> CacheRules | None:
+        return claude_rules(self._model)
 
     def _new_client(self, sdk: ModuleType, address: str | None, **options: Any) -> Any:
         address = address and address.removesuffix("/messages").removesuffix("/v1")
@@ -90,6 +103,9 @@ class Anthropic(SdkModel[ClaudeQuirks]):
         bound = BoundThinking([self._path, body.get("system"), tools], messages if self._quirks.binds_thinking else ())
         if self._quirks.binds_thinking:
             messages = bound.messages
+        if request.cache is not None:
+            messages = request.cache.messages(messages, "cache_control", EPHEMERAL)
+            tools = _mark_opening(body, tools, request.cache)
         body["messages"] = turns(messages)
         self._set_thinking(body, request.reasoning)
         self._set_tools(body, tools, answers_by_tool=bool(tools) and not request.tools)
@@ -211,6 +227,16 @@ class Anthropic(SdkModel[ClaudeQuirks]):
 def _tool(function: Mapping[str, Any]) -> Item:
     described = {field: function[field] for field in ("name", "description") if field in function}
     return {**described, "input_schema": function["parameters"]}
+
+
+def _mark_opening(body: dict[str, Any], tools: list[Item], plan: CachePlan) -> list[Item]:
+    """Mark the body's system prompt. Returns the tools with their mark."""
+    if "system" in body:
+        system = plan.marked(SYSTEM, {"content": body["system"]}, "cache_control", EPHEMERAL)
+        body["system"] = with_mark_in_content(system, "cache_control")["content"]
+    if tools and Mark(TOOLS) in plan.marks:
+        return [*tools[:-1], {**tools[-1], "cache_control": EPHEMERAL}]
+    return tools
 
 
 def _with_input_as_text(block: Item) -> Item:

@@ -24,11 +24,19 @@ def turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
             blocks = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
             if all(block["type"] in RECEIVED.reasoning_types for block in blocks):
                 continue  # the API refuses blank text, and a message that says nothing
+            if role == message["role"] or message["role"] == "tool":
+                _mark_end(blocks, message)
             if joined and joined[-1]["role"] == role:
                 joined[-1]["content"] += blocks
             else:
                 joined.append({"role": role, "content": blocks})
     return joined
+
+
+def _mark_end(blocks: list[Item], message: Message) -> None:
+    """Move a message's cache mark to its last block. Thinking can't carry one."""
+    if "cache_control" in message and blocks[-1]["type"] not in RECEIVED.reasoning_types:
+        blocks[-1] = {**blocks[-1], "cache_control": message["cache_control"]}
 
 
 def _turns_of(message: Message) -> Iterator[tuple[str, list[Item]]]:
@@ -69,10 +77,12 @@ def _content(content: str | Sequence[Item] | None) -> list[Item]:
 
 
 def _block(part: Item) -> Item:
+    mark = {"cache_control": part["cache_control"]} if "cache_control" in part else {}
     if part["type"] == "image_url":
-        return {"type": "image", "source": _source(part["image_url"]["url"])}
+        return {"type": "image", "source": _source(part["image_url"]["url"]), **mark}
     if part["type"] == "file":
-        return {"type": "document", "source": _source(part["file"]["file_data"]), "title": part["file"]["filename"]}
+        file = part["file"]
+        return {"type": "document", "source": _source(file["file_data"]), "title": file["filename"], **mark}
     return part
 
 

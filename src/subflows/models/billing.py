@@ -11,6 +11,8 @@ from subflows.models.sdk_quirks import GPT, quirks_of
 
 SHORT_PROMPT = 127_999
 """Tokens. The dearer rates for long prompts mostly begin above this."""
+BATCH_SHARE = 0.5
+"""Of the list price, for a request in a batch."""
 REGIONAL = 1.1
 """What Anthropic and OpenAI multiply every rate by when a request stays in one region."""
 

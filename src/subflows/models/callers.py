@@ -13,6 +13,7 @@ from subflows.core.slots import FlowGate, Slot
 from subflows.models.circuit_breaker import CircuitBreaker, Trouble
 from subflows.models.endpoints import Endpoint
 from subflows.models.estimates import most_tokens, request_tokens
+from subflows.models.prompt_cache import CachedCall
 from subflows.models.protocol import Reply, Request
 from subflows.models.reservations import UsageStats
 
@@ -93,6 +94,10 @@ class Caller:
             return guess  # a test's fake clock would run on while the tokenizer loads
         negligible = max(_FEW_BYTES, min(left * _NEGLIGIBLE_SHARE, _MOST_UNCOUNTED))
         return await most_tokens(request, traits.name, preamble=not traits.stands_in, negligible=negligible)
+
+    def cached_call(self, request: Request, endpoint: Endpoint) -> CachedCall | None:
+        """How the request uses the prompt cache of a model that has `cache_rules`, if it does."""
+        return None
 
     async def commit(self) -> None:
         """Make the ledgers' charges durable."""

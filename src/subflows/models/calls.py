@@ -16,6 +16,7 @@ from subflows.models.callers import Caller
 from subflows.models.circuit_breaker import Trouble
 from subflows.models.endpoints import Endpoint
 from subflows.models.prices import Price
+from subflows.models.prompt_cache import CachedCall
 from subflows.models.protocol import ModelInfo, Reply, Request
 from subflows.models.rate_limiter import Ticket
 from subflows.models.reservations import Needs, PriceUnknown, Reservation
@@ -30,8 +31,8 @@ class Outage(ProviderError):
 class ModelCall:
     """Sends a request until it is answered or given up.
 
-    Before each try it passes, in this order: its own back-off, the circuit breaker, the rate limiter, a slot, and the
-    budgets. Invariants:
+    Before each try it passes, in this order: its own back-off, the circuit breaker, the rate limiter, a sibling that is
+    writing to the prompt cache, a slot, and the budgets. Invariants:
     - It holds a slot, and a copy of its attachments, only while it waits for none of the others.
     - It reserves only when its turn has come, and holds no reservation while the breaker keeps it waiting.
     - Its reservation counts against a crash only from just before the request is sent.
@@ -39,6 +40,7 @@ class ModelCall:
 
     # Most calls never change these.
     _reservation: Reservation | None = None
+    _cached: CachedCall | None = None
     _input_tokens: int | None = None
     _cut_at = 0  # the budget's cap that cut its last reply off
     _not_before = -math.inf
@@ -52,6 +54,8 @@ class ModelCall:
         self._caller = caller
         self._has_fallback = has_fallback
         self._answers_before = self._breaker.answers
+        if endpoint.traits.cache_rules is not None:
+            self._cached = caller.cached_call(request, endpoint)
 
     @cached_property
     def _retries(self) -> retries.Retries:
@@ -66,6 +70,8 @@ class ModelCall:
         while True:
             try:
                 request = self._request if self._is_unhindered() else await self._wait_for_turn()
+                if self._cached is not None:
+                    request = self._cached.marked(request)
                 ticket = self._limiter.take(self._rate_tokens() if self._input_tokens else 0)
                 if self._reservation is not None:
                     self._reservation.commit()
@@ -89,6 +95,8 @@ class ModelCall:
                         return whole
             finally:
                 caller.slot.release()
+                if self._cached is not None:
+                    self._cached.release_siblings()
                 if self._reservation is not None:
                     self._close_reservation(NO_USAGE)
                 if not breaker.is_clear:
@@ -99,7 +107,7 @@ class ModelCall:
     def _is_unhindered(self) -> bool:
         """Whether there is nothing to wait for or to prepare, as for most first tries."""
         caller = self._caller
-        if caller.ledgers or caller.has_attachments or not caller.slot.is_held:
+        if caller.ledgers or caller.has_attachments or self._cached or not caller.slot.is_held:
             return False
         if caller.limits.confirm_cost is not None:
             return False
@@ -120,6 +128,10 @@ class ModelCall:
             elif (wait := self._endpoint_wait(was_called)) is not None:
                 expanded = None
                 was_called |= await self._wait_unless_outage(wait)
+            elif self._cached is not None and (written := self._cached.sibling()) is not None:
+                expanded = None
+                self._close_reservation(NO_USAGE)
+                await self._cached.hold(written, caller.slot)
             elif not caller.slot.is_held:
                 await caller.slot.acquire()
             elif expanded is None:
@@ -207,7 +219,7 @@ class ModelCall:
                 "price=(dollars per input token, per output token) or --price, or use token_budget."
             )
         stats = caller.group.stats(endpoint, has_price=info.price is not None)
-        input_price, output_price = info.price or (0, 0)
+        input_price, output_price = info.billing.rates(info.price or (0, 0), self._input_tokens or 0)
         needs = Needs(
             input_tokens=self._input_tokens or 0,
             price=(input_price * self._price_share, output_price * self._price_share),
@@ -232,6 +244,8 @@ class ModelCall:
         if usage is not None and not usage.cost and not traits.reports_cost:
             usage = _priced(usage, traits.price)
             reply = Reply(reply.text, reply.tool_calls, usage, reply.finish, reply.extra)
+        if self._cached is not None:
+            self._cached.answered(reply)
         caller.on_outcome(reply)
         if usage is not None:
             caller.on_usage(usage)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from subflows.core.errors import ProviderError
+from subflows.core.session_state import SessionState
 from subflows.core.tasks import Tasks
 from subflows.models.callers import Caller
 from subflows.models.calls import ModelCall
 from subflows.models.endpoints import Endpoint, Endpoints
 from subflows.models.names import ModelNames
+from subflows.models.prompt_cache import PromptCache
 from subflows.models.protocol import Model, Reply, Request, Resources
 from subflows.models.traits import ModelTraits
 
@@ -25,12 +28,20 @@ class ModelClient:
         self._endpoints = Endpoints()
         self.names = ModelNames(model, self._endpoints)
         self.resources = Resources()
+        self._prompt_caches: weakref.WeakKeyDictionary[SessionState, PromptCache] = weakref.WeakKeyDictionary()
 
     def open(self, tasks: Tasks) -> None:
         self._endpoints.tasks = tasks
 
     async def aclose(self) -> None:
+        self._prompt_caches.clear()
         await self.resources.aclose()
+
+    def prompt_cache(self, session: SessionState) -> PromptCache:
+        """Each child session has its own, so that different owners' prompts are never compared."""
+        if session not in self._prompt_caches:
+            self._prompt_caches[session] = PromptCache(session.tasks, session.owner)
+        return self._prompt_caches[session]
 
     def runner_endpoint(self, runner: Callable[[Request], Any]) -> Endpoint:
         """A runner takes slots and budgets as a model does. Its caller calls it, since it has no `complete`."""

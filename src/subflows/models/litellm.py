@@ -18,6 +18,7 @@ from subflows.core.fingerprints import digest
 from subflows.core.results import UnpricedUsage, Usage
 from subflows.models import endings, quirks, wire
 from subflows.models.billing import REGIONAL, SHORT_PROMPT, Billing, asks_for_long_cache, is_regional
+from subflows.models.cache_marks import CacheRules, claude_rules, mark_for_litellm
 from subflows.models.chat_stream import Counts, Piece
 from subflows.models.dialects import Dialect, form
 from subflows.models.failures import Failures, worth_another_try
@@ -32,6 +33,8 @@ _OLLAMA = "ollama_chat"
 _PLACEHOLDER_TOOL = {"name": "unused", "description": "Never call this.", "parameters": {"type": "object"}}
 _LEAST_THINKING = 1024
 _A_DAY = 86_400
+_TAKE_CACHE_MARKS = ("anthropic", "azure_ai", "bedrock", "openrouter", "vertex_ai")
+_BEGUN: Piece = ("text", "")
 
 
 class LiteLLM(RemoteModel):
@@ -42,6 +45,7 @@ class LiteLLM(RemoteModel):
         requests_per_minute: A pace that a session keeps to, as is `tokens_per_minute`.
         fallbacks: Models, or their names, to turn to when this one keeps failing.
         stall_timeout: Seconds of silence after which a call counts as broken.
+        prompt_cache: Whether to ask the provider to cache what requests share, where it is known to take that.
         **options: For `litellm.acompletion`: `api_key`, `api_base`, `temperature` and so on. For a model that litellm
             doesn't know, `model_info={"supports_response_schema": True}` turns on JSON Schema mode.
     """
@@ -57,6 +61,12 @@ class LiteLLM(RemoteModel):
         """Any option that does not shape the answer may pick the address or the account."""
         routing = {name: value for name, value in self._options.items() if name not in SHAPING and name not in CAPS}
         return digest(repr((self.name, sorted(routing.items()))))
+
+    def _cache_rules(self) -> CacheRules | None:
+        prefix = "anthropic" if self.name.startswith("claude") else self.name.partition("/")[0]
+        provider = self._options.get("custom_llm_provider") or prefix
+        model = self._options.get("base_model") or self.name
+        return claude_rules(model) if provider in _TAKE_CACHE_MARKS and "claude" in model else None
 
     async def info(self, resources: Resources) -> ModelInfo:
         if self._route is not None:
@@ -74,7 +84,13 @@ class LiteLLM(RemoteModel):
         async def call(send: Callable[[Piece], None]) -> Reply:
             return await self._call(await runtime.litellm(), request, send)
 
-        return await runtime.run(call, lambda piece: request.stream(*piece))
+        def receive(piece: Piece) -> None:
+            if request.cache is not None and piece == _BEGUN:
+                request.cache.on_begun()
+            else:
+                request.stream(*piece)
+
+        return await runtime.run(call, receive)
 
     def _find_route(self, litellm: Any) -> _Route:
         self._route = self._route or _route(litellm, self.name, self._options, self.price)
@@ -92,6 +108,8 @@ class LiteLLM(RemoteModel):
         try:
             async with watch:
                 chunks = await litellm.acompletion(**route.arguments(litellm, request, exchange))
+                if request.cache is not None:
+                    send(_BEGUN)
                 reply = await stream.read(litellm, chunks)
         except Exception as error:
             failure = _explain(stream.failure or error, route, streaming=chunks is not None, began=stream.began)
@@ -244,6 +262,8 @@ class _Route:
         if self.provider == "bedrock" and any(message.get("tool_calls") for message in request.messages):
             # Past calls need some tool to be defined. litellm adds one by itself only for Anthropic's own API.
             arguments.setdefault("tools", [{"type": "function", "function": copy.deepcopy(_PLACEHOLDER_TOOL)}])
+        if request.cache is not None:
+            mark_for_litellm(arguments, request.cache)
         return arguments
 
     def _fit_thinking(self, litellm: Any, arguments: dict[str, Any], *, capped: bool) -> None:

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 from subflows.core.errors import ProviderError
 from subflows.core.results import Usage
 from subflows.models.batch_apis import OpenAIBatches
-from subflows.models.openai_items import RECEIVED, ResponseStream, input_items
-from subflows.models.protocol import Reply, Request, ToolCall
+from subflows.models.cache_marks import CachePlan, CacheRules, gpt_rules, with_mark_in_content
+from subflows.models.openai_items import BREAKPOINT, RECEIVED, ResponseStream, input_items
+from subflows.models.protocol import Message, Reply, Request, ToolCall
 from subflows.models.sdk import SdkModel
 from subflows.models.sdk_quirks import GPT, GptQuirks, quirks_of
 from subflows.models.sdk_stream import BrokenReply, ErrorEvent, Item
@@ -29,8 +30,8 @@ class OpenAI(SdkModel[GptQuirks]):
         client: Your own async client of the `openai` package, such as one for Azure. You close it.
         batch: Send requests through the batch API, at half the price and within 24 hours.
         **options: `price`, `requests_per_minute`, `tokens_per_minute`, `fallbacks`, `stall_timeout`, `model_info`,
-            `drop_params`, `extra_headers` and `extra_body`, as on `LiteLLM`. Any other, such as `service_tier` or
-            `store`, goes in each request.
+            `prompt_cache`, `drop_params`, `extra_headers` and `extra_body`, as on `LiteLLM`. Any other, such as
+            `service_tier` or `store`, goes in each request.
     """
 
     provider = "openai"
@@ -47,6 +48,9 @@ class OpenAI(SdkModel[GptQuirks]):
 
     def _quirks_of(self, model: str) -> GptQuirks:
         return quirks_of(model, GPT)
+
+    def _cache_rules(self) -> CacheRules | None:
+        return gpt_rules(self._model)
 
     def _new_client(self, sdk: ModuleType, address: str | None, **options: Any) -> Any:
         api_key = self._api_key or os.environ.get("OPENAI_API_KEY", "").strip()
@@ -74,6 +78,8 @@ class OpenAI(SdkModel[GptQuirks]):
         if chat["messages"] and chat["messages"][0]["role"] == "system":
             body["instructions"] = chat["messages"][0]["content"]
         messages = RECEIVED.messages(request, chat["messages"], self.name)
+        if request.cache is not None:
+            messages = _with_breakpoints(body, messages, request.cache)
         body["input"] = input_items(messages, is_stored=bool(body["store"]))
 
         if verbosity := body.pop("verbosity", None):
@@ -155,7 +161,7 @@ class OpenAI(SdkModel[GptQuirks]):
             reply.finish = "empty"
         return reply
 
-    async def _usage(self, whole: Mapping[str, Any], batch: bool) -> Usage | None:
+    async def _usage(self, whole: Mapping[str, Any], batch: bool = False) -> Usage | None:
         usage = whole.get("usage") or {}
         if (usage.get("input_tokens") or 0) <= 0:
             return None
@@ -169,6 +175,18 @@ class OpenAI(SdkModel[GptQuirks]):
             service_tier=whole.get("service_tier"),
             batch=batch,
         )
+
+
+def _with_breakpoints(body: dict[str, Any], messages: list[Message], plan: CachePlan) -> list[Message]:
+    """The marked messages. `instructions` can't carry a breakpoint, so they become the first message."""
+    body["prompt_cache_options"] = {"mode": "explicit"}  # or each request pays to write all of itself
+    if not plan.marks:
+        return messages
+    body.setdefault("prompt_cache_key", plan.key)
+    if "instructions" in body:
+        messages = [{"role": "system", "content": body.pop("instructions")}, *messages]
+    marked = plan.messages(messages, BREAKPOINT, {"mode": "explicit"})
+    return [with_mark_in_content(message, BREAKPOINT) for message in marked]
 
 
 def _answers(items: Sequence[Item]) -> list[Item]:

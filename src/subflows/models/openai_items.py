@@ -11,6 +11,7 @@ from subflows.models.received import ANSWER_TAKEN, INVALID_JSON, Received, as_ob
 from subflows.models.sdk_stream import BrokenReply, Item, SdkStream
 
 RECEIVED = Received("reasoning_items", ("reasoning",), "function_call", "call_id")
+BREAKPOINT = "prompt_cache_breakpoint"
 
 
 def input_items(messages: Sequence[Message], *, is_stored: bool) -> list[Item]:
@@ -69,11 +70,12 @@ def _content(content: str | Sequence[Item]) -> str | list[Item]:
 
 
 def _part(part: Item) -> Item:
+    mark = {BREAKPOINT: part[BREAKPOINT]} if BREAKPOINT in part else {}
     if part["type"] == "image_url":
         image = part["image_url"]
-        return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}
+        return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto"), **mark}
     if part["type"] == "file":
-        return {"type": "input_file", **part["file"]}
+        return {"type": "input_file", **part["file"], **mark}
     return {**part, "type": "input_text"} if part["type"] == "text" else part
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar, cast
 
 from subflows.core.results import Usage
 from subflows.models.billing import Billing
+from subflows.models.cache_marks import CachePlan
 from subflows.models.prices import Price
 
 Message = dict[str, Any]
@@ -79,6 +80,8 @@ class Request:
     resources: Resources = field(default_factory=Resources, repr=False, compare=False)
     sampling: Mapping[str, Any] | None = None
     """The agent's own `temperature`, `top_p`, `top_k`, `seed` and `stop`. They go before the model's options."""
+    cache: CachePlan | None = field(default=None, repr=False, compare=False)
+    """For our own model classes: what to mark for the provider's prompt cache."""
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ from typing import Any, Self
 from subflows.core.errors import UsageError
 from subflows.core.limits import check_number
 from subflows.core.values import as_text
+from subflows.models.cache_marks import CacheRules, has_own_marks
 from subflows.models.prices import GivenPrice, Price
 from subflows.models.protocol import Model
 from subflows.models.recipes import NoRecipe, Recipe, storable
@@ -37,6 +38,7 @@ class RemoteModel:
         tokens_per_minute: float | None = None,
         fallbacks: Sequence[str | Model] = (),
         stall_timeout: float | None = STALL_TIMEOUT,
+        prompt_cache: bool = True,
         **options: Any,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
@@ -52,7 +54,10 @@ class RemoteModel:
         check_number("requests_per_minute", requests_per_minute)
         check_number("tokens_per_minute", tokens_per_minute)
         check_number("stall_timeout", stall_timeout)
+        if not isinstance(prompt_cache, bool):
+            raise UsageError(f"prompt_cache must be True or False, not {prompt_cache!r}.")
         self.name = name
+        self.prompt_cache = prompt_cache
         self.given_price = Price.of(price)
         self.price = None if self.given_price is None else self.given_price.highest
         self.requests_per_minute = requests_per_minute
@@ -66,6 +71,16 @@ class RemoteModel:
         """What shapes its answers, for finding stored ones: the name and these options, never a key or an address."""
         shaping = {name: self._options[name] for name in SHAPING if name in self._options}
         return [self.name, json.loads(as_text(shaping))] if shaping else self.name
+
+    @property
+    def cache_rules(self) -> CacheRules | None:
+        if not self.prompt_cache or has_own_marks(self._options):
+            return None
+        return self._cache_rules()
+
+    def _cache_rules(self) -> CacheRules | None:
+        """`None` unless its server is known to take marks."""
+        return None
 
     @property
     def own_server(self) -> bool:
@@ -87,6 +102,8 @@ class RemoteModel:
                 options[name] = getattr(self, name)
         if self.stall_timeout != STALL_TIMEOUT:
             options["stall_timeout"] = self.stall_timeout
+        if not self.prompt_cache:
+            options["prompt_cache"] = False
         if fallbacks := list(filter(None, map(_stored_fallback, self.fallbacks))):
             options["fallbacks"] = fallbacks
         return Recipe(type(self).__name__, self.name, options)

@@ -192,7 +192,7 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
             failure = self._failures(client).inside(error.event, began=True)
         except (AttributeError, LookupError, TypeError, ValueError):
             failure = self._failures(client).broken("its reply is not in the format of this API", began=True)
-        failure.usage = await self._usage_of_failure(whole)
+        failure.usage = await self._usage_of_failure(whole, batch)
         raise failure
 
     def recipe(self) -> Recipe:
@@ -249,11 +249,11 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
         """From the API's whole final object, streamed or not. Raises `BrokenReply` or `ErrorEvent` if it failed."""
 
     @abstractmethod
-    async def _usage(self, whole: Mapping[str, Any]) -> Usage | None: ...
+    async def _usage(self, whole: Mapping[str, Any], batch: bool = False) -> Usage | None: ...
 
-    async def _usage_of_failure(self, whole: Mapping[str, Any]) -> Usage | None:
+    async def _usage_of_failure(self, whole: Mapping[str, Any], batch: bool = False) -> Usage | None:
         try:
-            return await self._usage(whole)
+            return await self._usage(whole, batch)
         except (AttributeError, TypeError, ValueError):
             return None
 

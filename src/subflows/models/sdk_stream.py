@@ -19,6 +19,7 @@ Item = dict[str, Any]
 """A content block of the Messages API, or an item of the Responses API."""
 
 _SLACK = 0.02  # a stall is noticed this much late, so that the timer need not be set again for each delta
+_BEFORE_THE_PROMPT_IS_READ = ("ping", "keepalive", "response.created", "response.queued", "response.in_progress")
 _SECONDS_AFTER_END = 1  # only a connection that was read to its end can be used again
 
 
@@ -38,6 +39,7 @@ class SdkStream(ABC):
 
     def __init__(self, request: Request) -> None:
         self._send = request.stream
+        self._on_begun = request.cache and request.cache.on_begun
         self._reader = EventReader()
         self._calls = ToolCallAssembler([EMIT_RESULT, *(tool["function"]["name"] for tool in request.tools)])
         self._pieces: list[tuple[Literal["text", "reasoning"], str]] = []  # taken, and not yet sent on
@@ -175,6 +177,9 @@ class SdkStream(ABC):
             if event.get("error") or event.get("type") == "error":
                 raise ErrorEvent(event)
             self._take(event)
+            if self._on_begun and event["type"] not in _BEFORE_THE_PROMPT_IS_READ:
+                self._on_begun()
+                self._on_begun = None
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
             raise BrokenReply(f"this is no part of a reply: {event}") from None
 

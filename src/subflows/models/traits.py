@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from subflows.core.errors import UsageError
+from subflows.models.cache_marks import CacheRules
 from subflows.models.prices import Price
 from subflows.models.protocol import Model, Reply, Request, Resources
 from subflows.models.recipes import NoRecipe, Recipe
@@ -46,6 +47,8 @@ class ModelTraits:
     batch_api: Callable[[Resources], BatchApi] | None
     """Its provider's, also if it is not batched: it may have to collect what an earlier attempt submitted."""
     is_batched: bool
+    cache_rules: CacheRules | None
+    """`None` if its requests get no marks for a prompt cache."""
 
     is_runner: bool = False
     """It is a profile's runner: a function that stands for a whole agent."""
@@ -56,6 +59,7 @@ class ModelTraits:
         stands_in = bool(getattr(model, "stands_in", False))
         reports_cost = stands_in or is_runner or hasattr(model, "info")
         batch_api = getattr(model, "batch_api", None)
+        is_batched = batch_api is not None and bool(getattr(model, "batch", False))
         return ModelTraits(
             name=name,
             requests_per_minute=getattr(model, "requests_per_minute", None),
@@ -71,7 +75,8 @@ class ModelTraits:
             play_back=getattr(model, "play_back", None) if stands_in else None,
             recipe=partial(_recipe_of, model),
             batch_api=batch_api,
-            is_batched=batch_api is not None and bool(getattr(model, "batch", False)),
+            is_batched=is_batched,
+            cache_rules=None if is_batched else getattr(model, "cache_rules", None),
             is_runner=is_runner,
         )
 

@@ -1,0 +1,130 @@
+"""Which models take marks for their prompt cache, and how marks are written into a request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+
+TOOLS, SYSTEM = -2, -1
+"""The places that come before a request's first message."""
+
+EPHEMERAL = {"type": "ephemeral"}
+_OWN_MARKS = ("cache_control", "cache_control_injection_points", "prompt_cache_options")
+
+
+@dataclass(frozen=True, slots=True)
+class CacheRules:
+    """A provider's published rules."""
+
+    least_tokens: int
+    """A shorter prefix is not cached."""
+    lifetime: float
+    """Seconds for which an entry lasts after its last use."""
+    unmarkable: tuple[str, ...] = ()
+    """The roles that can't carry a mark."""
+
+
+_CLAUDE = CacheRules(1024, 300)
+_CLAUDE_RULES = (
+    (r"claude-(instant|v?2|3-(5-)?(haiku|sonnet|opus))", None),  # the clouds refuse a mark for some of these
+    (r"claude-(haiku-4|opus-4[-.][56]\b)", replace(_CLAUDE, least_tokens=4096)),
+    (r"claude-opus-4[-.]7\b", replace(_CLAUDE, least_tokens=2048)),
+    (r"claude-(fable|mythos|opus-5|\w+-5[-.]5\b)", replace(_CLAUDE, least_tokens=512)),
+    (r"", _CLAUDE),
+)
+_GPT = CacheRules(1024, 1800, unmarkable=("tools", "assistant"))
+_HAS_BREAKPOINTS = r"gpt-(5\.[6-9]|[6-9])|daybreak"  # earlier models cache by themselves, and writes are free
+
+
+def claude_rules(model: str) -> CacheRules | None:
+    return next(rules for pattern, rules in _CLAUDE_RULES if re.search(pattern, model, re.IGNORECASE))
+
+
+def gpt_rules(model: str) -> CacheRules | None:
+    return _GPT if re.search(_HAS_BREAKPOINTS, model, re.IGNORECASE) else None
+
+
+def has_own_marks(options: Mapping[str, Any]) -> bool:
+    """Whether a model's options say how to cache. We then add nothing."""
+    extra = options.get("extra_body")
+    fields = {**options, **extra} if isinstance(extra, Mapping) else options
+    return any(fields.get(option) for option in _OWN_MARKS)
+
+
+class Mark(NamedTuple):
+    place: int
+    """A message's index, `SYSTEM` or `TOOLS`."""
+    offset: int | None = None
+    """Within its text, which follows its attachments. `None` is its end."""
+
+
+@dataclass(frozen=True, slots=True)
+class CachePlan:
+    """What one request asks of the provider's cache."""
+
+    marks: Sequence[Mark]
+    splits: Sequence[Mark]
+    """Where a text is cut into two blocks. Each mark within a text is among them."""
+    lengths: Mapping[int, int]
+    """Of each text that is cut, before attachments or instructions were joined to it."""
+    key: str
+    """Equal for the requests that may share entries."""
+    on_begun: Callable[[], None]
+    """To be called when the response begins, from which time its entries can be read."""
+
+    def marked(self, place: int, message: Message, field: str, value: object) -> Message:
+        """A copy of a chat message with `field` on each marked part, or on itself if its end is marked."""
+        offsets = sorted((at for where, at in self.splits if where == place and at is not None), reverse=True)
+        if offsets:
+            content = message["content"]
+            parts = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+            last = len(parts) - 1
+            start = 0 if place == SYSTEM else len(parts[last].get("text", "")) - self.lengths[place]
+            for offset in offsets if start >= 0 and parts[last]["type"] == "text" else ():
+                mark = {field: value} if Mark(place, offset) in self.marks else {}
+                _split(parts, last, start + offset, mark)
+            message = {**message, "content": parts}
+        return {**message, field: value} if Mark(place) in self.marks else message
+
+    def messages(self, messages: Sequence[Message], field: str, value: object) -> list[Message]:
+        """The same for a conversation, which may begin with its system prompt."""
+        first = SYSTEM if messages and messages[0]["role"] == "system" else 0
+        return [self.marked(place, message, field, value) for place, message in enumerate(messages, first)]
+
+
+def _split(parts: list[dict[str, Any]], index: int, at: int, mark: Mapping[str, object]) -> None:
+    """Providers refuse a blank block, so a text is not cut where that would leave one."""
+    part = parts[index]
+    before, after = part["text"][:at], part["text"][at:]
+    if before.strip() and after.strip():
+        parts[index : index + 1] = [{"type": "text", "text": before, **mark}, {**part, "text": after}]
+    elif before.strip():
+        parts[index] = {**part, **mark}
+    elif index:
+        parts[index - 1] = {**parts[index - 1], **mark}
+
+
+def with_mark_in_content(message: Message, field: str) -> Message:
+    """The message with its own mark moved to the last part of its content."""
+    if field not in message:
+        return message
+    message = dict(message)
+    value, content = message.pop(field), message["content"]
+    if content:
+        *parts, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        message["content"] = [*parts, {**last, field: value}]
+    return message
+
+
+def mark_for_litellm(arguments: dict[str, Any], plan: CachePlan) -> None:
+    """litellm wants a tool result's mark on the message, and any other on a part."""
+    arguments["messages"] = [
+        message if message["role"] == "tool" else with_mark_in_content(message, "cache_control")
+        for message in plan.messages(arguments["messages"], "cache_control", dict(EPHEMERAL))
+    ]
+    if Mark(TOOLS) in plan.marks and arguments.get("tools"):
+        arguments["tools"][-1]["cache_control"] = dict(EPHEMERAL)
