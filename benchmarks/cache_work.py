@@ -38,7 +38,7 @@ async def tool_loop(ctx: Any) -> None:
 
 async def continued(ctx: Any, count: int = 30) -> None:
     first = await ctx.agent("first", RULES)
-    await _all(ctx, [ctx.agent(f"job-{i}", words(i, OWN), resume=first) for i in range(count)])
+    await _all(ctx, [ctx.agent(f"job-{i}", words(i, OWN), resume=first.id) for i in range(count)])
 
 
 async def nothing_shared(ctx: Any, count: int = 100) -> None:

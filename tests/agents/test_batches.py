@@ -239,7 +239,7 @@ async def test_a_batch_holds_no_slot(server):
 
     async def main(ctx):
         batched = ctx.agent("batched", "0")
-        await ctx.agent("direct", "1", model=FakeModel("at once"))
+        await ctx.agent("direct", "1", model=FakeModel())
         server.holds = False
         return (await batched).unwrap()
 

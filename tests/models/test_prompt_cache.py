@@ -131,7 +131,7 @@ async def test_held_siblings_leave_their_slots_to_other_work(server):
 
 async def test_siblings_go_together_when_the_first_fails(server):
     together = threading.Barrier(3, timeout=10)
-    server.before_reply = lambda body: 400 if "Row 0" in json.dumps(body) else together.wait()
+    server.before_reply = lambda body: 400 if body is server.bodies[0] else together.wait()
     await run(server, fan_out, siblings(4))
     assert (len(server.prompts), server.written) == (3, 2000)
 
@@ -243,7 +243,7 @@ def test_the_tree_finds_the_longest_shared_start_and_empties_again(texts):
     ends = [root.add([Part(0, "user", None, 0, text)]) for text in texts]
     for place, end in enumerate(ends):
         others = texts[:place] + texts[place + 1 :]
-        longest = max(len(os.path.commonprefix([texts[place], other])) for other in others)
+        longest = max(len(os.path.commonprefix([texts[place], other])) for other in others)  # noqa: RUF071
         assert max(prefix.size for prefix in end.path() if prefix.users > 1) == longest
     for end in ends:
         end.count(users=-1)

@@ -213,9 +213,9 @@ class Batch:
         try:
             if bodies:
                 await self._submit(bodies)
-            while self._entries and self._state is not _State.ENDED:
+            while self._is_awaited():
                 await self._poll()
-                if self._entries and self._state is not _State.ENDED:
+                if self._is_awaited():
                     await self._wait()
         except Exception as error:
             said = error_text(error) if isinstance(error, SubflowsError) else "Its reply is not in this API's format."
@@ -227,6 +227,9 @@ class Batch:
         is_unwanted = self._left >= self._intent.size or self._run.root.halted
         if self._state is not _State.ENDED and is_unwanted and self._intent.id and not self._run.parked:
             await self._api.cancel(self._intent.id)
+
+    def _is_awaited(self) -> bool:
+        return bool(self._entries) and self._state is not _State.ENDED
 
     async def _submit(self, bodies: list[bytes]) -> None:
         await self._commit_claims()

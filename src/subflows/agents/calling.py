@@ -117,6 +117,7 @@ class JobCaller(Caller):
         if self.limits.confirm_cost is None:
             return None
         return self._job.run.local(Confirmation).hold(self._job, endpoint, request.resources)
+
     @property
     def claimed_model(self) -> str | None:
         return None if self._job.claim is None else self._job.claim.intent.model

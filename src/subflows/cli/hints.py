@@ -77,5 +77,7 @@ def say_questions(args: argparse.Namespace, record: WorkflowRecord) -> None:
 def say_next(args: argparse.Namespace, record: WorkflowRecord, needs_file: bool = False) -> None:
     """How to go on with a stored run that nothing drives."""
     say_questions(args, record)
+    if record.status == "paused" and getattr(args, "batch", False):
+        terminal.say("Its batches go on at the provider, and are still billed.")
     if record.status != "completed" and not (record.status == "paused" and cluster_of(args)):  # that wakes by itself
         terminal.say(f"Resume with: {resume_command(args, record, needs_file)}")

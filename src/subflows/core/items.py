@@ -116,6 +116,7 @@ class Window:
         """How many more items it is known to have. A `break` shows only once its workflow's function has ended."""
         is_over = self.limit is not None or self.flow.function is None
         return 0 if is_over else max(self._unstarted, 0)
+
     def widen(self, request_bytes: int, max_requests: int) -> None:
         """One of its items has a request for a batch. A default window grows to fill that, as far as memory allows."""
         if not self._is_default:

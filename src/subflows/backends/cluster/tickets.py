@@ -45,6 +45,7 @@ class Ticket:
 
     @workflow.run
     async def run(self, order: Order) -> None:
+        longest_back_off = timedelta(seconds=min(max(order.heartbeat_timeout / 2, 0.25), 30))
         for _ in range(_ROUNDS):
             self.woken = False
             outcome: Outcome = await workflow.execute_activity(
@@ -53,7 +54,7 @@ class Ticket:
                 result_type=Outcome,
                 start_to_close_timeout=_FOR_EVER,
                 heartbeat_timeout=timedelta(seconds=order.heartbeat_timeout),
-                retry_policy=RetryPolicy(timedelta(seconds=0.25), maximum_interval=timedelta(seconds=30)),
+                retry_policy=RetryPolicy(timedelta(seconds=0.25), maximum_interval=longest_back_off),
             )
             if outcome.over:
                 return
