@@ -11,6 +11,7 @@ import anyio
 
 import subflows
 from subflows.agents import batches
+from subflows.store import leases
 from tests.models.batch_server import model_for
 
 KILLS, STAGES, JOBS = 20, 20, 5
@@ -58,6 +59,7 @@ def hasty_model():
 
 @contextlib.asynccontextmanager
 async def worker():
+    leases.MAX_DEATHS = KILLS + 1
     yield {"model": hasty_model(), "saved": {"stages": stages}}
 
 
