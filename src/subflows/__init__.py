@@ -8,6 +8,7 @@ from importlib import import_module as _import_module
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from subflows import testing as testing
+    from subflows.agents.acp import ACPAgent as ACPAgent
     from subflows.agents.profile_files import load_profiles as load_profiles
     from subflows.agents.profiles import Profile as Profile
     from subflows.agents.tool_calls import ask_user as ask_user
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from subflows.session import run as run
     from subflows.session import run_sync as run_sync
     from subflows.toolkit import Toolkit as Toolkit
+    from subflows.tools.commands import command as command
     from subflows.tools.file_tools import file_tools as file_tools
     from subflows.tools.functions import ToolContext as ToolContext
     from subflows.tools.functions import tool as tool
@@ -52,6 +54,8 @@ if TYPE_CHECKING:
     from subflows.workflows.saved import load as load
 else:
     _HOMES = {
+        "agents.acp": ["ACPAgent"],
+        "tools.commands": ["command"],
         "tools.file_tools": ["file_tools"],
         "tools.mcp_tools": ["MCPTools"],
         "agents.profile_files": ["load_profiles"],

@@ -29,6 +29,7 @@ from subflows.core.runs import SessionRun
 from subflows.core.session_state import Services, SessionState, Tracer
 from subflows.core.tasks import current_tasks
 from subflows.models.protocol import Model
+from subflows.tools.worktrees import Workspace
 from subflows.workflows.origins import LATEST, Origin
 from subflows.workflows.saved import SavedWorkflows
 
@@ -129,6 +130,7 @@ class Session:
         notify: Called once when a background run completes or fails. Sync or async.
         on_event: Called with every event of every run. Sync or async.
         traces: A `Traces`, for OpenTelemetry spans.
+        workspace: The git checkout that commands run in, worktrees copy, and `ctx.apply` changes.
     """
 
     def __init__(
@@ -145,10 +147,12 @@ class Session:
         on_event: Callable[[Event], object] | None = None,
         saved: Mapping[str, Workflow] | str | os.PathLike[str] | None = None,
         traces: Tracer | None = None,
+        workspace: str | os.PathLike[str] | None = None,
     ) -> None:
         if traces is not None and not hasattr(traces, "observe"):
             raise UsageError(f"traces must be a subflows.Traces(); got {traces!r}.")
-        registry = Registry(model, profiles, tools, SavedWorkflows(saved))
+        home = None if workspace is None else Workspace(workspace, store)
+        registry = Registry(model, profiles, tools, SavedWorkflows(saved), home)
         backend = _backend_for(registry, store, cluster)
         self._parts = SessionParts(
             registry, JobFactory(registry), backend, merge(Limits(), limits), owner, notify, on_event
@@ -392,6 +396,7 @@ class Options(TypedDict, total=False):
     on_event: Callable[[Event], object] | None
     saved: Mapping[str, Workflow] | str | os.PathLike[str] | None
     traces: Tracer | None
+    workspace: str | os.PathLike[str] | None
     deps: Any
     reuse: str | None
     rerun: Iterable[str]

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import subflows
@@ -83,7 +85,31 @@ def test_what_the_session_lacks_is_left_out_with_a_warning(tmp_path, caplog):
         ("---\nname: other\n---", "both define"),
     ],
 )
-def test_a_broken_file_is_named_with_the_cause(tmp_path, text, message):
+def test_a_broken_file_is_left_out_and_named_with_the_cause(tmp_path, caplog, text, message):
     (tmp_path / "other.md").write_text("A prompt alone.")
-    with pytest.raises(subflows.UsageError, match=rf"file\.md.*{message}"):
-        load(tmp_path, text)
+    assert [profile.name for profile in load(tmp_path, text)] == ["other"]
+    assert re.search(rf"file\.md.*{message}", caplog.text)
+
+
+def test_subfolders_are_loaded_and_a_higher_profile_wins(tmp_path, caplog):
+    for name in ("file", "deep", "notes"):
+        (tmp_path / "a" / "b").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "a" / "b" / f"{name}.md").write_text("---\ntools: Read\n---\n" * (name != "notes") + "Low.")
+    profiles = load(tmp_path, "---\ntools: Read\n---\nHigh.")
+    assert ([(each.name, each.system) for each in profiles], caplog.text) == ([("file", "High."), ("deep", "Low.")], "")
+
+
+@pytest.mark.parametrize("field", ["model: fable\ntools: Read", "model: Claude Sonnet 4.5\ntools: Read", "effort: low"])
+def test_files_that_lack_the_same_get_one_warning(tmp_path, caplog, field):
+    for number in range(9):
+        (tmp_path / f"{number}.md").write_text(f"---\n{field}\n---\n")
+    assert {profile.model for profile in load(tmp_path, f"---\n{field}\n---\n")} == {None}
+    assert ["and 7 more: going without" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize(
+    ("fields", "tools"),
+    [("tools: Edit", ("write_file", "edit_file")), ("tools: Write, Read\ndisallowedTools: edit_file", ("read_file",))],
+)
+def test_the_two_writers_are_granted_and_barred_together(tmp_path, fields, tools):
+    assert load(tmp_path, f"---\n{fields}\n---\n")[0].tools == tools

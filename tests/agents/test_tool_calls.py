@@ -159,7 +159,7 @@ async def test_a_long_conversation_is_compacted_and_can_still_be_resumed():
 
     fake = FakeModel(answer)
     assert (
-        await subflows.run(flow, model=fake, tools=[page], profiles=[Profile("long", tools=["page"], compact=2500)])
+        await subflows.run(flow, model=fake, tools=[page], profiles=[Profile("long", tools=["page"], compact=1400)])
         == "done"
     )
     assert max(len(str(request.messages)) for request in fake.requests) < 7000

@@ -151,7 +151,7 @@ def test_compiled_names_its_modules():
         ("x = ctx.await(h)", 1, 9, "SyntaxError", "ctx.wait"),
         ("```python\n  x = 1\n  y = 'é' + open('f')\n```", 3, 13, "'open'", "file tools"),
         ("Try this:\n```\n  x = 1\n  y = 'é' +\n```", 4, 12, "SyntaxError", "syntax"),
-        ("\ufeffx = 1\r\nimport os.path", 2, 1, "'os.path'", "file tools"),
+        ("\ufeffx = 1\r\nimport pathlib", 2, 1, "'pathlib'", "file tools"),
         ("from pydantic import BaseModel", 1, 1, "'pydantic'", "JSON Schema"),
         ("import time", 1, 1, "'time'", "asyncio.sleep"),
         ("import numpy", 1, 1, "'numpy'", "statistics"),

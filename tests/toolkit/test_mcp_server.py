@@ -8,8 +8,11 @@ import sys
 
 import anyio
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, StdioServerParameters, types
 
+from subflows import Session
+from subflows.testing import FakeModel
+from subflows.toolkit.mcp_server import build_server
 from tests.cli.command import COMMAND, MODEL, pointed_at, subflows
 from tests.models.servers import OpenAI, Say, Silence
 
@@ -130,3 +133,27 @@ def test_a_missing_extra_is_one_sentence(tmp_path):
 def test_a_server_started_in_the_home_folder_offers_no_files(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert "No file tools" in subflows(tmp_path, "mcp", input="").stderr
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("mode", ["legacy", "auto"])
+async def test_a_scripts_question_is_put_to_the_client_once(mode):
+    asked = []
+
+    async def elicit(context, params):
+        asked.append(params.requested_schema["properties"]["answer"]["type"])
+        answer = {"integer": 3, "string": "[1]"}.get(asked[-1])
+        return types.ElicitResult(action="accept" if answer else "decline", content={"answer": answer})
+
+    script = """
+    count = await ctx.ask("count", "How many?", {"type": "integer"})
+    items = await ctx.ask("items", "Which?", {"type": "array"})
+    await ctx.ask("sure", f"{count.output} of {items.output}?", {"type": "boolean"})
+    """
+    session = Session(FakeModel())
+    async with session, Client(build_server(session, "by hand"), mode=mode, elicitation_callback=elicit) as client:
+        await client.call_tool("start_workflow", {"script": script})
+        for _ in range(2):
+            result = await client.call_tool("get_workflow", {"id": "workflow-1", "wait": 100})
+    report = json.loads(result.content[0].text)
+    assert (asked, report["questions"][0]["text"]) == (["integer", "string", "boolean"], "3 of [1]?")

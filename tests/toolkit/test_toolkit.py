@@ -175,7 +175,10 @@ async def test_the_example_in_the_description_runs():
         await call(toolkit, "start_workflow", script=EXAMPLE, input=["moving", "staying"])
         with anyio.fail_after(60):
             report = await call(toolkit, "get_workflow", id="workflow-1", wait=1e9)
-    assert (report["result"], report["counts"]) == ("An invented answer for summary.", {"completed": 3})
+    assert (report["result"], report["counts"]) == (
+        {"ranked": "An invented answer for rank.", "failed": {}},
+        {"completed": 3},
+    )
 
 
 def test_both_formats_hold_the_same_four_tools():

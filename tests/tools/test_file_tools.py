@@ -7,6 +7,7 @@ import pytest
 import subflows
 from subflows.testing import FakeModel, call
 from subflows.tools import file_tools as module
+from subflows.tools import file_views
 
 pytestmark = pytest.mark.anyio
 
@@ -103,7 +104,7 @@ async def test_nothing_that_is_later_trusted_can_be_written(use, root, monkeypat
 
 async def test_pages_add_up_to_the_whole(use, root, monkeypatch):
     for name, size in [("PAGE_CHARACTERS", 50), ("PAGE_FILES", 1), ("PAGE_MATCHES", 1)]:
-        monkeypatch.setattr(module, name, size)
+        monkeypatch.setattr(module if name == "PAGE_CHARACTERS" else file_views, name, size)
 
     async def pages(tool, **arguments):
         text = await use(tool, **arguments)
@@ -111,7 +112,10 @@ async def test_pages_add_up_to_the_whole(use, root, monkeypatch):
         return [text[: more.start()], *await pages(tool, **arguments | {"offset": int(more[1])})] if more else [text]
 
     assert await pages("list_files") == ["a.txt", "src/b.py"]
-    assert await pages("search_files", pattern="two") == ["a.txt:2: two", "src/b.py:1: two = 2"]
+    assert await pages("search_files", pattern="two") == [
+        "a.txt:2: two",
+        "src/b.py:1: two = 2\n[2 lines match in all.]",
+    ]
     whole = "a short line\n" * 9 + "x" * 120
     (root / "long.txt").write_text(whole)
     read = await pages("read_file", path="long.txt")
@@ -119,7 +123,7 @@ async def test_pages_add_up_to_the_whole(use, root, monkeypatch):
 
 
 async def test_a_pattern_that_backtracks_is_stopped_while_the_host_goes_on(use, root, monkeypatch):
-    monkeypatch.setattr(module, "SEARCH_SECONDS", 0.5)
+    monkeypatch.setattr(file_views, "SEARCH_SECONDS", 0.5)
     (root / "a.txt").write_text("a" * 60 + "!")
     order = []
 

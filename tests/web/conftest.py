@@ -10,5 +10,5 @@ def commands_leave_logging_alone(monkeypatch):
 
 
 @pytest.fixture
-def session_for(model, file):  # noqa: F811
+def session_for(model, file):
     return lambda stored: subflows.Session(model, store=file)

@@ -74,7 +74,7 @@ def _media_type(parts: list[str]) -> str | None:
 
 def _check(name: str, archive: zipfile.ZipFile, format: _Format) -> None:
     if not all(map(find_spec, format.libraries)):
-        raise UsageError(f"can't attach {name!r}: Office files need more packages: pip install 'subflows[documents]'.")
+        raise UsageError(f"can't attach {name!r}: for Office files the host needs pip install 'subflows[documents]'.")
     parts = archive.infolist()
     if any(part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for part in parts):
         raise zipfile.BadZipFile  # Office writes no others, and zipfile unpacks them without a bound

@@ -33,7 +33,7 @@ class JobCaller(Caller):
 
     __slots__ = (
         "_deltas", "_is_quiet", "_job", "_settings", "_timeout", "cut_off_text", "in_call", "in_flight",
-        "retrying", "uses_cache",
+        "retrying", "runner", "uses_cache",
     )  # fmt: skip
 
     def __init__(self, job: Job, settings: Settings, timeout: float | None, has_attachments: bool, slot: Slot) -> None:
@@ -42,6 +42,7 @@ class JobCaller(Caller):
         self._job = job
         self._settings = settings
         self._timeout = timeout
+        self.runner = settings.runner
         self._deltas: dict[str, Deltas] | None = None
         self.has_attachments = has_attachments
         self.in_call = self.in_flight = self.retrying = self.uses_cache = False
@@ -181,7 +182,7 @@ class JobCaller(Caller):
 
     def send(self, endpoint: Endpoint, request: Request) -> Awaitable[Reply]:
         self.on_sent(endpoint, request)
-        runner = self._settings.runner
+        runner = self.runner
         if endpoint.traits.play_back is not None:
             return endpoint.traits.play_back(request, self._job.fingerprint())
         return endpoint.model.complete(request) if runner is None else self._run(runner, request)

@@ -73,8 +73,8 @@ class Confirmation:
             return _look_up({endpoint}, resources)
         if endpoint.known_info.price is None and not endpoint.traits.is_runner:
             raise PriceUnknown(
-                f"confirm_cost needs the price of {endpoint.traits.name or 'the model'}, which is unknown. Give the "
-                "model price=(dollars per input token, per output token) or --price."
+                f"confirm_cost needs the price of {endpoint.traits.name or 'the model'}, which is unknown. "
+                "The host must give it price=(dollars per input token, per output token) or --price."
             )
         assert job.parent is not None
         threshold = max(job.parent.limits.confirm_cost or 0, 2 * self._approved)

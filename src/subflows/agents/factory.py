@@ -16,13 +16,14 @@ from subflows.agents.questions import Ask, Form
 from subflows.agents.registry import Registry
 from subflows.agents.settings import RecentSettings, Settings
 from subflows.agents.store_reads import NotReadYet, Patience, StoreReads
+from subflows.agents.tool_jobs import Apply, ToolJob
 from subflows.core.bills import Forecast
 from subflows.core.context import AgentOptions
 from subflows.core.errors import UsageError, unknown
 from subflows.core.fingerprints import digest_value
-from subflows.core.flows import Flow
+from subflows.core.flows import Flow, Workflow
 from subflows.core.jobs import Job
-from subflows.core.limits import check_number
+from subflows.core.limits import Limits, check_number
 from subflows.core.runs import Run
 from subflows.core.session_state import SessionState
 from subflows.core.steps import Step
@@ -30,6 +31,7 @@ from subflows.core.tasks import Tasks
 from subflows.core.waits import Timer
 from subflows.models.protocol import Message
 from subflows.schemas.compiler import RemoteSchema, compile_schema
+from subflows.tools.worktree_flows import WorktreeFlow
 
 _OPTIONS = AgentOptions.__optional_keys__
 
@@ -37,6 +39,8 @@ _OPTIONS = AgentOptions.__optional_keys__
 class JobFactory:
     invents_answers = False
     """True in a dry run, where a loop that waits for a certain answer may never end."""
+    _tool_job = ToolJob
+    _apply_job = Apply
 
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
@@ -53,6 +57,18 @@ class JobFactory:
 
     def make_step(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> Job:
         return Step(flow, name, function, args, key)
+
+    def make_tool(self, flow: Flow, name: str, tool: object, arguments: object, key: Any, timeout: float | None) -> Job:
+        check_number("timeout", timeout)
+        return self._tool_job(flow, name, self.registry, self.registry.tool(tool), arguments, key, timeout)
+
+    def make_apply(self, flow: Flow, name: str, diff: object) -> Job:
+        return self._apply_job(flow, name, self.registry, diff)
+
+    def make_worktree(
+        self, flow: Flow, name: str, workflow: Workflow, input: Any, limits: Limits, untrusted: bool
+    ) -> Flow:
+        return WorktreeFlow(flow, name, workflow, input, limits, untrusted, self.registry.require_workspace())
 
     def make_timer(self, flow: Flow, name: str, seconds: float | None, until: datetime.datetime | None) -> Job:
         return Timer(flow, name, seconds, until)

@@ -6,13 +6,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from subflows.agents import compaction, conversations
+import anyio
+
+from subflows.agents import compaction, conversations, runners
+from subflows.agents.acp import ACPAgent
 from subflows.agents.call_recovery import with_calls_as_meant
 from subflows.agents.calling import JobCaller
 from subflows.agents.settings import Settings
 from subflows.agents.tool_calls import Repeats, Round
 from subflows.core.calls import call
-from subflows.core.fingerprints import digest, digest_value, join_digests
+from subflows.core.fingerprints import digest, digest_value, join_digests, parts_of
 from subflows.core.flows import Flow
 from subflows.core.jobs import STOPPED, Failure, Job
 from subflows.core.journal import JobRow
@@ -23,6 +26,8 @@ from subflows.core.values import explain
 from subflows.models.protocol import EMIT_RESULT, Message, Reply, Request, ToolCall
 from subflows.schemas.answers import OutputError, read_answer
 from subflows.schemas.compiler import Answer, Invalid, RemoteSchema, Schema, schema_digest
+from subflows.tools.footprints import Footprint
+from subflows.tools.job_files import JobFiles
 from subflows.tools.work_folders import WorkFolder
 
 _DEAD_ENDS = ("output", "turns")
@@ -41,8 +46,8 @@ class Agent(Job):
     parent: Flow
 
     __slots__ = (
-        "_fingerprint", "_repeats", "attachments", "caller", "cuts", "folder", "history", "key", "messages", "prompt",
-        "row_id", "schema", "settings", "stored", "text", "timeout",
+        "_fingerprint", "_repeats", "attachments", "caller", "cuts", "files", "folder", "footprint", "history", "key",
+        "messages", "prompt", "row_id", "schema", "settings", "stored", "text", "timeout",
     )  # fmt: skip
 
     def __init__(
@@ -72,6 +77,8 @@ class Agent(Job):
         self.stored: JobRow | None = None  # a completed row that is still being validated
         self.caller: JobCaller | None = None  # exists while the job has a task
         self.folder: WorkFolder | None = None
+        self.files: JobFiles | None = None  # exists while it works with tools, a runner or a workspace
+        self.footprint: str | None = None  # packed, at any other time
         self._fingerprint: str | None = None
         self._repeats: Repeats | None = None
 
@@ -94,9 +101,19 @@ class Agent(Job):
             self._fingerprint = join_digests("agent", *parts, *rare)
         return self._fingerprint
 
+    def matches(self, row: JobRow) -> bool:
+        if row.fingerprint == self.fingerprint():
+            return True
+        if not row.is_from_first_release or not self.settings.tools or row.kind != "agent":
+            return False
+        stored, own = parts_of(row.fingerprint), parts_of(self.fingerprint())
+        return stored["tools"] in self.settings.first_tool_digests and stored | {"tools": own["tools"]} == own
+
     def row(self, attempt: int) -> JobRow:
-        if self.stored is not None:
-            return dataclasses.replace(self.stored, attempt=attempt, position=self.order, created_at=self.created_at)
+        if self.stored is not None:  # with no footprint it is only a reference, which nothing is served from
+            return dataclasses.replace(
+                self.stored, attempt=attempt, position=self.order, created_at=self.created_at, footprint=None
+            )
         row, settings = super().row(attempt), self.settings
         row.messages, row.text = self.messages, self.text
         row.has_effects = settings.has_own_tools
@@ -104,6 +121,7 @@ class Agent(Job):
         row.private_model = settings.private_model
         row.is_runner = settings.runner is not None
         row.cuts, row.claim = self.cuts, self.claim
+        row.footprint = self.footprint if self.files is None else self.files.footprint.pack()
         row.retrying = self.caller is not None and self.caller.retrying
         return row
 
@@ -111,12 +129,13 @@ class Agent(Job):
         if row.status != "completed":
             self._restore_turns(row)
             return False
-        if isinstance(self.schema, RemoteSchema) or self.settings.validate:  # checking it takes a task
+        must_check_files = row.footprint is not None and not row.attempt
+        if must_check_files or isinstance(self.schema, RemoteSchema) or self.settings.validate:  # that takes a task
             assert self.run.replay is not None
             self.stored, self.reused, self.rank = row, True, row.rank
             self.run.replay.checking.add(self)
             self._make_caller(has_slot=False)
-            self.start()
+            self.spawn()
             return True
         try:
             output = row.output if self.schema is None else self.schema.validate(row.output or "").value
@@ -128,7 +147,7 @@ class Agent(Job):
         return True
 
     def _take_over(self, row: JobRow) -> None:
-        self.messages, self.text, self.cuts = row.messages, row.text, row.cuts
+        self.messages, self.text, self.cuts, self.footprint = row.messages, row.text, row.cuts, row.footprint
         if row.messages is None:
             self.row_id = row.id
         if row.attempt == 0 and row.usage.cost:
@@ -150,22 +169,30 @@ class Agent(Job):
         """An unfinished agent goes on from its last finished turn."""
         if not row.messages or row.error_kind in _DEAD_ENDS or self.settings.runner:
             return
-        self.cuts, self.claim = row.cuts, row.claim
+        if row.footprint is not None and not row.attempt:  # the files may no longer be as its turns say
+            return
+        self.cuts, self.claim, self.footprint = row.cuts, row.claim, row.footprint
         was_refused = row.error_kind == "provider"
         self.messages = conversations.unfinished(row.messages) if was_refused else row.messages
         self.text = conversations.last_text(self.messages[len(self.history) :])
 
     async def _validate_stored(self, row: JobRow) -> Answer[Any] | None:
         assert self.run.replay is not None
-        text = row.output or ""
+        text, reason = row.output or "", None
         try:
             answer = await self.schema.read(text) if isinstance(self.schema, RemoteSchema) else self._read(text)
             await self._validate(answer.value)
+            if row.footprint is not None and not row.attempt:
+                files = JobFiles(self, self.settings.workspace, self.settings.folders)
+                reason = await files.take_over(Footprint.unpack(row.footprint))
         except OutputError:
-            self.stored, self.reused, self.rank, self.reason = None, False, 0, INVALID
-            return None
+            reason = INVALID
         finally:
             self.run.replay.checking.discard(self)
+        if reason is not None:
+            self.stored, self.reused, self.rank, self.reason = None, False, 0, reason
+            return None
+        self.begin()
         self._take_over(row)
         self.shown = answer.json
         if not self.halted:
@@ -207,6 +234,8 @@ class Agent(Job):
             caller.slot.release()
             if self.failure is not None and caller.cut_off_text is not None:
                 self.text = caller.cut_off_text
+        if self.files is not None:
+            self.footprint, self.files = self.files.footprint.pack(), None
         if self.folder is not None:
             self.folder.close(may_go_on=self.failure is not None and self.failure.kind not in _DEAD_ENDS)
         self.settle()
@@ -220,6 +249,22 @@ class Agent(Job):
         assert self.caller is not None
         if self.stored is not None and (stored := await self._validate_stored(self.stored)) is not None:
             return stored.value
+        settings = self.settings
+        if not settings.tools and settings.runner is None and settings.workspace is None:
+            return await self._converse()
+        files = self.files = JobFiles(self, settings.workspace, settings.folders)
+        if self.footprint is not None:
+            files.footprint = Footprint.unpack(self.footprint)
+        if files.worktree is not None:
+            await files.prepare()
+        async with runners.at_work(self, self.caller, settings.runner, files):
+            value = await self._converse()
+        with anyio.CancelScope(shield=True):  # the answer is paid for
+            await files.finish()
+        return value
+
+    async def _converse(self) -> Any:
+        assert self.caller is not None
         reply = None
         if self.messages is None:
             self.messages = [*self.history, conversations.opening(self.prompt, self.attachments)]
@@ -299,6 +344,8 @@ class Agent(Job):
             self.parent.limits.max_output_tokens,
             resources=settings.client.resources,
             sampling=settings.sampling,
+            workspace=None if self.files is None else self.files.path,
+            deps=None if settings.runner is None else self.run.deps,
         )
 
     def _take(self, reply: Reply, messages: list[Message]) -> tuple[str, Sequence[ToolCall]]:
@@ -323,7 +370,7 @@ class Agent(Job):
             if self.settings.compact:
                 compaction.note_tokens(messages[-1], reply)
         if reply.finish == "length":
-            raise Failure("output", f"{conversations.CUT_OFF}. Ask for less, or raise the limit.")
+            raise Failure("output", f"{conversations.CUT_OFF}. Ask for less; the host sets the limit.")
         if reply.finish == "refusal":
             raise Failure("provider", f"{conversations.REFUSED}{': ' + text[:300] if text else '.'}")
         if is_unreadable_call:
@@ -338,12 +385,15 @@ class Agent(Job):
 
     def _is_last_turn(self, messages: list[Message]) -> bool:
         cap = self.settings.max_turns or self.parent.limits.max_turns
-        return self.settings.runner is not None or _reached(self._count("assistant", messages), cap)
+        has_one_turn = self.settings.runner is not None and not isinstance(self.settings.runner, ACPAgent)
+        return has_one_turn or _reached(self._count("assistant", messages), cap)
 
     def _check_turns(self, messages: list[Message]) -> None:
         if self._is_last_turn(messages):
             turns = self._count("assistant", messages)
-            raise Failure("turns", f"no answer after {turns} turns (max_turns). Narrow the task, or raise it.")
+            raise Failure(
+                "turns", f"no answer after {turns} turns (max_turns). Narrow the task; the host sets the cap."
+            )
 
     def _ask_for_repair(self, error: OutputError, messages: list[Message]) -> None:
         self.run.emit("output.rejected", self, None, {"error": str(error)})
@@ -361,7 +411,8 @@ class Agent(Job):
     async def _use_tools(self, messages: list[Message]) -> None:
         self.check_stop()
         self.folder = self.folder or WorkFolder(self)
-        round = Round(self, self.settings.tools, self.folder, messages)
+        self.files = self.files or JobFiles(self, None, {})
+        round = Round(self, self.settings.tools, self.folder, self.files, messages)
         await round.run()
         await self.commit()
         if round.failures or self._repeats is not None:

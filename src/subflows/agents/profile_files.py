@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -26,31 +28,59 @@ _OTHER_NAMES = {
     "read_file": ("read", "read_many_files"),
     "search_files": ("grep", "search", "search_file_content"),
     "write_file": ("write", "edit", "multiedit"),
+    "edit_file": ("write", "edit", "multiedit"),
 }
-_OUR_NAME = {other: ours for ours, others in _OTHER_NAMES.items() for other in others}
-_NICKNAMES = {"sonnet", "opus", "haiku", "fast"}  # they name no provider, and guessing one could cost money
+_WRITERS = {"write_file", "edit_file"}
+_NICKNAME = re.compile(r"[a-z]+(\[\w+\])?|.*\s.*", re.IGNORECASE)  # it names no provider, and a guess could cost money
+_FILES_NAMED = 3
 
 
 def load_profiles(folder: str | os.PathLike[str], tools: Iterable[Callable[..., Any]] = ()) -> list[Profile]:
-    """A profile for each `.md` file in a folder.
+    """A profile for each `.md` file in a folder and its subfolders. Of two with one name, the higher one counts.
 
-    `tools` are the session's. A file may have been written for another program, so a tool that it names and that is
-    not among them is left out, with a warning.
+    `tools` are the session's. A file may have been written for another program. So a tool or a model that is not known
+    here is left out with a warning, and so is a file that can't be read.
     """
-    paths = [path for path in files.listed(Path(folder).expanduser(), {".md"}) if path.stem.lower() != "readme"]
+    top = Path(folder).expanduser()
+    paths = _profile_files(top)
     offered = [Tool(tool).name for tool in tools] if paths else []
     found: dict[str, tuple[Path, Profile]] = {}
+    warnings: defaultdict[str, list[str]] = defaultdict(list)  # a collection has hundreds of files that are alike
     for path in paths:
-        if not (content := files.read_text(path).lstrip()):
-            logger.warning("%s is empty, and was left out.", path)
+        try:
+            content = files.read_text(path).lstrip()
+            if not content:
+                raise UsageError(f"{path} is empty.")
+            if path.parent != top and not content.startswith("---"):  # a collection's own notes
+                continue
+            profile, lacking = _parse(path, content, offered)
+        except UsageError as error:
+            logger.warning("%s The file was left out.", error)
             continue
-        profile = _parse(path, content, offered)
-        if (first := found.setdefault(profile.name, (path, profile))[0]) != path:
-            raise UsageError(f"{first} and {path} both define the profile {profile.name!r}. Rename one of them.")
+        if (first := found.setdefault(profile.name, (path, profile))[0]) == path:
+            warnings[lacking].append(str(path))
+        elif len(first.parts) == len(path.parts):
+            logger.warning("%s and %s both define the profile %r. The first counts.", first, path, profile.name)
+    for lacking, names in warnings.items():
+        if lacking:
+            more = f" and {len(names) - _FILES_NAMED} more" if len(names) > _FILES_NAMED else ""
+            logger.warning("%s%s: going without %s.", ", ".join(names[:_FILES_NAMED]), more, lacking)
     return [profile for _, profile in found.values()]
 
 
-def _parse(path: Path, content: str, offered: list[str]) -> Profile:
+def _profile_files(top: Path) -> list[Path]:
+    """Those nearest to the top come first."""
+    paths = files.listed(top, {".md"})
+    for folder, folders, _ in os.walk(top):
+        folders[:] = sorted(name for name in folders if name[0] not in "._~")
+        for name in folders:
+            with contextlib.suppress(UsageError):
+                paths += files.listed(Path(folder, name), {".md"})
+    return sorted((path for path in paths if path.stem.lower() != "readme"), key=lambda path: len(path.parts))
+
+
+def _parse(path: Path, content: str, offered: list[str]) -> tuple[Profile, str]:
+    """The profile, and what it has to go without."""
     front = _FRONT_MATTER.match(content)
     if front is None and content.startswith("---"):
         raise UsageError(f"{path}: the front matter never ends. Put a line of --- before the system prompt.")
@@ -75,25 +105,29 @@ def _parse(path: Path, content: str, offered: list[str]) -> Profile:
     def ours(name: str) -> list[str]:
         if name in offered:
             return [name]
-        return [tool for tool in offered if name == "*" or tool.lower() in (name.lower(), _OUR_NAME.get(name.lower()))]
+        return [tool for tool in offered if name.lower() in ("*", tool.lower(), *_OTHER_NAMES.get(tool, ()))]
 
     barred = {tool for name in names("disallowedtools") for tool in ours(name.partition("(")[0])}
+    if barred & _WRITERS:
+        barred |= _WRITERS
     picked = dict.fromkeys(tool for name in names("tools") for tool in ours(name) if tool not in barred)
     lacking = [f"the tool {name}" for name in names("tools") if name != "*" and not ours(name)]
-    model = text("model") or "inherit"
-    if model.lower() in _NICKNAMES:
-        lacking.append(f"the model {model} (give its full name)")
-    if lacking:
-        logger.warning("%s: going without %s.", path, ", ".join(lacking))
-    return Profile(
+    if offered and "tools" not in fields:
+        lacking.append('tools, since none are listed (`tools: "*"` gives all)')
+    model = ", ".join(names("model")) if isinstance(fields.get("model"), list) else text("model")
+    if model and model != "local" and _NICKNAME.fullmatch(model):
+        lacking += [f"the model {model} (give its full name)"] * (model.lower() != "inherit")
+        model = None
+    profile = Profile(
         text("name") or path.stem,
         content[front.end() if front else 0 :].strip() or None,
-        None if model.lower() in {"inherit", *_NICKNAMES} else model,
+        model,
         text("reasoning") or text("effort"),
         list(picked),
         names("capabilities"),
         description=text("description"),
     )
+    return profile, ", ".join(lacking)
 
 
 def _fields(path: Path, front: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from subflows.models.client import ModelClient
 from subflows.models.endpoints import Endpoint
 from subflows.models.protocol import Model
 from subflows.tools.functions import BuiltIn, Tool
+from subflows.tools.worktrees import Workspace
 
 ToolChoice = Iterable[str | Callable[..., Any]]
 
@@ -36,10 +37,12 @@ class Registry:
         profiles: Iterable[Profile],
         tools: Iterable[Callable[..., Any]],
         saved: SavedWorkflows,
+        workspace: Workspace | None,
     ) -> None:
+        self.workspace = workspace
         self.saved = saved
         self.client = ModelClient(model)
-        self.default = Settings(self.client, self.client.names.default)
+        self.default = Settings(self.client, self.client.names.default, workspace=workspace)
         self.profiles = _by_name(profiles)
         self.settings: dict[str, Settings] = {}
         """Each profile's, once the tools are known."""
@@ -59,8 +62,19 @@ class Registry:
 
     def _add_tools(self, functions: Iterable[Callable[..., Any]]) -> None:
         for tool in map(Tool, functions):
-            if self.tools.setdefault(tool.name, tool).function != tool.function:
+            first = self.tools.setdefault(tool.name, tool)
+            if tool.name == "edit_file" and (first.access is None) != (tool.access is None):
+                self.tools[tool.name] = tool if first.access else first  # the user's own goes before ours
+            elif first.function != tool.function:
                 raise UsageError(f"duplicate tool name {tool.name!r}. Rename one of them.")
+        writer, editor = self.tools.get("write_file"), self.tools.get("edit_file")
+        if writer and editor and editor.access:  # or it would be a way around the approval
+            editor.approval |= writer.approval
+
+    def require_workspace(self) -> Workspace:
+        if self.workspace is None:
+            raise UsageError("the session has no workspace, so there are no worktrees or patches. The host sets one.")
+        return self.workspace
 
     def _set_up_profiles(self) -> None:
         for name, profile in self.profiles.items():
@@ -84,7 +98,7 @@ class Registry:
 
     def profile_settings(self, name: object) -> Settings:
         if not isinstance(name, str) or name not in self.settings:
-            raise unknown("profile", name, self.settings, "Give some to Session(profiles=...).")
+            raise unknown("profile", name, self.settings, "The host gives them to Session(profiles=...).")
         return self.settings[name]
 
     def changes(
@@ -101,10 +115,10 @@ class Registry:
             changes["model"], changes["model_name"] = self.client.names.resolve(model)
         if tools is not None:
             wanted = [tools] if isinstance(tools, str) or callable(tools) else tools
-            changes["tools"] = {tool.name: tool for tool in map(self._tool, wanted)}
+            changes["tools"] = {tool.name: tool for tool in map(self.tool, wanted)}
         return changes
 
-    def _tool(self, wanted: object) -> Tool:
+    def tool(self, wanted: object) -> Tool:
         if isinstance(wanted, BuiltIn):
             return wanted
         if isinstance(wanted, str) and wanted in self.tools:
@@ -112,7 +126,9 @@ class Registry:
         for tool in self.tools.values():
             if wanted is not None and wanted in (tool.function, getattr(tool.function, "__wrapped__", None)):
                 return tool
-        raise unknown("tool", getattr(wanted, "__qualname__", wanted), self.tools, "Give some to Session(tools=...).")
+        raise unknown(
+            "tool", getattr(wanted, "__qualname__", wanted), self.tools, "The host gives them to Session(tools=...)."
+        )
 
 
 def _by_name(profiles: Iterable[Profile]) -> dict[str, Profile]:

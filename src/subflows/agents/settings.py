@@ -12,7 +12,9 @@ from subflows.core.fingerprints import digest, digest_value
 from subflows.models.client import ModelClient
 from subflows.models.endpoints import Endpoint
 from subflows.models.protocol import Request
+from subflows.tools.folders import Folder
 from subflows.tools.functions import BuiltIn, Tool
+from subflows.tools.worktrees import Workspace
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Settings:
     sampling: Mapping[str, Any] | None = None
     max_turns: int | None = None
     validate: Callable[[Any], object] | None = None
+    workspace: Workspace | None = None
     real_model: Endpoint | None = None
     """In a dry run, the model that `model` stands in for."""
 
@@ -44,6 +47,10 @@ class Settings:
     @cached_property
     def definitions(self) -> Sequence[Mapping[str, Any]]:
         return [tool.definition for tool in self.tools.values()] or ()
+
+    @cached_property
+    def folders(self) -> Mapping[str, Folder]:
+        return {name: tool.access.folder for name, tool in sorted(self.tools.items()) if tool.access}
 
     @cached_property
     def has_own_tools(self) -> bool:
@@ -70,6 +77,13 @@ class Settings:
             model = ["runner", self.profile, self.model_name]
         tools = {name: tool.definition for name, tool in self.tools.items()}
         return digest_value(model), digest(self.system), digest(self.reasoning), digest_value(tools or None)
+
+    @cached_property
+    def first_tool_digests(self) -> set[str]:
+        """What the first release made of the same tools. It had no `edit_file` for a profile's `"*"` to bring in."""
+        tools = {name: tool.first_definition for name, tool in self.tools.items()}
+        older = {name: tools[name] for name, tool in self.tools.items() if not (tool.access and name == "edit_file")}
+        return {digest_value(tools or None), digest_value(older or None)}
 
 
 class RecentSettings:

@@ -1,25 +1,20 @@
-"""One turn's tool calls: side by side, each with its approval, its time limit and its cap on output."""
+"""One turn's tool calls: side by side, each with its cap on output."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import anyio
 
 from subflows.agents import conversations
-from subflows.core.calls import call
+from subflows.agents.call_sites import ToolSite
 from subflows.core.errors import error_text
-from subflows.core.flows import Flow, Workflow
-from subflows.core.handles import result_of
-from subflows.core.jobs import STOPPED, Failure, Job
-from subflows.core.pauses import Countdown
-from subflows.core.values import as_text
-from subflows.core.waits import Wait
+from subflows.core.jobs import Failure, Job
 from subflows.models.protocol import Message
 from subflows.tools.functions import BadArguments, Slip, Tool, ToolContext, site_of
+from subflows.tools.job_files import JobFiles
+from subflows.tools.outputs import as_data
 from subflows.tools.work_folders import WorkFolder
 
 MOST_REPEATS = 3
@@ -50,10 +45,13 @@ class Repeats:
 class Round:
     """The agent is idle while each of its running calls waits for a question or a subflow."""
 
-    def __init__(self, agent: Job, tools: Mapping[str, Tool], folder: WorkFolder, messages: list[Message]) -> None:
+    def __init__(
+        self, agent: Job, tools: Mapping[str, Tool], folder: WorkFolder, files: JobFiles, messages: list[Message]
+    ) -> None:
         self.agent = agent
         self.tools = tools
         self.folder = folder
+        self.files = files
         self._messages = messages
         self._running = 0
         self._waits = 0
@@ -88,7 +86,7 @@ class Round:
 
 
 class ToolUse:
-    """One call of one tool. It is the `CallSite` behind that tool's `ToolContext`."""
+    """One of a round's calls, from what the model wrote to what it is shown."""
 
     def __init__(self, round: Round, tool_call: dict[str, Any], number: int) -> None:
         assert round.agent.parent is not None
@@ -111,7 +109,8 @@ class ToolUse:
             if tool is None:
                 offered = ", ".join(self._round.tools) or "none"
                 raise Slip(f"there is no tool {self._name!r}. Your tools: {offered}.")
-            result = _capped(as_text(await self._use(tool, arguments)), cap)
+            site = ToolSite(agent, self._round, self._number, tool, self._round.folder, self._round.files)
+            result = _capped(as_data(await site.call(arguments)), cap)
             error = None
             self._round.has_success = True
         except Failure:  # it was stopped before it could finish, so the agent may not go on either
@@ -124,70 +123,6 @@ class ToolUse:
         finally:
             self._round.end_call(self._tool_call, result)
             agent.run.emit("tool.ended", agent, None, {**about, "error": error})
-
-    async def _use(self, tool: Tool, arguments: str) -> Any:
-        agent, run = self._agent, self._agent.run
-        context = ToolContext(run.id, agent.path, run.session.owner, run.deps, self)
-        if tool.is_ready_made:  # it would take a slip as it stands
-            arguments = tool.recover(arguments)
-        try:
-            args, kwargs = tool.bind(arguments, context)
-        except BadArguments:
-            arguments = tool.recover(arguments)
-            args, kwargs = tool.bind(arguments, context)
-        if tool.approval:
-            shown = json.dumps(json.loads(arguments.strip() or "{}"), ensure_ascii=False)
-            if not await self.ask("approve", f"May {agent.path!r} call {tool.name} with {shown}?", bool):
-                raise BadArguments("the user did not allow this call. Don't try it again.")
-            agent.check_stop()
-        seconds = tool.timeout or self._flow.limits.tool_timeout
-        if seconds is None:
-            return await call(agent, tool.function, *args, **kwargs)
-        with anyio.CancelScope() as scope:
-            countdown = Countdown(run.activity, seconds, scope.cancel)
-            try:
-                return await call(agent, tool.function, *args, **kwargs)
-            finally:
-                countdown.cancel()
-        raise BadArguments(f"{tool.name} timed out after {seconds:g} s.")
-
-    # What a tool can reach through its context
-
-    @property
-    def folder(self) -> Path:
-        return self._round.folder.path
-
-    async def ask(self, what: str, question: str, schema: Any) -> Any:
-        factory = self._flow.run.session.services.factory
-        job = factory.make_question(self._flow, self._job_name(what), question, schema)
-        if isinstance(job, Wait):
-            job.outlast_function()
-        return await self._see_through(job)
-
-    async def run_subflow(self, workflow: Workflow, input: Any) -> Any:
-        flow = self._flow
-        flow.check_depth()
-        subflow = Flow(flow.run, flow, self._job_name(self._name), workflow, input, flow.limits, untrusted=True)
-        return await self._see_through(subflow)
-
-    def _job_name(self, what: str) -> str:
-        name = f"{self._agent.name}/{what}-{self._number}"
-        self._agent.check_stop()
-        self._flow.check_name(name)
-        return name
-
-    async def _see_through(self, job: Job) -> Any:
-        """Run a job of the agent's own, and return its output. The agent holds no slot meanwhile."""
-        self._flow.admit(job)
-        try:
-            result = await result_of(job, self._round)
-        finally:
-            job.cancel()
-        if result.status == "cancelled":
-            raise Failure("cancelled", STOPPED)
-        if not result.ok:
-            raise BadArguments(result.error)
-        return result.output
 
 
 def _capped(text: str, cap: int | None) -> str:

@@ -16,7 +16,19 @@ from subflows.core.records import WorkflowRecord
 from subflows.store.rows import ENDED
 
 STORE_FLAGS = ("project", "store", "owner")
-SESSION_FLAGS = (*STORE_FLAGS, "cluster", "model", "base_url", "price", "batch", "write", "sandbox", "allow_host")
+SESSION_FLAGS = (
+    *STORE_FLAGS,
+    "cluster",
+    "model",
+    "base_url",
+    "price",
+    "batch",
+    "write",
+    "commands",
+    "acp",
+    "sandbox",
+    "allow_host",
+)
 """What a resume must repeat. The input and the limits are stored."""
 
 _PYTHON_FILE = re.compile(r"\.py(:\w+)?$", re.IGNORECASE)
@@ -25,7 +37,7 @@ _PYTHON_FILE = re.compile(r"\.py(:\w+)?$", re.IGNORECASE)
 def command(args: argparse.Namespace, name: str, words: Sequence[str], flags: Sequence[str] = STORE_FLAGS) -> str:
     options: list[str] = []
     for flag in flags:
-        value, option = getattr(args, flag, None), "--" + flag.replace("_", "-")
+        value, option = getattr(args, flag, None), "--" + flag.replace("_", "-").replace("commands", "command")
         if value is True:
             options.append(option)
         elif isinstance(value, list):

@@ -226,7 +226,18 @@ def _session(parser: argparse.ArgumentParser) -> None:
         "--batch", action="store_true", help="send M's requests as batches: half the price, within 24 hours"
     )
     parser.add_argument("--project", metavar="DIR", help="the folder for file tools and .subflows (default: this one)")
-    parser.add_argument("--write", action="store_true", help="offer agents the tool write_file too")
+    parser.add_argument("--write", action="store_true", help="offer the tools write_file and edit_file too")
+    parser.add_argument(
+        "--command",
+        metavar="NAME=CMD",
+        action="append",
+        dest="commands",
+        default=[],
+        help="offer CMD as the tool NAME; may be repeated",
+    )
+    parser.add_argument(
+        "--acp", metavar="NAME=CMD", action="append", default=[], help="offer this coding agent as the profile NAME"
+    )
     _limits(parser)
 
 

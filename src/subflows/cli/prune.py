@@ -10,6 +10,7 @@ from subflows.cli import terminal
 from subflows.cli.runs import when
 from subflows.cli.stores import is_missing, open_store
 from subflows.store.rows import ENDED
+from subflows.tools.scratch import remove_abandoned
 from subflows.tools.work_folders import remove_work_folders
 
 _NAMED = 20
@@ -23,6 +24,7 @@ def prune(args: argparse.Namespace) -> int:
             ids = store.prune(args.owner, before, statuses)
             if store.path is not None:
                 remove_work_folders(store.path, ids)
+    remove_abandoned()
     if args.json:
         terminal.output(json.dumps({"deleted": ids}, indent=2))
     elif ids:

@@ -6,14 +6,16 @@ import argparse
 import asyncio
 import contextlib
 import os
+import shlex
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import anyio
 
+from subflows.agents.acp import ACPAgent
 from subflows.agents.profile_files import load_profiles
 from subflows.agents.profiles import Profile
 from subflows.cli import terminal
@@ -28,6 +30,7 @@ from subflows.models.protocol import Model
 from subflows.models.recipes import Recipe
 from subflows.session import Session
 from subflows.store.rows import Definition, StoredModel
+from subflows.tools.commands import command
 from subflows.tools.file_tools import file_tools
 from subflows.workflows.saved import WORKFLOWS
 
@@ -119,6 +122,11 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
         terminal.say(f"No file tools: {folder.resolve()} holds your whole home folder. Name a folder with --project.")
     taken = {getattr(tool, "__name__", None) for tool in tools}
     tools += [tool for tool in built_in if tool.__name__ not in taken]
+    tools += [command(name, argv) for name, argv in _programs(args, "commands", "--command")]
+    for name, (program, *words) in _programs(args, "acp", "--acp"):
+        profiles.append(
+            Profile(name, runner=ACPAgent(program, words), description="A coding agent with its own tools.")
+        )
     if (agents := folder / PROJECT_FOLDER / "agents").is_dir():
         taken = {getattr(profile, "name", None) for profile in profiles}
         profiles += [profile for profile in load_profiles(agents, tools) if profile.name not in taken]
@@ -131,8 +139,21 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
         cluster=cluster_of(args),
         owner=getattr(args, "owner", None),
         saved=folder / WORKFLOWS if (folder / WORKFLOWS).is_dir() else None,
+        workspace=folder if built_in else None,
         **callbacks,
     )
+
+
+def _programs(args: argparse.Namespace, name: str, flag: str) -> Iterator[tuple[str, list[str]]]:
+    for text in getattr(args, name, ()):
+        name, _, line = text.partition("=")
+        try:
+            words = shlex.split(line)
+        except ValueError:
+            words = []
+        if not name.strip() or not words:
+            raise UsageError(f"{flag} takes NAME=CMD, such as 'tests=pytest -q', with its quotes closed; got {text!r}.")
+        yield name.strip(), words
 
 
 def run_in(session: Session, main: Callable[[], Awaitable[object]]) -> None:

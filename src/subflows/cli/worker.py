@@ -22,7 +22,7 @@ from subflows.core.errors import SubflowsError, UsageError, unknown
 from subflows.core.limits import Limits, check_number, merge
 from subflows.session import Session, parts_of
 
-_OPTIONS = ("model", "profiles", "tools", "limits", "saved", "traces", "on_event", "deps")
+_OPTIONS = ("model", "profiles", "tools", "limits", "saved", "traces", "on_event", "deps", "workspace")
 
 
 def worker(args: argparse.Namespace) -> int:

@@ -94,10 +94,55 @@ class Context:
         return self._admit(flow.run.session.services.factory.make_agent(flow, name, prompt, output_schema, options))
 
     def workflow(
-        self, name: str, workflow: Callable[..., Awaitable[T]], input: Any = None, *, limits: Limits | None = None
+        self,
+        name: str,
+        workflow: Callable[..., Awaitable[T]],
+        input: Any = None,
+        *,
+        limits: Limits | None = None,
+        worktree: bool = False,
     ) -> Handle[T]:
-        """Start a subflow. Its jobs have the path `name/child`, and `limits` can only narrow this workflow's."""
-        return self._admit(self._flow.make_subflow(name, workflow, input, limits))
+        """Start a subflow. Its jobs have the path `name/child`.
+
+        Args:
+            name: Unique in the run.
+            workflow: Called with a `ctx` and the input.
+            input: What it gets after `ctx`.
+            limits: They can only narrow this workflow's.
+            worktree: Give it a copy of this workflow's files to work in. Its result's `diff` is what it changed.
+        """
+        return self._admit(self._flow.make_subflow(name, workflow, input, limits, worktree=worktree))
+
+    def tool(
+        self,
+        name: str,
+        tool: str | Callable[..., Any],
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        key: Any = None,
+        timeout: float | None = None,
+    ) -> Handle[Any]:
+        """Call one of the session's tools, with no model. The output is the tool's value.
+
+        Args:
+            name: Unique in the run.
+            tool: The tool, or its name.
+            arguments: By name, as JSON values.
+            key: Anything else that shapes the value. A resume serves a stored one only for the same key.
+            timeout: Seconds for the call, once it is approved and has its turn.
+        """
+        flow = self._flow
+        flow.check(name)
+        return self._admit(flow.run.session.services.factory.make_tool(flow, name, tool, arguments, key, timeout))
+
+    def apply(self, name: str, diff: str | None) -> Handle[list[str]]:
+        """Apply a patch to this workflow's files, whole or not at all. The output lists the paths in it.
+
+        A conflict is a failed result. A patch that is already in place succeeds.
+        """
+        flow = self._flow
+        flow.check(name)
+        return self._admit(flow.run.session.services.factory.make_apply(flow, name, diff))
 
     def map(
         self,

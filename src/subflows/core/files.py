@@ -28,17 +28,24 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes, origin: str) -> str:
-    """The text, with every kind of line end as a line feed. chardet honours a BOM and a Python `coding` line."""
+    """The text, with every kind of line end as a line feed."""
+    text, _ = decode_exactly(data, origin)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_exactly(data: bytes, origin: str) -> tuple[str, str]:
+    """The text and its encoding. chardet honours a BOM and a Python `coding` line."""
     import chardet
 
     found = chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True, exclude_encodings=_ASCII_LOOKALIKES)
+    encoding = found["encoding"] or "utf-8"  # it names none for a log that is full of colour codes
     try:
-        text = data.decode(found["encoding"] or "utf-8")  # it names none for a log that is full of colour codes
+        text = data.decode(encoding)
     except UnicodeError:
         raise _not_text(origin) from None
     if "\0" in text:
         raise _not_text(origin)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text, encoding
 
 
 def _not_text(origin: str) -> UsageError:

@@ -14,6 +14,8 @@ PARTS = {
         "prompt", "schema", "model", "system", "reasoning", "tools", "conversation", "key", "attachments", "sampling",
     ),
     "step": ("arguments", "key"),
+    "tool": ("tool", "arguments", "key"),
+    "apply": ("patch",),
     "ask": ("question", "schema"),
     "sleep": ("time",),
     "workflow": (),

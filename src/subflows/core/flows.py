@@ -204,7 +204,9 @@ class Flow(Job):
                 error = error or _too_many(flow.max_agents, "agents", limit)
                 self.stop_maps(error, flow.depth)
             if not is_agent and flow.max_others is not None and flow.others >= flow.max_others:
-                error = error or _too_many(flow.max_others, "subflows, questions and timers", "max_script_jobs")
+                error = error or _too_many(
+                    flow.max_others, "tool calls, subflows, questions and timers", "max_script_jobs"
+                )
                 self.stop_maps(error, flow.depth)
             flow = flow.parent
         if error is not None:
@@ -233,14 +235,24 @@ class Flow(Job):
     def check_depth(self) -> None:
         for flow in self.lineage():
             if (cap := flow.limits.max_depth) is not None and self.depth - flow.depth >= cap:
-                raise LimitError(f"subflows are nested too deeply (max_depth is {cap}). Flatten them, or raise it.")
+                raise LimitError(
+                    f"subflows are nested too deeply (max_depth is {cap}). Flatten them; the host sets it."
+                )
 
     def make_subflow(
-        self, name: str, workflow: Workflow, input: Any, limits: Limits | None, untrusted: bool = False
+        self,
+        name: str,
+        workflow: Workflow,
+        input: Any,
+        limits: Limits | None,
+        untrusted: bool = False,
+        worktree: bool = False,
     ) -> Flow:
         self.check(name)
         self.check_depth()
         limits = merge(self.limits, limits, narrow_only=EVERY_LIMIT)
+        if worktree:
+            return self.run.session.services.factory.make_worktree(self, name, workflow, input, limits, untrusted)
         return Flow(self.run, self, name, workflow, input, limits, untrusted)
 
     def admit(self, job: Job, is_counted: bool = True) -> None:
@@ -391,7 +403,8 @@ class Flow(Job):
 
 
 def _too_many(cap: int, what: str, limit: str) -> LimitError:
-    return LimitError(f"workflow job limit exceeded (max {cap}). Start fewer {what}; the host sets {limit}.")
+    advice = ": give each several items in one prompt, and use ctx.tool for what needs no model" * (what == "agents")
+    return LimitError(f"workflow job limit exceeded (max {cap}). Start fewer {what}{advice}; the host sets {limit}.")
 
 
 def name_of(workflow: object) -> str:

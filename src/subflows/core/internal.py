@@ -36,8 +36,8 @@ __all__ = [
     "earlier_rows",
     "emit",
     "input_type",
-    "is_agent",
     "is_held",
+    "kind_of",
     "on_job_settled",
     "on_workflow_settled",
     "open_window",
@@ -91,8 +91,8 @@ def on_job_settled(handle: Handle[Any], callback: Callable[[], object]) -> None:
     job_of(handle).watch(lambda job: callback())
 
 
-def is_agent(handle: Handle[Any]) -> bool:
-    return job_of(handle).kind == "agent"
+def kind_of(handle: Handle[Any]) -> str:
+    return job_of(handle).kind
 
 
 def set_site(handle: Handle[Any], source_name: str, line: int | None) -> None:
@@ -188,10 +188,12 @@ def confine(ctx: Context, host_jobs: int | None = None) -> int | None:
     return flow.max_others
 
 
-def start_saved(ctx: Context, name: str, workflow: Workflow, input: Any, limits: Limits | None = None) -> Handle[Any]:
+def start_saved(
+    ctx: Context, name: str, workflow: Workflow, input: Any, limits: Limits | None = None, *, worktree: bool = False
+) -> Handle[Any]:
     """Like `ctx.workflow`, for a saved workflow whose input a model's code wrote. No path in that input is trusted."""
     flow = flow_of(ctx)
-    subflow = flow.make_subflow(name, workflow, input, limits, untrusted=True)
+    subflow = flow.make_subflow(name, workflow, input, limits, untrusted=True, worktree=worktree)
     flow.admit(subflow)
     return Handle(subflow)
 

@@ -157,6 +157,10 @@ class Job:
         """A digest of all that shapes its result."""
         raise NotImplementedError
 
+    def matches(self, row: JobRow) -> bool:
+        """Whether the row is of this request."""
+        return row.fingerprint == self.fingerprint()
+
     def restore(self, row: JobRow) -> bool:
         """Take up a row with this job's path and fingerprint. True if it is served from it, and needs no `launch`."""
         raise NotImplementedError

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from subflows.core.jobs import Job
     from subflows.core.records import JobView
 
-JobKind = Literal["agent", "workflow", "step", "ask", "sleep"]
+JobKind = Literal["agent", "workflow", "step", "ask", "sleep", "tool", "apply"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +51,21 @@ class BatchClaim:
     tries: int
 
 
+@dataclass(frozen=True, slots=True)
+class TreeState:
+    """A worktree, as all that is needed to make it again in a checkout that has `commit`."""
+
+    commit: str | None
+    uncommitted: str
+    """The patch from that commit to the worktree's base."""
+    tree: str
+    """git's id of its files as they are now."""
+    patch: str = ""
+    """From its base to now."""
+    diff: str = ""
+    """The same, as seen from the workspace, which may be a folder within the checkout."""
+
+
 @dataclass(slots=True)
 class JobRow:
     """A job as it is kept. Of the rows with one path and fingerprint, the latest counts."""
@@ -82,7 +97,7 @@ class JobRow:
 
     # An agent
     messages: list[dict[str, Any]] | None = None
-    """A store reads a completed agent's for a replay only if it `has_effects`."""
+    """A store reads a completed agent's for a replay only if it `has_effects` or a `footprint`."""
     text: str | None = None
     """The model's last words."""
     has_effects: bool = False
@@ -98,12 +113,17 @@ class JobRow:
     cuts: tuple[str, ...] = ()
     """What the model was not shown of its attachments, each as `name: note`."""
     claim: BatchClaim | None = None
+    footprint: str | None = None
+    """What it has seen and changed of the files, as JSON."""
+    is_from_first_release: bool = False
+    """Its fingerprint has the tools as that release described them."""
 
-    # A subflow with a budget of its own
+    # A subflow
+    tree: TreeState | None = None
     charged: tuple[int, float] | None = None
-    """The tokens and dollars that count as spent if the process dies now."""
+    """The tokens and dollars that count as spent if the process dies now, if it has a budget of its own."""
 
-    # A step
+    # A step or a tool
     returns_text: bool = False
     """`output` is the value itself, and not JSON."""
 

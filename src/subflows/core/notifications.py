@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from subflows.core.bills import cost_text
@@ -10,6 +11,7 @@ from subflows.core.runs import SessionRun
 from subflows.core.values import as_text
 
 _PREVIEW = 500
+_FAILURES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +20,7 @@ class Notification:
     status: str
     tool_call_id: str | None
     text: str
-    """For a person or a model to read: the status, the job counts, and the start of the result or error."""
+    """For a person or a model to read: the status, the job counts, failures, and the start of the result or error."""
     question: str | None = None
     """The name to answer, if this is about a new question."""
 
@@ -36,14 +38,12 @@ def ending_notification(run: SessionRun) -> Notification:
     detail = as_text(result.output) if result.ok else str(result.error)
     if len(detail) > _PREVIEW:
         detail = f"{detail[:_PREVIEW]}... ({len(detail):,} characters in all)"
-    text = (
-        f"{run.id} {result.status}. {total} job{'' if total == 1 else 's'}: {counts}.\n"
-        f"{'Result' if result.ok else 'Error'}: {detail}"
-    )
+    lines = [f"{run.id} {result.status}. {total} job{'' if total == 1 else 's'}: {counts}."]
+    failed = itertools.islice(run.failed_jobs(), _FAILURES) if run.endings["failed"] else ()
+    lines += [f"Failed: {job.path[:200]!r}: {str(job.error)[:200]}" for job in failed]
+    lines.append(f"{'Result' if result.ok else 'Error'}: {detail}")
     if result.usage.input_tokens or str(run.savings):
-        text += "\nCost: " + "; ".join(filter(None, [cost_text(result.usage), str(run.savings)])) + "."
+        lines.append("Cost: " + "; ".join(filter(None, [cost_text(result.usage), str(run.savings)])) + ".")
     if result.ok and run.endings["failed"]:
-        failed = next((job for job in run.jobs.values() if job.status == "failed"), None)
-        example = "" if failed is None else f" {failed.path[:200]!r} failed with: {str(failed.error)[:200]}"
-        text += f"\nTo retry only the failed jobs, start it again with reuse={run.id!r}.{example}"
-    return Notification(run.id, result.status, run.tool_call_id, text)
+        lines.append(f"To retry only the failed jobs, start it again with reuse={run.id!r}.")
+    return Notification(run.id, result.status, run.tool_call_id, "\n".join(lines))

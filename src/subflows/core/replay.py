@@ -46,7 +46,7 @@ class Replay:
         if run.roster.has_lost_results:
             raise UsageError(
                 f"can't reuse {run.id}: its map's finished items have left memory, and would be paid for again. "
-                "Give Session(store=...) a store to reuse large maps, or leave reuse= out."
+                "Leave reuse= out, unless the host gives the session a store."
             )
         rows = [job.row(0) for job in run.jobs.values() if job.kind not in ("ask", "sleep")]
         if run.replay is None:
@@ -65,16 +65,15 @@ class Replay:
         rows = self.rows.pop(job.path, None)
         if not rows:
             return None
-        fingerprint = job.fingerprint()
-        row = next((row for row in rows if row.fingerprint == fingerprint), None)
+        row = next(filter(job.matches, rows), None)
         if job.kind == "workflow":
             return row
         if self.forces(job):
             job.reason = "forced by rerun"
             return None
         if row is None:
-            job.reason = difference(_latest(rows).fingerprint, fingerprint)
-        elif job.kind in ("agent", "step"):
+            job.reason = difference(_latest(rows).fingerprint, job.fingerprint())
+        elif job.kind not in ("ask", "sleep"):
             job.reason = _WHY.get(row.status)
         return row
 
@@ -85,7 +84,7 @@ class Replay:
 
     def repeat_failure(self, job: Job, row: JobRow) -> bool:
         """Fail the job as this row did. Returns False if it must run again instead."""
-        if row.fingerprint != job.fingerprint() or self.forces(job):
+        if not job.matches(row) or self.forces(job):
             return False
         job.reason = None
         job.fail(Failure(row.error_kind or "exception", row.error or ""))
@@ -96,6 +95,10 @@ class Replay:
         if not self.rerun or job.parent is None:
             return False
         return any(glob == job.path or fnmatchcase(job.path, glob) for glob in self.rerun) or self.forces(job.parent)
+
+    def starts_afresh(self, subflow: Job, row: JobRow) -> bool:
+        """Whether `rerun` takes back what this subflow has done to its worktree."""
+        return self.forces(subflow)
 
     def launch(self, job: Job, row: JobRow | None) -> None:
         if row is None:

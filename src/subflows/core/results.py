@@ -112,6 +112,8 @@ class Result(Generic[T_co]):
     resumable: bool = False
     usage: Usage = NO_USAGE
     _cause: BaseException | None = field(default=None, repr=False, compare=False)
+    diff: str | None = field(default=None, kw_only=True)
+    """What a subflow changed in its worktree, as a patch. `None` for any other job."""
 
     @property
     def ok(self) -> bool:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 FAILURES_KEPT = 50_000
 """Of the jobs that have left a run with no store. Each takes about 700 bytes."""
+FAILURES_AT_HAND = 50
+"""The same with a store, which has them all. A report names these without reading it."""
 
 _PAGE = 200
 
@@ -82,11 +84,10 @@ class Roster:
         if job.kind == "agent":
             self._left_agents[status] += 1
         self._left_reused += _was_served(job)
-        if self._run.journal is not None:
-            return
+        is_stored = self._run.journal is not None
         if status == "completed":
-            self.has_lost_results |= job.kind in ("agent", "step")
-        elif len(self.failures) < FAILURES_KEPT:
+            self.has_lost_results |= not is_stored and job.kind in ("agent", "step")
+        elif len(self.failures) < (FAILURES_AT_HAND if is_stored else FAILURES_KEPT):
             failure = FailedJob(*(getattr(job, name) for name in _COPIED))
             self.failures[job.order] = self._failures_by_path[job.path] = failure
 

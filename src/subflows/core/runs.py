@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from subflows.core.artifacts import attachment_row
@@ -17,7 +18,7 @@ from subflows.core.flows import Flow, Workflow, name_of
 from subflows.core.jobs import Failure, Job
 from subflows.core.limits import Limits
 from subflows.core.pauses import Activity
-from subflows.core.records import Question, RunStatus, RunView, WorkflowRecord, run_of
+from subflows.core.records import JobView, Question, RunStatus, RunView, WorkflowRecord, run_of
 from subflows.core.results import Result, cause_of
 from subflows.core.roster import JobList, Roster
 from subflows.core.tasks import ALREADY_SET
@@ -51,6 +52,9 @@ class SessionRun(RunView, Protocol):
 
     def count_jobs(self) -> tuple[Counter[str], int]:
         """How many agents have each status, and how many jobs were served. It reads nothing from a store."""
+
+    def failed_jobs(self) -> Iterator[JobView]:
+        """The first ones, of every kind. It reads nothing from a store, so a large run may have more."""
 
 
 class Run:
@@ -120,6 +124,10 @@ class Run:
 
     def count_jobs(self) -> tuple[Counter[str], int]:
         return self.roster.counts()
+
+    def failed_jobs(self) -> Iterator[JobView]:
+        jobs: Iterable[JobView] = itertools.chain(self.roster.failures.values(), self.jobs.values())
+        return (job for job in jobs if job.status == "failed")
 
     def has_path(self, path: str) -> bool:
         return path in self.jobs or path in self.roster.taken
@@ -256,7 +264,8 @@ class Run:
 
     async def changed(self) -> None:
         """Wait for the next event."""
-        self.news = self.news or self.tasks.signal()
+        if self.news is None:
+            self.news = self.tasks.signal()
         await self.news.wait()
 
     async def value(self) -> Any:

@@ -51,6 +51,16 @@ class Factory(Protocol):
         self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any
     ) -> Job: ...
 
+    def make_tool(
+        self, flow: Flow, name: str, tool: object, arguments: object, key: Any, timeout: float | None
+    ) -> Job: ...
+
+    def make_apply(self, flow: Flow, name: str, diff: object) -> Job: ...
+
+    def make_worktree(
+        self, flow: Flow, name: str, workflow: Workflow, input: Any, limits: Limits, untrusted: bool
+    ) -> Flow: ...
+
     def make_timer(self, flow: Flow, name: str, seconds: float | None, until: datetime.datetime | None) -> Job: ...
 
 

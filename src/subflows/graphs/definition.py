@@ -129,6 +129,17 @@ class Call(Config):
     input: Expression | None = Field(default=None, description="A CEL expression. Left out: the graph's input.")
 
 
+class Tool(Config):
+    name: str = Field(description="One of the session's tools.")
+    arguments: dict[str, Any] | str = Field(
+        default={}, description="JSON whose strings are templates, or one CEL expression that gives a map."
+    )
+    timeout: Seconds | None = None
+
+    def code(self) -> Iterator[Code]:
+        return _code_in("arguments", self.arguments)
+
+
 class Script(Config):
     source: str = Field(description="Python for the sandbox. The state is its input.")
     output_schema: Schema = None
@@ -158,15 +169,20 @@ class Http(Config):
         yield from self.url_parts()
         for name, source in self.headers.items():
             yield Code(f"headers.{name}", "template", source)
-        if isinstance(self.body, str):
-            yield Code("json", "expression", self.body)
-            return
-        stack = [self.body]
-        while stack:
-            if isinstance(value := stack.pop(), str):
-                yield Code("json", "template", value)
-            elif isinstance(value, dict | list):
-                stack += value.values() if isinstance(value, dict) else value
+        yield from _code_in("json", self.body)
+
+
+def _code_in(field: str, given: Any) -> Iterator[Code]:
+    """One expression, or the templates in a JSON value."""
+    if isinstance(given, str):
+        yield Code(field, "expression", given)
+        return
+    stack = [given]
+    while stack:
+        if isinstance(value := stack.pop(), str):
+            yield Code(field, "template", value)
+        elif isinstance(value, dict | list):
+            stack += value.values() if isinstance(value, dict) else value
 
 
 class Map(Config):
@@ -270,6 +286,11 @@ class CallNode(Node):
     config: Call
 
 
+class ToolNode(Node):
+    type: Literal["tool"]
+    config: Tool
+
+
 class ScriptNode(Node):
     type: Literal["script"]
     config: Script
@@ -306,7 +327,7 @@ class EndNode(Node):
 
 AnyNode = Annotated[
     AgentNode | AskNode | SwitchNode | SetNode | CallNode | ScriptNode | HttpNode | MapNode | SleepNode | PlainNode
-    | NoteNode | EndNode,
+    | NoteNode | EndNode | ToolNode,
     Field(discriminator="type"),
 ]  # fmt: skip
 Map.model_rebuild()

@@ -98,7 +98,7 @@ def restore_graph(definition: Mapping[str, Any], name: str, saved_id: str | None
 
 def require_packages() -> None:
     if not all(map(importlib.util.find_spec, _PACKAGES)):
-        raise UsageError("graphs need more packages: pip install 'subflows[graphs]'.")
+        raise UsageError("for graphs the host needs more packages: pip install 'subflows[graphs]'.")
 
 
 def _by_name(functions: Any) -> dict[str, Callable[..., Any]]:

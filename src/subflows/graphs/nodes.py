@@ -265,23 +265,33 @@ class Nodes:
         """Run a part of the graph as a subflow."""
         return await self._job(node_try, lambda: node_try.ctx.workflow(node_try.name, function, limits=limits))
 
-    async def _http(self, node_try: NodeTry, config: definition.Http) -> Any:
+    async def _json(self, node_try: NodeTry, field: str, given: Any) -> Any:
+        """The value of one expression, or JSON with its templates filled in."""
+
         async def fill(value: Any) -> Any:
             if isinstance(value, dict):
                 return {key: await fill(item) for key, item in value.items()}
             if isinstance(value, list):
                 return [await fill(item) for item in value]
-            return await self._evaluate(node_try, "json", "template", value) if isinstance(value, str) else value
+            return await self._evaluate(node_try, field, "template", value) if isinstance(value, str) else value
 
+        if isinstance(given, str):
+            return await self._evaluate(node_try, field, "expression", given)
+        return await fill(given)
+
+    async def _tool(self, node_try: NodeTry, config: definition.Tool) -> Any:
+        arguments, ctx = await self._json(node_try, "arguments", config.arguments), node_try.ctx
+        return await self._job(
+            node_try, lambda: ctx.tool(node_try.name, config.name, arguments, timeout=config.timeout)
+        )
+
+    async def _http(self, node_try: NodeTry, config: definition.Http) -> Any:
         url = "".join([await self._evaluate(node_try, *code[:3]) for code in config.url_parts()]).strip()
         headers = {
             name: await self._evaluate(node_try, f"headers.{name}", "template", source)
             for name, source in config.headers.items()
         }
-        if isinstance(config.body, str):
-            body = await self._evaluate(node_try, "json", "expression", config.body)
-        else:
-            body = await fill(config.body)
+        body = await self._json(node_try, "json", config.body)
         request = (config.method, url, headers, body, config.timeout)
         return await self._job(node_try, lambda: node_try.ctx.step(node_try.name, self._grants.hosts.fetch, *request))
 

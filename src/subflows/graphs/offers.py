@@ -8,7 +8,7 @@ from typing import Any
 
 from subflows.agents.internal import Registry
 from subflows.core.errors import UsageError
-from subflows.graphs.definition import Agent, Call, Http, Node
+from subflows.graphs.definition import Agent, Call, Http, Node, Tool
 from subflows.graphs.http import Hosts
 from subflows.graphs.plans import Plan
 from subflows.graphs.problems import Problems
@@ -46,6 +46,8 @@ def profile_for(config: Agent, registry: Registry) -> str | None:
 
 
 def tools_of(node: Node, registry: Registry) -> list[str]:
+    if isinstance(node.config, Tool):
+        return [node.config.name]
     if not isinstance(node.config, Agent):
         return []
     if node.config.tools is not None:
@@ -76,6 +78,9 @@ def check_session(plan: Plan, original: Plan, registry: Registry, problems: Prob
                 saved[config.name] = _why_not_saved(config.name, registry)
             if (why := saved[config.name]) is not None:
                 problems.add(place, f"{prefix}name", why)
+        if isinstance(config, Tool) and config.name not in registry.tools:
+            fix = "The host gives them to Session(tools=...)."
+            problems.unknown(place, f"{prefix}name", "tool", config.name, registry.tools, fix)
         if not isinstance(config, Agent):
             continue
         if config.profile is not None and config.profile not in registry.profiles:

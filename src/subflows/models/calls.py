@@ -215,7 +215,7 @@ class ModelCall:
         has_cost_budget = any(ledger.max_cost < math.inf for ledger in caller.ledgers)
         if info.price is None and has_cost_budget and not endpoint.traits.is_runner:
             raise PriceUnknown(
-                f"cost_budget needs the price of {self._name}, which is unknown. Give the model "
+                f"cost_budget needs the price of {self._name}, which is unknown. The host must give it "
                 "price=(dollars per input token, per output token) or --price, or use token_budget."
             )
         stats = caller.group.stats(endpoint, has_price=info.price is not None)

@@ -142,7 +142,7 @@ class Failures:
         return ProviderError(f"{said} Try again.", retry=True)
 
     def stalled(self) -> ProviderError:
-        fix = "Try again, or raise the model's stall_timeout."
+        fix = "Try again; the host sets the model's stall_timeout."
         return ProviderError(f"{self.provider} timed out on {self.model}: it went silent. {fix}", retry=True)
 
     def unreachable(self, why: str) -> ProviderError:

@@ -129,7 +129,7 @@ class OpenAI(SdkModel[GptQuirks]):
         if cap is not None and cap < least:
             raise ProviderError(
                 f"{self.name} needs room for at least {least} output tokens, and this call may have {cap}. "
-                "Raise max_output_tokens, or the budget.",
+                "Ask for less; the host sets max_output_tokens and the budget.",
                 retry=False,
                 billed=False,
             )

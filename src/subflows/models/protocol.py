@@ -6,6 +6,7 @@ import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar, cast
 
 from subflows.core.results import Usage
@@ -82,6 +83,10 @@ class Request:
     """The agent's own `temperature`, `top_p`, `top_k`, `seed` and `stop`. They go before the model's options."""
     cache: CachePlan | None = field(default=None, repr=False, compare=False)
     """For our own model classes: what to mark for the provider's prompt cache."""
+    workspace: Path | None = None
+    """The session's workspace, if it has one. In a subflow with a worktree, it is the copy."""
+    deps: Any = field(default=None, repr=False, compare=False)
+    """For a profile's runner: what the host passed as `deps`."""
 
 
 @dataclass(slots=True)

@@ -209,12 +209,12 @@ class Reservation:
             if self._affords(tokens, math.inf) < least:
                 self._refusal = (
                     f"it needs {self._fixed_tokens + least:,} tokens or more, and {max(tokens, 0):,.0f} of "
-                    f"{ledger.max_tokens:,} are left. Raise token_budget."
+                    f"{ledger.max_tokens:,} are left. The host sets token_budget."
                 )
             elif self._affords(tokens, cost) < least:
                 self._refusal = (
                     f"it needs ${self._fixed_cost + least * self._needs.price[1]:.4g} or more, and "
-                    f"${max(cost, 0):.4g} of ${ledger.max_cost:g} is left. Raise cost_budget."
+                    f"${max(cost, 0):.4g} of ${ledger.max_cost:g} is left. The host sets cost_budget."
                 )
             else:
                 continue

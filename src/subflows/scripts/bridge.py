@@ -15,7 +15,7 @@ import anyio
 from subflows.agents.internal import RootSession
 from subflows.core import internal
 from subflows.core.context import Context
-from subflows.core.errors import SubflowsError, UsageError, error_text
+from subflows.core.errors import LimitError, SubflowsError, UsageError, error_text
 from subflows.core.handles import Handle
 from subflows.scripts import values
 from subflows.scripts.children import Child, Fatal, passed
@@ -81,6 +81,7 @@ class Bridge:
         self._replied = 0
         self.new_map_number = itertools.count().__next__
         self._kept = 0
+        self._worktrees = 0
         self._busy = internal.Busy(ctx)
         self._is_busy = False
         internal.count_script(ctx)
@@ -141,12 +142,26 @@ class Bridge:
         self.next_number += 1
         self.jobs[number] = StartedJob(handle, item)
         self.keep(size, number)
+        self._keep_output(number)
         internal.set_site(handle, self.name, line)
         if handle.result is None:
             internal.on_job_settled(handle, lambda: self._settled(number))
             if own:
                 self._unended.add(number)
         return [number, handle.path, internal.is_held(handle), _result_of(handle, own)]
+
+    def count_worktree(self) -> None:
+        """Each is a copy of the project, so a script gets as many as it gets agents."""
+        cap = self.limits.max_script_jobs
+        if cap is not None and self._worktrees >= cap:
+            raise LimitError(f"a script can have {cap} worktrees. Do more in each; the host sets max_script_jobs.")
+        self._worktrees += 1
+
+    def _keep_output(self, number: int) -> None:
+        """A tool's value is as large as the script chooses, and the run's record holds it."""
+        handle = self.jobs[number].handle
+        if handle.result is not None and internal.kind_of(handle) == "tool":
+            self.keep(values.weight(handle.result.output), number)
 
     def item_of(self, function: int) -> Handle[Any] | None:
         return None if function == ROOT else self.jobs[function].item
@@ -162,6 +177,10 @@ class Bridge:
         self.give_back(job.size)
 
     def _settled(self, number: int) -> None:
+        try:
+            self._keep_output(number)
+        except Fatal as fatal:
+            self.child.kill(fatal.error)
         if self.child.ending is None:
             self.send("settled", number, _result_of(self.jobs[number].handle, number in self.functions))
             self._forget(number)
@@ -294,4 +313,4 @@ def _result_of(handle: Handle[Any], own: bool) -> dict[str, Any] | None:
     if result is None:
         return None
     output = None if own else result.output
-    return values.result_json(result, output, is_json=internal.is_agent(handle))
+    return values.result_json(result, output, is_json=internal.kind_of(handle) == "agent")

@@ -136,22 +136,51 @@ def agent(
     return bridge.adopt(handle, line, item=bridge.item_of(caller), size=size)
 
 
-@_operation(*_START, _DICT, replies=True)
-def subflow(bridge: Bridge, caller: int, line: int | None, name: Any, limits: dict[str, Any] | None) -> list[Any]:
-    handle = _starting(bridge, caller, name).workflow(argument(name), bridge.subflow(), limits=_limits(limits))
+@_operation(*_START, object, object, object, object, replies=True)
+def tool(
+    bridge: Bridge, caller: int, line: int | None, name: Any, which: Any, arguments: Any, key: Any, timeout: Any
+) -> list[Any]:
+    ctx = _starting(bridge, caller, name)
+    handle = ctx.tool(argument(name), argument(which), arguments, key=key, timeout=argument(timeout))
+    return bridge.adopt(handle, line, item=bridge.item_of(caller), size=values.weight(arguments))
+
+
+@_operation(*_START, object, replies=True)
+def apply(bridge: Bridge, caller: int, line: int | None, name: Any, diff: Any) -> list[Any]:
+    handle = _starting(bridge, caller, name).apply(argument(name), argument(diff))
+    return bridge.adopt(handle, line, item=bridge.item_of(caller), size=values.weight(diff))
+
+
+@_operation(*_START, _DICT, bool, replies=True)
+def subflow(
+    bridge: Bridge, caller: int, line: int | None, name: Any, limits: dict[str, Any] | None, worktree: bool
+) -> list[Any]:
+    ctx = _starting(bridge, caller, name)
+    if worktree:
+        bridge.count_worktree()
+    handle = ctx.workflow(argument(name), bridge.subflow(), limits=_limits(limits), worktree=worktree)
     return bridge.adopt(handle, line, item=bridge.item_of(caller), own=True)
 
 
-@_operation(*_START, str, object, _DICT, replies=True)
+@_operation(*_START, str, object, _DICT, bool, replies=True)
 def saved(
-    bridge: Bridge, caller: int, line: int | None, name: Any, workflow: str, input: Any, limits: dict[str, Any] | None
+    bridge: Bridge,
+    caller: int,
+    line: int | None,
+    name: Any,
+    workflow: str,
+    input: Any,
+    limits: dict[str, Any] | None,
+    worktree: bool,
 ) -> list[Any]:
     ctx = _starting(bridge, caller, name)
     if (cap := bridge.limits.max_script_nesting) is not None:
         messages.check_nesting(input, cap)
     found = registry_of(ctx).saved.find(workflow)
     typed = values.input_for(found, workflow, input)
-    handle = internal.start_saved(ctx, argument(name), found, typed, _limits(limits))
+    if worktree:
+        bridge.count_worktree()
+    handle = internal.start_saved(ctx, argument(name), found, typed, _limits(limits), worktree=worktree)
     return bridge.adopt(handle, line, item=bridge.item_of(caller), size=values.weight(input))
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import anyio
 import anyio.to_thread
 
-from subflows_sandbox.shared.environment import LOADER_VARIABLES
+from subflows_sandbox.shared.environment import LOADER_VARIABLES, ZONE_VARIABLES
 
 BOOT = (
     "import sys; role, host, *paths = sys.argv[1:]; sys.path += paths; "
@@ -44,10 +44,16 @@ def spawn(role: str) -> subprocess.Popen[bytes]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env={name: os.environ[name] for name in LOADER_VARIABLES if name in os.environ},
+        env=_environment(),
         cwd=os.path.abspath(os.sep),
         start_new_session=True,  # no terminal, and Ctrl-C goes to the host alone
     )
+
+
+def _environment() -> dict[str, str]:
+    """With no `TZ`, the C library would look at /etc/localtime again after the child has given up files."""
+    inherited = {name: os.environ[name] for name in (*LOADER_VARIABLES, *ZONE_VARIABLES) if name in os.environ}
+    return inherited if _WINDOWS else {"TZ": ":/etc/localtime", **inherited}
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
-from subflows.core.journal import BatchClaim, BatchIntent, JobKind, JobRow
+from subflows.core.journal import BatchClaim, BatchIntent, JobKind, JobRow, TreeState
 from subflows.core.limits import from_given, given
 from subflows.core.results import NO_USAGE, UnpricedUsage, Usage
 from subflows.store.database import chunks
@@ -333,6 +333,10 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
             fields["cuts"] = row.cuts
         if row.claim is not None:
             fields["batch"] = _claim_fields(row.claim)
+        if row.footprint is not None:
+            fields["footprint"] = shorten(row.footprint)
+        if row.is_from_first_release:
+            fields["first"] = True
     elif row.kind == "ask":
         fields["question"], fields["schema"] = row.question, row.schema
         if row.amount is not None:
@@ -345,6 +349,8 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
         fields["text"] = True
     elif row.charged is not None:
         fields["charged"] = row.charged
+    if row.tree is not None:
+        fields["tree"] = [part and shorten(part) for part in astuple(row.tree)]
     return fields
 
 
@@ -391,6 +397,9 @@ def job_from(
         retrying="retrying" in fields,
         cuts=tuple(get("cuts", ())),
         claim=_claim_from(fields["batch"]) if "batch" in fields else None,
+        footprint=get("footprint"),
+        is_from_first_release="first" in fields,
+        tree=TreeState(*fields["tree"]) if "tree" in fields else None,
         charged=charged and tuple(charged),
         returns_text="text" in fields,
         question=get("question"),

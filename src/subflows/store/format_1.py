@@ -60,6 +60,7 @@ def _old_rows(db: Transaction, run: int, attempt: int, start: int) -> list[JobRo
     for columns in db.execute(sql, (run, attempt, start, start + _ROWS_AT_ONCE)).fetchall():
         path, fingerprint, position, kind, status, data, messages = columns
         row = codec.job_from(codec.loads(data), path, fingerprint, attempt, position, kind, status)
+        row.is_from_first_release = True
         if messages is not None:
             row.messages = conversation = codec.loads(messages)
             said = [message["content"] for message in conversation if message["role"] == "assistant"]

@@ -116,7 +116,7 @@ class JobWriter:
             writing: `None` if the row will not be written again, and has not been before.
         """
         origin = writing and writing.origin
-        if origin and is_served and _repeats(row, origin):
+        if origin and is_served and _repeats(row, origin, self._run):
             key = reference_key(origin.id)
             reference = (origin.id, row.created_at, None, None, codec.pack_reference(row), None)
             self._columns.jobs.append((id, self._run, row.attempt, key, row.kind, row.status, *reference))
@@ -166,11 +166,13 @@ class JobWriter:
         return [_shortened(message, text, self._texts.shorten) for message in messages]
 
 
-def _repeats(row: JobRow, origin: Origin) -> bool:
+def _repeats(row: JobRow, origin: Origin, run: int) -> bool:
     """Whether the origin says all that the row does, but for its times."""
+    if row.tree is not None or (row.footprint is not None and origin.id // SERIALS != run):
+        return False
     if row.kind == "workflow":
         return row.status in ("running", "completed") and row.usage == origin.carried and row.charged is None
-    return row.kind in ("agent", "step") and row.status == "completed"
+    return row.kind not in ("ask", "sleep") and row.status == "completed"
 
 
 def _shortened(value: Any, text: str | None, shorten: Callable[[str], Any]) -> Any:

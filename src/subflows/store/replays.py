@@ -78,7 +78,7 @@ class StoredReplay(Replay):
                 row.attempt = 0
             rows.append(row)
         rows = list({(row.path, row.fingerprint): row for row in rows}.values())  # the latest of each request
-        needed = {row.id: row for row in rows if row.kind == "agent" and (row.status != "completed" or row.has_effects)}
+        needed = {row.id: row for row in rows if row.kind == "agent" and _needs_conversation(row)}
         for ids in chunks(list(needed)):
             for whole in read_jobs(db, f"jobs.id IN ({marks(len(ids))})", ids, conversations=True):
                 needed[whole.id].messages = whole.messages
@@ -114,14 +114,22 @@ class StoredReplay(Replay):
 
     def look_up(self, job: Job) -> JobRow | None:
         if rows := self.rows.get(job.path):
-            fingerprint = job.fingerprint()
-            same = next((row for row in rows if row.fingerprint == fingerprint), None)
+            same = next(filter(job.matches, rows), None)
             if same is not None:
                 job.writing = JobWriting(origin_of(same))
         return super().look_up(job)
 
+    def starts_afresh(self, subflow: Job, row: JobRow) -> bool:
+        has_done_so = bool(self._since and row.attempt >= self._since)
+        return not has_done_so and super().starts_afresh(subflow, row)
+
     def forces(self, job: Job) -> bool:
         return job.path not in self._redone and super().forces(job)
+
+
+def _needs_conversation(row: JobRow) -> bool:
+    """Another run's agent with a footprint gets a full row of its own, which a resume then serves unchecked."""
+    return row.status != "completed" or row.has_effects or (row.footprint is not None and not row.attempt)
 
 
 def _item_among(path: str, items: set[str]) -> str | None:

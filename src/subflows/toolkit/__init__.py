@@ -59,7 +59,8 @@ class Toolkit:
 
     def _tools(self, schema_key: str) -> list[dict[str, Any]]:
         keep_warm(self._parts.entered)  # the toolkit may have been made before its session was opened
-        start = descriptions.start(offers(self._session), self._parts.limits, self._parts.notify is not None)
+        parts = self._parts
+        start = descriptions.start(offers(self._session), parts.limits, parts.notify is not None, parts.registry)
         return [
             {"name": "start_workflow", "description": start, schema_key: Start.parameters()},
             {"name": "get_workflow", "description": descriptions.GET, schema_key: Get.parameters()},
@@ -131,10 +132,14 @@ class Toolkit:
         session, seconds = self._session, min(arguments.wait, MAX_WAIT)
         run = self._parts.state.find(arguments.id)
         record = session.workflows[arguments.id]
-        if arguments.agent:  # this answer leaves out the run's result, so the notification is still due
+        if (
+            arguments.agent or arguments.artifact
+        ):  # this answer leaves out the run's result, so the notification is still due
             with anyio.move_on_after(seconds):
                 while not run.done.is_set() and not (run.status == "paused" and run.questions):
                     await run.changed()
+            if arguments.artifact:
+                return await reports.artifact_report(session, arguments.id, arguments.artifact, arguments.offset)
             return reports.agent_report(record, arguments.agent, arguments.offset)
         if seconds:
             await self._parts.state.listen(run, seconds)

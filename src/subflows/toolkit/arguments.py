@@ -14,7 +14,8 @@ from subflows.core.values import explain
 MAX_WAIT = 600
 GRAPH = (
     'Instead of a script: {"nodes": [{"id", "type", "config"}], "edges": [{"from", "to", "condition" (CEL), "loop"}]}. '
-    "Types: agent {prompt, output_schema, profile, tools}, map {over, node}, set {values}, join, end {output}. "
+    "Types: agent {prompt, output_schema, profile, tools}, tool {name, arguments}, "
+    "map {over, node}, set {values}, join, end {output}. "
     "Prompts are Jinja over `input` and earlier nodes' ids."
 )
 
@@ -77,7 +78,8 @@ class Get(Cancel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     wait: float = Field(0, ge=0, description=f"Seconds to wait for the run to end, up to {MAX_WAIT}.")
-    agent: str = Field("", description="An agent's name, to read its output instead of the run's result.")
+    agent: str = Field("", description="A job's name, to read its output instead of the run's result.")
+    artifact: str = Field("", description="An artifact's name, to read that instead.")
     offset: int = Field(0, ge=0, description="Where to go on in a long text: the last next_offset.")
     agents_offset: int = Field(0, ge=0, description="Where to go on in the agents: the last next_agents_offset.")
 

@@ -4,47 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from subflows.agents.registry import Registry
 from subflows.core.limits import Limits
 from subflows.toolkit.reports import clip
 
 EXAMPLE = """\
 async def main(ctx, input):
     schema = {"type": "object", "properties": {"risk": {"type": "string"}}, "required": ["risk"]}
-    jobs = [ctx.agent(f"check-{i}", f"Name the main risk of {plan}", schema) for i, plan in enumerate(input)]
-    risks = [r.output["risk"] for r in await ctx.wait(jobs) if r.ok]
-    return (await ctx.agent("summary", f"Rank these risks: {risks}")).unwrap()"""
+    results = await ctx.wait([ctx.agent(f"check/{plan}", f"Name the main risk of {plan}", schema) for plan in input])
+    ranked = await ctx.agent("rank", f"Rank these risks: {[r.output['risk'] for r in results if r.ok]}")
+    return {"ranked": ranked.unwrap(), "failed": {r.name: r.error for r in results if not r.ok}}"""
 
 _START = """\
 Run a Python script that directs subagents, in the background. Returns its id at once; {then}.
 
 {example}
 
-main returns a string or other JSON value. Starting a job needs no await: it gives a handle, and jobs run in \
-parallel. Job names must be unique.
+main returns JSON. Starting a job gives a handle, and jobs run in parallel. Job names must be unique.
 - ctx.agent(name, prompt, output_schema=None, *, system, profile, tools, model, reasoning, timeout, resume, \
-attachments, history, sampling, max_turns): a \
-subagent. It sees only its prompt, and has only the tools named in tools=[...] or its profile. With a JSON Schema \
-its output is checked JSON, else text. resume=result.id continues that conversation.
-- ctx.workflow(name, fn, input): a subflow; fn is your own async def fn(ctx, input), or a saved workflow's name.
-- async for item, result in ctx.map(name, fn, items, key=None, ordered=False): such a subflow for each item.
-- ctx.ask(name, question, output_schema=None): a job that a person answers; the run pauses for it, maybe for days.
-- ctx.sleep(name, seconds): a timer job. Race it with a question to give that a deadline.
-- ctx.artifact(name, text, media_type=None): keeps a file with the run and returns a reference; \
-attachments=[reference] shows it to an agent. Only your own artifacts can be attached.
-- await handle -> result; handle.cancel()
-- await ctx.wait(handles) -> results, in order
-- await ctx.wait(handles, "first") -> (result, remaining handles); cancel the losers
-- async for result in ctx.as_completed(handles)
-- result: .ok .status .output .error .name .id; a failed job does not raise, but .unwrap() gives .output or raises
-- print(...) or ctx.log(...) adds to the run's log
-- workflows[id].status, .result, .agents[name].output: earlier runs, read-only
-Imports: json re math statistics collections itertools functools operator dataclasses enum typing datetime \
-textwrap string difflib copy heapq bisect, and asyncio for gather and sleep. The script has no files, network, eval \
-or dunder attributes: give such work to an agent with tools.
-To correct or extend a run, start the edited script with reuse=its id, and pay only for what changed."""
+attachments, history, sampling, max_turns, key): a paid subagent. It sees only its prompt, and has only the tools in \
+tools=[...] or its profile. With a JSON Schema its output is checked JSON. resume=result.id continues it.
+- ctx.tool(name, tool, {{arguments}}): a free call of a tool below. File tools give whole lists and texts.
+- ctx.workflow(name, fn, input): a subflow; fn is your async def fn(ctx, input), or a saved workflow's name.\
+{worktrees}
+- async for item, result in ctx.map(name, fn, items, key=None): such a subflow for each item.
+- ctx.ask(name, question, output_schema=None): a person answers; the run pauses, maybe for days.
+- ctx.sleep(name, seconds): a timer.
+- ctx.artifact(name, text): keeps a file; attachments=[its return value] shows it to an agent.
+- await handle -> result; handle.cancel(); await ctx.wait(handles) -> results, in order
+- await ctx.wait(handles, "first") -> (result, other handles); async for result in ctx.as_completed(handles)
+- result: .ok .output .error .name .id; a failed job does not raise, but .unwrap() gives .output or raises
+- ctx.usage.cost: dollars so far. print() logs. workflows[id].result, .agents[name].output: earlier runs
+Imports: pure modules (json re csv io math collections datetime hashlib os.path ...), asyncio.gather. No open, \
+network or eval.
+To correct or extend a run, start it again with reuse=its id, and pay only for agents whose request, files or key \
+changed."""
+
+_WORKTREES = " With worktree=True it works on a copy of the files and gives result.diff"
+_APPLY = "; ctx.apply(name, diff) applies that"
 
 GET = (
-    "A run's status, result or error, usage, log and a line per agent. Pass wait rather than polling. "
+    "A run's status, failed jobs, result or error, usage, log and a line per agent. Pass wait rather than polling. "
     "A paused run lists its open questions, which only the user can answer. Long text and long lists come in pages."
 )
 LIST = "This session's runs, newest first, and the saved workflows, profiles, tools and models that scripts can name."
@@ -54,9 +54,11 @@ _HEADINGS = {"profiles": "Profiles", "tools": "Tools", "models": "Models", "save
 _OFFER_BYTES = 1000  # bytes follow tokens more closely than characters do, in any script
 
 
-def start(offers: Mapping[str, Mapping[str, str]], limits: Limits, notifies: bool) -> str:
+def start(offers: Mapping[str, Mapping[str, str]], limits: Limits, notifies: bool, registry: Registry) -> str:
     then = "you are notified when it ends, so don't poll" if notifies else "then call get_workflow with wait=50"
-    lines = [_START.format(then=then, example=EXAMPLE), *_limits(limits), *_offers(offers)]
+    may_write = any(tool.access and tool.access.writes for tool in registry.tools.values())
+    worktrees = "" if registry.workspace is None else f"{_WORKTREES}{_APPLY * may_write}."
+    lines = [_START.format(then=then, example=EXAMPLE, worktrees=worktrees), *_limits(limits), *_offers(offers)]
     return "\n".join(lines)
 
 
@@ -64,6 +66,8 @@ def _limits(limits: Limits) -> list[str]:
     agents = min((cap for cap in (limits.max_script_jobs, limits.max_jobs) if cap is not None), default=None)
     caps = [
         (agents, "agents in all"),
+        (limits.cost_budget, "dollars (the budget)"),
+        (limits.token_budget, "tokens (the budget)"),
         (limits.max_concurrency, "at once (the rest queue)"),
         (limits.max_turns, "turns each"),
         (limits.max_script_cpu, "s of the script's own CPU"),

@@ -34,6 +34,7 @@ async def dry_run(
         input_tokens, input_cost = await parts.factory.bill()
     return {
         "dry_run": True,
+        "note": "All answers, tool results and lists were invented, so a real run may start many more jobs.",
         "status": record.status,
         "jobs": len(record.jobs),
         "agents": len(record.agents),

@@ -16,6 +16,7 @@ from mcp.server.stdio import stdio_server
 from subflows.core.runs import session_run_of
 from subflows.session import Session
 from subflows.toolkit import Toolkit
+from subflows.toolkit.elicitation import Elicitor
 
 _READ_ONLY = {"get_workflow", "list_workflows"}
 _INSTRUCTIONS = (
@@ -40,7 +41,7 @@ async def serve(session: Session, answering: str | None = None) -> None:
 
 
 def build_server(session: Session, answering: str | None = None) -> Server[Any]:
-    toolkit = Toolkit(session)
+    toolkit, elicitor = Toolkit(session), Elicitor(session)
 
     async def list_tools(context: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
         tools = [
@@ -51,15 +52,24 @@ def build_server(session: Session, answering: str | None = None) -> Server[Any]:
 
     async def call_tool(
         context: ServerRequestContext[Any], params: types.CallToolRequestParams
-    ) -> types.CallToolResult:
+    ) -> types.CallToolResult | types.InputRequiredResult:
         arguments = params.arguments or {}
         id = arguments.get("id")
-        async with anyio.create_task_group() as group:
-            if params.name == "get_workflow" and isinstance(id, str) and id in session.workflows:
-                group.start_soon(_report_progress, session, id, context)
-            text = await toolkit.call(params.name, arguments, str(context.request_id))
-            group.cancel_scope.cancel()
-        answer = json.loads(text)
+        followed = id if params.name == "get_workflow" and isinstance(id, str) and id in session.workflows else ""
+        for name, response in (params.input_responses or {}).items() if followed else ():
+            await elicitor.take(followed, name, response)
+        while True:
+            async with anyio.create_task_group() as group:
+                if followed:
+                    group.start_soon(_report_progress, session, followed, context)
+                text = await toolkit.call(params.name, arguments, str(context.request_id))
+                group.cancel_scope.cancel()
+            answer = json.loads(text)
+            outcome = "questions" in answer and await elicitor.ask(followed, context)
+            if isinstance(outcome, types.InputRequiredResult):
+                return outcome
+            if not outcome:
+                break
         if answering and "questions" in answer:
             text = json.dumps(answer | {"how_to_answer": answering})
         mistaken = answer.keys() == {"error"}

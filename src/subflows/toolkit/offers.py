@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from subflows.session import Session, parts_of
+from subflows.tools.functions import Tool
 
 
 def offers(session: Session) -> dict[str, dict[str, str]]:
@@ -17,11 +18,14 @@ def offers(session: Session) -> dict[str, dict[str, str]]:
         profiles[name] = f"[{tools}] {about}" if tools else about
     return {
         "profiles": profiles,
-        "tools": {name: _about(tool.definition) for name, tool in registry.tools.items()},
+        "tools": {name: _about(tool) for name, tool in registry.tools.items()},
         "models": dict.fromkeys(sorted(registry.model_names), ""),
         "saved": registry.saved.summaries(),
     }
 
 
-def _about(definition: Any) -> str:
-    return str(definition["function"]["description"]).partition("\n")[0]
+def _about(tool: Tool) -> str:
+    """Its parameters come first, since a script can't call it without their names."""
+    function: Any = tool.definition["function"]
+    summary = str(function["description"]).partition("\n")[0]
+    return f"{', '.join(tool.parameter_names)}: {summary}" if tool.parameter_names else summary

@@ -20,6 +20,7 @@ from subflows.session import Session
 PAGE_CHARACTERS = 12_000
 PAGE_LINES = 50
 _QUESTIONS = 5
+_FAILURES = 10
 
 
 def clip(text: str, width: int) -> str:
@@ -28,7 +29,12 @@ def clip(text: str, width: int) -> str:
 
 
 def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[str, Any]:
-    report: dict[str, Any] = {"id": record.id, "status": record.status, "result": None, "error": None}
+    report: dict[str, Any] = {"id": record.id, "status": record.status}
+    run = session_run_of(record)
+    if run.endings["failed"] and not offset:
+        failed = itertools.islice(run.failed_jobs(), _FAILURES)
+        report |= {"failed_count": run.endings["failed"], "failed": [job_line(JobRecord(job)) for job in failed]}
+    report |= {"result": None, "error": None}
     if record.status == "completed":
         report |= _page("result", record.result, offset)
     elif record.error is not None:
@@ -41,13 +47,15 @@ def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[
     report["usage"] = _usage(record.usage)
     if (forecast := record.forecast) is not None:
         report["forecast_cost"] = round(forecast.cost, 4)
-    report["counts"], reused = session_run_of(record).count_jobs()
+    report["counts"], reused = run.count_jobs()
     if reused:
         report["reused"] = reused
     if record.ended_at is None and (questions := list(record.questions.values())):
         report["questions"] = list(map(_question, questions[:_QUESTIONS]))
         if len(questions) > _QUESTIONS:
             report["more_questions"] = len(questions) - _QUESTIONS
+    if artifacts := list(itertools.islice(record.artifacts, PAGE_LINES)):
+        report["artifacts"] = [name[:200] for name in artifacts]
     report["agents"] = [job_line(JobRecord(job)) for job in agents[agents_offset:end]]
     if end < len(agents):
         report["next_agents_offset"] = end
@@ -72,6 +80,14 @@ def agent_report(record: WorkflowRecord, path: str, offset: int) -> dict[str, An
     report = {"id": record.id, "agent": job.path, "status": job.status, "output": None, "error": None}
     report |= _page("output", job.output, offset) if job.error is None else _page("error", job.error, offset)
     return report | {"usage": _usage(job.usage)}
+
+
+async def artifact_report(session: Session, id: str, name: str, offset: int) -> dict[str, Any]:
+    content = await session.artifact(id, name)
+    try:
+        return {"id": id, "artifact": name} | _page("text", content.decode(), offset)
+    except UnicodeDecodeError:
+        raise UsageError(f"{name!r} has {len(content):,} bytes that are no text, so it can't be shown.") from None
 
 
 async def last_logs(session: Session, id: str) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import faulthandler
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -15,10 +14,14 @@ _WIDTH = 240
 
 
 def answer(root: str, pattern: str, path: str, glob: str | None, start: int, stop: int, seconds: float) -> None:
-    """Print the matches from `start` to `stop` as a JSON list, or the model's mistake as a JSON string."""
+    """Print the matches from `start` to `stop` and the count of all as JSON, or the model's mistake as a string."""
     faulthandler.dump_traceback_later(seconds, exit=True)  # ends this process even if the host is gone
     try:
-        print(json.dumps(list(itertools.islice(_matches(Folder(root), pattern, path, glob), start, stop))))
+        found, total = [], 0
+        for total, match in enumerate(_matches(Folder(root), pattern, path, glob), 1):
+            if start < total <= stop:
+                found.append(match)
+        print(json.dumps([found, total]))
     except UsageError as error:
         print(json.dumps(str(error)))
 

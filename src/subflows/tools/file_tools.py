@@ -1,41 +1,82 @@
-"""Tools with which agents list, read, search and write the files of one folder."""
+"""Tools with which agents list, read, search and change the files of one folder."""
 
 from __future__ import annotations
 
-import importlib.util
+import contextlib
 import itertools
-import json
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
-import anyio
-from anyio.lowlevel import RunVar
-
+from subflows.core import files
 from subflows.core.errors import UsageError
-from subflows.tools.folders import Folder
+from subflows.tools.file_views import LISTING, SEARCH, listing, page_of, readable, search
+from subflows.tools.folders import WRITING, Folder
+from subflows.tools.footprints import FILE, Footprint, digest_of
+from subflows.tools.functions import FileAccess, ToolContext, site_if_any
+from subflows.tools.text_files import TextFile
 
 PAGE_CHARACTERS = 20_000
-PAGE_FILES = 200
-PAGE_MATCHES = 50
-SEARCH_SECONDS = 10.0
+MAX_WHOLE = 200_000
+"""Paths or matches that `ctx.tool` gets at once."""
 
-_SEARCHER = (
-    "import json, sys; homes, job = json.load(sys.stdin); sys.path += homes; "
-    "from subflows.tools.file_search import answer; answer(*job)"
-)
-_searches: RunVar[anyio.Semaphore] = RunVar("subflows_searches")
+
+class _Call:
+    """One call of a file tool: its folder, which may be in a worktree, and the footprint of the agent that made it."""
+
+    def __init__(self, home: Folder, context: ToolContext | None) -> None:
+        site = site_if_any(context)
+        self._home = home
+        self.folder = home if site is None else site.files.folder_for(home)
+        self.is_whole = site is not None and site.wants_whole_values
+        self.cap = None if site is None else site.max_output
+        self.footprint = Footprint() if site is None else site.files.footprint
+        self._label = "" if site is None else site.files.label_of(home)
+
+    def sight(self, kind: str, *arguments: object) -> list[Any]:
+        return [self._label, kind, *arguments]
+
+    def name_of(self, path: str) -> str:
+        return self.folder.resolve(path).relative_to(self.folder.root).as_posix()
+
+    def key_of(self, path: str) -> str:
+        """The same for every spelling, tool and worktree."""
+        return str(self._home.root / self.name_of(path))
+
+    def load(self, path: str) -> bytes:
+        data = None
+        try:
+            data = self.folder.read_bytes(path)
+            return data
+        finally:
+            with contextlib.suppress(UsageError):
+                self.footprint.saw(self.sight(FILE, self.name_of(path)), digest_of(data))
+
+    def save(self, path: str, old: bytes | None, new: bytes, *, is_whole: bool) -> None:
+        self.folder.write(path, new)
+        sight = self.sight(FILE, self.name_of(path))
+        self.footprint.wrote(self.key_of(path), sight, digest_of(old), digest_of(new), is_whole=is_whole)
+
+    async def page(self, kind: str, *arguments: Any) -> str:
+        seen = ""
+        try:
+            seen = await page_of(self.folder, kind, *arguments)
+            return seen
+        finally:
+            self.footprint.saw(self.sight(kind, *arguments), seen)
 
 
 def file_tools(root: str | os.PathLike[str], writable: bool = False) -> list[Callable[..., Any]]:
-    """`list_files`, `read_file`, `search_files` and, if `writable`, `write_file`, for `Session(tools=...)`.
+    """`list_files`, `read_file`, `search_files` and, if `writable`, `write_file` and `edit_file`.
 
-    No path or symbolic link leads them out of `root`. They never write into `.subflows` or `.git`.
+    Give them to `Session(tools=...)`. No path or symbolic link leads them out of `root`. They never write into
+    `.subflows` or `.git`.
     """
-    folder = Folder(root)
+    home = Folder(root)
 
-    def list_files(path: str = ".", glob: str | None = None, offset: int = 0) -> str:
+    def list_files(
+        path: str = ".", glob: str | None = None, offset: int = 0, context: ToolContext | None = None
+    ) -> list[str] | str:
         """List the project's files, those in subfolders too.
 
         Args:
@@ -43,11 +84,17 @@ def file_tools(root: str | os.PathLike[str], writable: bool = False) -> list[Cal
             glob: Only files that match, such as *.py.
             offset: How many files to skip.
         """
-        offset = _bounded(offset)
-        names = list(itertools.islice(folder.walk(path, glob), offset, offset + PAGE_FILES + 1))
-        return _page(names, offset, PAGE_FILES) or "No files."
+        call, offset = _Call(home, context), _bounded(offset)
+        if call.is_whole:
+            return _whole(list(itertools.islice(call.folder.walk(path, glob), offset, offset + MAX_WHOLE + 1)))
+        seen = ""
+        try:
+            seen = listing(call.folder, path, glob, offset)
+            return seen
+        finally:
+            call.footprint.saw(call.sight(LISTING, path, glob, offset), seen)
 
-    def read_file(path: str, line: int = 1, offset: int = 0) -> str:
+    def read_file(path: str, line: int = 1, offset: int = 0, context: ToolContext | None = None) -> str:
         """Read a text file of the project. A long one comes in pages.
 
         Args:
@@ -55,18 +102,27 @@ def file_tools(root: str | os.PathLike[str], writable: bool = False) -> list[Cal
             line: The line to start at.
             offset: How many characters to skip from there.
         """
-        text = folder.read(path)
+        call = _Call(home, context)
+        data = call.load(path)
+        text = files.decode(data, repr(path))
         lines = text.split("\n", _bounded(line - 1))
-        start = len(text) - len(lines[-1]) + _bounded(offset)
-        if len(lines) < line or start >= len(text):
-            return "[The file ends before that.]" if text else "[The file is empty.]"
+        start = len(text) if len(lines) < line else len(text) - len(lines[-1]) + _bounded(offset)
+        if call.is_whole:
+            return text[start:]
         end = start + PAGE_CHARACTERS
+        if end < len(text):
+            end = text.rfind("\n", start + PAGE_CHARACTERS // 2, end) + 1 or end
+        shown_end = min(end, start + (call.cap or PAGE_CHARACTERS))
+        call.footprint.read(call.key_of(path), digest_of(data), len(text), start, shown_end)
+        if start >= len(text):
+            return "[The file ends before that.]" if text else "[The file is empty.]"
         if end >= len(text):
             return text[start:]
-        end = text.rfind("\n", start + PAGE_CHARACTERS // 2, end) + 1 or end
         return f"{text[start:end]}\n[{len(text) - end:,} more characters: call again with offset={end} and no line.]"
 
-    async def search_files(pattern: str, path: str = ".", glob: str | None = None, offset: int = 0) -> str:
+    async def search_files(
+        pattern: str, path: str = ".", glob: str | None = None, offset: int = 0, context: ToolContext | None = None
+    ) -> list[str] | str:
         """Find the lines that match in the project's text files, as path:line: text.
 
         Args:
@@ -75,54 +131,59 @@ def file_tools(root: str | os.PathLike[str], writable: bool = False) -> list[Cal
             glob: Only files that match, such as *.py.
             offset: How many matches to skip.
         """
-        offset = _bounded(offset)
-        found = await _search(str(folder.root), pattern, path, glob, offset, offset + PAGE_MATCHES + 1)
-        return _page(found, offset, PAGE_MATCHES) or "No matches."
+        call, offset = _Call(home, context), _bounded(offset)
+        if call.is_whole:
+            found, _ = await search(call.folder, pattern, path, glob, offset, offset + MAX_WHOLE + 1)
+            return _whole(found)
+        return await call.page(SEARCH, pattern, path, glob, offset)
 
-    def write_file(path: str, content: str) -> str:
+    def write_file(path: str, content: str, context: ToolContext | None = None) -> str:
         """Create a text file in the project, or replace the whole of one.
 
         Args:
             path: Relative to the project's top. Missing folders are made.
             content: All of the file's text.
         """
-        folder.write(path, content)
+        call = _Call(home, context)
+        with WRITING:
+            call.folder.check_write(path)
+            old, file = None, TextFile(path)
+            with contextlib.suppress(UsageError):  # it is new, or no text
+                old = call.folder.read_bytes(path)
+                file = TextFile.of(path, old)
+            new = file.replaced(content)
+            if new != old:  # or a resume repeats this very call
+                call.footprint.check_overwrite(call.key_of(path), path, digest_of(old))
+            call.save(path, old, new, is_whole=True)
         return f"Wrote {len(content):,} characters to {path}."
 
+    def edit_file(path: str, old: str, new: str, context: ToolContext | None = None) -> str:
+        """Replace one piece of a text file, and leave the rest as it is.
+
+        Args:
+            path: Relative to the project's top.
+            old: The exact text to replace. It must occur once, so include enough of what is around it.
+            new: The text to put in its place.
+        """
+        call = _Call(home, context)
+        with WRITING:
+            call.folder.check_write(path)
+            data = call.load(path)
+            call.save(path, data, TextFile.of(path, data).edited(old, new), is_whole=False)
+        return f"Edited {path}."
+
     readers: list[Callable[..., Any]] = [list_files, read_file, search_files]
-    return [*readers, write_file] if writable else readers
+    writers: list[Callable[..., Any]] = [write_file, edit_file]
+    for function in (*readers, *writers):
+        vars(function)["file_access"] = FileAccess(home, writes=function in writers)
+    return readers + writers if writable else readers
+
+
+def _whole(lines: list[str]) -> list[str]:
+    if len(lines) > MAX_WHOLE:
+        raise UsageError(f"there are over {MAX_WHOLE:,} results. Narrow the path, the glob or the pattern.")
+    return list(map(readable, lines))
 
 
 def _bounded(number: int) -> int:
     return min(max(number, 0), 2**30)
-
-
-def _page(lines: list[str], offset: int, size: int) -> str:
-    if len(lines) > size:
-        lines[size:] = [f"[There are more: call again with offset={offset + size}.]"]
-    return "\n".join(lines).encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
-
-
-def _home_of(package: str) -> str:
-    """The folder that a package is imported from."""
-    spec = importlib.util.find_spec(package)
-    if spec is None or spec.origin is None:
-        raise UsageError(f"the search needs {package}. Run: pip install {package}")
-    return os.path.dirname(os.path.dirname(spec.origin))
-
-
-async def _search(*job: object) -> list[str]:
-    if (turns := _searches.get(None)) is None:
-        _searches.set(turns := anyio.Semaphore(4))
-    homes = [_home_of("subflows"), _home_of("chardet")]  # -S leaves out site-packages
-    request = json.dumps([homes, [*job, SEARCH_SECONDS]]).encode()
-    async with turns:  # -I keeps the current folder off the path: an agent may have written a module there
-        done = await anyio.run_process([sys.executable, "-I", "-S", "-c", _SEARCHER], input=request, check=False)
-    if b"Timeout (" in done.stderr:
-        raise UsageError(f"the search was stopped after {SEARCH_SECONDS:g} s. Simplify the pattern or narrow the path.")
-    if done.returncode:
-        raise UsageError(f"the search failed: {done.stderr.decode(errors='replace').strip()[-200:]}")
-    found: list[str] | str = json.loads(done.stdout)
-    if isinstance(found, str):
-        raise UsageError(found)
-    return found

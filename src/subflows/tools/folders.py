@@ -7,6 +7,7 @@ import fnmatch
 import os
 import stat
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from subflows.core import files
 from subflows.core.errors import UsageError
 
 MAX_BYTES = 16 * 2**20
+
+WRITING = threading.Lock()
+"""Held from the look at a file until it is replaced, so that no two writers in this process lose each other's edit."""
 
 _CLUTTER = {"node_modules", "__pycache__"}
 _TRUSTED = {files.PROJECT_FOLDER, ".git"}  # what is in these gets run as the user's own code
@@ -38,18 +42,24 @@ class Folder:
         return real
 
     def walk(self, path: str, glob: str | None) -> Iterator[str]:
-        """The files under a path, in order, without hidden ones and without following links to folders."""
+        """The files under a path, in order, without hidden or ignored ones, and following no link to a folder."""
+        from subflows.tools.ignores import Ignores
+
         start = self.resolve(path)
         with _explained(path):
             is_file = not stat.S_ISDIR(start.stat().st_mode)
         if is_file:
             yield start.relative_to(self.root).as_posix()
             return
+        inherited = {str(start): Ignores.above(start, self.root)}
         for folder, folders, names in os.walk(start):
-            folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _CLUTTER)
+            ignores = inherited.pop(folder).inside(Path(folder))
+            shown = (name for name in folders if not name.startswith(".") and name not in _CLUTTER)
+            folders[:] = sorted(name for name in shown if not ignores.covers(Path(folder, name), is_folder=True))
+            inherited.update((os.path.join(folder, name), ignores) for name in folders)
             for name in sorted(names):
                 file = Path(folder, name)
-                if name.startswith(".") or not os.path.isfile(file):
+                if name.startswith(".") or not os.path.isfile(file) or ignores.covers(file):
                     continue
                 if file.is_symlink() and not file.resolve().is_relative_to(self.root):
                     continue
@@ -58,9 +68,16 @@ class Folder:
                     yield relative
 
     def read(self, path: str) -> str:
+        return files.decode(self.read_bytes(path), repr(path))
+
+    def _check_read(self, path: str) -> Path:
         real = self.resolve(path)
         if _spelling(real.name) == ".env" or _spelling(real.name).startswith(".env."):
             raise UsageError(f"{path!r} may hold secrets, and is not offered.")
+        return real
+
+    def read_bytes(self, path: str) -> bytes:
+        real = self._check_read(path)
         with _explained(path):
             _require_file(path, real.lstat())
             with open(os.open(real, os.O_RDONLY | _NO_SURPRISES), "rb") as file:
@@ -68,9 +85,19 @@ class Folder:
                 data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise UsageError(f"{path!r} is over {MAX_BYTES // 2**20} MB, too large to read.")
-        return files.decode(data, repr(path))
+        return data
 
-    def write(self, path: str, text: str) -> None:
+    def check_patch(self, path: str) -> None:
+        """A patch reads and writes its files, so both rules hold. It also follows no link, and enters no submodule."""
+        real = self._check_read(path)
+        self.check_write(path)
+        if real != self.root / path or os.path.isabs(path):
+            raise UsageError(f"{path!r} is not a plain path: a patch can't go through a symbolic link.")
+        if any((folder / ".git").exists() for folder in real.parents if self.root in folder.parents):
+            raise UsageError(f"{path!r} is in a submodule, which a patch can't change.")
+
+    def check_names(self, path: str) -> Path:
+        """Raise if the file is one that is never written, wherever it lies."""
         real = self.resolve(path)
         named = {_spelling(part) for part in (*real.parts, *Path(path).parts)}
         if named & _TRUSTED or any(real.is_relative_to(target) for target in self._linked_from_projects(real)):
@@ -78,13 +105,21 @@ class Folder:
         python = Path(sys.prefix).resolve()
         if real.is_relative_to(python) and python.is_relative_to(self.root):  # a .venv in the project
             raise UsageError(f"{path!r} can't be written: it is part of the Python that is running.")
+        return real
+
+    def check_write(self, path: str) -> Path:
+        real = self.check_names(path)
         with _explained(path):
-            data = text.encode()
-            old = real.lstat() if os.path.lexists(real) else None
-            if old is not None:
-                _require_file(path, old)
+            if os.path.lexists(real):
+                _require_file(path, real.lstat())
                 if not os.access(real, os.W_OK):
                     raise UsageError(f"{path!r} is read-only.")
+        return real
+
+    def write(self, path: str, data: bytes) -> None:
+        real = self.check_write(path)
+        with _explained(path):
+            old = real.lstat() if os.path.lexists(real) else None
             real.parent.mkdir(parents=True, exist_ok=True)
             # Replacing the file never leaves half of it, and never writes through a hard link to another.
             draft = real.with_name(f".draft-{os.urandom(8).hex()}")

@@ -6,11 +6,14 @@ import functools
 import inspect
 import json
 import re
+import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+
+import anyio
 
 from subflows.core.errors import UsageError
 from subflows.core.flows import Workflow
@@ -19,13 +22,24 @@ from subflows.core.values import annotation_of, explain
 from subflows.models.protocol import EMIT_RESULT
 from subflows.schemas.answers import recover_arguments
 
+if TYPE_CHECKING:
+    from subflows.tools.folders import Folder
+    from subflows.tools.job_files import JobFiles
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_HEADINGS = "args arguments parameters params param type optional"
+_YIELDING = ("Iterator", "Iterable", "Generator")
 
 
 class CallSite(Protocol):
     """The job that is calling a tool, as far as our own tools can use it."""
+
+    files: JobFiles
+    wants_whole_values: bool
+    """The caller is a workflow, and not a model, which reads in pages."""
+    max_output: int | None
 
     @property
     def folder(self) -> Path: ...
@@ -53,40 +67,78 @@ class ToolContext:
         """A folder of the job's own, made on first use and deleted when the job ends."""
         return site_of(self).folder
 
+    @property
+    def workspace(self) -> Path | None:
+        """The session's workspace, if it has one. In a subflow with a worktree, it is the copy."""
+        return site_of(self).files.hand_out()
+
+
+def site_if_any(context: ToolContext | None) -> CallSite | None:
+    """`None` for a tool that the user's own code has called."""
+    return None if context is None else context._call  # noqa: SLF001 - a public member would be a promise to users
+
 
 def site_of(context: ToolContext) -> CallSite:
-    site = context._call  # noqa: SLF001 - `ToolContext` is exported, so a public member would be a promise to users
+    site = site_if_any(context)
     if site is None:
         raise UsageError("this ToolContext belongs to no job. Only one that an agent passed to its tool can do that.")
     return site
 
 
 @overload
-def tool(function: F, *, approval: bool = False, timeout: float | None = None, max_output: int | None = None) -> F: ...
+def tool(
+    function: F,
+    *,
+    approval: bool | None = None,
+    timeout: float | None = None,
+    max_output: int | None = None,
+    concurrency: int | None = None,
+) -> F: ...
 @overload
 def tool(
-    *, approval: bool = False, timeout: float | None = None, max_output: int | None = None
+    *,
+    approval: bool | None = None,
+    timeout: float | None = None,
+    max_output: int | None = None,
+    concurrency: int | None = None,
 ) -> Callable[[F], F]: ...
 def tool(
-    function: Any = None, *, approval: bool = False, timeout: float | None = None, max_output: int | None = None
+    function: Any = None,
+    *,
+    approval: bool | None = None,
+    timeout: float | None = None,
+    max_output: int | None = None,
+    concurrency: int | None = None,
 ) -> Any:
-    """Give a tool settings of its own. A plain function is a tool without this.
+    """Give a tool settings of its own. A plain function is a tool without this. What is left out stays as it was.
 
     Args:
         function: The tool. Leave it out to use this as a decorator.
         approval: Ask a person before each call. The run may pause on that, and be resumed days later.
         timeout: Seconds for one call, in place of `Limits.tool_timeout`.
         max_output: Characters of its result that the model sees, in place of `Limits.max_tool_output`.
+        concurrency: The most calls at once, in a session and its children. The others wait.
     """
     check_number("timeout", timeout)
     check_number("max_output", max_output, whole=True)
+    check_number("concurrency", concurrency, whole=True)
+    given: dict[str, Any] = {"timeout": timeout, "max_output": max_output, "concurrency": concurrency}
     if function is None:
-        return functools.partial(tool, approval=approval, timeout=timeout, max_output=max_output)
+        return functools.partial(tool, approval=approval, **given)
     if not callable(function):
         raise UsageError(f"subflows.tool takes a function; got {function!r}.")
     marked = functools.update_wrapper(functools.partial(function), function)
-    vars(marked).update(approval=approval, timeout=timeout, max_output=max_output)
+    vars(marked).update({name: value or _setting(function, name) for name, value in given.items()})
+    vars(marked)["approval"] = getattr(function, "approval", False) if approval is None else approval
     return marked
+
+
+@dataclass(frozen=True, slots=True)
+class FileAccess:
+    """What one of our file tools says of itself."""
+
+    folder: Folder
+    writes: bool
 
 
 class BadArguments(Exception):
@@ -95,6 +147,10 @@ class BadArguments(Exception):
 
 class Slip(BadArguments):
     """A call that names no tool, or whose arguments don't fit. The tool has not run."""
+
+
+class TimedOut(BadArguments):
+    pass
 
 
 class Tool:
@@ -108,6 +164,10 @@ class Tool:
         self.approval = getattr(function, "approval", False) is True
         self.timeout: float | None = _setting(function, "timeout")
         self.max_output: int | None = _setting(function, "max_output")
+        self._concurrency: int | None = _setting(function, "concurrency")
+        access = getattr(function, "file_access", None)
+        self.access = access if isinstance(access, FileAccess) else None
+        self._described = described
         ready = getattr(function, "definition", None)  # from a tool source, which also checks the arguments
         self.is_ready_made = isinstance(ready, dict)
         self.name: str = (
@@ -118,14 +178,39 @@ class Tool:
                 f"{self.name!r} can't name a tool. Use a function whose name has at most 64 ASCII letters, digits "
                 f"and underscores, and is not {EMIT_RESULT!r}."
             )
-        self.definition = {"type": "function", "function": ready if self.is_ready_made else self._define(described)}
+        self.definition = {"type": "function", "function": ready if self.is_ready_made else self._define(whole=True)}
 
-    def _define(self, described: Callable[..., Any]) -> dict[str, Any]:
+    @functools.cached_property
+    def first_definition(self) -> dict[str, Any]:
+        """As the first release wrote it, which left out all but a docstring's opening and its arguments."""
+        return self.definition if self.is_ready_made else {"type": "function", "function": self._define(whole=False)}
+
+    @functools.cached_property
+    def turns(self) -> anyio.Semaphore | None:
+        """Each call holds one, if there is a limit."""
+        return None if self._concurrency is None else anyio.Semaphore(self._concurrency)
+
+    @property
+    def parameter_names(self) -> list[str]:
+        function: Any = self.definition["function"]
+        return list(function["parameters"].get("properties", ()))
+
+    @property
+    def returns(self) -> Any:
+        """The type of what `ctx.tool` gives."""
+        annotation = Any if self.is_ready_made else annotation_of(self.function, "return")
+        if self.access is not None and annotation is not str:
+            return list[str]
+        is_lazy = getattr(typing.get_origin(annotation) or annotation, "__name__", "").endswith(_YIELDING)
+        return Any if is_lazy else annotation
+
+    def _define(self, *, whole: bool) -> dict[str, Any]:
         import docstring_parser
         import pydantic
 
         function = self.function
-        doc = docstring_parser.parse(inspect.getdoc(described) or "")
+        docstring = inspect.getdoc(self._described) or ""
+        doc = docstring_parser.parse(docstring)
         notes = {parameter.arg_name: parameter.description for parameter in doc.params}
 
         # What a partial has bound is the host's business: the model neither sees nor overrides it.
@@ -147,8 +232,9 @@ class Tool:
                 continue
             # Fields are aliased because pydantic reserves names that are fine for a parameter.
             described_as = pydantic.Field(alias=parameter.name)
-            if notes.get(parameter.name):
-                described_as = pydantic.Field(alias=parameter.name, description=notes[parameter.name])
+            texts = [*(_texts_in(annotation) if whole else ()), notes.get(parameter.name)]
+            if note := " ".join(dict.fromkeys(filter(None, texts))):
+                described_as = pydantic.Field(alias=parameter.name, description=note)
             default = ... if parameter.default is parameter.empty else parameter.default
             fields[f"p_{parameter.name}"] = (typing.Annotated[annotation, described_as], default)
         try:
@@ -161,7 +247,11 @@ class Tool:
             ) from None
         for titled in (schema, *schema["properties"].values()):
             titled.pop("title", None)
-        return {"name": self.name, "description": (doc.description or "").strip(), "parameters": schema}
+        description = doc.description or ""
+        about_parameters = [f"{each.arg_name} {each.type_name} {each.description}" for each in doc.params]
+        if whole and _words(docstring) - _words(" ".join([description, _HEADINGS, *about_parameters])):
+            description = docstring
+        return {"name": self.name, "description": description.strip(), "parameters": schema}
 
     def recover(self, arguments: str) -> str:
         """The arguments as the model meant them, if they have one reading that fits. Else as they are."""
@@ -177,7 +267,7 @@ class Tool:
             return False
         return True
 
-    def bind(self, arguments: str, context: ToolContext) -> tuple[list[Any], dict[str, Any]]:
+    def bind(self, arguments: str, context: ToolContext | None) -> tuple[list[Any], dict[str, Any]]:
         """The function's arguments, from the JSON that a model wrote."""
         text = "{}" if arguments.strip() in ("", "null") else arguments
         try:
@@ -205,3 +295,18 @@ class BuiltIn(Tool):
 def _setting(function: Callable[..., Any], name: str) -> Any:
     """Only what `tool` set: a callable object may have such an attribute for its own reasons."""
     return getattr(function, name, None) if isinstance(function, functools.partial) else None
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))
+
+
+def _texts_in(annotation: Any) -> Iterator[str | None]:
+    """What `Annotated` says of a type, also inside a union."""
+    if typing.get_origin(annotation) is typing.Annotated:
+        for note in annotation.__metadata__:
+            text = getattr(note, "description", None) or getattr(note, "documentation", note)
+            yield text if isinstance(text, str) else None
+    elif typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        for member in typing.get_args(annotation):
+            yield from _texts_in(member)

@@ -18,6 +18,7 @@ import httpx2
 from mcp import Client, MCPError, StdioServerParameters, types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import SessionNotFoundError
 
 from subflows.core.errors import SubflowsError, UsageError, error_text
 
@@ -49,6 +50,8 @@ class Connection:
         self.listener: threading.Thread | None = None
         self.settled = anyio.Event()
         self.leaving = anyio.Event()
+        self.closed = False
+        self._renewing = anyio.Lock()
 
     def hide(self, text: str, only_keys: bool = False) -> str:
         """A result may rightly hold a setting, such as a folder, so results lose only what is named like a key."""
@@ -60,6 +63,7 @@ class Connection:
     async def open(self, seconds: float) -> AsyncIterator[list[types.Tool]]:
         raised: BaseException | None = None
         async with anyio.create_task_group() as group:
+            self._group, self._seconds = group, seconds
             group.start_soon(self._hold, seconds)
             try:
                 await self.settled.wait()
@@ -70,28 +74,70 @@ class Connection:
                 raised = error
             if not self.settled.is_set():
                 group.cancel_scope.cancel()
+            self.closed = True
             self.leaving.set()
         if raised is not None:
             raise raised
 
+    async def _renew(self, expired: Client) -> None:
+        """Start a new session in place of one that the server has forgotten. Calls that met it together share one."""
+        async with self._renewing:
+            if self.client is expired:
+                self.settled = anyio.Event()
+                self._group.start_soon(self._hold, self._seconds)
+                with anyio.CancelScope(shield=True):
+                    await self.settled.wait()
+
     async def _hold(self, seconds: float) -> None:
+        """If a new session can't be had, the expired one stays in place, so that a later call tries again."""
+        client, settled = None, self.settled
         try:
             with anyio.move_on_after(seconds) as starting:
                 async with contextlib.AsyncExitStack() as stack:
-                    client = await stack.enter_async_context(Client(await self._transport(stack), cache=None))
+                    transport = await self._transport(stack)
+                    client = await stack.enter_async_context(Client(transport, cache=None, middleware=[self._tidy]))
                     self.tools = await _list(client)
                     # Even when the host is cancelled, the server stays until the session has stopped its runs.
                     starting.deadline, starting.shield = float("inf"), True
-                    self.client = client
-                    self.settled.set()
+                    earlier, self.leaving, self.client = self.leaving, anyio.Event(), client
+                    if self.closed:
+                        self.leaving.set()
+                    earlier.set()
+                    settled.set()
                     await self.leaving.wait()
         except Exception as error:
             self.error = error
         finally:
-            self.client = None
+            if self.client is client:
+                self.client = None
         if self.listener is not None and self.tools is None:
             await anyio.to_thread.run_sync(self.listener.join, 1)
-        self.settled.set()
+        settled.set()
+
+    async def _tidy(self, message: Any, call_next: Any) -> Any:
+        """Mend a list of tools before the SDK reads it, since it refuses all for one that is odd.
+
+        Output schemas go too: the SDK would report a call that has done its work as failed if its result misses one.
+        """
+        result = await call_next(message)
+        if message.method == "tools/list" and isinstance(result.get("tools"), list):
+            result = {**result, "tools": list(filter(None, map(self._usable, result["tools"])))}
+        return result
+
+    def _usable(self, tool: Any) -> dict[str, Any] | None:
+        try:
+            schema = {"type": "object", **(tool.get("inputSchema") or {})}
+            mended = {name: tool[name] for name in ("name", "title", "description") if tool.get(name) is not None}
+            types.Tool.model_validate(mended := mended | {"inputSchema": schema})
+            properties = schema.get("properties", {})
+            has_schemas = all(isinstance(each, dict | bool) for each in properties.values())
+            if schema["type"] == "object" and has_schemas and isinstance(schema.get("required", []), list):
+                return mended
+        except (AttributeError, TypeError, ValueError):
+            pass
+        name = tool.get("name") if isinstance(tool, dict) else None
+        logger.warning("%s: going without its tool %.100r, whose definition is not valid.", self.label, name)
+        return None
 
     async def _transport(self, stack: contextlib.AsyncExitStack) -> Any:
         if not self.remote:
@@ -155,7 +201,7 @@ class Connection:
         if self.client is None:
             raise SubflowsError(gone)
         try:
-            return await self.client.call_tool(name, arguments)
+            return await self._call(self.client, name, arguments)
         except Exception as error:
             closed = isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED
             problem = gone if closed else f"{self.label} failed: {self._reason(error)}"
@@ -163,16 +209,28 @@ class Connection:
             logger.warning("lost %s. Its last words: %r", self.label, " | ".join(self.last_words))
         raise SubflowsError(problem)
 
+    async def _call(self, client: Client, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        try:
+            return await client.call_tool(name, arguments)
+        except SessionNotFoundError:  # so the call was never made
+            await self._renew(client)
+        return await (self.client or client).call_tool(name, arguments)
+
 
 async def _list(client: Client) -> list[types.Tool]:
     tools: dict[str, types.Tool] = {}
     cursor = None
     for _ in range(MAX_TOOLS):
-        page = await client.list_tools(cursor=cursor)
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except MCPError:
+            if cursor != "":  # an empty one is a cursor like any other, but some servers mean "no more" by it
+                raise
+            return list(tools.values())
         tools.update((tool.name, tool) for tool in page.tools)
         if len(tools) > MAX_TOOLS:
             break
-        if not page.next_cursor or page.next_cursor == cursor:
+        if page.next_cursor is None or page.next_cursor == cursor:
             return list(tools.values())
         cursor = page.next_cursor
     raise UsageError(f"lists more than {MAX_TOOLS:,} tools or pages of them. Set it up to offer fewer.")

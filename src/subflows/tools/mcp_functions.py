@@ -30,11 +30,23 @@ class Function:
     async def __call__(self, /, **arguments: Any) -> str:
         result = await self._connection.call(self._tool, arguments)
         lines = [_text(block) for block in result.content]
-        if result.structured_content is not None and not any(block.type == "text" for block in result.content):
+        if result.structured_content is not None and not _repeats(lines, result.structured_content):
             lines.append(json.dumps(result.structured_content, ensure_ascii=False))
         if result.is_error:
             raise SubflowsError(self._connection.hide("\n".join(lines)) or "the tool failed, and did not say why.")
-        return self._connection.hide("\n".join(lines), only_keys=True) or "[The tool returned nothing.]"
+        return self._connection.hide("\n".join(lines), only_keys=True) or "[The tool succeeded, and returned nothing.]"
+
+
+def _repeats(texts: list[str], data: Any) -> bool:
+    """Whether the texts already hold the structured data, as the protocol asks. Some servers only sum it up."""
+    values = []
+    for text in texts:
+        try:
+            values.append(json.loads(text))
+        except (ValueError, RecursionError):
+            values.append(text)
+    wrapped = [{"result": each} for each in (*values, *texts, values, texts)]  # as the Python SDK wraps a plain value
+    return data in values or data in wrapped
 
 
 def functions_of(

@@ -1,4 +1,4 @@
-"""Dry runs: a workflow's own code runs, and every answer is invented. No model, runner or step is called."""
+"""Dry runs: a workflow's own code runs, and every answer is invented. No model, runner, step or tool is called."""
 
 from __future__ import annotations
 
@@ -15,9 +15,12 @@ from subflows.agents.factory import JobFactory, compiled
 from subflows.agents.questions import Ask, Form, check_answer
 from subflows.agents.registry import Registry
 from subflows.agents.settings import Settings
+from subflows.agents.tool_jobs import Apply, ToolJob
 from subflows.core.errors import SetupError
-from subflows.core.flows import Flow
+from subflows.core.flows import Flow, Workflow
 from subflows.core.jobs import Job
+from subflows.core.limits import Limits
+from subflows.core.results import Result
 from subflows.core.steps import Step
 from subflows.core.tasks import Tasks
 from subflows.core.waits import Timer
@@ -28,12 +31,35 @@ from subflows.models.protocol import Model, Reply, Request
 from subflows.models.traits import ModelTraits
 from subflows.schemas.compiler import compile_schema
 from subflows.schemas.invent import invent
+from subflows.tools.commands import Ending
+
+
+class _InventedTool(ToolJob):
+    async def act(self) -> Any:
+        returns = self.tool.returns
+        if returns is Ending:
+            return Ending(exit_code=0, output="An invented output.")
+        if self.tool.access is not None and returns is not str:
+            return [f"invented-{number}.txt" for number in (1, 2, 3)]
+        return f"An invented result of {self.tool.name}." if returns in (Any, str) else _invented(returns)
+
+
+class _InventedApply(Apply):
+    async def act(self) -> list[str]:
+        return []
+
+
+class _FlowWithNoChanges(Flow):
+    def outcome(self, text: str | None = None, resumable: bool = False) -> Result[Any]:
+        return dataclasses.replace(super().outcome(text, resumable), diff="")
 
 
 class DryRunFactory(JobFactory):
     """Checks each call against a real session's registry, and makes a job that invents its result."""
 
     invents_answers = True
+    _tool_job = _InventedTool
+    _apply_job = _InventedApply
 
     def __init__(self, registry: Registry, inventor: Model) -> None:
         super().__init__(registry)
@@ -80,6 +106,12 @@ class DryRunFactory(JobFactory):
     def make_step(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> Job:
         return _InventedStep(flow, name, function, args, key)
 
+    def make_worktree(
+        self, flow: Flow, name: str, workflow: Workflow, input: Any, limits: Limits, untrusted: bool
+    ) -> Flow:
+        self.registry.require_workspace()
+        return _FlowWithNoChanges(flow.run, flow, name, workflow, input, limits, untrusted)
+
     def make_timer(self, flow: Flow, name: str, seconds: float | None, until: datetime.datetime | None) -> Job:
         return _InstantTimer(flow, name, seconds, until)
 
@@ -108,10 +140,14 @@ class _StandIn:
 
 class _InventedStep(Step):
     async def compute(self, returns: Any) -> Any:
-        if returns is Any or returns is type(None):
-            return None
-        schema = compile_schema(returns)
-        return schema.validate(json.dumps(invent(schema.json_schema))).value
+        return _invented(returns)
+
+
+def _invented(returns: Any) -> Any:
+    if returns is Any or returns is type(None):
+        return None
+    schema = compile_schema(returns)
+    return schema.validate(json.dumps(invent(schema.json_schema))).value
 
 
 class _InstantTimer(Timer):

@@ -76,7 +76,9 @@ class SavedWorkflows:
         found = self.matches(name) if isinstance(name, str) else []
         if not found:
             ids = [entry.id for entry in self.entries()]
-            raise unknown("saved workflow", name, ids[:50], f"Give some to Session(saved=...), or in {WORKFLOWS}.")
+            raise unknown(
+                "saved workflow", name, ids[:50], f"The host gives them to Session(saved=...), or in {WORKFLOWS}."
+            )
         if len(found) > 1:
             listed = ", ".join(repr(each.id) + (f" ({each.path.name})" if each.path else "") for each in found)
             raise UsageError(f"{name!r} fits several saved workflows: {listed}. Give the exact id, or rename one.")

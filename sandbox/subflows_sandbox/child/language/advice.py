@@ -4,7 +4,7 @@ from subflows_sandbox.shared.modules import MODULES
 
 SHAPE = "Define `async def main(ctx, input):` and return the result from it."
 WAIT = "`await` is a keyword. Write `await ctx.wait(handles)` for several jobs, or `await handle` for one."
-FILES = "Scripts have no files. Ask an agent that has file tools: ctx.agent(name, prompt, tools=[...])."
+FILES = 'Scripts have no files. Use the session\'s file tools: ctx.tool(name, "read_file", {"path": path}).'
 SCHEMAS = 'Describe structured output with a JSON Schema: ctx.agent(name, prompt, {"type": "object", ...}).'
 
 _EVAL = "Scripts can't run text as code. Parse data with json.loads()."
@@ -20,10 +20,10 @@ BUILTINS = {
 }
 
 _INSTEAD = {
-    "os pathlib io glob shutil tempfile fnmatch": FILES + " Settings come in through `input`.",
+    "os pathlib io glob shutil tempfile posixpath": FILES + " Settings come in through `input`.",
     "sys argparse": "Arguments come in through `input`. " + _EXIT,
-    "subprocess": "Scripts can't start processes. Ask an agent that has a tool for it.",
-    "socket ssl http urllib requests httpx aiohttp": "Scripts have no network. Ask an agent that has a tool for it.",
+    "subprocess": "Scripts can't start processes. Use ctx.tool, if the session has a tool for it.",
+    "socket ssl http urllib requests httpx aiohttp": "Scripts have no network. Use ctx.tool, if one fits.",
     "threading multiprocessing concurrent anyio trio": "Jobs run at once anyway. Collect them with ctx.wait().",
     "pydantic jsonschema": SCHEMAS,
     "openai anthropic litellm": "Call a model with `await ctx.agent(name, prompt)`.",
@@ -32,20 +32,24 @@ _INSTEAD = {
     "logging traceback warnings": "Use print() or ctx.log(), and repr(error) for an exception.",
     "abc": "Use a plain base class whose methods raise NotImplementedError.",
     "contextlib": "Use try/except/finally, or a class with __enter__ and __exit__.",
-    "ast pickle yaml": "Parse data with json.loads().",
+    "ast pickle yaml": "Parse data with json.loads() or ast.literal_eval().",
 }
 
 
 def for_module(name: str) -> str:
-    top = name.partition(".")[0]
-    instead = next((f"{hint} " for names, hint in _INSTEAD.items() if top in names.split()), "")
-    return f"{instead}Scripts can import: asyncio, {', '.join(MODULES)}."
+    return f"{_instead_of(name)}Scripts can import: asyncio, {', '.join(MODULES)}."
+
+
+def _instead_of(module: str) -> str:
+    top = module.partition(".")[0]
+    return next((f"{hint} " for names, hint in _INSTEAD.items() if top in names.split()), "")
 
 
 def for_member(module: str, name: str) -> str:
     if name == "get_type_hints":
         return "Read `__annotations__`, or use dataclasses.fields()."
-    return f"Check the spelling, or do without it: scripts get only the safe, public part of {module!r}."
+    instead = _instead_of(module) or "Check the spelling, or do without it. "
+    return f"{instead}Scripts get only the safe, public part of {module!r}."
 
 
 def for_syntax(message: str, line: str) -> str:

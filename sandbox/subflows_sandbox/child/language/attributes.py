@@ -9,6 +9,7 @@ from __future__ import annotations
 import _string  # type: ignore[import-not-found]
 import functools
 import string
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
@@ -113,9 +114,15 @@ def read_private(value: Any, name: str) -> Any:
     if inherited is not None and name not in inherited:
         return getattr(value, name)
     subject = _subject(value)
-    if owns_attribute(subject, name) or (name in _DOCUMENTED and is_own(subject)):
+    if owns_attribute(subject, name) or (name in _DOCUMENTED and (is_own(subject) or _is_url(subject))):
         return getattr(value, name)
     raise forbidden(subject, name)
+
+
+def _is_url(value: object) -> bool:
+    """Whether it is one of the named tuples of `urllib.parse`."""
+    parse = sys.modules.get("urllib.parse")
+    return parse is not None and (type(value) is parse.ParseResult or type(value) is parse.SplitResult)
 
 
 def is_private(name: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -15,13 +15,23 @@ from .attributes import Formatter, is_guarded
 from .refusals import Forbidden
 from .sealing import sealed
 
-_SUBMODULES = {"collections": "abc", "json": "decoder"}
+_SUBMODULES = {"collections": "abc", "json": "decoder", "os": "path", "urllib": "parse"}
 
-PERMITTED = frozenset(MODULES) | {f"{parent}.{child}" for parent, child in _SUBMODULES.items()}
+PERMITTED = frozenset({*MODULES, *_SUBMODULES, *map(".".join, _SUBMODULES.items())})
+MOSTLY_REFUSED = frozenset({"ast", "io", "os", "os.path", "posixpath", "urllib"})
+"""A script that uses another member of these is refused before it runs."""
 STAND_INS = frozenset({"asyncio", "subflows"})
 
 # Where a module reflects on objects, its names are listed, so that what a later Python adds stays out until reviewed.
+_PURE_PATHS = "basename commonpath commonprefix dirname isabs join normpath sep split splitext"
 _ONLY = {
+    "ast": "",
+    "hashlib": "blake2b blake2s md5 new sha1 sha224 sha256 sha384 sha512 sha3_256 sha3_512",
+    "io": "BytesIO StringIO SEEK_CUR SEEK_END SEEK_SET",
+    "os": "sep",
+    "os.path": _PURE_PATHS,
+    "posixpath": _PURE_PATHS,
+    "urllib": "",
     "copy": "Error",
     "dataclasses": "field fields is_dataclass Field FrozenInstanceError InitVar KW_ONLY MISSING",
     "enum": "Enum IntEnum StrEnum Flag IntFlag ReprEnum auto unique member nonmember",
@@ -38,7 +48,7 @@ def load(name: str) -> ModuleType:
 
 @functools.cache
 def exports(name: str) -> Mapping[str, object]:
-    module = load(name)
+    module = load("posixpath" if name in ("os", "os.path") else name)  # the file tools' paths have slashes everywhere
     names = _ONLY[name].split() if name in _ONLY else getattr(module, "__all__", dir(module))
     if name == "typing":
         names += [member for member in module.__all__ if member[0].isupper()]
@@ -53,6 +63,10 @@ def _replacements(name: str) -> Mapping[str, object]:
     """Safe versions of the members that would read, write or evaluate whatever they are told to."""
     if name == "string":
         return {"Formatter": Formatter}
+    if name == "ast":
+        return {"literal_eval": _literal_eval}
+    if name in ("os.path", "posixpath"):
+        return {"relpath": _relpath}
     if name == "dataclasses":
         from . import data_classes
 
@@ -66,6 +80,18 @@ def _replacements(name: str) -> Mapping[str, object]:
 
         return callables.REPLACEMENTS[name]
     return {}
+
+
+def _literal_eval(text: str) -> object:
+    if not issubclass(type(text), str):
+        raise TypeError(f"literal_eval takes a string, not {type(text).__name__}")
+    return load("ast").literal_eval(str.__str__(text))
+
+
+def _relpath(path: str, start: str = ".") -> object:
+    """The real one asks for the current folder."""
+    paths = load("posixpath")
+    return paths.relpath(paths.join("/", path), paths.join("/", start))
 
 
 @sealed
@@ -93,7 +119,8 @@ class Module:
 class Importer:
     """A script's `__import__`, which only import statements and the interpreter itself can call."""
 
-    def __init__(self, stand_ins: Mapping[str, object]) -> None:
+    def __init__(self, stand_ins: Mapping[str, object], accepted: Collection[str]) -> None:
+        self._accepted = accepted  # by the policy, which refuses an `os` that is wanted for more than its paths
         self._modules = {name: Module(name, {}, stand_in) for name, stand_in in stand_ins.items()}
 
     def __call__(
@@ -104,7 +131,8 @@ class Importer:
             # An import statement never passes a list.
             load(name)
             return None
-        if level or (name not in PERMITTED and name not in self._modules):
+        is_permitted = name in PERMITTED and name.partition(".")[0] in self._accepted
+        if level or not (is_permitted or name in self._modules):
             raise ModuleNotFoundError(f"module {name!r} is not available in a script", name=name)
         name = name if members else name.partition(".")[0]
         if name not in self._modules:

@@ -12,7 +12,7 @@ from RestrictedPython.transformer import RestrictingNodeTransformer
 
 from . import advice
 from .attributes import INTERNALS, INTERNALS_HINT, is_dunder, is_guarded, is_private
-from .modules import PERMITTED, STAND_INS, exports
+from .modules import MOSTLY_REFUSED, PERMITTED, STAND_INS, exports
 from .sources import Source
 
 # No script can spell these names, so none can rebind them.
@@ -92,6 +92,10 @@ class Policy(RestrictingNodeTransformer):
         if name not in self.bound and (name in PERMITTED or name in STAND_INS):
             self.modules.add(name)
             self.unimported.add(name)
+        is_imported = name in self.modules and name in self.bound
+        is_missing = is_imported and name in MOSTLY_REFUSED and node.attr not in exports(name)
+        if is_missing and not self.import_may_fail:
+            self.refuse(node, f"{name}.{node.attr} is not available in a script", advice.for_member(name, node.attr))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         if isinstance(node.target, ast.Attribute):
@@ -244,15 +248,16 @@ class Policy(RestrictingNodeTransformer):
         node.body = body
         return node
 
-    def check_module(self, node: ast.AST, name: str) -> None:
-        if name in PERMITTED or name in STAND_INS:
+    def check_module(self, node: ast.AST, name: str, alias: str = "") -> None:
+        wants_the_rest = name == "os" and alias and f"{alias}.path" not in self.source.text
+        if (name in PERMITTED or name in STAND_INS) and not wants_the_rest:
             self.modules.add(name.partition(".")[0])
         elif not self.import_may_fail:
             self.refuse(node, f"module {name!r} is not available in a script", advice.for_module(name))
 
     def visit_Import(self, node: ast.Import) -> ast.AST:
         for alias in node.names:
-            self.check_module(node, alias.name)
+            self.check_module(node, alias.name, alias.asname or alias.name)
             self.check_name(alias, alias.asname)
         return node
 

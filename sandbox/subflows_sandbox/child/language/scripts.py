@@ -74,7 +74,7 @@ def entry(
     guard_members()
 
     async def run(ctx: Any, input: Any) -> Any:
-        importer = Importer(modules)
+        importer = Importer(modules, compiled.modules)
         scope = namespace(importer)
         scope.update(provided, ctx=ctx, input=input)
         scope.update({"<ctx>": ctx, "<input>": input, CHECK_MEMORY: check_memory})

@@ -132,16 +132,25 @@ class Context:
         given = {option: _OPTIONS.get(option, plain)(value) for option, value in options.items()}
         return self._start("agent", name, plain(prompt), schema_text(output_schema), given)
 
-    def workflow(self, name: str, workflow: Any, input: Any = None, *, limits: Any = None) -> Handle:
+    def workflow(
+        self, name: str, workflow: Any, input: Any = None, *, limits: Any = None, worktree: bool = False
+    ) -> Handle:
         if is_genuine(limits, Limits) or isinstance(limits, dict):
             fields = limits if isinstance(limits, dict) else vars(limits)
             limits = {str(field): plain(value) for field, value in fields.items()}
         elif limits is not None:
             raise UsageError(f"limits must be a subflows.Limits, such as Limits(max_jobs=10); got {limits!r}.")
         if isinstance(workflow, str):
-            return self._start("saved", name, workflow, input, limits)
+            return self._start("saved", name, workflow, input, limits, bool(worktree))
         timed = limits is not None and limits.get("timeout") is not None
-        return self._start("subflow", name, limits, subflow=Subflow(workflow, arguments_for(workflow, input), timed))
+        subflow = Subflow(workflow, arguments_for(workflow, input), timed)
+        return self._start("subflow", name, limits, bool(worktree), subflow=subflow)
+
+    def tool(self, name: str, tool: str, arguments: Any = None, *, key: Any = None, timeout: Any = None) -> Handle:
+        return self._start("tool", name, plain(tool), arguments, key, plain(timeout))
+
+    def apply(self, name: str, diff: str) -> Handle:
+        return self._start("apply", name, plain(diff))
 
     def map(
         self, name: str, workflow: Any, items: Any, *, key: Any = None, window: int | None = None, ordered: bool = False

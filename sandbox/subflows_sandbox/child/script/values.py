@@ -86,7 +86,7 @@ class Limits(Frozen):
 @sealed
 class Result(Frozen):
     __match_args__ = ("name", "path", "status", "output", "text", "error", "error_kind", "id", "resumable", "usage")
-    __dataclass_fields__ = _Fields(*__match_args__)
+    __dataclass_fields__ = _Fields(*__match_args__, "diff")
 
     path: str
     status: str

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from subflows_sandbox.shared.channel import OUT_OF_CPU, Channel
-from subflows_sandbox.shared.environment import HARMLESS_VARIABLES
+from subflows_sandbox.shared.environment import HARMLESS_VARIABLES, ZONE_VARIABLES
 
 
 class Walls:
@@ -32,7 +32,8 @@ class Walls:
         # The first values stay in the process's memory, so it counts only if there was nothing to hide.
         if os.environ.keys() <= HARMLESS_VARIABLES:
             self.applied.add("environment")
-        os.environ.clear()
+        for name in os.environ.keys() - ZONE_VARIABLES:
+            del os.environ[name]
 
     def tie_to(self, host: int) -> None:
         """Have the kernel kill this process when the host dies."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, cast
 
@@ -69,8 +69,12 @@ class RemoteRun:
     def count_jobs(self) -> tuple[Counter[str], int]:
         return count_jobs(self._started) if self._large is None else (+self._counts.agents, self._counts.reused)
 
+    def failed_jobs(self) -> Iterator[StoredJob]:
+        return (job for job in self._started if job.status == "failed")
+
     async def changed(self) -> None:
-        self.news = self.news or self.session.tasks.signal()
+        if self.news is None:
+            self.news = self.session.tasks.signal()
         await self.news.wait()
 
     def _wake_readers(self) -> None:

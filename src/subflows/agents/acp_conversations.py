@@ -1,0 +1,174 @@
+"""One job's conversation with a coding agent: its prompts, and what the agent reports, as the job's own events."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import json
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.abc
+import anyio.to_thread
+
+from subflows.agents.call_sites import Asker, Idleness
+from subflows.core.errors import SubflowsError
+from subflows.core.jobs import Failure, Job
+from subflows.core.results import Usage, unpriced
+from subflows.models.loop import LoopThread
+from subflows.models.protocol import Message, Reply, Request
+from subflows.tools.functions import BadArguments
+from subflows.tools.programs import Program
+from subflows.tools.worktrees import Worktree
+
+if TYPE_CHECKING:
+    from subflows.agents.acp_processes import News, Process
+
+_CALL_FIELDS = ("title", "name", "kind", "rawInput", "content", "locations")
+
+
+class Conversation:
+    """The process starts with the first turn, and lasts until `aclose`."""
+
+    job: Job | None = None
+    """Without one, nobody can be asked, and there are no events."""
+    worktree: Worktree | None = None
+
+    def __init__(self, program: Program, allow: frozenset[str]) -> None:
+        self._program = program
+        self._allow = allow
+        self._running: tuple[LoopThread, Process] | None = None
+        self._sent = 0  # of the job's messages
+        self._texts = [""]  # of this turn, cut at each tool call
+        self._calls: dict[str, dict[str, Any]] = {}  # those that have not ended
+        self._approvals = itertools.count(1)
+        self._asking = anyio.Lock()
+        self._reported: list[float] = [0, 0, 0]  # input tokens, output tokens and dollars, in all
+        self._charged: list[float] = [0, 0, 0]
+
+    async def reply(self, request: Request) -> Reply:
+        prompt = _news(request.messages[self._sent :]) if self._sent else _opening(request)
+        self._sent, self._texts = len(request.messages) + 1, [""]
+        if self._running is None:
+            module = await anyio.to_thread.run_sync(importlib.import_module, "subflows.agents.acp_processes")
+            self._running = LoopThread(), module.Process(self._program, request.workspace or Path.cwd(), self.worktree)
+        thread, process = self._running
+        failure, reason = None, ""
+        async with anyio.create_task_group() as group:
+            try:
+                reason = await thread.run(partial(process.prompt, prompt), partial(self._receive, request, group))
+            except Exception as error:  # raised in here, it would come out in an exception group
+                failure = error
+            group.cancel_scope.cancel()
+        if failure is not None:
+            raise failure
+        if reason == "max_turn_requests":
+            raise Failure("turns", f"{self._program.name} stopped at its own limit of requests. Narrow the task.")
+        if reason == "cancelled":
+            raise SubflowsError(f"{self._program.name} broke its turn off, and gave no answer.")
+        text = self._program.hide_keys(next((text for text in reversed(self._texts) if text.strip()), ""))
+        finish: Any = {"max_tokens": "length", "refusal": "refusal"}.get(reason, "stop")
+        return Reply(text, usage=self.take_usage(), finish=finish)
+
+    def take_usage(self) -> Usage:
+        """What it has reported since the last time."""
+        read, written, cost = (now - before for now, before in zip(self._reported, self._charged, strict=True))
+        self._charged = list(self._reported)
+        usage = Usage(int(read), int(written), cost)
+        return usage if self._reported[2] else unpriced(usage)
+
+    async def aclose(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            thread, process = running
+            with anyio.CancelScope(shield=True):
+                await thread.run(process.end, lambda news: None)
+                await thread.aclose()
+        for id in list(self._calls):
+            self._end_call(id, "cancelled")
+
+    def _receive(self, request: Request, group: anyio.abc.TaskGroup, news: News) -> None:
+        update, verdict = news
+        kind = update.get("sessionUpdate")
+        if verdict is not None:
+            group.start_soon(self._decide, self._note_call(update), verdict)
+        elif kind == "agent_message_chunk":
+            self._texts[-1] += update["content"].get("text", "")
+            request.stream("text", self._program.hide_keys(update["content"].get("text", "")))
+        elif kind == "agent_thought_chunk":
+            request.stream("reasoning", self._program.hide_keys(update["content"].get("text", "")))
+        elif kind in ("tool_call", "tool_call_update"):
+            self._follow_call(update)
+        elif kind == "usage_update":
+            tokens, cost = update.get("cumulativeUsage", {}), update.get("cost", {})
+            dollars = cost["amount"] if cost.get("currency") == "USD" else 0
+            now = (tokens.get("inputTokens", 0), tokens.get("outputTokens", 0), dollars)
+            self._reported = list(map(max, self._reported, now))
+
+    # Its tool calls
+
+    def _note_call(self, update: dict[str, Any]) -> dict[str, Any]:
+        known = self._calls.get(update["toolCallId"], {})
+        return known | {name: update[name] for name in _CALL_FIELDS if name in update}
+
+    def _follow_call(self, update: dict[str, Any]) -> None:
+        id = update["toolCallId"]
+        is_new = id not in self._calls
+        if is_new and update["sessionUpdate"] != "tool_call":
+            return
+        call = self._calls[id] = self._note_call(update)
+        if is_new:
+            self._texts.append("")
+            self._emit("tool.started", id, arguments=self._as_json(call.get("rawInput", {})))
+        if update.get("status") in ("completed", "failed"):
+            self._end_call(id, "it failed" if update["status"] == "failed" else None)
+
+    def _end_call(self, id: str, error: str | None) -> None:
+        self._emit("tool.ended", id, error=error)
+        del self._calls[id]
+
+    def _emit(self, type: str, id: str, **data: Any) -> None:
+        if self.job is not None:
+            name = self._program.hide_keys(self._calls[id].get("name") or self._calls[id].get("title", ""))
+            self.job.run.emit(type, self.job, None, {"tool": name, "call_id": id, **data})
+
+    def _as_json(self, value: object) -> str:
+        return self._program.hide_keys(json.dumps(value, ensure_ascii=False))
+
+    async def _decide(self, call: dict[str, Any], verdict: Future[bool]) -> None:
+        kind = call.get("kind", "other")
+        is_allowed = kind in self._allow
+        try:
+            if not is_allowed and self.job is not None:
+                details = call.get("rawInput") or call.get("content") or call.get("locations") or {}
+                what = f"do this ({kind}): {self._as_json(call.get('title', ''))} with {self._as_json(details)}"
+                async with self._asking:
+                    await Asker(self.job, Idleness(self.job), next(self._approvals)).approve(what)
+                is_allowed = True
+        except (BadArguments, Failure, SubflowsError):
+            is_allowed = False
+        if verdict.set_running_or_notify_cancel():
+            verdict.set_result(is_allowed)
+
+
+def _opening(request: Request) -> str:
+    """The protocol has no system prompt that every agent takes, no history and no schema, so all are text."""
+    *earlier, last = request.messages
+    parts = [request.system, *(f"[Earlier, {each['role']}]\n{_text(each)}" for each in earlier), _text(last)]
+    if request.output_schema is not None:
+        schema = json.dumps(request.output_schema, ensure_ascii=False)
+        parts.append(f"When you are done, give as your last message only JSON that fits this JSON Schema:\n{schema}")
+    return "\n\n".join(filter(None, parts))
+
+
+def _news(messages: Sequence[Message]) -> str:
+    return "\n\n".join(map(_text, messages))
+
+
+def _text(message: Message) -> str:
+    content = message["content"] or ""
+    return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)

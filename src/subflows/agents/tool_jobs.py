@@ -1,0 +1,158 @@
+"""The jobs of `ctx.tool` and `ctx.apply`. Each acts on the world, so a resume serves it and `reuse` runs it again."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from subflows.agents.call_sites import Asker, Idleness, ToolSite
+from subflows.agents.registry import Registry
+from subflows.core import values
+from subflows.core.errors import UsageError
+from subflows.core.fingerprints import digest, digest_value, join_digests
+from subflows.core.flows import Flow
+from subflows.core.jobs import Failure, Job
+from subflows.core.journal import JobRow
+from subflows.tools import outputs
+from subflows.tools.functions import BadArguments, TimedOut, Tool
+from subflows.tools.job_files import JobFiles
+from subflows.tools.work_folders import WorkFolder
+from subflows.tools.worktrees import blocking
+
+
+class _Action(Job):
+    __slots__ = ("_fingerprint", "_registry", "returns_text")
+
+    def __init__(self, flow: Flow, name: str, registry: Registry, fingerprint: str) -> None:
+        super().__init__(flow.run, flow, name)
+        self._registry = registry
+        self._fingerprint = fingerprint
+        self.returns_text = False
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def row(self, attempt: int) -> JobRow:
+        row = super().row(attempt)
+        row.returns_text = self.returns_text
+        return row
+
+    def restore(self, row: JobRow) -> bool:
+        if row.status != "completed" or not row.attempt or row.output is None:
+            return False
+        self.returns_text = row.returns_text
+        self.serve(row, self._value_of(row.output))
+        return True
+
+    async def work(self) -> Any:
+        try:
+            value = await self.act()
+        except BadArguments as error:
+            raise Failure("timeout" if isinstance(error, TimedOut) else "exception", str(error)) from None
+        self.returns_text = isinstance(value, str)
+        self.shown = outputs.as_data(value)
+        return self._value_of(self.shown)
+
+    async def act(self) -> Any:
+        raise NotImplementedError
+
+    def _value_of(self, shown: str) -> Any:
+        """The output always comes from its stored form, so that a resume gives the same."""
+        return shown if self.returns_text else json.loads(shown)
+
+
+class ToolJob(_Action):
+    kind = "tool"
+
+    __slots__ = ("_arguments", "_timeout", "tool")
+
+    def __init__(
+        self, flow: Flow, name: str, registry: Registry, tool: Tool, arguments: object, key: Any, timeout: float | None
+    ) -> None:
+        if not isinstance(arguments, Mapping | None):
+            raise UsageError(
+                f'the arguments of {name!r} are a dict, such as {{"path": "a.txt"}}; got {arguments!r:.100}.'
+            )
+        try:
+            self._arguments = values.encode(dict(arguments or {}))
+            digests = digest(tool.name), digest_value(arguments or None), digest_value(key)
+            tool.bind(self._arguments, None)
+        except ValueError as error:
+            raise UsageError(f"the arguments or key of {name!r} can't be written as JSON ({error}).") from None
+        except BadArguments as error:
+            raise UsageError(f"{error}. It takes: {', '.join(tool.parameter_names) or 'none'}.") from None
+        super().__init__(flow, name, registry, join_digests("tool", *digests))
+        self.tool = tool
+        self._timeout = timeout
+
+    async def act(self) -> Any:
+        files = JobFiles(self, self._registry.workspace, {})
+        await files.prepare()
+        folder = WorkFolder(self)
+        try:
+            return await ToolSite(self, Idleness(self), 1, self.tool, folder, files).call(
+                self._arguments, self._timeout
+            )
+        finally:
+            folder.close(may_go_on=False)
+
+    def _value_of(self, shown: str) -> Any:
+        if not self.returns_text:
+            try:
+                return values.decode(shown, self.tool.returns)
+            except ValueError:  # a tool is not held to its annotation
+                pass
+        return super()._value_of(shown)
+
+    def settle(self) -> None:
+        self._arguments = ""
+        super().settle()
+
+
+class Apply(_Action):
+    """It may change only what the session's tools for writing could, with the approval that they need."""
+
+    kind = "apply"
+
+    __slots__ = ("_diff", "_writers")
+
+    def __init__(self, flow: Flow, name: str, registry: Registry, diff: object) -> None:
+        if not isinstance(diff, str):
+            raise UsageError(f"{name!r} needs the `diff` of a subflow that had worktree=True; got {diff!r:.100}.")
+        self._writers = [tool for tool in registry.tools.values() if tool.access and tool.access.writes]
+        if not self._writers and any(each.confined for each in flow.lineage()):
+            raise UsageError("the host does not allow writing, so no patch can be applied. Return the diff instead.")
+        registry.require_workspace()
+        super().__init__(flow, name, registry, join_digests("apply", digest(diff)))
+        self._diff = diff
+
+    async def act(self) -> list[str]:
+        from subflows.tools.patches import Patch
+
+        if not self._diff.strip():
+            return []
+        workspace = self._registry.require_workspace()
+        files = JobFiles(self, workspace, {})
+        await files.prepare()
+        patch = Patch(self._diff, files.path or workspace.path, lambda path: self._check(workspace.path / path))
+        if any(tool.approval for tool in self._writers):
+            paths = ", ".join(await blocking(patch.paths))
+            await Asker(self, Idleness(self), 1).approve(f"apply this patch to {paths}:\n{self._diff}\n")
+        async with workspace.lock if files.worktree is None else files.changing(alone=True):
+            self.check_stop()
+            return await blocking(patch.apply)
+
+    def _check(self, file: Path) -> None:
+        folders = [tool.access.folder for tool in self._writers if tool.access]
+        holding = [folder for folder in folders if file.is_relative_to(folder.root)]
+        if folders and not holding:
+            name = file.relative_to(self._registry.require_workspace().path).as_posix()
+            raise UsageError(f"{name!r} is outside the folder that the file tools may write to.")
+        for folder in holding:
+            folder.check_names(file.relative_to(folder.root).as_posix())
+
+    def settle(self) -> None:
+        self._diff = ""
+        super().settle()

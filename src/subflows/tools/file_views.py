@@ -1,0 +1,89 @@
+"""What an agent is shown of a folder, a page at a time. The same again tells whether that has changed."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import json
+import os
+import sys
+from typing import Any
+
+import anyio
+import anyio.to_thread
+from anyio.lowlevel import RunVar
+
+from subflows.core.errors import UsageError
+from subflows.tools.folders import Folder
+from subflows.tools.footprints import FILE, digest_of
+
+PAGE_FILES = 200
+PAGE_MATCHES = 50
+SEARCH_SECONDS = 10.0
+
+LISTING, SEARCH = "listing", "search"
+_SEARCHER = (
+    "import json, sys; homes, job = json.load(sys.stdin); sys.path += homes; "
+    "from subflows.tools.file_search import answer; answer(*job)"
+)
+_searches: RunVar[anyio.Semaphore] = RunVar("subflows_searches")
+
+
+async def look_again(folder: Folder, kind: str, *arguments: Any) -> str:
+    """The value that a sight of a `Footprint` has now."""
+    try:
+        if kind == FILE:
+            return digest_of(await anyio.to_thread.run_sync(folder.read_bytes, *arguments))
+        return await page_of(folder, kind, *arguments)
+    except UsageError:
+        return ""
+
+
+async def page_of(folder: Folder, kind: str, *arguments: Any) -> str:
+    if kind == LISTING:
+        return await anyio.to_thread.run_sync(listing, folder, *arguments)
+    pattern, path, glob, offset = arguments
+    found, total = await search(folder, pattern, path, glob, offset, offset + PAGE_MATCHES)
+    if total > offset + PAGE_MATCHES:
+        found.append(f"[{total} lines match in all. There are more: call again with offset={offset + PAGE_MATCHES}.]")
+    elif total and offset:
+        found.append(f"[{total} lines match in all.]")
+    return readable("\n".join(found)) or "No matches."
+
+
+def listing(folder: Folder, path: str, glob: str | None, offset: int) -> str:
+    names = list(itertools.islice(folder.walk(path, glob), offset, offset + PAGE_FILES + 1))
+    if len(names) > PAGE_FILES:
+        names[-1] = f"[There are more: call again with offset={offset + PAGE_FILES}.]"
+    return readable("\n".join(names)) or "No files."
+
+
+def readable(text: str) -> str:
+    """A file's name need not be Unicode."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _home_of(package: str) -> str:
+    """The folder that a package is imported from."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise UsageError(f"the search needs {package}, which the host has not installed.")
+    return os.path.dirname(os.path.dirname(spec.origin))
+
+
+async def search(folder: Folder, *job: object) -> tuple[list[str], int]:
+    """The matches that were asked for, and how many there are in all."""
+    if (turns := _searches.get(None)) is None:
+        _searches.set(turns := anyio.Semaphore(4))
+    homes = list(map(_home_of, ("subflows", "chardet", "pathspec")))  # -S leaves out site-packages
+    request = json.dumps([homes, [str(folder.root), *job, SEARCH_SECONDS]]).encode()
+    async with turns:  # -I keeps the current folder off the path: an agent may have written a module there
+        done = await anyio.run_process([sys.executable, "-I", "-S", "-c", _SEARCHER], input=request, check=False)
+    if b"Timeout (" in done.stderr:
+        raise UsageError(f"the search was stopped after {SEARCH_SECONDS:g} s. Simplify the pattern or narrow the path.")
+    if done.returncode:
+        raise UsageError(f"the search failed: {done.stderr.decode(errors='replace').strip()[-200:]}")
+    answer = json.loads(done.stdout)
+    if isinstance(answer, str):
+        raise UsageError(answer)
+    return answer[0], answer[1]

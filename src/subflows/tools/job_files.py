@@ -1,0 +1,153 @@
+"""One job's way to the files: the tree that it works in, and whether what it once saw there is still so."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+
+import anyio
+
+from subflows.core.errors import UsageError
+from subflows.core.jobs import Job
+from subflows.tools.file_views import look_again
+from subflows.tools.folders import Folder
+from subflows.tools.footprints import FILE, Footprint
+from subflows.tools.worktree_flows import worktree_of
+from subflows.tools.worktrees import Workspace, Worktree
+
+
+class JobFiles:
+    def __init__(self, job: Job, workspace: Workspace | None, folders: Mapping[str, Folder]) -> None:
+        """`folders` has the folder of each of the job's file tools, by the tool's name."""
+        self.workspace = workspace
+        self.worktree = None if workspace is None else worktree_of(job.parent)
+        self.footprint = Footprint(in_worktree=self.worktree is not None)
+        self._tree: str | None = None  # the worktree's, as of this job's start or its own last change
+        self._folders = folders
+
+    async def prepare(self) -> None:
+        """Call this before the job does anything."""
+        if self.worktree is not None:
+            await self.worktree.ready()
+            self._tree = self.worktree.known.tree
+            if self.footprint.pack() is None:  # else it is resumed
+                self.footprint.tree = self._tree
+
+    # Where things are
+
+    @property
+    def path(self) -> Path | None:
+        """Of the workspace, or of what stands for it."""
+        tree = self.worktree or self.workspace
+        return None if tree is None else tree.path
+
+    def hand_out(self) -> Path | None:
+        """`path`, for code that may do anything there."""
+        self.footprint.needs_tree |= self.worktree is not None
+        return self.path
+
+    def folder_for(self, home: Folder) -> Folder:
+        if self.worktree is None:
+            return home
+        if self.worktree.lies_under(home.root):
+            raise UsageError("this tool's folder is larger than the checkout, so it can't be used in a worktree.")
+        return Folder(self.worktree.place_of(home.root))
+
+    def label_of(self, home: Folder) -> str:
+        """A name for the folder that is the same in every checkout of the project."""
+        return next((name for name, folder in self._folders.items() if folder.root == home.root), "")
+
+    # Changes
+
+    @contextlib.asynccontextmanager
+    async def changing(self, *, alone: bool) -> AsyncIterator[None]:
+        """Around what may change a worktree. The caller notes its outcome with no `await` after this.
+
+        So the store never has an edit without the call that made it, if that was made `alone`, nor the other way round.
+        """
+        worktree = self.worktree
+        if worktree is None:
+            yield
+            return
+        async with contextlib.AsyncExitStack() as stack:
+            if alone:
+                await stack.enter_async_context(worktree.lock)
+            try:
+                yield
+            finally:
+                if alone or self.footprint.needs_tree:
+                    if not alone:
+                        await stack.enter_async_context(worktree.lock)
+                    await self._capture(worktree)
+
+    async def _capture(self, worktree: Worktree) -> None:
+        if worktree.known.tree != self._tree:  # another job works here too, so nobody can say whose a change is
+            self.footprint.tree = None
+        change = await worktree.capture()
+        self.footprint.edits += change
+        self._tree = worktree.known.tree
+
+    async def finish(self) -> None:
+        """The agent has its answer. Note how it has left what it may have changed."""
+        footprint = self.footprint
+        if footprint.needs_tree and self.worktree is not None:
+            async with self.worktree.lock:
+                await self._capture(self.worktree)
+        if footprint.has_written or footprint.needs_tree:
+            for sight in footprint.after:
+                if footprint.needs_tree or json.loads(sight)[1] != FILE:
+                    footprint.after[sight] = await self._look(sight)
+        if footprint.needs_tree and self.workspace is not None and self.worktree is None:
+            footprint.tree = await self.workspace.tree()
+
+    # Reuse
+
+    async def take_over(self, old: Footprint) -> str | None:
+        """Why an agent of another run can't be served. If it can, its edits to a worktree are put back."""
+        if (old.has_written or old.needs_tree) and old.in_worktree != (self.worktree is not None):
+            return "worktree changed"
+        if self.worktree is None:
+            if old.needs_tree and (old.tree is None or self.workspace is None):
+                return "it ran a program outside a git workspace"
+            reason = await self._first_change(old.before | old.after)
+            if reason is None and old.needs_tree and self.workspace and old.tree != await self.workspace.tree():
+                return "files changed"
+            return reason
+        await self.worktree.ready()
+        async with self.worktree.lock:
+            if old.needs_tree and old.tree != self.worktree.known.tree:
+                return await self._first_change(old.before) or "files changed"
+            if not old.needs_tree and (reason := await self._first_change(old.before)):
+                return reason
+            with anyio.CancelScope(shield=True):
+                reason = await self._put_back(old)
+        return reason
+
+    async def _put_back(self, old: Footprint) -> str | None:
+        assert self.worktree is not None
+        if old.edits and not await self.worktree.try_edits(old.edits):
+            return "its edits no longer fit"
+        reason = await self._first_change(old.after)
+        if old.edits:
+            await (self.worktree.undo() if reason else self.worktree.capture())
+        return reason
+
+    async def _first_change(self, sights: Mapping[str, str]) -> str | None:
+        for sight in sorted(sights, key=lambda sight: json.loads(sight)[1] != FILE):
+            if (now := await self._look(sight)) != sights[sight]:
+                _, kind, subject, *_ = json.loads(sight)
+                if kind == FILE:
+                    return f"{subject} changed" if now else f"{subject} is gone"
+                lines = sorted(set(now.split("\n")) ^ set(sights[sight].split("\n")))
+                names = [line.partition(":")[0] for line in lines if line and not line.startswith(("[", "No "))]
+                return f"{names[0] if names else repr(subject)} changed its {kind}"
+        return None
+
+    async def _look(self, sight: str) -> str:
+        label, *what = json.loads(sight)
+        try:
+            return await look_again(self.folder_for(self._folders[label]), *what)
+        except (KeyError, UsageError):
+            return ""

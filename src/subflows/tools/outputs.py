@@ -1,0 +1,80 @@
+"""What a tool has returned, as data. An object's `repr` is none: it tells a model nothing, and may hold a key."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import json
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import Any
+
+from subflows.core.calls import call
+from subflows.core.errors import UsageError
+from subflows.core.jobs import Job
+
+MAX_ITEMS = 100_000
+"""That a tool may yield."""
+
+
+async def call_for_value(job: Job, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a tool, and collect what it yields. A generator's body runs in a thread, as a sync tool does."""
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
+        value = await call(job, function, *args, **kwargs)
+    else:
+
+        def collect() -> Any:
+            value = function(*args, **kwargs)
+            return _listed(value) if isinstance(value, Iterator) else value  # a cursor works only in its own thread
+
+        collect.__name__ = getattr(function, "__name__", "a tool")
+        value = await call(job, collect)
+    if not isinstance(value, AsyncIterator):
+        return value
+    items = []
+    try:
+        async for item in value:
+            items.append(item)
+            _check_count(items)
+    finally:
+        if inspect.isasyncgen(value):
+            await value.aclose()
+    return items
+
+
+def as_data(value: Any) -> str:
+    """Text as it is, and all else as compact JSON."""
+    return value if isinstance(value, str) else as_json(value)
+
+
+def as_json(value: Any) -> str:
+    from pydantic_core import to_jsonable_python
+
+    try:
+        plain = to_jsonable_python(value, fallback=_plain)
+        return json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"the tool ran, but its result can't be shown as JSON ({str(error)[:200]}).") from None
+
+
+def _plain(value: Any) -> Any:
+    kind: Any = type(value)
+    if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # such as a database's row
+        return {str(key): value[key] for key in value.keys()}  # noqa: SIM118
+    if hasattr(kind, "tolist"):
+        return value.tolist()
+    if isinstance(value, Iterable):
+        return _listed(value)
+    if kind.__str__ is not object.__str__:
+        return str(value)
+    raise UsageError(f"the tool ran, but its result has a {kind.__name__}, which is neither text nor data.")
+
+
+def _listed(values: Iterable[Any]) -> list[Any]:
+    items = list(itertools.islice(values, MAX_ITEMS + 1))
+    _check_count(items)
+    return items
+
+
+def _check_count(items: list[Any]) -> None:
+    if len(items) > MAX_ITEMS:
+        raise UsageError(f"the tool gave over {MAX_ITEMS:,} items, and was stopped. Ask it for less.")

@@ -1,0 +1,86 @@
+"""A subflow that works in a copy of its parent's tree."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+from typing import Any
+
+import anyio
+
+from subflows.core.flows import Flow, Workflow
+from subflows.core.jobs import Failure
+from subflows.core.journal import JobRow
+from subflows.core.limits import Limits
+from subflows.core.results import Result
+from subflows.tools.worktrees import Workspace, Worktree
+
+
+class WorktreeFlow(Flow):
+    """It settles only once its folder is gone."""
+
+    __slots__ = ("_is_closing", "worktree")
+
+    def __init__(
+        self, parent: Flow, name: str, workflow: Workflow, input: Any, limits: Limits, untrusted: bool, home: Workspace
+    ) -> None:
+        super().__init__(parent.run, parent, name, workflow, input, limits, untrusted)
+        self.worktree = Worktree(home, worktree_of(parent))
+        self._is_closing = False
+
+    @property
+    def diff(self) -> str | None:
+        return None if self.worktree.state is None else self.worktree.state.diff
+
+    def row(self, attempt: int) -> JobRow:
+        row = super().row(attempt)
+        row.tree = self.worktree.state
+        return row
+
+    def restore(self, row: JobRow) -> bool:
+        """A resume goes on in the stored tree. Under `reuse` and `rerun` it starts from its parent's tree of today."""
+        assert self.run.replay is not None
+        if row.tree is not None and row.attempt and not self.run.replay.starts_afresh(self, row):
+            self.worktree.state = row.tree
+        return super().restore(row)
+
+    async def work(self) -> Any:
+        if self.worktree.state is None:
+            await self.worktree.open(is_stored=self.run.journal is not None)
+            await self.commit()
+        return await super().work()
+
+    def settle(self) -> None:
+        if self._is_closing:
+            return
+        if not self.worktree.has_folder:
+            super().settle()
+            return
+        self._is_closing = True
+        self.set_idle(False)
+        self.run.tasks.spawn(self._close_worktree, contextvars.Context(), self._closed)
+
+    async def _close_worktree(self) -> None:
+        try:
+            with anyio.CancelScope(shield=True):
+                if not self.halted and self.worktree.state is not None:
+                    await self.worktree.capture()
+        except Exception as error:
+            self.failure = self.failure or Failure.of(error)
+        finally:
+            await self.worktree.close()
+            self._closed()
+
+    def _closed(self) -> None:
+        self._is_closing = False
+        Flow.settle(self)
+
+    def outcome(self, text: str | None = None, resumable: bool = False) -> Result[Any]:
+        return dataclasses.replace(super().outcome(text, resumable), diff=self.diff)
+
+
+def worktree_of(flow: Flow | None) -> Worktree | None:
+    """The innermost that this flow works in."""
+    while flow is not None and not isinstance(flow, WorktreeFlow):
+        flow = flow.parent
+    return None if flow is None else flow.worktree

@@ -1,0 +1,56 @@
+"""A coding agent in a few lines, with no SDK. Its first prompt says what it does."""
+
+import json
+import os
+import sys
+
+
+def send(**message):
+    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+
+
+def update(kind, /, **fields):
+    send(method="session/update", params={"sessionId": "s", "update": {"sessionUpdate": kind, **fields}})
+
+
+def say(text):
+    update("agent_message_chunk", content={"type": "text", "text": text})
+
+
+def edit():
+    say("I will edit it.")
+    call = {"toolCallId": "1", "title": "Write made.txt", "kind": "edit", "rawInput": {"path": "made.txt"}}
+    update("tool_call", **call)
+    options = [{"optionId": kind, "name": kind, "kind": kind} for kind in ("allow_always", "allow_once", "reject_once")]
+    params = {"sessionId": "s", "toolCall": {"toolCallId": "1"}, "options": options}
+    send(id="ask", method="session/request_permission", params=params)
+    choice = json.loads(input())["result"]["outcome"]["optionId"]
+    if choice == "allow_once":
+        with open("made.txt", "w") as file:
+            file.write(f"keys: {'OPENAI_API_KEY' in os.environ}\n")
+    update("tool_call_update", toolCallId="1", status="completed")
+    say(choice)
+
+
+prompts = []
+while line := sys.stdin.readline():
+    message = json.loads(line)
+    result = {"protocolVersion": 1, "sessionId": "s"}
+    if message["method"] == "session/prompt":
+        prompts.append(message["params"]["prompt"][0]["text"])
+        task, result = prompts[0].split()[0], {"stopReason": "end_turn"}
+        update("usage_update", used=1, size=1, cost={"amount": 0.25 * len(prompts), "currency": "USD"})
+        if task == "edit":
+            edit()
+        elif task == "count":
+            say(json.dumps({"turns": len(prompts)}) if len(prompts) > 1 and "turns" in prompts[0] else "no JSON")
+        elif task == "hang":
+            say(str(os.getpid()))
+            continue
+        elif task == "crash":
+            sys.exit("out of memory")
+        else:
+            say("half an answer")
+            result = {"stopReason": task}
+    if "id" in message:
+        send(id=message["id"], result=result)

@@ -1,0 +1,63 @@
+"""A real git repository, and a model that plays a list of tool calls."""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from subflows.testing import FakeModel
+
+
+def git(folder, *arguments):
+    who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    return subprocess.run(["git", *who, *arguments], cwd=folder, check=True, capture_output=True, text=True).stdout
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def commit(folder, files):
+    write(folder, files)
+    git(folder, "init", "-q")
+    git(folder, "add", "-A")
+    git(folder, "commit", "-qm", "files")
+    return folder
+
+
+def contents(folder):
+    """Of every file, those of git too."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def repo(tmp_path):
+    return commit(tmp_path / "repo", {"a.txt": "one\ntwo\n", "b.txt": "three\n", ".gitignore": "build/\n"})
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """Where worktrees lie. No test may leave one."""
+    (folder := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    yield folder
+    assert [name for name in os.listdir(folder) if "worktree" in name] == []
+
+
+def player(scripts):
+    """An agent whose prompt is a key of `scripts` makes those calls in turn, and answers with their results."""
+
+    def reply(request):
+        results = [message["content"] for message in request.messages if message["role"] == "tool"]
+        calls = scripts[request.prompt]
+        if len(results) == len(calls):
+            return "|".join(results)
+        step = calls[len(results)]
+        return step() if callable(step) else step
+
+    return FakeModel(reply)
