@@ -117,7 +117,9 @@ async def test_an_agent_of_others_edits_a_worktree(repo):
         agent = ACPAgent(os.environ["SUBFLOWS_TEST_ACP"], ["-I", HERE / "deep_agent.py", model.url], env=env)
         async with session_with(agent, workspace=repo) as session:
             id = await session.start(main)
-            (name,) = (await session.wait(id, "paused")).questions
+            record = await session.wait(id, "paused")
+            assert record.error is None
+            (name,) = record.questions
             await session.answer(id, name, True)
             output, diff = (await session.wait(id)).result
     assert (output, "+a note" in diff, "Write a note." in str(model.requests[-1].body)) == ({"turns": 3}, True, True)
