@@ -20,8 +20,7 @@ VERDICT = {
 async def edit(ctx, task):
     """Runs in a worktree, so neither its edits nor its tests meet those of another module."""
     prompt = f"{task['goal']}\nChange only {task['module']}. If it needs no change, say so."
-    editor = await ctx.agent("edit", prompt, tools=TOOLS_OF_AN_EDITOR)
-    editor.unwrap()
+    (await ctx.agent("edit", prompt, tools=TOOLS_OF_AN_EDITOR)).unwrap()
     return (await ctx.tool("tests", "tests")).unwrap()
 
 

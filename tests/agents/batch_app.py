@@ -1,13 +1,9 @@
-"""A run of many batches, for processes that are killed. `python -m` starts or resumes it on SQLite."""
+"""A run of many batches, for processes that are killed."""
 
 import contextlib
-import json
 import os
 import random
-import sys
 import threading
-
-import anyio
 
 import subflows
 from subflows.agents import batches
@@ -51,24 +47,20 @@ class Killer:
         return self.random.choice([None, "drop"])
 
 
-def hasty_model():
+def hasty_model(provider, url):
     batches.GATHER_SECONDS, batches.POLL_SECONDS = 0.01, (0.02, 0.02)
     batches.LISTING_SECONDS = -batches.SUBMIT_SECONDS  # this server lists a batch at once
-    return model_for(os.environ["BATCH_PROVIDER"], os.environ["BATCH_URL"])
+    return model_for(provider, url)
 
 
 @contextlib.asynccontextmanager
 async def worker():
     leases.MAX_DEATHS = KILLS + 1
-    yield {"model": hasty_model(), "saved": {"stages": stages}}
+    yield {"model": hasty_model(os.environ["BATCH_PROVIDER"], os.environ["BATCH_URL"]), "saved": {"stages": stages}}
 
 
-async def main(store):
-    async with subflows.Session(hasty_model(), store=store) as session:
+async def start_or_resume(provider, url, store):
+    async with subflows.Session(hasty_model(provider, url), store=store) as session:
         id = await session.resume("workflow-1", stages) if await session.runs() else await session.start(stages)
         record = await session.wait(id)
-        print(json.dumps([record.result or record.error, record.usage.cost]))
-
-
-if __name__ == "__main__":
-    anyio.run(main, sys.argv[1])
+        return record.result or record.error, record.usage.cost

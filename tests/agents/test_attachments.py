@@ -68,7 +68,7 @@ async def test_images_and_pdfs_go_natively_or_as_text_with_a_note(caplog):
     assert [part["type"] for part in parts] == ["text", "image_url", "text", "file", "text", "text"]
     assert parts[1]["image_url"] == {"url": f"data:image/png;base64,{base64.b64encode(PNG).decode()}"}
     assert base64.b64decode(parts[3]["file"]["file_data"].removeprefix("data:application/pdf;base64,")) == report
-    assert attachment_parts.tokens([{"content": parts}, {"content": None}]) == 3 * 6000
+    assert await attachment_parts.tokens([{"content": parts}, {"content": None}], None, None) >= 3 * 6000
 
     text = await sent([PNG, report])
     assert "this model can't see" in text

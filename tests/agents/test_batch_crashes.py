@@ -1,27 +1,29 @@
-import json
+import multiprocessing
 import signal
-import subprocess
-import sys
-from pathlib import Path
+from types import SimpleNamespace
 
+import anyio
 import pytest
 
+from tests.agents import batch_app
 from tests.agents.batch_app import EXPECTED, KILLS, Killer
 from tests.models.batch_server import BatchServer
 
 
 @pytest.mark.parametrize("provider", ["anthropic", "openai"])
-def test_no_request_is_submitted_twice_whenever_the_process_is_killed(provider, tmp_path, monkeypatch):
-    command = [sys.executable, "-m", "tests.agents.batch_app", tmp_path / "runs.db"]
-    monkeypatch.chdir(Path(__file__).parents[2])
+def test_no_request_is_submitted_twice_whenever_the_process_is_killed(provider, tmp_path):
+    processes = multiprocessing.get_context("forkserver")  # so that the SDKs are imported once
+    processes.set_forkserver_preload(["anthropic", "openai", "subflows.session", "subflows.backends.stored"])
     with BatchServer(provider) as server:
-        monkeypatch.setenv("BATCH_PROVIDER", provider)
-        monkeypatch.setenv("BATCH_URL", server.url)
         killer = server.hook = Killer(seed=1)
+        arguments = (batch_app.start_or_resume, provider, server.url, tmp_path / "runs.db")
         for _ in range(KILLS):
-            with subprocess.Popen(command) as process:
-                killer.aim(process)
-            assert process.returncode == -signal.SIGKILL
+            process = processes.Process(target=anyio.run, args=arguments)
+            with server.lock:
+                process.start()
+                killer.aim(SimpleNamespace(kill=process.kill, wait=process.join))
             assert killer.has_killed.wait(60)
-        result, cost = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=120).stdout)
+            assert process.exitcode == -signal.SIGKILL
+        with processes.Pool(1) as pool:
+            result, cost = pool.apply(anyio.run, arguments)
     assert (result, set(server.submitted.values()), cost) == (EXPECTED, {1}, pytest.approx(server.bill))

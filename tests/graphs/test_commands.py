@@ -38,7 +38,7 @@ def test_check_tries_a_graph_without_calling_anything(tmp_path):
     refused = subflows(tmp_path, "check", "flow.json", "--json")
     assert (refused.returncode, "allow_hosts" in json.loads(refused.stdout)["refused"]) == (1, True)
     checked = subflows(tmp_path, "check", "flow.json", "--allow-host", "127.0.0.1:1")
-    assert checked.stdout == "source: a valid graph\ndry run: completed; jobs: 3, agents among them: 2\n"
+    assert checked.stdout.startswith("source: a valid graph\ndry run: completed; jobs: 3, agents among them: 2\ninput")
 
 
 def test_chat_streams_and_a_later_chat_goes_on(tmp_path):

@@ -234,7 +234,9 @@ class Anthropic(Provider):
         """The latest models sign their thinking together with all that came before it."""
         if not re.search(rules.LATEST_CLAUDE, body["model"]):
             return self.SIGNATURE
-        before = json.dumps([body.get("system"), body.get("tools"), body["messages"][:place]], sort_keys=True)
+        system = body.get("system")
+        blocks = [{"type": "text", "text": system}] if isinstance(system, str) else system
+        before = json.dumps(_unmarked([blocks, body.get("tools"), body["messages"][:place]]), sort_keys=True)
         return self.SIGNATURE + hashlib.sha256(before.encode()).hexdigest()
 
     def failure(self) -> str:
@@ -439,6 +441,13 @@ class Gemini(Provider):
             names = ("promptTokenCount", "candidatesTokenCount", "totalTokenCount")
             chunk["usageMetadata"] = dict(zip(names, (*usage, sum(usage)), strict=True))
         return f"data: {json.dumps(chunk)}\n\n"
+
+
+def _unmarked(value: Any) -> Any:
+    """Marks for the cache move with each turn, and are no part of what a model reads."""
+    if isinstance(value, dict):
+        return {name: _unmarked(part) for name, part in value.items() if name != "cache_control"}
+    return list(map(_unmarked, value)) if isinstance(value, list) else value
 
 
 def _blocks(message: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from subflows.agents import attachment_parts
 from subflows.core.ledgers import Ledger
 from subflows.core.slots import FlowGate, RootGate, Slot
 from subflows.core.tasks import current_tasks
+from subflows.models import tokenizer
 from subflows.models.callers import Caller, CallGroup
 from subflows.models.client import ModelClient
 from tests.models.provider import Provider, fan
@@ -92,7 +93,11 @@ async def test_a_request_that_waits_holds_no_copy_of_its_attachments(make_model,
             handle.cancel()
         return len(alive), len(waiting) > 190, len(copies) > 0
 
+    async def count_at_once(texts):  # the fake clock would run on while a thread counts
+        return tokenizer.Count(1000, 7000, 0, 0)
+
     monkeypatch.setattr(attachment_parts, "expand", watched)
+    monkeypatch.setattr(tokenizer, "count", count_at_once)
     model = make_model()
     assert await subflows.run(flow, model=model, limits=limits) == (0, True, True)
 

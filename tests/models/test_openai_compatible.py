@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from subflows import OpenAICompatible, ProviderError, Usage, UsageError
 from subflows.agents import conversations
 from subflows.models.chat_stream import ChatStream
+from subflows.models.prices import Price
 from subflows.models.protocol import ModelInfo, Resources
 from tests.models.clients import KEY, QUESTION, ask, model_on, request
 from tests.models.servers import Direct, Fail, Raw, Say
@@ -90,7 +91,7 @@ async def test_one_connection_serves_many_calls_with_only_their_own_options(monk
     with Direct(Say("Hi.")) as server:
         model = OpenAICompatible("served", base_url=f"{server.url}/v1/?version=1", seed=1, **options)
         async with aclosing(Resources()) as resources:
-            assert await model.info(resources) == ModelInfo((1, 2), images=True)
+            assert await model.info(resources) == ModelInfo((1, 2), images=True, usual_price=Price(1, 2, 1, 1))
             assert [(await model.complete(request(resources))).usage.cost for _ in range(3)] == [20] * 3
     assert len({received.port for received in server.requests}) == 1
     received = server.requests[0]

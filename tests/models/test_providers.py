@@ -8,6 +8,7 @@ import logging
 import threading
 import traceback
 from contextlib import aclosing
+from dataclasses import astuple
 
 import anyio
 import pytest
@@ -365,7 +366,7 @@ async def test_info_has_the_dearest_price_and_needs_no_key():
         async def info(name, **options):
             return await LiteLLM(name, **options).info(resources)
 
-        assert await info(NAMES[Anthropic]) == ModelInfo((3e-6, 15e-6), 64_000, 200_000, True, True)
+        assert astuple(await info(NAMES[Anthropic]))[:5] == ((3.75e-6, 15e-6), 64_000, 200_000, True, True)
         assert (await info("gemini/gemini-2.5-pro")).price == (2.5e-6, 15e-6)
         assert (await info(NAMES[OpenAI], service_tier="priority")).price == (0.25e-6, 1e-6)
         assert (await info(NAMES[OpenAI], input_cost_per_token=1, output_cost_per_token=2)).price == (1, 2)

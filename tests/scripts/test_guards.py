@@ -98,7 +98,7 @@ async def test_handles_and_tasks_show_only_their_documented_attributes(run):
         "add_done_callback cancel cancelled done exception remove_done_callback result set_exception set_result",
         "add_done_callback cancel cancelled done exception get_name remove_done_callback result set_exception "
         "set_name set_result",
-        "agent artifact as_completed ask limits log map sleep usage wait workflow",
+        "agent apply artifact as_completed ask emit limits log map sleep tool usage wait workflow",
     ]
 
 
@@ -177,7 +177,9 @@ async def test_a_script_attaches_only_its_own_runs_artifacts(run, session, model
 
 
 async def test_a_script_can_loosen_no_limit(model):
-    limits = Limits(max_jobs=9, token_budget=50, cost_budget=1, max_output_tokens=9, timeout=99, tool_timeout=9)
+    limits = Limits(
+        max_jobs=9, token_budget=50, cost_budget=1, max_output_tokens=9, timeout=99, tool_timeout=9, confirm_cost=9
+    )
     source = """
         async def own(ctx):
             return {name: getattr(ctx.limits, name) for name in input}, (await ctx.agent("a", "word " * 99)).error_kind

@@ -41,9 +41,9 @@ def ending_notification(run: SessionRun) -> Notification:
     lines = [f"{run.id} {result.status}. {total} job{'' if total == 1 else 's'}: {counts}."]
     failed = itertools.islice(run.failed_jobs(), _FAILURES) if run.endings["failed"] else ()
     lines += [f"Failed: {job.path[:200]!r}: {str(job.error)[:200]}" for job in failed]
-    lines.append(f"{'Result' if result.ok else 'Error'}: {detail}")
     if result.usage.input_tokens or str(run.savings):
         lines.append("Cost: " + "; ".join(filter(None, [cost_text(result.usage), str(run.savings)])) + ".")
     if result.ok and run.endings["failed"]:
         lines.append(f"To retry only the failed jobs, start it again with reuse={run.id!r}.")
+    lines.append(f"{'Result' if result.ok else 'Error'}: {detail}")
     return Notification(run.id, result.status, run.tool_call_id, "\n".join(lines))
