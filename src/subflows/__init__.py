@@ -7,11 +7,14 @@ from importlib import import_module as _import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import TypeVar as _TypeVar
+
     from subflows import testing as testing
     from subflows.agents.acp import ACPAgent as ACPAgent
     from subflows.agents.profile_files import load_profiles as load_profiles
     from subflows.agents.profiles import Profile as Profile
     from subflows.agents.tool_calls import ask_user as ask_user
+    from subflows.core.budgets import Budget as Budget
     from subflows.core.context import Context as Context
     from subflows.core.errors import GraphError as GraphError
     from subflows.core.errors import JobError as JobError
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
     from subflows.core.notifications import Notification as Notification
     from subflows.core.records import JobRecord as JobRecord
     from subflows.core.records import WorkflowRecord as WorkflowRecord
-    from subflows.core.results import Result as Result
+    from subflows.core.results import Settled as _Settled
     from subflows.core.results import Usage as Usage
     from subflows.graphs.graph import Graph as Graph
     from subflows.models.anthropic import Anthropic as Anthropic
@@ -39,10 +42,10 @@ if TYPE_CHECKING:
     from subflows.models.protocol import Reply as Reply
     from subflows.models.protocol import Request as Request
     from subflows.models.protocol import ToolCall as ToolCall
+    from subflows.running import run as run
+    from subflows.running import run_sync as run_sync
     from subflows.scripts import Script as Script
     from subflows.session import Session as Session
-    from subflows.session import run as run
-    from subflows.session import run_sync as run_sync
     from subflows.toolkit import Toolkit as Toolkit
     from subflows.tools.commands import command as command
     from subflows.tools.file_tools import file_tools as file_tools
@@ -52,6 +55,9 @@ if TYPE_CHECKING:
     from subflows.tracing import Traces as Traces
     from subflows.workflows.flow_tools import as_tool as as_tool
     from subflows.workflows.saved import load as load
+
+    _T = _TypeVar("_T")
+    Result = _Settled[_T]
 else:
     _HOMES = {
         "agents.acp": ["ACPAgent"],
@@ -62,6 +68,7 @@ else:
         "agents.profiles": ["Profile"],
         "agents.tool_calls": ["ask_user"],
         "tools.functions": ["ToolContext", "tool"],
+        "core.budgets": ["Budget"],
         "core.context": ["Context"],
         "core.errors": [
             "GraphError", "JobError", "LimitError", "ProviderError", "RunCancelled", "ScriptError", "StoreError",
@@ -82,7 +89,8 @@ else:
         "models.protocol": ["Model", "Reply", "Request", "ToolCall"],
         "workflows.saved": ["load"],
         "scripts": ["Script"],
-        "session": ["Session", "run", "run_sync"],
+        "session": ["Session"],
+        "running": ["run", "run_sync"],
         "toolkit": ["Toolkit"],
         "tracing": ["Traces"],
     }  # fmt: skip

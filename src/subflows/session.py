@@ -1,16 +1,15 @@
-"""The session, which puts the parts together, and `run` for one workflow in a session of its own."""
+"""The session, which puts the parts together."""
 
 from __future__ import annotations
 
-import contextvars
 import functools
+import inspect
 import os
-import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 import anyio
 
@@ -18,13 +17,16 @@ from subflows.agents.factory import JobFactory
 from subflows.agents.profiles import Profile
 from subflows.agents.registry import Registry
 from subflows.backends.local import LocalBackend
-from subflows.backends.protocol import Backend, RunRequest
+from subflows.backends.protocol import Adopter, Backend, RunRequest
+from subflows.core.budgets import Budget
 from subflows.core.errors import UsageError, unknown
 from subflows.core.events import Event
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits, check_number, merge
+from subflows.core.mail import check_letter
 from subflows.core.notifications import Notification
 from subflows.core.records import RunStatus, WorkflowRecord, WorkflowRecords
+from subflows.core.results import Usage
 from subflows.core.runs import SessionRun
 from subflows.core.session_state import Services, SessionState, Tracer
 from subflows.core.tasks import current_tasks
@@ -51,8 +53,11 @@ class SessionParts:
     owner: str | None
     notify: Callable[[Notification], object] | None
     on_event: Callable[[Event], object] | None
+    budget: Budget | None = None
     entered: SessionState | None = None
     """Set when the session opens, and kept after it has closed."""
+    replies: SessionState | None = field(default=None, init=False)
+    """The child in which a toolkit's `reply` runs."""
     newest: dict[str, str] = field(default_factory=dict, init=False)
     """The id of the last run that this session started, by each key of its `Origin`."""
 
@@ -62,6 +67,8 @@ class SessionParts:
                 raise UsageError(f"{name} must be a function of one argument; got {type(callback).__name__}.")
         if self.owner is not None and not isinstance(self.owner, str):
             raise UsageError(f"owner must be a string or None; got {type(self.owner).__name__}. Pass str(owner).")
+        if self.budget is not None:
+            _check_budget(self.budget)
 
     @property
     def state(self) -> SessionState:
@@ -82,12 +89,16 @@ class SessionParts:
         origin = self.origin_of(request.workflow)
         request = replace(request, origins=origin.keys)
         if request.reuse == LATEST:
-            request = replace(request, reuse=await self._latest(origin))
+            request = replace(request, reuse=await self.latest(origin))
         if request.reuse is None and request.rerun:
             request = replace(request, rerun=())
         run = await self.backend.start(state, request)
         self.newest.update(dict.fromkeys(origin.keys, run.id))
         return run
+
+    async def send(self, id: str, path: str, text: str, *, is_from_model: bool) -> list[str]:
+        check_letter(path, text)
+        return await self.backend.send(self.state, id, path, text, is_from_model)
 
     def origin_of(self, workflow: Workflow) -> Origin:
         saved, store = self.registry.saved, self.backend.store
@@ -100,13 +111,18 @@ class SessionParts:
         ids = {self.newest.get(key) for key in origin.keys}
         return next((id for id in reversed(self.state.runs) if id in ids), None)
 
-    async def _latest(self, origin: Origin) -> str | None:
+    async def latest(self, origin: Origin) -> str | None:
         store = self.backend.store
         if store is None:
             return self.latest_here(origin)
         origin.check_named()
         found = await store.read(origin.latest_in, store.blocking, self.owner)
         return None if found is None else found.id
+
+
+def _check_budget(budget: object) -> None:
+    if not isinstance(budget, Budget):
+        raise UsageError(f'budget must be a subflows.Budget, such as Budget("team", cost=5); got {budget!r:.100}.')
 
 
 def parts_of(session: Session) -> SessionParts:
@@ -131,6 +147,8 @@ class Session:
         on_event: Called with every event of every run. Sync or async.
         traces: A `Traces`, for OpenTelemetry spans.
         workspace: The git checkout that commands run in, worktrees copy, and `ctx.apply` changes.
+        budget: What its runs may spend, together with all others under that budget's name.
+        on_close: `"suspend"` leaves running runs `interrupted` in the store, for `recover`. Its children do the same.
     """
 
     def __init__(
@@ -148,15 +166,22 @@ class Session:
         saved: Mapping[str, Workflow] | str | os.PathLike[str] | None = None,
         traces: Tracer | None = None,
         workspace: str | os.PathLike[str] | None = None,
+        budget: Budget | None = None,
+        on_close: Literal["cancel", "suspend"] = "cancel",
     ) -> None:
+        if on_close not in ("cancel", "suspend"):
+            raise unknown("on_close", on_close, ["cancel", "suspend"])
+        if on_close == "suspend" and store is None:
+            raise UsageError('on_close="suspend" needs a store to leave the runs in. Give Session(store=...) one.')
         if traces is not None and not hasattr(traces, "observe"):
             raise UsageError(f"traces must be a subflows.Traces(); got {traces!r}.")
         home = None if workspace is None else Workspace(workspace, store)
         registry = Registry(model, profiles, tools, SavedWorkflows(saved), home)
         backend = _backend_for(registry, store, cluster)
         self._parts = SessionParts(
-            registry, JobFactory(registry), backend, merge(Limits(), limits), owner, notify, on_event
+            registry, JobFactory(registry), backend, merge(Limits(), limits), owner, notify, on_event, budget
         )
+        self._suspends = on_close == "suspend"
         self._traces = traces
         self._opened = AsyncExitStack()
 
@@ -184,8 +209,11 @@ class Session:
         parts, tasks = self._parts, current_tasks()
         self._opened.push_async_callback(parts.backend.aclose)
         await parts.backend.open(tasks)
-        services = Services(tasks, parts.factory, parts.backend.store, self._traces)
-        state = SessionState(None, services, parts.limits, parts.owner, parts.notify, parts.on_event)
+        backend = parts.backend
+        services = Services(tasks, parts.factory, backend.store, self._traces, backend.ledger_named, self._suspends)
+        state = SessionState(
+            None, services, parts.limits, parts.owner, parts.notify, parts.on_event, budget=parts.budget
+        )
         parts.backend.admit(state)
         await parts.factory.open(tasks, self._opened)
         return state
@@ -200,7 +228,8 @@ class Session:
     async def aclose(self) -> None:
         """Cancel this session's runs and its children's, without notifications, and wait until they have stopped.
 
-        With a store, a paused run is parked instead: its questions and deadlines stay open.
+        With a store, a paused run is parked instead: its questions and deadlines stay open. With
+        `on_close="suspend"`, a running one has `cancel_grace` for its calls in flight, and is left `interrupted`.
         """
         if self._parts.entered is None:
             return
@@ -221,15 +250,17 @@ class Session:
         notify: Callable[[Notification], object] | None = None,
         on_event: Callable[[Event], object] | None = None,
         limits: Limits | None = None,
+        budget: Budget | None = None,
     ) -> Session:
         """A session of its own runs, say one per chat, on this one's models, profiles, tools, slots and store.
 
-        It is open at once, and ends with `aclose()`, `async with`, or its parent.
+        It is open at once, and ends with `aclose()`, `async with`, or its parent. Its parent's budget binds it too.
         """
         parent = self._state
         parent.check_open()
-        parts = replace(self._parts, limits=parent.limits_for(limits), owner=owner, notify=notify, on_event=on_event)
-        parts.entered = SessionState(parent, parent.services, parts.limits, owner, notify, on_event, limits)
+        merged = parent.limits_for(limits)
+        parts = replace(self._parts, limits=merged, owner=owner, notify=notify, on_event=on_event, budget=budget)
+        parts.entered = SessionState(parent, parent.services, merged, owner, notify, on_event, limits, budget)
         parts.backend.admit(parts.entered)
         child = object.__new__(type(self))
         child._parts = parts
@@ -298,6 +329,45 @@ class Session:
         await self._backend.resume(self._state, id, request)
         return id
 
+    async def recover(
+        self,
+        child: Callable[[Any], Session | Awaitable[Session]] | None = None,
+        *,
+        deps: Callable[[Any], Any] | None = None,
+    ) -> list[str]:
+        """Resume the interrupted scripts, graphs and saved workflows, and deliver lost notifications. Gives the ids.
+
+        From then on, until the session closes, it takes up the runs that other processes leave, and wakes parked
+        runs whose answer, deadline or batch has come. It logs each run that it can't resume.
+
+        Args:
+            child: Gives the session for an owner's runs, sync or async. Without it, only this owner's are taken.
+            deps: Gives the `deps` for an owner's runs, sync or async.
+        """
+        state = self._state
+        state.check_open()
+        for name, function in (("child", child), ("deps", deps)):
+            if function is not None and not callable(function):
+                raise UsageError(f"{name} must be a function that takes an owner; got {type(function).__name__}.")
+
+        async def session_for(owner: str | None) -> SessionState:
+            if child is None:
+                return state
+            given = await _result_of(child, owner)
+            parts = parts_of(given) if isinstance(given, Session) else None
+            if parts is None or parts.backend is not self._backend or parts.owner != owner:
+                raise UsageError(f"child({owner!r}) must give a child of this session that has that owner.")
+            return parts.state
+
+        deps_for = functools.partial(_result_of, deps or (lambda owner: None))
+        return await self._backend.recover(state, Adopter(session_for, deps_for, child is not None))
+
+    async def spent(self, budget: Budget) -> Usage:
+        """What all sessions have spent of a budget in its current period."""
+        _check_budget(budget)
+        _ = self._state  # raises unless the session has opened
+        return await self._backend.spent(budget)
+
     async def wait(self, id: str, until: Literal["ended", "paused"] = "ended") -> WorkflowRecord:
         """The run's record, once it has ended in whatever way, or paused if `until` says so.
 
@@ -307,12 +377,20 @@ class Session:
             raise unknown("state to wait for", until, ["ended", "paused"])
         return await self._backend.wait(self._state, id, until == "paused")
 
-    async def answer(self, id: str, name: str, value: Any) -> None:
-        """Answer a question, from any process. A run that is not live then needs `resume`.
+    async def answer(self, id: str, name: str, value: Any, reason: str | None = None) -> None:
+        """Answer a question, from any process. A run that is not live then needs `resume` or `recover`.
 
-        An answer that does not fit the schema raises `UsageError`, and the question stays open.
+        An answer that does not fit the schema raises `UsageError`, and the question stays open. With the answer
+        `False` to an approval, `reason` tells the agent why.
         """
-        await self._backend.answer(self._state, id, name, value)
+        await self._backend.answer(self._state, id, name, value, reason)
+
+    async def send(self, id: str, path: str, text: str) -> list[str]:
+        """Send a message to an unsettled agent, from any process. It reads that before its next request.
+
+        `path` may be a glob. Gives the paths that the message reached, and raises `UsageError` if there are none.
+        """
+        return await self._parts.send(id, path, text, is_from_model=False)
 
     async def inspect(self, id: str) -> WorkflowRecord:
         """The record of one of this owner's stored runs, as it is now."""
@@ -333,15 +411,24 @@ class Session:
         """Cancel a run, in whichever process, and return once its jobs have stopped. From inside it, only ask."""
         await self._backend.cancel(self._state, id)
 
-    async def cancel_all(self, suppress_notification: bool = False) -> None:
-        """Cancel this session's live runs. `suppress_notification` also drops notifications not yet delivered."""
+    async def cancel_all(self, suppress_notification: bool = False, *, stored: bool = False) -> None:
+        """Cancel this session's live runs.
+
+        Args:
+            suppress_notification: Also drop the notifications that have not been delivered yet.
+            stored: Also cancel this owner's other runs that have not ended: parked, interrupted, or live elsewhere.
+        """
         if suppress_notification:
             self._state.drop_notifications()
         await self._backend.cancel_all(self._state)
+        if stored:
+            await self._backend.cancel_stored(self._state, suppress_notification)
 
-    def events(self, id: str) -> AsyncIterator[Event]:
-        """A run's past events, then its live ones until it ends."""
-        return self._backend.events(self._state, id)
+    def events(self, id: str, after: int | None = None) -> AsyncIterator[Event]:
+        """A run's past events, then its live ones until it ends. With `after`, those past that `Event.number`."""
+        if after is not None and (type(after) is not int or not 0 <= after < 2**62):
+            raise UsageError(f"after must be the `number` of an event, or None; got {after!r:.100}.")
+        return self._backend.events(self._state, id, after or 0)
 
     @property
     def workflows(self) -> Mapping[str, WorkflowRecord]:
@@ -377,82 +464,13 @@ def _backend_for(registry: Registry, store: str | os.PathLike[str] | None, clust
     return ClusterBackend(registry, store, cluster)
 
 
+async def _result_of(function: Callable[[Any], Any], argument: Any) -> Any:
+    value = function(argument)
+    return await value if inspect.isawaitable(value) else value
+
+
 def _globs(rerun: Iterable[str] | None) -> tuple[str, ...]:
     globs = (rerun,) if isinstance(rerun, str) else tuple(rerun or ())
     if not all(isinstance(glob, str) for glob in globs):
         raise UsageError(f"rerun takes globs of job paths, such as ['review-*']; got {rerun!r}.")
     return globs
-
-
-class Options(TypedDict, total=False):
-    model: str | Model | None
-    profiles: Iterable[Profile]
-    tools: Iterable[Any]
-    limits: Limits | None
-    store: str | os.PathLike[str] | None
-    cluster: str | None
-    owner: str | None
-    notify: Callable[[Notification], object] | None
-    on_event: Callable[[Event], object] | None
-    saved: Mapping[str, Workflow] | str | os.PathLike[str] | None
-    traces: Tracer | None
-    workspace: str | os.PathLike[str] | None
-    deps: Any
-    reuse: str | None
-    rerun: Iterable[str]
-
-
-async def run(workflow: Callable[..., Awaitable[T]], input: Any = None, **options: Unpack[Options]) -> T:
-    """Run a workflow and return its value. The options are those of `Session` and of `Session.run`."""
-    for option in options.keys() - Options.__optional_keys__:
-        raise unknown("option", option, Options.__annotations__)
-    for_session: dict[str, Any] = dict(options)
-    for_run = {name: for_session.pop(name) for name in ("deps", "reuse", "rerun") if name in for_session}
-    async with Session(**for_session) as session:
-        return await session.run(workflow, input, **for_run)
-
-
-def run_sync(workflow: Callable[..., Awaitable[T]], input: Any = None, **options: Unpack[Options]) -> T:
-    """`run`, from sync code. Where this thread already has an event loop, as in a notebook, it uses another thread."""
-    main = functools.partial(run, workflow, input, **options)
-    return _in_thread(main) if _loop_is_running() else anyio.run(main)
-
-
-def _loop_is_running() -> bool:
-    asyncio, trio = sys.modules.get("asyncio"), sys.modules.get("trio")
-    if asyncio is not None:
-        with suppress(RuntimeError):
-            asyncio.get_running_loop()
-            return True
-    return trio is not None and bool(trio.lowlevel.in_trio_run())
-
-
-def _in_thread(main: Callable[[], Any]) -> Any:
-    import asyncio
-
-    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-    loop = runner.get_loop()
-    context = contextvars.copy_context()
-    if sniffio := sys.modules.get("sniffio"):
-        context.run(sniffio.current_async_library_cvar.set, "asyncio")
-    task = loop.create_task(main(), context=context)
-    done = threading.Event()
-
-    def run_loop() -> None:
-        try:
-            with runner:
-                runner.run(asyncio.wait([task]))
-        except (KeyboardInterrupt, SystemExit):  # the task holds it too, and the caller raises it
-            pass
-        finally:
-            done.set()
-
-    threading.Thread(target=run_loop, name="subflows", daemon=True).start()
-    try:
-        done.wait()
-    except BaseException:
-        if not loop.is_closed():
-            loop.call_soon_threadsafe(task.cancel)
-        done.wait()
-        raise
-    return task.result()

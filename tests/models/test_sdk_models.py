@@ -139,7 +139,9 @@ async def test_a_compacted_conversation_goes_on_and_keeps_its_newer_thinking():
         if "write notes" in json.dumps(received.body["messages"][-1]):
             return Say("Notes.", thinking=["Hm."])
         key = "k " * 400 if len(server.requests) < 3 else "k"
-        return Say("Done.") if len(server.requests) > 7 else Say(thinking=["Hm."], calls=[("look", {"key": key})])
+        usage = (len(json.dumps(received.body)) // 2, 5)
+        turn = Say(thinking=["Hm."], calls=[("look", {"key": key})], usage=usage)
+        return Say("Done.") if len(server.requests) > 7 else turn
 
     with Messages(answer) as server:
         result = await run(model_on(server), profile="p", profiles=[Profile("p", tools=["look"], compact=1500)])

@@ -157,8 +157,10 @@ class Conversation:
 
 def _opening(request: Request) -> str:
     """The protocol has no system prompt that every agent takes, no history and no schema, so all are text."""
-    *earlier, last = request.messages
-    parts = [request.system, *(f"[Earlier, {each['role']}]\n{_text(each)}" for each in earlier), _text(last)]
+    messages = request.messages
+    own = 1 + max((place for place, each in enumerate(messages) if each["role"] != "user"), default=-1)
+    earlier = [f"[Earlier, {each['role']}]\n{_text(each)}" for each in messages[:own]]
+    parts = [request.system, *earlier, _news(messages[own:])]
     if request.output_schema is not None:
         schema = json.dumps(request.output_schema, ensure_ascii=False)
         parts.append(f"When you are done, give as your last message only JSON that fits this JSON Schema:\n{schema}")

@@ -19,6 +19,7 @@ from subflows.models.callers import Caller
 from subflows.models.calls import ModelCall
 from subflows.models.endpoints import Endpoint
 from subflows.models.protocol import Reply, Request
+from subflows.models.reservations import Reservation
 
 
 class BatchCall(ModelCall):
@@ -98,6 +99,11 @@ class BatchCall(ModelCall):
         if not caller.ledgers:
             return request
         self._input_tokens = await caller.estimate(request, self._endpoint)
+        while not await (reservation := await self._wait_for_room()).is_granted():
+            self._close_reservation(NO_USAGE)
+        return dataclasses.replace(request, max_output_tokens=reservation.cap)
+
+    async def _wait_for_room(self) -> Reservation:
         decided = self._job.run.tasks.signal()
 
         def wake() -> None:
@@ -109,14 +115,17 @@ class BatchCall(ModelCall):
             self._job.set_idle(True)  # only the end of another request makes room
             await decided.wait()
         reservation.check()
-        return dataclasses.replace(request, max_output_tokens=reservation.cap)
+        reservation.commit(only_named=True)  # the store may refuse that, and a batch takes no request back
+        return reservation
 
     def _claim(self, request: Request, intent: BatchIntent, index: int) -> None:
         reserved = (0, 0.0)
         if self._reservation is not None:
             self._reservation.commit()
             reserved = self._reservation.amount
-        self._job.claim = BatchClaim(intent, index, self._is_summary, request.max_output_tokens, reserved, self._tries)
+        budgets = tuple(ledger.name for ledger in self._caller.ledgers if ledger.name is not None)
+        cap = request.max_output_tokens
+        self._job.claim = BatchClaim(intent, index, self._is_summary, cap, reserved, self._tries, budgets)
         self._caller.on_sent(self._endpoint, request)
 
     async def _take(self, entry: Entry, read: Callable[[Json], Awaitable[Reply]]) -> Reply | None:
@@ -169,7 +178,7 @@ class BatchCall(ModelCall):
     def _carry(self, claim: BatchClaim) -> None:
         self._tries, self._carried = claim.tries, claim.reserved
         for ledger in self._caller.ledgers:
-            ledger.hold_again(*claim.reserved)
+            ledger.hold_again(claim)
 
     def _close(self, usage: Usage | None, *, answered: bool = False) -> None:
         """Swap the reservation for what was spent. `None` keeps all of it."""
@@ -177,10 +186,10 @@ class BatchCall(ModelCall):
         carried, self._carried = self._carried, None
         if carried is None:
             return
-        spent = carried if usage is None else (usage.input_tokens + usage.output_tokens, usage.cost)
+        spent = Usage(carried[0], 0, carried[1]) if usage is None else usage
         for ledger in self._caller.ledgers:
             ledger.held.remove(*carried)
-            ledger.committed.remove(*carried)
-            ledger.spent.add(*spent)
+            ledger.uncommit(*carried, None)
+            ledger.charge(spent)
         for ledger in self._caller.ledgers:
             ledger.serve()

@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 
+from subflows.agents.questions import Ask
 from subflows.core.flows import Flow, Workflow
 from subflows.core.handles import result_of
 from subflows.core.jobs import STOPPED, Failure, Job
@@ -48,16 +49,21 @@ class Asker:
 
     async def approve(self, what: str) -> None:
         """Raises `BadArguments` unless a person allows it."""
-        if not await self.ask("approve", f"May {self._job.path!r} {what}?", bool):
-            raise BadArguments("the user did not allow this call. Don't try it again.")
+        question = self._question("approve", f"May {self._job.path!r} {what}?", bool)
+        if not await self._see_through(question):
+            reason = question.given.reason if isinstance(question, Ask) and question.given else None
+            advice = f"Their reason: {reason}" if reason else "Don't try it again."
+            raise BadArguments(f"the user did not allow this call. {advice}")
         self._job.check_stop()
 
     async def ask(self, what: str, question: str, schema: Any) -> Any:
-        factory = self._flow.run.session.services.factory
-        job = factory.make_question(self._flow, self._job_name(what), question, schema)
+        return await self._see_through(self._question(what, question, schema))
+
+    def _question(self, what: str, text: str, schema: Any) -> Job:
+        job = self._flow.run.session.services.factory.make_question(self._flow, self._job_name(what), text, schema)
         if isinstance(job, Wait):
             job.outlast_function()
-        return await self._see_through(job)
+        return job
 
     def _job_name(self, what: str) -> str:
         name = f"{self._job.name}/{what}-{self._number}"
@@ -86,6 +92,7 @@ class ToolSite(Asker):
         self._tool = tool
         self._folder = folder
         self.files = files
+        self.call_id: str | None = None
         self.wants_whole_values = job.kind == "tool"
         self.max_output = tool.max_output or self._flow.limits.max_tool_output
 

@@ -28,6 +28,10 @@ from subflows.models.reservations import BudgetExceeded, PriceUnknown
 _QUEUED = JobState.QUEUED
 
 
+class Outdated(Exception):
+    """A message has reached the agent since its request was put together, so that request is not sent."""
+
+
 class JobCaller(Caller):
     """Makes one job's calls, one at a time. The job leaves QUEUED, and its timeout starts, with its first request."""
 
@@ -78,8 +82,13 @@ class JobCaller(Caller):
 
     async def _count_savings(self, reply: Reply, request: Request) -> None:
         endpoint, usage = self._settings.endpoint, reply.usage
-        with anyio.CancelScope(shield=True):  # the reply is paid for
-            await endpoint.info(request.resources)
+        activity = self._job.run.activity
+        activity.count_calls(self._job, 1)
+        try:
+            with anyio.CancelScope(shield=True):  # the reply is paid for
+                await endpoint.info(request.resources)
+        finally:
+            activity.count_calls(self._job, -1)
         caching, price = 0.0, endpoint.usual_price
         if usage is not None and price is not None:
             cached = usage.cache_read_tokens + usage.cache_write_tokens
@@ -90,7 +99,7 @@ class JobCaller(Caller):
         """`None` for what passes through as it is, such as a cancellation."""
         if self._job.run.tasks.is_stray_cancellation(error):
             error = StrayCancellation()
-        if isinstance(error, Failure) or not isinstance(error, Exception):
+        if isinstance(error, Failure | Outdated) or not isinstance(error, Exception):
             return None
         if isinstance(error, PriceUnknown | NotRecorded):  # no other job would fare better
             self._job.run.fail(error)
@@ -111,7 +120,7 @@ class JobCaller(Caller):
         if self._settings.endpoint.traits.is_batched:
             return max(run.activity.working, 1)
         slots = self.limits.max_concurrency or run.activity.working
-        shares_with_other_runs = bool(run.session.ledgers)
+        shares_with_other_runs = bool(run.ledgers)
         return slots if shares_with_other_runs else min(slots, run.activity.working)
 
     def hold(self, endpoint: Endpoint, request: Request) -> Awaitable[None] | None:
@@ -124,7 +133,7 @@ class JobCaller(Caller):
         return None if self._job.claim is None else self._job.claim.intent.model
 
     def call_in_batch(self, endpoint: Endpoint, request: Request, has_fallback: bool) -> Awaitable[Reply] | None:
-        if not endpoint.traits.is_batched and self._job.claim is None:
+        if not (endpoint.traits.is_batched and self._settings.may_batch) and self._job.claim is None:
             return None
         from subflows.agents.batch_calls import BatchCall
 
@@ -169,6 +178,8 @@ class JobCaller(Caller):
     def on_turn(self) -> None:
         job = self._job
         job.check_stop()
+        if job.run.mail and job.claim is None and not self._is_quiet and job.unread():
+            raise Outdated
         if job.state is _QUEUED:
             job.begin(self._timeout)
             job.check_stop()  # an `on_event` may have cancelled it

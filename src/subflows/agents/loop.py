@@ -11,7 +11,7 @@ import anyio
 from subflows.agents import compaction, conversations, runners
 from subflows.agents.acp import ACPAgent
 from subflows.agents.call_recovery import with_calls_as_meant
-from subflows.agents.calling import JobCaller
+from subflows.agents.calling import JobCaller, Outdated
 from subflows.agents.settings import Settings
 from subflows.agents.tool_calls import Repeats, Round
 from subflows.core.calls import call
@@ -19,6 +19,7 @@ from subflows.core.fingerprints import digest, digest_value, join_digests, parts
 from subflows.core.flows import Flow
 from subflows.core.jobs import STOPPED, Failure, Job
 from subflows.core.journal import JobRow
+from subflows.core.mail import ONE_TURN, Letter
 from subflows.core.replay import INVALID
 from subflows.core.results import Result
 from subflows.core.slots import Slot
@@ -47,7 +48,7 @@ class Agent(Job):
 
     __slots__ = (
         "_fingerprint", "_repeats", "attachments", "caller", "cuts", "files", "folder", "footprint", "history", "key",
-        "messages", "prompt", "row_id", "schema", "settings", "stored", "text", "timeout",
+        "letters", "messages", "prompt", "row_id", "schema", "settings", "stored", "text", "timeout",
     )  # fmt: skip
 
     def __init__(
@@ -72,6 +73,7 @@ class Agent(Job):
         self.timeout = timeout
         self.key = key
         self.messages: list[Message] | None = None  # the history, the prompt, and all that has followed
+        self.letters: tuple[int, ...] = ()  # the numbers of the messages that were sent to it, and are among those
         self.text: str | None = None  # the model's latest; None until it has answered once
         self.row_id: int | None = None  # set if its conversation is only in the store
         self.stored: JobRow | None = None  # a completed row that is still being validated
@@ -90,6 +92,34 @@ class Agent(Job):
     def is_resumable(self) -> bool:
         """Whether `resume=` takes its conversation, once it has settled."""
         return self.settings.runner is None and (self.reused or conversations.has_reply(self.messages or ()))
+
+    # Messages
+
+    @property
+    def _has_one_turn(self) -> bool:
+        return self.settings.runner is not None and not isinstance(self.settings.runner, ACPAgent)
+
+    def refuses_messages(self) -> str | None:
+        if self.ending is not None:
+            return f"it has settled as {self.ending.status}"
+        if self.shown is not None or self.stored is not None:
+            return "it has given its answer"
+        if self.interruption is not None or self.failure is not None:
+            return "it is being stopped"
+        return ONE_TURN if self._has_one_turn else None
+
+    def unread(self) -> list[Letter]:
+        return [letter for letter in self.run.mail.get(self.path, ()) if letter.number not in self.letters]
+
+    def _read_letters(self, messages: list[Message]) -> None:
+        while self.claim is None and (unread := self.unread()):  # a request that is in a batch must stay as it is
+            messages.append({"role": "user", "content": unread[0].text})
+            self.letters += (unread[0].number,)
+            self.run.emit("message", self, None, {"text": unread[0].text})
+
+    @property
+    def is_sending(self) -> bool:
+        return self.caller is not None and self.caller.in_flight
 
     # Stored results
 
@@ -123,9 +153,15 @@ class Agent(Job):
         row.cuts, row.claim = self.cuts, self.claim
         row.footprint = self.footprint if self.files is None else self.files.footprint.pack()
         row.retrying = self.caller is not None and self.caller.retrying
+        row.letters = self.letters
+        if self.ending is None:
+            row.takes_messages, row.is_by_model = not self._has_one_turn, self.is_by_model
         return row
 
     def restore(self, row: JobRow) -> bool:
+        if row.letters and not row.attempt:
+            self.reason = "it was sent a message"
+            return False
         if row.status != "completed":
             self._restore_turns(row)
             return False
@@ -148,6 +184,7 @@ class Agent(Job):
 
     def _take_over(self, row: JobRow) -> None:
         self.messages, self.text, self.cuts, self.footprint = row.messages, row.text, row.cuts, row.footprint
+        self.letters = row.letters
         if row.messages is None:
             self.row_id = row.id
         if row.attempt == 0 and row.usage.cost:
@@ -171,7 +208,9 @@ class Agent(Job):
             return
         if row.footprint is not None and not row.attempt:  # the files may no longer be as its turns say
             return
-        self.cuts, self.claim, self.footprint = row.cuts, row.claim, row.footprint
+        self.cuts, self.claim, self.footprint, self.letters = row.cuts, row.claim, row.footprint, row.letters
+        if self.claim is not None and not row.attempt:  # only the run that was charged for it gets that back
+            self.claim = dataclasses.replace(self.claim, budgets=())
         was_refused = row.error_kind == "provider"
         self.messages = conversations.unfinished(row.messages) if was_refused else row.messages
         self.text = conversations.last_text(self.messages[len(self.history) :])
@@ -273,9 +312,14 @@ class Agent(Job):
         messages, schema = self.messages, self.schema
         while True:
             if reply is None:
+                if self.run.mail:
+                    self._read_letters(messages)
                 if self.settings.compact:
                     await self._compact(messages)
-                reply = await self.caller.ask(self._next_request(messages))
+                try:
+                    reply = await self.caller.ask(self._next_request(messages))
+                except Outdated:
+                    continue
             taken, reply = reply, None
             try:
                 text, calls = self._take(taken, messages)
@@ -283,6 +327,9 @@ class Agent(Job):
                     self._check_turns(messages)
                     await self.commit()
                     await self._use_tools(messages)
+                    continue
+                if self.run.mail and self.unread():
+                    await self.commit()
                     continue
                 answer = await schema.read(text) if isinstance(schema, RemoteSchema) else self._read(text)
                 if self.settings.validate is not None:
@@ -292,6 +339,8 @@ class Agent(Job):
                 self._ask_for_repair(error, messages)
                 await self.commit()
             else:
+                if self.run.mail and self.unread():  # it came while the answer was being checked
+                    continue
                 self.shown = answer.json
                 if schema is None:
                     self.text = text
@@ -380,13 +429,12 @@ class Agent(Job):
         return text, calls
 
     def _count(self, role: str, messages: list[Message]) -> int:
-        """How many messages of this role have followed the job's prompt."""
-        return sum(message["role"] == role for message in messages[len(self.history) + 1 :])
+        """How many messages of this role have followed the job's prompt. Each that was sent to it has a free turn."""
+        return sum(message["role"] == role for message in messages[len(self.history) + 1 :]) - len(self.letters)
 
     def _is_last_turn(self, messages: list[Message]) -> bool:
         cap = self.settings.max_turns or self.parent.limits.max_turns
-        has_one_turn = self.settings.runner is not None and not isinstance(self.settings.runner, ACPAgent)
-        return has_one_turn or _reached(self._count("assistant", messages), cap)
+        return self._has_one_turn or _reached(self._count("assistant", messages), cap)
 
     def _check_turns(self, messages: list[Message]) -> None:
         if self._is_last_turn(messages):

@@ -8,7 +8,7 @@ from typing import Any
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest, join_digests
 from subflows.core.flows import Flow
-from subflows.core.journal import JobRow
+from subflows.core.journal import GivenAnswer, JobRow
 from subflows.core.records import Question
 from subflows.core.waits import Wait
 from subflows.schemas.answers import OutputError
@@ -43,7 +43,7 @@ class Ask(Wait):
         super().__init__(flow, name)
         self.text = text
         self.schema = schema
-        self.given: str | None = None  # an answer from the store, not yet validated here
+        self.given: GivenAnswer | None = None  # one from the store is still to be validated here
         self.is_new = True  # nobody has been told of it yet, so no stored answer counts
 
     def fingerprint(self) -> str:
@@ -78,9 +78,9 @@ class Ask(Wait):
         self.run.emit("question", self, None, {"text": self.text, "schema": schema})
         self.check_answers()
 
-    def accept(self, answer: Answer[Any]) -> None:
+    def accept(self, answer: Answer[Any], reason: str | None) -> None:
         if self.ending is None and not self.has_task:
-            self.given = answer.json
+            self.given = GivenAnswer(answer.json, reason)
             self.output, self.shown = answer.value, answer.json
             self.settle()
 
@@ -95,7 +95,7 @@ class Ask(Wait):
     async def work(self) -> Any:
         assert self.given is not None
         try:
-            answer = await check_answer(self.path, self.schema, self.given)
+            answer = await check_answer(self.path, self.schema, self.given.json)
         except UsageError as error:
             self.run.log(self, str(error))
             self.given, self.reused, self.rank, self.is_new = None, False, 0, True

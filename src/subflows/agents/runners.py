@@ -34,4 +34,4 @@ async def at_work(
         unfinished = conversation.take_usage()  # of a turn that failed or was cancelled
         job.spend(unfinished)
         for ledger in caller.ledgers:
-            ledger.spent.add(unfinished.input_tokens + unfinished.output_tokens, unfinished.cost)
+            ledger.charge(unfinished)

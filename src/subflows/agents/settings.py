@@ -36,6 +36,8 @@ class Settings:
     max_turns: int | None = None
     validate: Callable[[Any], object] | None = None
     workspace: Workspace | None = None
+    may_batch: bool = True
+    """False where a person waits for the reply."""
     real_model: Endpoint | None = None
     """In a dry run, the model that `model` stands in for."""
 

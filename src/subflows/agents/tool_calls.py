@@ -11,6 +11,7 @@ from subflows.agents import conversations
 from subflows.agents.call_sites import ToolSite
 from subflows.core.errors import error_text
 from subflows.core.jobs import Failure, Job
+from subflows.core.logs import logger
 from subflows.models.protocol import Message
 from subflows.tools.functions import BadArguments, Slip, Tool, ToolContext, site_of
 from subflows.tools.job_files import JobFiles
@@ -110,6 +111,7 @@ class ToolUse:
                 offered = ", ".join(self._round.tools) or "none"
                 raise Slip(f"there is no tool {self._name!r}. Your tools: {offered}.")
             site = ToolSite(agent, self._round, self._number, tool, self._round.folder, self._round.files)
+            site.call_id = self._tool_call["id"]
             result = _capped(as_data(await site.call(arguments)), cap)
             error = None
             self._round.has_success = True
@@ -118,6 +120,8 @@ class ToolUse:
         except (Exception, SystemExit) as raised:
             error = _capped(str(raised) if isinstance(raised, BadArguments) else error_text(raised), cap)
             result = f"Error: {error}"
+            cause = None if isinstance(raised, BadArguments) else raised
+            logger.debug("%s: tool %r of %r failed: %r", agent.run.id, self._name, agent.path, error, exc_info=cause)
             is_slip = isinstance(raised, Slip)
             self._round.failures.add(FailedCall(self._name, None if is_slip else "".join(arguments.split()), error))
         finally:

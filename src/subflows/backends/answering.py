@@ -10,7 +10,7 @@ from subflows.agents.questions import Ask, check_answer
 from subflows.core import values
 from subflows.core.errors import UsageError, unknown
 from subflows.core.handles import result_of
-from subflows.core.journal import JobRow
+from subflows.core.journal import GivenAnswer, JobRow
 from subflows.core.runs import Run
 from subflows.core.session_state import SessionState
 from subflows.schemas.compiler import compile_schema
@@ -20,11 +20,16 @@ if TYPE_CHECKING:
     from subflows.store.async_store import AsyncStore
 
 
-async def answer(session: SessionState, store: AsyncStore | None, id: str, name: str, value: Any) -> None:
+async def answer(
+    session: SessionState, store: AsyncStore | None, id: str, name: str, value: Any, reason: str | None
+) -> None:
+    if reason is not None and (value is not False or not isinstance(reason, str)):
+        raise UsageError("a reason is text that says why an approval is refused, so it goes with the answer False.")
     try:
         text = values.encode(value, by_alias=True)
     except ValueError as error:
         raise UsageError(f"an answer must be JSON ({values.explain(error)}).") from None
+    given = GivenAnswer(text, (reason or "").strip() or None)
     run = session.find_local(id) if store is None else store.live(session.owner, id)
     job = run.jobs.get(name) if run else None
     while run and isinstance(job, Ask) and job.ending is None and not job.is_open:  # it is still being committed
@@ -33,30 +38,30 @@ async def answer(session: SessionState, store: AsyncStore | None, id: str, name:
     if run and isinstance(job, Ask) and job.is_open and not job.has_task:
         checked = await check_answer(name, job.schema, text)
         if store is not None:
-            await store.write(store.blocking.answer, session.owner, id, name, job.fingerprint(), text)
+            await store.write(store.blocking.answer, session.owner, id, name, job.fingerprint(), given)
         elif not job.is_open:
             raise UsageError(f"question {name!r} of {id} has just been answered or withdrawn.")
-        job.accept(checked)
+        job.accept(checked, given.reason)
         await result_of(job)
     elif store is None:
         assert run is not None
         raise _not_open(id, name, list(run.questions))
     else:
-        await _answer_stored(session, store, run, id, name, text)
+        await _answer_stored(session, store, run, id, name, given)
 
 
 async def _answer_stored(
-    session: SessionState, store: AsyncStore, run: Run | None, id: str, name: str, text: str
+    session: SessionState, store: AsyncStore, run: Run | None, id: str, name: str, given: GivenAnswer
 ) -> None:
     stored = await store.run(session.owner, id)
     questions = {row.path: row for row in await store.read(stored.question_rows)}
     if name not in questions:
         raise _not_open(id, name, list(questions))
     row = questions[name]
-    await _check(session, row, text)
-    await store.write(store.blocking.answer, session.owner, id, name, row.fingerprint, text)
+    await _check(session, row, given.json)
+    await store.write(store.blocking.answer, session.owner, id, name, row.fingerprint, given)
     if run is not None:  # it has just been resumed, and has not got back to the question yet
-        run.receive({(name, row.fingerprint): text})
+        run.receive({(name, row.fingerprint): given})
 
 
 async def _check(session: SessionState, row: JobRow, text: str) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from subflows.backends.protocol import Backend, RunRequest
+from subflows.backends.protocol import Adopter, Backend, RunRequest
+from subflows.core import mail
+from subflows.core.budgets import Budget, MemoryLedger, NamedLedger
 from subflows.core.errors import UsageError, unknown
 from subflows.core.events import Event, EventReader
 from subflows.core.records import WorkflowRecord
 from subflows.core.replay import Replay
+from subflows.core.results import NO_USAGE, Usage
 from subflows.core.runs import Run, SessionRun
 from subflows.core.session_state import SessionState
 from subflows.core.tasks import Tasks
@@ -22,6 +26,10 @@ if TYPE_CHECKING:
 
 class LocalBackend(Backend):
     store: AsyncStore | None = None
+
+    def __init__(self) -> None:
+        self._ledgers: dict[str, MemoryLedger] = {}
+        self._letters = itertools.count(1)
 
     async def open(self, tasks: Tasks) -> None:
         return
@@ -58,6 +66,20 @@ class LocalBackend(Backend):
     async def resume(self, session: SessionState, id: str, request: RunRequest) -> None:
         raise UsageError("resume needs a store. Give Session(store=...) one, or start a new run with reuse=.")
 
+    async def recover(self, session: SessionState, adopter: Adopter) -> list[str]:
+        raise UsageError("recover needs a store. Give Session(store=...) one.")
+
+    # Budgets
+
+    def ledger_named(self, name: str) -> NamedLedger:
+        if name not in self._ledgers:
+            self._ledgers[name] = MemoryLedger(name)
+        return self._ledgers[name]
+
+    async def spent(self, budget: Budget) -> Usage:
+        ledger = self._ledgers.get(budget.name)
+        return NO_USAGE if ledger is None else ledger.usage(budget.per)
+
     # Following
 
     async def wait(self, session: SessionState, id: str, paused: bool) -> WorkflowRecord:
@@ -85,21 +107,32 @@ class LocalBackend(Backend):
             raise unknown("artifact", name, run.artifacts)
         return run.blobs[run.artifacts[name]["sha256"]]
 
-    def events(self, session: SessionState, id: str) -> AsyncIterator[Event]:
-        return EventReader(session.find_local(id))
+    def events(self, session: SessionState, id: str, after: int) -> AsyncIterator[Event]:
+        return EventReader(session.find_local(id), after=after)
 
     # Steering
 
-    async def answer(self, session: SessionState, id: str, name: str, value: Any) -> None:
+    async def answer(self, session: SessionState, id: str, name: str, value: Any, reason: str | None) -> None:
         from subflows.backends.answering import answer
 
-        await answer(session, self.store, id, name, value)
+        await answer(session, self.store, id, name, value, reason)
+
+    async def send(self, session: SessionState, id: str, path: str, text: str, is_from_model: bool) -> list[str]:
+        if self.store is not None:
+            return await self.store.send(session.owner, id, path, text, is_from_model)
+        run = session.find_local(id)
+        if run.root.ending is not None:
+            raise mail.has_ended(id, run.root.ending.status)
+        return mail.deliver(run, mail.Letter(next(self._letters), path, text, is_from_model))
 
     async def cancel(self, session: SessionState, id: str) -> None:
         await session.cancel([session.find_local(id)])
 
     async def cancel_all(self, session: SessionState) -> None:
         await session.cancel(session.local_runs(live=True))
+
+    async def cancel_stored(self, session: SessionState, suppress_notification: bool) -> None:
+        return
 
 
 def first_attempt(session: SessionState, request: RunRequest) -> Run:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from subflows.core.budgets import Budget, NamedLedger
 from subflows.core.events import Event
 from subflows.core.limits import Limits
 from subflows.core.records import WorkflowRecord
+from subflows.core.results import Usage
 from subflows.core.runs import SessionRun
 from subflows.core.session_state import SessionState
 from subflows.core.tasks import Tasks
@@ -34,6 +36,17 @@ class RunRequest:
     """A model wrote the input."""
     origins: tuple[str, ...] = ()
     """The keys of the workflow's `Origin`."""
+    recovers: int | None = None
+    """For `recover`: the attempt in which the run was left."""
+
+
+@dataclass(frozen=True, slots=True)
+class Adopter:
+    """Where `recover` puts each owner's runs."""
+
+    session_for: Callable[[str | None], Awaitable[SessionState]]
+    deps_for: Callable[[str | None], Awaitable[Any]]
+    takes_every_owner: bool
 
 
 class Backend(Protocol):
@@ -73,6 +86,14 @@ class Backend(Protocol):
 
     async def resume(self, session: SessionState, id: str, request: RunRequest) -> None: ...
 
+    async def recover(self, session: SessionState, adopter: Adopter) -> list[str]: ...
+
+    # Budgets
+
+    def ledger_named(self, name: str) -> NamedLedger: ...
+
+    async def spent(self, budget: Budget) -> Usage: ...
+
     # Following
 
     async def wait(self, session: SessionState, id: str, paused: bool) -> WorkflowRecord: ...
@@ -83,12 +104,17 @@ class Backend(Protocol):
 
     async def artifact(self, session: SessionState, id: str, name: str) -> bytes: ...
 
-    def events(self, session: SessionState, id: str) -> AsyncIterator[Event]: ...
+    def events(self, session: SessionState, id: str, after: int) -> AsyncIterator[Event]: ...
 
     # Steering
 
-    async def answer(self, session: SessionState, id: str, name: str, value: Any) -> None: ...
+    async def answer(self, session: SessionState, id: str, name: str, value: Any, reason: str | None) -> None: ...
+
+    async def send(self, session: SessionState, id: str, path: str, text: str, is_from_model: bool) -> list[str]: ...
 
     async def cancel(self, session: SessionState, id: str) -> None: ...
 
     async def cancel_all(self, session: SessionState) -> None: ...
+
+    async def cancel_stored(self, session: SessionState, suppress_notification: bool) -> None:
+        """Cancel all of the owner's runs that have not ended, wherever they are."""

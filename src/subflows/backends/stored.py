@@ -11,12 +11,15 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from subflows.agents.registry import Registry
 from subflows.backends.local import LocalBackend, first_attempt
-from subflows.backends.protocol import RunRequest
+from subflows.backends.protocol import Adopter, RunRequest
+from subflows.backends.recovery import Recovery
 from subflows.backends.stored_events import StoredEvents
+from subflows.core.budgets import Budget, NamedLedger
 from subflows.core.errors import StoreError, UsageError, unknown
 from subflows.core.events import Event
 from subflows.core.flows import Workflow
 from subflows.core.records import WorkflowRecord
+from subflows.core.results import Usage
 from subflows.core.runs import Run, SessionRun
 from subflows.core.session_state import SessionState
 from subflows.core.tasks import Tasks
@@ -41,9 +44,11 @@ class NextAttempt:
     def take(self, store: Store, lease: Lease | None = None) -> RunSnapshot:
         """Store it, with this process as its driver. This blocks."""
         owner, request = self.session.owner, self.request
-        if self.earlier is None:
-            return store.create(owner, self.definition, request.tool_call_id, request.reuse, lease, request.origins)
-        return store.claim(owner, self.earlier.id, self.definition, lease)
+        notifies = request.background and self.session.notify is not None
+        if self.earlier is not None:
+            return store.claim(owner, self.earlier.id, self.definition, lease, notifies, request.recovers)
+        call_id = request.tool_call_id
+        return store.create(owner, self.definition, call_id, request.reuse, lease, request.origins, notifies)
 
 
 class StoredBackend(LocalBackend):
@@ -52,11 +57,27 @@ class StoredBackend(LocalBackend):
     def __init__(self, registry: Registry, store: Store) -> None:
         self._registry = registry
         self._blocking = store
+        self._recoveries: dict[SessionState, Recovery] = {}
 
     async def open(self, tasks: Tasks) -> None:
         path = self._blocking.path
         self.store = AsyncStore(self._blocking, tasks, path and work_home(path))
         await self.store.open()
+
+    async def leave(self, session: SessionState) -> None:
+        try:
+            await self._stop_recovering(session)
+        finally:
+            await session.aclose()
+
+    async def _stop_recovering(self, session: SessionState) -> None:
+        if not self._recoveries:
+            return
+        family = list(session.family())
+        for each in family:
+            each.closed = True
+        for recovery in [self._recoveries.pop(each) for each in family if each in self._recoveries]:
+            await recovery.aclose()
 
     async def aclose(self) -> None:
         await self.store.aclose()
@@ -67,7 +88,7 @@ class StoredBackend(LocalBackend):
         await checkpoint_if_cancelled()
         limits = session.limits_for(request.limits)
         definition = definitions.define(request.workflow, request.input, limits, request.limits, self._registry)
-        definition = replace(definition, untrusted=request.untrusted)
+        definition = replace(definition, untrusted=request.untrusted, budgets=session.budgets)
         if request.reuse is not None:
             await self.store.flush(request.reuse)
         return await self._begin(NextAttempt(session, request, definition, None))
@@ -79,7 +100,13 @@ class StoredBackend(LocalBackend):
         earlier.check_resumable()
         stored = await self.store.read(lambda: earlier.definition)
         definition = definitions.revise(stored, request.workflow, session.limits, request.limits, self._registry)
+        definition = replace(definition, budgets=tuple(dict.fromkeys(stored.budgets + session.budgets)))
         await self._begin(NextAttempt(session, request, definition, earlier))
+
+    async def recover(self, session: SessionState, adopter: Adopter) -> list[str]:
+        if session not in self._recoveries:
+            self._recoveries[session] = Recovery(session, self.store, self.resume)
+        return await self._recoveries[session].start(adopter)
 
     async def _begin(self, attempt: NextAttempt) -> SessionRun:
         session, request, earlier = attempt.session, attempt.request, attempt.earlier
@@ -94,6 +121,14 @@ class StoredBackend(LocalBackend):
         await self.store.begin(run, take, replay=has_results, rerun=request.rerun)
         session.launch(run, background=request.background)
         return run
+
+    # Budgets
+
+    def ledger_named(self, name: str) -> NamedLedger:
+        return self.store.ledger_named(name)
+
+    async def spent(self, budget: Budget) -> Usage:
+        return await self.store.spent(budget)
 
     # Following
 
@@ -136,11 +171,11 @@ class StoredBackend(LocalBackend):
             raise UsageError(f"{id} has just been pruned.")
         return content
 
-    def events(self, session: SessionState, id: str) -> AsyncIterator[Event]:
+    def events(self, session: SessionState, id: str, after: int) -> AsyncIterator[Event]:
         here = _attempt_in(session, id)
         if here is None or id in session.live:
-            return StoredEvents(self.store, session.owner, id, here)
-        return StoredEvents(self.store, session.owner, id, find_here=partial(self._latest_here, session, id))
+            return StoredEvents(self.store, session.owner, id, after, here)
+        return StoredEvents(self.store, session.owner, id, after, find_here=partial(self._latest_here, session, id))
 
     # Steering
 
@@ -152,6 +187,16 @@ class StoredBackend(LocalBackend):
         if id in session.live:  # its last commit was in flight
             await session.live[id].done.wait()
 
+    async def cancel_stored(self, session: SessionState, suppress_notification: bool) -> None:
+        store = self.store
+        unended = await store.read(self._blocking.unended, session.owner)
+        for id in unended:  # all are asked before any is waited for
+            await store.write(self._blocking.cancel, session.owner, id)
+        for id in unended:
+            await self.cancel(session, id)
+        if suppress_notification:
+            await store.write(self._blocking.orphans.drop_notifications, session.owner)
+
 
 def later_attempt(
     session: SessionState, stored: RunSnapshot, definition: Definition, workflow: Workflow, deps: Any
@@ -159,7 +204,13 @@ def later_attempt(
     """A run that goes by what is stored, for a resume or on a worker."""
     input = definitions.rebuild_input(definition.input, workflow)
     return session.prepare(
-        workflow, input, definition.limits, deps, stored.summary.tool_call_id, untrusted=definition.untrusted
+        workflow,
+        input,
+        definition.limits,
+        deps,
+        stored.tool_call_id,
+        untrusted=definition.untrusted,
+        budgets=definition.budgets,
     )
 
 

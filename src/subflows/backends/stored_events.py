@@ -10,7 +10,8 @@ import anyio
 
 from subflows.core.events import Event, EventReader
 from subflows.core.runs import Run
-from subflows.store.async_store import POLL_SECONDS, AsyncStore, attempt_of
+from subflows.store.async_store import POLL_SECONDS, AsyncStore
+from subflows.store.cursors import Cursor, read_on
 from subflows.store.rows import number_of
 
 
@@ -27,6 +28,7 @@ class StoredEvents:
         store: AsyncStore,
         owner: str | None,
         id: str,
+        after: int,
         here: Run | None = None,
         *,
         find_here: Callable[[], Awaitable[Run | None]] | None = None,
@@ -35,10 +37,11 @@ class StoredEvents:
         self._store = store
         self._owner = owner
         self._id = id
+        self._after = after
         self._here = here
         self._find_here = find_here
         self._reader: EventReader | None = None
-        self._fetched = 0
+        self._cursor = Cursor(after, may_know_drafts=after > 0)
         self._ready: deque[Event] = deque()
         self._closed = False
 
@@ -52,9 +55,11 @@ class StoredEvents:
         while not self._closed:
             if self._ready:
                 return self._ready.popleft()
-            if self._here is not None and self._fetched == attempt_of(self._here).earlier_events:
-                self._reader = self._reader or EventReader(self._here, self._read_own)
+            if self._reader is not None:
                 return await anext(self._reader)
+            if self._here is not None:
+                await self._fetch_earlier(self._here)
+                continue
             is_live = await self._fetch()
             if not self._ready:
                 if not is_live:
@@ -65,17 +70,23 @@ class StoredEvents:
     async def _fetch(self) -> bool:
         """Read the next events. False if there will be none after them."""
         run = await self._store.run(self._owner, self._id)
-        events = await self._store.read(run.events_after, self._fetched)
-        if self._here is not None:
-            events = events[: attempt_of(self._here).earlier_events - self._fetched]
-        self._fetched += len(events)
-        self._ready.extend(map(run.as_event, events))
+        events, self._cursor = await self._store.read(read_on, run, self._cursor)
+        self._ready.extend(events)
         return run.live
 
-    async def _read_own(self, after: int) -> list[Event]:
-        """Events of the attempt in this session that have left its memory."""
+    async def _fetch_earlier(self, here: Run) -> None:
+        """Read the next events of the attempts before this session's, or else go over to that one."""
+        if self._cursor.event < here.earlier_events:
+            events = await self._read_stored(self._cursor.event)
+            self._ready.extend(event for event in events if (event.number or 0) <= here.earlier_events)
+        if self._ready:
+            self._cursor = Cursor(self._ready[-1].number or 0)
+        else:
+            self._reader = EventReader(here, self._read_stored, self._after)
+
+    async def _read_stored(self, after: int) -> list[Event]:
         run = await self._store.run(self._owner, self._id)
-        return list(map(run.as_event, await self._store.read(run.events_after, self._fetched + after)))
+        return list(map(run.as_event, await self._store.read(run.events_after, after)))
 
     async def aclose(self) -> None:
         self._closed = True

@@ -17,7 +17,7 @@ from subflows.session import Session
 def answer(args: argparse.Namespace) -> int:
     async def give() -> object:
         async with Session(store=existing_store(args), owner=args.owner) as session:
-            return await answer_with_text(session, args.id, args.name, args.value)
+            return await answer_with_text(session, args.id, args.name, args.value, args.reason)
 
     with open_store(args) as store:
         find_run(store, args, args.id)

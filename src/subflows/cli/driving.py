@@ -20,7 +20,7 @@ from subflows.cli.tracebacks import is_complaint, user_traceback
 from subflows.core.errors import StoreError
 from subflows.core.records import JobView, RunView, WorkflowRecord
 from subflows.core.results import cause_of
-from subflows.core.runs import Run, session_run_of
+from subflows.core.runs import Run, counted_run_of
 from subflows.session import Session
 
 NOBODY_TO_ASK = "subflows: the run asked a question, and has no terminal to ask on and no store to wait in."
@@ -68,7 +68,7 @@ def _agents_in_memory(run: RunView) -> list[JobView]:
 
 def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress, unanswered: bool = False) -> int:
     """Print a run's result or error, and how to go on with it. Returns the exit status."""
-    run = session_run_of(record)
+    run = counted_run_of(record)
     result = run.root.result
     if result is None:
         return INTERRUPTED

@@ -130,7 +130,14 @@ def build_parser() -> argparse.ArgumentParser:
     _id(answer)
     answer.add_argument("name", metavar="NAME", help="the question's name")
     answer.add_argument("value", metavar="VALUE", help="JSON if it parses and fits, else text; or yes or no")
+    answer.add_argument("--reason", metavar="TEXT", help="with a no to an approval: tell the agent why")
     _stored(answer)
+
+    send = command("send", "send:send", "send a message to a run's unsettled agents, in whichever process")
+    _id(send)
+    send.add_argument("path", metavar="PATH", help="an agent's path, or a glob such as 'review/*'")
+    send.add_argument("text", metavar="TEXT", help="what the agent reads before its next request")
+    _stored(send)
 
     cancel = command("cancel", "cancel:cancel", "cancel a run, in whichever process")
     _id(cancel)

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import anyio.to_thread
+import anyio
 
-from subflows.agents import conversations
 from subflows.cli import terminal
 from subflows.cli.questions import Attendant
-from subflows.core.errors import LimitError, ProviderError, SubflowsError, UsageError, error_text
-from subflows.core.results import Usage
-from subflows.models.callers import Caller
-from subflows.models.protocol import Message, Reply, Request
+from subflows.core.errors import LimitError, ProviderError, SubflowsError
+from subflows.core.events import Event
+from subflows.core.results import Result, Usage, cause_of, unpriced
+from subflows.models.protocol import Message
 from subflows.session import Session, parts_of
-from subflows.toolkit import Toolkit
-from subflows.tools.functions import BadArguments, Tool, ToolContext
+from subflows.toolkit import Toolkit, replies
+from subflows.tools.functions import Tool
 
 SYSTEM = (
     "You carry out the user's task by directing subagents. Write one script and start it with start_workflow; if it "
@@ -33,7 +31,7 @@ class Unanswered(Exception):
 
 
 class Primary:
-    """Not an agent job: it must outlive the runs that it starts, and its tools must stay out of scripts' reach."""
+    """Each of its turns is a toolkit's reply. It keeps their tool calls, so that the model can correct its script."""
 
     def __init__(self, session: Session, toolkit: Toolkit, readers: Iterable[Callable[..., Any]], system: str) -> None:
         self.session = session
@@ -42,66 +40,62 @@ class Primary:
         self.readers = {tool.name: tool for tool in map(Tool, readers)}
         self.system = system
         self.messages: list[Message] = []
-        self.turns = 0
         self.usage = Usage()
         self.scripts: dict[str, str] = {}
         """The source of each run that it wrote."""
         self.seen_ended: set[str] = set()
+        self._scope: anyio.CancelScope | None = None
 
     async def tell(self, text: str) -> str:
         """One message to the model, and its answer once it has finished calling tools."""
-        self.messages.append({"role": "user", "content": text})
-        while True:
-            reply = await self._complete(text)
-            said = reply.text or ""
-            # Some providers refuse a conversation that holds an empty message.
-            shown = said if said or reply.tool_calls else "(waiting)"
-            self.messages.append(conversations.assistant(shown, reply.tool_calls, reply, self.messages))
-            if not reply.tool_calls:
-                return said
-            for call in conversations.unanswered(self.messages):
-                result = await self._use(call["function"]["name"], call["function"]["arguments"], call["id"])
-                self.messages.append(conversations.tool_result(call, result))
-
-    async def _complete(self, prompt: str) -> Reply:
         parts = parts_of(self.session)
-        limits, registry = parts.limits, parts.registry
-        if self.turns == limits.max_turns:
-            raise LimitError(f"the model had no answer after {self.turns} turns. Raise --max-turns, or ask for less.")
-        self.turns += 1
-        request = Request(
-            "primary",
-            "primary",
-            prompt,
-            list(self.messages),
-            self.system,
-            tools=[*self.toolkit.definitions, *(tool.definition for tool in self.readers.values())],
-            max_output_tokens=limits.max_output_tokens,
-            resources=registry.client.resources,
-        )
-        caller = _TerminalCaller.outside_runs(parts.state)
-        try:
-            reply = await registry.client.call(registry.default.endpoint, request, caller)
-        except SubflowsError:
-            raise
-        except Exception as error:
-            raise ProviderError(error_text(error)) from error
-        finally:
-            self.usage += caller.usage
-        if reply.finish == "length":
-            raise LimitError("the model's reply was cut off at the length limit. Raise --max-output-tokens.")
-        if reply.finish == "refusal":
-            raise ProviderError(f"the model refused: {terminal.one_line(reply.text or 'it gave no reason.')}")
-        return reply
+        cap = parts.limits.max_turns
+        left = None if cap is None else cap - sum(message["role"] == "assistant" for message in self.messages)
+        if left == 0:
+            raise self._out_of_turns()
+        replies.hidden_session(parts, self._on_event)
+        tools = [*replies.toolkit_tools(self.toolkit.definitions, self._use), *self.readers.values()]
+        with anyio.CancelScope() as self._scope:
+            result, self.messages = await replies.take_turn(parts, tools, text, self.messages, None, self.system, left)
+            if not result.ok:
+                raise self._error_of(result)
+            if not result.output:  # some providers refuse a conversation that holds an empty message
+                self.messages[-1] = {**self.messages[-1], "content": "(waiting)"}
+            return str(result.output)
+        raise Unanswered
 
-    async def _use(self, name: str, arguments: str, call_id: str) -> str:
-        if name in self.readers:
-            return await self._read(self.readers[name], arguments)
+    def _out_of_turns(self) -> LimitError:
+        turns = parts_of(self.session).limits.max_turns
+        return LimitError(f"the model had no answer after {turns} turns. Raise --max-turns, or ask for less.")
+
+    def _error_of(self, result: Result[Any]) -> SubflowsError:
+        if isinstance(cause := cause_of(result), SubflowsError):
+            return cause
+        if result.error_kind == "turns":
+            return self._out_of_turns()
+        error = terminal.one_line(str(result.error), 1000)
+        if "length limit" in error:
+            return LimitError("the model's reply was cut off at the length limit. Raise --max-output-tokens.")
+        return ProviderError(error)
+
+    def _on_event(self, event: Event) -> None:
+        data = event.data
+        if event.type == "job.retrying":
+            terminal.say(f"retrying   in {data['seconds']:.1f} s: {terminal.one_line(data['error'])}")
+        elif event.type == "tool.started" and data["tool"] in self.readers:
+            terminal.say(f"{data['tool']} {terminal.one_line(data['arguments'])}")
+        elif event.type == "run.ended":
+            known = {name: value for name, value in data["usage"].items() if name != "cost_known"}
+            self.usage += Usage(**known) if data["usage"].get("cost_known", True) else unpriced(Usage(**known))
+
+    async def _use(self, name: str, arguments: str, call_id: str | None) -> str:
         text = await self.toolkit.call(name, arguments, call_id)
         answer = json.loads(text)
         if answer.get("status") == "paused" and "questions" in answer:  # they are for the user, not for the model
             if not await self.attendant.attend(answer["id"]):
-                raise Unanswered
+                assert self._scope is not None
+                self._scope.cancel()
+                await anyio.sleep_forever()
             return await self._use(name, arguments, call_id)
         if answer.keys() == {"error"}:
             terminal.say(f"{name}: {terminal.one_line(answer['error'], 400)}")
@@ -112,22 +106,3 @@ class Primary:
         elif "result" in answer and answer["status"] in ("completed", "failed"):
             self.seen_ended.add(answer["id"])
         return text
-
-    async def _read(self, tool: Tool, arguments: str) -> str:
-        terminal.say(f"{tool.name} {terminal.one_line(arguments)}")
-        try:
-            _, given = tool.bind(arguments, ToolContext("", "primary", None, None))
-            value = await anyio.to_thread.run_sync(lambda: tool.function(**given), abandon_on_cancel=True)
-            return str(await value if inspect.isawaitable(value) else value)
-        except (BadArguments, UsageError) as error:
-            return f"Error: {error}"
-
-
-class _TerminalCaller(Caller):
-    usage = Usage()
-
-    def on_usage(self, usage: Usage) -> None:
-        self.usage += usage
-
-    def on_retry(self, error: Exception, seconds: float, fallback: str | None) -> None:
-        terminal.say(f"retrying   in {seconds:.1f} s: {terminal.one_line(error_text(error))}")

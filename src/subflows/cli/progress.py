@@ -15,6 +15,7 @@ from subflows.core.errors import SetupError
 from subflows.core.events import Event
 from subflows.core.records import JobView, WorkflowRecord, run_of
 from subflows.core.results import cause_of
+from subflows.core.values import as_text
 
 _LINES_PER_STATUS = 100  # after this many jobs, only the totals are shown
 _ERRORS_SHOWN = 3
@@ -57,6 +58,8 @@ class Progress:
                 self.maps[event.data["name"]] = event.data["total"]
         elif event.type == "log":
             terminal.say(f"{event.path}: {event.data['message']}" if event.path else event.data["message"])
+        elif event.type == "emit" and event.data["name"] == "status":
+            terminal.say(f"status     {terminal.one_line(as_text(event.data['value']), 400)}")
         elif event.type in ("job.queued", "job.started", "job.ended"):
             job = (event.run_id, event.path)
             status = {"job.queued": "queued", "job.started": "running"}.get(event.type) or _ending(event)

@@ -19,7 +19,7 @@ from subflows.session import Session, parts_of
 _BOOLEANS = dict.fromkeys(("y", "yes", "true"), True) | dict.fromkeys(("n", "no", "false"), False)
 
 
-async def answer_with_text(session: Session, id: str, name: str, text: str) -> Any:
+async def answer_with_text(session: Session, id: str, name: str, text: str, reason: str | None = None) -> Any:
     """Give the first reading that fits: as JSON, as text, as yes or no. Returns it, or raises the first refusal."""
     from subflows.cli.inputs import parse
 
@@ -29,7 +29,7 @@ async def answer_with_text(session: Session, id: str, name: str, text: str) -> A
     refusals = []
     for value in readings:
         try:
-            await session.answer(id, name, value)
+            await session.answer(id, name, value, reason)
         except UsageError as refusal:
             refusals.append(refusal)
         else:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import anyio
 import anyio.to_thread
 
 from subflows.core.jobs import STOPPED, Failure, Job
@@ -19,6 +20,10 @@ logger = logging.getLogger("subflows")
 
 
 async def call(job: Job, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    activity = job.run.activity
+    if activity.is_draining and not job.is_sending:
+        await anyio.sleep_forever()
+    activity.count_calls(job, 1)
     try:
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
             return await function(*args, **kwargs)
@@ -28,6 +33,8 @@ async def call(job: Job, function: Callable[..., Any], /, *args: Any, **kwargs: 
         if job.run.tasks.is_stray_cancellation(error):
             raise StrayCancellation from error
         raise
+    finally:
+        activity.count_calls(job, -1)
 
 
 async def _in_thread(job: Job, function: functools.partial[Any]) -> Any:

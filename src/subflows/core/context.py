@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import datetime
+import json
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
 
-from subflows.core import artifacts
-from subflows.core.errors import unknown
+from subflows.core import artifacts, values
+from subflows.core.errors import UsageError, unknown
 from subflows.core.flows import Flow
 from subflows.core.handles import Completions, Handle, listed, wait_all
 from subflows.core.jobs import Job
 from subflows.core.limits import Limits
 from subflows.core.maps import Map
 from subflows.core.races import wait_first
-from subflows.core.results import Result, Usage
+from subflows.core.results import Settled, Usage
 
 if TYPE_CHECKING:
+    import typing_extensions
     from typing_extensions import TypeForm
+
+    DepsT = typing_extensions.TypeVar("DepsT", covariant=True, default=Any)
+else:
+    DepsT = TypeVar("DepsT", covariant=True)
 
 T = TypeVar("T")
 ItemT = TypeVar("ItemT")
+Args = TypeVarTuple("Args")
 
 
 class AgentOptions(TypedDict, total=False):
@@ -40,11 +47,11 @@ class AgentOptions(TypedDict, total=False):
     validate: Callable[[Any], object] | None
 
 
-class Context:
+class Context(Generic[DepsT]):
     """Made for each call of a workflow function. It takes no new jobs once that function has ended.
 
     Starting a job is synchronous and returns a `Handle` at once. Only a mistake in the call raises, and it uses up
-    no name. A job's own failure arrives as its `Result`.
+    no name. A job's own failure arrives as its `Result`. Annotate it as `Context[Deps]` to type `ctx.deps`.
     """
 
     __slots__ = ("_flow",)
@@ -93,6 +100,25 @@ class Context:
         flow.check(name)
         return self._admit(flow.run.session.services.factory.make_agent(flow, name, prompt, output_schema, options))
 
+    @overload
+    def workflow(
+        self,
+        name: str,
+        workflow: Callable[[Context], Awaitable[T]] | Callable[[Context, None], Awaitable[T]],
+        *,
+        limits: Limits | None = None,
+        worktree: bool = False,
+    ) -> Handle[T]: ...
+    @overload
+    def workflow(
+        self,
+        name: str,
+        workflow: Callable[[Context, ItemT], Awaitable[T]],
+        input: ItemT,
+        *,
+        limits: Limits | None = None,
+        worktree: bool = False,
+    ) -> Handle[T]: ...
     def workflow(
         self,
         name: str,
@@ -153,7 +179,7 @@ class Context:
         key: Callable[[ItemT], str | float] | None = None,
         window: int | None = None,
         ordered: bool = False,
-    ) -> AsyncIterator[tuple[ItemT, Result[T]]]:
+    ) -> AsyncIterator[tuple[ItemT, Settled[T]]]:
         """Run a subflow `name/<key>` for each item, and give each item back with its result, to an `async for`.
 
         After `break`, the items that have started finish and no more start. Reaching a job cap, a budget or
@@ -169,13 +195,14 @@ class Context:
         """
         caller = sys._getframe(1)  # noqa: SLF001 - as in `_admit`
         site = (caller.f_code.co_filename, caller.f_lineno)
-        return Map(self._flow, name, workflow, items, key, window, ordered, site=site)
+        results: Map[ItemT, T] = Map(self._flow, name, workflow, items, key, window, ordered, site=site)
+        return cast("AsyncIterator[tuple[ItemT, Settled[T]]]", results)
 
     @overload
-    def step(self, name: str, fn: Callable[..., Awaitable[T]], *args: Any, key: Any = None) -> Handle[T]: ...
+    def step(self, name: str, fn: Callable[[*Args], Awaitable[T]], *args: *Args, key: Any = None) -> Handle[T]: ...
     @overload
-    def step(self, name: str, fn: Callable[..., T], *args: Any, key: Any = None) -> Handle[T]: ...
-    def step(self, name: str, fn: Callable[..., Any], *args: Any, key: Any = None) -> Handle[Any]:
+    def step(self, name: str, fn: Callable[[*Args], T], *args: *Args, key: Any = None) -> Handle[T]: ...
+    def step(self, name: str, fn: Callable[..., Any], *args: Any, key: Any = None) -> Handle[Any]:  # type: ignore[misc]
         """Start `fn(*args)`, in a thread unless it is async. The arguments and result must be writable as JSON."""
         flow = self._flow
         flow.check(name)
@@ -206,11 +233,13 @@ class Context:
         return Handle(job)
 
     @overload
-    async def wait(self, handles: Handle[T] | Iterable[Handle[T]], mode: Literal["all"] = "all") -> list[Result[T]]: ...
+    async def wait(
+        self, handles: Handle[T] | Iterable[Handle[T]], mode: Literal["all"] = "all"
+    ) -> list[Settled[T]]: ...
     @overload
     async def wait(
         self, handles: Handle[T] | Iterable[Handle[T]], mode: Literal["first"]
-    ) -> tuple[Result[T] | None, list[Handle[T]]]: ...
+    ) -> tuple[Settled[T] | None, list[Handle[T]]]: ...
     async def wait(self, handles: Handle[T] | Iterable[Handle[T]], mode: str = "all") -> Any:
         """Wait for `"all"` results, in input order, or for the `"first"` and the remaining handles.
 
@@ -223,14 +252,28 @@ class Context:
             return await wait_first(run, handles)
         return await wait_all(run, listed(run, handles))
 
-    def as_completed(self, handles: Handle[T] | Iterable[Handle[T]]) -> AsyncIterator[Result[T]]:
+    def as_completed(self, handles: Handle[T] | Iterable[Handle[T]]) -> AsyncIterator[Settled[T]]:
         """Each result once, in the order of settling."""
-        return Completions(self._flow.run, listed(self._flow.run, handles))
+        return cast("AsyncIterator[Settled[T]]", Completions(self._flow.run, listed(self._flow.run, handles)))
 
     def log(self, message: object) -> None:
         """Add a `log` event to the run. Safe to call from a thread."""
         flow, text = self._flow, str(message)
         flow.run.tasks.on_loop(lambda: flow.run.log(flow, text))
+
+    def emit(self, name: str, value: Any = None) -> None:
+        """Add an `emit` event with a JSON value, such as progress or a partial result. Safe to call from a thread.
+
+        The command line shows the value of one that is named `"status"`.
+        """
+        if not isinstance(name, str) or not name.strip():
+            raise UsageError(f"an event's name must be a non-empty string; got {name!r:.100}.")
+        try:
+            data = {"name": name, "value": json.loads(values.encode(value))}
+        except ValueError as error:
+            raise UsageError(f"the value of the event {name!r} must be JSON ({values.explain(error)}).") from None
+        flow = self._flow
+        flow.run.tasks.on_loop(lambda: flow.run.report("emit", flow, data))
 
     def artifact(self, name: str, data: str | bytes, media_type: str | None = None) -> dict[str, Any]:
         """Keep text or bytes with the run, and return a JSON reference to them. Safe to call from a thread."""
@@ -246,9 +289,9 @@ class Context:
         return self._flow.limits
 
     @property
-    def deps(self) -> Any:
+    def deps(self) -> DepsT:
         """What the host passed as `deps`. Never stored, and never shown to a model."""
-        return self._flow.run.deps
+        return cast("DepsT", self._flow.run.deps)
 
 
 def flow_of(ctx: Context) -> Flow:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 Entry = tuple[str, Job, float, Mapping[str, Any] | str | Stream | None]
 """An event as a run keeps it: type, job, time, and the data that the job doesn't hold. Most are never read."""
 WIDTH = 4
+Numbered = tuple[str, Job, float, Mapping[str, Any] | str | Stream | None, int | None]
+"""An entry on its way to a reader, with its `Event.number`."""
 
 SPEECH = ("text", "reasoning")
 SKIPPED = "events.skipped"
@@ -42,6 +44,8 @@ class Event:
     data: dict[str, Any]
     """Plain JSON."""
     tool_call_id: str | None = None
+    number: int | None = None
+    """A cursor for `session.events(id, after=)`. It rises through all attempts, with gaps. Streamed text has none."""
 
 
 def flatten(entry: Entry) -> tuple[str, str | None, float, dict[str, Any]]:
@@ -62,15 +66,13 @@ def flatten(entry: Entry) -> tuple[str, str | None, float, dict[str, Any]]:
     return type, None if job.parent is None else job.path, at, data
 
 
-def expand(entry: Entry) -> Event:
-    type, path, at, data = flatten(entry)
-    run = entry[1].run
-    return Event(type, run.id, path, at, copy.deepcopy(data) if entry[3] else data, run.tool_call_id)
-
-
-def as_event(item: Entry | Event) -> Event:
+def as_event(item: Numbered | Event) -> Event:
     """A run in this process logs entries, and the events of a run on a worker arrive whole."""
-    return item if isinstance(item, Event) else expand(item)
+    if isinstance(item, Event):
+        return item
+    type, path, at, data = flatten(item[:4])
+    run = item[1].run
+    return Event(type, run.id, path, at, copy.deepcopy(data) if item[3] else data, run.tool_call_id, item[4])
 
 
 def entries_from(run: Run, position: int) -> Iterator[Entry]:
@@ -109,16 +111,20 @@ class EventReader:
     What has been trimmed from the log comes from the store. An event of the type `SKIPPED` counts all that can't.
 
     Args:
-        read_stored: Gives some of this attempt's stored events, from the one after so many.
+        read_stored: Gives some stored events, from the one after this number.
+        after: The number of the last event that the reader has had. A reply that it may have had part of comes anew.
     """
 
-    def __init__(self, run: Run, read_stored: Callable[[int], Awaitable[list[Event]]] | None = None) -> None:
+    def __init__(
+        self, run: Run, read_stored: Callable[[int], Awaitable[list[Event]]] | None = None, after: int = 0
+    ) -> None:
         self._run = run
+        self._after = after
         self._read_stored = read_stored
         self._stored = 0  # entries passed, of the types that a store keeps
         self._speech = 0  # and of the others
         self._streams: dict[Job, list[Place]] = {}  # those that it has met and not yet read to their end
-        self._ready: deque[Entry | Event] = deque()
+        self._ready: deque[Numbered | Event] = deque()
         self._given = 0
         self._closed = False
 
@@ -151,34 +157,50 @@ class EventReader:
         run = self._run
         speech = run.trimmed.speech
         stored = run.trimmed.count - speech
+        if self._after >= run.earlier_events + stored:
+            self._stored, self._speech = stored, speech
+            return
+        self._stored = max(self._stored, self._after - run.earlier_events)
         if self._read_stored is not None and self._stored < stored:
-            events = (await self._read_stored(self._stored))[: stored - self._stored]
+            events = (await self._read_stored(run.earlier_events + self._stored))[: stored - self._stored]
             self._ready.extend(events)
             self._stored += len(events)
             if events and self._stored < stored:
                 return
         if skipped := stored - self._stored + speech - self._speech:
-            self._ready.append((SKIPPED, run.root, time.time(), {"count": skipped}))
+            self._ready.append((SKIPPED, run.root, time.time(), {"count": skipped}, None))
         self._stored, self._speech = stored, speech
 
     def _read(self, entry: Entry) -> None:
-        type, job, _, data = entry
+        type, job, at, data = entry
         if type in SPEECH:
             self._speech += 1
-        else:
-            self._stored += 1
+            self._read_speech(type, job, at, data)
+            return
+        self._stored += 1
+        number = self._run.earlier_events + self._stored
+        if number > self._after:
+            if job in self._streams:
+                self._catch_up(job)
+            self._ready.append((*entry, number))
+
+    def _read_speech(self, type: str, job: Job, at: float, data: Mapping[str, Any] | str | Stream | None) -> None:
+        began = self._run.earlier_events + self._stored
+        may_be_known = 0 < self._after >= began
         if isinstance(data, Stream):
-            self._streams.setdefault(job, []).append(Place(data))
-        if job in self._streams:
-            self._catch_up(job)
-        if not isinstance(data, Stream):
-            self._ready.append(entry)
+            if data.open or data.closed_at >= self._after:
+                self._streams.setdefault(job, []).append(Place(data, reset=may_be_known))
+                self._catch_up(job)
+        elif began >= self._after:
+            if job in self._streams:
+                self._catch_up(job)
+            self._ready.append((type, job, at, {"text": data, "reset": True} if may_be_known else data, None))
 
     def _catch_up(self, job: Job) -> None:
         places = self._streams.pop(job)
         for place in places:
             if data := place.advance():
-                self._ready.append((place.stream.kind, job, time.time(), data))
+                self._ready.append((place.stream.kind, job, time.time(), data, None))
         if still_open := [place for place in places if place.stream.open]:
             self._streams[job] = still_open
 

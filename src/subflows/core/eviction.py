@@ -117,4 +117,4 @@ class Eviction:
             if isinstance(entry, Event) or entry[1].run is not run or entry[0].startswith(_NEVER_SKIPPED)
         ]
         if skipped := len(relay.waiting) - len(kept):
-            relay.waiting = deque([*kept, (SKIPPED, run.root, time.time(), {"count": skipped})])
+            relay.waiting = deque([*kept, (SKIPPED, run.root, time.time(), {"count": skipped}, None)])

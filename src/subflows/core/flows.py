@@ -75,7 +75,8 @@ class Flow(Job):
     kind = "workflow"
 
     __slots__ = (
-        "agents", "arguments", "author", "closers", "depth", "function", "gate", "ledger", "ledgers", "limits",
+        "agents", "arguments", "author", "closers", "depth", "function", "gate", "holds_model_code",
+        "ledger", "ledgers", "limits",
         "max_agents", "max_others", "open", "others", "prefix", "scripts", "spent", "untrusted", "waits",
     )  # fmt: skip
 
@@ -101,8 +102,10 @@ class Flow(Job):
         self.waits = 0  # its tasks that wait for jobs
         own = ledger_for(limits, parent.limits if parent else None)
         self.ledger = own[0] if own else None
-        self.ledgers: tuple[Ledger, ...] = (parent.ledgers if parent else run.session.ledgers) + own
+        self.ledgers: tuple[Ledger, ...] = (parent.ledgers if parent else run.ledgers) + own
         self.author = _HOST
+        # The run is a script or a graph that a model wrote, and no saved workflow lies between that and this flow.
+        self.holds_model_code: bool = parent is not None and parent.holds_model_code and not untrusted
         self.untrusted: UntrustedInput | None = None if parent is None else parent.untrusted
         if untrusted:
             self._distrust(workflow, input)
@@ -168,6 +171,8 @@ class Flow(Job):
         If the model only changed it, the jobs so far and the `host_jobs` that the host wrote come on top.
         """
         self.author = Author.BOTH if host_jobs else Author.MODEL
+        if self.parent is None and host_jobs is None:
+            self.holds_model_code = True
         cap = self.limits.max_script_jobs
         if cap is None:
             return
@@ -334,6 +339,11 @@ class Flow(Job):
         assert self.function is not None
         _current.set((self.run.token, None if self.parent is None else self.path))
         call = self.function(Context(self), *self.arguments)
+        if inspect.isasyncgen(call):
+            raise UsageError(
+                f"workflow {name_of(self.function)!r} has a `yield`, which makes it an async generator. "
+                "Return its result, and pass partial results to ctx.emit(name, value)."
+            )
         if not inspect.isawaitable(call):
             raise UsageError(f"workflow {name_of(self.function)!r} is not async. Define it with `async def`.")
         try:

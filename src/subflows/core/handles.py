@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from anyio.lowlevel import checkpoint
 
@@ -12,7 +12,7 @@ from subflows.core.errors import UsageError
 from subflows.core.flows import calling_flow
 from subflows.core.jobs import Job
 from subflows.core.pauses import Waiter, Wakeup
-from subflows.core.results import Result
+from subflows.core.results import Result, Settled
 
 if TYPE_CHECKING:
     from subflows.core.runs import Run
@@ -41,16 +41,16 @@ class Handle(Generic[T_co]):
         return self._job.path
 
     @property
-    def result(self) -> Result[T_co] | None:
+    def result(self) -> Settled[T_co] | None:
         """The result, or `None` while the job is unsettled."""
-        return self._job.result
+        return cast("Settled[T_co] | None", self._job.result)
 
     def cancel(self) -> None:
         """Stop the job. Does nothing to one that has settled."""
         self._job.run.tasks.on_loop(self._job.cancel)
 
-    def __await__(self) -> Generator[Any, Any, Result[T_co]]:
-        return result_of(self._job).__await__()
+    def __await__(self) -> Generator[Any, Any, Settled[T_co]]:
+        return result_of(self._job).__await__()  # type: ignore[return-value]
 
     def __repr__(self) -> str:
         return f"<Handle {self.path!r} {self._job.status}>"

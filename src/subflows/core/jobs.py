@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from subflows.core.errors import LimitError, error_text
 from subflows.core.journal import BatchClaim, JobKind, JobRow
+from subflows.core.mail import NO_AGENT, Letter
 from subflows.core.pauses import Countdown
 from subflows.core.results import NO_USAGE, ErrorKind, Result, Status, Usage, cause_of
 
@@ -192,6 +193,23 @@ class Job:
         if self.item is not None:
             row.item = self.item.path
         return row
+
+    def refuses_messages(self) -> str | None:
+        """Why a message can't reach it, if so."""
+        return NO_AGENT
+
+    def unread(self) -> list[Letter]:
+        """The messages that have reached it, and are not yet in its conversation."""
+        return []
+
+    @property
+    def is_by_model(self) -> bool:
+        return self.parent is not None and self.parent.holds_model_code
+
+    @property
+    def is_sending(self) -> bool:
+        """Whether a request of it is in flight."""
+        return False
 
     def size(self) -> int:
         """About how many bytes of text it holds, once it has settled."""
@@ -394,7 +412,7 @@ class Job:
         run, result = self.run, self.ending
         assert result is not None
         self.result = result
-        self.state = JobState.PARKED if run.parked else _SETTLED
+        self.state = _SETTLED if run.left_as is None else JobState.PARKED
         watchers, self.watchers = self.watchers, None
         for watcher in watchers or ():
             watcher(self)

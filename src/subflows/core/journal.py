@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from subflows.core.results import NO_USAGE, ErrorKind, Usage
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from subflows.core.jobs import Job
     from subflows.core.records import JobView
+    from subflows.core.streams import Stream
 
 JobKind = Literal["agent", "workflow", "step", "ask", "sleep", "tool", "apply"]
 
@@ -49,6 +50,8 @@ class BatchClaim:
     reserved: tuple[int, float]
     """The tokens and dollars that it holds of each budget."""
     tries: int
+    budgets: tuple[str, ...] = ()
+    """The names of the `Budget`s among those."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +67,16 @@ class TreeState:
     """From its base to now."""
     diff: str = ""
     """The same, as seen from the workspace, which may be a folder within the checkout."""
+
+
+class GivenAnswer(NamedTuple):
+    json: str
+    reason: str | None = None
+    """Why a person said no."""
+
+
+Answers = dict[tuple[str, str], GivenAnswer]
+"""By their questions' paths and fingerprints."""
 
 
 @dataclass(slots=True)
@@ -117,6 +130,11 @@ class JobRow:
     """What it has seen and changed of the files, as JSON."""
     is_from_first_release: bool = False
     """Its fingerprint has the tools as that release described them."""
+    letters: tuple[int, ...] = ()
+    """The numbers of the messages that were sent to it, and are in its conversation."""
+    takes_messages: bool = False
+    is_by_model: bool = False
+    """As `Flow.holds_model_code`, of its flow. These two are kept only while it is unsettled."""
 
     # A subflow
     tree: TreeState | None = None
@@ -168,6 +186,9 @@ class Journal(Protocol):
     def park(self) -> None:
         """Keep the run as it is now, whatever happens to it in memory."""
 
+    def draft(self, stream: Stream) -> None:
+        """A reply has grown or is whole. Other processes may read it while it arrives."""
+
     def choose(self, race: str, winner: str) -> None:
         """Keep the winner of a `"first"`."""
 
@@ -176,7 +197,7 @@ class Journal(Protocol):
 
 
 class Archive(Protocol):
-    """What a job may read of its owner's stored runs. Reads happen on the store's thread, never on the event loop."""
+    """What a session needs of its owner's stored runs. Reads happen on the store's thread, never on the event loop."""
 
     @property
     def work_home(self) -> Path | None:
@@ -189,3 +210,6 @@ class Archive(Protocol):
 
     def find_blob(self, owner: str | None, sha256: str) -> Future[bytes | None]:
         """The content of an artifact or an attachment."""
+
+    def forget_notification(self, run_id: str, question: str | None) -> None:
+        """It was delivered or is not wanted, so `recover` need not send it."""

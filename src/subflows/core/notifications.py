@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from subflows.core.bills import cost_text
 from subflows.core.records import Question
-from subflows.core.runs import SessionRun
+from subflows.core.runs import CountedRun
 from subflows.core.values import as_text
+
+NOTIFIED = ("completed", "failed")
 
 _PREVIEW = 500
 _FAILURES = 3
@@ -16,7 +18,10 @@ _FAILURES = 3
 
 @dataclass(frozen=True, slots=True)
 class Notification:
+    """With a store, one may come again after a crash. A repeat has the same `id`, `status` and `question`."""
+
     id: str
+    """The run's."""
     status: str
     tool_call_id: str | None
     text: str
@@ -25,25 +30,24 @@ class Notification:
     """The name to answer, if this is about a new question."""
 
 
-def question_notification(run: SessionRun, question: Question) -> Notification:
+def question_notification(run: CountedRun, question: Question) -> Notification:
     text = f"{run.id} is waiting for an answer to {question.name!r}: {question.text}"
     return Notification(run.id, run.status, run.tool_call_id, text, question.name)
 
 
-def ending_notification(run: SessionRun) -> Notification:
-    result = run.root.result
-    assert result is not None
+def ending_notification(run: CountedRun) -> Notification:
+    root, is_ok = run.root, run.status == "completed"
     total = len(run.started)
     counts = ", ".join(f"{run.endings[ending]} {ending}" for ending in ("completed", "failed", "cancelled"))
-    detail = as_text(result.output) if result.ok else str(result.error)
+    detail = as_text(run.result) if is_ok else str(root.error)
     if len(detail) > _PREVIEW:
         detail = f"{detail[:_PREVIEW]}... ({len(detail):,} characters in all)"
-    lines = [f"{run.id} {result.status}. {total} job{'' if total == 1 else 's'}: {counts}."]
+    lines = [f"{run.id} {run.status}. {total} job{'' if total == 1 else 's'}: {counts}."]
     failed = itertools.islice(run.failed_jobs(), _FAILURES) if run.endings["failed"] else ()
     lines += [f"Failed: {job.path[:200]!r}: {str(job.error)[:200]}" for job in failed]
-    if result.usage.input_tokens or str(run.savings):
-        lines.append("Cost: " + "; ".join(filter(None, [cost_text(result.usage), str(run.savings)])) + ".")
-    if result.ok and run.endings["failed"]:
+    if root.usage.input_tokens or str(run.savings):
+        lines.append("Cost: " + "; ".join(filter(None, [cost_text(root.usage), str(run.savings)])) + ".")
+    if is_ok and run.endings["failed"]:
         lines.append(f"To retry only the failed jobs, start it again with reuse={run.id!r}.")
-    lines.append(f"{'Result' if result.ok else 'Error'}: {detail}")
-    return Notification(run.id, result.status, run.tool_call_id, "\n".join(lines))
+    lines.append(f"{'Result' if is_ok else 'Error'}: {detail}")
+    return Notification(run.id, run.status, run.tool_call_id, "\n".join(lines))

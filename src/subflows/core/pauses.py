@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
+    from subflows.core.jobs import Job
     from subflows.core.runs import Run
     from subflows.core.tasks import Callback, Tasks
 
@@ -68,6 +69,8 @@ class Activity:
         self.open_waits = 0  # questions, timers and batches
         self.polls: dict[object, float] = {}  # the seconds between two looks at each of those batches
         self.paused = False
+        self.calls: dict[Job, int] = {}  # how many calls of the user's functions each job has under way
+        self.is_draining = False  # its session is closing, so no more calls may begin
         self.countdowns: dict[Countdown, None] = {}
         self._moves = 0
         self._review_is_due = False
@@ -84,6 +87,10 @@ class Activity:
             if self.paused and self.working:
                 self._set_paused(False)
             self.schedule_review()
+
+    def count_calls(self, job: Job, change: int) -> None:
+        if count := self.calls.pop(job, 0) + change:
+            self.calls[job] = count
 
     def note_move(self) -> None:
         """A task of the workflow has moved on, so a pause may not begin yet."""

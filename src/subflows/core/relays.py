@@ -31,12 +31,20 @@ class Relay(Generic[T]):
     """
 
     def __init__(
-        self, session: SessionState, name: str, callback: Callable[[Any], object], prepare: Callable[[T], Any]
+        self,
+        session: SessionState,
+        name: str,
+        callback: Callable[[Any], object],
+        prepare: Callable[[T], Any],
+        on_delivered: Callable[[T], object] | None = None,
     ) -> None:
+        """`on_delivered` is called for each item whose callback has returned, and not raised."""
         self.session = session
         self.name = name
         self.callback = callback
         self.prepare = prepare
+        self.on_delivered = on_delivered
+        self.current: T | None = None  # the item whose callback is being awaited
         self.context = contextvars.copy_context()
         self.waiting: deque[T] = deque()
         self.busy = False
@@ -62,13 +70,17 @@ class Relay(Generic[T]):
     def _deliver(self) -> Awaitable[object] | None:
         """Deliver until the callback has to be awaited."""
         while self.waiting:
+            item = self.waiting.popleft()
             try:
-                returned = self.callback(self.prepare(self.waiting.popleft()))
+                returned = self.callback(self.prepare(item))
             except (Exception, SystemExit, self.session.tasks.cancelled):
                 logger.exception("%s raised", self.name)
             else:
                 if returned is not None and inspect.isawaitable(returned):
+                    self.current = item
                     return returned
+                if self.on_delivered is not None:
+                    self.on_delivered(item)
         return None
 
     async def _follow(self, pending: Awaitable[object] | None) -> None:
@@ -84,12 +96,16 @@ class Relay(Generic[T]):
                 except self.session.tasks.cancelled:
                     if self.scope.cancel_called:
                         raise
+                else:
+                    if self.on_delivered is not None and self.current is not None:
+                        self.on_delivered(self.current)
+                self.current = None
                 pending = self._deliver()
         self._set_idle()
 
     def _set_idle(self) -> None:
         self.busy = False
-        self.scope = None
+        self.scope = self.current = None
         if self.idle is not None:
             self.idle.set()
             self.idle = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from subflows.core.errors import JobError
 
@@ -125,6 +125,29 @@ class Result(Generic[T_co]):
             return cast(T_co, self.output)
         ending = "was cancelled" if self.status == "cancelled" else "failed"
         raise JobError(f"job {self.path!r} {ending}: {self.error}", self) from self._cause
+
+
+if TYPE_CHECKING:
+    # To a type checker, users' `Result` is this union, so that `if result.ok` narrows `result.output`.
+    MYPY = False
+
+    class _Completed(Result[T_co]):
+        ok: Literal[True]
+        status: Literal["completed"]
+        output: T_co
+
+    class _Unsuccessful(Result[T_co]):
+        ok: Literal[False]
+        status: Literal["failed", "cancelled"]
+        error: str
+        if MYPY:
+            output: None
+        else:  # pyright narrows by `status` and not by `ok`, so there an output that is not checked is let through
+            output: Any
+
+    Settled = _Completed[T_co] | _Unsuccessful[T_co]
+else:
+    Settled = Result
 
 
 def cause_of(result: Result[Any]) -> BaseException | None:

@@ -9,10 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
+from subflows.core import logs
 from subflows.core.artifacts import attachment_row
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
 from subflows.core.errors import RunCancelled
-from subflows.core.events import WIDTH, Trimmed
+from subflows.core.events import WIDTH, Entry, Trimmed
 from subflows.core.eviction import Eviction
 from subflows.core.flows import Flow, Workflow, name_of
 from subflows.core.jobs import Failure, Job
@@ -25,7 +26,9 @@ from subflows.core.tasks import ALREADY_SET
 from subflows.core.waits import Wait
 
 if TYPE_CHECKING:
-    from subflows.core.journal import Journal
+    from subflows.core.journal import Answers, Journal
+    from subflows.core.ledgers import Ledger
+    from subflows.core.mail import Letter
     from subflows.core.replay import Replay
     from subflows.core.session_state import SessionState
     from subflows.core.tasks import Signal
@@ -33,13 +36,27 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class SessionRun(RunView, Protocol):
+class CountedRun(RunView, Protocol):
+    """What a report needs of a run, in memory or in a store. A run in memory reads nothing from a store for it."""
+
+    @property
+    def tool_call_id(self) -> str | None: ...
+
+    @property
+    def endings(self) -> Counter[str]:
+        """How many of its jobs have each final status."""
+
+    def count_jobs(self) -> tuple[Counter[str], int]:
+        """How many agents have each status, and how many jobs were served."""
+
+    def failed_jobs(self) -> Iterator[JobView]:
+        """The first ones, of every kind. A large run may have more."""
+
+
+class SessionRun(CountedRun, Protocol):
     """What a session needs of each of its runs: a `Run` in this process, or one that it follows on a worker."""
 
-    tool_call_id: str | None
     done: Signal
-    endings: Counter[str]
-    """How many of its jobs have each final status."""
     unannounced: bool
     """A notification of its ending is still due."""
     listeners: int
@@ -50,22 +67,16 @@ class SessionRun(RunView, Protocol):
     async def changed(self) -> None:
         """Wait for the next event."""
 
-    def count_jobs(self) -> tuple[Counter[str], int]:
-        """How many agents have each status, and how many jobs were served. It reads nothing from a store."""
-
-    def failed_jobs(self) -> Iterator[JobView]:
-        """The first ones, of every kind. It reads nothing from a store, so a large run may have more."""
-
 
 class Run:
     """One attempt of a run, in this process."""
 
     __slots__ = (
-        "__weakref__", "_locals", "activity", "agents", "answers", "artifacts", "attached", "background", "blobs",
-        "deps", "done", "endings", "entries", "eviction", "id", "interrupt", "jobs", "journal", "last_rank",
-        "listeners", "news", "parked", "questions", "races", "replay", "root", "roster", "savings",
-        "session", "started", "tasks",
-        "token", "tool_call_id", "trimmed", "unannounced", "unasked", "winners",
+        "__weakref__", "_is_logged", "_locals", "_speech", "activity", "agents", "answers", "artifacts", "attached",
+        "background", "blobs", "deps", "done", "earlier_events", "endings", "entries", "eviction", "id", "interrupt",
+        "jobs", "journal", "last_rank", "ledgers", "left_as", "listeners", "mail", "news", "questions", "races",
+        "replay", "root", "roster", "savings", "session", "started", "tasks", "token", "tool_call_id", "trimmed",
+        "unannounced", "unasked", "winners",
     )  # fmt: skip
 
     def __init__(
@@ -77,8 +88,10 @@ class Run:
         deps: Any,
         tool_call_id: str | None,
         untrusted: bool = False,
+        budgets: tuple[Ledger, ...] = (),
     ) -> None:
         self.session = session
+        self.ledgers = session.ledgers + tuple(budget for budget in budgets if budget not in session.ledgers)
         self.tasks = session.tasks
         self.id = ""
         self.token = object()  # stands for the run in contexts, which may outlive it
@@ -97,7 +110,8 @@ class Run:
         self.races: Counter[str] = Counter()  # how often each set of jobs has raced
         self.winners: dict[str, str] = {}
         self.questions: dict[str, Question] = {}
-        self.answers: dict[tuple[str, str], str] = {}  # from the store, by path and fingerprint
+        self.answers: Answers = {}  # from the store
+        self.mail: dict[str, list[Letter]] = {}  # every message that has reached each path, read or not
         self.unasked: list[str] = []
         self.artifacts: dict[str, dict[str, Any]] = {}
         self.blobs: dict[str, bytes] = {}  # their contents and those of attachments, until a store has them
@@ -105,11 +119,14 @@ class Run:
         self._locals: dict[Callable[[], Any], Any] = {}
         self.journal: Journal | None = None
         self.replay: Replay | None = None
-        self.parked = False
+        self.left_as: RunStatus | None = None  # set once it is parked: the status that the store keeps
         self.activity = Activity(self)
         self.endings: Counter[str] = Counter()
         self.entries: list[Any] = []  # laid end to end: a tuple each would burden the garbage collector
         self.trimmed = Trimmed()
+        self.earlier_events = 0  # the numbers of this attempt's events come after this
+        self._speech = 0  # entries that are streamed text, and so have no number
+        self._is_logged = logs.is_debugging()
         self.news: Signal | None = None  # exists while a reader waits
         self.done = self.tasks.signal()
         self.interrupt: KeyboardInterrupt | None = None
@@ -140,8 +157,15 @@ class Run:
         return found
 
     @property
+    def parked(self) -> bool:
+        """The store keeps it as it was, whatever happens to it in memory."""
+        return self.left_as is not None
+
+    @property
     def status(self) -> RunStatus:
-        if self.parked or (self.activity.paused and self.root.ending is None):
+        if self.left_as is not None:
+            return self.left_as
+        if self.activity.paused and self.root.ending is None:
             return "paused"
         return "running" if self.root.result is None else self.root.result.status
 
@@ -168,7 +192,7 @@ class Run:
         self.winners.pop(race, None)
         self.races.pop(race.rpartition(".")[0], None)
 
-    def receive(self, answers: dict[tuple[str, str], str]) -> None:
+    def receive(self, answers: Answers) -> None:
         self.answers.update(answers)
         for path, _ in answers:
             if isinstance(job := self.jobs.get(path), Wait):
@@ -181,7 +205,7 @@ class Run:
     def emit(self, type: str, job: Job, at: float | None = None, data: Mapping[str, Any] | None = None) -> None:
         if self.news is not None:
             self.wake_readers()
-        if self.parked:  # it unwinds in memory, but nothing has happened to it
+        if self.left_as is not None:  # it unwinds in memory, but nothing has happened to it
             return
         entry = (type, job, at or time.time(), data)
         self.entries += entry
@@ -189,17 +213,28 @@ class Run:
             self.journal.note(job)
         if self.session.traces is not None:
             self.trace(type, job, data)
+        if self._is_logged:
+            logs.tell(type, job, data)
         if self.session.on_event is not None:
-            self.session.on_event.send(entry)
+            self.session.on_event.send((*entry, self.last_event))
 
     def emit_text(self, job: Job, text: str) -> None:
         """A reply that came whole. Like streamed text, it is not stored as an event."""
         entry = ("text", job, time.time(), text)
-        self.entries += entry
+        self.add_speech(entry)
         if self.news is not None:
             self.wake_readers()
         if self.session.on_event is not None:
-            self.session.on_event.send(entry)
+            self.session.on_event.send((*entry, None))
+
+    def add_speech(self, entry: Entry) -> None:
+        self.entries += entry
+        self._speech += 1
+
+    @property
+    def last_event(self) -> int:
+        """The number of the latest event."""
+        return self.earlier_events + self.log_length - self._speech
 
     @property
     def log_length(self) -> int:
@@ -239,8 +274,12 @@ class Run:
             self.blobs.pop(sha256, None)
 
     def log(self, job: Job, message: str) -> None:
+        self.report("log", job, {"message": message})
+
+    def report(self, type: str, job: Job, data: Mapping[str, Any]) -> None:
+        """An event of the workflow's own. A thread that outlasts the run adds nothing."""
         if self.root.ending is None:
-            self.emit("log", job, None, {"message": message})
+            self.emit(type, job, None, data)
 
     def interrupted(self, interrupt: KeyboardInterrupt) -> None:
         """Ctrl-C landed in one of this run's tasks."""
@@ -285,9 +324,8 @@ class Run:
         return output_of(self.id, result, "parked, and can be resumed" if self.parked else "cancelled")
 
 
-def session_run_of(record: WorkflowRecord) -> SessionRun:
-    """The run behind one of `session.workflows`."""
-    return cast(SessionRun, run_of(record))
+def counted_run_of(record: WorkflowRecord) -> CountedRun:
+    return cast(CountedRun, run_of(record))
 
 
 def output_of(id: str, result: Result[Any], cancelled_as: str) -> Any:

@@ -7,21 +7,23 @@ import datetime
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 
 from subflows.core.bills import Forecast
+from subflows.core.budgets import Budget, NamedLedger
+from subflows.core.closing import suspend
 from subflows.core.errors import UsageError
-from subflows.core.events import Entry, Event, as_event
+from subflows.core.events import Event, Numbered, as_event
 from subflows.core.flows import Flow, Workflow, is_part_of
 from subflows.core.jobs import Job
 from subflows.core.journal import Archive
 from subflows.core.ledgers import Ledger, ledger_for
 from subflows.core.limits import SHARED_SLOTS, Limits, merge
-from subflows.core.notifications import Notification, ending_notification, question_notification
+from subflows.core.notifications import NOTIFIED, Notification, ending_notification, question_notification
 from subflows.core.relays import Relay, delivering
 from subflows.core.runs import Run, SessionRun
 from subflows.core.slots import Gate, RootGate, SessionGate
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from subflows.core.context import AgentOptions
 
 ENDED_RUNS_KEPT = 1000
-_NOTIFIED = ("completed", "failed")
+_CLOSED = "cancelled because its session closed"
 
 
 class Tracer(Protocol):
@@ -72,6 +74,9 @@ class Services:
     factory: Factory
     archive: Archive | None
     traces: Tracer | None
+    ledger_named: Callable[[str], NamedLedger]
+    suspends: bool
+    """A session that closes leaves its running runs to be resumed, and does not cancel them."""
 
 
 class SessionState:
@@ -86,6 +91,7 @@ class SessionState:
         notify: Callable[[Any], object] | None,
         on_event: Callable[[Any], object] | None,
         own_limits: Limits | None = None,
+        budget: Budget | None = None,
     ) -> None:
         self.parent = parent
         self.services = services
@@ -94,14 +100,19 @@ class SessionState:
         self.tasks = services.tasks
         # A root session's budgets are each run's. A child's own also cover all its runs together.
         self.ledgers: tuple[Ledger, ...] = (parent.ledgers + ledger_for(own_limits or Limits())) if parent else ()
+        if budget is not None:
+            ledger = services.ledger_named(budget.name)
+            ledger.declare(budget)
+            if ledger not in self.ledgers:
+                self.ledgers += (ledger,)
         self.traces = services.traces
         self.numbers: Iterator[int] = parent.numbers if parent else itertools.count(1)
         cap = limits.max_concurrency
         self.gate: Gate = SessionGate(parent.gate, cap) if parent else RootGate(self.tasks, cap)
         self.notify: Relay[Notification] | None = None
         if notify is not None:
-            self.notify = Relay(self, "notify", notify, lambda notification: notification)
-        self.on_event: Relay[Entry | Event] | None = None
+            self.notify = Relay(self, "notify", notify, lambda each: each, self._forget)
+        self.on_event: Relay[Numbered | Event] | None = None
         if on_event is not None:
             self.on_event = Relay(self, "on_event", on_event, as_event)
         self.runs: dict[str, SessionRun] = {}
@@ -123,10 +134,15 @@ class SessionState:
         """The limits of a run or a child session that sets these itself."""
         return merge(self.limits, own, narrow_only=SHARED_SLOTS)
 
+    @property
+    def budgets(self) -> tuple[str, ...]:
+        """The names of its `Budget`, and of those above it."""
+        return tuple(ledger.name for ledger in self.ledgers if ledger.name is not None)
+
     def pool_budgets(self) -> None:
         """Make a root session's budgets cover all its runs together, as a child's do. Call it before any starts."""
         assert self.parent is None
-        self.ledgers = ledger_for(self.limits)
+        self.ledgers += ledger_for(self.limits)
 
     def prepare(
         self,
@@ -137,10 +153,17 @@ class SessionState:
         tool_call_id: str | None = None,
         *,
         untrusted: bool = False,
+        budgets: Iterable[str] = (),
     ) -> Run:
-        """With `untrusted`, a model wrote the input, so no path or artifact reference in it may be attached."""
+        """Make a run, without launching it.
+
+        Args:
+            untrusted: A model wrote the input, so no path or artifact reference in it may be attached.
+            budgets: The names of those that bind it beside the session's.
+        """
         self.check_open()
-        return Run(self, workflow, input, self.limits_for(limits), deps, tool_call_id, untrusted)
+        ledgers = tuple(map(self.services.ledger_named, budgets))
+        return Run(self, workflow, input, self.limits_for(limits), deps, tool_call_id, untrusted, ledgers)
 
     def launch(self, run: Run, *, background: bool) -> None:
         run.id = run.id or f"workflow-{next(self.numbers)}"
@@ -183,8 +206,13 @@ class SessionState:
             if len(self.whole) > ENDED_RUNS_KEPT and (oldest := self.whole.popleft()()):
                 oldest.eviction.evict_all()
 
+    def forget(self, id: str) -> None:
+        """Keep no record of this ended run."""
+        del self.runs[id]
+        self.ended.remove(id)
+
     def announce(self, run: SessionRun) -> None:
-        if self.notify is not None and run.unannounced and not run.listeners and run.status in _NOTIFIED:
+        if self.notify is not None and run.unannounced and not run.listeners and run.status in NOTIFIED:
             run.unannounced = False
             self.notify.send(ending_notification(run))
 
@@ -194,6 +222,18 @@ class SessionState:
             if self.notify is not None and path in run.questions:
                 self.notify.send(question_notification(run, run.questions[path]))
 
+    def _forget(self, notification: Notification) -> None:
+        self._forget_notification(notification.id, notification.question)
+
+    def _forget_notification(self, id: str, question: str | None) -> None:
+        if self.services.archive is not None and self.notify is not None:
+            self.services.archive.forget_notification(id, question)
+
+    def _withdraw_ending(self, run: SessionRun) -> None:
+        if run.unannounced:
+            run.unannounced = False
+            self._forget_notification(run.id, None)
+
     async def listen(self, run: SessionRun, seconds: float) -> None:
         """Wait a while for a run to end or ask. The caller reports an ending, so no notification is sent for it."""
         run.listeners += 1
@@ -202,7 +242,7 @@ class SessionState:
                 while not run.done.is_set() and not (run.status == "paused" and run.questions):
                     await run.changed()
             if run.done.is_set():
-                run.unannounced = False
+                self._withdraw_ending(run)
         finally:
             run.listeners -= 1
             if run.done.is_set():
@@ -216,10 +256,10 @@ class SessionState:
                 await run.done.wait()
 
     def drop_notifications(self) -> None:
-        if self.notify is not None:
-            self.notify.waiting.clear()
+        while self.notify is not None and self.notify.waiting:
+            self._forget(self.notify.waiting.pop())
         for run in self.live.values():  # one whose ending is being committed is past cancelling
-            run.unannounced = False
+            self._withdraw_ending(run)
 
     def family(self) -> Iterator[SessionState]:
         yield self
@@ -232,7 +272,7 @@ class SessionState:
         return any(is_part_of(run) for session in self.family() for run in session.local_runs(live=True))
 
     async def aclose(self) -> None:
-        """Park or cancel every run here and in child sessions, and wait for them, even if the caller is cancelled."""
+        """Park, suspend or cancel the runs here and in child sessions. Wait for them, even if it is cancelled."""
         family = list(self.family())
         runs = [run for session in family for run in session.local_runs(live=True)]
         for session in family:
@@ -240,7 +280,10 @@ class SessionState:
         for run in runs:
             if run.journal is not None and run.activity.still:
                 run.journal.park()
-            run.root.cancel("cancelled because its session closed")
+            elif run.journal is not None and self.services.suspends and not run.root.halted:
+                suspend(run, _CLOSED)
+                continue
+            run.root.cancel(_CLOSED)
         if any(map(is_part_of, runs)):
             return
         # A callback waits for no callback, or two that both close the session would wait for each other.

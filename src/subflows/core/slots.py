@@ -114,6 +114,10 @@ class FlowGate(Gate):
         """Grant no slot until `resume`."""
         self.is_suspended = True
 
+    def close(self) -> None:
+        """Grant no slot ever again."""
+        self.cap = 0
+
     def resume(self) -> None:
         if self.is_suspended:
             self.is_suspended = False

@@ -17,7 +17,7 @@ class Stream:
     So a reader that keeps up gets every piece, a slow one gets fewer and longer ones, and none loses any text.
     """
 
-    __slots__ = ("job", "kind", "open", "pieces", "relayed", "reset")
+    __slots__ = ("closed_at", "job", "kind", "open", "pieces", "relayed", "reset")
 
     def __init__(self, job: Job, kind: str, reset: bool) -> None:
         self.job = job
@@ -25,11 +25,14 @@ class Stream:
         self.reset = reset
         self.pieces: list[str] = []
         self.open = True
+        self.closed_at = 0  # the number of the run's latest event by then
         self.relayed = Place(self)
 
     def add(self, piece: str) -> None:
         self.pieces.append(piece)
         self.job.run.wake_readers()
+        if self.job.run.journal is not None:
+            self.job.run.journal.draft(self)
         relay = self.job.run.session.on_event
         if relay is not None and len(relay.waiting) < _BACKLOG:
             self._relay()
@@ -37,12 +40,15 @@ class Stream:
     def close(self) -> None:
         self._relay()
         self.open = False
+        self.closed_at = self.job.run.last_event
+        if self.job.run.journal is not None:
+            self.job.run.journal.draft(self)
         self.pieces = ["".join(self.pieces)]
 
     def _relay(self) -> None:
         run = self.job.run
         if run.session.on_event is not None and not run.parked and (data := self.relayed.advance()):
-            run.session.on_event.send((self.kind, self.job, time.time(), data))
+            run.session.on_event.send((self.kind, self.job, time.time(), data, None))
 
 
 class Place:
@@ -50,10 +56,10 @@ class Place:
 
     __slots__ = ("characters", "pieces", "reset", "stream")
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, reset: bool = False) -> None:
         self.stream = stream
         self.pieces = self.characters = 0
-        self.reset = stream.reset
+        self.reset = reset or stream.reset
 
     def advance(self) -> dict[str, object] | None:
         """An event's data, if there is anything new."""
@@ -80,7 +86,7 @@ class Deltas:
     @staticmethod
     def _begin(job: Job, kind: str, reset: bool) -> Stream:
         stream = Stream(job, kind, reset)
-        job.run.entries += (kind, job, time.time(), stream)
+        job.run.add_speech((kind, job, time.time(), stream))
         return stream
 
     def add(self, piece: str) -> None:

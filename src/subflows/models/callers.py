@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Sequence
-from typing import Self
 
-from subflows.core.ledgers import Ledger, ledger_for
+from subflows.core.ledgers import Ledger
 from subflows.core.limits import Limits
 from subflows.core.results import Usage
-from subflows.core.session_state import SessionState
-from subflows.core.slots import FlowGate, Slot
+from subflows.core.slots import Slot
 from subflows.models.circuit_breaker import CircuitBreaker, Trouble
 from subflows.models.endpoints import Endpoint
 from subflows.models.estimates import most_tokens, request_tokens
@@ -49,13 +47,6 @@ class Caller:
         self.slot = slot
         self.group = group
         self.has_attachments = False
-
-    @classmethod
-    def outside_runs(cls, session: SessionState) -> Self:
-        """A caller that takes turns for the session's slots as a run does, and is under the budgets of one."""
-        limits = session.limits
-        slot = Slot(session.tasks, FlowGate(session.gate, limits.max_concurrency, 0), 0)
-        return cls(limits, session.ledgers + ledger_for(limits), slot, CallGroup())
 
     def concurrency(self) -> int:
         """How many requests may want room in the same ledgers at once."""

@@ -73,9 +73,8 @@ class ModelCall:
                 if self._cached is not None:
                     request = self._cached.marked(request)
                 ticket = self._limiter.take(self._rate_tokens() if self._input_tokens else 0)
-                if self._reservation is not None:
-                    self._reservation.commit()
-                    await caller.commit()
+                if self._reservation is not None and not await self._commit(self._reservation):
+                    continue
                 caller.on_turn()
                 breaker.in_flight += 1
                 try:
@@ -212,11 +211,14 @@ class ModelCall:
     async def _reserve(self, on_decided: Callable[[], object]) -> Reservation:
         caller, endpoint, request = self._caller, self._endpoint, self._request
         info = await endpoint.info(request.resources)
-        has_cost_budget = any(ledger.max_cost < math.inf for ledger in caller.ledgers)
-        if info.price is None and has_cost_budget and not endpoint.traits.is_runner:
+        in_dollars = next((ledger for ledger in caller.ledgers if ledger.max_cost < math.inf), None)
+        if info.price is None and in_dollars is not None and not endpoint.traits.is_runner:
+            budget, other = "cost_budget", "token_budget"
+            if in_dollars.name is not None:
+                budget, other = f"the budget {in_dollars.name!r}", "a budget of tokens"
             raise PriceUnknown(
-                f"cost_budget needs the price of {self._name}, which is unknown. The host must give it "
-                "price=(dollars per input token, per output token) or --price, or use token_budget."
+                f"{budget} needs the price of {self._name}, which is unknown. The host must give it "
+                f"price=(dollars per input token, per output token) or --price, or use {other}."
             )
         stats = caller.group.stats(endpoint, has_price=info.price is not None)
         input_price, output_price = info.billing.rates(info.price or (0, 0), self._input_tokens or 0)
@@ -230,6 +232,13 @@ class ModelCall:
             billing=info.billing,
         )
         return Reservation(caller.ledgers, stats, needs, on_decided)
+
+    async def _commit(self, reservation: Reservation) -> bool:
+        """Make the reservation durable. False if another process has taken its room."""
+        reservation.commit()
+        if any(ledger.name is None for ledger in reservation.ledgers):
+            await self._caller.commit()
+        return await reservation.is_granted()
 
     def _close_reservation(self, usage: Usage | None, *, answered: bool = False) -> None:
         reservation, self._reservation = self._reservation, None

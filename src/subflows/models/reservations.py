@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from subflows.core.errors import LimitError, UsageError
-from subflows.core.ledgers import Ledger
+from subflows.core.ledgers import Grant, Ledger
 from subflows.core.results import NO_USAGE, Usage
 from subflows.models.billing import Billing
 
@@ -121,13 +121,11 @@ class Needs:
 
 
 class _State(enum.Enum):
-    """WAITING -> HELD -> COMMITTED, or WAITING -> REFUSED. Each may become CLOSED."""
+    """WAITING -> HELD, or WAITING -> REFUSED. Each may become CLOSED."""
 
     WAITING = enum.auto()
     HELD = enum.auto()
-    """It takes room in every ledger, in memory only. A crash charges nothing for it."""
-    COMMITTED = enum.auto()
-    """Its request is about to be sent, so a crash charges all of it."""
+    """It takes room in every ledger. A crash charges nothing for it until it is committed."""
     REFUSED = enum.auto()
     CLOSED = enum.auto()
 
@@ -151,9 +149,10 @@ class Reservation:
         self._refused_by: Ledger | None = None
         self._tokens, self._cost = 0, 0.0
         self._extra = _NO_EXTRA
+        self._committed: dict[Ledger, Grant | None] = {}
         blocker = next((ledger for ledger in ledgers if ledger.waiting), None) or self.attempt()
         if blocker is not None:
-            blocker.waiting.append(self)
+            blocker.enqueue(self)
 
     def check(self) -> None:
         """Raise if it was refused."""
@@ -171,8 +170,14 @@ class Reservation:
         least = min(needs.max_output, max(stats.shortest or 1, needs.cut_at + 1))
         likely, most = stats.extras(needs)
         self._extra = likely
-        if self._refuse_unless_left(least):
-            return None
+        for ledger in self.ledgers:
+            ledger.renew()
+            if (refusal := self._refusal_by(ledger, least)) is not None:
+                if ledger.may_be_stale:
+                    return ledger
+                self._state, self._refusal, self._refused_by = _State.REFUSED, refusal, ledger
+                self._wake()
+                return None
         self._extra = most
         if most != likely and (short := self._short_of(enough)):
             if busy := next((ledger for ledger in short if ledger.held.count), None):
@@ -202,26 +207,20 @@ class Reservation:
     def _short_of(self, output_tokens: int) -> list[Ledger]:
         return [ledger for ledger in self.ledgers if self._affords(*_free_in(ledger)) < output_tokens]
 
-    def _refuse_unless_left(self, least: int) -> bool:
-        """Refuse if a ledger could not pay for so many output tokens even with nothing else in flight."""
-        for ledger in self.ledgers:
-            tokens, cost = ledger.max_tokens - ledger.spent.tokens, ledger.max_cost - ledger.spent.cost
-            if self._affords(tokens, math.inf) < least:
-                self._refusal = (
-                    f"it needs {self._fixed_tokens + least:,} tokens or more, and {max(tokens, 0):,.0f} of "
-                    f"{ledger.max_tokens:,} are left. The host sets token_budget."
-                )
-            elif self._affords(tokens, cost) < least:
-                self._refusal = (
-                    f"it needs ${self._fixed_cost + least * self._needs.price[1]:.4g} or more, and "
-                    f"${max(cost, 0):.4g} of ${ledger.max_cost:g} is left. The host sets cost_budget."
-                )
-            else:
-                continue
-            self._state, self._refused_by = _State.REFUSED, ledger
-            self._wake()
-            return True
-        return False
+    def _refusal_by(self, ledger: Ledger, least: int) -> str | None:
+        """Why the ledger could not pay for so many output tokens even with nothing else in flight, if so."""
+        tokens, cost = ledger.max_tokens - ledger.spent.tokens, ledger.max_cost - ledger.spent.cost
+        if self._affords(tokens, math.inf) < least:
+            return (
+                f"it needs {self._fixed_tokens + least:,} tokens or more, and {max(tokens, 0):,.0f} of "
+                f"{ledger.max_tokens:,} are left. {ledger.advice('token_budget')}"
+            )
+        if self._affords(tokens, cost) < least:
+            return (
+                f"it needs ${self._fixed_cost + least * self._needs.price[1]:.4g} or more, and "
+                f"${max(cost, 0):.4g} of ${ledger.max_cost:g} is left. {ledger.advice('cost_budget')}"
+            )
+        return None
 
     def _hold(self, cap: int) -> None:
         self._state, self.cap = _State.HELD, cap
@@ -257,31 +256,42 @@ class Reservation:
         """The tokens and dollars that it holds."""
         return self._tokens, self._cost
 
-    def commit(self) -> None:
+    def commit(self, *, only_named: bool = False) -> None:
+        """Its request is about to be sent, so from now on a crash charges all of it."""
         assert self._state is _State.HELD
-        self._state = _State.COMMITTED
         for ledger in self.ledgers:
-            ledger.committed.add(self._tokens, self._cost)
+            if ledger not in self._committed and (ledger.name is not None or not only_named):
+                self._committed[ledger] = ledger.commit(self._tokens, self._cost)
+
+    async def is_granted(self) -> bool:
+        """Wait for the store's word on what was committed. False if another process has taken the room."""
+        for grant in self._committed.values():
+            if grant is not None:
+                await grant.decided.wait()
+                if grant.error is not None:
+                    raise grant.error
+                if not grant.is_given:
+                    return False
+        return True
 
     def close(self, usage: Usage | None = NO_USAGE, *, answered: bool = False) -> None:
         """Swap the reservation for what was spent. `None`, for a call that reported nothing, keeps all of it."""
         state, self._state = self._state, _State.CLOSED
-        if state not in (_State.HELD, _State.COMMITTED):
+        if state is not _State.HELD:
             return
         if answered:
             self._stats.needs_probe = False
         if self._stats.probe is self:
             self._stats.probe = None
-        tokens, cost = self._tokens, self._cost
-        if usage is not None:
-            tokens, cost = usage.input_tokens + usage.output_tokens, usage.cost
-            if tokens or cost:
-                self._stats.learn(usage, self._needs, self.cap, answered=answered)
+        if usage is None:
+            usage = Usage(self._tokens, 0, self._cost)
+        elif usage.input_tokens or usage.output_tokens or usage.cost:
+            self._stats.learn(usage, self._needs, self.cap, answered=answered)
         for ledger in self.ledgers:
             ledger.held.remove(self._tokens, self._cost)
-            if state is _State.COMMITTED:
-                ledger.committed.remove(self._tokens, self._cost)
-            ledger.spent.add(tokens, cost)
+            if ledger in self._committed:
+                ledger.uncommit(self._tokens, self._cost, self._committed[ledger])
+            ledger.charge(usage)
         for ledger in self.ledgers:
             ledger.serve()
 

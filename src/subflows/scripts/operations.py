@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import datetime
+import json
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -383,10 +384,22 @@ def drop(bridge: Bridge, wait: int) -> None:
 
 @_operation(int, _INT, str)
 def log(bridge: Bridge, caller: int, line: int | None, text: str) -> None:
-    bridge.logged += max(len(text), SHORTEST_LOG)
+    _count_log(bridge, len(text), line)
+    bridge.function(caller).ctx.log(text)
+
+
+@_operation(int, _INT, object, object, replies=True)
+def emit(bridge: Bridge, caller: int, line: int | None, name: Any, value: Any) -> None:
+    if (cap := bridge.limits.max_script_nesting) is not None:
+        messages.check_nesting(value, cap)
+    _count_log(bridge, len(str(name)) + len(json.dumps(value, ensure_ascii=False)), line)
+    bridge.function(caller).ctx.emit(argument(name), value)
+
+
+def _count_log(bridge: Bridge, characters: int, line: int | None) -> None:
+    bridge.logged += max(characters, SHORTEST_LOG)
     if (cap := bridge.limits.max_script_logs) is not None and bridge.logged > cap:
         raise Fatal(passed("max_script_logs", bridge.limits, line))
-    bridge.function(caller).ctx.log(text)
 
 
 @_operation(int, replies=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -13,12 +13,18 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import anyio
 
+from subflows.core.budgets import Budget
 from subflows.core.errors import StoreError, UsageError
 from subflows.core.journal import JobRow
+from subflows.core.mail import Letter
+from subflows.core.results import Usage
 from subflows.core.runs import Run
 from subflows.core.tasks import Signal, Tasks
+from subflows.store.budgets import StoredLedger
+from subflows.store.commits import Committer
 from subflows.store.database import repeated
-from subflows.store.journal import Committer, RunJournal
+from subflows.store.journal import RunJournal
+from subflows.store.letters import Outcome
 from subflows.store.rows import ENDED, number_of
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Signals, Store
@@ -31,8 +37,6 @@ POLL_SECONDS = 0.1
 
 class LocalAttempt(NamedTuple):
     number: int
-    earlier_events: int
-    """How many events the attempts before it have stored."""
     error: StoreError | None
     """Why it could not be written, if so."""
 
@@ -40,12 +44,12 @@ class LocalAttempt(NamedTuple):
 def attempt_of(run: Run) -> LocalAttempt:
     """Where a run that `AsyncStore.begin` was given stands in the store."""
     journal = _journal_of(run)
-    return LocalAttempt(journal.attempt, journal.earlier_events, journal.error)
+    return LocalAttempt(journal.attempt, journal.error)
 
 
-def release(run: Run) -> None:
-    """Leave the run in the store as it is now, with no driver."""
-    _journal_of(run).release("paused" if run.activity.still else "running")
+def release(run: Run, *, is_setback: bool) -> None:
+    """Leave the run in the store as it is now, with no driver. A setback counts among its tries."""
+    _journal_of(run).park(is_setback=is_setback)
 
 
 def _journal_of(run: Run) -> RunJournal:
@@ -64,12 +68,16 @@ class AsyncStore:
         self._reader = ThreadPoolExecutor(1, "subflows-store")  # so that no long read delays a commit
         self._committer = Committer(blocking, tasks, self._writer)
         self._journals: weakref.WeakValueDictionary[int, RunJournal] = weakref.WeakValueDictionary()
+        self._ledgers: weakref.WeakValueDictionary[str, StoredLedger] = weakref.WeakValueDictionary()
         self._closed = threading.Event()
         self._listener: threading.Thread | None = None
 
-    def _submit(self, thread: Executor, function: Callable[[*Args], T], *args: *Args) -> tuple[Future[T], Signal]:
+    def _check_open(self) -> None:
         if self._closed.is_set():
             raise UsageError("the session is closed. Use its store inside its `async with` block.")
+
+    def _submit(self, thread: Executor, function: Callable[[*Args], T], *args: *Args) -> tuple[Future[T], Signal]:
+        self._check_open()
         done = self.tasks.signal()
         future = thread.submit(function, *args)
         future.add_done_callback(lambda _: self.tasks.from_thread(done.set))
@@ -94,6 +102,14 @@ class AsyncStore:
             raise
 
     async def aclose(self) -> None:
+        if self._closed.is_set():
+            return
+        try:
+            await self._committer.aclose()
+        finally:
+            await self._close()
+
+    async def _close(self) -> None:
         if self._closed.is_set():
             return
 
@@ -122,6 +138,7 @@ class AsyncStore:
             replay: Whether the store may have results to serve the run from.
         """
         stored: RunSnapshot | None = None
+        letters: list[tuple[Letter, Outcome | None]] = []
 
         def load() -> RunSnapshot:
             nonlocal stored
@@ -130,10 +147,12 @@ class AsyncStore:
                 run.replay = self.blocking.replay(stored, rerun, self.read)
                 run.answers = self.blocking.answers(stored.number)
                 run.artifacts = dict(stored.artifacts)
+                letters.extend(self.blocking.letters.of_run(stored.number, only_undecided=False))
             return stored
 
         self._start_listener()  # first, since it also hands back abandoned attempts
         try:
+            await self.look_at(ledger.name for ledger in run.ledgers)
             stored = await self.write(load)
             run.session.check_open()
         except BaseException:
@@ -141,7 +160,8 @@ class AsyncStore:
                 self.blocking.abandon(stored.number, stored.attempt)
             raise
         run.id = stored.id
-        run.journal = self._journals[stored.number] = RunJournal(self._committer, run, stored)
+        run.journal = self._journals[stored.number] = journal = RunJournal(self._committer, run, stored)
+        journal.receive(letters)
 
     def _start_listener(self) -> None:
         if self._listener is None and not self._closed.is_set():
@@ -162,6 +182,8 @@ class AsyncStore:
             self.tasks.from_thread(journal.run.root.cancel)
         else:
             self.tasks.from_thread(partial(journal.run.receive, self.blocking.answers(signals.number)))
+            if letters := self.blocking.letters.of_run(signals.number, only_undecided=True):
+                self.tasks.from_thread(partial(journal.receive, letters))
         journal.signals = signals.count
 
     def live(self, owner: str | None, id: str) -> Run | None:
@@ -213,6 +235,42 @@ class AsyncStore:
         while not await self.write(self.blocking.cancel, owner, id):  # noqa: ASYNC110 - another process
             await anyio.sleep(POLL_SECONDS)
 
+    async def send(self, owner: str | None, id: str, pattern: str, text: str, is_from_model: bool) -> list[str]:
+        """Store a message, and wait until it is known whom it has reached."""
+        letters = self.blocking.letters
+        letter = await self.write(letters.post, owner, id, pattern, text, is_from_model)
+        if (run := self.live(owner, id)) is not None:
+            _journal_of(run).receive([(letter, None)])
+            await self.flush(id)
+        while (outcome := await self.write(letters.outcome, owner, id, letter)) is None:  # noqa: ASYNC110 - as above
+            await anyio.sleep(POLL_SECONDS)
+        if isinstance(outcome, str):
+            raise UsageError(outcome)
+        return outcome
+
+    # Budgets
+
+    def ledger_named(self, name: str) -> StoredLedger:
+        ledger = self._ledgers.get(name)
+        if ledger is None:
+            ledger = self._ledgers[name] = StoredLedger(name, self.tasks, self._committer.add_ledger)
+        return ledger
+
+    async def look_at(self, budgets: Iterable[str | None]) -> None:
+        """Store the amounts that were given here for these names, and learn those that were not."""
+        for ledger in [self.ledger_named(name) for name in budgets if name is not None]:
+            if not ledger.has_looked:
+                await self._flush_ledger(ledger)
+
+    async def spent(self, budget: Budget) -> Usage:
+        if (ledger := self._ledgers.get(budget.name)) is not None:
+            await self._flush_ledger(ledger)
+        return await self.read(self.blocking.spent, budget)
+
+    async def _flush_ledger(self, ledger: StoredLedger) -> None:
+        self._check_open()
+        await ledger.flush()
+
     # The `Archive` of a session's jobs
 
     def find_job(self, owner: str | None, run_id: str, path: str) -> Future[JobRow | None]:
@@ -223,3 +281,6 @@ class AsyncStore:
 
     def find_blob(self, owner: str | None, sha256: str) -> Future[bytes | None]:
         return self._submit(self._reader, self.blocking.blob, owner, sha256)[0]
+
+    def forget_notification(self, run_id: str, question: str | None) -> None:
+        self._committer.add_delivered(number_of(run_id), question)

@@ -115,6 +115,10 @@ def pack_summary(summary: RunSummary) -> str:
         fields["poll"] = summary.poll_seconds
     if summary.origins is not None:
         fields["origins"] = summary.origins
+    if summary.is_open or summary.tries or summary.most_completed:
+        fields["tries"] = (summary.is_open, summary.tries, summary.most_completed)
+    if summary.notifier is not None:
+        fields["notifier"] = summary.notifier
     return dumps(fields)
 
 
@@ -123,6 +127,7 @@ def unpack_summary(text: str) -> RunSummary:
     endings = fields["jobs"]
     jobs = endings.pop("all")
     charged, raised, lease = fields.get("charged"), fields.get("raised"), fields.get("cluster")
+    is_open, tries, most_completed = fields.get("tries", (False, 0, 0))
     return RunSummary(
         fields["name"],
         fields["tool_call_id"],
@@ -143,13 +148,17 @@ def unpack_summary(text: str) -> RunSummary:
         savings=Savings(*fields.get("saved", ())),
         forecast=Forecast(*fields["forecast"]) if "forecast" in fields else None,
         poll_seconds=fields.get("poll"),
+        is_open=is_open,
+        tries=tries,
+        most_completed=most_completed,
+        notifier=fields.get("notifier"),
     )
 
 
 def _lease_fields(lease: Lease) -> dict[str, Any]:
     fields: dict[str, Any] = {"queue": lease.queue, "ticket": lease.ticket, "sent": lease.sent, "rerun": lease.rerun}
     if lease.turn is not None:
-        fields.update(turn=lease.turn, since=lease.since, deaths=lease.deaths)
+        fields.update(turn=lease.turn, since=lease.since)
     return fields
 
 
@@ -162,7 +171,6 @@ def _lease_from(fields: dict[str, Any]) -> Lease:
         sent=fields["sent"],
         turn=turn and tuple(turn),
         since=fields.get("since"),
-        deaths=fields.get("deaths", 0),
     )
 
 
@@ -180,6 +188,8 @@ def pack_definition(definition: Definition) -> str:
     }
     if definition.untrusted:
         fields["untrusted"] = True
+    if definition.budgets:
+        fields["budgets"] = definition.budgets
     if definition.model.recipe is not None:
         fields["recipe"] = definition.model.recipe
     if definition.model.refusal is not None:
@@ -196,6 +206,7 @@ def unpack_definition(text: str) -> Definition:
         own_limits=from_given(fields.get("own_limits", fields["limits"])),
         model=_model_from(fields),
         untrusted="untrusted" in fields,
+        budgets=tuple(fields.get("budgets", ())),
     )
 
 
@@ -337,6 +348,10 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
             fields["footprint"] = shorten(row.footprint)
         if row.is_from_first_release:
             fields["first"] = True
+        if row.letters:
+            fields["letters"] = row.letters
+        if row.is_by_model or (row.is_runner and row.takes_messages):
+            fields["mail"] = (row.takes_messages, row.is_by_model)
     elif row.kind == "ask":
         fields["question"], fields["schema"] = row.question, row.schema
         if row.amount is not None:
@@ -361,13 +376,15 @@ def _claim_fields(claim: BatchClaim) -> dict[str, Any]:
         "request": (claim.index, claim.is_summary, claim.cap),
         "reserved": claim.reserved,
         "tries": claim.tries,
+        "budgets": claim.budgets,
     }
 
 
 def _claim_from(fields: dict[str, Any]) -> BatchClaim:
     index, is_summary, cap = fields["request"]
     tokens, cost = fields["reserved"]
-    return BatchClaim(BatchIntent(*fields["intent"]), index, is_summary, cap, (tokens, cost), fields["tries"])
+    intent, budgets = BatchIntent(*fields["intent"]), tuple(fields.get("budgets", ()))
+    return BatchClaim(intent, index, is_summary, cap, (tokens, cost), fields["tries"], budgets)
 
 
 def job_from(
@@ -377,6 +394,7 @@ def job_from(
     created_at, started_at, ended_at = fields["times"]
     system, model, reasoning = get("settings", (None, None, None))
     charged = get("charged")
+    takes_messages, is_by_model = get("mail", (kind == "agent" and "runner" not in fields, False))
     return JobRow(
         get("path", path), fingerprint, attempt, position, kind, status, fields["name"],
         created_at, started_at, ended_at,
@@ -399,6 +417,9 @@ def job_from(
         claim=_claim_from(fields["batch"]) if "batch" in fields else None,
         footprint=get("footprint"),
         is_from_first_release="first" in fields,
+        letters=tuple(get("letters", ())),
+        takes_messages=takes_messages,
+        is_by_model=is_by_model,
         tree=TreeState(*fields["tree"]) if "tree" in fields else None,
         charged=charged and tuple(charged),
         returns_text="text" in fields,

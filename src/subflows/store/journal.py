@@ -1,4 +1,4 @@
-"""The journal: what live runs have done, gathered on the event loop and committed in batches on a thread."""
+"""The journal: what a live run has done since its last commit."""
 
 from __future__ import annotations
 
@@ -7,27 +7,30 @@ import itertools
 import json
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
 from dataclasses import replace
 from typing import Any
 
-from subflows.core import values
+from subflows.core import mail, values
 from subflows.core.bills import Forecast
-from subflows.core.errors import StoreError, error_text
+from subflows.core.errors import StoreError, UsageError
 from subflows.core.events import SPEECH, entries_from, flatten
 from subflows.core.jobs import Job, JobState
 from subflows.core.journal import JobRow
+from subflows.core.mail import Letter
+from subflows.core.notifications import NOTIFIED
 from subflows.core.results import Result, cause_of
 from subflows.core.runs import Run
-from subflows.core.tasks import Callback, Tasks
+from subflows.core.streams import Stream
+from subflows.core.tasks import Callback
 from subflows.store import codec
+from subflows.store.commits import Committer
+from subflows.store.drafts import DRAFT_SECONDS, DraftWriter
 from subflows.store.job_rows import JobWriter, JobWriting, ids_of
+from subflows.store.letters import Outcome
 from subflows.store.rows import Raised
 from subflows.store.snapshots import RunSnapshot
-from subflows.store.store import Store
-from subflows.store.tables import Attempt, Batch
+from subflows.store.tables import Batch
 
-LAZY_SECONDS = 0.05
 FORECAST_SECONDS = 1
 JOBS_AT_ONCE = 1000
 """Of those that nobody waits for, in one batch. Packing them holds the event loop for some tens of milliseconds."""
@@ -35,77 +38,6 @@ JOBS_AT_ONCE = 1000
 _NO_WRITER = JobWriter(0)  # for a journal that has closed
 _WRITTEN = JobWriting()
 """The `writing` of a job whose row is final."""
-
-
-class Committer:
-    """One commit is in flight at a time, and the next holds all that every run did meanwhile.
-
-    So a lone job waits for one commit, and a thousand at once share a few. What nobody waits for, such as a job's
-    move from queued to running, rides along with the next commit or is written after `LAZY_SECONDS`.
-    """
-
-    def __init__(self, store: Store, tasks: Tasks, thread: Executor) -> None:
-        self.store = store
-        self.tasks = tasks
-        self.thread = thread
-        self.dirty: dict[RunJournal, None] = {}
-        self.urgent = False
-        self.busy = False
-        self.cancel_timer: Callback | None = None
-
-    def add(self, journal: RunJournal, urgent: bool) -> None:
-        self.dirty[journal] = None
-        self.urgent |= urgent
-        if not self.busy:
-            self._plan()
-
-    def _plan(self) -> None:
-        if self.urgent:
-            self.busy = True
-            self.tasks.later(self._send)
-        elif self.dirty and self.cancel_timer is None:
-            self.cancel_timer = self.tasks.timer(LAZY_SECONDS, self._time_up)
-
-    def _time_up(self) -> None:
-        self.cancel_timer = None
-        self.urgent = True
-        if not self.busy:
-            self._plan()
-
-    def _send(self) -> None:
-        if self.cancel_timer is not None:
-            self.cancel_timer()
-            self.cancel_timer = None
-        journals, self.dirty, self.urgent = list(self.dirty), {}, False
-        batches = []
-        for journal in journals:
-            try:
-                if (batch := journal.take()) is not None:
-                    batches.append(batch)
-            except Exception as error:
-                journal.written(
-                    StoreError(f"{journal.run.id} holds a value that can't be stored ({error_text(error)}).")
-                )
-        if not batches:  # their runs have ended, so the store may be closed by now
-            self._report(journals, None, set())
-            return
-        future = self.thread.submit(self.store.commit, batches)
-        future.add_done_callback(lambda _: self.tasks.from_thread(lambda: self._done(journals, future)))
-
-    def _done(self, journals: list[RunJournal], future: Future[set[Attempt]]) -> None:
-        error = future.exception()
-        if error is not None and not isinstance(error, StoreError):
-            error = StoreError(f"the store could not be written ({error_text(error)}). Resume the run.")
-        self._report(journals, error, future.result() if error is None else set())
-
-    def _report(self, journals: list[RunJournal], error: StoreError | None, lost: set[Attempt]) -> None:
-        for journal in journals:
-            if (journal.number, journal.attempt) in lost:
-                journal.written(StoreError(f"{journal.run.id} was taken over or deleted, so this driver has stopped."))
-            else:
-                journal.written(error)
-        self.busy = False
-        self._plan()
 
 
 class RunJournal:
@@ -118,7 +50,7 @@ class RunJournal:
         self.number = stored.number
         self.attempt = stored.attempt
         self.summary = replace(stored.summary, forecast=None)  # as of the last batch
-        self.earlier_events = stored.summary.events
+        run.earlier_events = stored.summary.events
         self.entries = 0  # of this attempt's log, read so far
         self.signals = 0  # seen so far
         self.jobs: dict[Job, None] = {}
@@ -131,6 +63,11 @@ class RunJournal:
         self.error: StoreError | None = None
         self._first_id = ids_of(self.number)[0] + stored.summary.first_serial
         self._writer = JobWriter(self.number)
+        self._drafts: DraftWriter | None = None
+        self._cancel_drafts_timer: Callback | None = None
+        self._letters: set[int] = set()  # whose outcome is decided
+        self._outcomes: list[tuple[str, int]] = []  # those that are not yet written
+        self._is_setback = False
         run.root.carry(stored.summary.usage, stored.summary.charged)
         run.savings = replace(stored.summary.savings, reuse=0.0)  # each attempt is served again
         self._forecast_due = time.monotonic() + FORECAST_SECONDS
@@ -138,7 +75,9 @@ class RunJournal:
 
     def _drop_requests(self, root: Job) -> None:
         """A session keeps its ended runs for their records, and the store has the rest."""
-        self._writer = _NO_WRITER
+        self._writer, self._drafts = _NO_WRITER, None
+        if self._cancel_drafts_timer is not None:
+            self._cancel_drafts_timer()
         if self.error is None:
             for job in (root, *self.run.jobs.values()):
                 if not self.run.parked or job.status == "completed":
@@ -172,18 +111,50 @@ class RunJournal:
     def keep(self, reference: dict[str, Any], data: bytes) -> None:
         self.artifacts.append((reference, data))
 
-    def park(self) -> None:
-        self.release("paused")
+    def draft(self, stream: Stream) -> None:
+        if self.closed:
+            return
+        if self._drafts is None:
+            self._drafts = DraftWriter(self.attempt)
+        self._drafts.note(stream)
+        if self._cancel_drafts_timer is None:
+            self._cancel_drafts_timer = self.run.tasks.timer(DRAFT_SECONDS, self._write_drafts)
 
-    def release(self, status: str) -> None:
-        """Leave the run in the store as it is now, with no driver."""
-        if not self.closed:
-            if status == "paused" and not self.run.activity.paused:
-                self.run.emit("run.paused", self.run.root)
-            self.last = self._batch(status, release=True)
-            self.run.trace("run.parked", self.run.root, None)
-            self.closed = self.run.parked = True
+    def _write_drafts(self) -> None:
+        self._cancel_drafts_timer = None
+        if not self.closed and self._drafts is not None and self._drafts.gather():
             self.committer.add(self, True)
+
+    def receive(self, letters: list[tuple[Letter, Outcome | None]]) -> None:
+        """Pass stored messages on to the run, and decide whom the new ones reach."""
+        for letter, outcome in letters:
+            if self.closed or letter.number in self._letters:
+                continue
+            self._letters.add(letter.number)
+            if outcome is None:
+                try:
+                    outcome = mail.deliver(self.run, letter)
+                except UsageError as refusal:
+                    outcome = str(refusal)
+                self._outcomes.append((codec.dumps(outcome), letter.number))
+                self.committer.add(self, True)
+            elif isinstance(outcome, list):
+                for path in outcome:
+                    self.run.mail.setdefault(path, []).append(letter)
+
+    def park(self, *, is_setback: bool = False) -> None:
+        """Leave the run in the store as it is now, with no driver. A setback counts among its tries."""
+        if self.closed:
+            return
+        run, status = self.run, "paused" if self.run.activity.still else "running"
+        if status == "paused" and not run.activity.paused:
+            run.emit("run.paused", run.root)
+        self.jobs.update((job, None) for job in run.jobs.values() if job.has_task and job.kind == "agent")
+        self._is_setback = is_setback
+        self.last = self._batch(status, release=True)
+        run.trace("run.parked", run.root, None)
+        self.closed, run.left_as = True, "paused" if status == "paused" else "interrupted"
+        self.committer.add(self, True)
 
     def take(self) -> Batch | None:
         if len(self.jobs) > JOBS_AT_ONCE and not self.closed:
@@ -211,7 +182,7 @@ class RunJournal:
         self.jobs[self.run.root] = None  # so that there is a next batch
         self.committer.add(self, True)
         batch = self._rows(jobs, "running", release=False)
-        self._update_summary(0, None)
+        self._update_summary(batch, 0, None)
         batch.summary = codec.pack_summary(self.summary)
         return batch
 
@@ -226,6 +197,7 @@ class RunJournal:
         batch.jobs = self._writer.take()
         batch.races = [(self.number, race, codec.dumps(winner)) for race, winner in self.races.items()]
         batch.artifacts, self.artifacts, self.races = self.artifacts, [], {}
+        batch.letters, self._outcomes = self._outcomes, []
         return batch
 
     def _batch(self, status: str, release: bool) -> Batch:
@@ -238,15 +210,33 @@ class RunJournal:
         if root.ending is not None:
             events.append(flatten(("run.ended", root, root.ended_at or 0, None)))
             batch.result = _as_json(root.ending.output) if root.ending.ok else None
-        self._update_summary(len(events), root.ending)
+            is_wanted = run.unannounced or self.summary.lease is not None  # a worker can't know
+            if is_wanted and status in NOTIFIED:
+                self._notify(batch, None)
+        batch.drafts = None if self._drafts is None else self._drafts.take()
+        self._update_summary(batch, len(events), root.ending)
         batch.events = codec.pack_events(self.summary.events, events)
         batch.summary = codec.pack_summary(self.summary)
         return batch
 
-    def _update_summary(self, new_events: int, ending: Result[Any] | None) -> None:
+    def _notify(self, batch: Batch, question: str | None) -> None:
+        if self.summary.notifier is not None:
+            batch.notifications.append((self.number, question, self.summary.notifier))
+
+    def _tries(self, batch: Batch) -> int:
+        if batch.status == "paused" or (batch.release and not self._is_setback):
+            return 0
+        if self.run.endings["completed"] > self.summary.most_completed:
+            return 1
+        return max(self.summary.tries, 1)
+
+    def _update_summary(self, batch: Batch, new_events: int, ending: Result[Any] | None) -> None:
         run, root = self.run, self.run.root
         self.summary = replace(
             self.summary,
+            is_open=not batch.release,
+            tries=self._tries(batch),
+            most_completed=max(self.summary.most_completed, run.endings["completed"]),
             usage=root.usage,
             charged=self.summary.charged if root.ledger is None else root.ledger.charged,
             events=self.summary.events + new_events,
@@ -279,6 +269,7 @@ class RunJournal:
         row, id = job.row(self.attempt), self._first_id + job.order
         if row.newly_asked:
             batch.unanswered.append((self.number, codec.key(row.path), row.fingerprint))
+            self._notify(batch, row.path)
         if job.writing is None and job.ending is None and row.messages is not None:
             job.writing = JobWriting()
         try:

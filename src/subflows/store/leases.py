@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from subflows.core.errors import LimitError
+from subflows.core.errors import LimitError, StoreError
 from subflows.store.codec import pack_summary, unpack_summary
 from subflows.store.database import Transaction, marks, repeated
 from subflows.store.job_rows import ids_of, read_jobs
@@ -16,6 +16,9 @@ from subflows.store.snapshots import RunSnapshot
 from subflows.store.tables import Tables, begin_attempt, cancel_run, fail_run, is_answered
 
 MAX_DEATHS = 10
+"""Attempts in a row that die or freeze without completing a new job. Then the run fails."""
+MAX_STORE_FAILURES = 3
+"""The same, when the latest of them could not commit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,23 +61,23 @@ class Leases:
             if found.must_cancel:
                 cancel_run(db, row)
                 return None
-            if (parked := _still_parked(db, row)) is not None:
+            if (parked := still_parked(db, row)) is not None:
                 return parked
 
-            attempt, deaths = row.attempt, 0
+            attempt = row.attempt
             if lease.turn is not None:  # else its starter has counted this attempt already
                 attempt += 1
-                deaths = lease.deaths + 1 if row.has_driver else 0
-            if deaths >= MAX_DEATHS:
+            if row.summary.tries >= MAX_DEATHS:
                 why = f"{MAX_DEATHS} workers in a row died or froze on this run. See their logs, then resume it."
                 fail_run(db, row, LimitError(why))
                 return None
-            lease = replace(lease, sent=True, turn=turn, since=lease.since or attempt, deaths=deaths)
-            summary = begin_attempt(db, number, replace(row.summary, lease=lease))
+            lease = replace(lease, sent=True, turn=turn, since=lease.since or attempt)
+            summary = begin_attempt(db, number, row.summary)
+            summary = replace(summary, lease=lease, is_open=True, tries=summary.tries + 1)
             row = RunRow(number, row.owner, "running", attempt, True, time.time(), summary)
             db.execute(
-                "UPDATE runs SET status = 'running', attempt = ?, driver = ?, signals = 0, updated = ?, data = ? "
-                "WHERE number = ?",
+                "UPDATE runs SET status = 'running', attempt = ?, driver = ?, signals = 0, wake = NULL, updated = ?, "
+                "data = ? WHERE number = ?",
                 (attempt, driver, row.updated_at, pack_summary(row.summary), number),
             )
         return RunSnapshot(self._tables, row)
@@ -86,6 +89,35 @@ class Leases:
             found = _find(db, taken.number, ticket)
             if found is not None and found.row.attempt == taken.attempt:
                 fail_run(db, found.row, error)
+
+    @repeated
+    def give_up(self, taken: RunSnapshot, ticket: str, error: StoreError) -> bool:
+        """An attempt could not commit. Fail the run with that cause if it has had its tries, and say so."""
+        with self._database.write(taken.number) as db:
+            found = _find(db, taken.number, ticket)
+            if found is None or found.row.attempt != taken.attempt or found.row.summary.tries < MAX_STORE_FAILURES:
+                return False
+            fail_run(db, found.row, StoreError(f"{MAX_STORE_FAILURES} attempts in a row got nowhere: {error}"))
+            return True
+
+    def tickets(self, queue: str, after: int, limit: int) -> tuple[list[tuple[int, str]], int]:
+        """The queue's tickets among the next unended runs, and the number to go on from: 0 after the last."""
+        sql = "SELECT number, data FROM runs WHERE status IN ('running', 'paused') AND number > ? ORDER BY number"
+        rows = self._tables.all(f"{sql} LIMIT ?", after, limit)
+        leases = [(number, unpack_summary(data).lease) for number, data in rows]
+        found = [(number, lease.ticket) for number, lease in leases if lease and lease.sent and lease.queue == queue]
+        return found, rows[-1][0] if len(rows) == limit else 0
+
+    @repeated
+    def orphan(self, number: int, ticket: str) -> bool:
+        """Temporal has lost or ended the ticket, so the run is `interrupted`. False if it had ended too."""
+        with self._database.write(number) as db:
+            if (found := _find(db, number, ticket)) is None:
+                return False
+            summary = pack_summary(replace(found.row.summary, lease=None))
+            change = "status = 'running', driver = NULL, wake = 0, updated = ?, data = ?"
+            db.execute(f"UPDATE runs SET {change} WHERE number = ?", (time.time(), summary, number))
+            return True
 
     def wakes(self, queue: str) -> list[tuple[int, str]]:
         """The oldest requests to wake a run: each one's own number, and the run's ticket."""
@@ -118,7 +150,7 @@ def _find(db: Transaction, number: int, ticket: str) -> _Leased | None:
     return _Leased(row, summary.lease, bool(cancel))
 
 
-def _still_parked(db: Transaction, row: RunRow) -> Parked | None:
+def still_parked(db: Transaction, row: RunRow) -> Parked | None:
     if row.status != "paused" or row.has_driver or is_answered(db, row):
         return None
     lowest, highest = ids_of(row.number)

@@ -116,4 +116,35 @@ MIGRATIONS: list[list[Step]] = [
         "DROP TABLE old_jobs",
         "DROP TABLE old_events",
     ],
+    [
+        # When `recover` should next look at a run that has no driver.
+        "ALTER TABLE runs ADD COLUMN wake DOUBLE PRECISION",
+        "UPDATE runs SET wake = 0 WHERE status IN ('running', 'paused') AND driver IS NULL",
+        "CREATE INDEX runs_by_wake ON runs (wake) WHERE wake IS NOT NULL",
+        "CREATE INDEX unended_runs ON runs (number) WHERE status IN ('running', 'paused')",
+        # `spend.py` says what these hold. A day is counted from the epoch.
+        "CREATE TABLE budgets (name TEXT PRIMARY KEY, cost DOUBLE PRECISION, tokens DOUBLE PRECISION, per TEXT)",
+        """CREATE TABLE spend (
+            budget TEXT NOT NULL, day INTEGER NOT NULL,
+            input_tokens BIGINT NOT NULL, output_tokens BIGINT NOT NULL, cost DOUBLE PRECISION NOT NULL,
+            cache_read BIGINT NOT NULL, cache_write BIGINT NOT NULL, reasoning BIGINT NOT NULL,
+            unpriced BIGINT NOT NULL,
+            PRIMARY KEY (budget, day)
+        ){only_a_key}""",
+        """CREATE TABLE holds (
+            budget TEXT NOT NULL, driver TEXT NOT NULL, tokens BIGINT NOT NULL, cost DOUBLE PRECISION NOT NULL,
+            PRIMARY KEY (budget, driver)
+        ){only_a_key}""",
+        # Those whose `notify` has not returned, each with the driver that is to call it. An ending has no name.
+        """CREATE TABLE notifications (
+            run BIGINT NOT NULL, name TEXT NOT NULL, question TEXT NOT NULL, driver TEXT NOT NULL,
+            PRIMARY KEY (run, name)
+        ){only_a_key}""",
+        "CREATE TABLE messages (number {serial}, run BIGINT NOT NULL, data TEXT NOT NULL, outcome TEXT)",
+        "CREATE INDEX messages_by_run ON messages (run)",
+        """CREATE TABLE drafts (
+            run BIGINT NOT NULL, number BIGINT NOT NULL, reply BIGINT NOT NULL, data TEXT NOT NULL,
+            PRIMARY KEY (run, number)
+        )""",
+    ],
 ]

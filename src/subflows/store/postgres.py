@@ -117,7 +117,7 @@ class PostgreSQL:
         if version < 2:  # a database that publishes its tables refuses to update one that has no key
             db.execute("ALTER TABLE subflows_format ADD PRIMARY KEY (version)")
         migrate(db, version, _WORDS, self.is_alive)
-        if version == 1:
+        if version > 0:
             _copy_grants(db)
         db.execute("UPDATE subflows_format SET version = ?", (len(MIGRATIONS),))
 

@@ -97,8 +97,8 @@ def _referred_by(tables: Tables, runs: set[int]) -> set[int]:
 
 def _delete_own_rows(db: _Slices, run: int) -> None:
     """All that no other run can refer to."""
-    db.execute("DELETE FROM definitions WHERE run = ?", (run,))
-    db.execute("DELETE FROM answers WHERE run = ?", (run,))
+    for table in ("definitions", "answers", "notifications", "messages", "drafts"):
+        db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
     for table, column in (("events", "upto"), ("races", "race")):
         some = f"SELECT {column} FROM {table} WHERE run = ? LIMIT {_ROWS_AT_ONCE}"
         while db.execute(f"DELETE FROM {table} WHERE run = ? AND {column} IN ({some})", (run, run)).rowcount:

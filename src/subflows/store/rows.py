@@ -16,6 +16,9 @@ from subflows.core.results import NO_USAGE, ErrorKind, Usage
 
 ENDED = ("completed", "failed", "cancelled")
 
+NOBODY = ""
+"""A driver that never lives."""
+
 _ID = re.compile(r"workflow-([1-9][0-9]{0,17})")
 _OUR_ERRORS: dict[str, type[SubflowsError]] = {
     kind.__name__: kind for kind in (GraphError, JobError, LimitError, StoreError, UsageError)
@@ -36,8 +39,12 @@ def unknown_run(id: object) -> UsageError:
     return UsageError(f"unknown run {id!r}. Ids look like 'workflow-1'; list the stored runs to see this owner's.")
 
 
+class NotResumable(UsageError):
+    """The run is live, or has no more need of a resume."""
+
+
 def already_running(id: str) -> UsageError:
-    return UsageError(f"{id} is already running, and a run has one driver at a time. Wait for it, or cancel it.")
+    return NotResumable(f"{id} is already running, and a run has one driver at a time. Wait for it, or cancel it.")
 
 
 # How a run stands
@@ -57,8 +64,6 @@ class Lease:
     """The latest activity to take the run up. An earlier one, from a worker that was frozen, may not."""
     since: int | None = None
     """The first attempt under this lease. A job that has run since then is not forced by `rerun` again."""
-    deaths: int = 0
-    """Drivers in a row that never let go of the run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +92,7 @@ class RunSummary:
     charged: tuple[int, float] | None = None
     """The tokens and dollars that count as spent if the process dies now."""
     events: int = 0
-    """How many are stored, of all its attempts."""
+    """The number of the last one that is stored."""
     jobs: int = 0
     endings: Mapping[str, int] = field(default_factory=dict)
     """How many of those jobs have each final status."""
@@ -106,6 +111,13 @@ class RunSummary:
     """The highest that one of its rows has, or a row of a run that it reuses."""
     poll_seconds: float | None = None
     """Set if it waits for a batch: how long after its last commit it should look again."""
+    is_open: bool = False
+    """Its latest attempt has not made its last commit, so it may have shown events that are not stored."""
+    tries: int = 0
+    """Attempts in a row, the latest included, that have not paused, been let go, or passed `most_completed`."""
+    most_completed: int = 0
+    notifier: str | None = None
+    """The driver whose `notify` is told of it. With `NOBODY`, whoever recovers it."""
 
     def exception(self) -> SubflowsError:
         """What a failed run raises in another process than its own."""
@@ -139,7 +151,7 @@ class RunRow:
         if self.live:
             raise already_running(id)
         if self.status == "completed":
-            raise UsageError(
+            raise NotResumable(
                 f"{id} has completed, so it can't be resumed. To go on from its results, reuse it in a new run."
             )
 
@@ -208,6 +220,8 @@ class Definition:
     model: StoredModel
     untrusted: bool = False
     """A model wrote the input."""
+    budgets: tuple[str, ...] = ()
+    """The names of those of every session that has run it."""
 
     @property
     def needs_code(self) -> bool:
@@ -227,7 +241,7 @@ class Definition:
 @dataclass(frozen=True, slots=True)
 class StoredEvent:
     number: int
-    """From 1, through all the run's attempts."""
+    """As `Event.number`."""
     type: str
     path: str | None
     time: float

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +11,12 @@ from typing import Any, Self, cast
 
 from subflows.core.events import Event
 from subflows.core.jobs import JobStatus
-from subflows.core.journal import JobKind, JobRow
+from subflows.core.journal import Answers, GivenAnswer, JobKind, JobRow
 from subflows.core.records import Question
 from subflows.core.results import ErrorKind, Result, Usage
 from subflows.store.codec import events_pattern, key, loads, unpack_definition, unpack_events
-from subflows.store.database import chunks, marks, repeated
+from subflows.store.database import Transaction, chunks, marks, repeated
+from subflows.store.drafts import Piece, read_drafts
 from subflows.store.job_rows import (
     IN_LINEAGE,
     JOINED,
@@ -36,6 +37,7 @@ LOADED_JOBS = 20_000
 """A run with more is read a page at a time, whenever its jobs are used."""
 
 _PAGE = 500
+_FAILURES_AT_HAND = 50
 _LATEST = "jobs.id BETWEEN ? AND ?"
 _COMMITS_AT_ONCE = 8
 _COMMITS_SEARCHED_AT_ONCE = 32
@@ -85,6 +87,8 @@ class RunSnapshot:
         lowest, highest = ids_of(row.number)
         self._first = lowest + summary.first_serial
         self._latest = (self._first, highest)
+        self.tool_call_id = summary.tool_call_id
+        self.endings = Counter(summary.endings)
         self.savings = summary.savings
         self.forecast = summary.forecast if row.status in ("running", "paused") else None
         self.root = StoredJob(
@@ -140,6 +144,20 @@ class RunSnapshot:
         if not rows:
             raise unknown_run(self.id)
         return unpack_definition(rows[0][0])
+
+    def count_jobs(self) -> tuple[Counter[str], int]:
+        """How many agents have each status, and how many jobs were served."""
+        agents: Counter[str] = Counter()
+        is_at_work = self.status in ("running", "paused")
+        for kind, status, count in self.job_counts():
+            if kind == "agent":
+                agents[status if status in ENDED or is_at_work else "cancelled"] += count
+        sql = f"SELECT count(*) FROM jobs WHERE {_LATEST} AND source IS NOT NULL AND kind <> 'workflow'"
+        return agents, self._tables.all(sql, *self._latest)[0][0]
+
+    def failed_jobs(self) -> Iterator[StoredJob]:
+        sql = f"SELECT id FROM jobs WHERE {_LATEST} AND status = 'failed' ORDER BY id LIMIT {_FAILURES_AT_HAND}"
+        return map(self.view_of, self._jobs_with([id for (id,) in self._tables.all(sql, *self._latest)]))
 
     def view_of(self, row: JobRow) -> StoredJob:
         """A job that was left unsettled counts as cancelled, but for a question or timer that a resume would find."""
@@ -247,13 +265,28 @@ class RunSnapshot:
     # Events
 
     def as_event(self, stored: StoredEvent) -> Event:
-        return Event(stored.type, self.id, stored.path, stored.time, stored.data, self.summary.tool_call_id)
+        return Event(stored.type, self.id, stored.path, stored.time, stored.data, self.tool_call_id, stored.number)
 
+    @repeated
     def events_after(self, after: int) -> list[StoredEvent]:
         """Those of the next few commits. There are none only at the end."""
+        with self._tables.database.read() as db:
+            return self._next_events(db, after)[0]
+
+    @repeated
+    def news_after(self, event: int, draft: int) -> tuple[list[StoredEvent], list[Piece] | None]:
+        """The same, and the new pieces of the replies that are arriving. Those are `None` until the last events."""
+        with self._tables.database.read() as db:
+            events, are_last = self._next_events(db, event)
+            if not are_last:
+                return events, None
+            return events, read_drafts(db, self.number, draft) if self._row.has_driver else []
+
+    def _next_events(self, db: Transaction, after: int) -> tuple[list[StoredEvent], bool]:
         sql = "SELECT upto, data FROM events WHERE run = ? AND upto > ? ORDER BY upto LIMIT ?"
-        commits = self._tables.all(sql, self.number, after, _COMMITS_AT_ONCE)
-        return [event for commit in commits for event in unpack_events(*commit) if event.number > after]
+        commits = db.execute(sql, (self.number, after, _COMMITS_AT_ONCE)).fetchall()
+        events = [event for commit in commits for event in unpack_events(*commit) if event.number > after]
+        return events, len(commits) < _COMMITS_AT_ONCE
 
     def find_events(self, types: Sequence[str], after: int = 0, limit: int | None = None) -> list[StoredEvent]:
         """Those of these types, or of any type if none is given."""
@@ -344,11 +377,11 @@ def preload(tables: Tables, runs: Sequence[RunSnapshot]) -> None:
         run.started = [run.view_of(row) for row in jobs[run.number]]
 
 
-def read_answers(tables: Tables, number: int) -> dict[tuple[str, str], str]:
+def read_answers(tables: Tables, number: int) -> Answers:
     answers = {}
     for fingerprint, value in tables.all("SELECT request, value FROM answers WHERE run = ?", number):
-        path, text = loads(value)
-        answers[path, fingerprint] = text
+        path, *answer = loads(value)
+        answers[path, fingerprint] = GivenAnswer(*answer)
     return answers
 
 

@@ -7,17 +7,22 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from subflows.core.budgets import Budget
 from subflows.core.errors import UsageError
-from subflows.core.journal import JobRow
+from subflows.core.journal import Answers, GivenAnswer, JobRow
+from subflows.core.results import Usage
+from subflows.store import spend
 from subflows.store.codec import dumps, key, pack_definition, pack_summary
 from subflows.store.database import Database, Transaction, chunks, repeated
 from subflows.store.leases import Leases, request_wake
+from subflows.store.letters import Letters
+from subflows.store.orphans import Orphans
 from subflows.store.pruning import sweep, unlist
 from subflows.store.replays import Read, StoredReplay
-from subflows.store.rows import ENDED, Definition, Lease, RunRow, RunSummary, id_of, number_of
+from subflows.store.rows import ENDED, NOBODY, Definition, Lease, NotResumable, RunRow, RunSummary, id_of, number_of
 from subflows.store.snapshots import RunSnapshot, preload, read_answers
 from subflows.store.tables import IS_OPEN_QUESTION, Attempt, Batch, Tables, begin_attempt, cancel_run, write_batches
 
@@ -40,8 +45,23 @@ class Signals:
 
     number: int
     count: int
-    """Grows with each answer, and each request to cancel."""
+    """Grows with each answer, each message, and each request to cancel."""
     cancel: bool
+
+
+@dataclass(slots=True)
+class Commit:
+    batches: list[Batch] = field(default_factory=list)
+    postings: list[spend.Posting] = field(default_factory=list)
+    delivered: list[tuple[int, str | None]] = field(default_factory=list)
+    """Notifications to forget, by run and question."""
+
+
+@dataclass(slots=True)
+class Committed:
+    lost: set[Attempt] = field(default_factory=set)
+    """The attempts that were left out, because this is no longer their driver."""
+    balances: dict[str, spend.Balance] = field(default_factory=dict)
 
 
 class Store:
@@ -53,6 +73,8 @@ class Store:
         self.path = path
         """The file, if the store is one."""
         self.leases = Leases(self._tables)
+        self.letters = Letters(self._tables)
+        self.orphans = Orphans(self._tables)
 
     def open(self) -> None:
         self._database.open()
@@ -94,6 +116,10 @@ class Store:
         wanted = [row for row in rows if status in (None, row.status)]
         return [RunSnapshot(self._tables, row) for row in wanted[:limit]]
 
+    def unended(self, owner: str | None) -> list[str]:
+        sql = "SELECT number FROM runs WHERE owner = ? AND status IN ('running', 'paused') ORDER BY number"
+        return [id_of(number) for (number,) in self._tables.all(sql, json.dumps(owner))]
+
     def preload(self, runs: Sequence[RunSnapshot]) -> None:
         """Read what these runs' records show, in a few queries, as far as that is little."""
         preload(self._tables, runs)
@@ -103,9 +129,14 @@ class Store:
         rows = self._tables.all_among("SELECT number, updated, signals FROM runs WHERE number IN ({})", numbers)
         return {number: (updated, signals) for number, updated, signals in rows}
 
-    def answers(self, number: int) -> dict[tuple[str, str], str]:
-        """For a run's driver: the answers as JSON, by their questions' paths and fingerprints."""
+    def answers(self, number: int) -> Answers:
+        """For a run's driver."""
         return read_answers(self._tables, number)
+
+    @repeated
+    def spent(self, budget: Budget) -> Usage:
+        with self._database.read() as db:
+            return spend.spent(db, budget, self._database.is_alive)
 
     def find_job(self, owner: str | None, id: str, path: str) -> JobRow | None:
         try:
@@ -144,10 +175,15 @@ class Store:
         reuse: str | None = None,
         lease: Lease | None = None,
         origins: tuple[str, ...] = (),
+        notifies: bool = False,
     ) -> RunSnapshot:
-        """Store a new run. This process is its driver, for good or until the cluster of `lease` has it."""
+        """Store a new run. This process is its driver, for good or until the cluster of `lease` has it.
+
+        With `notifies`, its notifications are stored until this process has delivered them.
+        """
         now, driver = time.time(), self._database.driver()
         summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease, origins=origins)
+        summary = _as_taken(summary, driver if notifies else None)
         with self._database.write() as db:
             source = None
             if reuse is not None:
@@ -167,31 +203,52 @@ class Store:
         return RunSnapshot(self._tables, RunRow(number, owner, "running", 1, True, now, summary))
 
     @repeated
-    def claim(self, owner: str | None, id: str, definition: Definition, lease: Lease | None = None) -> RunSnapshot:
-        """Begin a stored run's next attempt, as `create` begins its first. Raises unless it can be resumed."""
+    def claim(
+        self,
+        owner: str | None,
+        id: str,
+        definition: Definition,
+        lease: Lease | None = None,
+        notifies: bool = False,
+        recovers: int | None = None,
+    ) -> RunSnapshot:
+        """Begin a stored run's next attempt, as `create` begins its first. Raises unless it can be resumed.
+
+        Args:
+            recovers: The attempt that it must still be left in. Its tries then count on.
+        """
         number, driver = number_of(id), self._database.driver()
         with self._database.write(number) as db:
             before = self._tables.find(db, owner, number)
             before.check_resumable()
+            if recovers is not None and (before.attempt != recovers or before.status in ENDED):
+                raise NotResumable(f"{id} has gone on in another process.")
             summary = replace(before.summary, error=None, error_kind=None, ended_at=None, raised=None, lease=lease)
-            summary = begin_attempt(db, number, summary)
+            if recovers is None:
+                summary = replace(summary, tries=0)
+            someone = None if summary.notifier is None else NOBODY
+            summary = _as_taken(begin_attempt(db, number, summary), driver if notifies else someone)
             row = RunRow(number, owner, "running", before.attempt + 1, True, time.time(), summary)
             db.execute(
-                "UPDATE runs SET status = 'running', attempt = ?, driver = ?, signals = 0, cancel = 0, updated = ?, "
-                "data = ? WHERE number = ?",
+                "UPDATE runs SET status = 'running', attempt = ?, driver = ?, signals = 0, cancel = 0, wake = NULL, "
+                "updated = ?, data = ? WHERE number = ?",
                 (row.attempt, driver, row.updated_at, pack_summary(summary), number),
             )
             db.execute("UPDATE definitions SET definition = ? WHERE run = ?", (pack_definition(definition), number))
         return RunSnapshot(self._tables, row)
 
     @repeated
-    def commit(self, batches: Sequence[Batch]) -> set[Attempt]:
-        """Write them together. Returns the attempts that were left out, because this is no longer their driver."""
-        driver = self._database.driver()
+    def commit(self, commit: Commit) -> Committed:
+        """Write it all together."""
+        driver, batches = self._database.driver(), commit.batches
         with self._database.write() as db:
+            for number, question in commit.delivered:
+                db.execute("DELETE FROM notifications WHERE run = ? AND name = ?", (number, key(question or "")))
             lost = {(batch.number, batch.attempt) for batch in batches if not _write_summary(db, batch, driver)}
             write_batches(db, [batch for batch in batches if (batch.number, batch.attempt) not in lost])
-        return lost
+            postings = sorted(commit.postings, key=lambda each: each.name)  # every process locks them in one order
+            balances = {each.name: spend.post(db, each, driver, self._database.is_alive) for each in postings}
+        return Committed(lost, balances)
 
     def abandon(self, number: int, attempt: int) -> None:
         """Give up an attempt that can't be ended by a commit. This does not block; `signals` writes it down."""
@@ -208,7 +265,7 @@ class Store:
     # From any process
 
     @repeated
-    def answer(self, owner: str | None, id: str, path: str, fingerprint: str, text: str) -> None:
+    def answer(self, owner: str | None, id: str, path: str, fingerprint: str, answer: GivenAnswer) -> None:
         number = number_of(id)
         question = (number, key(path), fingerprint)
         is_open = f"SELECT 1 FROM jobs WHERE run = ? AND path = ? AND request = ? AND {IS_OPEN_QUESTION}"
@@ -216,8 +273,9 @@ class Store:
             row = self._tables.find(db, owner, number)
             if row.status in ENDED or not db.execute(is_open, question).fetchall():
                 raise UsageError(f"question {path!r} of {id} has just been answered or withdrawn.")
-            db.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", (*question, dumps([path, text])))
-            db.execute("UPDATE runs SET signals = signals + 1 WHERE number = ?", (number,))
+            db.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", (*question, dumps([path, *answer])))
+            wake = None if row.live else 0
+            db.execute("UPDATE runs SET signals = signals + 1, wake = ? WHERE number = ?", (wake, number))
             request_wake(db, row)
 
     @repeated
@@ -255,12 +313,20 @@ def is_part_of_a_store(path: Path) -> bool:
     return sqlite.is_part_of_a_store(path)
 
 
+def _as_taken(summary: RunSummary, notifier: str | None) -> RunSummary:
+    """A cluster's run has no attempt under way until a worker takes it up."""
+    runs_here = summary.lease is None
+    return replace(summary, notifier=notifier, is_open=runs_here, tries=summary.tries + runs_here)
+
+
 def _write_summary(db: Transaction, batch: Batch, driver: str) -> bool:
     """False if the run is no longer in this attempt, under this driver."""
     next_driver = None if batch.release else driver
+    wake = 0 if batch.release and batch.status not in ENDED else None
     changed = db.execute(
-        "UPDATE runs SET status = ?, driver = ?, updated = ?, data = ? WHERE number = ? AND attempt = ? AND driver = ?",
-        (batch.status, next_driver, time.time(), batch.summary, batch.number, batch.attempt, driver),
+        "UPDATE runs SET status = ?, driver = ?, wake = ?, updated = ?, data = ? "
+        "WHERE number = ? AND attempt = ? AND driver = ?",
+        (batch.status, next_driver, wake, time.time(), batch.summary, batch.number, batch.attempt, driver),
     )
     return bool(changed.rowcount)
 

@@ -14,6 +14,7 @@ from subflows.core.journal import JobRow
 from subflows.core.results import ErrorKind, usage_json
 from subflows.store.codec import EventRow, compressed, dumps, key, pack_events, pack_summary, unpack_summary
 from subflows.store.database import Database, Transaction, chunks, marks, repeated
+from subflows.store.drafts import DraftColumns, delete_drafts, write_drafts
 from subflows.store.job_rows import COLUMNS, JobColumns, ids_of, read_jobs
 from subflows.store.rows import ENDED, Raised, RunRow, RunSummary, id_of, unknown_run
 from subflows.store.texts import write_texts
@@ -82,7 +83,8 @@ class Tables:
 
     def hand_back_abandoned(self) -> None:
         """Let other processes see that too."""
-        sql = "UPDATE runs SET status = 'running', driver = NULL WHERE number = ? AND attempt = ? AND driver = ?"
+        change = "status = 'running', driver = NULL, wake = 0"
+        sql = f"UPDATE runs SET {change} WHERE number = ? AND attempt = ? AND driver = ?"
         for attempt in list(self._to_hand_back):
             driver = self.database.driver()
             with self.database.write() as db:
@@ -91,10 +93,21 @@ class Tables:
 
 
 _TIDIED_JOBS = 20_000
+_UNSTORED_EVENTS = 1 << 32
+"""More than an attempt can have shown without storing them. Their numbers are skipped, so none is used twice."""
+
+
+def _after_attempt(db: Transaction, number: int, summary: RunSummary) -> RunSummary:
+    """Close an attempt whose driver could not."""
+    if not summary.is_open:
+        return summary
+    delete_drafts(db, number)
+    return replace(summary, is_open=False, events=summary.events + _UNSTORED_EVENTS)
 
 
 def begin_attempt(db: Transaction, number: int, summary: RunSummary) -> RunSummary:
     """The summary for a run's next attempt, whose rows come after all that there are."""
+    summary = _after_attempt(db, number, summary)
     lowest, highest = ids_of(number)
     (last,) = db.execute("SELECT max(id) FROM jobs WHERE id BETWEEN ? AND ?", (lowest, highest)).fetchone()
     first = lowest + summary.first_serial
@@ -123,15 +136,20 @@ def fail_run(db: Transaction, run: RunRow, error: Exception) -> None:
 
 
 def _end_run(db: Transaction, number: int, summary: RunSummary, status: str, error: str, kind: ErrorKind) -> None:
-    now = time.time()
+    now, summary = time.time(), _after_attempt(db, number, summary)
     summary = replace(summary, error=error, error_kind=kind, ended_at=now, events=summary.events + 1)
     ended = {"status": status, "error": error, "error_kind": kind, "usage": usage_json(summary.usage, short=True)}
     write_events(db, [(number, pack_events(summary.events, [("run.ended", None, now, ended)]))])
-    sql = "UPDATE runs SET status = ?, driver = NULL, updated = ?, data = ? WHERE number = ?"
+    sql = "UPDATE runs SET status = ?, driver = NULL, wake = NULL, updated = ?, data = ? WHERE number = ?"
     db.execute(sql, (status, now, pack_summary(summary), number))
+    if status == "failed" and summary.notifier is not None:
+        write_notifications(db, [(number, None, summary.notifier)])
 
 
 # Commits
+
+NotificationRow = tuple[int, str | None, str]
+"""The run, the question if it is about one, and the driver that is to deliver it."""
 
 
 @dataclass(slots=True)
@@ -150,13 +168,24 @@ class Batch:
     races: list[tuple[Any, ...]] = field(default_factory=list)
     artifacts: list[tuple[dict[str, Any], bytes]] = field(default_factory=list)
     unanswered: list[tuple[Any, ...]] = field(default_factory=list)
+    notifications: list[NotificationRow] = field(default_factory=list)
+    letters: list[tuple[str, int]] = field(default_factory=list)
+    """The outcome of each message, as JSON, and its number."""
+    drafts: DraftColumns | None = None
 
 
 def write_batches(db: Transaction, batches: Sequence[Batch]) -> None:
     write_jobs(db, [(batch.number, batch.jobs) for batch in batches])
     write_events(db, [(batch.number, batch.events) for batch in batches])
     _upsert(db, "races", "run, race", ("winner",), [row for batch in batches for row in batch.races])
+    write_notifications(db, [row for batch in batches for row in batch.notifications])
     for batch in batches:
+        if batch.drafts is not None:
+            write_drafts(db, batch.number, batch.drafts)
+            if batch.release:
+                delete_drafts(db, batch.number)
+        for outcome in batch.letters:
+            db.execute("UPDATE messages SET outcome = ? WHERE number = ?", outcome)
         for question in batch.unanswered:
             db.execute("DELETE FROM answers WHERE run = ? AND path = ? AND request = ?", question)
         for reference, content in batch.artifacts:
@@ -165,6 +194,11 @@ def write_batches(db: Transaction, batches: Sequence[Batch]) -> None:
             _upsert(db, "artifacts", "run, name", ("sha256", "data"), [row])
         if batch.result is not None:
             db.execute("UPDATE definitions SET result = ? WHERE run = ?", (batch.result, batch.number))
+
+
+def write_notifications(db: Transaction, rows: Sequence[NotificationRow]) -> None:
+    columns = [(run, key(question or ""), dumps(question), driver) for run, question, driver in rows]
+    _upsert(db, "notifications", "run, name", ("driver",), columns)
 
 
 def write_jobs(db: Transaction, runs: Sequence[tuple[int, JobColumns]]) -> None:

@@ -4,40 +4,53 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 import anyio
 
+from subflows.agents.options import checked_history
+from subflows.backends.local import LocalBackend
 from subflows.backends.protocol import RunRequest
 from subflows.core.errors import SubflowsError, UsageError, unknown
 from subflows.core.flows import Workflow, typed_input
+from subflows.core.records import WorkflowRecord
+from subflows.core.results import Settled
 from subflows.core.values import explain
 from subflows.graphs.graph import Graph, check_graph, check_length
+from subflows.models.protocol import Model
 from subflows.scripts import Script
 from subflows.scripts.warm_pool import keep_warm
 from subflows.session import Session, parts_of
-from subflows.toolkit import descriptions, reports
-from subflows.toolkit.arguments import MAX_WAIT, Cancel, Get, List, Start
+from subflows.toolkit import descriptions, replies, reports
+from subflows.toolkit.arguments import MAX_WAIT, Cancel, Get, List, Send, Start
 from subflows.toolkit.dry_runs import dry_run
 from subflows.toolkit.offers import offers
 from subflows.workflows.origins import LATEST
 
+if TYPE_CHECKING:
+    from subflows.store.async_store import AsyncStore
+
 _MAX_ERROR = 4000
+_POLL_SECONDS = 0.1
 
 _Approve = Callable[[Any], bool | str | Awaitable[bool | str]]
 
 
 class Toolkit:
-    """Four tools over one session's runs. Give the model `definitions`, and pass its calls to `call`.
+    """Five tools over one session's runs. Give the model `definitions`, and pass its calls to `call`.
 
     Args:
         session: Whose runs the model starts and sees. For one chat among many, a `session.child()`.
         approve: Gets a `Script` or `Graph` that the model wrote, once it is known to compile. Sync or async.
             `True` starts it. Anything else refuses, and a string is passed to the model as the reason.
+        deps: For the runs that the model starts.
+        stored: Let the model see and steer all of the owner's stored runs, and not only this session's.
     """
 
-    def __init__(self, session: Session, approve: _Approve | None = None) -> None:
+    def __init__(
+        self, session: Session, approve: _Approve | None = None, *, deps: Any = None, stored: bool = False
+    ) -> None:
         if not isinstance(session, Session):
             raise UsageError(f"a Toolkit takes a subflows.Session; got {type(session).__name__}.")
         if approve is not None and not callable(approve):
@@ -45,6 +58,11 @@ class Toolkit:
         self._session = session
         self._parts = parts_of(session)
         self._approve = approve
+        self._deps = deps
+        self._sees_store = stored
+        if stored and type(self._parts.backend) is LocalBackend:
+            raise UsageError("stored=True needs a session that has a store. Give Session(store=...) one.")
+        self._parts.backend.check(RunRequest(None, deps=deps))
         keep_warm(self._parts.entered)
 
     @property
@@ -66,6 +84,7 @@ class Toolkit:
             {"name": "get_workflow", "description": descriptions.GET, schema_key: Get.parameters()},
             {"name": "list_workflows", "description": descriptions.LIST, schema_key: List.parameters()},
             {"name": "cancel_workflow", "description": descriptions.CANCEL, schema_key: Cancel.parameters()},
+            {"name": "send_message", "description": descriptions.SEND, schema_key: Send.parameters()},
         ]
 
     async def call(
@@ -80,9 +99,11 @@ class Toolkit:
                 case "get_workflow":
                     answer = await self._get(Get.read(arguments))
                 case "list_workflows":
-                    answer = self._list(List.read(arguments))
+                    answer = await self._list(List.read(arguments))
                 case "cancel_workflow":
                     answer = await self._cancel(Cancel.read(arguments))
+                case "send_message":
+                    answer = await self._send(Send.read(arguments))
                 case _:
                     raise unknown("tool", name, [tool["name"] for tool in self.anthropic_definitions])
         except SubflowsError as error:
@@ -90,12 +111,43 @@ class Toolkit:
         # Half of a surrogate pair would break the host's next request; this writes it as a JSON escape.
         return json.dumps(answer, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
+    async def reply(
+        self,
+        message: str,
+        *,
+        history: Iterable[Mapping[str, Any]] = (),
+        model: str | Model | None = None,
+        system: str | None = None,
+    ) -> Settled[str]:
+        """One turn of a primary model that has these tools, under the session's slots and budgets.
+
+        It ends when the model answers in words. The runs that it has started go on. A failure is a failed `Result`.
+
+        Args:
+            message: The user's, or a notification's text.
+            history: The earlier turns, each `{"role": "user" or "assistant", "content": text}`.
+            model: In place of the session's.
+            system: The system prompt.
+        """
+        tools = replies.toolkit_tools(self.definitions, self.call)
+        turn = await replies.take_turn(self._parts, tools, message, checked_history(history), model, system)
+        return cast("Settled[str]", turn.result)
+
+    @property
+    def _store(self) -> AsyncStore | None:
+        return self._parts.backend.store if self._sees_store else None
+
+    def _check_visible(self, id: str) -> None:
+        """The store also holds the runs of this owner's other sessions."""
+        if self._store is None:
+            self._parts.state.find(id)
+
     async def _start(self, arguments: Start, tool_call_id: str | None) -> dict[str, Any]:
         if bool(arguments.script) + bool(arguments.name) + bool(arguments.graph) != 1:
             raise UsageError("give either `script` (Python source) or `name` (a saved workflow), or a `graph`.")
         session = self._session
         if arguments.reuse and arguments.reuse != LATEST:
-            self._parts.state.find(arguments.reuse)  # the store also holds this owner's other sessions
+            self._check_visible(arguments.reuse)
         written: Script | Graph | None = Script(arguments.script) if arguments.script else None
         if arguments.graph:
             check_length(arguments.graph, self._parts.limits)
@@ -111,12 +163,13 @@ class Toolkit:
             raise UsageError(f"`input` does not fit {arguments.name!r}: {explain(error)}.") from None
         reuse = arguments.reuse or None
         if reuse == LATEST:
-            reuse = self._parts.latest_here(self._parts.origin_of(workflow))
+            origin = self._parts.origin_of(workflow)
+            reuse = self._parts.latest_here(origin) if self._store is None else await self._parts.latest(origin)
         if arguments.dry_run:
             return await dry_run(session, workflow, input, reuse=reuse, untrusted=True)
         if written is not None:
             await self._ask_approval(written)
-        request = RunRequest(workflow, input, reuse=reuse, tool_call_id=tool_call_id, untrusted=True)
+        request = RunRequest(workflow, input, deps=self._deps, reuse=reuse, tool_call_id=tool_call_id, untrusted=True)
         run = await self._parts.start(request)
         return {"id": run.id, "status": run.status}
 
@@ -130,6 +183,8 @@ class Toolkit:
 
     async def _get(self, arguments: Get) -> dict[str, Any]:
         session, seconds = self._session, min(arguments.wait, MAX_WAIT)
+        if self._store is not None and not self._is_here(arguments.id):
+            return await self._get_stored(self._store, arguments, seconds)
         run = self._parts.state.find(arguments.id)
         record = session.workflows[arguments.id]
         if (
@@ -150,11 +205,51 @@ class Toolkit:
                 report["log"] = await reports.last_logs(session, arguments.id)
         return report
 
-    def _list(self, arguments: List) -> dict[str, Any]:
-        return reports.listing(self._session.workflows, offers(self._session), arguments.offset)
+    def _is_here(self, id: str) -> bool:
+        """Whether this session has the run's latest state. One that has not completed may have gone on elsewhere."""
+        state = self._parts.state
+        return id in state.live or (id in state.runs and state.runs[id].status == "completed")
+
+    async def _get_stored(self, store: AsyncStore, arguments: Get, seconds: float) -> dict[str, Any]:
+        id, owner = arguments.id, self._parts.owner
+        run = await store.run(owner, id)
+        with anyio.move_on_after(seconds):
+            while run.live:
+                questions = await store.read(run.question_rows)
+                if run.status == "paused" and questions:
+                    break
+                await anyio.sleep(_POLL_SECONDS)
+                run = await store.run(owner, id)
+        record = WorkflowRecord(run)
+        if arguments.artifact:
+            return await reports.artifact_report(self._session, id, arguments.artifact, arguments.offset)
+        if arguments.agent:
+            return await store.read(reports.agent_report, record, arguments.agent, arguments.offset)
+        report = await store.read(reports.run_report, record, arguments.offset, arguments.agents_offset)
+        if record.ended_at is not None and not arguments.offset and not arguments.agents_offset:
+            report["log"] = await store.read(reports.stored_logs, run)
+        return report
+
+    async def _list(self, arguments: List) -> dict[str, Any]:
+        store, offered = self._store, offers(self._session)
+        offset, end = arguments.offset, arguments.offset + reports.PAGE_LINES
+        if store is None:
+            records = list(self._session.workflows.values())[::-1]
+            return reports.listing(records[offset:end], end < len(records), offered, offset)
+        records = await self._session.runs(limit=min(end + 1, 2**31))
+        return await store.read(reports.listing, records[offset:end], end < len(records), offered, offset)
 
     async def _cancel(self, arguments: Cancel) -> dict[str, Any]:
-        self._parts.state.find(arguments.id)
-        record = self._session.workflows[arguments.id]
-        await self._session.cancel(arguments.id)
-        return {"id": record.id, "status": record.status}
+        id, store = arguments.id, self._store
+        self._check_visible(id)
+        record = self._session.workflows.get(id)
+        await self._session.cancel(id)
+        if store is None:
+            assert record is not None
+            return {"id": id, "status": record.status}
+        return {"id": id, "status": (await store.run(self._parts.owner, id)).status}
+
+    async def _send(self, arguments: Send) -> dict[str, Any]:
+        self._check_visible(arguments.id)
+        reached = await self._parts.send(arguments.id, arguments.agent, arguments.text, is_from_model=True)
+        return {"id": arguments.id, "count": len(reached), "reached": reached[: reports.PAGE_LINES]}

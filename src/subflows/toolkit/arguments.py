@@ -84,5 +84,10 @@ class Get(Cancel):
     agents_offset: int = Field(0, ge=0, description="Where to go on in the agents: the last next_agents_offset.")
 
 
+class Send(Cancel):
+    agent: str = Field(description="Its name, or a glob such as check/*.")
+    text: str
+
+
 class List(Arguments):
     offset: int = Field(0, ge=0, description="Where to go on in long lists: the last next_offset.")

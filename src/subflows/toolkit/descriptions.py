@@ -34,7 +34,8 @@ tools=[...] or its profile. With a JSON Schema its output is checked JSON. resum
 - await handle -> result; handle.cancel(); await ctx.wait(handles) -> results, in order
 - await ctx.wait(handles, "first") -> (result, other handles); async for result in ctx.as_completed(handles)
 - result: .ok .output .error .name .id; a failed job does not raise, but .unwrap() gives .output or raises
-- ctx.usage.cost: dollars so far. print() logs. workflows[id].result, .agents[name].output: earlier runs
+- ctx.usage.cost: dollars so far. print() logs. ctx.emit("status", text) tells the user. \
+workflows[id].result, .agents[name].output: earlier runs
 Imports: pure modules (json re csv io math collections datetime hashlib os.path ...), asyncio.gather. No open, \
 network or eval.
 To correct or extend a run, start it again with reuse=its id, and pay only for agents whose request, files or key \
@@ -48,6 +49,7 @@ GET = (
     "A paused run lists its open questions, which only the user can answer. Long text and long lists come in pages."
 )
 LIST = "This session's runs, newest first, and the saved workflows, profiles, tools and models that scripts can name."
+SEND = "Correct an unfinished agent of your own script or graph. It reads this before its next step."
 CANCEL = "Stop a run and all its agents. Returns its final status."
 
 _HEADINGS = {"profiles": "Profiles", "tools": "Tools", "models": "Models", "saved": "Saved workflows"}

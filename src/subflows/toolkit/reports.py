@@ -6,16 +6,19 @@ import difflib
 import itertools
 import json
 from collections import deque
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from subflows.core import events
 from subflows.core.errors import UsageError
 from subflows.core.records import JobRecord, Question, WorkflowRecord, run_of
 from subflows.core.results import Usage, usage_json
-from subflows.core.runs import Run, session_run_of
+from subflows.core.runs import Run, counted_run_of
 from subflows.core.values import as_text
 from subflows.session import Session
+
+if TYPE_CHECKING:
+    from subflows.store.snapshots import RunSnapshot
 
 PAGE_CHARACTERS = 12_000
 PAGE_LINES = 50
@@ -30,7 +33,7 @@ def clip(text: str, width: int) -> str:
 
 def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[str, Any]:
     report: dict[str, Any] = {"id": record.id, "status": record.status}
-    run = session_run_of(record)
+    run = counted_run_of(record)
     if run.endings["failed"] and not offset:
         failed = itertools.islice(run.failed_jobs(), _FAILURES)
         report |= {"failed_count": run.endings["failed"], "failed": [job_line(JobRecord(job)) for job in failed]}
@@ -102,17 +105,22 @@ async def last_logs(session: Session, id: str) -> list[str]:
     return [clip(line, 200) for line in lines]
 
 
+def stored_logs(run: RunSnapshot) -> list[str]:
+    """The same from a store. It blocks."""
+    return [clip(event.data["message"], 200) for event in run.find_events(["log"])[-events.LOGS_KEPT :]]
+
+
 def listing(
-    records: Mapping[str, WorkflowRecord], offers: Mapping[str, Mapping[str, str]], offset: int
+    runs: Sequence[WorkflowRecord], has_more: bool, offers: Mapping[str, Mapping[str, str]], offset: int
 ) -> dict[str, Any]:
+    """`runs` are those of this page."""
     end = offset + PAGE_LINES
-    runs = [records[id] for id in list(records)[::-1][offset:end]]
     report: dict[str, Any] = {
         "runs": [{"id": run.id, "name": run.name, "status": run.status, "agents": len(run.agents)} for run in runs]
     }
     for kind, named in offers.items():
         report[kind] = {name: clip(about, 200) for name, about in list(named.items())[offset:end]}
-    if any(end < len(each) for each in (records, *offers.values())):
+    if has_more or any(end < len(each) for each in offers.values()):
         report["next_offset"] = end
     return report
 

@@ -40,6 +40,8 @@ class CallSite(Protocol):
     wants_whole_values: bool
     """The caller is a workflow, and not a model, which reads in pages."""
     max_output: int | None
+    call_id: str | None
+    """The id that a model gave the call."""
 
     @property
     def folder(self) -> Path: ...

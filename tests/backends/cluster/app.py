@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import time
 from pathlib import Path
 
 import anyio
@@ -36,6 +37,8 @@ async def answer(request):
     if request.name == "tool":
         return request.messages[-1]["content"] if len(request.messages) > 1 else call("whoami")
     note("called", key)
+    if request.name == "held-talker":
+        request.stream("text", "re: ")
     try:
         while request.name.startswith("held") and not (folder() / key).exists():  # noqa: ASYNC110 - another process
             await anyio.sleep(0.02)
@@ -119,12 +122,31 @@ async def rows(ctx, key: str):
     return [result.ok async for _, result in ctx.map("rows", row, ["a", "flaky", "b"], key=str, ordered=True)]
 
 
+async def freezes(ctx, key: str):
+    """Holds its worker's loop for longer than a heartbeat may take."""
+    ctx.agent("held", key)
+    await anyio.sleep(0.1)
+    time.sleep(1.3)  # noqa: ASYNC251
+
+
+async def wide(ctx, key: str):
+    return [each.error_kind for each in await ctx.wait([ctx.agent(f"slow-{i}", f"{key}.{i}") for i in range(20)])]
+
+
 OPTIONS = {
     "tools": [whoami],
-    "saved": {each.__name__: each for each in (steps, busy, gate, nap, broken, chains, rows)},
+    "saved": {each.__name__: each for each in (steps, busy, gate, nap, broken, chains, rows, freezes, wide)},
 }
 
 
 @contextlib.asynccontextmanager
 async def worker():
     yield OPTIONS | {"model": FakeModel(answer), "deps": "the pool"}
+
+
+@contextlib.asynccontextmanager
+async def impatient_worker():
+    from subflows.store import leases
+
+    leases.MAX_DEATHS = 2
+    yield OPTIONS | {"model": FakeModel(answer)}

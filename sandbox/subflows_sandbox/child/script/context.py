@@ -202,6 +202,9 @@ class Context:
         # One character over the cap is enough for the host to end the script.
         link.note("log", self._number, link.line(), text if cap is None else text[: cap + 1])
 
+    def emit(self, name: str, value: Any = None) -> None:
+        link.call("emit", self._number, link.line(), plain(name), value)
+
     @property
     def usage(self) -> Usage:
         return Usage(*link.call("usage", self._number))

@@ -16,7 +16,7 @@ from temporalio.exceptions import ApplicationError
 from subflows.agents.registry import Registry
 from subflows.backends.cluster.tickets import ATTEMPT, Order, Outcome
 from subflows.backends.stored import later_attempt
-from subflows.core.errors import UsageError, error_text
+from subflows.core.errors import StoreError, UsageError, error_text
 from subflows.core.flows import Workflow, name_of
 from subflows.core.results import cause_of
 from subflows.core.runs import Run
@@ -83,7 +83,13 @@ class Attempts:
             run = await self._begin(taken, info.workflow_id)
             if run is None:
                 return Outcome(True)
-            parked = await self._see_through(run, taken, pulse)
+            try:
+                parked = await self._see_through(run, taken, pulse)
+            except StoreError as error:
+                if not await self.store.write(self.leases.give_up, taken, info.workflow_id, error):
+                    raise
+                logger.warning("%s failed: %s", taken.id, error)
+                return Outcome(True)
             if not run.parked:
                 return Outcome(True)
             if not parked:
@@ -140,7 +146,7 @@ class Attempts:
                     parked = True
                     _let_go(run)
         finally:
-            _let_go(run)
+            _let_go(run, is_setback=not pulse.is_steady())
             self.runs.discard(run)
             await run.session.aclose()
         if (error := attempt_of(run).error) is not None:
@@ -159,10 +165,10 @@ def _seconds_until(deadline: float | None) -> float | None:
     return min(max(deadline - time.time(), 0), _LONGEST_WAIT)
 
 
-def _let_go(run: Run) -> None:
+def _let_go(run: Run, *, is_setback: bool = False) -> None:
     """Leave it in the store as it is now, and unwind it here."""
     if run.root.ending is None:
-        release(run)
+        release(run, is_setback=is_setback)
         run.root.cancel("cancelled because its worker let go of it")
 
 
@@ -184,7 +190,7 @@ class _Pulse:
     def _beat(self) -> None:
         # After a freeze the store would refuse the next commit. This is sooner, before another request is paid for.
         if not self.is_steady() and self.run is not None:
-            _let_go(self.run)
+            _let_go(self.run, is_setback=True)
         activity.heartbeat()
         self.last = self.loop.time()
         self.timer = self.loop.call_later(self.timeout / 4, self._beat)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from subflows.core.errors import UsageError
 from subflows.core.events import Event
-from subflows.store.rows import StoredEvent, id_of
+from subflows.store.cursors import Cursor, read_on
+from subflows.store.rows import id_of
 from subflows.store.snapshots import RunSnapshot, StoredJob
 from subflows.store.store import Store, Version
 
@@ -16,7 +17,7 @@ from subflows.store.store import Store, Version
 class Bookmark:
     number: int
     owner: str | None
-    events: int
+    cursor: Cursor
     version: Version | None = None
     subflows: set[str] = field(default_factory=set)
     """The unsettled ones, whose usage changes without an event of their own."""
@@ -28,6 +29,7 @@ class Change:
     run: RunSnapshot
     """Its result, questions and artifacts are loaded."""
     events: list[Event]
+    cursor: Cursor
     jobs: Sequence[StoredJob]
     """In start order. While the run is live, these are only the jobs that the events touch. A large run has none."""
     answered: bool
@@ -50,16 +52,17 @@ def changes(store: Store, bookmarks: Sequence[Bookmark]) -> dict[int, Change | N
 
 
 def _change(run: RunSnapshot, bookmark: Bookmark, version: Version) -> Change:
-    stored: list[StoredEvent] = []
-    wanted = run.summary.events - bookmark.events
-    while len(stored) < wanted and (more := run.events_after(bookmark.events + len(stored))):
-        stored += more[: wanted - len(stored)]
-    events = list(map(run.as_event, stored))
+    events, cursor = read_on(run, bookmark.cursor, run.summary.events)
+    while cursor.event < run.summary.events:
+        more, cursor = read_on(run, cursor, run.summary.events)
+        if not more:  # it has just been pruned
+            break
+        events += more
     run.load(jobs=not run.live)
     if not run.live:
-        return Change(version, run, events, [] if run.is_large else run.started, False)
-    paths = {event.path for event in events if event.path is not None} | bookmark.subflows
+        return Change(version, run, events, cursor, [] if run.is_large else run.started, False)
+    paths = {event.path for event in events if event.path is not None and event.number} | bookmark.subflows
     # After the questions, so that one that has just been answered is never missing from both.
     answered = run.status == "paused" and run.is_answered()
     rows = [] if run.is_large else run.jobs_named(paths)
-    return Change(version, run, events, list(map(run.view_of, rows)), answered)
+    return Change(version, run, events, cursor, list(map(run.view_of, rows)), answered)

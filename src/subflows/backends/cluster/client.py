@@ -59,9 +59,10 @@ class ClusterBackend(StoredBackend):
         self.client: Client = await self.thread.run(lambda _: self.address.connect(), _ignore)
 
     def admit(self, session: SessionState) -> None:
-        if session.ledgers:
+        if any(ledger.name is None for ledger in session.ledgers):
             raise UsageError(
-                "a child session's budget can't cover runs on several workers. Give each run its own, in limits=."
+                "a child session's budget can't cover runs on several workers. Give each run its own, in limits=, "
+                "or give the child a budget=subflows.Budget(...)."
             )
 
     async def aclose(self) -> None:
@@ -84,7 +85,21 @@ class ClusterBackend(StoredBackend):
     async def resume(self, session: SessionState, id: str, request: RunRequest) -> None:
         if earlier := _remote_run(session, id):  # it may have ended since the last look
             await self.follower.refresh(earlier)
+        await self._check_ticket(session, id)
         await super().resume(session, id, request)
+
+    async def _check_ticket(self, session: SessionState, id: str) -> None:
+        """Workers do this too, in their own time."""
+        run = await self.store.run(session.owner, id)
+        lease = run.summary.lease
+        if not run.live or lease is None or not lease.sent or lease.queue != queue_of(self.client, self.address):
+            return
+        from subflows.backends.cluster.audits import is_lost
+
+        if await self.thread.run(lambda _: is_lost(self.client, lease.ticket), _ignore):
+            await self.store.write(self.store.blocking.leases.orphan, run.number, lease.ticket)
+            if remote := _remote_run(session, id):
+                await self.follower.refresh(remote)
 
     async def _begin(self, attempt: NextAttempt) -> RemoteRun:
         """Hand it over in a task of its own, which no cancellation of the caller stops half way."""
@@ -121,6 +136,7 @@ class ClusterBackend(StoredBackend):
         """Store the run as this process's, then tell Temporal. A crash in between leaves it `interrupted`."""
         store, request, earlier = self.store, attempt.request, attempt.earlier
         asked = {} if earlier is None else await store.read(lambda: earlier.questions)
+        await store.look_at(attempt.definition.budgets)
         lease = Lease(queue_of(self.client, self.address), f"subflows-{secrets.token_hex(12)}", request.rerun)
         stored = await store.write(attempt.take, store.blocking, lease)
         error = await self.thread.run(lambda _: self._send(stored.number, lease.ticket), _ignore)
@@ -159,16 +175,20 @@ class ClusterBackend(StoredBackend):
             await remote.changed()
         return WorkflowRecord(remote)
 
-    async def answer(self, session: SessionState, id: str, name: str, value: Any) -> None:
+    async def inspect(self, session: SessionState, id: str) -> WorkflowRecord:
+        await self._check_ticket(session, id)
+        return await super().inspect(session, id)
+
+    async def answer(self, session: SessionState, id: str, name: str, value: Any, reason: str | None) -> None:
         try:
-            await super().answer(session, id, name, value)
+            await super().answer(session, id, name, value, reason)
         finally:
             if remote := _remote_run(session, id):
                 await self.follower.refresh(remote)
 
-    def events(self, session: SessionState, id: str) -> AsyncIterator[Event]:
+    def events(self, session: SessionState, id: str, after: int) -> AsyncIterator[Event]:
         remote = _remote_run(session, id)
-        return super().events(session, id) if remote is None else FollowedEvents(self.follower, remote)
+        return super().events(session, id, after) if remote is None else FollowedEvents(self.follower, remote, after)
 
     # Ending
 
@@ -201,6 +221,7 @@ class ClusterBackend(StoredBackend):
         for each in family:
             each.closed = True
         try:
+            await self._stop_recovering(session)
             for finished in list(self.starting):
                 await session.tasks.outlast(finished)
             remotes = [remote for each in family for remote in _live(each)]
@@ -208,7 +229,9 @@ class ClusterBackend(StoredBackend):
                 remote.unannounced = False
             with anyio.CancelScope(shield=True), contextlib.suppress(StoreError):
                 await self.follower.refresh(*remotes)
-            await self._cancel_and_leave([each for each in remotes if not each.detached and each.status != "paused"])
+            if not session.services.suspends:  # else they simply go on
+                attached = [each for each in remotes if not each.detached and each.status != "paused"]
+                await self._cancel_and_leave(attached)
         finally:
             for remote in [remote for each in family for remote in _live(each)]:
                 remote.drop()

@@ -75,15 +75,15 @@ class Follower:
 class FollowedEvents(StoredEvents):
     """A run's record is never behind the event that its reader has just been given."""
 
-    def __init__(self, follower: Follower, remote: RemoteRun) -> None:
-        super().__init__(follower.store, remote.session.owner, remote.id)
+    def __init__(self, follower: Follower, remote: RemoteRun, after: int) -> None:
+        super().__init__(follower.store, remote.session.owner, remote.id, after)
         self._follower = follower
         self._remote_run = remote
 
     async def _fetch(self) -> bool:
         is_live = await super()._fetch()
         remote = self._remote_run
-        if remote.bookmark.events < self._fetched:
+        if remote.bookmark.cursor.event < self._cursor.event:
             with anyio.CancelScope(shield=True):
                 await self._follower.refresh(remote)
         was_dropped = remote.session.closed and remote.done.is_set()  # it may go on for days, but not in this session

@@ -16,6 +16,7 @@ from subflows.core.roster import count_jobs
 from subflows.core.runs import output_of
 from subflows.core.session_state import SessionState
 from subflows.core.tasks import Signal
+from subflows.store.cursors import Cursor
 from subflows.store.rows import ENDED
 from subflows.store.snapshots import RunSnapshot, StoredJob
 
@@ -31,7 +32,7 @@ class RemoteRun:
     ) -> None:
         self.session = session
         self.id = stored.id
-        self.bookmark = Bookmark(stored.number, session.owner, stored.summary.events)
+        self.bookmark = Bookmark(stored.number, session.owner, Cursor(stored.summary.events))
         self.tool_call_id: str | None = stored.summary.tool_call_id
         self.detached = request.detach
         self.unannounced = request.background
@@ -85,7 +86,7 @@ class RemoteRun:
     def apply(self, change: Change) -> None:
         stored = change.run
         self.bookmark.version = change.version
-        self.bookmark.events += len(change.events)
+        self.bookmark.cursor = change.cursor
         self.status = "running" if change.answered else stored.status  # a pause whose answer is stored is over
         _copy_into(self.root, stored.root)
         self.artifacts = stored.artifacts

@@ -17,7 +17,8 @@ ATTEMPT = "subflows.drive"
 WAKE = "wake"
 
 _FOR_EVER = timedelta(days=3650)
-_ROUNDS = 200  # in one history, which is replayed at each step
+_ROUNDS = 10  # in one history, which is replayed at each step
+_FIRST_RELEASE_ROUNDS = 200
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,10 @@ class Ticket:
     @workflow.run
     async def run(self, order: Order) -> None:
         longest_back_off = timedelta(seconds=min(max(order.heartbeat_timeout / 2, 0.25), 30))
-        for _ in range(_ROUNDS):
+        for rounds in range(_FIRST_RELEASE_ROUNDS):
+            # A longer history has no such marker. Each round has its own, so that history ends with its next round.
+            if rounds >= _ROUNDS and workflow.patched(f"renew-after-{rounds}"):
+                break
             self.woken = False
             outcome: Outcome = await workflow.execute_activity(
                 ATTEMPT,

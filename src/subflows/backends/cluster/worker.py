@@ -12,6 +12,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from subflows.backends.cluster.addresses import Address, queue_of
 from subflows.backends.cluster.attempts import Attempts, logger
+from subflows.backends.cluster.audits import audit
 from subflows.backends.cluster.tickets import WAKE, Ticket
 from subflows.core.errors import StoreError, error_text
 
@@ -36,7 +37,8 @@ async def serve(address: Address, attempts: Attempts, max_runs: int, drain: floa
     )
     logging.getLogger("temporalio.activity").setLevel(logging.ERROR)  # an attempt logs its own failure
     working = asyncio.create_task(worker.run())
-    others = [asyncio.create_task(each) for each in (stop.wait(), _pass_on_wakes(client, address, attempts))]
+    chores = _pass_on_wakes(client, address, attempts), audit(client, queue_of(client, address), attempts.store)
+    others = [asyncio.create_task(each) for each in (stop.wait(), *chores)]
     try:
         while not worker.is_running and not working.done():  # it checks the namespace first
             await asyncio.wait([working], timeout=0.02)
