@@ -26,7 +26,7 @@ async def memory(store: Path) -> list[float]:
     async with subflows.Session(Instant(), store=store) as session:
         budgets = [subflows.Budget(f"user-{i}", tokens=10**9, per="day") for i in range(USERS)]
         toolkits = [subflows.Toolkit(session.child(each.name, budget=each), stored=True) for each in budgets]
-        for _ in range(4):
+        for _ in range(3):
             for start in range(0, USERS, 100):
                 replies = await asyncio.gather(*(each.reply("Hello") for each in toolkits[start : start + 100]))
                 assert all(reply.ok for reply in replies)
@@ -51,7 +51,7 @@ def main(folder: Path) -> None:
         row(f"a stored job under a `Budget`, {what}", ours, plain, "µs", "no budget")
     tracemalloc.start()
     sizes = asyncio.run(memory(folder / "users.db"))
-    row("memory with 1,000 open child sessions, after 4 turns each", sizes[-1], sizes[0], "MB", "after 1 turn")
+    row("memory with 1,000 open child sessions, after 3 turns each", sizes[-1], sizes[0], "MB", "after 1 turn")
 
 
 if __name__ == "__main__":

@@ -55,6 +55,7 @@ async def test_the_official_client_starts_polls_and_cancels_a_script(tmp_path):
                 "get",
                 "list_workflows",
                 "cancel",
+                "send_message",
             ]
             assert "read_file" in tools[0].description
             assert (await call("start_workflow", script="import os"))["is_error"]

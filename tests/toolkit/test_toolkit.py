@@ -181,13 +181,13 @@ async def test_the_example_in_the_description_runs():
     )
 
 
-def test_both_formats_hold_the_same_four_tools():
+def test_both_formats_hold_the_same_five_tools():
     toolkit = Toolkit(Session(FakeModel()))
     for openai, anthropic in zip(toolkit.definitions, toolkit.anthropic_definitions, strict=True):
         assert list(anthropic) == ["name", "description", "input_schema"]
         assert list(openai["function"].values()) == list(anthropic.values())
         jsonschema.Draft202012Validator.check_schema(anthropic["input_schema"])
-    assert len(toolkit.definitions) == 4
+    assert len(toolkit.definitions) == 5
 
 
 def test_the_description_names_what_the_session_offers_in_under_1200_tokens(tmp_path):

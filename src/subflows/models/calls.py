@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 
@@ -11,6 +12,7 @@ import anyio
 
 from subflows.core.errors import LimitError, ProviderError
 from subflows.core.results import NO_USAGE, Usage, unpriced
+from subflows.core.tasks import Signal
 from subflows.models import retries
 from subflows.models.callers import Caller
 from subflows.models.circuit_breaker import Trouble
@@ -22,6 +24,8 @@ from subflows.models.rate_limiter import Ticket
 from subflows.models.reservations import Needs, PriceUnknown, Reservation
 
 UNKNOWN_MODEL_CAP = 4096
+
+_request_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Request)))
 
 
 class Outage(ProviderError):
@@ -40,6 +44,7 @@ class ModelCall:
 
     # Most calls never change these.
     _reservation: Reservation | None = None
+    _decided: Signal | None = None  # exists once a reservation has had to wait
     _cached: CachedCall | None = None
     _input_tokens: int | None = None
     _cut_at = 0  # the budget's cap that cut its last reply off
@@ -140,15 +145,18 @@ class ModelCall:
             elif not caller.ledgers:
                 return expanded
             elif self._reservation is None:
-                decided = limiter.tasks.signal()
-                reservation = self._reservation = await self._reserve(decided.set)
-                if not decided.is_set():
-                    expanded = None
+                reservation = self._reservation = await self._reserve(self._wake)
+                if reservation.is_waiting:
+                    expanded, self._decided = None, limiter.tasks.signal()
                     caller.slot.release()
-                    await decided.wait()
+                    await self._decided.wait()
                 reservation.check()
             else:
-                return dataclasses.replace(expanded, max_output_tokens=self._reservation.cap)
+                return _with_cap(expanded, self._reservation.cap)
+
+    def _wake(self) -> None:
+        if self._decided is not None:
+            self._decided.set()
 
     def _endpoint_wait(self, was_called: bool) -> Awaitable[object] | None:
         """What the endpoint makes the call wait for now, if anything."""
@@ -322,6 +330,13 @@ class ModelCall:
         if breaker.is_open and not was_open:
             limiter.wake_all()  # so that they wait at the breaker, and fail together
         return seconds
+
+
+def _with_cap(request: Request, cap: int) -> Request:
+    """Several times as quick as `dataclasses.replace`."""
+    capped = Request(*_request_fields(request))
+    capped.max_output_tokens = cap
+    return capped
 
 
 def _priced(usage: Usage, price: Price | None) -> Usage:

@@ -56,12 +56,28 @@ async def most_text_tokens(texts: Sequence[str], model: str | None) -> int:
     return min(count.size, math.ceil(count.tokens * _OTHER_MARGIN + count.digits / 2 + count.non_ascii / 4))
 
 
+class _Definitions:
+    """The tools and the schema as text. A fan-out's requests share those objects, so the last text is kept."""
+
+    _last: tuple[object, object, str] = (None, None, "")
+
+    def text(self, request: Request) -> str:
+        tools, schema, text = self._last
+        if tools is not request.tools or schema is not request.output_schema:
+            text = json.dumps([list(request.tools), request.output_schema])
+            self._last = request.tools, request.output_schema, text
+        return text
+
+
+_definitions = _Definitions()
+
+
 def _parts(request: Request, preamble: bool) -> tuple[list[str], int]:
     """The request's texts, and the tokens that a provider puts around them."""
     texts = [request.system or "", *_texts_in(request.messages)]
     framing = _FRAME * (1 + len(request.messages))
     if preamble and (request.tools or request.output_schema is not None):
-        texts.append(json.dumps([list(request.tools), request.output_schema]))
+        texts.append(_definitions.text(request))
         framing += _TOOL_PREAMBLE
     return texts, framing
 

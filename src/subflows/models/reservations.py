@@ -58,6 +58,7 @@ class UsageStats:
     reasons_past_cap: bool = False
     surprises: deque[tuple[int, _Extra]] = field(default_factory=lambda: deque(maxlen=_REPLIES_REMEMBERED))
     """For each of the latest bills, the request's input estimate and what came on top."""
+    was_surprised: bool = False
     needs_probe: bool = False
     """The model has no price and has not answered yet, so under a cost budget its calls go one at a time."""
     probe: Reservation | None = None
@@ -75,15 +76,18 @@ class UsageStats:
         listed = usage.input_tokens * needs.price[0] + output * needs.price[1] + needs.billing.fee
         extra = _Extra(max(0, usage.input_tokens - needs.input_tokens), max(0.0, usage.cost - listed), uncapped)
         self.surprises.append((needs.input_tokens, extra))
+        self.was_surprised |= extra != _NO_EXTRA
+
+    def _scaled_surprises(self, needs: Needs) -> list[_Extra]:
+        return [_scaled(extra, size, needs.input_tokens) for size, extra in self.surprises if extra != _NO_EXTRA]
 
     def extras(self, needs: Needs) -> tuple[_Extra, _Extra]:
         """What a request must have room for, and what it holds beside others.
 
         The first leaves out the largest of several surprises, so one odd request gets no other refused.
         """
-        seen = [_scaled(extra, size, needs.input_tokens) for size, extra in self.surprises if extra != _NO_EXTRA]
         likely = most = _NO_EXTRA
-        if seen:
+        if self.was_surprised and (seen := self._scaled_surprises(needs)):
             tokens, cost, reasoning = map(sorted, zip(_NO_EXTRA, *seen, strict=True))
             rank = -2 if len(self.surprises) > 1 else -1
             likely = _Extra(tokens[rank], cost[rank], reasoning[-1])
@@ -154,6 +158,10 @@ class Reservation:
         if blocker is not None:
             blocker.enqueue(self)
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._state is _State.WAITING
+
     def check(self) -> None:
         """Raise if it was refused."""
         if self._state is _State.REFUSED:
@@ -169,6 +177,12 @@ class Reservation:
         enough = min(needs.max_output, max(usual, self._room_to_think(), 4 * needs.cut_at))
         least = min(needs.max_output, max(stats.shortest or 1, needs.cut_at + 1))
         likely, most = stats.extras(needs)
+        cap = min(needs.max_output, max(ROOMY, enough))
+        shares = 2 * needs.concurrency + 2
+        self._extra = most
+        if stats.probe is None and self._has_plenty(cap, shares):
+            self._hold(cap)
+            return None
         self._extra = likely
         for ledger in self.ledgers:
             ledger.renew()
@@ -183,8 +197,6 @@ class Reservation:
             if busy := next((ledger for ledger in short if ledger.held.count), None):
                 return busy
             self._extra = likely  # no wait could make room for more
-        cap = min(needs.max_output, max(ROOMY, enough))
-        shares = 2 * needs.concurrency + 2
         for ledger in self.ledgers:
             tokens, cost = _free_in(ledger)
             free = self._affords(tokens, cost)
@@ -196,6 +208,16 @@ class Reservation:
             cap = int(min(cap, free, max(share, enough)))
         self._hold(cap)
         return None
+
+    def _has_plenty(self, cap: int, shares: int) -> bool:
+        """Whether a fair share of each ledger pays for this cap, as it does until a budget is nearly spent."""
+        tokens = (self._fixed_tokens + cap) * shares
+        cost = (self._fixed_cost + cap * self._needs.price[1]) * shares
+        for ledger in self.ledgers:
+            free_tokens, free_cost = _free_in(ledger)
+            if free_tokens < tokens or free_cost < cost:
+                return False
+        return True
 
     def _room_to_think(self) -> int:
         needs, stats = self._needs, self._stats

@@ -14,8 +14,10 @@ from subflows.core.results import NO_USAGE, Usage
 from subflows.core.tasks import Tasks
 from subflows.store.spend import NOTHING, Amount, Balance, Posting
 
-PEAK_SECONDS = 0.05
-"""How long the room of a request that has ended is kept for the next. That one then needs no commit of its own."""
+IDLE_SECONDS = 0.05
+"""While requests follow each other within this, the room of one that has ended is kept, and saves the next a commit."""
+PEAK_SECONDS = 0.5
+"""The room that is kept is the most that was in flight at once within this time."""
 
 
 class StoredLedger(NamedLedger):
@@ -40,8 +42,9 @@ class StoredLedger(NamedLedger):
         self.has_looked = False  # since the amounts were last declared
         self._unwritten = results.Tally(NO_USAGE)
         self._others = NOTHING
-        self._allowance = NOTHING
+        self._allowance = Tally()
         self._peak, self._peak_at = NOTHING, 0.0  # of `committed`
+        self._busy_at = 0.0
         self._grant: Grant | None = None  # the next commit's
         self._asked = Tally()  # the part of `committed` that waits for it
         self._sent: tuple[Posting, Grant | None] | None = None
@@ -64,7 +67,7 @@ class StoredLedger(NamedLedger):
         self.committed.add(tokens, cost)
         self._note_peak()
         if tokens <= self._allowance.tokens and cost <= self._allowance.cost + 1e-12:
-            self._allowance = self._allowance.plus(-tokens, -cost)
+            self._allowance.add(-tokens, -cost)
             return None
         self._asked.add(tokens, cost)
         return self._next_grant()
@@ -72,19 +75,19 @@ class StoredLedger(NamedLedger):
     def uncommit(self, tokens: int, cost: float, grant: Grant | None) -> None:
         self.committed.remove(tokens, cost)
         if grant is None or grant.is_given:
-            self._allowance = self._allowance.plus(tokens, cost)
+            self._allowance.add(tokens, cost)
         elif grant is self._grant:
             self._asked.remove(tokens, cost)
 
     def charge(self, usage: Usage) -> None:
         super().charge(usage)
         self._unwritten.add(usage)
-        self._allowance = self._allowance.plus(-usage.input_tokens - usage.output_tokens, -usage.cost)
+        self._allowance.add(-usage.input_tokens - usage.output_tokens, -usage.cost)
         self._schedule(self, False)
 
     def hold_again(self, claim: BatchClaim) -> None:
         super().hold_again(claim)
-        self._allowance = self._allowance.plus(-claim.reserved[0], -claim.reserved[1])
+        self._allowance.add(-claim.reserved[0], -claim.reserved[1])
         self._schedule(self, False)
 
     async def flush(self) -> None:
@@ -101,28 +104,30 @@ class StoredLedger(NamedLedger):
         return self._grant
 
     def _note_peak(self) -> None:
-        now, current = time.monotonic(), Amount(self.committed.tokens, self.committed.cost)
-        if now - self._peak_at > PEAK_SECONDS:
-            self._peak, self._peak_at = current, now
-        else:
-            self._peak = _larger(self._peak, current)
+        now, committed, peak = time.monotonic(), self.committed, self._peak
+        if now - self._busy_at > IDLE_SECONDS or now - self._peak_at > PEAK_SECONDS:
+            self._peak, self._peak_at = Amount(committed.tokens, committed.cost), now
+        elif committed.tokens > peak.tokens or committed.cost > peak.cost:
+            self._peak = _larger(peak, Amount(committed.tokens, committed.cost))
+        self._busy_at = now
 
     # Commits
 
     def take(self, *, is_last: bool) -> Posting:
         """With `is_last`, the process may be about to end, so it keeps no room for later requests."""
         committed = wanted = Amount(self.committed.tokens, self.committed.cost)
-        if not is_last and time.monotonic() - self._peak_at <= PEAK_SECONDS:
+        if not is_last and time.monotonic() - self._busy_at <= IDLE_SECONDS:
             wanted = _larger(committed, self._peak)
         kept = NOTHING
         if not self._asked.count:
             spare = wanted.plus(-committed.tokens, -committed.cost)
-            kept = _larger(NOTHING, _smaller(self._allowance, spare))
+            kept = _larger(NOTHING, _smaller(Amount(self._allowance.tokens, self._allowance.cost), spare))
         needed = committed.plus(*kept)
         least = _larger(NOTHING, needed.plus(-self._asked.tokens, -self._asked.cost))
         posting = Posting(self.name, self._declared, self._unwritten.total(), least, needed, wanted)
         self._sent = posting, self._grant
-        self._allowance, self._asked, self._grant = kept, Tally(), None
+        self._allowance, self._asked, self._grant = Tally(), Tally(), None
+        self._allowance.add(*kept)
         self._declared, self._unwritten = None, results.Tally(NO_USAGE)
         return posting
 
@@ -156,7 +161,7 @@ class StoredLedger(NamedLedger):
         if self._others != NOTHING:
             self.held.add(*self._others)
         if balance.is_granted:
-            self._allowance = self._allowance.plus(*balance.hold.plus(-posting.needed.tokens, -posting.needed.cost))
+            self._allowance.add(*balance.hold.plus(-posting.needed.tokens, -posting.needed.cost))
 
 
 def _larger(one: Amount, other: Amount) -> Amount:

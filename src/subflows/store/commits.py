@@ -32,12 +32,14 @@ class Committer:
         self._delivered: list[tuple[int, str | None]] = []  # notifications, by run and question
         self._is_due = False
         self._is_urgent = False
+        self._is_only_for_ledgers = True  # then the runs' rows, which may be many, don't delay it
         self._is_busy = False
         self._cancel_timer: Callback | None = None
         self._closed: Signal | None = None  # exists from `aclose` on, and is set after the last commit
 
     def add(self, journal: RunJournal, urgent: bool) -> None:
         self.dirty[journal] = None
+        self._is_only_for_ledgers &= not urgent
         self._request(urgent)
 
     def add_ledger(self, ledger: StoredLedger, urgent: bool) -> None:
@@ -76,7 +78,7 @@ class Committer:
             self._cancel_timer = self.tasks.timer(LAZY_SECONDS, self._time_up)
 
     def _time_up(self) -> None:
-        self._cancel_timer = None
+        self._cancel_timer, self._is_only_for_ledgers = None, False
         self._request(True)
 
     def _stop_timer(self) -> None:
@@ -85,9 +87,11 @@ class Committer:
             self._cancel_timer = None
 
     def _send(self) -> None:
-        self._stop_timer()
-        journals, self.dirty = list(self.dirty), {}
-        self._is_due = self._is_urgent = False
+        journals: list[RunJournal] = []
+        if not (self._is_only_for_ledgers and self.dirty):
+            self._stop_timer()
+            journals, self.dirty = list(self.dirty), {}
+        self._is_due, self._is_urgent, self._is_only_for_ledgers = bool(self.dirty), False, True
         commit = Commit(delivered=self._delivered)
         for journal in journals:
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any, Self
@@ -44,12 +45,17 @@ class Arguments(BaseModel):
 
     @classmethod
     def parameters(cls) -> dict[str, Any]:
-        schema = cls.model_json_schema()
+        schema = _schema_of(cls)
         properties = {
             name: {key: field[key] for key in ("type", "description") if key in field}
             for name, field in schema["properties"].items()
         }
-        return {"type": "object", "properties": properties, "required": schema.get("required", [])}
+        return {"type": "object", "properties": properties, "required": list(schema.get("required", ()))}
+
+
+@functools.cache
+def _schema_of(arguments: type[Arguments]) -> dict[str, Any]:
+    return arguments.model_json_schema()
 
 
 class Start(Arguments):
