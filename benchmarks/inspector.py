@@ -23,15 +23,20 @@ window.opened = new Promise((done) => new MutationObserver(() => {
 """
 
 
-async def nested(ctx: subflows.Context, count: int) -> None:
-    await ctx.wait([ctx.workflow(f"part-{i}", fan_out, 49) for i in range(count // 50)])
+async def mapped(ctx: subflows.Context, count: int) -> None:
+    """Each row is two jobs: a subflow and its agent."""
+    async for _ in ctx.map("rows", lambda ctx, row: fan_out(ctx, 1), range(count // 2), key=str):
+        pass
+
+
+CASES = {"in a map": (mapped, 1_000_000), "side by side": (fan_out, 10_000)}
 
 
 async def main(store: Path) -> None:
     async with subflows.Session(Instant(), store=store) as session:
         ids = {}
-        for workflow in (fan_out, nested):
-            for count in (100, 10_000):
+        for workflow, large in CASES.values():
+            for count in (100, large):
                 ids[workflow, count] = (await session.wait(await session.start(workflow, count))).id
     best = dict.fromkeys(ids, float("inf"))
     async with (
@@ -47,8 +52,8 @@ async def main(store: Path) -> None:
                 await page.goto(f"{address}#/{id}")
                 best[case] = min(best[case], await page.evaluate("window.opened"))
     heading()
-    for workflow, shape in ((fan_out, "side by side"), (nested, "in subflows of 50")):
-        row(f"opening a run of 10,000 jobs, {shape}", best[workflow, 10_000], best[workflow, 100], "ms", "100 jobs")
+    for shape, (workflow, large) in CASES.items():
+        row(f"opening a run of {large:,} jobs, {shape}", best[workflow, large], best[workflow, 100], "ms", "100 jobs")
 
 
 if __name__ == "__main__":

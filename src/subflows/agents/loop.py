@@ -93,6 +93,13 @@ class Agent(Job):
         """Whether `resume=` takes its conversation, once it has settled."""
         return self.settings.runner is None and (self.reused or conversations.has_reply(self.messages or ()))
 
+    @property
+    def model_label(self) -> str:
+        settings = self.settings
+        if settings.runner is not None:
+            return f"profile {settings.profile}"
+        return settings.model_name or settings.model.traits.name or type(settings.model.model).__name__
+
     # Messages
 
     @property

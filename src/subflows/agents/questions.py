@@ -35,7 +35,7 @@ async def check_answer(name: str, schema: Form, text: str) -> Answer[Any]:
 class Ask(Wait):
     kind = "ask"
 
-    __slots__ = ("given", "is_new", "schema", "text")
+    __slots__ = ("given", "is_new", "refused", "schema", "text")
 
     def __init__(self, flow: Flow, name: str, text: str, schema: Form) -> None:
         if not isinstance(text, str) or not text.strip():
@@ -44,6 +44,7 @@ class Ask(Wait):
         self.text = text
         self.schema = schema
         self.given: GivenAnswer | None = None  # one from the store is still to be validated here
+        self.refused: tuple[str, str] | None = None
         self.is_new = True  # nobody has been told of it yet, so no stored answer counts
 
     def fingerprint(self) -> str:
@@ -54,11 +55,12 @@ class Ask(Wait):
         row.question = self.text
         row.schema = None if self.schema is None else self.schema.json_schema
         row.untrusted_schema = isinstance(self.schema, RemoteSchema)
+        row.refused = self.refused if self.ending is None else None
         row.newly_asked = self.is_new and self.given is None and self.ending is None
         return row
 
     def restore(self, row: JobRow) -> bool:
-        self.is_new = row.status != "running"
+        self.is_new, self.refused = row.status != "running", row.refused
         self.given = self.run.answers.pop((self.path, row.fingerprint), None)
         if self.given is None:
             return False
@@ -98,6 +100,7 @@ class Ask(Wait):
             answer = await check_answer(self.path, self.schema, self.given.json)
         except UsageError as error:
             self.run.log(self, str(error))
+            self.refused = self.given.json, str(error)
             self.given, self.reused, self.rank, self.is_new = None, False, 0, True
             return None
         self.shown = answer.json

@@ -106,8 +106,14 @@ class ToolJob(_Action):
                 pass
         return super()._value_of(shown)
 
+    def row(self, attempt: int) -> JobRow:
+        row = super().row(attempt)
+        self.note_failure(row, self._arguments)
+        return row
+
     def settle(self) -> None:
-        self._arguments = ""
+        if self.failure is None:
+            self._arguments = ""
         super().settle()
 
 

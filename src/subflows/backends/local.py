@@ -119,7 +119,7 @@ class LocalBackend(Backend):
 
     async def send(self, session: SessionState, id: str, path: str, text: str, is_from_model: bool) -> list[str]:
         if self.store is not None:
-            return await self.store.send(session.owner, id, path, text, is_from_model)
+            return await self.store.send(session.owner, id, mail.Letter(0, path, text, is_from_model))
         run = session.find_local(id)
         if run.root.ending is not None:
             raise mail.has_ended(id, run.root.ending.status)

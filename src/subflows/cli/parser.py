@@ -122,9 +122,8 @@ def build_parser() -> argparse.ArgumentParser:
     ui = command("ui", "ui:ui", "serve the inspector: a page that shows and steers the stored runs")
     ui.add_argument("--port", metavar="N", type=int, default=0, help="on 127.0.0.1 (default: any free one)")
     ui.add_argument("--open", action="store_true", help="open the page in a browser")
-    ui.add_argument("--model", metavar="M", help="for runs that are resumed from the page (default: each run's own)")
-    ui.add_argument("--write", action="store_true", help="offer their agents the tool write_file too")
-    _place(ui)
+    _session(ui)
+    _store(ui)
 
     answer = command("answer", "answer:answer", "answer a run's question")
     _id(answer)

@@ -137,3 +137,16 @@ def unknown(what: str, value: object, choices: Iterable[str], hint: str = "") ->
     listed = ", ".join(map(repr, choices))
     options = f"Choose from {listed}." if listed else f"There are none. {hint}".rstrip()
     return UsageError(f"unknown {what} {value!r}. {options}")
+
+
+def traceback_text(error: BaseException) -> str:
+    """As Python prints it, from the first frame that is not ours or the event loop's."""
+    import traceback
+    from pathlib import Path
+
+    shown = traceback.TracebackException.from_exception(error)
+    ours = [
+        place for place, frame in enumerate(shown.stack) if frame.filename.startswith(str(Path(__file__).parents[1]))
+    ]
+    del shown.stack[: max(ours, default=-1) + 1]
+    return "".join(shown.format())

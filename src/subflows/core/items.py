@@ -89,6 +89,7 @@ class Window:
             raise UsageError(f"the window of map {name!r} must be a whole number above 0, or None; got {size!r}.")
         self.flow = flow
         self.name = name
+        self.path = flow.prefix + name
         self.size = size or _default_size(flow)
         self._is_default = size is None
         self._requests = self._request_bytes = 0  # that its items have put in batches

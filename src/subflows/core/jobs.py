@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from subflows.core.errors import LimitError, error_text
+from subflows.core.errors import LimitError, error_text, traceback_text
 from subflows.core.journal import BatchClaim, JobKind, JobRow
 from subflows.core.mail import NO_AGENT, Letter
 from subflows.core.pauses import Countdown
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 JobStatus = Literal["queued", "running"] | Status
 
 STOPPED = "cancelled because its workflow failed"
+_SHOWN_OF_A_FAILURE = 8000  # characters
 
 
 class JobState(enum.Enum):
@@ -193,6 +194,19 @@ class Job:
         if self.item is not None:
             row.item = self.item.path
         return row
+
+    @property
+    def model_label(self) -> str | None:
+        """What a bill calls its model, if it has one."""
+        return None
+
+    def note_failure(self, row: JobRow, arguments: str | None) -> None:
+        """For a job that called the user's function: keep what a person needs to see why that failed."""
+        if self.ending is None or self.ending.status != "failed":
+            return
+        row.arguments = arguments and arguments[:_SHOWN_OF_A_FAILURE]
+        if (cause := cause_of(self.ending)) is not None:
+            row.traceback = traceback_text(cause)[-_SHOWN_OF_A_FAILURE:]
 
     def refuses_messages(self) -> str | None:
         """Why a message can't reach it, if so."""

@@ -144,6 +144,9 @@ class JobRow:
     # A step or a tool
     returns_text: bool = False
     """`output` is the value itself, and not JSON."""
+    arguments: str | None = None
+    """As JSON, which may be cut short. This and `traceback` are kept only for one that failed."""
+    traceback: str | None = None
 
     # A question
     question: str | None = None
@@ -151,6 +154,8 @@ class JobRow:
     untrusted_schema: bool = False
     amount: float | None = None
     """The dollars that a question about cost has shown."""
+    refused: tuple[str, str] | None = None
+    """The last answer that the run's own validators refused, as JSON, and why."""
     newly_asked: bool = False
     """Writing this row deletes any answer that was stored before. The flag itself is not stored."""
 

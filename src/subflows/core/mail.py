@@ -24,6 +24,8 @@ class Letter(NamedTuple):
     pattern: str
     text: str
     is_from_model: bool
+    cancels: bool = False
+    """It has no text, and asks for the job with this very path to be cancelled."""
 
 
 class Addressee(NamedTuple):
@@ -83,6 +85,12 @@ def choose(id: str, letter: Letter, fitting: Iterable[Addressee]) -> list[str]:
 
 def deliver(run: Run, letter: Letter) -> list[str]:
     """Put the message where each agent that it reaches will read it. Raises as `choose` does."""
+    if letter.cancels:
+        job = run.jobs.get(letter.pattern)
+        if job is None or job.ending is not None:
+            raise UsageError(f"job {letter.pattern!r} of {run.id} has settled already.")
+        job.cancel("cancelled from the inspector")
+        return [job.path]
     jobs = [job for path, job in run.jobs.items() if fits(path, letter.pattern)]
     fitting = [Addressee(job.path, job.refuses_messages(), job.is_by_model) for job in jobs]
     if run.replay is not None:  # a resumed workflow may not have got back to them yet

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +22,7 @@ class Step(Job):
 
     kind = "step"
 
-    __slots__ = ("_fingerprint", "args", "function", "returns_text")
+    __slots__ = ("_failed_arguments", "_fingerprint", "args", "function", "returns_text")
 
     def __init__(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> None:
         if not callable(function):
@@ -38,6 +39,7 @@ class Step(Job):
         self.function = function
         self.args = args
         self.returns_text = False
+        self._failed_arguments: str | None = None
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -48,6 +50,8 @@ class Step(Job):
     def row(self, attempt: int) -> JobRow:
         row = super().row(attempt)
         row.returns_text = self.returns_text
+        if row.status == "failed":
+            self.note_failure(row, self._failed_arguments)
         return row
 
     def restore(self, row: JobRow) -> bool:
@@ -83,6 +87,9 @@ class Step(Job):
         return value
 
     def settle(self) -> None:
+        if self.failure is not None and self.args:
+            with contextlib.suppress(ValueError):  # the function may have changed them
+                self._failed_arguments = values.encode(self.args)
         self.args = ()
         self.function = _spent
         super().settle()

@@ -235,10 +235,10 @@ class AsyncStore:
         while not await self.write(self.blocking.cancel, owner, id):  # noqa: ASYNC110 - another process
             await anyio.sleep(POLL_SECONDS)
 
-    async def send(self, owner: str | None, id: str, pattern: str, text: str, is_from_model: bool) -> list[str]:
+    async def send(self, owner: str | None, id: str, letter: Letter) -> list[str]:
         """Store a message, and wait until it is known whom it has reached."""
         letters = self.blocking.letters
-        letter = await self.write(letters.post, owner, id, pattern, text, is_from_model)
+        letter = await self.write(letters.post, owner, id, letter)
         if (run := self.live(owner, id)) is not None:
             _journal_of(run).receive([(letter, None)])
             await self.flush(id)

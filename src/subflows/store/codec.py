@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import operator
 import re
 import struct
 import zlib
@@ -17,8 +18,9 @@ from typing import Any, NamedTuple
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
 from subflows.core.journal import BatchClaim, BatchIntent, JobKind, JobRow, TreeState
 from subflows.core.limits import from_given, given
-from subflows.core.results import NO_USAGE, UnpricedUsage, Usage
+from subflows.core.results import NO_USAGE, Tally, UnpricedUsage, Usage
 from subflows.store.database import chunks
+from subflows.store.overviews import MapCount, Overview
 from subflows.store.rows import (
     Definition,
     Lease,
@@ -119,6 +121,8 @@ def pack_summary(summary: RunSummary) -> str:
         fields["tries"] = (summary.is_open, summary.tries, summary.most_completed)
     if summary.notifier is not None:
         fields["notifier"] = summary.notifier
+    if summary.overview is not None:
+        fields["overview"] = _overview_fields(summary.overview)
     return dumps(fields)
 
 
@@ -152,7 +156,41 @@ def unpack_summary(text: str) -> RunSummary:
         tries=tries,
         most_completed=most_completed,
         notifier=fields.get("notifier"),
+        overview=_overview_from(fields["overview"]) if "overview" in fields else None,
     )
+
+
+def _overview_fields(overview: Overview) -> list[Any]:
+    counts = (overview.agents, overview.running, overview.waits, overview.reused, overview.run_again)
+    maps = [[*_map_counts(each), _usage_numbers(each.spent.total())] for each in overview.maps]
+    models = {name: _usage_numbers(spent.total()) for name, spent in overview.models.items()}
+    return [counts, maps, overview.spans, models]
+
+
+_map_counts = operator.attrgetter(
+    "path",
+    "total",
+    "began_at",
+    "first",
+    "end",
+    "started",
+    "completed",
+    "failed",
+    "cancelled",
+    "failed_jobs",
+    "ended_at",
+)
+
+
+def _overview_from(fields: list[Any]) -> Overview:
+    counts, maps, spans, models = fields[:4]
+    overview = Overview(*counts)
+    overview.spans = spans
+    for *map_counts, spent in maps:
+        overview.maps.append(MapCount(*map_counts))
+        overview.maps[-1].spent = Tally(_usage_from(spent))
+    overview.models = {name: Tally(_usage_from(spent)) for name, spent in models.items()}
+    return overview
 
 
 def _lease_fields(lease: Lease) -> dict[str, Any]:
@@ -290,6 +328,9 @@ def events_pattern(type: str) -> str:
 
 # Jobs
 
+ORIGIN_PATTERNS = {"reused": '%"reused":true%', "again": '%,"reason":"%'}
+"""LIKE patterns for the column `data`. Inside a text each quote has a backslash, so no text fits them."""
+
 
 def pack_reference(row: JobRow) -> str | None:
     """The `data` of a served job: for a subflow, the microseconds to its start and its end, and what it carries."""
@@ -356,6 +397,8 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
         fields["question"], fields["schema"] = row.question, row.schema
         if row.amount is not None:
             fields["amount"] = row.amount
+        if row.refused is not None:
+            fields["refused"] = row.refused
         if row.untrusted_schema:
             fields["untrusted"] = True
     elif row.kind == "sleep":
@@ -364,6 +407,8 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
         fields["text"] = True
     elif row.charged is not None:
         fields["charged"] = row.charged
+    if row.arguments or row.traceback:
+        fields["failure"] = (row.arguments, row.traceback and shorten(row.traceback))
     if row.tree is not None:
         fields["tree"] = [part and shorten(part) for part in astuple(row.tree)]
     return fields
@@ -394,6 +439,8 @@ def job_from(
     created_at, started_at, ended_at = fields["times"]
     system, model, reasoning = get("settings", (None, None, None))
     charged = get("charged")
+    arguments, traceback = get("failure", (None, None))
+    refused = get("refused")
     takes_messages, is_by_model = get("mail", (kind == "agent" and "runner" not in fields, False))
     return JobRow(
         get("path", path), fingerprint, attempt, position, kind, status, fields["name"],
@@ -423,6 +470,9 @@ def job_from(
         tree=TreeState(*fields["tree"]) if "tree" in fields else None,
         charged=charged and tuple(charged),
         returns_text="text" in fields,
+        arguments=arguments,
+        traceback=traceback,
+        refused=refused and tuple(refused),
         question=get("question"),
         schema=get("schema"),
         amount=get("amount"),

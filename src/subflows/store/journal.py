@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import json
 import time
@@ -27,6 +28,7 @@ from subflows.store.commits import Committer
 from subflows.store.drafts import DRAFT_SECONDS, DraftWriter
 from subflows.store.job_rows import JobWriter, JobWriting, ids_of
 from subflows.store.letters import Outcome
+from subflows.store.overviews import Overseer, Overview
 from subflows.store.rows import Raised
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.tables import Batch
@@ -36,6 +38,7 @@ JOBS_AT_ONCE = 1000
 """Of those that nobody waits for, in one batch. Packing them holds the event loop for some tens of milliseconds."""
 
 _NO_WRITER = JobWriter(0)  # for a journal that has closed
+_NO_OVERSEER = Overseer(Overview())
 _WRITTEN = JobWriting()
 """The `writing` of a job whose row is final."""
 
@@ -49,7 +52,9 @@ class RunJournal:
         self._stored = stored
         self.number = stored.number
         self.attempt = stored.attempt
-        self.summary = replace(stored.summary, forecast=None)  # as of the last batch
+        overview = copy.deepcopy(stored.summary.overview) or Overview()
+        self.summary = replace(stored.summary, forecast=None, overview=overview)  # as of the last batch
+        self._overseer = Overseer(overview)
         run.earlier_events = stored.summary.events
         self.entries = 0  # of this attempt's log, read so far
         self.signals = 0  # seen so far
@@ -75,7 +80,7 @@ class RunJournal:
 
     def _drop_requests(self, root: Job) -> None:
         """A session keeps its ended runs for their records, and the store has the rest."""
-        self._writer, self._drafts = _NO_WRITER, None
+        self._writer, self._drafts, self._overseer = _NO_WRITER, None, _NO_OVERSEER
         if self._cancel_drafts_timer is not None:
             self._cancel_drafts_timer()
         if self.error is None:
@@ -138,7 +143,7 @@ class RunJournal:
                     outcome = str(refusal)
                 self._outcomes.append((codec.dumps(outcome), letter.number))
                 self.committer.add(self, True)
-            elif isinstance(outcome, list):
+            elif isinstance(outcome, list) and not letter.cancels:
                 for path in outcome:
                     self.run.mail.setdefault(path, []).append(letter)
 
@@ -206,6 +211,7 @@ class RunJournal:
         batch = self._rows(jobs, status, release)
         entries = list(entries_from(run, self.entries))
         self.entries += len(entries)
+        self._overseer.read(entries)
         events = [flatten(entry) for entry in entries if entry[0] not in SPEECH]  # the conversation has that
         if root.ending is not None:
             events.append(flatten(("run.ended", root, root.ended_at or 0, None)))

@@ -24,16 +24,17 @@ class Letters:
         self._database = tables.database
 
     @repeated
-    def post(self, owner: str | None, id: str, pattern: str, text: str, is_from_model: bool) -> Letter:
+    def post(self, owner: str | None, id: str, letter: Letter) -> Letter:
+        """Gives the message with its number."""
         run = number_of(id)
         with self._database.write(run) as db:
             row = self._tables.find(db, owner, run)
             if row.status in ENDED:
                 raise mail.has_ended(id, row.status)
             sql = "INSERT INTO messages (run, data) VALUES (?, ?) RETURNING number"
-            ((number,),) = db.execute(sql, (run, dumps([pattern, text, is_from_model]))).fetchall()
+            ((number,),) = db.execute(sql, (run, dumps(letter[1:]))).fetchall()
             db.execute("UPDATE runs SET signals = signals + 1 WHERE number = ?", (run,))
-        return Letter(number, pattern, text, is_from_model)
+        return letter._replace(number=number)
 
     @repeated
     def outcome(self, owner: str | None, id: str, letter: Letter) -> Outcome | None:
@@ -61,6 +62,8 @@ def _decide(db: Transaction, run: RunRow, letter: Letter) -> Outcome:
     id, (lowest, highest) = id_of(run.number), ids_of(run.number)
     if run.status in ENDED:
         return str(mail.has_ended(id, run.status))
+    if letter.cancels:
+        return f"no process is driving {id}, so none of its jobs is at work. Resume it first, or cancel the run."
     where = f"jobs.id BETWEEN ? AND ? AND (jobs.status IN ('queued', 'running') OR {PATH} = ?)"
     rows = read_jobs(db, where, (lowest + run.summary.first_serial, highest, key(letter.pattern)))
     try:

@@ -13,6 +13,7 @@ from subflows.core.journal import JobKind
 from subflows.core.limits import Limits
 from subflows.core.records import RunStatus
 from subflows.core.results import NO_USAGE, ErrorKind, Usage
+from subflows.store.overviews import Overview
 
 ENDED = ("completed", "failed", "cancelled")
 
@@ -118,6 +119,8 @@ class RunSummary:
     most_completed: int = 0
     notifier: str | None = None
     """The driver whose `notify` is told of it. With `NOBODY`, whoever recovers it."""
+    overview: Overview | None = None
+    """The first release kept none."""
 
     def exception(self) -> SubflowsError:
         """What a failed run raises in another process than its own."""

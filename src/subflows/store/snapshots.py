@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from subflows.core.jobs import JobStatus
 from subflows.core.journal import Answers, GivenAnswer, JobKind, JobRow
 from subflows.core.records import Question
 from subflows.core.results import ErrorKind, Result, Usage
-from subflows.store.codec import events_pattern, key, loads, unpack_definition, unpack_events
+from subflows.store.codec import ORIGIN_PATTERNS, events_pattern, key, loads, unpack_definition, unpack_events
 from subflows.store.database import Transaction, chunks, marks, repeated
 from subflows.store.drafts import Piece, read_drafts
 from subflows.store.job_rows import (
@@ -89,6 +90,8 @@ class RunSnapshot:
         self._latest = (self._first, highest)
         self.tool_call_id = summary.tool_call_id
         self.endings = Counter(summary.endings)
+        self.overview = summary.overview
+        self.has_earlier_jobs = False
         self.savings = summary.savings
         self.forecast = summary.forecast if row.status in ("running", "paused") else None
         self.root = StoredJob(
@@ -98,6 +101,18 @@ class RunSnapshot:
 
     def check_resumable(self) -> None:
         self._row.check_resumable()
+
+    def with_earlier_jobs(self) -> RunSnapshot:
+        """If its latest attempt stopped short of what earlier ones had done, a snapshot that has those jobs too."""
+        summary = self.summary
+        fell_short = summary.jobs < max(summary.most_completed, 1) and self.status not in ("completed", "running")
+        if not fell_short or self.status == "paused" or not 0 < summary.first_serial <= LOADED_JOBS:
+            return self
+        whole = copy.copy(self)
+        whole.has_earlier_jobs, whole.overview = True, None
+        whole._latest = ids_of(self.number)  # noqa: SLF001 - a copy of itself
+        whole._first = whole._latest[0]  # noqa: SLF001
+        return whole
 
     # What a record shows
 
@@ -223,6 +238,28 @@ class RunSnapshot:
         """Those of the open questions."""
         return _read_questions(self._tables, [self])[self.number]
 
+    @cached_property
+    def untaken_answers(self) -> dict[str, tuple[JobRow, GivenAnswer]]:
+        """By path, the questions whose answer is stored, and which no driver has got back to."""
+        if self.status in ENDED:
+            return {}
+        where = "jobs.run = ? AND jobs.kind = 'ask' AND jobs.status = 'running'"
+        rows = self._tables.jobs(where, self.number, first=self._first)
+        answers = read_answers(self._tables, self.number) if rows else {}
+        return {row.path: (row, answers[key]) for row in rows if (key := (row.path, row.fingerprint)) in answers}
+
+    def is_being_cancelled(self) -> bool:
+        sql = "SELECT 1 FROM runs WHERE number = ? AND cancel = 1"
+        return self.live and bool(self._tables.all(sql, self.number))
+
+    def draft_of(self, path: str) -> dict[str, str]:
+        """The `text` and `reasoning` of a job's reply, as far as it has arrived."""
+        draft: dict[str, str] = {}
+        for piece in self.news_after(2**62, 0)[1] or ():
+            if piece.path == path:
+                draft[piece.kind] = ("" if piece.is_first else draft.get(piece.kind, "")) + piece.data["text"]
+        return draft
+
     @repeated
     def is_answered(self) -> bool:
         """Whether an answer is waiting for the run's driver."""
@@ -245,10 +282,49 @@ class RunSnapshot:
             self._tables.all(f"SELECT 1 FROM jobs WHERE {_LATEST} AND kind = 'workflow' LIMIT 1", *self._latest)
         )
 
-    def headings(self) -> list[JobHeading]:
-        """In start order."""
+    def headings(self, first: int = 0, end: int | None = None) -> list[JobHeading]:
+        """Those at these positions, in start order."""
         sql = f"SELECT jobs.id - ?, {PATH}, jobs.kind, jobs.status FROM {JOINED} WHERE {_LATEST} ORDER BY jobs.id"
-        return list(map(JobHeading._make, self._tables.all(sql, self._first, *self._latest)))
+        return list(map(JobHeading._make, self._tables.all(sql, self._first, *self._ids_at(first, end))))
+
+    def find_positions(
+        self,
+        first: int,
+        end: int | None,
+        statuses: Sequence[str] = (),
+        origin: str | None = None,
+        prefix: str = "",
+        part: str = "",
+        limit: int = 2**31 - 1,
+    ) -> list[int]:
+        """Of the jobs that fit, in start order.
+
+        Args:
+            origin: `"reused"`, or `"again"` for those that ran again.
+            prefix: Of their paths.
+            part: Of their paths, in any letter case.
+        """
+        conditions: list[str] = [_LATEST]
+        parameters: list[Any] = [*self._ids_at(first, end)]
+        if statuses:
+            conditions.append(f"jobs.status IN ({marks(len(statuses))})")
+            parameters += statuses
+        if origin is not None:
+            was_served = "jobs.source IS NOT NULL OR" if origin == "reused" else ""
+            conditions.append(f"jobs.kind <> 'workflow' AND ({was_served} jobs.data LIKE ?)")
+            parameters.append(ORIGIN_PATTERNS[origin])
+        if prefix:
+            conditions.append(f"substr({PATH}, 1, {len(key(prefix)):d}) = ?")
+            parameters.append(key(prefix))
+        if part:
+            conditions.append(f"replace(lower({PATH}), lower(?), '') <> lower({PATH})")
+            parameters.append(key(part))
+        sql = f"SELECT jobs.id FROM {JOINED} WHERE {' AND '.join(conditions)} ORDER BY jobs.id LIMIT ?"
+        return [id - self._first for (id,) in self._tables.all(sql, *parameters, limit)]
+
+    def _ids_at(self, first: int, end: int | None) -> tuple[int, int]:
+        highest = self._latest[1]
+        return self._first + first, highest if end is None else min(self._first + end - 1, highest)
 
     # What the next attempt is served from
 

@@ -16,6 +16,7 @@ from subflows.store.codec import EventRow, compressed, dumps, key, pack_events, 
 from subflows.store.database import Database, Transaction, chunks, marks, repeated
 from subflows.store.drafts import DraftColumns, delete_drafts, write_drafts
 from subflows.store.job_rows import COLUMNS, JobColumns, ids_of, read_jobs
+from subflows.store.overviews import Overview
 from subflows.store.rows import ENDED, Raised, RunRow, RunSummary, id_of, unknown_run
 from subflows.store.texts import write_texts
 
@@ -108,10 +109,15 @@ def _after_attempt(db: Transaction, number: int, summary: RunSummary) -> RunSumm
 def begin_attempt(db: Transaction, number: int, summary: RunSummary) -> RunSummary:
     """The summary for a run's next attempt, whose rows come after all that there are."""
     summary = _after_attempt(db, number, summary)
+    tidied, overview = (
+        summary.jobs <= _TIDIED_JOBS,
+        Overview(models=summary.overview.models if summary.overview else {}),
+    )
+    summary = replace(summary, jobs=0, endings={}, overview=overview)
     lowest, highest = ids_of(number)
     (last,) = db.execute("SELECT max(id) FROM jobs WHERE id BETWEEN ? AND ?", (lowest, highest)).fetchone()
     first = lowest + summary.first_serial
-    if summary.jobs <= _TIDIED_JOBS:  # nothing reads an earlier attempt's references, and a cluster makes many attempts
+    if tidied:  # nothing reads an earlier attempt's references, and a cluster makes many attempts
         db.execute("DELETE FROM jobs WHERE id BETWEEN ? AND ? AND source IS NOT NULL", (first, highest))
     return summary if last is None or last < first else replace(summary, first_serial=last + 1 - lowest)
 

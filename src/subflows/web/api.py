@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, get_args
 
 import anyio
+import anyio.to_thread
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -15,11 +16,15 @@ from starlette.responses import HTMLResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from subflows.core.errors import StoreError, SubflowsError, UsageError, unknown
+from subflows.core.mail import Letter
 from subflows.core.records import RunStatus
+from subflows.exports import tables
+from subflows.exports.jobs import matching
+from subflows.exports.recordings import as_recording
 from subflows.session import Session, parts_of
 from subflows.store.snapshots import RunSnapshot
-from subflows.web import reports
-from subflows.web.outline import STATUSES
+from subflows.web import bills, reports, rows
+from subflows.web.outline import STATES, STATUSES
 from subflows.web.page import assemble
 from subflows.web.reports import NotFound, encode
 from subflows.web.resumes import Resumes
@@ -29,6 +34,7 @@ MAX_PAGE = 1000
 _LAST = 2**31 - 1
 _POLL_SECONDS = 0.2
 _CANCEL_SECONDS = 10
+_EXPORTS = {"jsonl": (tables.as_jsonl, "jsonl"), "csv": (tables.as_csv, "csv"), "replay": (as_recording, "yaml")}
 
 
 class Api:
@@ -36,6 +42,7 @@ class Api:
         parts = parts_of(session)
         assert parts.backend.store is not None
         self.session = session
+        self.send_letter = parts.backend.store.send
         self.read = parts.backend.store.read
         self.store = parts.backend.store.blocking
         self.owner = parts.owner
@@ -51,11 +58,17 @@ class Api:
             Route(f"{run}/stream", self.stream),
             Route(f"{run}/jobs", self.jobs),
             Route(f"{run}/jobs/{{index}}", self.job),
+            Route(f"{run}/rows", self.rows),
+            Route(f"{run}/costs", self.costs),
+            Route(f"{run}/comparison", self.comparison),
+            Route(f"{run}/export", self.export),
             Route(f"{run}/events", self.events),
             Route(f"{run}/workflow", self.workflow),
             Route(f"{run}/values", self.values),
             Route(f"{run}/artifacts/{{sha256}}", self.artifact),
             Route(f"{run}/answer", self.answer, methods=["POST"]),
+            Route(f"{run}/send", self.send, methods=["POST"]),
+            Route(f"{run}/jobs/{{index}}/cancel", self.cancel_job, methods=["POST"]),
             Route(f"{run}/cancel", self.cancel, methods=["POST"]),
             Route(f"{run}/resume", self.resume, methods=["POST"]),
         ]
@@ -68,7 +81,7 @@ class Api:
             raise NotFound(str(error)) from None
 
     async def _report(self, request: Request, report: Callable[..., Any], *arguments: Any) -> Response:
-        return _json(await self.read(report, await self._find(request), *arguments))
+        return _json(await self.read(report, (await self._find(request)).with_earlier_jobs(), *arguments))
 
     async def page(self, request: Request) -> Response:
         return HTMLResponse(self.html, headers={"content-security-policy": f"{self.policy}; frame-ancestors 'none'"})
@@ -82,7 +95,7 @@ class Api:
         )
 
     async def run(self, request: Request) -> Response:
-        return await self._report(request, reports.details)
+        return _json(await self.read(reports.details, await self._find(request)))
 
     async def stream(self, request: Request) -> Response:
         await self._find(request)
@@ -95,7 +108,7 @@ class Api:
             began = anyio.current_time()
             try:
                 run = await self._find(request)
-                now = await self.read(reports.summary, run)
+                now = await self.read(reports.summary, run), run.updated_at, await self.read(run.is_being_cancelled)
                 report = None if now == last else await self.read(reports.details, run)
             except SubflowsError:  # whoever reconnects is told why
                 return
@@ -115,19 +128,45 @@ class Api:
     async def job(self, request: Request) -> Response:
         return await self._report(request, reports.job, _number("a job's index", request.path_params["index"]))
 
+    async def rows(self, request: Request) -> Response:
+        given = request.query_params
+        offset, start = (_number(name, given.get(name) or "0") for name in ("offset", "start"))
+        folds = [index for index in given.get("fold", "").split(",") if index]
+        toggled = {-_number("fold", each[1:]) if each[0] == "-" else _number("fold", each) for each in folds}
+        state = _status(request, (*STATES, "reused", "again"))
+        query = rows.Query(offset, _limit(request, 100), state, given.get("path", ""), toggled, given.get("map"), start)
+        return await self._report(request, rows.rows, query)
+
+    async def costs(self, request: Request) -> Response:
+        return await self._report(request, bills.costs)
+
+    async def comparison(self, request: Request) -> Response:
+        run = await self._find(request)
+        other = await self.read(self.store.run, self.owner, request.query_params.get("with", ""))
+        return _json(await anyio.to_thread.run_sync(bills.comparison, run, other))  # the reader's thread stays free
+
+    async def export(self, request: Request) -> Response:
+        run, format = await self._find(request), request.query_params.get("format", "jsonl")
+        if format not in _EXPORTS:
+            raise unknown("format", format, _EXPORTS)
+        write, extension = _EXPORTS[format]
+        pieces = (piece.encode(errors="backslashreplace") for piece in write(run, matching(run, None)))
+        headers = {"content-disposition": f'attachment; filename="{run.id}.{extension}"'}
+        return StreamingResponse(pieces, headers=headers, media_type="application/octet-stream")
+
     async def events(self, request: Request) -> Response:
         query = request.query_params
         types = [type for type in query.get("type", "").split(",") if type]
         if len(types) > 20 or not all(type.isprintable() for type in types):
             raise UsageError("type takes up to 20 types of events, such as log,job.ended.")
-        after = _number("after", query.get("after") or "0")
+        after = _number("after", query.get("after") or "0", most=2**53)
         return await self._report(request, reports.events, after, types, _limit(request, MAX_PAGE))
 
     async def workflow(self, request: Request) -> Response:
         return await self._report(request, reports.workflow)
 
     async def values(self, request: Request) -> Response:
-        return await self._report(request, reports.values)
+        return await self._report(request, reports.value_texts if "text" in request.query_params else reports.values)
 
     async def artifact(self, request: Request) -> Response:
         run = await self._find(request)
@@ -139,7 +178,19 @@ class Api:
         body = await _body(request)
         if not isinstance(body, dict) or not isinstance(body.get("name"), str) or "value" not in body:
             raise UsageError('an answer is a JSON object such as {"name": "approve", "value": true}.')
-        await self.session.answer(request.path_params["id"], body["name"], body["value"])
+        await self.session.answer(request.path_params["id"], body["name"], body["value"], body.get("reason"))
+        return await self.run(request)
+
+    async def send(self, request: Request) -> Response:
+        run, body = await self._find(request), await _body(request)
+        if not isinstance(body, dict) or not body.keys() >= {"path", "text"}:
+            raise UsageError('a message is a JSON object such as {"path": "review/*", "text": "Be brief."}.')
+        return _json({"reached": await self.session.send(run.id, body["path"], body["text"])})
+
+    async def cancel_job(self, request: Request) -> Response:
+        run = (await self._find(request)).with_earlier_jobs()
+        job = await self.read(reports.job, run, _number("a job's index", request.path_params["index"]))
+        await self.send_letter(self.owner, run.id, Letter(0, job["path"], "", is_from_model=False, cancels=True))
         return await self.run(request)
 
     async def cancel(self, request: Request) -> Response:
@@ -181,7 +232,7 @@ async def _body(request: Request) -> Any:
 
 
 def _number(name: str, text: str, least: int = 0, most: int = _LAST) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) <= 10 and least <= int(text) <= most):
+    if not (text.isascii() and text.isdigit() and len(text) <= 16 and least <= int(text) <= most):
         raise UsageError(f"{name} must be a whole number from {least} to {most}; got {text[:40]!r}.")
     return int(text)
 

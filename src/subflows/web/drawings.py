@@ -1,8 +1,9 @@
-"""A graph as the latest attempt of its run has left it: patched, and with each node's status."""
+"""A graph as the latest attempt of its run has left it: patched, and with all that each node has done."""
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,51 +13,83 @@ from subflows.web.outline import Line
 
 EVENTS = ("run.started", "node.started", "node.ended", "node.skipped", "graph.patched")
 
+Json = dict[str, Any]
+
 _LATER_RUN = re.compile(r"#(\d+|failed)")
+_JOBS_SHOWN = 200
 
 
-def graph(
-    run: RunSnapshot, definition: dict[str, Any], events: Iterable[StoredEvent], jobs: Iterable[Line]
-) -> dict[str, Any]:
-    current = definition
-    statuses: dict[str, str] = {}
-    patches: list[dict[str, Any]] = []
+def graph(run: RunSnapshot, definition: Json, events: Iterable[StoredEvent], jobs: Iterable[Line]) -> Json:
+    current, ever = definition, {node["id"]: node for node in definition["nodes"]}
+    laps: dict[str, list[Json]] = defaultdict(list)
+    patches: list[Json] = []
     for event in events:
         type, data = event.type, event.data
         if event.path is not None:  # of a graph that runs as a subflow
             continue
         if type == "run.started":
-            current, statuses, patches = definition, {}, []
+            current, laps, patches = definition, defaultdict(list), []
+            ever = {node["id"]: node for node in definition["nodes"]}
         elif type == "graph.patched":
             current = data
+            ever |= {node["id"]: node for node in data["nodes"]}
             patches.append({"time": event.time, "node": data["node"], "operations": data["operations"]})
         else:
-            statuses[data["node"]] = data.get("status") or ("running" if type == "node.started" else "skipped")
-    latest = {_LATER_RUN.sub("", line.path): line for line in jobs if line.parent is None}
+            _note_lap(laps[data["node"]], type, data)
+    jobs_of: dict[str, list[Line]] = defaultdict(list)
+    for line in jobs:
+        jobs_of[_LATER_RUN.sub("", line.path.partition("/")[0])].append(line)
 
-    def drawn(node: dict[str, Any]) -> dict[str, Any]:
-        status, job = statuses.get(node["id"], "pending"), latest.get(node["id"])
-        if status == "running" and job is not None and job.status not in ENDED:
-            status = job.status
-        elif status == "running" and run.status not in ("running", "paused"):
-            status = "cancelled"
-        return {
-            "id": node["id"],
-            "type": node["type"],
-            "status": status,
-            "job": None if job is None else job.position,
-            "patched": current is not definition and node not in definition["nodes"],
-        }
-
-    edges = definition.get("edges", [])
+    present = {node["id"] for node in current["nodes"]}
+    nodes = [
+        _drawn(run, node, laps[id], jobs_of[id])
+        | {"patched": current is not definition and node not in definition["nodes"]}
+        for id, node in ever.items()
+    ]
+    edges, kept = definition.get("edges", []), current.get("edges", [])
     return {
         "kind": "graph",
-        "nodes": list(map(drawn, current["nodes"])),
-        "edges": [
-            edge | {"patched": current is not definition and edge not in edges} for edge in current.get("edges", [])
-        ],
+        "nodes": [node for node in nodes if node["id"] in present],
+        "edges": [edge | {"patched": current is not definition and edge not in edges} for edge in kept],
+        "removed_nodes": [node | {"status": "removed"} for node in nodes if node["id"] not in present],
+        "removed_edges": [edge for edge in edges if not {edge["from"], edge["to"]} <= present],
         "patches": _without_headers(patches),
         "definition": _without_headers(definition),
+    }
+
+
+def _note_lap(laps: list[Json], type: str, data: Json) -> None:
+    if type == "node.started":
+        laps.append({"status": "running", "error": None})
+        return
+    if laps and laps[-1]["status"] == "running":
+        laps.pop()
+    laps.append({"status": data.get("status", "skipped"), "error": data.get("error")})
+
+
+def _drawn(run: RunSnapshot, node: Json, laps: list[Json], jobs: list[Line]) -> Json:
+    own = [line for line in jobs if line.parent is None]
+    latest = own[-1] if own else None
+    ran = [lap for lap in laps if lap["status"] != "skipped"]
+    last = (ran or laps or [{"status": "pending"}])[-1]
+    if last["status"] == "running" and latest is not None and latest.status not in ENDED:
+        last["status"] = latest.status
+    elif last["status"] == "running" and run.status not in ("running", "paused"):
+        last["status"] = "cancelled"
+    has_one_job_a_lap = node["type"] != "map" and len(own) >= len(ran)
+    if last["status"] == "cancelled" and has_one_job_a_lap and latest is not None and latest.status in ENDED:
+        last["status"] = latest.status  # a failure elsewhere stopped the node, and its job was let finish
+    items = {_LATER_RUN.sub("", line.path): line for line in jobs if line.path.count("/") == 1}
+    failed_items = sum(line.status == "failed" for line in items.values())
+    shown = sorted(jobs, key=lambda line: line.status != "failed")[:_JOBS_SHOWN] if len(jobs) > _JOBS_SHOWN else jobs
+    return {
+        "id": node["id"],
+        "type": node["type"],
+        "status": last["status"],
+        "job": None if latest is None else latest.position,
+        "laps": laps,
+        "items": {"all": len(items), "failed": failed_items} if node["type"] == "map" else None,
+        "jobs": [{"index": line.position, "path": line.path, "state": line.state} for line in shown],
     }
 
 

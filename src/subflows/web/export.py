@@ -10,7 +10,7 @@ from pathlib import Path
 from subflows.core.errors import UsageError
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Store, is_part_of_a_store
-from subflows.web import reports
+from subflows.web import bills, reports, rows
 from subflows.web.outline import outline
 from subflows.web.page import assemble
 
@@ -38,12 +38,14 @@ def _write_private(path: Path, content: bytes) -> None:
 
 
 def _everything(store: Store, run: RunSnapshot) -> reports.Json:
+    details, run = reports.details(run), run.with_earlier_jobs()
     return {
-        "run": reports.details(run),
+        "run": details,
+        "costs": bills.costs(run),
         "jobs": _jobs(run),
         "workflow": reports.workflow(run),
-        "values": reports.values(run),
-        "logs": reports.events(run, 0, ["log"])["events"],
+        "values": reports.value_texts(run),
+        "logs": reports.events(run, 0, ["log", "emit", "run.started"])["events"],
         "contents": _contents(store, run),
     }
 
@@ -52,13 +54,18 @@ def _jobs(run: RunSnapshot) -> list[reports.Json]:
     retries = defaultdict(list)
     for event in run.find_events(["job.retrying"]):
         retries[event.path].append(event)
-    lines, jobs = outline(run), []
+    lines, jobs = outline(run, maps=rows.maps_of(run)), []
     for start in range(0, len(lines), _JOBS_AT_ONCE):
         chunk = lines[start : start + _JOBS_AT_ONCE]
         found = run.jobs_at([line.position for line in chunk], conversations=True)
-        for line in chunk:
-            if (row := found.get(line.position)) is not None:
-                jobs.append(reports.in_full(run, row, retries[row.path]) | {"depth": line.depth})
+        for shown in rows.described(run, chunk):
+            row = found.get(shown["index"])
+            if row is None:
+                jobs.append(shown | {"opens": False})
+            else:
+                jobs.append(
+                    reports.in_full(run, row, retries[row.path]) | {key: shown[key] for key in ("name", "depth")}
+                )
     return jobs
 
 

@@ -1,20 +1,25 @@
-"""A run's jobs in the order of their tree."""
+"""A run's jobs in the order of their tree, and the state that each is shown in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from subflows.store.rows import ENDED
+from subflows.store.overviews import MapCount
+from subflows.store.rows import ENDED, JobHeading
 from subflows.store.snapshots import RunSnapshot
 
 STATUSES = ("queued", "running", "waiting", *ENDED)
+STATES = (*STATUSES, "answered", "interrupted")
 
 
 class Line(NamedTuple):
     position: int
+    """A map has a negative one: -1 for the first."""
     path: str
+    kind: str
     status: str
+    state: str
     depth: int
     parent: int | None
 
@@ -28,20 +33,39 @@ def status_of(run: RunSnapshot, kind: str, stored: str) -> str:
     return stored if run.status == "running" else "cancelled"
 
 
-def outline(run: RunSnapshot) -> list[Line]:
-    """Each subflow is followed by its jobs, in start order."""
-    subflows: dict[str, Line] = {}
+def state_of(run: RunSnapshot, kind: str, stored: str, path: str | None = None) -> str:
+    """Finer than the status: a job that lost its process is `interrupted`, and a question may be `answered`."""
+    status = status_of(run, kind, stored)
+    if status == "cancelled" and stored != status:
+        return "interrupted"
+    if status == "waiting" and kind == "ask" and path in run.untaken_answers:
+        return "answered"
+    return status
+
+
+def outline(
+    run: RunSnapshot, headings: Iterable[JobHeading] | None = None, maps: Sequence[MapCount] = ()
+) -> list[Line]:
+    """Each subflow or map is followed by its jobs, in start order. Of a path that comes twice, the later job counts."""
+    latest = {heading.path: heading for heading in (run.headings() if headings is None else headings)}
+    entries: list[tuple[int, str, str, str]] = list(latest.values())
+    if maps:
+        starts = {-number: each.first - 0.5 for number, each in enumerate(maps, 1)}
+        entries += [(-number, each.path, "map", "") for number, each in enumerate(maps, 1)]
+        entries.sort(key=lambda entry: starts.get(entry[0], entry[0]))
+    parents: dict[str, Line] = {}
     children: dict[int | None, list[Line]] = {None: []}
-    for position, path, kind, stored in run.headings():
+    for position, path, kind, stored in entries:
         above = path.rpartition("/")[0]
-        while above and above not in subflows:  # names may hold slashes too
+        while above and above not in parents:  # names may hold slashes too
             above = above.rpartition("/")[0]
-        flow = subflows.get(above)
+        flow = parents.get(above)
         depth, parent = (0, None) if flow is None else (flow.depth + 1, flow.position)
-        line = Line(position, path, status_of(run, kind, stored), depth, parent)
+        status, state = ("", "") if kind == "map" else (status_of(run, kind, stored), state_of(run, kind, stored, path))
+        line = Line(position, path, kind, status, state, depth, parent)
         children[parent].append(line)
-        if kind == "workflow":
-            subflows[path], children[position] = line, []
+        if kind in ("workflow", "map"):
+            parents[path], children[position] = line, []
     lines, pending = [], children[None][::-1]
     while pending:
         lines.append(line := pending.pop())

@@ -9,7 +9,10 @@ from importlib.resources import files
 from string import Template
 
 # Each after those that it imports: they are joined into one module, because a lone file can't import.
-_MODULES = ("dom", "words", "sources", "forms", "runs", "timeline", "job", "graph", "tabs", "run", "main")
+_MODULES = (
+    "dom", "words", "place", "sources", "forms", "questions", "runs", "timeline", "job", "graph", "logs", "tabs", "run",
+    "main",
+)  # fmt: skip
 _IMPORT = re.compile(r"^import [^;]*;$", re.MULTILINE)
 
 

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from subflows.core.errors import UsageError
-from subflows.core.journal import JobRow
+from subflows.core.journal import BatchClaim, JobRow
 from subflows.core.limits import given
 from subflows.core.results import usage_json
-from subflows.store.rows import ENDED, StoredEvent, StoredGraph
+from subflows.store.rows import ENDED, StoredEvent, StoredGraph, id_of
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Store
 from subflows.web import drawings
-from subflows.web.outline import STATUSES, folding, matching, outline, status_of
+from subflows.web.outline import STATES, STATUSES, folding, matching, outline, state_of, status_of
 
 Json = dict[str, Any]
 
@@ -46,7 +47,11 @@ def listing(store: Store, owner: str | None, status: str | None, name: str, befo
 
 
 def summary(run: RunSnapshot) -> Json:
-    stored = run.summary
+    run, stored = run.with_earlier_jobs(), run.summary
+    endings = {"all": stored.jobs} | {status: stored.endings.get(status, 0) for status in ENDED}
+    if run.has_earlier_jobs:
+        states = Counter(line.state for line in outline(run))
+        endings = {"all": states.total()} | {status: states[status] for status in ENDED}
     return {
         "id": run.id,
         "name": stored.name,
@@ -58,23 +63,83 @@ def summary(run: RunSnapshot) -> Json:
         "error": stored.error,
         "error_kind": stored.error_kind,
         "usage": usage_json(stored.usage),
-        "jobs": {"all": stored.jobs} | {status: stored.endings.get(status, 0) for status in ENDED},
+        "jobs": endings,
+        "progress": endings,
         "events": stored.events,
         "questions": list(map(dataclasses.asdict, run.questions.values())),
+        "answered": [
+            {"name": path, "text": row.question, "json": answer.json, "reason": answer.reason}
+            for path, (row, answer) in run.untaken_answers.items()
+        ],
+        "waits_for_batch": stored.poll_seconds is not None and run.status not in ENDED,
     }
 
 
+def _job_counts(run: RunSnapshot) -> list[tuple[str, str, int]]:
+    """By kind and stored status. From an overview, `agent` stands for every kind but questions and timers."""
+    stored, overview = run.summary, run.overview
+    if run.has_earlier_jobs:
+        latest = {heading.path: heading for heading in run.headings()}.values()
+        return [(*group, count) for group, count in Counter((each.kind, each.status) for each in latest).items()]
+    if overview is None:
+        return list(run.job_counts())
+    queued = max(stored.jobs - sum(stored.endings.values()) - overview.running - overview.waits, 0)
+    unsettled = [
+        ("agent", "queued", queued),
+        ("agent", "running", overview.running),
+        ("ask", "running", overview.waits),
+    ]
+    return [*unsettled, *(("agent", status, count) for status, count in stored.endings.items())]
+
+
+def _counts(run: RunSnapshot) -> tuple[Json, Json]:
+    """By status, and by the page's states."""
+    statuses, states = dict.fromkeys(("all", "agents", *STATUSES), 0), dict.fromkeys(STATES, 0)
+    for kind, status, count in _job_counts(run):
+        statuses["all"] += count
+        statuses["agents"] += count if kind == "agent" else 0
+        statuses[status_of(run, kind, status)] += count
+        states[state_of(run, kind, status)] += count
+    states["answered"] = min(len(run.untaken_answers), states["waiting"])
+    states["waiting"] -= states["answered"]
+    if run.overview is not None:
+        statuses["agents"] = run.overview.agents
+        states.update(reused=run.overview.reused, again=run.overview.run_again)
+    elif not run.has_earlier_jobs:
+        states.update({origin: len(run.find_positions(0, None, origin=origin)) for origin in ("reused", "again")})
+    return statuses, states
+
+
+def _batches(run: RunSnapshot) -> list[Json]:
+    """Those that the run's first waiting agents are in."""
+    if run.summary.poll_seconds is None or run.status in ENDED:
+        return []
+    rows = run.jobs_at(run.find_positions(0, None, ["running"], limit=500)).values()
+    return list({row.claim.intent.token: _batch(row.claim) for row in rows if row.claim is not None}.values())
+
+
+def _batch(claim: BatchClaim) -> Json:
+    intent = claim.intent
+    return {"id": intent.id, "model": intent.model, "requests": intent.size, "submitted_at": intent.at}
+
+
 def details(run: RunSnapshot) -> Json:
-    definition = run.definition
-    counts = Counter(dict.fromkeys(("all", "agents", *STATUSES), 0))
-    for kind, status, count in run.job_counts():
-        counts["all"] += count
-        counts[status_of(run, kind, status)] += count
-        if kind == "agent":
-            counts["agents"] += count
-    first = run.jobs_at([0]) if run.attempt > 1 else {}
+    definition, shown = run.definition, run.with_earlier_jobs()
+    counts, states = _counts(shown)
+    first = run.jobs_at([0]) if run.attempt > 1 and not shown.has_earlier_jobs else {}
+    refused = {row.path: row.refused for row in run.question_rows() if row.refused is not None}
+    line = re.match(r"(?:\w+: )?line (\d+)", run.summary.error or "")
     return summary(run) | {
-        "jobs": dict(counts),
+        "jobs": counts,
+        "states": states,
+        "has_earlier_jobs": shown.has_earlier_jobs,
+        "refused": {path: {"json": given, "why": why} for path, (given, why) in refused.items()},
+        "cancelling": run.is_being_cancelled(),
+        "error_line": line and int(line[1]),
+        "savings": dataclasses.asdict(run.savings),
+        "forecast": run.forecast and dataclasses.asdict(run.forecast),
+        "batches": _batches(run),
+        "reuses": id_of(max(run.sources)) if run.sources else None,
         "kind": definition.workflow.kind,
         "model": definition.model.name,
         "limits": given(definition.limits),
@@ -90,15 +155,21 @@ def values(run: RunSnapshot) -> Json:
     return {"input": json.loads(run.definition.input), "result": run.result}
 
 
+def value_texts(run: RunSnapshot) -> Json:
+    """The same as JSON text, since a browser would reorder keys and drop a `.0`."""
+    return {"input": run.definition.input, "result": json.dumps(run.result, ensure_ascii=False)}
+
+
 def workflow(run: RunSnapshot) -> Json:
     stored = run.definition.workflow
     if isinstance(stored, StoredGraph):
-        return drawings.graph(run, stored.document, run.find_events(drawings.EVENTS), outline(run))
+        lines = [] if run.has_earlier_jobs else outline(run)
+        return drawings.graph(run, stored.document, run.find_events(drawings.EVENTS), lines)
     return {"kind": stored.kind, **dataclasses.asdict(stored)}
 
 
 def jobs(run: RunSnapshot, offset: int, limit: int, status: str | None, path: str, folded: Collection[int]) -> Json:
-    if status or path or run.has_subflows():
+    if status or path or run.has_earlier_jobs or run.has_subflows():
         lines, part = outline(run), path.casefold()
         if status or path:
             lines = matching(lines, lambda line: status in (None, line.status) and part in line.path.casefold())
@@ -140,12 +211,15 @@ def artifact(run: RunSnapshot, store: Store, sha256: str) -> bytes:
 
 def brief(run: RunSnapshot, row: JobRow) -> Json:
     view, status = run.view_of(row), status_of(run, row.kind, row.status)
+    state = state_of(run, row.kind, row.status, row.path)
     return {
         "index": row.position,
         "name": row.name,
         "path": row.path,
         "kind": row.kind,
         "status": status,
+        "state": state,
+        "in_batch": state in ("running", "waiting") and row.claim is not None,
         "reused": row.reused,
         "retrying": status in ("queued", "running") and row.retrying,
         "reason": row.reason,
@@ -160,14 +234,23 @@ def brief(run: RunSnapshot, row: JobRow) -> Json:
 
 
 def in_full(run: RunSnapshot, row: JobRow, retries: Sequence[StoredEvent]) -> Json:
+    """Of the retries at its path, those from before it was made are an earlier attempt's."""
+    is_open, answered = row.status not in ENDED, run.untaken_answers.get(row.path) if row.kind == "ask" else None
     return brief(run, row) | {
+        "answer": answered and answered[1].json,
+        "arguments": row.arguments,
+        "traceback": row.traceback,
+        "diff": row.tree and row.tree.diff,
+        "batch": _batch(row.claim) if row.claim is not None and is_open else None,
+        "draft": run.draft_of(row.path) if row.kind == "agent" and is_open and run.live else {},
+        "takes_messages": row.takes_messages and is_open and run.status not in ENDED,
         "error": run.view_of(row).error,
         "system": row.system,
         "model": row.model,
         "reasoning": row.reasoning,
         "runner": row.is_runner,
         "messages": list(map(_message, row.messages or ())),
-        "retries": [{"time": event.time, **event.data} for event in retries],
+        "retries": [{"time": event.time, **event.data} for event in retries if event.time >= row.created_at],
         "output": row.output,
         "question": row.question,
         "schema": row.schema,
@@ -180,6 +263,8 @@ def _message(message: Json) -> Json:
     kept: Json = {name: message[name] for name in ("role", "content", "tool_calls", "tool_call_id") if name in message}
     if isinstance(parts := kept.get("content"), list):
         kept["content"] = "\n".join(part.get("text") or f"[{part.get('type')}]" for part in parts)
+    if "attachments" in message:
+        kept["attachments"] = [{"name": each["name"], "size": each["size"]} for each in message["attachments"]]
     return kept
 
 

@@ -3,7 +3,7 @@
 function build(node, classes, attributes, children) {
   node.classList.add(...classes);
   for (const [name, value] of Object.entries(attributes ?? {})) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    if (name.startsWith("on")) node[name] = (node.handlers ??= {})[name] = (event) => void value(event); // false would cancel it
     else if (name === "style") Object.assign(node.style, value);
     else if (value != null && value !== false) node.setAttribute(name, value === true ? "" : value);
   }
@@ -20,22 +20,64 @@ export function svg(selector, attributes, ...children) {
   return build(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, attributes, children);
 }
 
+const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
+
 export function fill(node, ...children) {
-  node.replaceChildren(...children.flat(Infinity).filter((child) => child != null && child !== false && child !== ""));
+  node.replaceChildren(...present(children));
   return node;
 }
 
-const drawnFrom = new WeakMap();
-
-// Draws again only when the data has changed, and hands the focus on to the element with the same key.
-export function redraw(node, data, draw) {
-  const text = JSON.stringify(data);
-  if (drawnFrom.get(node) === text) return;
-  drawnFrom.set(node, text);
-  const key = node.contains(document.activeElement) && document.activeElement.dataset.key;
-  fill(node, draw());
-  if (key) node.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
+// Changes a node's children in place until they are like these, so that focus, selection, scroll and typed text stay.
+// A child is matched by its data-key, or else by its order. One that is there already is only put in its place.
+export function update(node, ...children) {
+  const fresh = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
+  const keyOf = (child) => `${child.nodeName} ${child.dataset?.key ?? ""}`;
+  const kept = new Set(fresh);
+  const spare = Map.groupBy([...node.childNodes].filter((child) => !kept.has(child) && !child.isOwned), keyOf);
+  const wanted = fresh.map((child) => {
+    const old = !child.isOwned && child.parentNode !== node && spare.get(keyOf(child))?.shift();
+    return old ? become(old, child) : child;
+  });
+  const staying = new Set(wanted);
+  for (const child of [...node.childNodes]) if (!staying.has(child)) child.remove();
+  wanted.forEach((child, at) => node.childNodes[at] !== child && node.insertBefore(child, node.childNodes[at] ?? null));
 }
+
+// For an element with state of its own, such as a form. `update` moves it, and never looks inside.
+export const owned = (node) => Object.assign(node, { isOwned: true });
+
+function become(old, fresh) {
+  if (old instanceof Text) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return old;
+  }
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (name === "style") old.style.cssText = fresh.style.cssText;
+    else if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  for (const name of Object.keys({ ...old.handlers, ...fresh.handlers })) old[name] = fresh.handlers?.[name] ?? null;
+  old.handlers = fresh.handlers;
+  old.wholeText = fresh.wholeText;
+  update(old, old.showsAll && fresh.wholeText != null ? fresh.wholeText : [...fresh.childNodes]);
+  return old;
+}
+
+// While a button is held down, nothing moves under it.
+let pressed = null;
+addEventListener("pointerdown", () => (pressed ??= Promise.withResolvers()), true);
+for (const type of ["pointerup", "pointercancel", "contextmenu", "blur"]) {
+  addEventListener(type, (event) => {
+    if (type === "blur" && event.target !== window) return;
+    const released = pressed;
+    pressed = null;
+    setTimeout(() => released?.resolve());
+  }, true);
+}
+export const isPressed = () => pressed !== null;
+export const unpressed = async () => pressed?.promise;
 
 // One call at a time. Those made meanwhile become one more, after it.
 export function serial(work) {
@@ -75,6 +117,10 @@ const SHAPES = {
   retrying: "M13 8a5 5 0 1 1-1.6-3.7M12 1.8v3h-3",
   reused: "M6 3L3 6l3 3M3 6h6.5a3.5 3.5 0 0 1 0 7H7",
   skipped: "M3.5 4l4 4-4 4M8.5 4l4 4-4 4",
+  answered: "M3 8.5l3.2 3.2L13 4.6",
+  again: "M13 8a5 5 0 1 1-1.6-3.7M12 1.8v3h-3",
+  removed: "M3.5 8h9",
+  unknown: "M5.5 6a2.5 2.5 0 1 1 3.6 2.2C8.4 8.6 8 9 8 10M8 13v.1",
   fold: "M6 4l4 4-4 4",
   logo: "M2 3h7M5 8h9M8 13h4",
 };
@@ -84,8 +130,8 @@ export function icon(name, attributes) {
   return svg("svg", { class: `icon icon-${name}`, viewBox: "0 0 16 16", "aria-hidden": "true", ...attributes }, path);
 }
 
-export function badge(state) {
-  return el("span.badge", { "data-state": state }, icon(state), el("span", null, state));
+export function badge(state, label = state === "again" ? "ran again" : state) {
+  return el("span.badge", { "data-state": state }, icon(state), el("span", null, label));
 }
 
 const SHOWN_AT_FIRST = 20000;
@@ -93,10 +139,25 @@ const SHOWN_AT_FIRST = 20000;
 export function textBlock(text, selector = "pre") {
   const block = el(`${selector}.text`, null, text.slice(0, SHOWN_AT_FIRST));
   if (text.length > SHOWN_AT_FIRST) {
-    const label = `Show all ${text.length.toLocaleString("en")} characters`;
-    block.append("\n", el("button", { onclick: () => fill(block, text) }, label));
+    const onclick = ({ target: { parentNode: shown } }) => fill(Object.assign(shown, { showsAll: true }), shown.wholeText);
+    block.append("\n", el("button", { onclick }, `Show all ${text.length.toLocaleString("en")} characters`));
   }
-  return block;
+  return Object.assign(block, { wholeText: text });
+}
+
+const DIFF_LINES = 3000;
+
+export function diffBlock(lines) {
+  const kind = (line) => (/^(diff |\+\+\+ |--- |@@)/.test(line) ? "file" : { "+": "added", "-": "removed" }[line[0]]);
+  const more = lines.length - DIFF_LINES;
+  return el("pre.text.diff", null,
+    lines.slice(0, DIFF_LINES).map((line) => el("span", { "data-line": kind(line) }, line, "\n")),
+    more > 0 && `… and ${more.toLocaleString("en")} more lines`,
+  );
+}
+
+export function part(title, content, state) {
+  return el("section.part", { "data-state": state }, el("h3", null, title), content);
 }
 
 export function empty(title, ...advice) {

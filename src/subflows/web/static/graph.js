@@ -1,8 +1,9 @@
 // A graph, drawn in layers from left to right.
-import { el, icon, svg, textBlock } from "./dom.js";
-import { pretty, timeOfDay } from "./words.js";
+import { badge, el, facts, icon, part, svg, textBlock } from "./dom.js";
+import { link } from "./place.js";
+import { plural, pretty, timeOfDay } from "./words.js";
 
-const BOX = { width: 148, height: 48, across: 84, down: 26, margin: 24 };
+const BOX = { width: 0, height: 48, across: 84, down: 34, margin: 24 };
 
 const clip = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
@@ -58,29 +59,68 @@ function edgeLine({ edge, stops }, lane) {
     });
   }
   const words = [edge.loop && "loop", edge.when !== "success" && edge.when, edge.condition].filter(Boolean).join(": ");
-  return svg("g.edge", { "data-patched": edge.patched },
+  return svg("g.edge", { "data-patched": edge.patched || edge.removed, "data-removed": edge.removed },
     svg("title", null, `${edge.from} to ${edge.to}${words && `, ${words}`}`),
     svg("path", { d, "marker-end": "url(#arrow)" }),
     words && svg("text", label, clip(words, edge.loop ? 40 : 13)),
   );
 }
 
-function nodeBox(node, { x, y }, page) {
-  const about = `${node.status} · ${node.type}`;
-  const box = svg("g.node", { "data-state": node.status, "data-patched": node.patched, transform: `translate(${x} ${y - BOX.height / 2})` },
-    svg("title", null, `${node.id}: ${about}${node.patched ? ", patched" : ""}`),
-    svg("rect", { width: BOX.width, height: BOX.height, rx: 7 }),
-    icon(node.status, { x: 10, y: 9, width: 14, height: 14 }),
-    svg("text.id", { x: 30, y: 20.5 }, clip(node.id, 15)),
-    svg("text", { x: 11, y: 38 }, clip(about, 23)),
-    node.patched && svg("text.patched", { x: BOX.width - 2, y: -4 }, "patched"),
-  );
-  const onclick = (event) => (event.preventDefault(), page.open(node.job));
-  return node.job == null ? box : svg("a", { href: `#/${page.id}/workflow/${node.job}`, "data-key": `node-${node.id}`, onclick }, box);
+const lapsRun = (node) => node.laps.filter((lap) => lap.status !== "skipped");
+
+// What its colour can't say.
+function troubleOf({ items, ...node }) {
+  const laps = lapsRun(node);
+  const failed = laps.filter((lap) => lap.status === "failed").length;
+  if (items?.failed) return `${items.failed} of ${plural(items.all, "item")} failed`;
+  return laps.length > 1 && failed > 0 && `${failed} of ${laps.length} laps failed`;
 }
 
-export function graphView(graph, page) {
-  const { places, routes, width, bottom } = arrange(graph);
+function captionOf(node) {
+  const laps = lapsRun(node).length;
+  return `${node.status} · ${node.type}${laps > 1 ? ` · ${laps} laps` : ""}`;
+}
+
+function nodeBox(node, { x, y }) {
+  const trouble = troubleOf(node);
+  const marks = { "data-state": node.status, "data-patched": node.patched || node.status === "removed", "data-troubled": Boolean(trouble) };
+  const box = svg("g.node", { ...marks, transform: `translate(${x} ${y - BOX.height / 2})` },
+    svg("title", null, [`${node.id}: ${captionOf(node)}`, trouble, node.patched && "patched"].filter(Boolean).join(", ")),
+    svg("rect", { width: BOX.width, height: BOX.height, rx: 7 }),
+    icon(node.status, { x: 10, y: 9, width: 14, height: 14 }),
+    svg("text.id", { x: 30, y: 20.5 }, node.id),
+    svg("text", { x: 11, y: 38 }, captionOf(node)),
+    node.patched && svg("text.patched", { x: BOX.width - 2, y: -4 }, "patched"),
+    trouble && svg("text.trouble-note", { x: 2, y: BOX.height + 13 }, trouble),
+  );
+  const isOneJob = node.jobs.length === 1 && node.laps.length === 1 && node.jobs[0].state === node.status;
+  const opened = isOneJob ? { job: node.job, node: null } : { job: null, node: node.id };
+  return svg("a", { ...link(opened, { opens: true }), "data-key": `node-${node.id}` }, box);
+}
+
+export function nodeDetails(node) {
+  const job = ({ index, path, state }) => el("a", link({ job: index, node: null }), badge(state), el("bdi", null, path));
+  const lap = ({ status, error }, at) =>
+    part([node.laps.length > 1 && `Lap ${at + 1}: `, status], error != null && textBlock(error, "p"), status);
+  return [
+    facts([["Type", node.type], ["Failures", troubleOf(node)]]),
+    node.status === "removed" && el("p.aside", null, "A patch removed this node."),
+    node.laps.map(lap),
+    node.jobs.length > 0 && part("Jobs", el("div.links", null, node.jobs.map(job))),
+  ];
+}
+
+function widthFor(nodes) {
+  const pen = new OffscreenCanvas(0, 0).getContext("2d");
+  const measure = (text, font) => ((pen.font = `${font} ${getComputedStyle(document.body).fontFamily}`), pen.measureText(text).width);
+  return Math.ceil(Math.max(148, ...nodes.flatMap((node) => [measure(node.id, "600 13px") + 42, measure(captionOf(node), "11px") + 24])));
+}
+
+export function graphView(graph) {
+  const nodes = [...graph.nodes, ...graph.removed_nodes];
+  const edges = [...graph.edges, ...graph.removed_edges.map((edge) => ({ ...edge, removed: true }))];
+  BOX.width = widthFor(nodes);
+  const { places, routes, width, bottom } = arrange({ nodes, edges });
   let lane = bottom;
   const lines = routes.map((route) => edgeLine(route, route.edge.loop ? (lane += 28) : 0));
   const arrow = svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 6, markerHeight: 6, orient: "auto" },
@@ -88,9 +128,9 @@ export function graphView(graph, page) {
   );
   const size = { viewBox: `0 0 ${width} ${lane + BOX.margin}`, style: { maxWidth: `${width}px`, minWidth: `${width * 0.8}px` } };
   const drawing = svg("svg.graph", { role: "group", "aria-label": "Graph", ...size },
-    svg("defs", null, arrow), lines, graph.nodes.map((node) => nodeBox(node, places.get(node.id), page)),
+    svg("defs", null, arrow), lines, nodes.map((node) => nodeBox(node, places.get(node.id))),
   );
-  const folded = (title, value) => el("details", null, el("summary", null, title), textBlock(pretty(value)));
+  const folded = (title, value) => el("details", { "data-key": title }, el("summary", null, title), textBlock(pretty(value)));
   return [
     el("div.canvas", { tabindex: 0, "data-key": "canvas" }, drawing),
     graph.patches.map((patch, at) => folded(`Patch ${at + 1}${patch.node ? `, by ${patch.node}` : ""}, at ${timeOfDay(patch.time)}`, patch.operations)),

@@ -1,12 +1,10 @@
-// One job: what it was asked, what was said, and how it ended.
-import { badge, el, facts, textBlock } from "./dom.js";
-import { costOf, count, duration, hasEnded, indented, moment, pretty, stateOf, timeOfDay, tokens } from "./words.js";
+// One job: what it was asked, what was said, and how it ended. And what a person can do to it.
+import { badge, diffBlock, el, facts, fill, owned, part, textBlock } from "./dom.js";
+import { bytes, costOf, count, duration, hasEnded, indented, moment, plural, pretty, shownJson, stateOf, timeOfDay, tokens } from "./words.js";
 
-function part(title, text, state, tag = "p") {
-  return el("section.part", { "data-state": state }, el("h3", null, title), text != null && textBlock(text || "(empty)", tag));
-}
-
-const isRepair = (message) => message?.role === "user" && message.content?.startsWith("structured output");
+const said = (title, text, state, tag = "p") => part(title, text != null && textBlock(text || "(empty)", tag), state);
+const valuePart = (title, text, state) => said(title, indented(text), state, /^\s*[[{]/.test(text) ? "pre" : "p");
+const isRepair = (message) => message?.role === "user" && /^(structured output|the answer was refused)/.test(message.content ?? "");
 
 function conversation(job) {
   const { messages } = job;
@@ -14,35 +12,39 @@ function conversation(job) {
   let repairs = 0;
   return messages.map((message, at) => {
     const text = message.content == null ? null : pretty(message.content);
-    if (at > 0 && isRepair(message)) return part(`Repair ${++repairs}`, text, "retrying");
-    if (message.role === "user") return part("Prompt", text);
+    const files = message.attachments?.map(({ name, size }) => `${name} (${bytes(size)})`).join("\n");
+    if (at > 0 && isRepair(message)) return said(`Repair ${++repairs}`, text, "retrying");
+    if (message.role === "user") return [said(at ? "Message" : "Prompt", text), files && said("Attachments", files)];
     if (message.role !== "assistant") return null;
     const last = at === messages.length - 1;
     if (last && job.output != null && indented(text ?? "") === indented(job.output)) return null;
     const title = isRepair(messages[at + 1]) || (last && job.error_kind === "output") ? "Rejected reply" : "Reply";
     const calls = (message.tool_calls ?? []).map((call) => {
       const result = results.get(call.id);
-      const block = part(["Tool call ", el("code", null, call.function.name)], indented(call.function.arguments), null, "pre");
-      block.append(el("h4", null, result == null ? "No result" : "Result"), result == null ? "" : textBlock(indented(result)));
-      return block;
+      return part(["Tool call ", el("code", null, call.function.name)], [
+        textBlock(indented(call.function.arguments)),
+        el("h4", null, result == null ? "No result" : "Result"),
+        result != null && textBlock(indented(result)),
+      ]);
     });
     return [(text || !calls.length) && valuePart(title, text ?? ""), calls];
   });
 }
 
-function valuePart(title, text, state) {
-  return part(title, indented(text), state, /^\s*[[{]/.test(text) ? "pre" : "p");
-}
+export const batchText = (batch) =>
+  `${batch.id ?? "Being submitted"}: ${plural(batch.requests, "request")} to ${batch.model}, since ${moment(batch.submitted_at)}`;
 
-export function jobHeading(job) {
-  return [el("h2", null, el("bdi", null, job.path)), badge(stateOf(job))];
-}
+export const jobHeading = (job) => [el("h2", null, el("bdi", null, job.path)), badge(stateOf(job))];
 
 export function jobDetails(job, run) {
   const { usage } = job;
   const unsent = job.kind === "agent" && !job.messages.length;
-  return [
-    facts([
+  const retry = ({ time, seconds, model, error }) =>
+    said(`Failed at ${timeOfDay(time)}; retry after ${duration(seconds)}${model ? `, with ${model}` : ""}`, error, "retrying");
+  const ending = job.state === "failed" ? `Error: ${job.error_kind}` : job.state === "interrupted" ? "Interrupted" : "Cancelled";
+  // Each keeps its place whether or not those before it are there, so an unfolded text stays unfolded.
+  return Object.entries({
+    facts: facts([
       ["Kind", job.kind === "workflow" ? "subflow" : job.kind],
       ["Model", job.kind === "agent" && !job.runner && (job.model ?? run.model)],
       ["Reasoning", job.reasoning],
@@ -57,14 +59,55 @@ export function jobDetails(job, run) {
       ["Deadline", job.deadline && moment(job.deadline)],
       ["Ran again", job.reason],
     ]),
-    job.error != null && part(job.status === "failed" ? `Error: ${job.error_kind}` : "Cancelled", job.error, job.status),
-    job.output != null && job.kind !== "sleep" && valuePart(job.kind === "ask" ? "Answer" : "Output", job.output, "completed"),
-    job.cuts.length > 0 && part("Not shown to the model", job.cuts.join("\n"), "retrying"),
-    job.retries.map((retry) => part(`Failed at ${timeOfDay(retry.time)}; retry after ${duration(retry.seconds)}${retry.model ? `, with ${retry.model}` : ""}`, retry.error, "retrying")),
-    job.question != null && part("Question", job.question),
-    job.schema != null && part("Schema", pretty(job.schema), null, "pre"),
-    job.system && part("System prompt", job.system),
-    conversation(job),
-    unsent && el("p.aside", null, hasEnded(job.status) ? "No request was sent." : "Its prompt is stored once it starts."),
-  ];
+    error: job.error != null && said(ending, job.error, job.state),
+    arguments: job.arguments != null && valuePart("Arguments", job.arguments),
+    traceback: job.traceback != null && said("Traceback", job.traceback, null, "pre"),
+    batch: job.batch && said("Waiting for a batch", batchText(job.batch), "waiting"),
+    answer: job.answer != null && said("Answer", shownJson(job.answer), "answered"),
+    output: job.output != null && job.kind !== "sleep" && valuePart(job.kind === "ask" ? "Answer" : "Output", job.output, "completed"),
+    diff: job.diff != null && (job.diff ? part("Changes to files", diffBlock(job.diff.trimEnd().split("\n"))) : said("Changes to files", "None.")),
+    cuts: job.cuts.length > 0 && said("Not shown to the model", job.cuts.join("\n"), "retrying"),
+    retries: job.retries.map(retry),
+    question: job.question != null && said("Question", job.question),
+    schema: job.schema != null && said("Schema", pretty(job.schema), null, "pre"),
+    system: job.system && said("System prompt", job.system),
+    conversation: conversation(job),
+    reasoning: job.draft.reasoning && said("Reasoning, as it arrives", job.draft.reasoning, "running"),
+    draft: job.draft.text && said("Reply, as it arrives", job.draft.text, "running"),
+    unsent: unsent && el("p.aside", null, hasEnded(job.status) ? "No request was sent." : "Its prompt is stored once it starts."),
+  }).map(([key, content]) => el("div", { "data-key": key }, content));
+}
+
+// One for each job, so that a half-written message waits for its own agent.
+export function jobActions(job, act) {
+  const text = el("textarea", { rows: 2, placeholder: "Tell this agent something", "aria-label": "Message" });
+  const outcome = el("p", { role: "alert" });
+
+  async function attempt(action, body, done) {
+    try {
+      await act(action, body);
+      outcome.className = "aside";
+      fill(outcome, done);
+      text.value = "";
+    } catch (error) {
+      outcome.className = "problem";
+      fill(outcome, error.message);
+    }
+  }
+
+  function onsubmit(event) {
+    event.preventDefault();
+    const path = job.path;
+    if (text.value.trim()) attempt("send", { path, text: text.value }, "Sent. The agent reads it before its next request.");
+  }
+
+  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.currentTarget.requestSubmit();
+  const sender = el("button.primary", { onclick: (event) => event.detail > 1 && event.preventDefault() }, "Send message");
+  const canceller = el("button", { type: "button", onclick: () => attempt(`jobs/${job.index}/cancel`, {}, "") }, "Cancel job");
+  const node = owned(el("form", { onsubmit, onkeydown }, text, outcome, el("div.actions", null, sender, canceller)));
+  return (latest, run) => {
+    text.hidden = sender.hidden = !latest.takes_messages;
+    canceller.hidden = !run.live || hasEnded(latest.status);
+    return !(sender.hidden && canceller.hidden) && node;
+  };
 }

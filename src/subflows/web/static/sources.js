@@ -6,20 +6,24 @@ async function request(path, query = {}, options = {}) {
   const response = await fetch(`api/runs${path}?${new URLSearchParams(given)}`, options).catch(() => {
     throw new Error("The server does not answer. If subflows ui was started again, open the address that it printed.");
   });
-  const body = parse(await response.text());
-  if (!response.ok) throw new Error(body.error);
-  return body;
+  const text = await response.text();
+  if (response.ok) return parse(text);
+  const said = text.startsWith("{") ? parse(text).error : `The server answered with status ${response.status}.`;
+  throw Object.assign(new Error(said), { isLasting: response.status === 400 || response.status === 404 });
 }
 
 export const server = {
   live: true,
   runs: (query) => request("", query),
   run: (id) => request(`/${id}`),
-  jobs: (id, query) => request(`/${id}/jobs`, query),
+  rows: (id, query) => request(`/${id}/rows`, query),
   job: (id, index) => request(`/${id}/jobs/${index}`),
-  logs: (id, after, limit) => request(`/${id}/events`, { type: "log", after, limit }),
+  logs: (id, after, limit) => request(`/${id}/events`, { type: "log,emit,run.started", after, limit }),
+  costs: (id) => request(`/${id}/costs`),
+  comparison: (id, other) => request(`/${id}/comparison`, { with: other }),
+  download: (id, format) => `api/runs/${id}/export?format=${format}`,
   workflow: (id) => request(`/${id}/workflow`),
-  values: (id) => request(`/${id}/values`),
+  values: (id) => request(`/${id}/values`, { text: 1 }),
   artifact: (id, sha256) => `api/runs/${id}/artifacts/${sha256}`,
   act: (id, action, body) => request(`/${id}/${action}`, {}, { method: "POST", body: JSON.stringify(body) }),
 
@@ -31,7 +35,11 @@ export const server = {
       if (document.hidden || signal.aborted) return;
       stream = new EventSource(`api/runs/${id}/stream`);
       stream.onmessage = (message) => changed(parse(message.data));
-      stream.onerror = lost;
+      stream.onerror = () => {
+        stream.close();
+        lost();
+        setTimeout(connect, 1000);
+      };
     };
     document.addEventListener("visibilitychange", connect, { signal });
     signal.addEventListener("abort", connect);
@@ -47,10 +55,14 @@ export function fromSnapshot(snapshot) {
     run: async () => snapshot.run,
     workflow: async () => snapshot.workflow,
     values: async () => snapshot.values,
+    costs: async () => snapshot.costs,
     follow() {},
 
-    async jobs(id, { offset, limit, status, path, fold }) {
-      const wanted = (job) => (!status || job.status === status) && job.path.toLowerCase().includes(path.toLowerCase());
+    async rows(id, { offset, limit, status, path = "", fold }) {
+      const fits = (job) => ({ reused: job.reused, again: job.reason })[status] ?? job.state === status;
+      const wanted = (job) => (!status || fits(job)) && job.path.toLowerCase().includes(path.toLowerCase());
+      const toggled = (fold ?? "").split(",").filter(Boolean).map(Number);
+      const isFolded = (job) => toggled.includes(job.index) !== (!status && !path && job.items?.started > 50);
       const matches = []; // with the subflows above them, last first
       for (const job of snapshot.jobs.toReversed()) {
         if (wanted(job) || job.depth < matches.at(-1)?.depth) matches.push(job);
@@ -58,7 +70,7 @@ export function fromSnapshot(snapshot) {
       const jobs = [];
       for (const job of matches.reverse()) {
         const above = jobs.at(-1);
-        if (!(above && fold.includes(above.index) && job.depth > above.depth)) jobs.push(job);
+        if (!(above?.folded && job.depth > above.depth)) jobs.push({ ...job, folded: isFolded(job) });
       }
       return { total: jobs.length, offset, jobs: jobs.slice(offset, offset + limit) };
     },

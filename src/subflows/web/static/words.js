@@ -12,7 +12,11 @@ export const moment = (time) => new Date(time * 1000).toLocaleString([], { dateS
 export const timeOfDay = (time) => new Date(time * 1000).toLocaleTimeString([], { hourCycle: "h23" });
 export const settled = (jobs) => jobs.completed + jobs.failed + jobs.cancelled;
 export const hasEnded = (status) => ["completed", "failed", "cancelled"].includes(status);
-export const stateOf = (job) => (job.retrying ? "retrying" : job.reused && job.status === "completed" ? "reused" : job.status);
+
+export function stateOf(job) {
+  if (job.retrying) return "retrying";
+  return job.reused && job.state === "completed" ? "reused" : job.state;
+}
 
 export function duration(seconds) {
   if (seconds < 0.9995) return `${Math.round(Math.max(seconds, 0) * 1000)} ms`;
@@ -32,7 +36,14 @@ export function bytes(size) {
   return size < 1000 ? `${size} B` : size < 1e6 ? `${(size / 1e3).toFixed(1)} kB` : `${(size / 1e6).toFixed(1)} MB`;
 }
 
-// Keeps the digits of integers that a double can't hold, such as long ids.
+// A number that a double would write otherwise, such as a long id or 2.0, keeps its digits.
+export function parseExactly(text) {
+  return JSON.parse(text, (_, value, context) =>
+    typeof value === "number" && context && context.source !== String(value) ? JSON.rawJSON(context.source) : value,
+  );
+}
+
+// The same for only the integers that a double can't hold, so that all else can be reckoned with.
 export function parse(text) {
   return JSON.parse(text, (_, value, context) =>
     Number.isInteger(value) && !Number.isSafeInteger(value) && context ? JSON.rawJSON(context.source) : value,
@@ -41,10 +52,25 @@ export function parse(text) {
 
 export const pretty = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
 
+const JSON_TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|\[\s*\]|\{\s*\}|[^\s"[\]{},:]+|\S/g;
+
+// JSON text with other white space, and nothing else changed. Any other text stays as it is.
 export function indented(text) {
+  if (!/^\s*[[{]/.test(text)) return text;
   try {
-    return /^\s*[[{]/.test(text) ? pretty(parse(text)) : text;
+    JSON.parse(text);
   } catch {
     return text;
   }
+  let depth = 0;
+  const line = () => `\n${"  ".repeat(Math.min(depth, 40))}`;
+  return text.match(JSON_TOKEN).map((token) => {
+    if (token === "{" || token === "[") return (depth++, token + line());
+    if (token === "}" || token === "]") return (depth--, line() + token);
+    if (token === ",") return token + line();
+    return token === ":" ? ": " : token;
+  }).join("");
 }
+
+// A stored JSON value for a person: a string without its quotes.
+export const shownJson = (text) => (text.startsWith('"') ? JSON.parse(text) : indented(text));

@@ -1,6 +1,5 @@
 """The page in a real browser. The session that drives each run shares only the store with the server."""
 
-import os
 from typing import Literal
 
 import anyio
@@ -11,63 +10,13 @@ from playwright.async_api import expect
 import subflows
 from subflows.cli import main
 from subflows.testing import call
-from subflows.web.server import serving
 from tests.stage import echo
-from tests.web.browser import chromium, find_chromium
+from tests.web.page.parts import MARKUP, button, on_both_stores, row
 
 pytestmark = pytest.mark.anyio
-expect.set_options(timeout=30_000)
-
-MARKUP = "<b id=bold>x</b><img src=x><!--</script>"
 
 
-@pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"  # all that uvicorn and Playwright run on; test_api.py covers trio
-
-
-def lookup(word: str) -> str:
-    return f"{word} means {MARKUP}"
-
-
-@pytest.fixture
-async def session(model, file):
-    async with subflows.Session(model, tools=[lookup], store=file) as session:
-        yield session
-
-
-@pytest.fixture
-async def address(file, session_for):
-    async with subflows.Session(store=file) as reader, serving(reader, session_for) as address:
-        yield address
-
-
-@pytest.fixture(scope="module")
-async def browser():
-    if find_chromium() is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH, or SUBFLOWS_TEST_CHROMIUM")
-    async with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-async def page(browser):
-    async with await browser.new_context() as context:
-        page, problems = await context.new_page(), []
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
-        yield page
-    assert problems == []
-
-
-def row(page, name):
-    return page.get_by_role("treeitem").filter(has=page.get_by_text(name, exact=True))
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
+@on_both_stores
 async def test_a_run_is_followed_live_then_cancelled_and_resumed(page, address, session, model):
     await page.goto(address)
     await expect(page.get_by_text("No runs yet")).to_be_visible()
@@ -128,10 +77,10 @@ async def test_markup_stays_text_in_the_page_and_in_an_exported_file(page, addre
     assert await anyio.to_thread.run_sync(main, ["show", id, "--store", str(file), "--html", str(exported)]) == 0
 
     job = page.get_by_role("complementary")
-    for place in (f"{address}#/{id}", exported.as_uri()):
+    for shown in (f"{address}#/{id}", exported.as_uri()):
         requests = []
         page.on("request", lambda request, seen=requests: seen.append(request.url))
-        await page.goto(place)
+        await page.goto(shown)
         await expect(page.get_by_text(f"ValueError: run {MARKUP}")).to_be_visible()
         await row(page, f"name {MARKUP}").click()
         await expect(job.locator(".text")).to_have_text([f"re: prompt {MARKUP}", f"prompt {MARKUP}"])
@@ -154,7 +103,7 @@ async def test_markup_stays_text_in_the_page_and_in_an_exported_file(page, addre
             await page.get_by_role("link", name="page.html").click()
         download = await started.value
         assert (download.suggested_filename, (await download.path()).read_text()) == ("page.html", MARKUP)
-        served = place.startswith("http")
+        served = shown.startswith("http")
         await expect(page.get_by_text(f"subflows resume {id} FILE")).to_have_count(int(served))
         assert any(url.startswith("http") for url in requests) == served
 
@@ -173,6 +122,7 @@ class Verdict(pydantic.BaseModel):
     extra: dict[str, int]
 
 
+@on_both_stores
 async def test_a_question_is_answered_in_a_form_made_from_its_schema(page, address, session, model):
     async def flow(ctx):
         ctx.agent("held", "x")
@@ -279,7 +229,7 @@ async def test_a_graph_is_drawn_with_its_patches_and_is_resumed_from_the_page(pa
     await page.goto(f"{address}#/workflow-2/workflow")
     await page.get_by_label("Your answer").fill("yes")
     await button(page, "Send answer").click()
-    await expect(page.get_by_text("Go on?", exact=True)).to_be_hidden()
+    await expect(page.locator(".question")).to_contain_text("answered")
     await button(page, "Resume").click()
     await expect(page.get_by_role("status")).to_have_text("completed")
     await expect(page.locator(".node[data-state=completed]")).to_have_count(3)

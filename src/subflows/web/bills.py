@@ -1,0 +1,51 @@
+"""What a run cost, by its parts and by model, and how it differs from another run. Both block."""
+
+from __future__ import annotations
+
+import itertools
+
+from subflows.core.results import usage_json
+from subflows.exports.comparisons import compare
+from subflows.store.snapshots import RunSnapshot
+from subflows.web.reports import Json, brief, summary
+from subflows.web.rows import described, map_row, maps_of, top_lines
+
+_PARTS = 50
+_PARTS_READ = 2000
+_CHANGES = 100
+_COMPARED = 50_000
+
+
+def costs(run: RunSnapshot) -> Json:
+    """`parts` are its dearest outermost subflows and maps."""
+    lines = top_lines(run)
+    if lines is None:
+        parts = [map_row(run, each, -number) for number, each in enumerate(maps_of(run), 1)]
+    else:
+        outermost = [line for line in lines if line.parent is None and line.kind in ("workflow", "map")]
+        parts = described(run, outermost[:_PARTS_READ])
+    parts.sort(key=lambda part: (-part["usage"]["cost"], -part["usage"]["input_tokens"]))
+    overview = run.summary.overview
+    models = {} if overview is None else overview.models
+    return {
+        "parts": parts[:_PARTS],
+        "models": [{"name": name, "usage": usage_json(tally.total())} for name, tally in models.items()],
+    }
+
+
+def comparison(run: RunSnapshot, other: RunSnapshot) -> Json:
+    """From `other` to `run`: how many jobs differ in each way, and the first of those."""
+    counts = dict.fromkeys(("added", "removed", "changed", "same"), 0)
+    changes: list[Json] = []
+    comparisons = compare(other, run)
+    for each in itertools.islice(comparisons, _COMPARED):
+        counts[each.change] += 1
+        if each.change != "same" and len(changes) < _CHANGES:
+            before = None if each.before is None else brief(other, each.before)
+            after = None if each.after is None else brief(run, each.after)
+            differences = [{"part": part, "lines": lines} for part, lines in each.differences.items()]
+            changes.append(
+                {"path": each.path, "change": each.change, "before": before, "after": after, "differences": differences}
+            )
+    is_whole = next(comparisons, None) is None
+    return {"before": summary(other), "after": summary(run), "counts": counts, "changes": changes, "whole": is_whole}

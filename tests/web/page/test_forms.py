@@ -1,0 +1,183 @@
+"""Answering questions in the page."""
+
+import datetime
+import decimal
+import json
+import random
+from typing import Literal
+
+import pydantic
+import pytest
+from playwright.async_api import expect
+
+from subflows.testing import call
+from tests.web.page.parts import MARKUP, button, on_both_stores, row
+
+pytestmark = pytest.mark.anyio
+
+
+async def asks(ctx, schema):
+    return (await ctx.ask("q", "Well?", schema)).unwrap()
+
+
+async def opened(page, address, session, schema):
+    id = await session.start(lambda ctx: asks(ctx, schema))
+    await page.goto(f"{address}#/{id}")
+    return id
+
+
+class Street(pydantic.BaseModel):
+    city: str = "Oslo"
+
+
+class Order(pydantic.BaseModel):
+    coupon: str | None = "WELCOME10"
+    note: str = "none"
+    copies: int | None = 3
+    weight: float | None = 1.5
+    tags: list[str] = ["new"]
+    street: Street | None = Street(city="Lima")
+    home: Street = Street(city="Bern")
+    size: Literal["S", "M"] | None = "M"
+    price: decimal.Decimal
+    kept: list[str] = pydantic.Field(default_factory=lambda: ["made"])
+
+
+async def test_a_cleared_field_is_empty_or_null_and_never_its_default(page, address, session):
+    id = await opened(page, address, session, Order)
+    typed = {"Coupon": "", "Note": "", "Copies": "", "Weight": "null", "Tags": "", "Price": "0.12345678901234567890123"}
+    for label, text in typed.items():
+        await page.get_by_label(label).fill(text)
+    await page.get_by_label("Fill this in").uncheck()
+    await page.get_by_role("radio", name="None").check()
+    await button(page, "Send answer").click()
+    cleared = dict.fromkeys(("coupon", "copies", "weight", "street", "size"))
+    assert (await session.wait(id)).result == Order(**cleared, note="", tags=[], price=typed["Price"])
+
+
+class Stay(pydantic.BaseModel):
+    arrive: datetime.date
+    leave: datetime.date
+    guests: list[Street] = []
+
+    @pydantic.model_validator(mode="after")
+    def in_order(self):
+        if self.leave < self.arrive:
+            raise ValueError("you can't leave before you arrive")
+        return self
+
+
+@on_both_stores
+async def test_an_answer_that_the_run_refuses_shows_why_and_keeps_its_values(page, address, session):
+    id = await opened(page, address, session, Stay)
+    await page.get_by_text("Schema", exact=True).click()
+    await expect(page.locator("details")).to_contain_text('"city"')
+    await page.get_by_label("Arrive").fill("31/12/2026")
+    await page.get_by_label("Leave").fill("2026-01-01")
+    await button(page, "Send answer").click()
+    await expect(page.locator(".question")).to_contain_text("valid date")
+    await expect(page.get_by_label("Arrive")).to_have_value("31/12/2026")
+    await page.get_by_label("Arrive").fill("2026-12-31")
+    await button(page, "Send answer").click()
+    await expect(page.locator(".question")).to_contain_text("leave before you arrive")
+    await page.reload()
+    await expect(page.get_by_label("Arrive")).to_have_value("2026-12-31")
+    await page.get_by_label("Leave").fill("2027-01-02")
+    await button(page, "Send answer").click()
+    assert (await session.wait(id)).result.leave == datetime.date(2027, 1, 2)
+
+
+async def test_a_double_click_gives_one_answer_and_a_refusal_has_a_reason(page, address, session, model):
+    content = "\n".join(f"line {number}" for number in range(60))
+    calls = [call("write", path=name, content=content) for name in "ab"]
+    model.answer = lambda request: calls if len(request.messages) == 1 else request.messages[-1]["content"]
+    id = await session.start(lambda ctx: ctx.agent("a", "p", tools=["write"]))
+    await page.goto(f"{address}#/{id}")
+    cards = page.locator(".question")
+    await expect(cards).to_have_count(2)
+    assert await cards.first.locator("pre").last.text_content() == content
+    assert await cards.first.locator(".asked").evaluate("node => node.scrollHeight <= node.clientHeight")
+    for card in await cards.all():
+        await card.get_by_role("radio", name="Yes").check()
+    await button(page, "Send answer").first.dblclick(delay=150)
+    await expect(cards).to_have_count(1)
+    assert len((await session.wait(id, "paused")).questions) == 1
+    await page.get_by_role("radio", name="No").check()
+    await page.get_by_label("Reason").fill("not that file")
+    await page.keyboard.press("Control+Enter")
+    await session.wait(id)
+    assert "not that file" in json.dumps(model.requests[-1].messages)
+
+
+async def test_a_parked_runs_answer_is_shown_after_a_reload(page, address, session):
+    async with session.child() as child:
+        id = (await child.wait(await child.start(lambda ctx: asks(ctx, None)), "paused")).id
+    await page.goto(f"{address}#/{id}/jobs/0")
+    await page.get_by_label("Your answer").fill("the blue one")
+    await button(page, "Send answer").click()
+    await expect(row(page, "q")).to_contain_text("answered")
+    await page.reload()
+    for shown in (page.locator(".question"), page.get_by_role("complementary")):
+        await expect(shown).to_contain_text("answered")
+        await expect(shown).to_contain_text("the blue one")
+
+
+TEXTS = ["plain", " padded ", "null", "12", 'say "hi"', "two\nlines", "é😀", MARKUP]
+KINDS = {
+    "text": ({"type": "string"}, lambda dice: dice.choice(TEXTS)),
+    "whole": ({"type": "integer"}, lambda dice: dice.choice([0, -7, 2**70, dice.randrange(999)])),
+    "number": ({"type": "number"}, lambda dice: dice.choice([0.0, 2.0, -1e-9, dice.random()])),
+    "flag": ({"type": "boolean"}, lambda dice: dice.random() < 0.5),
+    "choice": ({"enum": ["a", "b", "c"]}, lambda dice: dice.choice("abc")),
+    "lines": ({"type": "array", "items": {"type": "string"}}, lambda dice: dice.sample(TEXTS[:5], dice.randrange(3))),
+    "json": ({"type": "array"}, lambda dice: dice.sample([None, 1.0, {"7": 1, "3": []}, "x"], dice.randrange(4))),
+}
+
+
+def random_field(dice, names, depth=0):
+    """A schema, the value to enter, and the entries that make it."""
+    name, is_nullable = f"f{next(names)}x", dice.random() < 0.4
+    if depth < 2 and dice.random() < 0.25:
+        schema, value, entries = random_object(dice, names, depth + 1)
+        return name, schema, value, entries
+    kind = dice.choice(list(KINDS))
+    schema, draw = KINDS[kind]
+    schema = {"anyOf": [schema, {"type": "null"}]} if is_nullable else dict(schema)
+    if dice.random() < 0.6:
+        schema["default"] = draw(dice) or {"lines": ["x"]}.get(kind) or draw(dice)  # a blank field can't be cleared
+    value = None if is_nullable and dice.random() < 0.4 else draw(dice)
+    if value == [] and is_nullable and kind == "lines":  # a blank field that may be null is null
+        value = None
+    return name, schema, value, [(name, kind, value)]
+
+
+def random_object(dice, names, depth=0):
+    fields = [random_field(dice, names, depth) for _ in range(dice.randint(1, 4))]
+    schema = {
+        "type": "object",
+        "properties": {name: inner for name, inner, _, _ in fields},
+        "required": [name for name, inner, _, _ in fields if "default" not in inner],
+    }
+    return schema, {name: value for name, _, value, _ in fields}, [entry for *_, inner in fields for entry in inner]
+
+
+async def enter(page, name, kind, value):
+    if kind in ("flag", "choice"):
+        word = {True: "Yes", False: "No", None: "None"}.get(value, value)
+        await page.get_by_role("group", name=name).get_by_role("radio", name=word, exact=True).check()
+    elif value is None or kind == "text":
+        await page.get_by_label(name).fill(value or "")
+    else:
+        await page.get_by_label(name).fill("\n".join(value) if kind == "lines" else json.dumps(value))
+
+
+async def test_whatever_is_entered_in_a_random_form_is_what_the_workflow_gets(page, address, session):
+    for seed in range(12):
+        schema, value, entries = random_object(random.Random(seed), iter(range(1000)))
+        id = await opened(page, address, session, schema)
+        for entry in entries:
+            await enter(page, *entry)
+        await button(page, "Send answer").press("Enter")
+        await expect(page.get_by_role("status")).to_have_text("completed")
+        given = (await session.wait(id)).result
+        assert json.dumps(given, sort_keys=True) == json.dumps(value, sort_keys=True), seed  # so that 2.0 is not 2
