@@ -5,17 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import anyio.to_thread
+
 from subflows.agents.factory import factory_of
 from subflows.agents.loop import Agent
+from subflows.agents.one_turn import OneTurn
 from subflows.agents.questions import Form
 from subflows.agents.registry import Registry
-from subflows.core.context import Context, flow_of
+from subflows.core.context import AgentOptions, Context, flow_of
 from subflows.core.handles import Handle, job_of
 from subflows.core.journal import JobRow
 from subflows.core.session_state import SessionState
 from subflows.models.protocol import Closable, Message
 
-__all__ = ["Form", "Registry", "RootSession", "SessionState", "is_dry_run", "registry_of", "restored_messages"]
+__all__ = [
+    "Form",
+    "Registry",
+    "RootSession",
+    "SessionState",
+    "is_dry_run",
+    "registry_of",
+    "restored_messages",
+    "start_one_turn",
+    "tool_calls_of",
+]
 
 C = TypeVar("C", bound=Closable)
 
@@ -41,6 +54,35 @@ def restored_messages(handle: Handle[Any], failed_row: JobRow | None = None) -> 
     row = agent.stored or failed_row
     messages = agent.messages if row is None else row.messages
     return list(messages or ())[len(agent.history) :]
+
+
+def start_one_turn(ctx: Context, name: str, prompt: str, options: AgentOptions) -> Handle[str]:
+    """One request whose tools are offered and not run. Its output is JSON, with `content` and `tool_calls`."""
+    flow = flow_of(ctx)
+    flow.check(name)
+    made = factory_of(flow.run.session).make_agent(flow, name, prompt, None, options)
+    assert isinstance(made, Agent)
+    job = OneTurn(flow, name, prompt, None, made.settings, made.history, key="one-turn")
+    flow.admit(job)
+    return Handle(job)
+
+
+async def tool_calls_of(handle: Handle[Any]) -> list[dict[str, Any]]:
+    """The calls that a settled agent made, each with its result. They are the same whether it ran or was served."""
+    agent = job_of(handle)
+    assert isinstance(agent, Agent)
+    messages, archive = agent.messages, agent.run.session.services.archive
+    if messages is None and agent.row_id is not None and archive is not None:
+        row = await anyio.to_thread.run_sync(archive.find_conversation(agent.row_id).result)
+        messages = None if row is None else row.messages
+    results = {each["tool_call_id"]: each["content"] for each in messages or () if each["role"] == "tool"}
+    calls = []
+    for call in [call for message in messages or () for call in message.get("tool_calls", ())]:
+        said, function = results.get(call["id"], "Error: this call did not finish."), call["function"]
+        is_error = said.startswith("Error: ")
+        outcome = {"success": not is_error, "output": None if is_error else said, "error": said if is_error else None}
+        calls.append({"call_id": call["id"], "name": function["name"], "arguments": function["arguments"]} | outcome)
+    return calls
 
 
 class RootSession:

@@ -23,6 +23,9 @@ from subflows.core import files, values
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest
 from subflows.core.flows import Workflow, typed_input
+from subflows.core.records import WorkflowRecord
+from subflows.graphs.graph import Graph
+from subflows.graphs.interpreted import Interpreted
 from subflows.workflows.loading import split_target
 from subflows.workflows.saved import locate
 
@@ -38,7 +41,7 @@ def chat(args: argparse.Namespace) -> int:
     _input(workflow, "", [])
     file, part = split_target(locate(args.file, project(args)))
     label = f"chat-{digest(f'{file.resolve()}:{part}')}"
-    history = [] if args.new else _stored_history(args, label)
+    history = [] if args.new else _stored_history(args, label, workflow)
     if history:
         terminal.say(f"Going on after {len(history) // 2:,} earlier turn(s). --new starts afresh.")
     progress = Progress(stream=True)
@@ -57,7 +60,7 @@ def chat(args: argparse.Namespace) -> int:
                 return
             record, last = session.workflows[last], None
             if record.status == "completed":
-                history.extend(_turn(request, record.result))
+                history.extend(_turn(request, _reply(workflow, record)))
                 terminal.say(progress.summary(record))
                 terminal.output(history[-1]["content"])
             elif (worst := report(args, record, progress)) == WRONG_USE:
@@ -77,15 +80,28 @@ def _input(workflow: Workflow, request: str, history: History) -> Any:
         ) from None
 
 
-def _turn(request: str, result: Any) -> History:
+def _reply(workflow: Workflow, record: WorkflowRecord) -> str:
+    result = record.result
+    if isinstance(workflow, Interpreted):
+        return workflow.reply_in(result)
+    nodes = workflow.definition["nodes"] if isinstance(workflow, Graph) else ()
+    speakers = {node["id"] for node in nodes if node.get("config", {}).get("in_reply")}
+    said = [
+        job.output.strip() for path, job in record.agents.items() if job.output and path.partition("#")[0] in speakers
+    ]
+    if said:
+        return "\n\n".join([*said, result] if isinstance(result, str) and result else said)
     if isinstance(result, dict) and isinstance(result.get("input"), dict) and "history" in result["input"]:
         result = list(result.values())[-1] if len(result) > 1 else ""  # a graph's state, whose last output is the reply
         result = result.get("content", result) if isinstance(result, dict) else result
-    reply = "" if result is None else values.as_text(result)
+    return "" if result is None else values.as_text(result)
+
+
+def _turn(request: str, reply: str) -> History:
     return [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
 
 
-def _stored_history(args: argparse.Namespace, label: str) -> History:
+def _stored_history(args: argparse.Namespace, label: str, workflow: Workflow) -> History:
     if store_of(args) is None or is_missing(args):
         return []
     with open_store(args) as store:
@@ -94,7 +110,8 @@ def _stored_history(args: argparse.Namespace, label: str) -> History:
             for run in page:
                 if run.summary.tool_call_id == label:
                     input = json.loads(run.definition.input)
-                    return [*input.get("history", []), *_turn(input.get("request", ""), run.result)]
+                    reply = _reply(workflow, WorkflowRecord(run))
+                    return [*input.get("history", []), *_turn(input.get("request", ""), reply)]
             before = page[-1].id
     return []
 

@@ -67,7 +67,11 @@ def check(args: argparse.Namespace) -> int:
     report["sandboxed"] = settings_of(graph).sandbox if graph else isinstance(workflow, Script)
     if report["sandboxed"]:
         report["walls"] = [{"name": wall, "stands": stands, "about": line} for wall, stands, line in walls()]
-    terminal.output(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report, graph is not None)))
+    terminal.output(
+        json.dumps(report, indent=2)
+        if args.json
+        else "\n".join(_lines(report, is_data and not isinstance(workflow, Script)))
+    )
     if not report["ok"] and isinstance(workflow, Script) and _IMPORTS_US.search(workflow.source):
         terminal.say("The file was checked as a script. If you trust it as ordinary Python, add --trusted.")
     elif report["dry_run"] and not report["ok"] and input is None:

@@ -10,6 +10,7 @@ import yaml
 
 from subflows.cli import terminal
 from subflows.cli.stores import project
+from subflows.core.errors import UsageError
 from subflows.graphs import mermaid
 from subflows.graphs.definition import json_schema
 from subflows.workflows.loading import load_graph
@@ -41,6 +42,8 @@ def draw(args: argparse.Namespace) -> int:
 
 def convert(args: argparse.Namespace) -> int:
     definition = _definition(args)
+    if "visualflow" in definition:
+        raise UsageError(f"{args.file} is a VisualFlow, which runs as it is and has no form as a graph. Use `run`.")
     if args.yaml:
         terminal.output(yaml.dump(definition, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120))
     else:

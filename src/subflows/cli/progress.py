@@ -58,8 +58,8 @@ class Progress:
                 self.maps[event.data["name"]] = event.data["total"]
         elif event.type == "log":
             terminal.say(f"{event.path}: {event.data['message']}" if event.path else event.data["message"])
-        elif event.type == "emit" and event.data["name"] == "status":
-            terminal.say(f"status     {terminal.one_line(as_text(event.data['value']), 400)}")
+        elif event.type == "emit":
+            _show_emitted(event.data["name"], event.data["value"])
         elif event.type in ("job.queued", "job.started", "job.ended"):
             job = (event.run_id, event.path)
             status = {"job.queued": "queued", "job.started": "running"}.get(event.type) or _ending(event)
@@ -153,6 +153,17 @@ class Progress:
                     terminal.say(self.summary(record))
         finally:
             terminal.status("")
+
+
+def _show_emitted(name: str, value: object) -> None:
+    """A VisualFlow names its events with a prefix, and wraps their text."""
+    name = name.removeprefix("abstract.").removeprefix("abstractcode.")
+    if isinstance(value, dict):
+        value = value.get("text", value.get("value", value))
+    if name == "status" and value not in (None, "", {}):
+        terminal.say(f"status     {terminal.one_line(as_text(value), 400)}")
+    elif name in ("message", "answer_user"):
+        terminal.say(terminal.quoted(as_text(value)))
 
 
 def _forecast_text(record: WorkflowRecord) -> str:

@@ -46,6 +46,7 @@ __all__ = [
     "release_held",
     "repeat_failure",
     "resume_requests",
+    "run_id_of",
     "set_site",
     "start_item",
     "start_map",
@@ -63,6 +64,10 @@ __all__ = [
 
 def tasks_of(ctx: Context) -> Tasks:
     return flow_of(ctx).run.tasks
+
+
+def run_id_of(ctx: Context) -> str:
+    return flow_of(ctx).run.id
 
 
 def records_of(ctx: Context) -> WorkflowRecords:

@@ -66,7 +66,7 @@ class Config(Part):
 
 _KINDS = {
     **dict.fromkeys(["prompt", "system", "resume", "key", "until", "output"], "template"),
-    **dict.fromkeys(["input", "over", "seconds", "attachments"], "expression"),
+    **dict.fromkeys(["input", "over", "seconds", "attachments", "history"], "expression"),
     "output_schema": "schema",
     "source": "script",
 }
@@ -91,6 +91,8 @@ class Agent(Config):
     timeout: Seconds | None = None
     max_turns: int | None = Field(default=None, ge=1)
     key: Template | None = None
+    history: Expression | None = Field(default=None, description="A CEL expression that gives the earlier turns.")
+    in_reply: bool = Field(default=False, description="Its answer is part of what `subflows chat` replies.")
     can_patch: bool = Field(default=False, description="Shows it the graph, and gives it the tool patch_workflow.")
 
 
@@ -237,13 +239,18 @@ class Node(Part):
         default=None, description="Where the state keeps its output. Left out: its id."
     )
     transform: Expression | None = Field(default=None, description="What to keep instead of `output`, in CEL.")
+    before: Call | None = Field(default=None, description="A function whose result the node reads as `prepared`.")
+    after: str | None = Field(default=None, description="A function of what the node would keep. Its result is kept.")
     retry: Retry | None = None
     failure: Policy | None = None
     policy_first: bool = Field(default=False, description="Applies `failure` even if a failure edge leads on.")
 
     def code(self) -> Iterator[Code]:
         for code in self.config.code():
-            yield code._replace(field=f"config.{code.field}")
+            local = code.local if self.before is None else (*code.local, "prepared")
+            yield code._replace(field=f"config.{code.field}", local=local)
+        if self.before is not None and self.before.input is not None:
+            yield Code("before.input", "expression", self.before.input)
         if self.transform is not None:
             yield Code("transform", "expression", self.transform, ("output", "attempt"))
 
@@ -357,6 +364,7 @@ class Settings(Part):
     failure: Policy = "fail"
     retry: Retry = Retry()
     max_steps: int = Field(default=50, ge=1, description="Runs of any one node.")
+    spread_input: bool = Field(default=False, description="Each key of the input is a key of the state too.")
     strict: bool = Field(default=True, description="If false, missing values print as nothing and match no case.")
     sandbox: bool = Field(default=False, description="Runs it under a script's limits, as if a model wrote it.")
 

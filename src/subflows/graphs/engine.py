@@ -20,6 +20,7 @@ from subflows.graphs.task_groups import TaskGroup, run_tasks
 from subflows_sandbox.shared.graphs.scopes import BadCode
 
 _STATUS_FOR = {"success": "completed", "failure": "failed"}
+_NOT_SPREAD = ("input", "request", "history", "query", "chat_history")
 _ANSWERS = {"type": "string", "enum": ["retry", "skip", "continue", "fail"]}
 
 
@@ -37,6 +38,9 @@ class Engine:
         self.origin = origin
         self.plan = plan
         self.state = State(input)
+        if plan.settings.spread_input and isinstance(input, dict):
+            for key in [key for key in input if key and key[0] != HIDDEN and key not in _NOT_SPREAD]:
+                self.state.write(self.state.start, key, input[key])
         self.progress = {id: Progress(at, job_names(id), self.state.start) for at, id in enumerate(plan.nodes)}
         self.ended = False
         self._interpreter = interpreter

@@ -124,11 +124,17 @@ class Nodes:
             node_try = NodeTry(ctx, node, scope, next(names), final and last, sources)
             self._count_steps(1)
             try:
+                if node.before is not None:
+                    prepared = await self._function(replace(node_try, name=f"{node_try.name}#before"), node.before)
+                    node_try.scope = replace(scope, written={"prepared": prepared})  # so that `lookup` sees it
                 output = await getattr(self, f"_{node.type}")(node_try, node.config)
                 if node.transform is not None:
                     node_try.field = "transform"
                     kept = scope.plus(output=output, attempt=number)
                     output = await self._interpreter.evaluate("expression", node.transform, kept)
+                if node.after is not None:
+                    after = replace(node_try, name=f"{node_try.name}#after", scope=scope.plus(input=output))
+                    output = await self._function(after, definition.Call(name=node.after))
                 return node_try, output
             except JobError as error:
                 failure: Exception = error
@@ -174,6 +180,7 @@ class Nodes:
         options["attachments"] = await self._evaluate(node_try, "attachments", "expression", config.attachments)
         if config.attachments is not None and self._interpreter.is_constant(config.attachments):
             internal.trust_literals(node_try.ctx, options["attachments"])
+        options["history"] = _turns(await self._evaluate(node_try, "history", "expression", config.history))
         if options["resume"]:
             options["resume"] = _conversation_id(node_try, options["resume"])
         patcher = self._patcher(node_try) if config.can_patch else None
@@ -212,7 +219,7 @@ class Nodes:
     async def _input(self, node_try: NodeTry, config: definition.Call, annotation: Any) -> Any:
         """A copy, since the code that gets it may change it."""
         if config.input is None:
-            value = node_try.scope.read(["input"])["input"]
+            value = {**node_try.scope.read(["input"]), **node_try.scope.local}["input"]
         else:
             value = await self._evaluate(node_try, "input", "expression", config.input)
         try:
@@ -372,3 +379,16 @@ def _earlier_failure(node_try: NodeTry) -> JobRow | None:
     if is_from_another_run or row.error_kind == "budget":  # the budget may have been raised since
         return None
     return row
+
+
+def _turns(history: Any) -> Any:
+    """DocsGPT writes each exchange as one `{"prompt", "response"}`."""
+    if not isinstance(history, list):
+        return history or None
+    turns = []
+    for each in history:
+        if isinstance(each, dict) and each.keys() >= {"prompt", "response"}:
+            turns += [{"role": "user", "content": each["prompt"]}, {"role": "assistant", "content": each["response"]}]
+        else:
+            turns.append(each)
+    return turns or None

@@ -24,10 +24,13 @@ class Grants:
     def check(self, plan: Plan, problems: Problems) -> None:
         for place, prefix, node in plan.nested():
             config = node.config
-            if node.type == "function" and isinstance(config, Call) and config.name not in self.functions:
-                fix = "The host gives them, as functions={name: function}."
-                problems.unknown(place, f"{prefix}name", "function", config.name, self.functions, fix)
-            elif isinstance(config, Http):
+            own = config.name if node.type == "function" and isinstance(config, Call) else None
+            called = {f"{prefix}name": own, "before": node.before and node.before.name, "after": node.after}
+            for field, name in called.items():
+                if name is not None and name not in self.functions:
+                    fix = "The host gives them, as functions={name: function}."
+                    problems.unknown(place, field, "function", name, self.functions, fix)
+            if isinstance(config, Http):
                 try:
                     self.hosts.check_template(config.url)
                 except UsageError as error:

@@ -13,6 +13,7 @@ from subflows.core.errors import GraphError, UsageError
 from subflows.core.flows import Workflow, arguments_for, input_type, name_of
 from subflows.core.limits import Limits, merge
 from subflows.graphs.graph import Graph, restore_graph, saved_id_of
+from subflows.graphs.interpreted import Interpreted
 from subflows.models.recipes import NoRecipe
 from subflows.scripts import Script
 from subflows.store.rows import Definition, StoredFunction, StoredGraph, StoredModel, StoredScript, StoredWorkflow
@@ -61,6 +62,8 @@ def _stored_form(workflow: Workflow, registry: Registry) -> StoredWorkflow:
     saved = next((entry.id for entry in entries if entry.workflow is workflow), None)
     if isinstance(workflow, Graph):  # `sandbox` in the definition says whether a model wrote it
         return StoredGraph(workflow.name, workflow.definition, saved or saved_id_of(workflow))
+    if isinstance(workflow, Interpreted):
+        return StoredGraph(workflow.name, workflow.definition, saved)
     return StoredFunction(name_of(workflow), saved)
 
 
@@ -78,8 +81,12 @@ def recall(id: str, stored: StoredWorkflow, registry: Registry) -> Workflow:
     return saved
 
 
-def _recall_graph(id: str, stored: StoredGraph, saved: Workflow | None) -> Graph:
+def _recall_graph(id: str, stored: StoredGraph, saved: Workflow | None) -> Workflow:
     """The stored definition. Its functions and hosts can only be those of the graph that the host has saved."""
+    if "visualflow" in stored.document:
+        from subflows.graphs.visualflow.flows import VisualFlow
+
+        return VisualFlow.restore(stored.document, stored.name)
     try:
         return restore_graph(stored.document, stored.name, stored.saved, saved)
     except GraphError as error:

@@ -11,6 +11,7 @@ from typing import Any
 
 from subflows.core.errors import UsageError
 from subflows.core.flows import Workflow, arguments_for, input_type, name_of
+from subflows.graphs.interpreted import Interpreted
 from subflows.tools.functions import ToolContext, site_of
 from subflows.workflows.saved import load
 
@@ -31,17 +32,19 @@ def as_tool(
     else:
         target, own_name = workflow, name_of(workflow)
     arguments_for(target, None)
+    agent = target if isinstance(target, Interpreted) and target.is_agent else None
 
     async def run(context: ToolContext, input: Any = None) -> Any:
-        return await site_of(context).run_subflow(target, input)
+        result = await site_of(context).run_subflow(target, input)
+        return result if agent is None else agent.reply_in(result)
 
     parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY)]
     if _takes_input(target):
-        optional = not arguments_for(target, None)
+        optional = agent is None and not arguments_for(target, None)
         default = None if optional else inspect.Parameter.empty
         parameters.append(inspect.Parameter("input", inspect.Parameter.KEYWORD_ONLY, default=default))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {"context": ToolContext, "input": input_type(target)}
+    run.__annotations__ = {"context": ToolContext, "input": input_type(target) if agent is None else str}
     run.__name__ = name or re.sub(r"[^A-Za-z0-9_-]+", "_", own_name).strip("_")[:64] or "workflow"
     written = inspect.getdoc(target) if inspect.isroutine(target) else getattr(target, "description", None)
     run.__doc__ = description or written or f"Run the workflow {own_name}."

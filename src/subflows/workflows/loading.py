@@ -20,6 +20,7 @@ from subflows.core.files import read_text
 from subflows.core.flows import Workflow
 from subflows.graphs import documents
 from subflows.graphs.graph import Graph, settings_of
+from subflows.graphs.interpreted import Interpreted
 
 SCRIPT_SUFFIX = ".script"
 SCRIPT_MARK = "%subflows script"
@@ -88,13 +89,18 @@ def is_graph(file: Path) -> bool:
     return file.suffix.lower() in documents.SUFFIXES
 
 
-def load_graph(path: str | os.PathLike[str], *, sandbox: bool = False, **options: Any) -> Graph:
+def load_graph(path: str | os.PathLike[str], *, sandbox: bool = False, **options: Any) -> Graph | Interpreted:
     from subflows.graphs import formats
 
     file, id = split_target(path)
     if not is_graph(file):
         raise UsageError(f"{file} is not a graph. Give a YAML, JSON or TOML file.")
-    graph = Graph(formats.read(file, id), _origin=str(file), _sandbox=sandbox, **options)
+    document = formats.read(file, id)
+    if formats.is_visualflow(document):
+        from subflows.graphs.visualflow.flows import VisualFlow
+
+        return VisualFlow.from_file(file, document, sandbox)
+    graph = Graph(document, _origin=str(file), _sandbox=sandbox, **options)
     if not {"id", "name"} & settings_of(graph).model_fields_set:
         graph.name = file.stem
     return graph

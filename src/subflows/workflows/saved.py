@@ -17,6 +17,7 @@ from subflows.core.errors import SubflowsError, UsageError, error_text, unknown
 from subflows.core.flows import Workflow
 from subflows.graphs import documents
 from subflows.graphs.graph import Graph, settings_of
+from subflows.graphs.interpreted import Interpreted
 from subflows.workflows.loading import SCRIPT_MARK, SCRIPT_SUFFIX, load_file, script_mark
 
 WORKFLOWS = Path(files.PROJECT_FOLDER, "workflows")
@@ -112,7 +113,8 @@ def load(
 
     `file.py` gives its `main`, and `file.py:name` another function. Such a file is run as trusted code, like any
     module that you import. A saved script is always a `Script`, whatever its file is called. A YAML, JSON or TOML
-    file gives a `Graph`, with these `functions` and `allow_hosts`; `enki.toml:id` picks one of several.
+    file gives a `Graph`, with these `functions` and `allow_hosts`; `enki.toml:id` picks one of several. A
+    VisualFlow file gives a workflow that runs it as it is.
     """
     return load_file(locate(path_or_name), functions=functions, allow_hosts=allow_hosts)
 
@@ -166,6 +168,8 @@ def _given(id: str, workflow: Workflow) -> Entry:
     about = _first_line(workflow.__doc__) if inspect.isroutine(workflow) else ""
     if isinstance(workflow, Graph):
         about = _first_line(settings_of(workflow).description)
+    elif isinstance(workflow, Interpreted):
+        about = _first_line(workflow.description)
     return Entry(id, name if isinstance(name, str) and name != id else None, about, workflow=workflow)
 
 

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
+from subflows.core.errors import GraphError
 from subflows.graphs.formats.docsgpt_code import as_script
 from subflows.graphs.formats.literals import quoted, verbatim
 from subflows.graphs.problems import Problems
 from subflows_sandbox.shared.graphs.evaluator import Evaluator
 from subflows_sandbox.shared.graphs.scopes import BadCode
 
-_TYPES = ("start", "note", "agent", "state", "condition", "code", "end")
+TYPES = ("start", "note", "agent", "state", "condition", "code", "end")
 _NAMESPACES = ("agent", "artifacts", "system", "source", "tools", "passthrough")
 _START = {
     "query": "type(input) == map || input == null ? lookup('input.request', lookup('input.query', '')) : string(input)",
-    "chat_history": "lookup('input.history', [])",
+    "chat_history": "lookup('input.history', lookup('input.chat_history', []))",
 }
+_PROVIDERS = {"google": "gemini", "docsgpt": "", "openai_compatible": ""}
+"""Where DocsGPT's `llm_name` is not the start of our name for a model."""
 _HANDLE = AliasChoices("sourceHandle", "source_handle")
 
 
@@ -38,6 +42,9 @@ class _Settings(_Loose):
     output_template: str | None = None
     output_variable: str | None = None
     model_id: str | None = None
+    llm_name: str | None = None
+    stream_to_user: bool | None = True
+    input_documents: list[str] | None = None
     json_schema: dict[str, Any] | None = None
     tools: list[str] | None = None
     operations: list[_Step] = []
@@ -64,6 +71,44 @@ def fits(document: Any) -> bool:
     if not isinstance(document, dict) or not isinstance(document.get("nodes"), list):
         return False
     return "workflow" in document or any(isinstance(node, dict) and "data" in node for node in document["nodes"])
+
+
+def has_start(document: dict[str, Any]) -> bool:
+    return any(isinstance(node, dict) and node.get("type") == "start" for node in document["nodes"])
+
+
+def unwrapped(document: Any, origin: str) -> Any:
+    """The workflow in an answer of DocsGPT's API, or in its export of an agent. Anything else stays as it is."""
+    if isinstance(document, dict) and "success" in document and isinstance(document.get("data"), dict):
+        document = document["data"]
+    spec = document.get("spec") if isinstance(document, dict) else None
+    if not isinstance(spec, dict) or "docsgpt" not in str(document.get("apiVersion", "docsgpt")):
+        return document
+    workflow = spec.get("workflow")
+    if not isinstance(workflow, dict):
+        if "apiVersion" not in document:
+            return document
+        raise GraphError(f"{origin}: this DocsGPT agent has no workflow. Export one whose agent_type is workflow.")
+    about = heading(spec) | heading(workflow)
+    return {**workflow, "workflow": about, "tools": spec.get("tools")}
+
+
+def _tool_name(reference: str, listed: Any, is_counted_from_one: bool) -> str:
+    """An export names a tool `tool-N`, and describes it in `spec.tools`."""
+    tools = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    found = next((each for each in tools if reference in (each.get("ref"), each.get("id"), each.get("key"))), None)
+    if found is None and (number := re.fullmatch(r"tool-(\d{1,6})", reference)):
+        found = dict(enumerate(tools, is_counted_from_one)).get(int(number[1]))
+    names = [str(found[key]) for key in ("name", "type") if found.get(key)] if found else []
+    return next((name for name in names if re.fullmatch(r"[\w-]+", name)), reference)
+
+
+def _name_tools(nodes: list[dict[str, Any]], listed: Any) -> None:
+    configs = [node["config"] for node in nodes if "tools" in node.get("config", ())]
+    last = f"tool-{len(listed) if isinstance(listed, list) else 0}"
+    is_counted_from_one = any(last in config["tools"] for config in configs)
+    for config in configs:
+        config["tools"] = [_tool_name(reference, listed, is_counted_from_one) for reference in config["tools"]]
 
 
 def heading(document: dict[str, Any]) -> dict[str, Any]:
@@ -94,10 +139,13 @@ def translate(document: dict[str, Any], problems: Problems) -> dict[str, Any]:
             if handle is not None:
                 edges[-1]["condition"] = f"lookup({quoted(f'node_{source}_case')}) == {quoted(handle)}"
     _check_loops(start, followed, loops, problems)
+    translated = [_node(node, node.id == start, node.id in reached, problems) for node in nodes]
+    _name_tools(translated, document.get("tools"))
     return {
         **heading(document),
         "strict": False,
-        "nodes": [_node(node, node.id == start, node.id in reached, problems) for node in nodes],
+        "spread_input": True,
+        "nodes": translated,
         "edges": [{key: value for key, value in edge.items() if value is not None} for edge in edges],
     }
 
@@ -139,15 +187,15 @@ def _node(node: _Node, is_start: bool, reached: bool, problems: Problems) -> dic
     place, given = f"node {node.id!r}", node.data or node.config or {}
     given = given.get("config", given)
     found: dict[str, Any] = {"id": node.id, "type": "note", "name": node.title}
-    if node.type not in _TYPES:
-        problems.unknown(place, "type", "node type", node.type, _TYPES)
+    if node.type not in TYPES:
+        problems.unknown(place, "type", "node type", node.type, TYPES)
     if is_start:
         return found | {"type": "set", "config": {"values": _START}}
     if not reached and node.type != "note":
         return found | {"description": f"A {node.type} node that nothing leads to, so it never runs."}
     if node.type in ("start", "note") or (settings := problems.read(_Settings, given, place)) is None:
         return found
-    for field in ("sources", "input_documents", "inputs"):
+    for field in ("sources", "inputs"):
         if given.get(field):
             problems.add(place, field, "it needs documents that are kept in DocsGPT. Give an agent a tool for them.")
     config: dict[str, Any] = {}
@@ -158,7 +206,9 @@ def _node(node: _Node, is_start: bool, reached: bool, problems: Problems) -> dic
     if node.type == "agent":
         config["prompt"] = _template(settings.prompt_template or "{{ query }}", place, problems)
         config["system"] = verbatim(settings.system_prompt or "") or None
-        config |= {"model": settings.model_id or None, "tools": settings.tools or None}
+        config |= {"model": _model(settings), "tools": settings.tools or None, "history": "lookup('chat_history', [])"}
+        config["attachments"] = " + ".join(map(_documents, settings.input_documents or ())) or None
+        config["in_reply"] = settings.stream_to_user is not False
         found |= {"type": "agent", "transform": None if settings.json_schema else "output.trim()"}
     elif node.type == "code":
         try:
@@ -180,6 +230,20 @@ def _node(node: _Node, is_start: bool, reached: bool, problems: Problems) -> dic
         found["type"] = "end"
         config["output"] = _template(settings.output_template, place, problems) if settings.output_template else None
     return found | {"config": {key: value for key, value in config.items() if value is not None}}
+
+
+def _model(settings: _Settings) -> str | None:
+    name = (settings.llm_name or "").lower()
+    provider = _PROVIDERS.get(name, name)
+    if not settings.model_id or not provider or settings.model_id.startswith(f"{provider}/"):
+        return settings.model_id or None
+    return f"{provider}/{settings.model_id}"
+
+
+def _documents(variable: str) -> str:
+    """A list of what a state variable holds: one document, several, or none."""
+    value = f"lookup({quoted('input_documents' if variable.strip() == '*' else variable.strip())}, [])"
+    return f"(type({value}) == list ? {value} : [{value}])"
 
 
 def _compiles(expression: str) -> bool:

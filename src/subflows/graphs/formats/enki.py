@@ -16,6 +16,7 @@ from subflows.graphs.problems import Problems
 
 _POLICIES = {"continue_best_effort": "continue", "fail_workflow": "fail", "pause_for_intervention": "pause"}
 _TABLES = ("agent", "task", "workflow")
+_FILE_LISTS = ("workflow_files", "workflow_paths", "workflow_tomls")
 _TRANSFORMS = ("identity", "extract_content")
 
 
@@ -52,8 +53,8 @@ class _Task(_Policies):
     capabilities: list[str] = []
     prompt: str | None = None
     input_bindings: dict[str, str] = {}
-    input_transform: Literal["identity", "extract_content"] | None = None
-    output_transform: Literal["identity", "extract_content"] | None = None
+    input_transform: str | None = None
+    output_transform: str | None = None
     output_key: str | None = None
 
 
@@ -82,14 +83,17 @@ class _Workflow(_Policies):
 def fits(document: Any) -> bool:
     if not isinstance(document, dict) or "nodes" in document:
         return False
-    return "project" in document or any(isinstance(document.get(table), list) for table in _TABLES)
+    return bool(document.keys() & {"project", *_FILE_LISTS}) or any(
+        isinstance(document.get(table), list) for table in _TABLES
+    )
 
 
 def gather(manifest: dict[str, Any], path: Path | None) -> dict[str, list[Any]]:
     """Its tables, with those of its `workflow_files`."""
     project, parts = manifest.get("project"), [manifest]
-    names = project.get("workflow_files", []) if isinstance(project, dict) else []
-    for name in names if isinstance(names, list) else [names]:
+    tables = [manifest, project] if isinstance(project, dict) else [manifest]
+    lists = [table[spelling] for table in tables for spelling in _FILE_LISTS if spelling in table]
+    for name in [name for names in lists for name in (names if isinstance(names, list) else [names])]:
         if path is None or not (file := path.parent / str(name).replace("\\", "/")).is_file():
             raise GraphError(f"{path or 'graph'}: workflow_files lists {name!r}, which is not beside the manifest.")
         parts.append(documents.read(file))
@@ -191,18 +195,30 @@ def _task(task: _Task, agents: dict[str, _Agent], place: str, problems: Problems
     if task.output_transform != "extract_content":
         who = quoted(agent.id if agent else task.agent or "")
         found["transform"] = f"{{'content': output, 'agent_id': {who}, 'attempt': attempt}}"
+    if task.input_transform not in (None, *_TRANSFORMS):
+        found["before"] = {"name": task.input_transform, "input": _bound(task.input_bindings)}
+    if task.output_transform not in (None, *_TRANSFORMS):
+        found["after"] = task.output_transform
     return found
+
+
+def _bound(bindings: dict[str, str]) -> str:
+    pairs = ", ".join(f"{quoted(alias)}: {_lookup(path)}" for alias, path in bindings.items())
+    return f"{{{pairs}}}" if bindings else "input"
 
 
 def _prompt(task: _Task) -> str:
     """`input` is the task's bindings if it has any, and what they lack is looked for in the run's input."""
     template, bindings = task.prompt or "", task.input_bindings
     extract = task.input_transform == "extract_content"
+    is_prepared = task.input_transform not in (None, *_TRANSFORMS)
     root = bindings.get("content") if bindings else "input.content"
 
     def value(key: str) -> str:
         found, path = _lookup(key.removeprefix("context.")), key.removeprefix("input.")
         alias, dot, rest = path.partition(".")
+        if path != key and is_prepared:
+            return _lookup(f"prepared.{path}", found)
         if path != key and extract and root is not None:
             return _lookup(f"{root}.{path}", found)
         if path != key and alias in bindings:
@@ -215,8 +231,7 @@ def _prompt(task: _Task) -> str:
             f"{{{{ {value(each.strip())} | text }}}}" if at % 2 else verbatim(each) for at, each in enumerate(pieces)
         )
         return "".join(filled)
-    given = "{" + ", ".join(f"{quoted(alias)}: {_lookup(path)}" for alias, path in bindings.items()) + "}"
-    given = given if bindings else "input"
+    given = "prepared" if is_prepared else _bound(bindings)
     if extract and root is not None:
         given = _lookup(root, None if bindings else "input")
     gap = "\n\n" if template.strip() else ""
