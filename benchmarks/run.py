@@ -9,18 +9,17 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-PAGES = [HERE.parent / "docs" / name for name in ("performance.md", "cost.md")]
-PAGE_OF = {name: page for page in PAGES for name in re.findall(r"<!-- (\w+) -->", page.read_text())}
+PAGE = HERE.parent / "docs" / "reference" / "performance.md"
 
 failed = []
-for name in sys.argv[1:] or PAGE_OF:
+for name in sys.argv[1:] or re.findall(r"<!-- (\w+) -->", PAGE.read_text()):
     done = subprocess.run([sys.executable, HERE / f"{name}.py"], stdout=subprocess.PIPE, text=True)
     print(done.stdout, flush=True)
     if done.returncode:
         failed.append(name)
         continue
     table = "".join(line for line in done.stdout.splitlines(keepends=True) if line.startswith("|"))
-    before, opening, rest = PAGE_OF[name].read_text().partition(f"<!-- {name} -->\n")
+    before, opening, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
     _, closing, after = rest.partition(f"<!-- /{name} -->")
-    PAGE_OF[name].write_text(f"{before}{opening}\n{table}\n{closing}{after}")
+    PAGE.write_text(f"{before}{opening}\n{table}\n{closing}{after}")
 sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -1,4 +1,4 @@
-"""Summarise each file of a folder, then the whole. Run: subflows run examples/digest.py docs/guide"""
+"""Summarise each file of a folder, then the whole. Run: subflows run examples/digest.py docs/recipes"""
 
 import re
 from pathlib import Path

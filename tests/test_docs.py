@@ -1,6 +1,5 @@
 """Every code block in the manual is run. Its fence's label says how."""
 
-import inspect
 import json
 import re
 import runpy
@@ -14,14 +13,16 @@ from pathlib import Path
 import pytest
 
 import subflows
+from docs import api
 from subflows.cli.parser import build_parser
 from subflows.testing import FakeModel
 from tests.models import servers
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-TUTORIAL = ROOT / "docs" / "tutorial.md"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "skills" / "subflows" / "SKILL.md"]
+TUTORIAL = ROOT / "docs" / "start" / "tutorial.md"
 SDK = re.compile(r"^(?:import|from) (openai|anthropic)\b", re.MULTILINE)
+COMMAND = re.compile(r"^subflows (\w+)(.*)", re.MULTILINE)
 FENCE = re.compile(r"^(`{3,})([^\n`]*)\n(.*?)^\1$", re.MULTILINE | re.DOTALL)
 
 WITH_A_FAKE = """
@@ -102,13 +103,24 @@ def test_script(page, code):
 
 @pytest.mark.parametrize(("page", "code"), blocks("json"))
 def test_json(page, code):
-    assert json.loads(code)
+    server = json.loads(code)["mcpServers"]["subflows"]
+    assert build_parser().parse_args(server["args"]).project
+
+
+@pytest.mark.parametrize(("page", "code"), [each for each in blocks("text") if COMMAND.search(each.values[1])])
+def test_synopsis(page, code):
+    commands = build_parser()._subparsers._group_actions[0].choices
+    for name, rest in COMMAND.findall(code):
+        assert set(re.findall(r"--[a-z-]+", rest)) <= set(re.findall(r"--[a-z-]+", commands[name].format_help()))
 
 
 @pytest.mark.parametrize(("page", "code"), blocks("sh"))
 def test_shell(page, code, tmp_path):
     for folder in ("examples", "docs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
+    for _, label, file in FENCE.findall(page.read_text()):
+        if label == "python" and (name := re.match(r"# (\w+\.py)\n", file)):
+            (tmp_path / name[1]).write_text(file)
     run_lines(code, tmp_path)
 
 
@@ -124,9 +136,9 @@ def test_the_tutorial_from_start_to_end(tmp_path):
 
 def run_lines(code, folder):
     for line in code.splitlines():
-        if line.startswith("subflows "):
-            command = [sys.executable, "-c", WITH_A_FAKE, *shlex.split(line, comments=True)[1:]]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, input="")
+        if found := re.fullmatch(r'(?:echo "(.*)" \| )?subflows (.*)', line):
+            command = [sys.executable, "-c", WITH_A_FAKE, *shlex.split(found[2], comments=True)]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, input=found[1] or "")
             expected = re.search(r"# exits (\d+)", line)
             assert done.returncode == (int(expected[1]) if expected else 0), done.stderr
         else:
@@ -148,19 +160,35 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in manual] == []
 
 
-def test_the_reference_has_every_public_name_with_its_parameters():
-    text = (ROOT / "docs" / "reference.md").read_text()
-    rows = dict(re.findall(r"^\| \[`(\w+)`\]\(.*?\)(?:`\((.*?)\)`)? \|", text, re.MULTILINE))
-    public = {name: getattr(module, name) for module in (subflows, subflows.testing) for name in module.__all__}
-    assert rows.keys() == public.keys()
-    for name, written in rows.items():
-        if written and name != "Limits":
-            parameters = [each for each in inspect.signature(public[name]).parameters if not each.startswith("_")]
-            assert re.findall(r"(?:^|, )\**(\w+)", written) == parameters
+def test_the_reference_is_what_the_docstrings_say():
+    assert api.PAGE.read_text() == api.page(), "run python -m docs.api"
+
+
+def test_the_reference_has_every_public_name():
+    public = [*subflows.__all__, *(f"testing.{name}" for name in subflows.testing.__all__)]
+    assert sorted(re.findall(r"^### `(.*)`", api.page(), re.MULTILINE)) == sorted(public)
+
+
+def test_the_reference_explains_every_argument():
+    entries = dict(re.findall(r"^#{3,4} `(.*?)`\n\n(.*?)(?=^#|\Z)", api.page(), re.MULTILINE | re.DOTALL))
+    explained_elsewhere = {"run_sync": "run", "Session.start": "Session.run"}
+    unexplained = []
+    for name, text in entries.items():
+        if found := re.match(r"`(?:await )?[\w.]+\((.*)\)`\n", text):
+            prose = text[found.end() :] + entries.get(explained_elsewhere.get(name), "")
+            arguments = re.findall(r"(?:^|, )\**(\w+)", found[1])
+            unexplained += [f"{name}({each})" for each in arguments if not re.search(rf"`\**{each}\b", prose)]
+    assert unexplained == ["Limits(values)", "ask_user(context)"]  # its fields are listed; a model reads this docstring
+
+
+@pytest.mark.parametrize("page", sorted((ROOT / "docs" / "guides").iterdir()), ids=lambda page: page.name)
+def test_a_guide_opens_with_an_example_that_is_run(page):
+    opening = page.read_text().partition("\n## ")[0]
+    assert {label for _, label, _ in FENCE.findall(opening)} - {"text"}
 
 
 def test_the_command_lines_page_has_every_command_and_flag():
-    text = (ROOT / "docs" / "cli.md").read_text()
+    text = (ROOT / "docs" / "reference" / "cli.md").read_text()
     commands = build_parser()._subparsers._group_actions[0].choices
     assert [name for name in commands if f"`{name}`" not in text] == []
     flags = {flag for command in commands.values() for flag in re.findall(r"--[a-z-]+", command.format_usage())}

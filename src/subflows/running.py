@@ -55,7 +55,13 @@ class Options(TypedDict, total=False):
 
 
 async def run(workflow: Callable[..., Awaitable[T]], input: Any = None, **options: Unpack[Options]) -> T:
-    """Run a workflow and return its value. The options are those of `Session` and of `Session.run`."""
+    """Run a workflow in a session of its own, and return its value.
+
+    Args:
+        workflow: An async function, a `Script`, a `Graph`, or what `load` gave.
+        input: What the workflow gets after `ctx`.
+        **options: Any argument of `Session`, and the `deps`, `reuse` and `rerun` of `Session.run`.
+    """
     for_session, for_run = _split(options)
     async with Session(**for_session) as session:
         return await session.run(workflow, input, **for_run)
@@ -69,9 +75,10 @@ def _split(options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def run_sync(workflow: Callable[..., Awaitable[T]], input: Any = None, **options: Unpack[Options]) -> T:
-    """`run`, from sync code. Where this thread already has an event loop, as in a notebook, it uses another thread.
+    """Like `run`, from sync code. If this thread already has an event loop, as in a notebook, it uses another thread.
 
-    Nothing here can answer a question, so it warns of each, and raises `UsageError` if the run could never go on.
+    The caller is blocked, and can't answer a question. So each question is logged as a warning, and a run that could
+    never go on raises `UsageError`.
     """
     main = functools.partial(_run_unattended, workflow, input, options)
     value: T = _in_thread(main) if _loop_is_running() else anyio.run(main)

@@ -130,20 +130,20 @@ def parts_of(session: Session) -> SessionParts:
 
 
 class Session:
-    """Owns runs, models and slots. Use it in `async with`: leaving the block cancels whatever still runs.
+    """Runs workflows, and shares models and slots between them. Leaving its `async with` cancels what still runs.
 
     Any task on the same event loop may call it.
 
     Args:
-        model: A litellm name, `"local"`, or a `Model`. Left out: `SUBFLOWS_MODEL`, else `"local"`.
+        model: A `Model`, or a name such as `"openai/gpt-6-luna"`. The default is `SUBFLOWS_MODEL`, else `"local"`.
         profiles: Named settings that agents can pick.
         tools: Typed functions that agents can pick, and `MCPTools`.
-        limits: For every run, unless it sets its own.
-        store: A SQLite file or `postgresql://` URL that keeps runs, so that they can be resumed. Else: memory.
+        limits: The limits of every run, unless it sets its own.
+        store: A SQLite file or `postgresql://` URL that keeps runs, so that they can be resumed.
         cluster: `temporal://host:7233/queue`, to have workers do the runs, with their models, tools and `deps`.
         owner: Whose runs these are. Tools get it in their `ToolContext`.
         saved: Workflows that scripts and the toolkit may start by name: a mapping, or a folder of files.
-        notify: Called once when a background run completes or fails. Sync or async.
+        notify: Gets a `Notification` when a background run completes or fails, or a run asks. Sync or async.
         on_event: Called with every event of every run. Sync or async.
         traces: A `Traces`, for OpenTelemetry spans.
         workspace: The git checkout that commands run in, worktrees copy, and `ctx.apply` changes.
@@ -252,9 +252,17 @@ class Session:
         limits: Limits | None = None,
         budget: Budget | None = None,
     ) -> Session:
-        """A session of its own runs, say one per chat, on this one's models, profiles, tools, slots and store.
+        """Make a session for one chat or user. It sees only its own runs.
 
-        It is open at once, and ends with `aclose()`, `async with`, or its parent. Its parent's budget binds it too.
+        It shares this session's models, profiles, tools, slots and store. It is open at once, and ends with `aclose()`,
+        `async with`, or its parent.
+
+        Args:
+            owner: Whose runs these are.
+            notify: Gets the notifications of its runs.
+            on_event: Gets the events of its runs.
+            limits: The fields that it sets override the parent's. Its budgets cover all the child's runs together.
+            budget: A lasting budget. The parent's binds the child too.
         """
         parent = self._state
         parent.check_open()
@@ -279,13 +287,13 @@ class Session:
         """Run a workflow to its end. Returns its value, or raises its exception or `RunCancelled`.
 
         Args:
-            workflow: An async function, a `Script` or the like.
-            input: What it gets after `ctx`.
-            limits: Overrides the fields that it sets.
-            deps: For `ctx.deps` and tools. Never stored.
+            workflow: An async function, a `Script`, a `Graph`, or what `load` gave.
+            input: What the workflow gets after `ctx`.
+            limits: The fields that it sets override the session's.
+            deps: Your own objects, such as clients, for `ctx.deps` and for tools. They are never stored.
             reuse: An earlier run. Its agents and steps are served wherever their path and request are the same.
                 `"latest"` is the owner's newest run of this workflow, if there is one.
-            rerun: Globs of the paths that run again all the same.
+            rerun: Globs of job paths. Those jobs run again, even if they could be served.
         """
         request = RunRequest(workflow, input, limits, deps, reuse, _globs(rerun), background=False)
         value: T = await self._backend.value(await self._parts.start(request), request)
@@ -303,9 +311,13 @@ class Session:
         tool_call_id: str | None = None,
         detach: bool = False,
     ) -> str:
-        """Like `run`, in the background. Returns the run's id before its first line runs.
+        """Start a run in the background, and return its id before its first line runs.
 
-        With `detach` the run is the cluster's, and goes on after this session has closed.
+        It takes the arguments of `run`, and two more.
+
+        Args:
+            tool_call_id: A label of yours, such as the id of the model's call. Events and notifications carry it.
+            detach: Let the run go on after this session has closed. This needs a `cluster`, whose workers drive it.
         """
         request = RunRequest(workflow, input, limits, deps, reuse, _globs(rerun), tool_call_id, detach)
         return (await self._parts.start(request)).id
@@ -320,9 +332,15 @@ class Session:
         rerun: Iterable[str] = (),
         detach: bool = False,
     ) -> str:
-        """Continue a stored run that neither completed nor is live, in the background, under the same id.
+        """Continue a stored run in the background, under the same id. It must be neither completed nor live.
 
-        A Python workflow is passed in again, unless it is one of the session's saved ones.
+        Args:
+            id: The run's id.
+            workflow: The Python function that it ran. Leave it out for a script, a graph or a saved workflow.
+            limits: The fields that it sets override the run's stored limits.
+            deps: As for `run`. Give them again, since they are not stored.
+            rerun: Globs of job paths. Those jobs run again, even if they could be served.
+            detach: Let the run go on after this session has closed. This needs a `cluster`.
         """
         request = RunRequest(workflow, limits=limits, deps=deps, rerun=_globs(rerun), detach=detach)
         self._backend.check(request)
@@ -363,15 +381,17 @@ class Session:
         return await self._backend.recover(state, Adopter(session_for, deps_for, child is not None))
 
     async def spent(self, budget: Budget) -> Usage:
-        """What all sessions have spent of a budget in its current period."""
+        """Return what all sessions have spent of `budget` in its current period."""
         _check_budget(budget)
         _ = self._state  # raises unless the session has opened
         return await self._backend.spent(budget)
 
     async def wait(self, id: str, until: Literal["ended", "paused"] = "ended") -> WorkflowRecord:
-        """The run's record, once it has ended in whatever way, or paused if `until` says so.
+        """Wait for a run, and return its record, however it ended. Cancelling this call never cancels the run.
 
-        Cancelling this call never cancels the run.
+        Args:
+            id: The run's id.
+            until: With `"paused"`, also return when the run waits for a person, a timer or a batch.
         """
         if until not in ("ended", "paused"):
             raise unknown("state to wait for", until, ["ended", "paused"])
@@ -380,42 +400,61 @@ class Session:
     async def answer(self, id: str, name: str, value: Any, reason: str | None = None) -> None:
         """Answer a question, from any process. A run that is not live then needs `resume` or `recover`.
 
-        An answer that does not fit the schema raises `UsageError`, and the question stays open. With the answer
-        `False` to an approval, `reason` tells the agent why.
+        Args:
+            id: The run's id.
+            name: The question's key in `record.questions`.
+            value: The answer. One that does not fit the schema raises `UsageError`, and the question stays open.
+            reason: With the answer `False` to an approval, this tells the agent why.
         """
         await self._backend.answer(self._state, id, name, value, reason)
 
     async def send(self, id: str, path: str, text: str) -> list[str]:
-        """Send a message to an unsettled agent, from any process. It reads that before its next request.
+        """Send a message to an unsettled agent, from any process. The agent reads it before its next request.
 
-        `path` may be a glob. Gives the paths that the message reached, and raises `UsageError` if there are none.
+        Returns the paths that the message reached, and raises `UsageError` if there are none.
+
+        Args:
+            id: The run's id.
+            path: The agent's path, or a glob of paths.
+            text: The message.
         """
         return await self._parts.send(id, path, text, is_from_model=False)
 
     async def inspect(self, id: str) -> WorkflowRecord:
-        """The record of one of this owner's stored runs, as it is now."""
+        """Return the record of this owner's stored run `id`, as it is now."""
         return await self._backend.inspect(self._state, id)
 
     async def runs(self, status: RunStatus | None = None, *, limit: int | None = None) -> list[WorkflowRecord]:
-        """This owner's stored runs, newest first. Past 5,000 jobs in all, a record reads its jobs when first used."""
+        """Return the records of this owner's stored runs, newest first.
+
+        Past 5,000 jobs in all, a record reads its jobs when they are first used.
+
+        Args:
+            status: Give only the runs that have this status.
+            limit: Give at most so many.
+        """
         if status is not None and status not in _STATUSES:
             raise unknown("status", status, _STATUSES)
         check_number("limit", limit, whole=True)
         return await self._backend.runs(self._state, status, limit)
 
     async def artifact(self, id: str, name: str) -> bytes:
-        """The content of one of a run's artifacts. Text is UTF-8."""
+        """Return the content of the artifact `name` of the run `id`. Text is encoded as UTF-8."""
         return await self._backend.artifact(self._state, id, name)
 
     async def cancel(self, id: str) -> None:
-        """Cancel a run, in whichever process, and return once its jobs have stopped. From inside it, only ask."""
+        """Cancel the run `id`, in whichever process it runs, and return once its jobs have stopped.
+
+        Called from inside the run itself, it requests the cancellation and returns at once.
+        """
         await self._backend.cancel(self._state, id)
 
     async def cancel_all(self, suppress_notification: bool = False, *, stored: bool = False) -> None:
         """Cancel this session's live runs.
 
         Args:
-            suppress_notification: Also drop the notifications that have not been delivered yet.
+            suppress_notification: Also drop the notifications that have not been delivered yet, such as that of a run
+                which completed a moment ago. A cancelled run never notifies, with or without this.
             stored: Also cancel this owner's other runs that have not ended: parked, interrupted, or live elsewhere.
         """
         if suppress_notification:
@@ -425,7 +464,12 @@ class Session:
             await self._backend.cancel_stored(self._state, suppress_notification)
 
     def events(self, id: str, after: int | None = None) -> AsyncIterator[Event]:
-        """A run's past events, then its live ones until it ends. With `after`, those past that `Event.number`."""
+        """Iterate over a run's past events, and then its live ones until it ends.
+
+        Args:
+            id: The run's id.
+            after: The `number` of the last event that you have had. Only later ones are given.
+        """
         if after is not None and (type(after) is not int or not 0 <= after < 2**62):
             raise UsageError(f"after must be the `number` of an event, or None; got {after!r:.100}.")
         return self._backend.events(self._state, id, after or 0)

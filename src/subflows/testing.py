@@ -63,9 +63,10 @@ class FakeModel:
 
 
 class Replay:
-    """Answers for every model, at no cost, from the file that `subflows export ID --format replay` wrote.
+    """Answers for every model, at no cost, from the recording at `path`.
 
-    A request that is not in it ends the run with an `AssertionError` that shows the difference.
+    `subflows export ID --format replay` writes one. A request that is not in it ends the run with an `AssertionError`
+    that shows the difference.
     """
 
     stands_in = True
@@ -86,12 +87,15 @@ class Replay:
 
 
 def call(tool: str, /, **arguments: Any) -> ToolCall:
-    """The model calls a tool. Return a list of these for several calls in one turn."""
+    """Make a call of `tool` with `arguments`, for a fake's function to return. A list of these is one turn."""
     return ToolCall(tool, json.dumps(arguments))
 
 
 def reply(value: Any, *, input_tokens: int = 0, output_tokens: int = 0, cost: float | None = None) -> Reply:
-    """A reply with this usage. Without `cost`, the tokens are priced as the fake's always are."""
+    """Make a reply of `value` that reports `input_tokens`, `output_tokens` and `cost`.
+
+    Without `cost`, the tokens are priced as the fake's always are.
+    """
     answer = _as_reply(value)
     answer.usage = _usage(input_tokens, output_tokens, cost)
     return answer

@@ -84,7 +84,7 @@ class Confirmation:
         if endpoints := unpriced_endpoints(run):
             return _look_up(endpoints, resources)
         finished = run.endings.total()
-        self._next_look = run.roster.count + finished + self._requests + len(run.jobs) // _LOOKS
+        self._next_look = run.job_table.count + finished + self._requests + len(run.jobs) // _LOOKS
         self._finished_at_look = finished
         forecast = forecast_of(run)
         if forecast is None or forecast.cost <= threshold:
@@ -109,7 +109,7 @@ class Confirmation:
     def _is_time_to_look(self, run: Run) -> bool:
         """The first answers say most about the rest, so it also looks whenever their number has doubled."""
         finished = run.endings.total()
-        changes = run.roster.count + finished + self._requests
+        changes = run.job_table.count + finished + self._requests
         return changes > self._next_look or finished > 2 * self._finished_at_look
 
     def _take_answer(self, question: Job) -> None:

@@ -36,7 +36,7 @@ _FILES_NAMED = 3
 
 
 def load_profiles(folder: str | os.PathLike[str], tools: Iterable[Callable[..., Any]] = ()) -> list[Profile]:
-    """A profile for each `.md` file in a folder and its subfolders. Of two with one name, the higher one counts.
+    """A profile for each `.md` file in `folder` and its subfolders. Of two with one name, the higher one counts.
 
     `tools` are the session's. A file may have been written for another program. So a tool or a model that is not known
     here is left out with a warning, and so is a file that can't be read.

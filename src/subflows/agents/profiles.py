@@ -17,9 +17,13 @@ class Profile:
     """What an agent started with `profile=name` uses, unless its call says otherwise."""
 
     name: str
+    """What `profile=` takes."""
     system: str | None = None
+    """The system prompt."""
     model: str | Model | None = None
+    """A `Model`, or its name."""
     reasoning: str | None = None
+    """The reasoning effort, such as `"low"` or `"high"`."""
     tools: Sequence[str | Callable[..., Any]] = ()
     """Which of the session's tools its agents may call."""
     capabilities: Sequence[str] = ()

@@ -203,7 +203,14 @@ class Context(Generic[DepsT]):
     @overload
     def step(self, name: str, fn: Callable[[*Args], T], *args: *Args, key: Any = None) -> Handle[T]: ...
     def step(self, name: str, fn: Callable[..., Any], *args: Any, key: Any = None) -> Handle[Any]:  # type: ignore[misc]
-        """Start `fn(*args)`, in a thread unless it is async. The arguments and result must be writable as JSON."""
+        """Call a function as a job, so that a resume serves its result and does not call it again.
+
+        Args:
+            name: Unique in the run.
+            fn: The function. A sync one runs in a thread. Its result must be writable as JSON.
+            *args: Its arguments, which must be writable as JSON too.
+            key: Anything else that shapes the result. A stored one is served only for the same key.
+        """
         flow = self._flow
         flow.check(name)
         return self._admit(flow.run.session.services.factory.make_step(flow, name, fn, args, key))
@@ -215,13 +222,25 @@ class Context(Generic[DepsT]):
     @overload
     def ask(self, name: str, question: str, output_schema: object) -> Handle[Any]: ...
     def ask(self, name: str, question: str, output_schema: Any = None) -> Handle[Any]:
-        """Ask a person. The handle settles when `session.answer` is given a value that fits the schema."""
+        """Ask a person. The handle settles when `session.answer` is given a value that fits the schema.
+
+        Args:
+            name: Unique in the run.
+            question: What the person is shown.
+            output_schema: A type or a JSON Schema, as for `agent`. Without one the answer is text.
+        """
         flow = self._flow
         flow.check(name)
         return self._admit(flow.run.session.services.factory.make_question(flow, name, question, output_schema))
 
     def sleep(self, name: str, seconds: float | None = None, *, until: datetime.datetime | None = None) -> Handle[None]:
-        """Start a timer whose deadline survives restarts. A datetime without a time zone is local time."""
+        """Start a timer whose deadline survives restarts.
+
+        Args:
+            name: Unique in the run.
+            seconds: How long to wait.
+            until: The time to wait for, in place of `seconds`. Without a time zone it is local time.
+        """
         flow = self._flow
         flow.check(name)
         return self._admit(flow.run.session.services.factory.make_timer(flow, name, seconds, until))
@@ -241,9 +260,12 @@ class Context(Generic[DepsT]):
         self, handles: Handle[T] | Iterable[Handle[T]], mode: Literal["first"]
     ) -> tuple[Settled[T] | None, list[Handle[T]]]: ...
     async def wait(self, handles: Handle[T] | Iterable[Handle[T]], mode: str = "all") -> Any:
-        """Wait for `"all"` results, in input order, or for the `"first"` and the remaining handles.
+        """Wait for jobs.
 
-        Of handles that have already settled, the first in input order wins. The losers run on until cancelled.
+        Args:
+            handles: The jobs to wait for.
+            mode: `"all"` gives every result, in input order. `"first"` gives one result and the remaining handles,
+                which run on until you cancel them. Of jobs that have already settled, the first in input order wins.
         """
         if mode not in ("all", "first"):
             raise unknown("wait mode", mode, ("all", "first"))
@@ -253,18 +275,20 @@ class Context(Generic[DepsT]):
         return await wait_all(run, listed(run, handles))
 
     def as_completed(self, handles: Handle[T] | Iterable[Handle[T]]) -> AsyncIterator[Settled[T]]:
-        """Each result once, in the order of settling."""
+        """Iterate over the results of `handles`, in the order in which the jobs settle."""
         return cast("AsyncIterator[Settled[T]]", Completions(self._flow.run, listed(self._flow.run, handles)))
 
     def log(self, message: object) -> None:
-        """Add a `log` event to the run. Safe to call from a thread."""
+        """Add `message` to the run as a `log` event. It is safe to call from a thread."""
         flow, text = self._flow, str(message)
         flow.run.tasks.on_loop(lambda: flow.run.log(flow, text))
 
     def emit(self, name: str, value: Any = None) -> None:
-        """Add an `emit` event with a JSON value, such as progress or a partial result. Safe to call from a thread.
+        """Report progress or a partial result as an `emit` event. It is safe to call from a thread.
 
-        The command line shows the value of one that is named `"status"`.
+        Args:
+            name: What kind of report it is. The command line shows those that are named `"status"`.
+            value: Any JSON value.
         """
         if not isinstance(name, str) or not name.strip():
             raise UsageError(f"an event's name must be a non-empty string; got {name!r:.100}.")
@@ -276,7 +300,13 @@ class Context(Generic[DepsT]):
         flow.run.tasks.on_loop(lambda: flow.run.report("emit", flow, data))
 
     def artifact(self, name: str, data: str | bytes, media_type: str | None = None) -> dict[str, Any]:
-        """Keep text or bytes with the run, and return a JSON reference to them. Safe to call from a thread."""
+        """Keep a file with the run, and return a JSON reference to it. It is safe to call from a thread.
+
+        Args:
+            name: What `session.artifact` finds it by.
+            data: Up to 100 MB of text or bytes.
+            media_type: Such as `"text/csv"`.
+        """
         return artifacts.keep(self._flow, name, data, media_type)
 
     @property
@@ -286,6 +316,7 @@ class Context(Generic[DepsT]):
 
     @property
     def limits(self) -> Limits:
+        """The limits that hold for this workflow."""
         return self._flow.limits
 
     @property

@@ -34,7 +34,10 @@ class LimitError(SubflowsError):
 
 
 class JobError(SubflowsError):
-    """A job failed or was cancelled. `__cause__` is the original exception, if there was one."""
+    """`unwrap()` met a job that failed or was cancelled.
+
+    Its `result` is that job's, and its `__cause__` is the original exception, if there was one.
+    """
 
     def __init__(self, message: str, result: Result[Any] | None = None) -> None:
         super().__init__(message)

@@ -34,9 +34,12 @@ _EVENTS_IN_A_TURN = 2048
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """Something that happened in a run."""
+
     type: str
     """Such as `"job.ended"`. Later versions add types, so ignore those that you don't know."""
     run_id: str
+    """The run's id."""
     path: str | None
     """The job's, or `None` for the run itself."""
     time: float
@@ -44,6 +47,7 @@ class Event:
     data: dict[str, Any]
     """Plain JSON."""
     tool_call_id: str | None = None
+    """What `session.start` was given."""
     number: int | None = None
     """A cursor for `session.events(id, after=)`. It rises through all attempts, with gaps. Streamed text has none."""
 

@@ -58,8 +58,8 @@ class Eviction:
         """For a run that has completed, and whose store has it."""
         run = self._run
         for job in list(run.jobs.values()):
-            run.roster.remove(job)
-        run.roster.shrink()
+            run.job_table.remove(job)
+        run.job_table.shrink()
         run.trim_log(run.log_length - 1)  # but for its ending
 
     async def wait_for_room(self) -> None:
@@ -100,7 +100,7 @@ class Eviction:
             item, jobs, log_length = self._finished.popleft()
             self._jobs -= jobs
             for job in item.jobs:
-                run.roster.remove(job)
+                run.job_table.remove(job)
             item.jobs.clear()
             item.release()
         run.trim_log(log_length)

@@ -34,10 +34,12 @@ class Handle(Generic[T_co]):
 
     @property
     def name(self) -> str:
+        """The name that the job was given."""
         return self._job.name
 
     @property
     def path(self) -> str:
+        """Its name, after those of the subflows above it, with `/` between them."""
         return self._job.path
 
     @property

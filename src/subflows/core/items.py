@@ -102,7 +102,7 @@ class Window:
         self._named: set[str] = set()  # and not yet started
         self._repeats: dict[str, int] = {}
         self._results: deque[Item] = deque()  # settled items; if ordered, every started one
-        flow.run.roster.taken.add(flow.prefix + name)
+        flow.run.job_table.taken.add(flow.prefix + name)
         flow.run.emit("map.started", flow, None, {"name": flow.prefix + name, "total": total})
 
     @property

@@ -107,7 +107,7 @@ class Job:
         self.path = name if parent is None else parent.prefix + name
         self.item: Item | None = None if parent is None else parent.item  # the innermost that it is or lies under
         self.site: tuple[str, int] | None = None  # the line that started it
-        self.order = run.roster.count
+        self.order = run.job_table.count
         self.rank = 0  # its place in the order of settling, from 1
         self.state = _QUEUED
         self.interruption: Interruption | None = None

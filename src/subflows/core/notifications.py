@@ -18,12 +18,17 @@ _FAILURES = 3
 
 @dataclass(frozen=True, slots=True)
 class Notification:
-    """With a store, one may come again after a crash. A repeat has the same `id`, `status` and `question`."""
+    """Tells the host that a background run has ended, or that a run asks a question.
+
+    With a store, one may come again after a crash. A repeat has the same `id`, `status` and `question`.
+    """
 
     id: str
-    """The run's."""
+    """The run's id."""
     status: str
+    """The run's status."""
     tool_call_id: str | None
+    """What `session.start` was given."""
     text: str
     """For a person or a model to read: the status, the job counts, failures, and the start of the result or error."""
     question: str | None = None

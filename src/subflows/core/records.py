@@ -9,10 +9,10 @@ from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
 from subflows.core.bills import Forecast, Savings
+from subflows.core.job_table import JobList
 from subflows.core.jobs import JobStatus
 from subflows.core.journal import JobKind
 from subflows.core.results import ErrorKind, Result, Usage
-from subflows.core.roster import JobList
 
 RunStatus = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
 
@@ -101,27 +101,32 @@ class _Record:
 
     @property
     def name(self) -> str:
+        """The name of the job, or of the run's workflow."""
         return self._job.name
 
     @property
     def error(self) -> str | None:
+        """Why it did not complete."""
         return self._job.error
 
     @property
     def error_kind(self) -> ErrorKind | None:
+        """The kind of that error, as in a `Result`."""
         return self._job.error_kind
 
     @property
     def usage(self) -> Usage:
+        """What it has spent so far."""
         return self._job.usage
 
     @property
     def started_at(self) -> float | None:
-        """Seconds since the epoch, as are the other times."""
+        """When it began to work. Times are seconds since the epoch."""
         return self._job.started_at
 
     @property
     def ended_at(self) -> float | None:
+        """When it ended, or `None`."""
         return self._job.ended_at
 
     def __eq__(self, other: object) -> bool:
@@ -138,10 +143,12 @@ class JobRecord(_Record):
 
     @property
     def path(self) -> str:
+        """Its name, after those of the subflows above it, with `/` between them."""
         return self._job.path
 
     @property
     def kind(self) -> JobKind:
+        """Such as `"agent"`, `"workflow"` or `"step"`."""
         return self._job.kind
 
     @property
@@ -151,6 +158,7 @@ class JobRecord(_Record):
 
     @property
     def status(self) -> JobStatus:
+        """`queued`, `running`, `completed`, `failed` or `cancelled`."""
         return self._job.status
 
     @property
@@ -175,6 +183,7 @@ class JobRecord(_Record):
 
     @property
     def created_at(self) -> float:
+        """When the workflow started it."""
         return self._job.created_at
 
     def __repr__(self) -> str:
@@ -200,7 +209,7 @@ class JobRecords(Mapping[str, JobRecord]):
                 return JobRecord(self._jobs[key])
             except IndexError:
                 raise _NoSuchIndex(key) from None
-        job = self._jobs.roster.find(key) if isinstance(self._jobs, JobList) else self._run.jobs[key]
+        job = self._jobs.job_table.find(key) if isinstance(self._jobs, JobList) else self._run.jobs[key]
         if job is None or (self._only_agents and job.kind != "agent"):
             raise KeyError(key)
         return JobRecord(job)
@@ -258,10 +267,12 @@ class WorkflowRecord(_Record):
 
     @property
     def id(self) -> str:
+        """Such as `"workflow-3"`."""
         return self._run.id
 
     @property
     def status(self) -> RunStatus:
+        """`running`, `paused`, `completed`, `failed`, `cancelled` or `interrupted`."""
         return self._run.status
 
     @property
@@ -279,10 +290,12 @@ class WorkflowRecord(_Record):
 
     @property
     def agents(self) -> JobRecords:
+        """The `JobRecord` of each agent, by path or by index from 0."""
         return JobRecords(self._run, only_agents=True)
 
     @property
     def jobs(self) -> JobRecords:
+        """The same for jobs of every kind."""
         return JobRecords(self._run, only_agents=False)
 
     @property

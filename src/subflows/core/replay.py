@@ -43,7 +43,7 @@ class Replay:
     @classmethod
     def of_run(cls, run: Run, rerun: Sequence[str]) -> Replay:
         """For `reuse` without a store. As with one, what the run could have reused and never reached is passed on."""
-        if run.roster.has_lost_results:
+        if run.job_table.has_lost_results:
             raise UsageError(
                 f"can't reuse {run.id}: its map's finished items have left memory, and would be paid for again. "
                 "Leave reuse= out, unless the host gives the session a store."

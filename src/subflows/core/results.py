@@ -19,13 +19,17 @@ class Usage:
     """Tokens, and their cost in US dollars."""
 
     input_tokens: int = 0
+    """All that the model read, cached or not."""
     output_tokens: int = 0
+    """All that the model wrote, with its reasoning."""
     cost: float = 0.0
+    """US dollars. If `cost_known` is false, it leaves out the tokens of models with no known price."""
     cache_read_tokens: int = 0
-    """Part of `input_tokens`, as `cache_write_tokens` is."""
+    """The part of `input_tokens` that was read from the provider's cache."""
     cache_write_tokens: int = 0
+    """The part of `input_tokens` that was written to the provider's cache."""
     reasoning_tokens: int = 0
-    """Part of `output_tokens`."""
+    """The part of `output_tokens` that was reasoning."""
 
     cost_known: ClassVar[bool] = True
     """False if a model with no known price used some of the tokens. `cost` leaves those out."""
@@ -102,21 +106,32 @@ class Result(Generic[T_co]):
     """How a job ended. A failure is a value: check `ok`, or call `unwrap()`."""
 
     name: str
+    """The name that the job was given."""
     path: str
+    """Its name, after those of the subflows above it, with `/` between them."""
     status: Status
+    """`"completed"`, `"failed"` or `"cancelled"`."""
     output: T_co | None = None
+    """The job's value. `None` unless it completed."""
     text: str | None = None
+    """The model's last text, even if the job failed."""
     error: str | None = None
+    """Why it did not complete."""
     error_kind: ErrorKind | None = None
+    """`provider`, `output`, `budget`, `timeout`, `turns`, `exception` or `cancelled`."""
     id: str | None = None
+    """An agent's conversation, as `resume=` takes it."""
     resumable: bool = False
+    """Whether `resume=` will accept `id`."""
     usage: Usage = NO_USAGE
+    """What the job spent. One that was served from the store spent nothing."""
     _cause: BaseException | None = field(default=None, repr=False, compare=False)
     diff: str | None = field(default=None, kw_only=True)
     """What a subflow changed in its worktree, as a patch. `None` for any other job."""
 
     @property
     def ok(self) -> bool:
+        """Whether the job completed."""
         return self.status == "completed"
 
     def unwrap(self) -> T_co:

@@ -16,12 +16,12 @@ from subflows.core.errors import RunCancelled
 from subflows.core.events import WIDTH, Entry, Trimmed
 from subflows.core.eviction import Eviction
 from subflows.core.flows import Flow, Workflow, name_of
+from subflows.core.job_table import JobList, JobTable
 from subflows.core.jobs import Failure, Job
 from subflows.core.limits import Limits
 from subflows.core.pauses import Activity
 from subflows.core.records import JobView, Question, RunStatus, RunView, WorkflowRecord, run_of
 from subflows.core.results import Result, cause_of
-from subflows.core.roster import JobList, Roster
 from subflows.core.tasks import ALREADY_SET
 from subflows.core.waits import Wait
 
@@ -72,11 +72,48 @@ class Run:
     """One attempt of a run, in this process."""
 
     __slots__ = (
-        "__weakref__", "_is_logged", "_locals", "_speech", "activity", "agents", "answers", "artifacts", "attached",
-        "background", "blobs", "deps", "done", "earlier_events", "endings", "entries", "eviction", "id", "interrupt",
-        "jobs", "journal", "last_rank", "ledgers", "left_as", "listeners", "mail", "news", "questions", "races",
-        "replay", "root", "roster", "savings", "session", "started", "tasks", "token", "tool_call_id", "trimmed",
-        "unannounced", "unasked", "winners",
+        "__weakref__",
+        "_is_logged",
+        "_locals",
+        "_speech",
+        "activity",
+        "agents",
+        "answers",
+        "artifacts",
+        "attached",
+        "background",
+        "blobs",
+        "deps",
+        "done",
+        "earlier_events",
+        "endings",
+        "entries",
+        "eviction",
+        "id",
+        "interrupt",
+        "job_table",
+        "jobs",
+        "journal",
+        "last_rank",
+        "ledgers",
+        "left_as",
+        "listeners",
+        "mail",
+        "news",
+        "questions",
+        "races",
+        "replay",
+        "root",
+        "savings",
+        "session",
+        "started",
+        "tasks",
+        "token",
+        "tool_call_id",
+        "trimmed",
+        "unannounced",
+        "unasked",
+        "winners",
     )  # fmt: skip
 
     def __init__(
@@ -100,10 +137,10 @@ class Run:
         self.background = False
         self.unannounced = False
         self.listeners = 0
-        self.roster = Roster(self)
-        self.jobs = self.roster.by_path  # only those in memory
-        self.started = JobList(self.roster, only_agents=False)
-        self.agents = JobList(self.roster, only_agents=True)
+        self.job_table = JobTable(self)
+        self.jobs = self.job_table.by_path  # only those in memory
+        self.started = JobList(self.job_table, only_agents=False)
+        self.agents = JobList(self.job_table, only_agents=True)
         self.eviction = Eviction(self)
         self.last_rank = 0
         self.savings = NO_SAVINGS
@@ -133,21 +170,21 @@ class Run:
         self.root = Flow(self, None, name_of(workflow), workflow, input, limits, untrusted)
 
     def add(self, job: Job) -> None:
-        self.roster.add(job)
+        self.job_table.add(job)
         if job.item is not None:
             job.item.jobs.append(job)
         self.activity.add(1)
         self.emit("job.queued", job, job.created_at, {"reason": job.reason} if job.reason else None)
 
     def count_jobs(self) -> tuple[Counter[str], int]:
-        return self.roster.counts()
+        return self.job_table.counts()
 
     def failed_jobs(self) -> Iterator[JobView]:
-        jobs: Iterable[JobView] = itertools.chain(self.roster.failures.values(), self.jobs.values())
+        jobs: Iterable[JobView] = itertools.chain(self.job_table.failures.values(), self.jobs.values())
         return (job for job in jobs if job.status == "failed")
 
     def has_path(self, path: str) -> bool:
-        return path in self.jobs or path in self.roster.taken
+        return path in self.jobs or path in self.job_table.taken
 
     def local(self, factory: Callable[[], T]) -> T:
         """The run's one `factory()`: state that a higher layer keeps until the run ends."""

@@ -63,22 +63,29 @@ class Request:
     """One turn of an agent. Treat it as read-only: requests share their messages, tools and schema."""
 
     name: str
+    """The job's name."""
     path: str
+    """The job's path."""
     prompt: str
     """The job's prompt, on every turn."""
     messages: Sequence[Message]
     """The conversation so far, without the system prompt."""
     system: str | None = None
+    """The system prompt."""
     model: str | None = None
     """The model name that the call or its profile gave, if any."""
     reasoning: str | None = None
+    """The reasoning effort."""
     output_schema: JsonSchema | None = None
+    """The JSON Schema that the answer must fit, if any."""
     tools: Sequence[Mapping[str, Any]] = ()
     """Definitions in OpenAI's tool format."""
     max_output_tokens: int | None = None
+    """The most that the reply may have. Budgets rely on it, so keep to it."""
     stream: Callable[[Literal["text", "reasoning"], str], None] = field(default=_discard, repr=False, compare=False)
     """Takes each piece of the reply as it arrives. Call it on the event loop that called `complete`."""
     resources: Resources = field(default_factory=Resources, repr=False, compare=False)
+    """Where our own model classes keep their connections, which the session closes."""
     sampling: Mapping[str, Any] | None = None
     """The agent's own `temperature`, `top_p`, `top_k`, `seed` and `stop`. They go before the model's options."""
     cache: CachePlan | None = field(default=None, repr=False, compare=False)
@@ -91,7 +98,10 @@ class Request:
 
 @dataclass(slots=True)
 class ToolCall:
+    """A model's call of a tool, in a `Reply`."""
+
     name: str
+    """The tool's name."""
     arguments: str
     """JSON text, as the model wrote it."""
     id: str = ""
@@ -103,11 +113,13 @@ class Reply:
     """A model's whole reply. A structured answer is JSON in `text`, or a call to `emit_result`."""
 
     text: str = ""
+    """What the model wrote."""
     tool_calls: Sequence[ToolCall] = ()
+    """The tools that it called."""
     usage: Usage | None = None
     """`None` when the provider reported none."""
     finish: Literal["stop", "length", "refusal", "empty"] = "stop"
-    """`"empty"` if the model reasoned or commented, and gave neither an answer nor a call."""
+    """Why it stopped. `"empty"` means that it only reasoned or commented, and gave neither an answer nor a call."""
     extra: Mapping[str, Any] | None = None
     """JSON fields that the provider wants back on this assistant message in later turns, such as reasoning blocks."""
     saved: float = 0.0
@@ -134,14 +146,18 @@ class NotRecorded(AssertionError):
 
 
 class Model(Protocol):
-    """Anything that answers a `Request`.
+    """Any object that answers a `Request` is a model. It needs only `complete`, and may have these attributes too.
 
-    It may also have `name`, `price` (as in `ModelInfo`), `requests_per_minute`, `tokens_per_minute` and `fallbacks`
-    (models or their names).
+    Attributes:
+        name: What records show, and what `model=` finds it by. Stored results are served only under the same name.
+        price: US dollars for an input token and an output token. `cost_budget` and the forecast need it.
+        requests_per_minute: A pace that the session keeps to.
+        tokens_per_minute: The same, in tokens.
+        fallbacks: Models, or their names, to turn to when this one keeps failing.
     """
 
     async def complete(self, request: Request) -> Reply:
-        """Send the request once. Raising fails the job, unless a `ProviderError` says to retry.
+        """Send `request` once. Raising fails the job, unless a `ProviderError` says to retry.
 
         Being cancelled must stop the call.
         """

@@ -37,7 +37,7 @@ class Script:
         return await Bridge(ctx, self.name, operations.receive).run(self.source, input)
 
     async def check(self, limits: Limits | None = None) -> None:
-        """Compile the source in a sandboxed process, and run none of it. Raises `ScriptError` if it is refused."""
+        """Compile the source under `limits`, and run none of it. Raises `ScriptError` if it is refused."""
         limits = merge(Limits(), limits)
         self._check_length(limits)
         tasks = current_tasks()

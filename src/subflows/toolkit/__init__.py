@@ -90,7 +90,13 @@ class Toolkit:
     async def call(
         self, name: str, arguments: Mapping[str, Any] | str | None = None, tool_call_id: str | None = None
     ) -> str:
-        """Carry out a tool call, and return JSON text for the model. Its mistakes come back as `{"error": ...}`."""
+        """Carry out a tool call, and return JSON text for the model. Its mistakes come back as `{"error": ...}`.
+
+        Args:
+            name: The tool that the model called.
+            arguments: Its arguments, as a dict or as JSON text.
+            tool_call_id: The call's id. The events and the notification of a run that it starts carry this.
+        """
         self._parts.state.check_open()  # the host's mistake, so it raises
         try:
             match name:

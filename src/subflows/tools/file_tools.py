@@ -67,10 +67,11 @@ class _Call:
 
 
 def file_tools(root: str | os.PathLike[str], writable: bool = False) -> list[Callable[..., Any]]:
-    """`list_files`, `read_file`, `search_files` and, if `writable`, `write_file` and `edit_file`.
+    """Make the tools `list_files`, `read_file` and `search_files`, for `Session(tools=...)`.
 
-    Give them to `Session(tools=...)`. No path or symbolic link leads them out of `root`. They never write into
-    `.subflows` or `.git`.
+    Args:
+        root: The folder that they work in. No path or symbolic link leads them out of it.
+        writable: Also make `write_file` and `edit_file`. They never write into `.subflows` or `.git`.
     """
     home = Folder(root)
 

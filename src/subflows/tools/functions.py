@@ -61,7 +61,9 @@ class ToolContext:
     job: str
     """The calling job's path."""
     owner: str | None
+    """Whose run it is."""
     deps: Any = field(repr=False)
+    """What the host passed as `deps`."""
     _call: CallSite | None = field(default=None, repr=False, compare=False)
 
     @property

@@ -109,7 +109,7 @@ def load(
     functions: Mapping[str, Callable[..., Any]] | None = None,
     allow_hosts: Iterable[str] = (),
 ) -> Workflow:
-    """The workflow in a file, or the one saved under this name in `.subflows/workflows`.
+    """Load the workflow that `path_or_name` leads to: a file, or a name in `.subflows/workflows`.
 
     `file.py` gives its `main`, and `file.py:name` another function. Such a file is run as trusted code, like any
     module that you import. A saved script is always a `Script`, whatever its file is called. A YAML, JSON or TOML

@@ -10,9 +10,9 @@ from typing import Any, cast
 from subflows.backends.cluster.changes import Bookmark, Change
 from subflows.backends.protocol import RunRequest
 from subflows.core.events import Event
+from subflows.core.job_table import count_jobs
 from subflows.core.records import Question, RunStatus
 from subflows.core.results import Result, Status
-from subflows.core.roster import count_jobs
 from subflows.core.runs import output_of
 from subflows.core.session_state import SessionState
 from subflows.core.tasks import Signal
