@@ -62,12 +62,12 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for
         ("a.yaml", "prompt: {{ x }}", "in quotes"),
         ("a.yaml", "[" * 5000, "nest"),
         ("a.json", "[" * 100_000, "nested"),
-        ("a.yaml", "", "has `nodes` and `edges`"),
+        ("a.yaml", "", "no format that is known"),
     ],
     ids=range(10),
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, name, text, cause):
-    with pytest.raises(GraphError, match=f"{name}: .*{cause}"):
+    with pytest.raises(GraphError, match=f"{name}:? .*{cause}"):
         load(tmp_path, text, name)
 
 

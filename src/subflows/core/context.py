@@ -76,7 +76,7 @@ class Context(Generic[DepsT]):
     @overload
     def agent(self, name: str, prompt: str, output_schema: object, **options: Unpack[AgentOptions]) -> Handle[Any]: ...
     def agent(self, name: str, prompt: str, output_schema: Any = None, **options: Unpack[AgentOptions]) -> Handle[Any]:
-        """Start a model in a loop with its tools.
+        """Start a model in a loop with its tools. The arguments from `profile` on are its `**options`.
 
         Args:
             name: Unique in the run.
@@ -165,6 +165,10 @@ class Context(Generic[DepsT]):
         """Apply a patch to this workflow's files, whole or not at all. The output lists the paths in it.
 
         A conflict is a failed result. A patch that is already in place succeeds.
+
+        Args:
+            name: Unique in the run.
+            diff: A patch in git's format, such as the `diff` of a result from a worktree.
         """
         flow = self._flow
         flow.check(name)

@@ -50,6 +50,7 @@ class Anthropic(SdkModel[ClaudeQuirks]):
     """A model of Anthropic's Messages API, such as `Anthropic("claude-sonnet-5-5")`.
 
     Args:
+        name: The model's id at the provider.
         api_key: By default `ANTHROPIC_API_KEY`, or whatever else the SDK signs in with.
         base_url: The address before `/v1/messages`. By default `ANTHROPIC_API_BASE` or `ANTHROPIC_BASE_URL`, if set.
         client: Your own async client of the `anthropic` package, such as one for Bedrock or Vertex. You close it.

@@ -41,6 +41,7 @@ class LiteLLM(RemoteModel):
     """A model by its litellm name, such as `"anthropic/claude-sonnet-5-5"` or `"ollama/llama3.2"`.
 
     Args:
+        name: The provider and the model, with a slash between them.
         price: US dollars per input token and per output token, in place of litellm's table.
         requests_per_minute: A pace that a session keeps to, as is `tokens_per_minute`.
         fallbacks: Models, or their names, to turn to when this one keeps failing.

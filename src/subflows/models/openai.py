@@ -25,6 +25,7 @@ class OpenAI(SdkModel[GptQuirks]):
     """A model of OpenAI's Responses API, such as `OpenAI("gpt-6.2-sol")`. Replies are not stored at the provider.
 
     Args:
+        name: The model's id at the provider.
         api_key: By default `OPENAI_API_KEY`.
         base_url: The address before `/responses`. By default `OPENAI_BASE_URL` or `OPENAI_API_BASE`, if set.
         client: Your own async client of the `openai` package, such as one for Azure. You close it.
