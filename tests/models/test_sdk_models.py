@@ -145,10 +145,9 @@ async def test_a_compacted_conversation_goes_on_and_keeps_its_newer_thinking():
 
     with Messages(answer) as server:
         result = await run(model_on(server), profile="p", profiles=[Profile("p", tools=["look"], compact=1500)])
-    last = server.requests[-1].body
+    turns = [sent.body for sent in server.requests if "write notes" not in json.dumps(sent.body["messages"][-1])]
     assert result.unwrap() == "Done."
-    assert "Notes." in json.dumps(last)
-    assert thoughts_in(last) > 0
+    assert [thoughts_in(body) for body in turns if "Notes." in json.dumps(body)][:3] == [0, 1, 2]
 
 
 @both

@@ -7,6 +7,8 @@ import pytest
 
 import subflows
 from subflows import Session, UsageError
+from subflows.agents.questions import Ask
+from subflows.core.runs import Run
 from tests.stage import statuses
 
 pytestmark = pytest.mark.anyio
@@ -66,6 +68,34 @@ async def test_an_answer_that_only_the_driver_can_refuse_reopens_the_question(se
             break
     await other.answer(id, "day", "2030-01-02")
     assert (await session.wait(id)).result == "2030-01-02"
+
+
+@pytest.mark.parametrize("refused", [[], ["not a date"]])
+async def test_an_answer_that_arrives_before_the_driver_hears_of_its_own_commit_is_taken(
+    session, other, monkeypatch, refused
+):
+    openings, arrivals = anyio.create_memory_object_stream(9), anyio.create_memory_object_stream(9)
+    receive = Run.receive
+
+    def commit_late(ask, then):
+        ask.run.journal.commit(ask, then if ask.ending else lambda: openings[0].send_nowait(then))
+
+    def note_arrival(run, answers):
+        receive(run, answers)
+        for answer in answers.values():
+            arrivals[0].send_nowait(answer.json)
+
+    monkeypatch.setattr(Ask, "commit_then", commit_late)
+    monkeypatch.setattr(Run, "receive", note_arrival)
+    with openings[0], openings[1], arrivals[0], arrivals[1], anyio.fail_after(30):
+        id = await session.start(gate)
+        for day in (*refused, "2030-01-02"):
+            open_question = await openings[1].receive()
+            await other.answer(id, "day", day)
+            while day not in await arrivals[1].receive():
+                pass
+            open_question()
+        assert (await session.wait(id)).result == "2030-01-02"
 
 
 async def test_of_two_answers_at_once_one_is_refused(session, other):

@@ -74,7 +74,8 @@ class Ask(Wait):
         self.run.questions[self.path] = Question(self.path, self.text, schema)
         if self.is_new:
             self.is_new = False
-            self.run.answers.pop((self.path, self.fingerprint()), None)
+            if self.run.answers.pop((self.path, self.fingerprint()), None) and self.run.journal is not None:
+                self.run.journal.reread_answers()  # only the store knows whether it came before the commit or after
             self.run.unasked.append(self.path)
             self.run.activity.schedule_review()
         self.run.emit("question", self, None, {"text": self.text, "schema": schema})

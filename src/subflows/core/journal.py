@@ -194,6 +194,9 @@ class Journal(Protocol):
     def draft(self, stream: Stream) -> None:
         """A reply has grown or is whole. Other processes may read it while it arrives."""
 
+    def reread_answers(self) -> None:
+        """Soon pass the stored answers on to the run once more."""
+
     def choose(self, race: str, winner: str) -> None:
         """Keep the winner of a `"first"`."""
 

@@ -176,8 +176,9 @@ class AsyncStore:
 
     def _pass_on(self, signals: Signals) -> None:
         journal = self._journals.get(signals.number)
-        if journal is None or journal.signals == signals.count:
+        if journal is None or (journal.signals == signals.count and not journal.wants_answers):
             return
+        journal.signals, journal.wants_answers = -1, False  # a read that fails is then tried again
         if signals.cancel:
             self.tasks.from_thread(journal.run.root.cancel)
         else:

@@ -58,6 +58,7 @@ class RunJournal:
         run.earlier_events = stored.summary.events
         self.entries = 0  # of this attempt's log, read so far
         self.signals = 0  # seen so far
+        self.wants_answers = False  # even with no new signal
         self.jobs: dict[Job, None] = {}
         self.races: dict[str, str] = {}
         self.artifacts: list[tuple[dict[str, Any], bytes]] = []
@@ -108,6 +109,9 @@ class RunJournal:
 
     def snapshot(self) -> RunSnapshot:
         return self._stored
+
+    def reread_answers(self) -> None:
+        self.wants_answers = True
 
     def choose(self, race: str, winner: str) -> None:
         self.races[race] = winner
