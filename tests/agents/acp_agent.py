@@ -42,6 +42,8 @@ while line := sys.stdin.readline():
         update("usage_update", used=1, size=1, cost={"amount": 0.25 * len(prompts), "currency": "USD"})
         if task == "edit":
             edit()
+        elif task == "steer":
+            edit() if len(prompts) == 1 else say(prompts[-1])
         elif task == "count":
             say(json.dumps({"turns": len(prompts)}) if len(prompts) > 1 and "turns" in prompts[0] else "no JSON")
         elif task == "hang":

@@ -51,6 +51,16 @@ async def test_an_answer_is_repaired_in_the_same_conversation_and_each_turn_is_c
     assert (result.output, result.usage.cost) == ({"turns": 2}, 0.5)
 
 
+async def test_a_message_during_its_turn_becomes_the_next_turn():
+    async with session_with() as session:
+        id = await session.start(one, "steer")
+        await session.wait(id, "paused")
+        assert await session.send(id, "job", "Leave the file alone.") == ["job"]
+        await session.answer(id, "job/approve-1", False)
+        result = (await session.wait(id)).result
+    assert ("Leave the file alone." in result.output, result.usage.cost) == (True, 0.5)
+
+
 async def test_a_budget_that_is_spent_starts_no_more():
     async def many(ctx):
         return [

@@ -234,6 +234,22 @@ async def test_jobs_that_wait_for_a_budget_let_the_run_pause_and_never_pass_it(s
     assert (set(server.submitted.values()), "budget exceeded" in record.result[-1]) == ({1}, True)
 
 
+async def test_a_parked_batch_keeps_its_part_of_a_named_budget_from_other_runs(server, store):
+    budget, limits = subflows.Budget("team", cost=20 * FULL_PRICE / 2), Limits(max_output_tokens=100)
+    server.holds, ids = True, []
+    for _ in range(2):
+        async with Session(server.model(), store=store, budget=budget, limits=limits) as session:
+            ids.append(await session.start(fan_out, 40))
+            await session.wait(ids[-1], "paused")
+    assert 0.5 < sum(server.sizes) * 100 * 10e-6 / 2 / budget.cost <= 1  # were each answer as long as its cap
+    server.holds = False
+    for id in ids:
+        await resumed(server.model(), store, id)
+    async with Session(FakeModel(), store=store) as session:
+        assert (await session.spent(budget)).cost == pytest.approx(server.bill)
+    assert budget.cost / 2 < server.bill <= budget.cost
+
+
 async def test_a_batch_holds_no_slot(server):
     server.holds = True
 

@@ -11,7 +11,7 @@ import pytest
 
 from subflows.cli.hints import command
 from subflows.store.snapshots import RunSnapshot
-from subflows.testing import FakeModel
+from subflows.testing import FakeModel, call
 from tests.cli.command import COMMAND, on_terminal, write
 from tests.models.servers import Fail, OpenAI, Say
 
@@ -237,3 +237,25 @@ def test_a_run_that_returned_with_failed_jobs_prints_the_command_that_retries_on
     (line,) = hints(done, "Retry only those")
     again = cli(line)
     assert (paid[3:], "job failed" in again.stderr, "--max-jobs=5" in line) == (["m:b"], False, True)
+
+
+def test_send_leaves_a_message_that_an_agent_of_a_parked_run_reads_on_resume(cli, tmp_path, monkeypatch):
+    def reply(request):
+        said = [each["content"] for each in request.messages if each["role"] == "user"]
+        return said[-1] if len(said) > 1 else call("ask_user", question="Well?")
+
+    monkeypatch.setattr("subflows.models.names.by_name", lambda name: FakeModel(reply))
+    source = """
+    TOOLS, PROFILES = [subflows.ask_user], [subflows.Profile("asker", tools=["ask_user"])]
+
+    async def main(ctx):
+        return (await ctx.agent("a", "Write.", profile="asker")).unwrap()
+    """
+    write(tmp_path, source)
+    assert cli("run flow.py --model m").returncode == 3
+    assert "nobody" in cli("send 1 nobody Hello").stderr
+    sent = cli("send 1 'a*' 'Keep it short.'")
+    assert (sent.returncode, sent.stdout) == (0, "a\n")
+    assert json.loads(cli("send 1 a 'And plain.' --json").stdout)["reached"] == ["a"]
+    cli("answer 1 a/ask-1 Fine")
+    assert "And plain." in cli("resume 1 flow.py").stdout
