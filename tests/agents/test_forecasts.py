@@ -178,3 +178,21 @@ async def test_a_notification_gives_the_cost_what_was_saved_and_how_to_retry(tmp
     assert "Cost: $0.5500; saved $0.4500 by caching." in told[0].text
     assert "Cost: $0.5500; saved $0.4500 by caching, $0.5500 by reuse." in told[1].text
     assert "reuse='workflow-2'" in told[1].text
+
+
+async def test_history_and_attached_text_count_in_the_forecast(tmp_path):
+    (tmp_path / "page.txt").write_text(PAGE * 50)
+
+    async def cost(**options):
+        async def flow(ctx):
+            for number in range(10):
+                ctx.agent(str(number), "Read.", **options)
+            return session.workflows["workflow-1"].forecast.cost
+
+        async with Session(FakeModel()) as session:
+            return await session.run(flow)
+
+    plain = await cost()
+    history = [{"role": "user", "content": PAGE * 50}, {"role": "assistant", "content": "Seen."}]
+    for options in ({"history": history}, {"attachments": [tmp_path / "page.txt"]}):
+        assert await cost(**options) - plain == pytest.approx(10 * 50 * 0.001, rel=0.3)

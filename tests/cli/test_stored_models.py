@@ -68,3 +68,12 @@ def test_a_model_of_the_users_own_class_is_not_taken_for_the_provider_of_its_nam
     refused = cli("resume 1 --store runs.db")
     assert (refused.returncode, "its class Mine is not one of ours" in refused.stderr) == (2, True)
     assert server.requests == []
+
+
+def test_a_fallback_is_made_again_with_its_options(cli, monkeypatch):
+    answers = Say("A."), *[Fail(404, "No such model.")] * 3, Say("B.")
+    with OpenAI(*answers) as server:
+        monkeypatch.setenv("HOSTED_VLLM_API_BASE", server.url)
+        fail_half_way(LiteLLM(NAME, fallbacks=[LiteLLM("hosted_vllm/small", temperature=0.7)]))
+        assert cli("resume 1 --store runs.db").stdout == "B.\n"
+    assert (server.requests[-1].body["model"], server.requests[-1].body["temperature"]) == ("small", 0.7)

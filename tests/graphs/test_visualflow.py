@@ -130,6 +130,67 @@ async def test_a_model_call_offers_its_tools_and_only_the_flow_runs_them(tmp_pat
     assert (result["barred"], result["results"][0]["output"], ran, len(model.requests)) == (False, "seen", ["tide"], 1)
 
 
+async def test_one_tool_is_called_and_a_file_is_written_in_the_workspace(model, tmp_path):
+    nodes = [
+        node("s", "on_flow_start"),
+        node("write", "write_file", "file_path content", file_path="out.json", content={"tide": "é"}),
+        node("read", "call_tool", "tool_call", tool_call={"name": "read_file", "arguments": {"path": "out.json"}}),
+        node("none", "call_tool", "tool_call", tool_call='{"name": "absent"}'),
+        node("e", "on_flow_end", "text why worked"),
+    ]
+    edges = ["s write", "write read", "read none", "none e"]
+    edges += ["read.result e.text", "none.result e.why", "none.success e.worked"]
+    tools = subflows.file_tools(tmp_path, writable=True)
+    result = await subflows.run(subflows.load(flow(tmp_path, "f", nodes, edges)), model=model, tools=tools)
+    assert json.loads(result["text"]) == json.loads((tmp_path / "out.json").read_bytes()) == {"tide": "é"}
+    assert (result["worked"], "no tool 'absent'" in result["why"]) == (False, True)
+
+
+async def test_a_resume_keeps_the_random_choice_and_the_messages_from_before_a_question(model, tmp_path):
+    nodes = [
+        node("s", "on_flow_start"),
+        node("pick", "get_random_element", "array", array=[str(number) for number in range(1000)]),
+        node("add", "add_message", "role content", role="user"),
+        node("m", "llm_call", "prompt use_context", prompt="go", use_context=True),
+        node(
+            "past",
+            "wait_until",
+            "duration",
+            data={"effectConfig": {"durationType": "timestamp"}},
+            duration="2001-01-01",
+        ),
+        node("q", "wait_event", "prompt choices", prompt="Keep it?", choices=["yes", "no"]),
+        node("e", "on_flow_end", "event message"),
+    ]
+    edges = ["s add", "add m", "m past", "past q", "q e"]
+    edges += ["pick.result add.content", "q.event_data e.event", "add.message e.message"]
+    async with Session(model, store=tmp_path / "runs.db") as session:
+        id = await session.start(subflows.load(flow(tmp_path, "f", nodes, edges)))
+        async for event in session.events(id):
+            if event.type == "question":
+                assert event.data["text"] == "Keep it?\n- yes\n- no"
+                break
+        await session.wait(id, "paused")
+    async with Session(model, store=tmp_path / "runs.db") as session:
+        await session.answer(id, "q", "yes")
+        result = (await session.wait(await session.resume(id))).result
+    (request,) = model.requests
+    assert (result["event"], result["message"]["content"]) == ({"response": "yes"}, request.messages[0]["content"])
+
+
+async def test_a_subflow_takes_an_object_as_its_input_and_may_inherit_the_conversation(model, tmp_path):
+    child = [node("s", "on_flow_start", out="prompt"), node("m", "llm_call", "prompt use_context", use_context=True)]
+    flow(tmp_path, "child", child, ["s m"])
+    given = {"input": {"prompt": "second"}, "inherit_context": True}
+    nodes = [
+        node("s", "on_flow_start"),
+        node("add", "add_message", "content", content="first"),
+        node("sub", "subflow", "input inherit_context", data={"subflowId": "child"}, **given),
+    ]
+    await subflows.run(subflows.load(flow(tmp_path, "f", nodes, ["s add", "add sub"])), model=model)
+    assert [message["content"] for message in model.requests[0].messages] == ["first", "second"]
+
+
 async def test_an_agent_flow_is_a_tool(tmp_path):
     def answer(request):
         if request.name != "boss":
@@ -275,6 +336,13 @@ async def test_a_broken_step_fails_the_run(model, tmp_path, step, error):
 )
 def test_pure_nodes(type, pins, expected):
     assert PURE[type](Given(pins, {}, {"v": [1]}))["result"] == expected
+
+
+def test_contexts_and_metas_are_made_of_the_pins_that_are_given():
+    context = PURE["make_context"](Given({"task": "t", "context_extra": {"task": "old", "user": "ann"}}, {}, {}))
+    assert context["context"] == {"task": "t", "messages": [], "user": "ann"}
+    meta = PURE["make_meta"](Given({"model": "m", "provider": None}, {}, {}))["meta"]
+    assert (meta["model"], meta["version"], "provider" in meta) == ("m", 1, False)
 
 
 def test_a_format_reaches_no_attribute():

@@ -134,7 +134,7 @@ async def test_a_reply_past_the_size_cap_fails_for_good(model, pieces, monkeypat
     assert (error.retry, error.billed) == (False, True)
 
 
-async def test_a_drip_of_empty_deltas_is_a_stall(model):
+async def test_a_drip_of_empty_deltas_is_a_stall(model, stalls_once_sent):
     def drip():
         while True:
             yield delta(content="") + call("", id="a")

@@ -137,7 +137,7 @@ async def test_reasoning_items_go_only_to_the_responses_format():
     assert "signed" not in json.dumps(server.requests[0].body)
 
 
-async def test_a_drip_is_a_stall_and_the_size_cap_holds(monkeypatch):
+async def test_a_drip_is_a_stall_and_the_size_cap_holds(monkeypatch, stalls_once_sent):
     def drip():
         while True:
             yield ""

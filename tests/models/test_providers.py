@@ -307,7 +307,7 @@ async def test_a_broken_reply_is_an_error_and_not_sent_again(provider):
 
 @every_provider
 @pytest.mark.parametrize("answer", [Silence(), Say("Half", cut="stall")])
-async def test_a_silent_call_times_out_and_is_closed(provider, answer):
+async def test_a_silent_call_times_out_and_is_closed(provider, answer, stalls_once_sent):
     with provider(answer) as server:
         async with aclosing(Resources()) as resources:
             with pytest.raises(ProviderError, match=r"timed out.*stall_timeout") as caught:

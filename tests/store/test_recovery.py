@@ -169,6 +169,24 @@ async def test_cancel_all_reaches_stored_runs_only_if_asked_and_only_the_owners(
         assert (await session.child("you").inspect(yours)).status == "interrupted"
 
 
+@pytest.mark.parametrize("suppress", [False, True])
+async def test_a_quiet_cancel_drops_the_notifications_that_recover_would_send(model, store, suppress):
+    inbox = Inbox()
+
+    def broken(notification):
+        inbox(notification)
+        raise OSError("the push service is down")
+
+    async with Session(model, store=store, notify=broken) as session:
+        await session.start(naps)
+        await inbox.next()
+    async with Session(model, store=store) as session:
+        await session.cancel_all(stored=True, suppress_notification=suppress)
+    async with Session(model, store=store, notify=inbox) as session:
+        await session.recover()
+    assert len(inbox) == (not suppress)
+
+
 POISON = """
 import os, sys, anyio, subflows
 from subflows.backends import recovery

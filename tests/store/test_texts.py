@@ -6,12 +6,13 @@ import random
 import sqlite3
 import time
 import weakref
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from subflows import Limits, Reply, Script, Session
+from subflows import Limits, Reply, Script, Session, StoreError
 from subflows.core import session_state
 from subflows.core.records import run_of
 from subflows.store import codec, journal, pruning, replays, snapshots
@@ -28,15 +29,31 @@ def noise(seed, size):
     return random.Random(seed).randbytes(size // 2).hex()
 
 
-@given(st.lists(st.lists(st.tuples(st.sampled_from(PIECES), st.sampled_from([0, 1, 90])), max_size=4), max_size=12))
-def test_any_texts_come_back_as_they_were(recipes):
+@given(
+    st.lists(st.lists(st.tuples(st.sampled_from(PIECES), st.sampled_from([0, 1, 90])), max_size=4), max_size=12),
+    st.sampled_from([2, 1000]),
+)
+def test_any_texts_come_back_as_they_were(recipes, remembered):
     texts = ["".join(piece[cut:] for piece, cut in recipe) for recipe in recipes]
     writer = TextWriter()
-    stored = codec.dumps(list(map(writer.shorten, texts)))
+    with mock.patch("subflows.store.texts._REMEMBERED_TEXTS", remembered):
+        stored = codec.dumps(list(map(writer.shorten, texts)))
     with contextlib.closing(sqlite3.connect(":memory:")) as db:
         db.executescript("CREATE TABLE texts (id PRIMARY KEY, content); CREATE TABLE uses (text, run)")
         write_texts(db, 1, writer.new)
         assert codec.loads(stored, TextReader(db, [stored])) == texts
+
+
+@pytest.mark.parametrize("damage", ["DELETE FROM texts", "UPDATE texts SET content = x'0102'"])
+def test_a_damaged_text_is_an_error(damage):
+    writer = TextWriter()
+    stored = codec.dumps(writer.shorten(noise(1, 20_000)))
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        db.executescript("CREATE TABLE texts (id PRIMARY KEY, content); CREATE TABLE uses (text, run)")
+        write_texts(db, 1, writer.new)
+        db.execute(damage)
+        with pytest.raises(StoreError, match="the store is damaged"):
+            codec.loads(stored, TextReader(db, [stored]))
 
 
 @pytest.fixture

@@ -9,9 +9,10 @@ import pytest
 import tokenizers
 
 import subflows
-from subflows import Limits, Profile, Session, Toolkit
+from subflows import Limits, Profile, Session, Toolkit, file_tools
 from subflows.testing import FakeModel
 from subflows.toolkit.descriptions import EXAMPLE
+from tests.tools.checkouts import repo, scratch  # noqa: F401
 
 pytestmark = pytest.mark.anyio
 
@@ -148,6 +149,14 @@ async def test_a_dry_run_counts_jobs_or_gives_the_error_and_calls_no_model(sessi
     assert (good["status"], good["jobs"], good["error"]) == ("completed", 3, None)
     assert "duplicate job name 'a'" in bad["error"]
     assert (model.requests, len(session.workflows)) == ([], 0)
+
+
+async def test_a_dry_run_applies_no_patch(model, repo):
+    patch = "diff --git a/new.txt b/new.txt\nnew file mode 100644\n--- /dev/null\n+++ b/new.txt\n@@ -0,0 +1 @@\n+new\n"
+    script = "return (await ctx.apply('land', input)).unwrap()"
+    async with Session(model, workspace=repo, tools=file_tools(repo, writable=True)) as session:
+        report = await call(Toolkit(session), "start_workflow", script=script, input=patch, dry_run=True)
+    assert (report["status"], report["jobs"], (repo / "new.txt").exists()) == ("completed", 1, False)
 
 
 async def test_long_text_and_long_lists_come_in_pages(model):

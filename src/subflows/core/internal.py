@@ -6,7 +6,7 @@ a handle to a function here, or in `agents.internal`. It never holds a job, a fl
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from subflows.core import handles
@@ -49,7 +49,6 @@ __all__ = [
     "run_id_of",
     "set_site",
     "start_item",
-    "start_map",
     "start_saved",
     "suspend_requests",
     "tasks_of",
@@ -115,21 +114,6 @@ def resume_requests(ctx: Context) -> None:
 
 
 # Maps
-
-
-def start_map(
-    ctx: Context,
-    name: str,
-    workflow: Workflow,
-    items: Iterable[Any] | AsyncIterable[Any],
-    *,
-    key: Callable[[Any], object] | None = None,
-    window: int | None = None,
-    ordered: bool = False,
-    untrusted: bool = False,
-) -> Map[Any, Any]:
-    """Like `ctx.map`. With `untrusted`, a model's code wrote the items, as for `start_saved`."""
-    return Map(flow_of(ctx), name, workflow, items, key, window, ordered, untrusted)
 
 
 def open_window(
