@@ -30,7 +30,9 @@ class CallGroup:
         self._troubles: dict[CircuitBreaker, Trouble] = {}
 
     def stats(self, endpoint: Endpoint, *, has_price: bool) -> UsageStats:
-        return self._stats.setdefault(endpoint.breaker, UsageStats(needs_probe=not has_price))
+        if endpoint.breaker not in self._stats:
+            self._stats[endpoint.breaker] = UsageStats(needs_probe=not has_price)
+        return self._stats[endpoint.breaker]
 
     def trouble(self, endpoint: Endpoint) -> Trouble:
         return self._troubles.setdefault(endpoint.breaker, Trouble())

@@ -113,8 +113,9 @@ class ModelCall:
         caller = self._caller
         if caller.ledgers or caller.has_attachments or self._cached or not caller.slot.is_held:
             return False
-        if caller.limits.confirm_cost is not None:
-            return False
+        return caller.limits.confirm_cost is None and self._is_endpoint_free()
+
+    def _is_endpoint_free(self) -> bool:
         return self._breaker.is_clear and not self._limiter.limited and self._not_before == -math.inf
 
     async def _wait_for_turn(self) -> Request:
@@ -129,7 +130,7 @@ class ModelCall:
                 caller.slot.release()
                 self._close_reservation(NO_USAGE)
                 await held
-            elif (wait := self._endpoint_wait(was_called)) is not None:
+            elif not self._is_endpoint_free() and (wait := self._endpoint_wait(was_called)) is not None:
                 expanded = None
                 was_called |= await self._wait_unless_outage(wait)
             elif self._cached is not None and (written := self._cached.sibling()) is not None:

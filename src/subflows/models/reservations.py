@@ -74,9 +74,11 @@ class UsageStats:
             self.shortest = capped if self.shortest is None else min(self.shortest, capped)
             self.longest = max(self.longest or 0, capped)
         listed = usage.input_tokens * needs.price[0] + output * needs.price[1] + needs.billing.fee
-        extra = _Extra(max(0, usage.input_tokens - needs.input_tokens), max(0.0, usage.cost - listed), uncapped)
+        extra = _NO_EXTRA
+        if usage.input_tokens > needs.input_tokens or usage.cost > listed or uncapped:
+            extra = _Extra(max(0, usage.input_tokens - needs.input_tokens), max(0.0, usage.cost - listed), uncapped)
+            self.was_surprised = True
         self.surprises.append((needs.input_tokens, extra))
-        self.was_surprised |= extra != _NO_EXTRA
 
     def _scaled_surprises(self, needs: Needs) -> list[_Extra]:
         return [_scaled(extra, size, needs.input_tokens) for size, extra in self.surprises if extra != _NO_EXTRA]
