@@ -3,6 +3,7 @@
 Each table goes between the two markers that bear its benchmark's name. One that fails keeps its old table.
 """
 
+import compileall
 import re
 import subprocess
 import sys
@@ -10,6 +11,10 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "reference" / "performance.md"
+
+# As pip did for the baselines. Under PYTHONDONTWRITEBYTECODE, each start would otherwise compile our source again.
+for source in ("src", "sandbox"):
+    compileall.compile_dir(HERE.parent / source, quiet=1)
 
 failed = []
 for name in sys.argv[1:] or re.findall(r"<!-- (\w+) -->", PAGE.read_text()):

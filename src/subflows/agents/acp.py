@@ -6,11 +6,14 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from subflows.agents.acp_conversations import Conversation
 from subflows.core.errors import UsageError, unknown
 from subflows.models.protocol import Reply, Request
 from subflows.tools.programs import Program
+
+if TYPE_CHECKING:
+    from subflows.agents.acp_conversations import Conversation
 
 KINDS = ("read", "edit", "delete", "move", "search", "execute", "think", "fetch", "switch_mode", "other")
 
@@ -53,4 +56,6 @@ class ACPAgent:
 
 
 def conversation_with(agent: ACPAgent) -> Conversation:
+    from subflows.agents.acp_conversations import Conversation
+
     return Conversation(agent._program, agent._allow)  # noqa: SLF001 - a public member would be a promise to users
