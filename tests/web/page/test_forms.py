@@ -122,6 +122,23 @@ async def test_a_parked_runs_answer_is_shown_after_a_reload(page, address, sessi
         await expect(shown).to_contain_text("the blue one")
 
 
+async def test_typing_goes_on_while_the_run_changes(page, address, session, model):
+    async def flow(ctx):
+        question = ctx.ask("q", "Well?")
+        await ctx.agent("held", "x")
+        return (await question).unwrap()
+
+    id = await session.start(flow)
+    await page.goto(f"{address}#/{id}")
+    await page.get_by_label("Your answer").press_sequentially("the blue")
+    model.release("held")
+    await expect(page.get_by_role("status")).to_have_text("paused")
+    await page.keyboard.type(" one")
+    await page.keyboard.press("Control+Enter")
+    await expect(page.get_by_role("status")).to_have_text("completed")
+    assert (await session.wait(id)).result == "the blue one"
+
+
 TEXTS = ["plain", " padded ", "null", "12", 'say "hi"', "two\nlines", "é😀", MARKUP]
 KINDS = {
     "text": ({"type": "string"}, lambda dice: dice.choice(TEXTS)),

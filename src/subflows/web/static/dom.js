@@ -7,8 +7,11 @@ function build(node, classes, attributes, children) {
     else if (name === "style") Object.assign(node.style, value);
     else if (value != null && value !== false) node.setAttribute(name, value === true ? "" : value);
   }
-  return fill(node, children);
+  return fill(node, present(children).map(leftInPlace));
 }
+
+// Taking a form out of the page, even for a moment, would take the focus from it. `update` knows what this stands for.
+const leftInPlace = (child) => (child.isOwned && child.isConnected ? Object.assign(el("template"), { standsFor: child }) : child);
 
 export function el(selector, attributes, ...children) {
   const [tag, ...classes] = selector.split(".");
@@ -30,13 +33,15 @@ export function fill(node, ...children) {
 // Changes a node's children in place until they are like these, so that focus, selection, scroll and typed text stay.
 // A child is matched by its data-key, or else by its order. One that is there already is only put in its place.
 export function update(node, ...children) {
-  const fresh = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
+  const fresh = present(children).map((child) => (child instanceof Node ? (child.standsFor ?? child) : new Text(child)));
   const keyOf = (child) => `${child.nodeName} ${child.dataset?.key ?? ""}`;
   const kept = new Set(fresh);
   const spare = Map.groupBy([...node.childNodes].filter((child) => !kept.has(child) && !child.isOwned), keyOf);
   const wanted = fresh.map((child) => {
     const old = !child.isOwned && child.parentNode !== node && spare.get(keyOf(child))?.shift();
-    return old ? become(old, child) : child;
+    if (old) return become(old, child);
+    if (!child.isOwned) child.querySelectorAll?.("template").forEach((each) => each.replaceWith(each.standsFor));
+    return child;
   });
   const staying = new Set(wanted);
   for (const child of [...node.childNodes]) if (!staying.has(child)) child.remove();
