@@ -76,8 +76,11 @@ async def test_a_slow_cancel_says_so(page, address, session):
     may_end = anyio.Event()
 
     async def stubborn():
-        with anyio.CancelScope(shield=True):
-            await may_end.wait()
+        try:
+            await anyio.sleep_forever()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await may_end.wait()
 
     await page.goto(f"{address}#/{await session.start(lambda ctx: ctx.step('s', stubborn))}")
     await button(page, "Cancel run").click()
