@@ -62,13 +62,17 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for
         ("a.yaml", "prompt: {{ x }}", "in quotes"),
         ("a.yaml", "[" * 5000, "nest"),
         ("a.json", "[" * 100_000, "nested"),
-        ("a.yaml", "", "no format that is known"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, name, text, cause):
-    with pytest.raises(GraphError, match=f"{name}:? .*{cause}"):
+    with pytest.raises(GraphError, match=f"{name}: .*{cause}"):
         load(tmp_path, text, name)
+
+
+def test_an_empty_file_is_of_no_known_format(tmp_path):
+    with pytest.raises(GraphError, match=r"a\.yaml .*no format that is known"):
+        load(tmp_path, "", "a.yaml")
 
 
 def test_every_problem_is_reported_at_once_with_its_place(tmp_path):

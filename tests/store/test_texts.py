@@ -29,6 +29,14 @@ def noise(seed, size):
     return random.Random(seed).randbytes(size // 2).hex()
 
 
+@contextlib.contextmanager
+def written(writer):
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        db.executescript("CREATE TABLE texts (id PRIMARY KEY, content); CREATE TABLE uses (text, run)")
+        write_texts(db, 1, writer.new)
+        yield db
+
+
 @given(
     st.lists(st.lists(st.tuples(st.sampled_from(PIECES), st.sampled_from([0, 1, 90])), max_size=4), max_size=12),
     st.sampled_from([2, 1000]),
@@ -38,9 +46,7 @@ def test_any_texts_come_back_as_they_were(recipes, remembered):
     writer = TextWriter()
     with mock.patch("subflows.store.texts._REMEMBERED_TEXTS", remembered):
         stored = codec.dumps(list(map(writer.shorten, texts)))
-    with contextlib.closing(sqlite3.connect(":memory:")) as db:
-        db.executescript("CREATE TABLE texts (id PRIMARY KEY, content); CREATE TABLE uses (text, run)")
-        write_texts(db, 1, writer.new)
+    with written(writer) as db:
         assert codec.loads(stored, TextReader(db, [stored])) == texts
 
 
@@ -48,9 +54,7 @@ def test_any_texts_come_back_as_they_were(recipes, remembered):
 def test_a_damaged_text_is_an_error(damage):
     writer = TextWriter()
     stored = codec.dumps(writer.shorten(noise(1, 20_000)))
-    with contextlib.closing(sqlite3.connect(":memory:")) as db:
-        db.executescript("CREATE TABLE texts (id PRIMARY KEY, content); CREATE TABLE uses (text, run)")
-        write_texts(db, 1, writer.new)
+    with written(writer) as db:
         db.execute(damage)
         with pytest.raises(StoreError, match="the store is damaged"):
             codec.loads(stored, TextReader(db, [stored]))

@@ -34,7 +34,6 @@ class Map(Generic[ItemT, T]):
     Whatever ends the reading early is raised only after the items before it have had their results.
 
     Args:
-        untrusted: A model's code wrote the items, as in `Flow`.
         site: The line that started the map.
     """
 
@@ -47,7 +46,6 @@ class Map(Generic[ItemT, T]):
         key: Callable[[ItemT], object] | None,
         window: int | None,
         ordered: bool,
-        untrusted: bool = False,
         site: tuple[str, int] | None = None,
     ) -> None:
         arguments_for(workflow, ...)
@@ -58,7 +56,6 @@ class Map(Generic[ItemT, T]):
         self._run = flow.run
         self._workflow = workflow
         self._key = key
-        self._untrusted = untrusted
         self._site = site
         self._source = source if isinstance(source, Iterator) else _Reader(self, flow, source)
         self._unstarted: deque[tuple[str, ItemT]] = deque()
@@ -164,7 +161,7 @@ class Map(Generic[ItemT, T]):
             if self._is_closed or not unstarted or unstarted[0][0] != name:  # another task was here meanwhile
                 continue
             _, item = unstarted.popleft()
-            if (flow := self._window.start(name, self._workflow, item, item, self._untrusted)) is not None:
+            if (flow := self._window.start(name, self._workflow, item, item)) is not None:
                 flow.site = self._site
         self._started_in_turn += len(names)
 
