@@ -77,9 +77,54 @@ async def test_a_tool_loop_reads_all_of_its_last_turn(server, kind):
 
 @each_model
 async def test_agents_that_continue_one_conversation_read_it(server, kind):
-    await run(server, work.continued, 5, kind)
-    assert server.written == (9000 if kind == "openai" else 9200)  # there, a reply can't carry a mark
-    assert server.read == 4 * server.written
+    await run(server, work.continued, 30, kind)
+    assert server.read >= 30 * 9000
+    assert server.bill < 1.11 * server.least_bill()
+
+
+async def chat(ctx, turns):
+    result = await ctx.agent("turn-0", RULES)
+    for turn in range(1, turns):
+        result = await ctx.agent(f"turn-{turn}", words(turn, 100), resume=result.id)
+
+
+@each_model
+async def test_each_turn_of_a_conversation_reads_the_one_before(server, kind):
+    await run(server, chat, 8, kind)
+    sizes = [sum(len(block.text.split()) for block in blocks) for blocks in server.prompts]
+    assert (server.read, server.written) == (sum(sizes[:-1]), sizes[-1])
+
+
+async def test_a_conversation_is_cached_once_it_has_been_continued_though_its_code_does_not_show_that(server):
+    async def main(ctx):
+        await chat(ctx, 4)
+
+    await run(server, main)
+    assert ["cache_control" in json.dumps(body) for body in server.bodies] == [False, True, True, True]
+
+
+async def test_a_lone_request_is_not_written(server):
+    await run(server, fan_out, siblings(1))
+    assert (len(server.bodies), server.written) == (1, 0)
+
+
+async def test_conversations_that_are_never_continued_soon_stop_being_a_reason_to_write(server):
+    async def main(ctx):
+        for result in await ctx.wait([ctx.agent(f"job-{i}", words(i, 2000)) for i in range(10)]):
+            if not result.ok:
+                await ctx.agent("again", "Try again.", resume=result.id)
+
+    await run(server, main)
+    assert (len(server.bodies), server.written) == (10, 2 * 2000)
+
+
+async def test_second_turns_are_not_all_written_because_first_turns_were_continued(server):
+    async def main(ctx):
+        firsts = await ctx.wait([ctx.agent(f"first-{i}", words(i, 2000)) for i in range(10)])
+        await ctx.wait([ctx.agent(f"second-{i}", "Go on.", resume=first.id) for i, first in enumerate(firsts)])
+
+    await run(server, main)
+    assert sum(blocks[-1].is_marked for blocks in server.prompts[10:]) == 2
 
 
 @each_model

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Awaitable, Callable
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import anyio
@@ -170,7 +172,9 @@ class JobCaller(Caller):
     def cached_call(self, request: Request, endpoint: Endpoint) -> CachedCall | None:
         job = self._job
         self.uses_cache = True
-        return self._settings.client.prompt_cache(job.run.session).call(job, endpoint.traits, request)
+        assert job.parent is not None
+        cache = self._settings.client.prompt_cache(job.run.session)
+        return cache.call(job, endpoint.traits, request, may_be_continued=_continues_conversations(job.parent.function))
 
     async def commit(self) -> None:
         await self._job.commit()
@@ -230,3 +234,17 @@ class JobCaller(Caller):
         if fallback:
             data["model"] = fallback
         self._job.run.emit("job.retrying", self._job, None, data)
+
+
+def _continues_conversations(workflow: object) -> bool:
+    """Whether its own code passes `resume=`. Before a conversation is first continued, nothing else shows that."""
+    while isinstance(workflow, functools.partial | MethodType):
+        workflow = workflow.func if isinstance(workflow, functools.partial) else workflow.__func__
+    return isinstance(workflow, FunctionType) and _passes_resume(workflow.__code__)
+
+
+def _passes_resume(constant: object) -> bool:
+    """The keywords of each call are a tuple among the constants of its code."""
+    if isinstance(constant, CodeType):
+        return any(map(_passes_resume, constant.co_consts))
+    return isinstance(constant, tuple) and "resume" in constant

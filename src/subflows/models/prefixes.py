@@ -37,7 +37,7 @@ class Prefix:
 
     __slots__ = (
         "children", "expires_at", "key", "kind", "offset", "parent", "part", "past_users", "size", "splits", "users",
-        "written",
+        "was_answered", "was_continued", "written",
     )  # fmt: skip
 
     def __init__(
@@ -54,6 +54,8 @@ class Prefix:
         if parent is not None:
             self.size = parent.size + (part.header_size if kind == "header" else offset - parent.offset)
             parent.children[key] = self
+        # Whether a job's last request ended here, and whether another job has gone on from its reply.
+        self.was_answered = self.was_continued = False
         # The provider's cache entry that ends here, if there is one.
         self.expires_at = -math.inf
         self.written: Signal | None = None  # exists while a request is writing it

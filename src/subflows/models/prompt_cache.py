@@ -1,7 +1,7 @@
 """The stage that decides what a request asks its provider to cache, and holds it while a sibling writes that.
 
 A write costs a quarter more than plain input, and a read a tenth of it or less. So a prefix is marked only if another
-job has it too, or if a tool loop is likely to go on from it.
+job has it too, or if a tool loop or a conversation is likely to go on from it.
 """
 
 from __future__ import annotations
@@ -54,6 +54,9 @@ class PromptCache:
         # By the turn's number: how many replies could have called a tool, and how many did.
         self.replies: Counter[int] = Counter()
         self.replies_with_calls: Counter[int] = Counter()
+        # By the number of replies in them: how many requests had no tools, and how many of those `resume=` continued.
+        self.conversations: Counter[int] = Counter()
+        self.continued: Counter[int] = Counter()
         self._root = Prefix.root()
         self._latest: dict[Hashable, Prefix] = {}  # by job
         self._past: deque[tuple[float, Prefix]] = deque()  # each with the time to forget it
@@ -69,20 +72,33 @@ class PromptCache:
         end = self._root.add(parts)
         if (earlier := self._latest.get(job)) is not None:
             earlier.count(users=-1)
+        else:
+            self._count_continued(end, request.messages)
         self._latest[job] = end
         self._forget_old()
         return end
 
-    def call(self, job: Hashable, traits: ModelTraits, request: Request) -> CachedCall | None:
+    def _count_continued(self, end: Prefix, messages: Sequence[Message]) -> None:
+        """Count the ended request that this one goes on from, unless another already has."""
+        earlier = next((prefix for prefix in reversed(end.path()[:-1]) if prefix.was_answered), None)
+        if earlier is not None and not earlier.was_continued:
+            earlier.was_continued = True
+            self.continued[_length_of(messages[: earlier.part.place])] += 1
+
+    def call(
+        self, job: Hashable, traits: ModelTraits, request: Request, *, may_be_continued: bool = False
+    ) -> CachedCall | None:
+        """`may_be_continued` says that the job's workflow is known to continue conversations."""
         assert traits.cache_rules is not None
         end = self.expect(job, traits, request)
-        return None if end is None else CachedCall(self, traits.cache_rules, request, end)
+        return None if end is None else CachedCall(self, traits.cache_rules, request, end, may_be_continued)
 
     def leave(self, job: Hashable, *, was_answered: bool) -> None:
         if (end := self._latest.pop(job, None)) is None:
             return
         end.count(users=-1, past_users=int(was_answered))
         if was_answered:
+            end.was_answered = True
             self._past.append((self.tasks.now() + _PAST_SECONDS, end))
             self._forget_old()
 
@@ -114,17 +130,21 @@ class PromptCache:
 class CachedCall:
     """One call's use of the cache. Invariant: it is held at most once, and `_writing` is empty between its tries."""
 
-    def __init__(self, cache: PromptCache, rules: CacheRules, request: Request, end: Prefix) -> None:
+    def __init__(
+        self, cache: PromptCache, rules: CacheRules, request: Request, end: Prefix, may_be_continued: bool
+    ) -> None:
         self._cache = cache
         self._rules = rules
         self._request = request
         self._end = end
+        self._may_be_continued = may_be_continued
         self._was_held = False
         self._marked: list[Prefix] = []
         self._writing: list[Prefix] = []
         self._splits: tuple[Mark, ...] = ()
         self._sent_at = 0.0
         self._turn = _turn_of(request.messages)
+        self._length = _length_of(request.messages)
 
     # Before it is sent
 
@@ -165,6 +185,8 @@ class CachedCall:
         new = [prefix for prefix in self._shared(path, readable) if prefix.written is None][-2:]
         if self._is_likely_to_go_on() and self._end.written is None and self._end not in (*read, *new):
             new.append(self._end)
+        if not request.tools:  # counted now, or a whole fan-out would be written before any of it was counted
+            self._cache.conversations[self._length] += 1
 
         inherited = read[0].splits if read else ()
         self._splits = self._allowed([*inherited, *filter(None, map(self._mark_of, new))])
@@ -232,11 +254,12 @@ class CachedCall:
         return messages[place]["content"] if place < len(messages) and messages[place]["role"] == "user" else ""
 
     def _is_likely_to_go_on(self) -> bool:
-        """By how often replies at this turn have called a tool. With no evidence, the chance counts as a half."""
-        if not self._request.tools:
-            return False
+        """By how often replies at this turn have called a tool, or conversations of this length were continued."""
         cache = self._cache
-        return (cache.replies_with_calls[self._turn] + 1) / (cache.replies[self._turn] + 2) > _BREAK_EVEN
+        if self._request.tools:
+            return _pays(cache.replies_with_calls[self._turn], cache.replies[self._turn])
+        has_reason = bool(cache.continued) or (self._may_be_continued and self._length == 0)
+        return has_reason and _pays(cache.continued[self._length], cache.conversations[self._length])
 
     # After it is sent
 
@@ -259,6 +282,11 @@ class CachedCall:
             prefix.written.set()
             prefix.written = None
         self._writing, self._marked = [], []
+
+
+def _pays(reads: int, chances: int) -> bool:
+    """Whether a write is likely enough to be read. With no evidence, the chance counts as a half."""
+    return (reads + 1) / (chances + 2) > _BREAK_EVEN
 
 
 def _least_size(rules: CacheRules) -> int:
@@ -317,3 +345,8 @@ def _turn_of(messages: Sequence[Message]) -> int:
             break
         turn += message["role"] == "assistant"
     return turn
+
+
+def _length_of(messages: Sequence[Message]) -> int:
+    """How many replies a conversation has. Long ones all count as one length."""
+    return min(sum(message["role"] == "assistant" for message in messages), _TURNS_TOLD_APART)
