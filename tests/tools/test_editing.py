@@ -1,4 +1,5 @@
 import codecs
+import unicodedata
 
 import pytest
 from hypothesis import given, settings
@@ -47,6 +48,13 @@ def test_an_ascii_file_takes_any_character_as_utf_8(tmp_path):
     write(tmp_path, {"a.txt": "plain\n"})
     tools_in(tmp_path)["edit_file"]("a.txt", "plain", "é→")
     assert (tmp_path / "a.txt").read_bytes() == "é→\n".encode()
+
+
+@pytest.mark.parametrize(("saved", "typed"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_an_edit_finds_accents_however_they_are_composed_and_leaves_the_others_alone(saved, typed):
+    file = TextFile("a", unicodedata.normalize(saved, "Größe für Äpfel"))
+    edited = file.edited(unicodedata.normalize(typed, "Größe"), "Preis")
+    assert edited == unicodedata.normalize(saved, "Preis für Äpfel").encode()
 
 
 @settings(derandomize=True, database=None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 
@@ -45,6 +46,9 @@ class TextFile:
         if not old:
             raise UsageError("`old` is empty. Give the text to replace, or use write_file for a new file.")
         plain, old = _LINE_END.sub("\n", self.text), _LINE_END.sub("\n", old)
+        # A model can't see whether a file keeps accents as characters of their own, as some editors on macOS do.
+        spellings = (old, unicodedata.normalize("NFD", old), unicodedata.normalize("NFC", old))
+        old = next((spelling for spelling in spellings if spelling in plain), old)
         at = plain.find(old)
         if at < 0:
             raise UsageError(f"`old` does not occur in {self.name!r}. Read the file, and copy the text exactly.")
