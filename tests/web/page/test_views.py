@@ -224,6 +224,20 @@ async def test_long_logs_are_read_on_and_a_live_one_is_followed(page, address, s
     await expect(line("the last line")).to_be_in_viewport()
 
 
+async def test_a_live_log_is_followed_though_nothing_of_it_was_stored_when_it_was_opened(page, address, session, model):
+    async def talks(ctx):
+        for number in range(2500):
+            ctx.log(f"line {number}")
+        await ctx.agent("held", "p")
+
+    await page.route("**/events?*", lambda route: route.fulfill(json={"events": [], "next": 0}))
+    await page.goto(f"{address}#/{await session.start(talks)}/logs")
+    await expect(page.get_by_text("No logs")).to_be_visible()
+    await page.unroute("**/events?*")
+    model.release("held")
+    await expect(page.get_by_text("line 2499", exact=True)).to_be_in_viewport()
+
+
 async def test_values_are_shown_as_they_were_stored(page, address, session, model):
     async def flow(ctx):
         await ctx.agent("a", "p")

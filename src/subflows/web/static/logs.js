@@ -14,6 +14,7 @@ export function logsTab(page) {
   const scroll = scroller(node);
   let after = 0;
   let attempts = 0;
+  let hasRead = false;
   let hasMore = false;
   let wantsMore = true;
   let wantsEnd = page.run.live && !scroll.saved();
@@ -29,7 +30,8 @@ export function logsTab(page) {
   const refresh = page.loader("logs", read, (found) => {
     if (!found) return scroll.restore();
     const isAtEnd = node.scrollHeight - node.scrollTop - node.clientHeight < 8;
-    wantsEnd ||= isAtEnd && !hasMore && after > 0;
+    wantsEnd ||= isAtEnd && !hasMore && hasRead;
+    hasRead = true;
     after = found.next;
     hasMore = found.events.length === LOGS_AT_ONCE;
     lines.append(...found.events.map(lineFor).filter(Boolean));
