@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Awaitable, Callable
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType
 from typing import Any
 
 import anyio
@@ -19,7 +18,7 @@ from subflows.core.results import Usage
 from subflows.core.slots import Slot
 from subflows.core.streams import Deltas
 from subflows.core.tasks import StrayCancellation
-from subflows.core.values import as_text
+from subflows.core.values import as_text, unbound
 from subflows.models.callers import Caller, CallGroup
 from subflows.models.calls import Outage
 from subflows.models.endpoints import Endpoint
@@ -238,8 +237,7 @@ class JobCaller(Caller):
 
 def _continues_conversations(workflow: object) -> bool:
     """Whether its own code passes `resume=`. Before a conversation is first continued, nothing else shows that."""
-    while isinstance(workflow, functools.partial | MethodType):
-        workflow = workflow.func if isinstance(workflow, functools.partial) else workflow.__func__
+    workflow = unbound(workflow)
     return isinstance(workflow, FunctionType) and _passes_resume(workflow.__code__)
 
 

@@ -18,6 +18,8 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from subflows.core.values import unbound
+
 MAX_PATH = 4096
 MAX_OBJECTS = 10_000
 """How many objects one search for literals visits, nearest first. A large global then costs milliseconds at most."""
@@ -50,8 +52,7 @@ class UntrustedInput:
 
     def add_code(self, workflow: object) -> None:
         """Trust a subflow's code and globals. Its closure and bound arguments may hold the input, so they stay out."""
-        while isinstance(workflow, functools.partial | MethodType):
-            workflow = workflow.func if isinstance(workflow, functools.partial) else workflow.__func__
+        workflow = unbound(workflow)
         if isinstance(workflow, FunctionType) and workflow.__code__ not in self._searched:
             self._searched.add(workflow.__code__)
             self._literals.update((text, text) for text in _literals_of([workflow], outermost_closure=False))

@@ -10,6 +10,7 @@ import json
 import reprlib
 import typing
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -32,6 +33,13 @@ def _plain(value: Any) -> Any:
     from pydantic_core import to_jsonable_python
 
     return repr(value) if isinstance(value, Iterator) else to_jsonable_python(value, fallback=repr)
+
+
+def unbound(function: object) -> object:
+    """What is left of a partial or a method without the values that are bound to it."""
+    while isinstance(function, functools.partial | MethodType):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    return function
 
 
 def annotation_of(function: Callable[..., Any], name: str) -> Any:
