@@ -82,6 +82,14 @@ async def test_agents_that_continue_one_conversation_read_it(server, kind):
     assert server.bill < 1.11 * server.least_bill()
 
 
+@each_model
+async def test_a_continued_conversation_is_written_once_and_so_are_its_first_two_branches(server, kind):
+    await run(server, work.continued, 5, kind, limits=subflows.Limits(max_concurrency=1))
+    shared = 9000 if kind == "openai" else 9200  # there, a reply can't carry a mark
+    assert server.written == shared + 2 * (9600 - shared)
+    assert server.read == 9000 + 4 * shared
+
+
 async def chat(ctx, turns):
     result = await ctx.agent("turn-0", RULES)
     for turn in range(1, turns):
