@@ -11,6 +11,9 @@ import pydantic
 
 import subflows
 
+MISSED = 3
+"""The exit status of a benchmark that measured everything, and missed a target."""
+
 ANSWER = '{"component":"export","symptom":"drops the last row"}'
 
 

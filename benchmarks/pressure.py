@@ -12,6 +12,7 @@ from collections import deque
 from pathlib import Path
 
 import anyio
+from measure import MISSED
 
 import subflows
 
@@ -48,7 +49,7 @@ async def fan_out(ctx: subflows.Context) -> tuple[int, float]:
     return sum(result.ok for result in results), time.perf_counter() - began
 
 
-async def measure(provider: type[Provider], backend: str, limits: subflows.Limits) -> None:
+async def measure(provider: type[Provider], backend: str, limits: subflows.Limits) -> bool:
     with provider(Say("Warm.")) as server:
         await ask(model_on(server))  # litellm's import is not what is measured
     with provider(Limiter(provider)) as server:
@@ -57,11 +58,11 @@ async def measure(provider: type[Provider], backend: str, limits: subflows.Limit
     print(
         f"| {provider.__name__} | {backend} | {completed} | {extra:.0%} | {seconds:.1f} s | {ratio:.2f} |", flush=True
     )
+    return completed == JOBS and extra < 0.25 and ratio <= 1.3
 
 
 if __name__ == "__main__":
     print("| format | backend | completed | extra requests | time | over the least |\n" + "| --- " * 6 + "|")
     limits = subflows.Limits(max_concurrency=int(sys.argv[1])) if sys.argv[1:] else subflows.Limits()
-    for provider in HOSTED:
-        for backend in ("asyncio", "trio"):
-            anyio.run(measure, provider, backend, limits, backend=backend)
+    met = [anyio.run(measure, each, name, limits, backend=name) for each in HOSTED for name in ("asyncio", "trio")]
+    sys.exit(0 if all(met) else MISSED)

@@ -1,6 +1,7 @@
 """Runs the benchmarks, and writes their tables into the manual. Run: python benchmarks/run.py [NAME ...]
 
-Each table goes between the two markers that bear its benchmark's name. One that fails keeps its old table.
+Each table goes between the two markers that bear its benchmark's name. One that crashes keeps its old table.
+One that misses a target fails too, but its table is written.
 """
 
 import compileall
@@ -8,6 +9,8 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+
+from measure import MISSED
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "reference" / "performance.md"
@@ -22,6 +25,7 @@ for name in sys.argv[1:] or re.findall(r"<!-- (\w+) -->", PAGE.read_text()):
     print(done.stdout, flush=True)
     if done.returncode:
         failed.append(name)
+    if done.returncode not in (0, MISSED):
         continue
     table = "".join(line for line in done.stdout.splitlines(keepends=True) if line.startswith("|"))
     before, opening, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
