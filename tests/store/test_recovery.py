@@ -9,7 +9,10 @@ import pytest
 
 import subflows
 from subflows import Limits, Session
+from subflows.agents.questions import Ask
 from subflows.backends import recovery
+from subflows.core.runs import Run
+from subflows.store.commits import Committer
 from subflows.store.orphans import MAX_TRIES
 
 pytestmark = pytest.mark.anyio
@@ -111,6 +114,7 @@ async def test_each_run_is_taken_by_one_of_several_that_recover_at_once(model, s
             group.start_soon(recover, one)
             group.start_soon(recover, other)
         assert sorted([(await inbox.next()).id for _ in ids]) == sorted(ids)
+    assert inbox == []
     assert len(taken) == len(set(taken))
     assert model.paths.count("second") == len(ids)
 
@@ -156,6 +160,88 @@ async def test_a_notification_is_kept_until_notify_has_returned(model, store, wo
             await session.recover()
         assert (inbox, first.question) == (expected, question)
         inbox.clear()
+
+
+class Held:
+    """Puts off the calls of a method that returns nothing, while `when` is true of its object."""
+
+    def __init__(self, monkeypatch, kind, name, when=lambda _: True):
+        self.method, self.when, self.objects, self.reached = getattr(kind, name), when, [], anyio.Event()
+        monkeypatch.setattr(kind, name, lambda each: self.call(each))
+
+    def call(self, each):
+        if self.when(each):
+            self.objects.append(each)
+            self.reached.set()
+        else:
+            self.method(each)
+
+    def release(self):
+        self.when = lambda _: False
+        for each in self.objects:
+            self.method(each)
+
+
+async def ends(ctx):
+    return "done"
+
+
+async def test_recover_does_not_repeat_a_notification_that_is_yet_to_be_deleted(model, store, monkeypatch):
+    inbox = Inbox()
+    commit = Held(monkeypatch, Committer, "_send", when=lambda _: bool(inbox))
+    async with Session(model, store=store, notify=inbox) as session:
+        id = await session.start(ends)
+        await commit.reached.wait()
+        await session.recover()
+        commit.release()
+    assert [each.id for each in inbox] == [id]
+
+
+async def test_recover_leaves_a_question_that_its_run_is_about_to_announce(model, store, monkeypatch):
+    inbox, opening = Inbox(), Held(monkeypatch, Ask, "_open")
+    async with Session(model, store=store, notify=inbox) as session:
+        id = await session.start(asks)
+        await opening.reached.wait()
+        await session.recover()
+        opening.release()
+        await session.wait(id, "paused")
+    assert [each.question for each in inbox] == ["q"]
+
+
+async def test_recover_leaves_an_ending_that_a_waiting_tool_call_reports(model, store, monkeypatch):
+    inbox, may_wake, changed = Inbox(), anyio.Event(), Run.changed
+
+    async def changed_late(run):
+        await changed(run)
+        await may_wake.wait()
+
+    monkeypatch.setattr(Run, "changed", changed_late)
+    async with Session(model, store=store, notify=inbox) as session, anyio.create_task_group() as group:
+        id = await session.start(two)
+        await model.called("held")
+        group.start_soon(subflows.Toolkit(session).call, "get_workflow", {"id": id, "wait": 50})
+        await anyio.wait_all_tasks_blocked()
+        model.release("held")
+        await session.wait(id)
+        await session.recover()
+        may_wake.set()
+    assert inbox == []
+
+
+async def test_two_tabs_that_recover_at_once_deliver_a_lost_notification_once(model, store):
+    failed, inbox = Inbox(), Inbox()
+
+    def broken(notification):
+        failed(notification)
+        raise OSError("the push service is down")
+
+    async with Session(model, store=store) as session:
+        await session.child("me", notify=broken).start(ends)
+        lost = await failed.next()
+        async with anyio.create_task_group() as group:
+            for _ in range(2):
+                group.start_soon(session.child("me", notify=inbox).recover)
+    assert inbox == [lost]
 
 
 async def test_cancel_all_reaches_stored_runs_only_if_asked_and_only_the_owners(model, store):

@@ -69,6 +69,10 @@ class Ask(Wait):
         self.start()
         return True
 
+    @property
+    def is_untold(self) -> bool:
+        return self.is_new
+
     def opened(self) -> None:
         schema = None if self.schema is None else self.schema.json_schema
         self.run.questions[self.path] = Question(self.path, self.text, schema)

@@ -38,11 +38,14 @@ class Recovery:
         session: SessionState,
         store: AsyncStore,
         resume: Callable[[SessionState, str, RunRequest], Awaitable[None]],
+        delivering: anyio.Lock,
     ) -> None:
+        """All that share a driver share `delivering`, since `adopt` can't tell them apart."""
         self._session = session
         self._store = store
         self._orphans = store.blocking.orphans
         self._resume = resume
+        self._delivering = delivering
         self._not_before: dict[Lead | Undelivered, float] = {}
         self._turn = anyio.Lock()
         self._scope = anyio.CancelScope()
@@ -128,7 +131,10 @@ class Recovery:
         session = await self._adopter.session_for(found.owner)
         if session.notify is None:
             self._not_before[found] = math.inf
-        elif await store.write(self._orphans.adopt, found):
+            return
+        async with self._delivering:
+            if self._is_on_its_way(found) or not await store.write(self._orphans.adopt, found):
+                return
             notification = await store.read(_notification, await store.run(found.owner, id), found.question)
             if notification is None:
                 store.forget_notification(id, found.question)
@@ -137,8 +143,10 @@ class Recovery:
                 session.notify.send(notification)
 
     def _is_on_its_way(self, found: Undelivered) -> bool:
-        """Whether a session of this process is about to deliver it."""
+        """Whether a session of this process is about to deliver it, or has just done so."""
         root, id = self._session, id_of(found.number)
+        if self._store.is_forgetting(id, found.question):
+            return True
         while root.parent is not None:
             root = root.parent
         for session in root.family():
@@ -147,8 +155,11 @@ class Recovery:
             queued = filter(None, [session.notify.current, *session.notify.waiting])
             if any((each.id, each.question) == (id, found.question) for each in queued):
                 return True
-            run = session.live.get(id)
-            if run is not None and (found.question is None or found.question in run.unasked):
+            if (run := session.runs.get(id)) is None:
+                continue
+            if found.question is None and (id in session.live or run.listeners):
+                return True
+            if found.question is not None and id in session.live and run.will_announce(found.question):
                 return True
         return False
 

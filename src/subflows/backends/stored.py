@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from subflows.agents.registry import Registry
@@ -62,6 +63,7 @@ class StoredBackend(LocalBackend):
     async def open(self, tasks: Tasks) -> None:
         path = self._blocking.path
         self.store = AsyncStore(self._blocking, tasks, path and work_home(path))
+        self._delivering = anyio.Lock()
         await self.store.open()
 
     async def leave(self, session: SessionState) -> None:
@@ -105,7 +107,7 @@ class StoredBackend(LocalBackend):
 
     async def recover(self, session: SessionState, adopter: Adopter) -> list[str]:
         if session not in self._recoveries:
-            self._recoveries[session] = Recovery(session, self.store, self.resume)
+            self._recoveries[session] = Recovery(session, self.store, self.resume, self._delivering)
         return await self._recoveries[session].start(adopter)
 
     async def _begin(self, attempt: NextAttempt) -> SessionRun:

@@ -64,6 +64,9 @@ class SessionRun(CountedRun, Protocol):
     unasked: list[str]
     """The paths of the questions that `notify` has not been told of."""
 
+    def will_announce(self, question: str) -> bool:
+        """Whether it is yet to tell `notify` of a question that the store has."""
+
     async def changed(self) -> None:
         """Wait for the next event."""
 
@@ -228,6 +231,10 @@ class Run:
     def _forget_race(self, race: str) -> None:
         self.winners.pop(race, None)
         self.races.pop(race.rpartition(".")[0], None)
+
+    def will_announce(self, question: str) -> bool:
+        job = self.jobs.get(question)
+        return question in self.unasked or (isinstance(job, Wait) and job.is_untold)
 
     def receive(self, answers: Answers) -> None:
         self.answers.update(answers)

@@ -42,6 +42,11 @@ class Wait(Job):
     def opened(self) -> None:
         """Called once the store has it, so that from now on it survives a crash."""
 
+    @property
+    def is_untold(self) -> bool:
+        """Whether it is a question that is announced once the store has it."""
+        return False
+
     def check_answers(self) -> None:
         """The run has received answers from the store, and one may be this job's."""
 

@@ -285,3 +285,6 @@ class AsyncStore:
 
     def forget_notification(self, run_id: str, question: str | None) -> None:
         self._committer.add_delivered(number_of(run_id), question)
+
+    def is_forgetting(self, run_id: str, question: str | None) -> bool:
+        return self._committer.will_delete(number_of(run_id), question)

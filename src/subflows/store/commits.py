@@ -51,6 +51,10 @@ class Committer:
         self._delivered.append((number, question))
         self._request(True)  # until it is written, a crash would repeat the notification
 
+    def will_delete(self, number: int, question: str | None) -> bool:
+        """Whether this notification's deletion waits for the next commit. Any other write would overtake that."""
+        return (number, question) in self._delivered
+
     async def aclose(self) -> None:
         """Write what is left, and nothing after that."""
         self._closed = self.tasks.signal()

@@ -73,6 +73,9 @@ class RemoteRun:
     def failed_jobs(self) -> Iterator[StoredJob]:
         return (job for job in self._started if job.status == "failed")
 
+    def will_announce(self, question: str) -> bool:
+        return question in self.unasked or question not in self.asked
+
     async def changed(self) -> None:
         if self.news is None:
             self.news = self.session.tasks.signal()
