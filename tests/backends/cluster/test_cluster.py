@@ -10,6 +10,7 @@ import pytest
 
 import subflows
 from subflows import Limits, Session, UsageError
+from subflows.session import parts_of
 from subflows.store.rows import Definition, Lease, Parked, StoredFunction, StoredModel
 from subflows.store.store import Store
 from tests.backends.cluster import app
@@ -63,6 +64,17 @@ async def test_an_answer_that_only_the_worker_can_refuse_is_asked_for_again(open
         await session.answer(id, "day", "not a date")
         await until(lambda: len(told) == 3)
         assert ([each.question for each in told], len(session.workflows[id].questions)) == (["day", "count", "day"], 2)
+
+
+async def test_recover_leaves_the_questions_that_its_session_is_yet_to_read(open_session, fleet, key, until):
+    told = []
+    async with open_session(notify=told.append) as session:
+        async with parts_of(session).backend.follower.turn:
+            id = await session.start(app.gate, key)
+            await until(lambda: f"{id} parked" in fleet.log())
+            await session.recover()
+        await session.wait(id, until="paused")
+    assert sorted(each.question for each in told) == ["count", "day"]
 
 
 @on_asyncio
