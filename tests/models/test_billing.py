@@ -3,6 +3,7 @@
 import json
 import random
 import struct
+from contextlib import aclosing
 
 import anyio
 import pytest
@@ -117,7 +118,8 @@ async def test_fast_mode_is_reserved_at_its_own_rate(provider):
     with provider() as server:
         for options in ({}, {"speed": "fast"}):
             model = model_on(server, "anthropic/claude-opus-5-5", **options)
-            prices.append((await model.info(Resources())).price[1])
+            async with aclosing(Resources()) as resources:
+                prices.append((await model.info(resources)).price[1])
     assert prices[1] == pytest.approx(2 * prices[0])
 
 
