@@ -25,7 +25,7 @@ pytestmark = pytest.mark.anyio
 on_a_file = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
 VICTIM = """
-import json, os, signal, sys
+import itertools, json, os, signal, sys
 import anyio, subflows
 from subflows.testing import FakeModel
 
@@ -40,9 +40,11 @@ def die_at(what, count=[0]):
     if fatal == f"{what} {count[0]}":
         os.kill(os.getpid(), signal.SIGKILL)
 
-def answer(request):
+async def answer(request, calls=itertools.count(1)):
     say("called", request.path)
     die_at("call")
+    if fatal != "never" and next(calls) > 6:  # or, with slow commits, 30 victims could use up the 200 jobs
+        await anyio.sleep_forever()
     return {"n": len(request.prompt) + sum(map(ord, request.path))}
 
 async def chain(ctx, total):
