@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import socket
+import subprocess
 import sys
 import threading
 import traceback
@@ -158,6 +159,22 @@ async def test_the_process_ends_however_the_block_is_left(program):
         while not program.pid_file.exists():  # noqa: ASYNC110 - another process
             await anyio.sleep(0.01)
         group.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # trio's spawn can't be cancelled halfway
+async def test_a_cancel_during_the_spawn_still_shuts_the_server_down_in_order(program, monkeypatch):
+    spawned = []
+
+    class CancellingPopen(subprocess.Popen):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            spawned.append(self)
+            scope.cancel()
+
+    monkeypatch.setattr(subprocess, "Popen", CancellingPopen)
+    with anyio.CancelScope() as scope:
+        await refusal(program("silent"))
+    assert [process.returncode for process in spawned] == [0]
 
 
 async def test_http_with_a_good_key_a_bad_one_and_a_server_that_goes_away():

@@ -94,7 +94,7 @@ class Connection:
         try:
             with anyio.move_on_after(seconds) as starting:
                 async with contextlib.AsyncExitStack() as stack:
-                    transport = await self._transport(stack)
+                    transport = await self._transport(stack, starting)
                     client = await stack.enter_async_context(Client(transport, cache=None, middleware=[self._tidy]))
                     self.tools = await _list(client)
                     # Even when the host is cancelled, the server stays until the session has stopped its runs.
@@ -139,10 +139,10 @@ class Connection:
         logger.warning("%s: going without its tool %.100r, whose definition is not valid.", self.label, name)
         return None
 
-    async def _transport(self, stack: contextlib.AsyncExitStack) -> Any:
+    async def _transport(self, stack: contextlib.AsyncExitStack, starting: anyio.CancelScope) -> Any:
         if not self.remote:
             program = StdioServerParameters(command=self.server, args=self.args, env=self.env)
-            return stdio_client(program, stack.enter_context(self._stderr()))
+            return _spawned(program, stack.enter_context(self._stderr()), starting)
 
         async def note(response: httpx2.Response) -> None:
             if response.request.method == "POST":
@@ -215,6 +215,15 @@ class Connection:
         except SessionNotFoundError:  # so the call was never made
             await self._renew(client)
         return await (self.client or client).call_tool(name, arguments)
+
+
+@contextlib.asynccontextmanager
+async def _spawned(program: StdioServerParameters, stderr: TextIO, starting: anyio.CancelScope) -> AsyncIterator[Any]:
+    """A spawn that is cancelled halfway would skip the SDK's shutdown, which ends the server's own children too."""
+    starting.shield = True
+    async with stdio_client(program, stderr) as streams:
+        starting.shield = False
+        yield streams
 
 
 async def _list(client: Client) -> list[types.Tool]:
