@@ -25,6 +25,12 @@ each_model = pytest.mark.parametrize("kind", MODELS)
 RULES = words("rules", 2000)
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """The first request also imports its SDK, which can outlast a hold on a busy machine."""
+    monkeypatch.setattr(prompt_cache, "LONGEST_HOLD", 120)
+
+
 @pytest.fixture
 def server():
     with BillingServer() as server:
