@@ -1,5 +1,6 @@
 """What only a server does: restart, drop connections, and ask for a password."""
 
+import contextlib
 import itertools
 import traceback
 from pathlib import Path
@@ -10,11 +11,13 @@ import pytest
 
 import subflows
 from subflows import Session, StoreError, UsageError
+from subflows.store.database import repeated
 from tests.servers import PASSWORD
 
 pytestmark = pytest.mark.anyio
 
 psycopg = pytest.importorskip("psycopg")
+PostgreSQL = pytest.importorskip("subflows.store.postgres").PostgreSQL
 
 
 @pytest.fixture
@@ -119,3 +122,46 @@ async def test_a_newer_or_foreign_schema_is_refused(session, store, postgres, mo
     postgres.sql(statement)
     with pytest.raises(StoreError, match=message):
         await subflows.run(held, model=model, store=store)
+
+
+def impatient(url):
+    return f"{url}?options=-c%20lock_timeout%3D300%20-c%20idle_in_transaction_session_timeout%3D250"
+
+
+@contextlib.contextmanager
+def frozen(url, *statements):
+    """A client that stopped halfway through sending a statement. The server's own time-outs never end that."""
+    with contextlib.closing(psycopg.connect(url)) as connection:
+        for statement in statements:
+            connection.execute(statement)
+        connection.pgconn.enter_pipeline_mode()
+        connection.pgconn.send_query_params(b"SELECT 1", [])
+        connection.pgconn.flush()
+        yield
+
+
+RECEIPT = "INSERT INTO subflows.receipts VALUES ('frozen', 1, now())"
+LOCK = "SELECT 1 FROM subflows.runs FOR UPDATE"
+
+
+@pytest.mark.parametrize("locks_first", [True, False])
+async def test_a_writer_that_froze_within_a_statement_loses_its_locks(store, model, postgres, locks_first):
+    await subflows.run(lambda ctx: ctx.agent("a", "x"), model=model, store=store)
+
+    @repeated
+    def write(database):
+        with database.write(1 if locks_first else None) as db:
+            db.execute("UPDATE runs SET signals = signals + 1")
+
+    with contextlib.closing(PostgreSQL(impatient(store))) as database, frozen(store, RECEIPT, LOCK):
+        database.open()
+        write(database)
+    assert postgres.sql("SELECT signals FROM subflows.runs") == [(1,)]
+
+
+async def test_another_programs_transaction_is_left_alone(store, model):
+    await subflows.run(lambda ctx: ctx.agent("a", "x"), model=model, store=store)
+    with contextlib.closing(PostgreSQL(impatient(store))) as database, frozen(store, LOCK):
+        database.open()
+        with pytest.raises(StoreError, match="locked by another program"), database.write(1):
+            pass

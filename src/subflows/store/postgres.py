@@ -48,6 +48,14 @@ SELECT set_config(name, wanted, false) FROM (VALUES
 ) AS settings (name, wanted) WHERE current_setting(name) = '0';
 SET tcp_keepalives_idle = 15; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3
 """
+# A client that froze halfway through sending a statement is not idle, so the server would wait for it for ever.
+# Only this store's writers insert receipts, so no other program's session is ended.
+_END_FROZEN_WRITERS = """
+SELECT bool_or(pg_terminate_backend(pid)) FROM pg_stat_activity
+WHERE datname = current_database() AND usename = current_user AND state = 'active' AND wait_event = 'ClientRead'
+AND state_change < now() - current_setting('idle_in_transaction_session_timeout')::interval
+AND pid IN (SELECT pid FROM pg_locks WHERE relation = to_regclass('subflows.receipts') AND mode = 'RowExclusiveLock')
+"""
 _FIXES = {
     "25006": "is read-only. Name the primary server, not a replica",
     "42501": (
@@ -140,10 +148,16 @@ class PostgreSQL:
             try:
                 return attempt()
             except psycopg.Error as error:
-                if not _is_passing(error) or not self._opened or self._closed or time.monotonic() > deadline:
+                if not self._opened or self._closed or time.monotonic() > deadline or not self._may_retry(error):
                     raise self._translate(error) from None
             time.sleep(pause)
             pause = min(pause + 0.05, 0.5)
+
+    def _may_retry(self, error: psycopg.Error) -> bool:
+        """After a wait for a lock has timed out, this ends the session of any writer that has frozen."""
+        if isinstance(error, psycopg.errors.LockNotAvailable):
+            return bool(self._one(_END_FROZEN_WRITERS))
+        return _is_passing(error)
 
     def _begin(self, sql: str) -> tuple[Connection, psycopg.Cursor[Any]]:
         """A connection on which this has just run."""
@@ -216,7 +230,7 @@ class PostgreSQL:
                 self._roll_back(connection)
                 raise
             connection.close()  # and so rolled back
-            if not _is_passing(error):
+            if not self._may_retry(error):
                 raise self._translate(error) from None
             if not (committing and committed()):
                 raise RolledBack(str(self._translate(error))) from None
