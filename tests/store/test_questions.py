@@ -9,6 +9,7 @@ import subflows
 from subflows import Session, UsageError
 from subflows.agents.questions import Ask
 from subflows.core.runs import Run
+from subflows.store.async_store import AsyncStore
 from tests.stage import statuses
 
 pytestmark = pytest.mark.anyio
@@ -56,6 +57,21 @@ async def test_a_live_run_takes_its_answer_from_another_session(session, other):
     assert list((await other.wait(id, until="paused")).questions) == ["day"]
     await other.answer(id, "day", "2030-01-02")
     assert (await other.wait(id, until="paused")).result == "2030-01-02"
+
+
+async def test_a_pause_that_ends_while_another_session_reads_it_is_not_reported(session, other, monkeypatch):
+    id, read_run = await session.start(gate), AsyncStore.run
+    await session.wait(id, until="paused")
+
+    async def read_then_answer(*arguments):
+        monkeypatch.setattr(AsyncStore, "run", read_run)
+        stale = await read_run(*arguments)
+        await session.answer(id, "day", "2030-01-02")
+        await session.wait(id)
+        return stale
+
+    monkeypatch.setattr(AsyncStore, "run", read_then_answer)
+    assert (await other.wait(id, until="paused")).status == "completed"
 
 
 async def test_an_answer_that_only_the_driver_can_refuse_reopens_the_question(session, other):

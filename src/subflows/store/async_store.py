@@ -227,7 +227,7 @@ class AsyncStore:
             if run.status in (*ENDED, "interrupted"):
                 return run
             if paused and run.status == "paused":
-                is_about_to_go_on = run.live and await self.read(run.is_answered)
+                is_about_to_go_on = run.live and await self.read(run.is_pause_over)
                 if not is_about_to_go_on:
                     return run
             await anyio.sleep(POLL_SECONDS)

@@ -261,10 +261,11 @@ class RunSnapshot:
         return draft
 
     @repeated
-    def is_answered(self) -> bool:
-        """Whether an answer is waiting for the run's driver."""
+    def is_pause_over(self) -> bool:
+        """Whether an answer is waiting for the run's driver, or may have been taken since this snapshot."""
         with self._tables.database.read() as db:
-            return is_answered(db, self._row)
+            latest = db.execute("SELECT updated FROM runs WHERE number = ?", (self.number,)).fetchall()
+            return latest != [(self._row.updated_at,)] or is_answered(db, self._row)
 
     # All its jobs, without reading their JSON
 
