@@ -123,10 +123,12 @@ class _Watch:
     def _look(self, run: Run) -> None:
         import asyncio
 
-        timers = getattr(asyncio.get_running_loop(), "_scheduled", None)  # asyncio has no public view of them
+        loop = asyncio.get_running_loop()
+        timers = getattr(loop, "_scheduled", None)  # asyncio has no public view of them
+        due = getattr(loop, "_ready", ())  # a timer moves here before it fires
         if not run.questions or timers is None:
             return
-        if run.status == "paused" and all(timer.cancelled() for timer in timers):
+        if run.status == "paused" and all(timer.cancelled() for timer in (*timers, *due)):
             run.fail(UsageError(f"{run.id} waits for an answer to {next(iter(run.questions))!r}. {_NOBODY}"))
         else:
             self.look_soon(run)

@@ -1,8 +1,10 @@
 """A toolkit across restarts, its messages, and a primary model's turn."""
 
+import asyncio
 import json
 import logging
 
+import anyio
 import pytest
 
 import subflows
@@ -112,3 +114,16 @@ def test_run_sync_says_that_nothing_can_answer(caplog, monkeypatch):
     assert "Nothing can answer" in caplog.text
     with pytest.raises(subflows.UsageError, match="waits for an answer to 'q'"):
         subflows.run_sync(lambda ctx: ctx.ask("q", "Well?"), model=FakeModel())
+
+
+def test_run_sync_sees_a_timer_that_is_due_together_with_its_check(monkeypatch):
+    def stall(question):
+        loop = asyncio.get_running_loop()
+        monkeypatch.setattr(loop, "time", lambda now=loop.time: now() + 60)
+
+    async def patient(ctx):
+        with anyio.move_on_after(30):
+            await ctx.ask("q", "Well?")
+        return "gave up"
+
+    assert subflows.run_sync(patient, model=FakeModel(), notify=stall) == "gave up"
