@@ -50,6 +50,10 @@ class Inbox(list):
                 await anyio.sleep(0.01)
         return self.pop(0)
 
+    def broken(self, notification):
+        self(notification)
+        raise OSError("the push service is down")
+
 
 async def suspended(model, store, workflow=two, owners=(None,)):
     limits = Limits(cancel_grace=0)
@@ -230,13 +234,8 @@ async def test_recover_leaves_an_ending_that_a_waiting_tool_call_reports(model, 
 
 async def test_two_tabs_that_recover_at_once_deliver_a_lost_notification_once(model, store):
     failed, inbox = Inbox(), Inbox()
-
-    def broken(notification):
-        failed(notification)
-        raise OSError("the push service is down")
-
     async with Session(model, store=store) as session:
-        await session.child("me", notify=broken).start(ends)
+        await session.child("me", notify=failed.broken).start(ends)
         lost = await failed.next()
         async with anyio.create_task_group() as group:
             for _ in range(2):
@@ -258,12 +257,7 @@ async def test_cancel_all_reaches_stored_runs_only_if_asked_and_only_the_owners(
 @pytest.mark.parametrize("suppress", [False, True])
 async def test_a_quiet_cancel_drops_the_notifications_that_recover_would_send(model, store, suppress):
     inbox = Inbox()
-
-    def broken(notification):
-        inbox(notification)
-        raise OSError("the push service is down")
-
-    async with Session(model, store=store, notify=broken) as session:
+    async with Session(model, store=store, notify=inbox.broken) as session:
         await session.start(naps)
         await inbox.next()
     async with Session(model, store=store) as session:

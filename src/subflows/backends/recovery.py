@@ -132,7 +132,7 @@ class Recovery:
         if session.notify is None:
             self._not_before[found] = math.inf
             return
-        async with self._delivering:
+        async with self._delivering:  # another recovery may have sent it during these waits, so look again
             if self._is_on_its_way(found) or not await store.write(self._orphans.adopt, found):
                 return
             notification = await store.read(_notification, await store.run(found.owner, id), found.question)

@@ -32,7 +32,7 @@ class Change:
     cursor: Cursor
     jobs: Sequence[StoredJob]
     """In start order. While the run is live, these are only the jobs that the events touch. A large run has none."""
-    answered: bool
+    is_pause_over: bool
 
 
 def changes(store: Store, bookmarks: Sequence[Bookmark]) -> dict[int, Change | None]:
@@ -63,6 +63,6 @@ def _change(run: RunSnapshot, bookmark: Bookmark, version: Version) -> Change:
         return Change(version, run, events, cursor, [] if run.is_large else run.started, False)
     paths = {event.path for event in events if event.path is not None and event.number} | bookmark.subflows
     # After the questions, so that one that has just been answered is never missing from both.
-    answered = run.status == "paused" and run.is_pause_over()
+    is_pause_over = run.status == "paused" and run.is_pause_over()
     rows = [] if run.is_large else run.jobs_named(paths)
-    return Change(version, run, events, cursor, list(map(run.view_of, rows)), answered)
+    return Change(version, run, events, cursor, list(map(run.view_of, rows)), is_pause_over)

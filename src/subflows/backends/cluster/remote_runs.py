@@ -90,7 +90,7 @@ class RemoteRun:
         stored = change.run
         self.bookmark.version = change.version
         self.bookmark.cursor = change.cursor
-        self.status = "running" if change.answered else stored.status  # a pause whose answer is stored is over
+        self.status = "running" if change.is_pause_over else stored.status
         _copy_into(self.root, stored.root)
         self.artifacts = stored.artifacts
         self.savings, self.forecast = stored.savings, stored.forecast
