@@ -1,0 +1,1 @@
+"""What is secret: which values are hidden in text, and which files are never offered."""
