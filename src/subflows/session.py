@@ -258,7 +258,7 @@ class Session:
         `async with`, or its parent.
 
         Args:
-            owner: Whose runs these are.
+            owner: Whose runs these are. Left out, this session's owner.
             notify: Gets the notifications of its runs.
             on_event: Gets the events of its runs.
             limits: The fields that it sets override the parent's. Its budgets cover all the child's runs together.
@@ -266,6 +266,8 @@ class Session:
         """
         parent = self._state
         parent.check_open()
+        if owner is None:
+            owner = parent.owner
         merged = parent.limits_for(limits)
         parts = replace(self._parts, limits=merged, owner=owner, notify=notify, on_event=on_event, budget=budget)
         parts.entered = SessionState(parent, parent.services, merged, owner, notify, on_event, limits, budget)
@@ -371,6 +373,8 @@ class Session:
         async def session_for(owner: str | None) -> SessionState:
             if child is None:
                 return state
+            if owner is None and state.owner is not None:
+                raise UsageError("it has no owner, and this session has one. Call recover on a session that has none.")
             given = await _result_of(child, owner)
             parts = parts_of(given) if isinstance(given, Session) else None
             if parts is None or parts.backend is not self._backend or parts.owner != owner:

@@ -127,3 +127,28 @@ def test_run_sync_sees_a_timer_that_is_due_together_with_its_check(monkeypatch):
         return "gave up"
 
     assert subflows.run_sync(patient, model=FakeModel(), notify=stall) == "gave up"
+
+
+async def test_a_chat_has_its_users_owner_and_never_sees_another_users_runs(model, tmp_path):
+    async with Session(model, store=tmp_path / "runs.db") as root:
+        ada, bob = root.child("ada"), root.child("bob")
+        id = (await use(Toolkit(ada.child()), "start_workflow", script="return 'salary'"))["id"]
+        assert (await use(Toolkit(ada.child().child(), stored=True), "get_workflow", id=id, wait=30))[
+            "result"
+        ] == "salary"
+        for other in (root, root.child(), bob.child(), ada.child("bob"), ada.child("")):
+            toolkit = Toolkit(other, stored=True)
+            assert "unknown run" in (await use(toolkit, "get_workflow", id=id))["error"]
+            assert (await use(toolkit, "list_workflows"))["runs"] == []
+
+
+async def test_recover_never_gives_a_run_without_an_owner_to_one(model, tmp_path, caplog):
+    options = {"store": tmp_path / "runs.db", "on_close": "suspend", "limits": Limits(cancel_grace=0)}
+    async with Session(model, **options) as session:
+        id = await session.start(subflows.Script(HELD))
+        await model.called("held")
+    async with Session(model, owner="ada", **options) as session:
+        assert await session.recover(session.child) == []
+    assert "it has no owner, and this session has one" in caplog.text
+    async with Session(model, **options) as session:
+        assert await session.recover(session.child) == [id]
