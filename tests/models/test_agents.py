@@ -63,7 +63,7 @@ async def test_a_rejected_call_fails_its_job_without_the_key():
         async with session_on(server, "openai/gpt-4o-mini") as session:
             result = await session.run(forecast)
     assert result.error_kind == "provider"
-    assert result.error == "openai answered 401 for gpt-4o-mini: [redacted] is wrong. Check the API key."
+    assert result.error == "openai answered 401 for gpt-4o-mini: [hidden] is wrong. Check the API key."
 
 
 async def test_cancelling_a_run_closes_its_connection():

@@ -120,5 +120,5 @@ async def test_an_echoed_key_is_in_no_record_event_log_trace_or_store(provider, 
         "log": caplog.text + "".join(capfd.readouterr()),
     }
     assert [place for place, text in places.items() if KEY in text] == []
-    assert all("[redacted] is wrong" in places[place] for place in ("record", "events", "store"))
+    assert all("[hidden] is wrong" in places[place] for place in ("record", "events", "store"))
     assert "chat" in places["traces"]

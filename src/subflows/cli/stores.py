@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from subflows.core.errors import StoreError, UsageError
 from subflows.core.files import PROJECT_FOLDER
+from subflows.core.secrets.values import Secrets
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Store
 
@@ -60,7 +60,7 @@ def store_to_write(args: argparse.Namespace) -> str | None:
 
 def shown(place: str | None) -> str:
     """An address that holds a password is never printed."""
-    return "URL" if re.search(r":/+[^/@]*:.*@|password=", place or "", re.IGNORECASE) else str(place)
+    return "URL" if Secrets(place) else str(place)
 
 
 def is_missing(args: argparse.Namespace) -> bool:

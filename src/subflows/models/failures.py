@@ -7,19 +7,16 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
-from urllib.parse import quote
 
 from subflows.core.errors import ProviderError
+from subflows.core.secrets.values import Secrets
 from subflows.models.streams import MAX_REPLY, ErrorEvent, ReplyTooLarge, StreamError
 
-_SECRET_NAME = re.compile(r"key|token|secret|password|credential|auth|headers", re.IGNORECASE)
-_URL_SECRET = re.compile(r"://[^/@\s]*?([^/@\s:]+)@|[?&][\w-]*(?:key|token|secret|sig)=([^&\s]+)", re.IGNORECASE)
-_SHORTEST_SECRET = 6  # below this it is a placeholder, and hiding it would shred the message
 _LONGEST_DETAIL = 500
 
 _FIXES = {
@@ -102,7 +99,7 @@ _RETRY_DELAY = re.compile(r'"retryDelay": *"(\d+(?:\.\d+)?)s"')
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Failures:
-    """The errors of one model. Whatever someone else wrote is given raw, and is redacted here."""
+    """The errors of one model. Whatever someone else wrote is given raw, and loses its secrets here."""
 
     provider: str
     model: str
@@ -155,7 +152,10 @@ class Failures:
         return ProviderError(f"{said} Check the model's credentials and options.", billed=False)
 
     def _clause(self, text: str) -> str:
-        return redact(_message_in(text), self.options)
+        """Someone else's text as a short clause, without any secret of the options or the environment."""
+        text = Secrets(self.options, os.environ, wary=True).hide(_message_in(text))
+        text = " ".join(text.split()).rstrip(".") or "no reason given"
+        return text if len(text) <= _LONGEST_DETAIL else text[:_LONGEST_DETAIL] + "…"
 
 
 def worth_another_try(refusal: ProviderError) -> ProviderError:
@@ -230,28 +230,3 @@ def _message_in(body: str) -> str:
         if isinstance(found, dict):
             found = found.get(field, found)
     return found if isinstance(found, str) else body
-
-
-def redact(text: str, options: Mapping[str, Any]) -> str:
-    """Someone else's text as a short clause, without any secret of the options or the environment."""
-    secrets = {secret for secret in (*_secrets(options), *_secrets(os.environ)) if len(secret) >= _SHORTEST_SECRET}
-    for secret in sorted(secrets, key=len, reverse=True):
-        for spelling in (secret, json.dumps(secret)[1:-1], quote(secret, safe="", errors="replace")):
-            text = text.replace(spelling, "[redacted]")
-    text = " ".join(text.split()).rstrip(".") or "no reason given"
-    return text if len(text) <= _LONGEST_DETAIL else text[:_LONGEST_DETAIL] + "…"
-
-
-def _secrets(value: object, named_secret: bool = False) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for name, item in list(value.items()):
-            yield from _secrets(item, named_secret or bool(_SECRET_NAME.search(str(name))))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _secrets(item, named_secret)
-    elif isinstance(value, str):
-        if named_secret:
-            yield value.strip()
-            yield value.strip().rpartition(" ")[2]  # the token of "Bearer <token>"
-        for match in _URL_SECRET.finditer(value):
-            yield match[1] or match[2]

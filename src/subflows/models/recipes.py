@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-_SECRET_NAME = re.compile(
-    r"key|secret|passw|credential|auth|token$|cookie|header|cert|signature|client|url|_base$|endpoint|proxy|host",
-    re.IGNORECASE,
-)
+from subflows.core.secrets.values import Secrets, may_be_secret_name
+
+_CONNECTION = re.compile("client|url|_base$|endpoint|proxy|host", re.IGNORECASE)
+_OF_A_MODELS_TOKENS = re.compile("token(?=.)", re.IGNORECASE)  # as in `max_tokens` and `stop_token_ids`
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,16 +37,20 @@ def storable(options: Mapping[str, Any], shaping: tuple[str, ...]) -> dict[str, 
             if name in shaping:
                 raise NoRecipe(f"its option {name!r} is not JSON") from None
             continue
-        if name == "stop" or not _is_secret({name: plain}):
+        if name == "stop" or not (_is_private({name: plain}) or Secrets({name: plain})):
             kept[name] = plain
         elif name in shaping:
             raise NoRecipe(f"its option {name!r} may hold a key or an address")
     return kept
 
 
-def _is_secret(value: Any) -> bool:
+def _is_private(value: Any) -> bool:
     if isinstance(value, dict):
-        return any(_SECRET_NAME.search(name) or _is_secret(part) for name, part in value.items())
+        return any(_is_private_name(name) or _is_private(part) for name, part in value.items())
     if isinstance(value, list):
-        return any(map(_is_secret, value))
+        return any(map(_is_private, value))
     return isinstance(value, str) and "://" in value
+
+
+def _is_private_name(name: str) -> bool:
+    return bool(_CONNECTION.search(name)) or may_be_secret_name(_OF_A_MODELS_TOKENS.sub("", name))

@@ -16,6 +16,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from subflows.core.errors import StoreError, UsageError
+from subflows.core.secrets.values import Secrets
 from subflows.store.database import RolledBack
 from subflows.store.migrations import MIGRATIONS, migrate
 
@@ -245,9 +246,8 @@ class PostgreSQL:
             raise self._translate(error) from None
 
     def _translate(self, error: psycopg.Error) -> StoreError:
-        said = str(error).strip().partition("\n")[0]
-        if password := self._options.get("password"):
-            said = said.replace(password, "***")
+        keys = Secrets(self._options, also=[self._options.get("password", "")])
+        said = keys.hide(str(error).strip().partition("\n")[0])
         if error.sqlstate in _FIXES:
             return self._error(_FIXES[error.sqlstate])
         if _is_passing(error):

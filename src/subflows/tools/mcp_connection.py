@@ -6,7 +6,6 @@ import collections
 import contextlib
 import logging
 import os
-import re
 import threading
 from collections.abc import AsyncIterator
 from typing import Any, TextIO
@@ -21,13 +20,12 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import SessionNotFoundError
 
 from subflows.core.errors import SubflowsError, UsageError, error_text
+from subflows.core.secrets.values import Secrets
 
 MAX_TOOLS = 1000
 
 logger = logging.getLogger("subflows")
 logging.getLogger("mcp").addHandler(logging.NullHandler())  # or Python prints a traceback for each stray line
-
-_SECRET_NAME = re.compile("key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
 
 
 class Connection:
@@ -36,12 +34,13 @@ class Connection:
     ) -> None:
         self.label = f"the MCP server {label!r}"
         self.server, self.remote, self.args, self.env, self.headers = server, remote, args, env, headers
-        given = [*env.items(), *headers.items()]
-        given += [(name, value.partition(" ")[2]) for name, value in headers.items()]  # what follows "Bearer"
+        settings = [*env.values(), *headers.values()]
+        settings += [value.partition(" ")[2] for value in headers.values()]  # what follows "Bearer"
         if remote:
-            given += [*parse_qsl(urlsplit(server).query), ("password", urlsplit(server).password or "")]
-        self.values = {value for _, value in given if len(value) >= 4}
-        self.keys = {value for name, value in given if len(value) >= 8 and _SECRET_NAME.search(name)}
+            settings += [value for _, value in parse_qsl(urlsplit(server).query)]
+        given = (server, args, env, headers)
+        self._keys = Secrets(*given)
+        self._settings = Secrets(*given, wary=True, also=[value for value in settings if len(value) >= 4])
         self.client: Client | None = None
         self.tools: list[types.Tool] | None = None
         self.error: BaseException | None = None
@@ -54,10 +53,8 @@ class Connection:
         self._renewing = anyio.Lock()
 
     def hide(self, text: str, only_keys: bool = False) -> str:
-        """A result may rightly hold a setting, such as a folder, so results lose only what is named like a key."""
-        for value in sorted(self.keys if only_keys else self.values, key=len, reverse=True):
-            text = text.replace(value, "[hidden]")
-        return text
+        """A result may rightly hold a setting, such as a folder, so results lose only the secrets."""
+        return (self._keys if only_keys else self._settings).hide(text)
 
     @contextlib.asynccontextmanager
     async def open(self, seconds: float) -> AsyncIterator[list[types.Tool]]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from subflows.core.errors import SubflowsError, UsageError, unknown
+from subflows.core.secrets.values import Secrets
 
 if TYPE_CHECKING:
     from temporalio.client import Client
@@ -47,7 +48,7 @@ class Address:
             raise self.unreachable(error, config.get("api_key")) from None
 
     def unreachable(self, error: Exception, key: str | None = None) -> SubflowsError:
-        said = str(error).replace(key, "***") if key else str(error)
+        said = Secrets(also=[key or ""]).hide(str(error))
         said = said.partition(": Status {")[0]
         said = "connection refused" if "ConnectionRefused" in said else " ".join(said.split())[:300] or "timed out"
         return SubflowsError(

@@ -6,14 +6,15 @@ import base64
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 HIDDEN = "[hidden]"
 
 _SHORTEST = 6  # hiding a shorter value wherever it occurs would shred the text
 _TOKEN_LENGTH = 16  # from here on, a URL's user or a line of a key is taken for a secret of its own
+_SHORTEST_BARE_KEY = 12  # `?key=` takes an API key on some servers, and the name of a record on others
 
 # Names are matched as their words in lower case, joined by "_".
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -33,20 +34,25 @@ _ABOUT_A_SECRET = re.compile(
 _SECRET_ANYWAY = re.compile(r"(.*_)?((api|access|auth|bearer)_tokens|webhook(_url)?)")
 _SECRET_STEM = re.compile("key|token|secret|passw|credential|auth|cookie|header|cert|signature|sig$", re.IGNORECASE)
 
+_PORT_AND_PATH = r"\d+[?,]|\d+/@|\d+/[^\s@]*[?=/]"
 # People leave @, / and # in a password unescaped, so it may end at the first @ or at the last.
 _LOGINS = (
     re.compile(r"://(?P<user>[^\s:/]*):(?P<password>[^\s/@]*)@"),
-    re.compile(r"://(?P<user>[^\s:/\[]*):(?!\d+[/?,])(?P<password>(?:(?!://)\S)*)@"),
-    re.compile(r"(?<![^\s=])(?P<user>[\w.-]+):(?!//)(?P<password>[^\s=]+)@(?:tcp\(|unix\(|[\w.-]+:\d+(?!\w))"),
+    re.compile(rf":/+(?P<user>[^\s:/\[]*):(?!{_PORT_AND_PATH})(?P<password>(?:(?!://)\S)*)@"),
+    re.compile(r"(?<![^\s=])(?P<user>[\w.-]+):(?!//|oracle:)(?P<password>[^\s=]+)@(?:tcp\(|unix\(|[\w.-]+:\d+(?!\w))"),
     re.compile(r"jdbc:oracle:\w+:(?P<user>\w+)/(?P<password>[^\s@]+)@"),
 )
 _USER = re.compile(r"://([^\s:/@]+)(?::[^\s/@]*)?@")
 _SETTING = re.compile(
     r"""(?<![^\s?&;,#])(?P<name>[\w.-]+) ?= ?(?=(?P<value>'(?:\\.|[^'\\])*'|"[^"]*"|\{[^{}]*\}|[^\s&;]{1,4096}))"""
 )
-_SPACED_PASSWORD = re.compile(r"(?:^|;) ?(?:password|pwd)=([^;]+)", re.IGNORECASE)
+# In a connection string, a password may hold what separates the settings of another kind of string.
+_DSN_PASSWORDS = (
+    re.compile(r"(?:; ?|^(?=.*;))((?:password|pwd)=)([^;]+)", re.IGNORECASE),
+    re.compile(r"(?<!\S)(password=)(?![^\s=]*[;&]\w+=)([^\s']+)", re.IGNORECASE),
+)
 _HEADER = re.compile(r"(?:--[\w-]+=)?(?P<name>[\w-]+): ?(?!//)(?P<value>.+)")
-_SCHEME = re.compile(r"\b(?:Bearer|Basic) +([\w.~+/=-]+)")
+_SCHEME = re.compile(r"\b(?:Bearer|Basic) +(?![A-Za-z]{1,15}(?![\w~+/=-]))([\w.~+/=-]+)")
 
 
 def is_secret_name(name: str) -> bool:
@@ -78,7 +84,7 @@ class Secrets:
     `wary` is for error messages: it also takes what only may be a secret. `also` are hidden whatever their names.
     """
 
-    def __init__(self, *sources: object, wary: bool = False, also: tuple[str, ...] = ()) -> None:
+    def __init__(self, *sources: object, wary: bool = False, also: Iterable[str] = ()) -> None:
         search = _Search(wary)
         self._shown: dict[str, str] = {}
         for source in sources:
@@ -92,7 +98,7 @@ class Secrets:
         value, before, after = found
         if len(value) >= _SHORTEST:
             self._shown.update(dict.fromkeys(_spellings(value), HIDDEN))
-        elif value and before:
+        if value and before:  # also for a long one, or a short one that it begins with would match first
             self._shown[before + value + after] = before + HIDDEN + after
 
     def __bool__(self) -> bool:
@@ -103,8 +109,16 @@ class Secrets:
             return text
         return self._pattern.sub(lambda match: self._shown[match[0]], text)
 
+    def hide_within(self, value: Any) -> Any:
+        """A copy of a JSON value."""
+        if isinstance(value, dict):
+            return {name: self.hide_within(part) for name, part in value.items()}
+        if isinstance(value, list):
+            return list(map(self.hide_within, value))
+        return self.hide(value) if isinstance(value, str) else value
+
     def hide_so_far(self, text: str) -> tuple[str, str]:
-        """For a stream: what can be shown now, and the rest, which may begin a secret and goes before the next piece."""
+        """For a stream: what can be shown now, and a rest that may begin a secret, to put before the next piece."""
         first = max(0, len(text) - max(map(len, self._shown), default=0))
         cut = next((place for place in range(first, len(text)) if self._begins_one(text[place:])), len(text))
         for match in self._pattern.finditer(text):
@@ -127,6 +141,7 @@ class _Search:
     def __init__(self, wary: bool) -> None:
         self._is_secret = may_be_secret_name if wary else is_secret_name
         self._shortest_user = _SHORTEST if wary else _TOKEN_LENGTH
+        self._shortest_key = 0 if wary else _SHORTEST_BARE_KEY
 
     def within(self, source: object, is_named: bool = False) -> Iterator[_Found]:
         if isinstance(source, Mapping):
@@ -149,7 +164,7 @@ class _Search:
         for pattern in _LOGINS:
             for login in pattern.finditer(text):
                 user, password = unquote(login["user"]), unquote(login["password"])
-                yield _Found(login["password"], text[login.start("user") : login.start("password")], "@")
+                yield _Found(login["password"], text[login.end("user")], "@")
                 yield _Found(password)
                 yield _Found(base64.b64encode(f"{user}:{password}".encode(errors="replace")).decode())
         for user in _USER.findall(text):
@@ -160,11 +175,13 @@ class _Search:
         """As in a query, a connection string, an argument, a header's line, or JSON."""
         for setting in _SETTING.finditer(text):
             name, value = setting["name"], setting["value"]
-            is_in_code = name == "key" and text[: setting.start()].endswith((" ", ","))
-            if (self._is_secret(name) or name.lower() == "pwd") and not is_in_code:
+            if name == "key" and len(value) < self._shortest_key:
+                continue
+            if self._is_secret(name) or name.lower() == "pwd":
                 yield _Found(value, setting[0])
                 yield from map(_Found, (value.strip("'\"{}"), unquote(value), unquote_plus(value)))
-        yield from map(_Found, _SPACED_PASSWORD.findall(text) if ";" in text else ())
+        for pattern in _DSN_PASSWORDS:
+            yield from (_Found(password, name) for name, password in pattern.findall(text))
         yield from map(_Found, _SCHEME.findall(text))
         if (header := _HEADER.fullmatch(text)) and self._is_secret(header["name"]):
             yield from _parts_of(header["value"])
