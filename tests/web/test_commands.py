@@ -14,6 +14,7 @@ import subflows
 from subflows.cli import main
 from subflows.cli.trees import Tree
 from subflows.session import parts_of
+from subflows.web import guard
 from tests.cli.command import COMMAND
 
 ESCAPE = "\x1b]0;title\x07\n"
@@ -46,6 +47,41 @@ def test_ui_drives_a_resumed_run_and_parks_it_when_it_is_stopped(file, capsys):
     shown = capsys.readouterr()
     assert "workflow-1 paused" in shown.out
     assert "subflows answer workflow-1 q VALUE" in shown.err
+
+
+@posix
+def test_ui_opens_the_browser_with_a_ticket_that_works_once(file, tmp_path):
+    subflows.run_sync(subflows.Script("return 1"), model="local", store=file)
+    browser = tmp_path / "browser"
+    browser.write_text('#!/bin/sh\necho "$@"\n')
+    browser.chmod(0o755)
+    argv, env = [*COMMAND, "ui", "--open", "--store", file], os.environ | {"BROWSER": str(browser)}
+    with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True) as ui:
+        try:
+            address, opened = ui.stdout.readline().strip(), ui.stdout.readline().strip()
+            with httpx.Client(trust_env=False, follow_redirects=True, timeout=60) as client:
+                refused = client.get(opened, headers={"origin": "http://other.example"})
+                first, second = client.get(opened), client.get(opened)
+        finally:
+            ui.kill()
+    assert address.split("/")[-2] not in opened
+    assert (refused.status_code, first.status_code, first.url, second.status_code) == (403, 200, address, 403)
+
+
+@pytest.mark.anyio
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says who owns a connection")
+async def test_a_ticket_is_not_for_another_user_and_expires(tmp_path, monkeypatch):
+    table = tmp_path / "tcp"
+    table.write_text(f"titles\n0: 0100007F:1000 0100007F:2000 01 0:0 0:0 0 {os.getuid() + 1} 0 1\n")
+    monkeypatch.setattr(guard, "_SOCKET_TABLES", [table])
+
+    async def redeem(ticket, port):
+        return await ticket.redeem({"path": f"/{ticket.code}", "client": ("", port), "server": ("", 0x2000)})
+
+    ticket = guard.Ticket()
+    assert (await redeem(ticket, 0x1000), await redeem(ticket, 0x1001)) == (False, True)
+    monkeypatch.setattr(guard.Ticket, "SECONDS", 0)
+    assert not await redeem(guard.Ticket(), 0x1001)
 
 
 def test_wrong_use_is_explained(file, tmp_path, capsys):

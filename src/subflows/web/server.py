@@ -14,7 +14,7 @@ import uvicorn
 from subflows.core.errors import UsageError
 from subflows.session import Session
 from subflows.web.api import Api
-from subflows.web.guard import Guard
+from subflows.web.guard import Guard, Ticket
 from subflows.web.resumes import Resumes, SessionFor
 
 
@@ -25,15 +25,17 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(session: Session, session_for: SessionFor, port: int = 0) -> AsyncIterator[str]:
+async def serving(
+    session: Session, session_for: SessionFor, port: int = 0, ticket: Ticket | None = None
+) -> AsyncIterator[str]:
     """Gives the page's address. Leaving the block stops the runs that were resumed there. Needs asyncio."""
     with _listen(port) as listener:
         port, token = listener.getsockname()[1], secrets.token_urlsafe(24)
         async with anyio.create_task_group() as group:
             api = Api(session, Resumes(group, session_for))
             config = uvicorn.Config(
-                Guard(api.app, port, token), lifespan="off", ws="none", proxy_headers=False, server_header=False,
-                log_config=None, access_log=False, timeout_graceful_shutdown=2,
+                Guard(api.app, port, token, ticket), lifespan="off", ws="none", proxy_headers=False,
+                server_header=False, log_config=None, access_log=False, timeout_graceful_shutdown=2,
             )  # fmt: skip
             server = _Server(config)
 
