@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from subflows.core.errors import UsageError
+from subflows.core.errors import GraphError, UsageError
 from subflows.graphs.documents import check_length as check_length
+from subflows.graphs.http_secrets import lacks_secrets, put_secrets_back
 
 if TYPE_CHECKING:
     from subflows.agents.internal import Registry
@@ -85,10 +87,14 @@ async def check_graph(graph: Graph, registry: Registry, limits: Limits) -> None:
 
 
 def restore_graph(definition: Mapping[str, Any], name: str, saved_id: str | None, saved: object) -> Graph:
-    """The graph of a stored run. If the workflow that is `saved` today is a graph, it lends its functions and hosts."""
+    """The graph of a stored run. If what is `saved` today is a graph, it lends its functions, hosts and secrets."""
     if isinstance(saved, Graph):
         grants = _compiled_of(saved).grants
-        graph = Graph(definition, functions=grants.functions, allow_hosts=grants.hosts.names, _origin=name)
+        whole = copy.deepcopy(dict(definition))
+        put_secrets_back(whole, saved.definition)
+        if lacks_secrets(whole):
+            raise GraphError(f"{name}: an http node's secrets are not stored, and the saved graph no longer has them.")
+        graph = Graph(whole, functions=grants.functions, allow_hosts=grants.hosts.names, _origin=name)
     else:
         graph = Graph(definition, _origin=name)
     graph.name = name

@@ -12,9 +12,10 @@ from urllib.parse import quote, urlsplit
 
 import anyio
 import anyio.to_thread
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel, model_serializer
 
 from subflows.core.errors import UsageError
+from subflows.core.secrets.values import HIDDEN, Secrets
 from subflows.models.loop import LoopThread, is_on_asyncio
 
 if TYPE_CHECKING:
@@ -34,6 +35,17 @@ class Response(BaseModel):
     status: int
     headers: dict[str, str]
     body: Any
+
+
+class _Masked(RootModel[tuple[Any, Any]]):
+    """An argument of a step, and what a record shows in its place. The step's fingerprint is of the argument."""
+
+    def get_secret_value(self) -> Any:
+        return self.root[0]
+
+    @model_serializer
+    def _shown(self) -> Any:
+        return self.root[1]
 
 
 class Hosts:
@@ -57,7 +69,19 @@ class Hosts:
         elif not self._allowed:
             raise UsageError("no host is allowed. Name some in allow_hosts.")
 
+    def step(self, method: str, url: str, headers: dict[str, str], body: Any, timeout: float) -> tuple[Any, ...]:
+        """The function and the arguments for `ctx.step`, which keeps the arguments of a step that fails."""
+
+        async def fetch(*shown: object) -> Response:
+            return await self.fetch(method, url, headers, body, timeout)
+
+        secrets = Secrets(url, headers, body)
+        shown = (secrets.hide(url), dict.fromkeys(headers, HIDDEN), secrets.hide_within(body))
+        return fetch, method, *map(_Masked, zip((url, headers, body), shown, strict=True)), timeout
+
     async def fetch(self, method: str, url: str, headers: dict[str, str], body: Any, timeout: float) -> Response:
+        if any(HIDDEN in text for text in (url, *headers.values())):
+            raise UsageError(f"the request has {HIDDEN} in place of a secret. Write the secret in the node itself.")
         checked = self.check(url)
         # The first import reads certificates, which would block the event loop.
         await anyio.to_thread.run_sync(importlib.import_module, "subflows.graphs.http_client")
@@ -66,7 +90,8 @@ class Hosts:
         request = Request.build(method, checked, headers, body)
         with anyio.move_on_after(timeout):
             reply = await _on_asyncio(lambda: follow(request, self.check))
-            return Response(status=reply.status, headers=reply.headers, body=reply.body)
+            hide = Secrets(url, headers).hide_within  # a server may quote them
+            return Response(status=reply.status, headers=hide(reply.headers), body=hide(reply.body))
         raise TimeoutError(f"no whole response within {timeout:g} s. Raise the node's timeout.")
 
 
@@ -103,4 +128,5 @@ def _parse(address: str) -> URL:
         path, query = quote(parts.path or "/", _UNESCAPED), quote(parts.query, _UNESCAPED + "`{}")
         return url.join(URL.build(path=path, query_string=query, encoded=True))
     except ValueError as error:
-        raise UsageError(f"the URL is not valid: {error}") from None
+        reason = "write any @ / ? # in its password as %40 %2F %3F %23." if "@" in address else error  # it quotes them
+        raise UsageError(f"the URL is not valid: {reason}") from None

@@ -299,8 +299,8 @@ class Nodes:
             for name, source in config.headers.items()
         }
         body = await self._json(node_try, "json", config.body)
-        request = (config.method, url, headers, body, config.timeout)
-        return await self._job(node_try, lambda: node_try.ctx.step(node_try.name, self._grants.hosts.fetch, *request))
+        step = self._grants.hosts.step(config.method, url, headers, body, config.timeout)
+        return await self._job(node_try, lambda: node_try.ctx.step(node_try.name, *step))
 
     async def _map(self, node_try: NodeTry, config: definition.Map) -> Any:
         items = await self._evaluate(node_try, "over", "expression", config.over)

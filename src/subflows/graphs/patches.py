@@ -17,7 +17,8 @@ from subflows.agents.internal import Registry
 from subflows.core import internal
 from subflows.core.context import Context
 from subflows.core.errors import GraphError, SubflowsError
-from subflows.graphs.definition import Edge, Http, Node
+from subflows.graphs.definition import Edge, Node
+from subflows.graphs.http_secrets import lacks_secrets, put_secrets_back, without_secrets
 from subflows.graphs.interpreter import Interpreter
 from subflows.graphs.nodes import NodeTry
 from subflows.graphs.offers import Grants, check_session, tools_of
@@ -94,12 +95,7 @@ class Patches:
     def shown(self, moment: Moment) -> str:
         nodes, edges = self.view(moment)
         document = as_document(self._base.settings, nodes.values(), edges)
-        for node, shown in zip(nodes.values(), document["nodes"], strict=True):
-            for _, inner in node.nested():
-                if isinstance(inner.config, Http) and inner.config.headers:  # they may hold keys
-                    shown["config"]["headers"] = dict.fromkeys(inner.config.headers, "(hidden)")
-                shown = shown.get("config", {}).get("node")
-        return json.dumps(document, ensure_ascii=False)
+        return json.dumps(without_secrets(document, every_header=True), ensure_ascii=False)
 
     def release(self, path: str) -> None:
         for paths in self.awaited.values():
@@ -133,7 +129,7 @@ class Patches:
             self._changes.append(change)
             self._written += len(json.dumps(operations))
             engine.confine(len(self._base.nodes))
-            document = plan.document()
+            document = without_secrets(plan.document())
             engine.emit(
                 "graph.patched",
                 node=node_try.node.id,
@@ -150,8 +146,13 @@ class Patches:
         nodes, edges = self.view(moment)
         before = as_document(self._base.settings, nodes.values(), edges)
         problems = Problems("")
-        after = Plan(self._patched(before, operations), problems)
+        # With the secrets in it, a `copy` or a `test` could read them.
+        patched = self._patched(without_secrets(before, every_header=True), operations)
+        put_secrets_back(patched, before)
+        after = Plan(patched, problems)
         problems.check()
+        if lacks_secrets(patched):
+            raise GraphError("an http node keeps what is hidden of it only while it keeps its id or its url.")
         if dump(after.settings) != dump(self._base.settings):
             raise GraphError("only /nodes and /edges can change, and not the graph's settings or limits.")
         changed = {id: after.nodes.get(id) for id in nodes | after.nodes if nodes.get(id) != after.nodes.get(id)}
@@ -177,7 +178,7 @@ class Patches:
             except (jsonpatch.InvalidJsonPatch, KeyError, TypeError, AttributeError, RecursionError) as error:
                 raise GraphError(f"operations[{index}] is not an RFC 6902 operation ({str(error)[:100]}).") from None
             except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException, ValueError, IndexError):
-                # The library's message quotes the document, hidden headers and all.
+                # The library's message quotes the whole document.
                 raise GraphError(
                     f"operations[{index}]: its path is not in current_workflow. Add at /nodes/- or /edges/-, "
                     "and name a node by its position, as in /nodes/0/config/prompt."

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from subflows.graphs.http_secrets import without_secrets
 from subflows.store.rows import ENDED, StoredEvent
 from subflows.store.snapshots import RunSnapshot
 from subflows.web.outline import Line
@@ -53,8 +54,8 @@ def graph(run: RunSnapshot, definition: Json, events: Iterable[StoredEvent], job
         "edges": [edge | {"patched": current is not definition and edge not in edges} for edge in kept],
         "removed_nodes": [node | {"status": "removed"} for node in nodes if node["id"] not in present],
         "removed_edges": [edge for edge in edges if not {edge["from"], edge["to"]} <= present],
-        "patches": _without_headers(patches),
-        "definition": _without_headers(definition),
+        "patches": patches,
+        "definition": without_secrets(definition, every_header=True),
     }
 
 
@@ -91,15 +92,3 @@ def _drawn(run: RunSnapshot, node: Json, laps: list[Json], jobs: list[Line]) -> 
         "items": {"all": len(items), "failed": failed_items} if node["type"] == "map" else None,
         "jobs": [{"index": line.position, "path": line.path, "state": line.state} for line in shown],
     }
-
-
-def _without_headers(value: Any) -> Any:
-    """Those of an `http` node may hold keys."""
-    if isinstance(value, list):
-        return list(map(_without_headers, value))
-    if not isinstance(value, dict):
-        return value
-    shown = {name: _without_headers(part) for name, part in value.items()}
-    if "url" in shown and isinstance(shown.get("headers"), dict):
-        shown["headers"] = dict.fromkeys(shown["headers"], "(hidden)")
-    return shown
