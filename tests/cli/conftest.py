@@ -14,6 +14,14 @@ def no_named_store(monkeypatch):
     monkeypatch.delenv("SUBFLOWS_STORE", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def state(tmp_path_factory, monkeypatch):
+    """Where agreements are kept, in place of the real user's folder."""
+    folder = tmp_path_factory.mktemp("state")
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    return folder
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Runs a command line in this process, in `tmp_path`, with no terminal."""

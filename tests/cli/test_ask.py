@@ -106,6 +106,17 @@ def test_a_model_that_gets_nowhere_exits_1_and_saves_nothing(tmp_path, reply, me
     assert json.loads(done.stdout).keys() == {"answer", "usage", "runs"}
 
 
+@pytest.mark.parametrize("store", ["none", "runs.db"])
+def test_the_model_hears_of_a_run_that_ends_just_as_its_turn_does(cli, monkeypatch, tmp_path, store):
+    (tmp_path / ".subflows/workflows").mkdir(parents=True)
+    (tmp_path / ".subflows/workflows/quick.py").write_text("async def main(ctx): return 42")
+    start = call("start_workflow", name="quick")
+    model = FakeModel(lambda request: request.messages[-1]["content"] if request.messages[1:] else start)
+    monkeypatch.setattr("subflows.models.names.by_name", lambda name: model)
+    cli("trust quick --yes")
+    assert cli(f"ask task --yes --model fake --store {store}").stdout.endswith("Result: 42\n")
+
+
 ASKING = "return (await ctx.ask('size', 'How big?', {'type': 'integer'})).output + 1"
 
 

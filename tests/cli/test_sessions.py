@@ -28,6 +28,7 @@ def test_a_sandboxed_file_starts_a_saved_workflow_by_name(tmp_path):
     (tmp_path / ".subflows/workflows").mkdir(parents=True)
     (tmp_path / ".subflows/workflows/double.py").write_text("async def main(ctx, n): return 2 * n")
     (tmp_path / "s.py").write_text("return (await ctx.workflow('w', 'Double', input)).unwrap()")
+    assert subflows(tmp_path, "trust", "double", "--yes").returncode == 0
     assert subflows(tmp_path, "run", "--sandbox", "s.py", "21").stdout == "42\n"
 
 

@@ -75,6 +75,11 @@ async def test_the_official_client_starts_polls_and_cancels_a_script(tmp_path):
             await provider.until_disconnected()
 
 
+@pytest.fixture(autouse=True)
+def no_agreements(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
 @contextlib.contextmanager
 def connected(folder):
     (folder / ".subflows/workflows").mkdir(parents=True)
@@ -89,6 +94,9 @@ def connected(folder):
         send("initialize", 1, protocolVersion="2025-06-18", capabilities={}, clientInfo={"name": "t", "version": "1"})
         assert json.loads(server.stdout.readline())["result"]["serverInfo"]["name"] == "subflows"
         send("notifications/initialized")
+        send("tools/call", 2, name="start_workflow", arguments={"name": "noisy"})
+        assert "subflows trust noisy" in server.stdout.readline()
+        assert subflows(folder, "trust", "noisy", "--yes").returncode == 0
         yield server, send
 
 

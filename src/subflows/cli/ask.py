@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import re
 import sys
 from pathlib import Path
 
@@ -89,13 +88,14 @@ def ask(args: argparse.Namespace) -> int:
 
 async def _next_news(primary: Primary, news: list[Notification], progress: Progress) -> str | None:
     """What the model has not heard yet, waiting for it if need be. `None` when nothing more can come."""
-    session = primary.session
+    state = parts_of(primary.session).state
     while True:
         unheard = [each.text for each in news if each.question is None and each.id not in primary.seen_ended]
         news.clear()
         if unheard:
             return "\n\n".join(f"[notification] {text}" for text in unheard)
-        live = [record for record in session.workflows.values() if record.ended_at is None]
+        # A run has its `ended_at` while the store still commits it, before its notification. It stays live till then.
+        live = [primary.session.workflows[id] for id in state.live]
         if not live:
             return None
         if not await _until_one_ends(primary, live, progress):
@@ -121,9 +121,7 @@ async def _until_one_ends(primary: Primary, live: list[WorkflowRecord], progress
 
 
 def _show(script: Script | Graph) -> bool:
-    lines = re.split(r"\r\n?|\n", script.source.rstrip())  # where Python ends a line, and nowhere else
-    # The margin keeps a script from passing its own lines off as ours.
-    terminal.say("\n".join(f"{number:>4} | {line}" for number, line in enumerate(lines, 1)))
+    terminal.say(terminal.numbered(script.source))
     return True
 
 

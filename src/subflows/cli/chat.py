@@ -19,6 +19,7 @@ from subflows.cli.progress import Progress
 from subflows.cli.sessions import build_session, limits_of, run_in
 from subflows.cli.stores import is_missing, open_store, project, store_of
 from subflows.cli.targets import load_target
+from subflows.cli.trust import ask_about, names_in
 from subflows.core import files, values
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest
@@ -50,6 +51,7 @@ def chat(args: argparse.Namespace) -> int:
 
     async def converse() -> None:
         nonlocal progress, status, unanswered, last
+        await ask_about(session, names_in(workflow))
         worst = 0
         async for request in _requests():
             progress = Progress(stream=True)

@@ -15,6 +15,7 @@ from subflows.cli.run import reusing
 from subflows.cli.sessions import build_session, run_in
 from subflows.cli.stores import project
 from subflows.cli.targets import load_target
+from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import GraphError, ScriptError
 from subflows.graphs.graph import Graph, check_graph, settings_of
 from subflows.scripts import Script, walls
@@ -48,6 +49,7 @@ def check(args: argparse.Namespace) -> int:
         session = build_session(settings, workflow)
 
         async def examine() -> None:
+            await ask_about(session, names_in(workflow))
             try:
                 if isinstance(workflow, Script):
                     await workflow.check(parts_of(session).limits)

@@ -25,6 +25,8 @@ SESSION_FLAGS = (
     "batch",
     "write",
     "commands",
+    "allow_network",
+    "unconfined",
     "acp",
     "sandbox",
     "allow_host",

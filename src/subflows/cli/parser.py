@@ -184,12 +184,17 @@ def build_parser() -> argparse.ArgumentParser:
 
     ask = command("ask", "ask:ask", "have a model write and run a workflow for a task")
     ask.add_argument("task", metavar="TASK", help="what you want, in words")
-    ask.add_argument("-y", "--yes", action="store_true", help="run the model's scripts without asking")
+    ask.add_argument("-y", "--yes", action="store_true", help="run the model's sandboxed scripts without asking")
     ask.add_argument("--save", metavar="NAME", help="keep the script that worked in .subflows/workflows")
     _json(ask)
     _session(ask)
     _store(ask)
     _cluster(ask)
+
+    trust = command("trust", "trust:trust", "let models, scripts and graphs start a project's saved Python")
+    trust.add_argument("names", metavar="NAME", nargs="+", help="a saved workflow")
+    trust.add_argument("-y", "--yes", action="store_true", help="agree without being shown the files")
+    trust.add_argument("--project", metavar="DIR", help="the folder that holds .subflows (default: this one)")
 
     mcp = command("mcp", "mcp:mcp", "serve the workflow tools to an MCP client on stdin and stdout")
     _session(mcp)
@@ -240,6 +245,10 @@ def _session(parser: argparse.ArgumentParser) -> None:
         dest="commands",
         default=[],
         help="offer CMD as the tool NAME; may be repeated",
+    )
+    parser.add_argument("--allow-network", action="store_true", help="let each --command reach the network")
+    parser.add_argument(
+        "--unconfined", action="store_true", help="run each --command with all your access to files and the network"
     )
     parser.add_argument(
         "--acp", metavar="NAME=CMD", action="append", default=[], help="offer this coding agent as the profile NAME"

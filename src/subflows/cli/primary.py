@@ -10,12 +10,14 @@ import anyio
 
 from subflows.cli import terminal
 from subflows.cli.questions import Attendant
-from subflows.core.errors import LimitError, ProviderError, SubflowsError
+from subflows.cli.trust import ask_about, names_in
+from subflows.core.errors import LimitError, ProviderError, SubflowsError, UsageError
 from subflows.core.events import Event
 from subflows.core.results import Result, Usage, cause_of, unpriced
 from subflows.models.protocol import Message
 from subflows.session import Session, parts_of
 from subflows.toolkit import Toolkit, replies
+from subflows.toolkit.arguments import Start
 from subflows.tools.functions import Tool
 
 SYSTEM = (
@@ -88,7 +90,16 @@ class Primary:
             known = {name: value for name, value in data["usage"].items() if name != "cost_known"}
             self.usage += Usage(**known) if data["usage"].get("cost_known", True) else unpriced(Usage(**known))
 
+    async def _ask_about_python(self, arguments: str) -> None:
+        try:
+            start = Start.read(arguments)
+        except UsageError:  # the toolkit tells the model
+            return
+        await ask_about(self.session, [start.name, *names_in(start.script or start.graph)])
+
     async def _use(self, name: str, arguments: str, call_id: str | None) -> str:
+        if name == "start_workflow":
+            await self._ask_about_python(arguments)
         text = await self.toolkit.call(name, arguments, call_id)
         answer = json.loads(text)
         if answer.get("status") == "paused" and "questions" in answer:  # they are for the user, not for the model

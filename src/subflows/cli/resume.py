@@ -10,8 +10,10 @@ from subflows.cli.progress import Progress
 from subflows.cli.sessions import build_session, flags_to_resume, limits_of
 from subflows.cli.stores import find_run, open_store
 from subflows.cli.targets import load_target
+from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import UsageError
 from subflows.core.records import WorkflowRecord
+from subflows.store.rows import StoredGraph, StoredScript, StoredWorkflow
 
 
 def resume(args: argparse.Namespace) -> int:
@@ -37,6 +39,15 @@ def resume(args: argparse.Namespace) -> int:
         session = build_session(settings, workflow, on_event=progress.on_event)
 
     async def start() -> str:
+        await ask_about(session, _names_in_stored(stored.workflow) if workflow is None else names_in(workflow))
         return await session.resume(args.id, workflow, limits=limits_of(args), rerun=args.rerun)
 
     return see_through(args, session, start, progress)
+
+
+def _names_in_stored(workflow: StoredWorkflow) -> list[str]:
+    if isinstance(workflow, StoredScript):
+        return names_in(workflow.source)
+    if isinstance(workflow, StoredGraph):
+        return names_in(workflow.document)
+    return [] if workflow.saved is None else [workflow.saved]

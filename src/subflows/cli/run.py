@@ -11,6 +11,7 @@ from subflows.cli.progress import Progress
 from subflows.cli.sessions import build_session, limits_of, model_again
 from subflows.cli.stores import find_run, is_missing, open_store, project, store_of
 from subflows.cli.targets import load_target
+from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import UsageError
 from subflows.core.flows import Workflow
 from subflows.workflows.origins import LATEST, Origin
@@ -32,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
         session = build_session(settings, workflow, on_event=progress.on_event)
 
     async def start() -> str:
+        await ask_about(session, names_in(workflow))
         # The run is given the limits too, because a session's own are not stored for a resume.
         return await session.start(workflow, input, limits=limits_of(args), reuse=settings.reuse, rerun=settings.rerun)
 

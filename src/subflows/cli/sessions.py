@@ -21,6 +21,7 @@ from subflows.agents.profiles import Profile
 from subflows.cli import terminal
 from subflows.cli.parser import LIMITS
 from subflows.cli.stores import project, store_to_write
+from subflows.cli.trust import ProjectWorkflows
 from subflows.core.errors import UsageError
 from subflows.core.files import PROJECT_FOLDER
 from subflows.core.flows import Workflow
@@ -28,7 +29,7 @@ from subflows.core.limits import Limits, given
 from subflows.models.names import by_name, by_recipe
 from subflows.models.protocol import Model
 from subflows.models.recipes import Recipe
-from subflows.session import Session
+from subflows.session import Session, parts_of
 from subflows.store.rows import Definition, StoredModel
 from subflows.tools.commands import command
 from subflows.tools.file_tools import file_tools
@@ -122,7 +123,8 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
         terminal.say(f"No file tools: {folder.resolve()} holds your whole home folder. Name a folder with --project.")
     taken = {getattr(tool, "__name__", None) for tool in tools}
     tools += [tool for tool in built_in if tool.__name__ not in taken]
-    tools += [command(name, argv) for name, argv in _programs(args, "commands", "--command")]
+    for name, argv in _programs(args, "commands", "--command"):
+        tools.append(command(name, argv, network=args.allow_network, confine=not args.unconfined))
     for name, (program, *words) in _programs(args, "acp", "--acp"):
         profiles.append(
             Profile(name, runner=ACPAgent(program, words), description="A coding agent with its own tools.")
@@ -130,7 +132,7 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
     if (agents := folder / PROJECT_FOLDER / "agents").is_dir():
         taken = {getattr(profile, "name", None) for profile in profiles}
         profiles += [profile for profile in load_profiles(agents, tools) if profile.name not in taken]
-    return Session(
+    session = Session(
         model_of(args),
         profiles=profiles,
         tools=tools,
@@ -138,10 +140,12 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
         store=store_to_write(args),
         cluster=cluster_of(args),
         owner=getattr(args, "owner", None),
-        saved=folder / WORKFLOWS if (folder / WORKFLOWS).is_dir() else None,
         workspace=folder if built_in else None,
         **callbacks,
     )
+    if (folder / WORKFLOWS).is_dir():
+        parts_of(session).registry.saved = ProjectWorkflows(folder)
+    return session
 
 
 def _programs(args: argparse.Namespace, name: str, flag: str) -> Iterator[tuple[str, list[str]]]:

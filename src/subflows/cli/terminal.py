@@ -46,6 +46,12 @@ def quoted(text: str) -> str:
     return "\n".join(f"  | {line}" for line in harmless(text).rstrip("\n").split("\n"))
 
 
+def numbered(source: str) -> str:
+    """Code in a margin of line numbers, so that it can't pass its own lines off as ours."""
+    lines = re.split(r"\r\n?|\n", source.rstrip())  # where Python ends a line, and nowhere else
+    return "\n".join(f"{number:>4} | {line}" for number, line in enumerate(lines, 1))
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 50) for column in zip(*cells, strict=True)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
+import copy
 import importlib
 import inspect
 import logging
@@ -13,14 +14,17 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from subflows.agents.registry import Registry
 from subflows.backends.cluster.addresses import Address, address_of, check_store
 from subflows.cli import FAILED, terminal
 from subflows.cli.sessions import build_session, cluster_of, limits_of, model_of
 from subflows.cli.stores import named_store, project
 from subflows.cli.tracebacks import user_traceback
+from subflows.cli.trust import ProjectWorkflows
 from subflows.core.errors import SubflowsError, UsageError, unknown
 from subflows.core.limits import Limits, check_number, merge
 from subflows.session import Session, parts_of
+from subflows.workflows.saved import WORKFLOWS, SavedWorkflows
 
 _OPTIONS = ("model", "profiles", "tools", "limits", "saved", "traces", "on_event", "deps", "workspace")
 
@@ -67,7 +71,7 @@ async def _work(args: argparse.Namespace, address: Address) -> None:
         assert parts.backend.store is not None
         attempts = Attempts(
             parts.backend.store,
-            parts.registry,
+            _for_clients(parts.registry, args),
             lambda owner: parts_of(session.child(owner, None, on_event)).state,
             deps,
             args.linger,
@@ -83,6 +87,14 @@ async def _work(args: argparse.Namespace, address: Address) -> None:
             with contextlib.suppress(NotImplementedError):  # Windows, where Ctrl-C cancels this task instead
                 asyncio.get_running_loop().add_signal_handler(number, on_signal)
         await serve(address, attempts, args.max_runs, args.drain, stop)
+
+
+def _for_clients(registry: Registry, args: argparse.Namespace) -> Registry:
+    """A client names a Python workflow only at its host's or a person's word, so that needs no agreement here."""
+    if isinstance(registry.saved, ProjectWorkflows):
+        registry = copy.copy(registry)
+        registry.saved = SavedWorkflows(project(args) / WORKFLOWS)
+    return registry
 
 
 async def _open_app(args: argparse.Namespace, stack: contextlib.AsyncExitStack) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from dataclasses import asdict, replace
 from typing import Any
@@ -13,6 +12,7 @@ from subflows.core.errors import GraphError, UsageError
 from subflows.core.flows import Workflow, arguments_for, input_type, name_of
 from subflows.core.limits import Limits, merge
 from subflows.graphs.graph import Graph, restore_graph, saved_id_of
+from subflows.graphs.http_secrets import without_secrets
 from subflows.graphs.interpreted import Interpreted
 from subflows.models.recipes import NoRecipe
 from subflows.scripts import Script
@@ -61,7 +61,7 @@ def _stored_form(workflow: Workflow, registry: Registry) -> StoredWorkflow:
     entries = registry.saved.entries() if isinstance(registry.saved, SavedWorkflows) else []
     saved = next((entry.id for entry in entries if entry.workflow is workflow), None)
     if isinstance(workflow, Graph):  # `sandbox` in the definition says whether a model wrote it
-        return StoredGraph(workflow.name, workflow.definition, saved or saved_id_of(workflow))
+        return StoredGraph(workflow.name, without_secrets(workflow.definition), saved or saved_id_of(workflow))
     if isinstance(workflow, Interpreted):
         return StoredGraph(workflow.name, workflow.definition, saved)
     return StoredFunction(name_of(workflow), saved)
@@ -70,14 +70,16 @@ def _stored_form(workflow: Workflow, registry: Registry) -> StoredWorkflow:
 def recall(id: str, stored: StoredWorkflow, registry: Registry) -> Workflow:
     if isinstance(stored, StoredScript):
         return Script(stored.source, stored.name)
-    saved = None
+    saved, fix = None, "Pass it in again."
     if stored.saved is not None:
-        with contextlib.suppress(UsageError):
+        try:
             saved = registry.saved.find(stored.saved)
+        except UsageError as error:
+            fix = f"Pass it in again, or put this right: {error}"
     if isinstance(stored, StoredGraph):
         return _recall_graph(id, stored, saved)
     if saved is None:
-        raise UsageError(f"{id} ran the Python workflow {stored.name!r}, whose code is not stored. Pass it in again.")
+        raise UsageError(f"{id} ran the Python workflow {stored.name!r}, whose code is not stored. {fix}")
     return saved
 
 

@@ -50,8 +50,12 @@ def load_file(
     sandbox: bool = False,
     functions: Mapping[str, Callable[..., Any]] | None = None,
     allow_hosts: Iterable[str] = (),
+    check_python: Callable[[Path, str], None] | None = None,
 ) -> Workflow:
-    """A graph by its suffix; a `Script` if it is marked or `sandbox` is set; else a function, as trusted code."""
+    """A graph by its suffix; a `Script` if it is marked or `sandbox` is set; else a function, as trusted code.
+
+    `check_python` gets the file and the very text that is about to be run, and raises to refuse it.
+    """
     file, name = split_target(path)
     source = read_text(file)
     mark = script_mark(source)
@@ -64,11 +68,13 @@ def load_file(
             raise UsageError(f"a script starts at its `main`, so it can't be given as {file}:{name}. Give {file}.")
         unmarked = source[: mark.start()] + source[mark.end() :] if mark else source
         return _found_in(file, name, Script(unmarked, file.stem))
-    if file.suffix.lower() != ".py":
+    if not is_python(file, source):
         raise UsageError(
             f"{file} is not a workflow file. Give file.py, file.py:function, a script as file{SCRIPT_SUFFIX}, "
             "or a graph in YAML, JSON or TOML."
         )
+    if check_python is not None:
+        check_python(file, source)
     module = _execute(file, source)
     workflow: Workflow | None = getattr(module, name or "main", None)
     if not callable(workflow):
@@ -83,6 +89,10 @@ def load_file(
 
 
 _DEFINE = "Define `async def main(ctx, input)` in it."
+
+
+def is_python(file: Path, source: str) -> bool:
+    return file.suffix.lower() == ".py" and not script_mark(source)
 
 
 def is_graph(file: Path) -> bool:

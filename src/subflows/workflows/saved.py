@@ -40,8 +40,10 @@ class Entry:
     def target(self) -> str:
         return f"{self.path}:{self.part}" if self.part else str(self.path)
 
-    def fits(self, folded: str) -> bool:
-        return folded in (_folded(name) for name in (self.id, self.name, self.path and self.path.stem) if name)
+    @property
+    def names(self) -> set[str]:
+        """Those that it is found by, folded."""
+        return {_folded(name) for name in (self.id, self.name, self.path and self.path.stem) if name}
 
 
 class SavedWorkflows:
@@ -71,7 +73,12 @@ class SavedWorkflows:
     def matches(self, name: str) -> list[Entry]:
         entries, wanted = self.entries(), _folded(name)
         exact = [entry for entry in entries if entry.id == name]
-        return exact or [entry for entry in entries if entry.fits(wanted)]
+        return exact or [entry for entry in entries if wanted in entry.names]
+
+    def named(self, names: Iterable[str]) -> list[Entry]:
+        """Those that any of these names fits."""
+        wanted = set(map(_folded, names))
+        return [entry for entry in self.entries() if entry.names & wanted]
 
     def entry(self, name: str) -> Entry:
         found = self.matches(name) if isinstance(name, str) else []
@@ -89,10 +96,13 @@ class SavedWorkflows:
         entry = self.entry(name)
         if entry.workflow is None:
             try:
-                entry.workflow = load_file(entry.target)
+                entry.workflow = load_file(entry.target, check_python=self.check_python)
             except (Exception, SystemExit) as error:
                 raise UsageError(f"the saved workflow {entry.id!r} can't be loaded: {error_text(error)}") from error
         return entry.workflow
+
+    def check_python(self, path: Path, source: str) -> None:
+        """Raise to keep this file from being run. A folder that the host gave is the host's own code."""
 
     def id_of(self, workflow: Workflow) -> str | None:
         """The id of a workflow that was given, or that `find` has loaded. It reads no file."""
