@@ -429,7 +429,7 @@ async def test_an_echoed_key_appears_nowhere(provider, source, monkeypatch, capl
         monkeypatch.setenv(f"{'SUBFLOWS' if provider is Direct else maker_of(provider).upper()}_API_KEY", KEY)
     with provider(Fail(401, f"{KEY} is wrong")) as server:
         model = model_on(server, **options.get(source, {"api_key": None}))
-        with pytest.raises(ProviderError, match=r"\[redacted\] is wrong") as caught:
+        with pytest.raises(ProviderError, match=r"\[hidden\] is wrong") as caught:
             await ask(model)
     assert (caught.value.__cause__, caught.value.__context__) == (None, None)
     assert KEY not in "".join([*traceback.format_exception(caught.value), repr(model), caplog.text])

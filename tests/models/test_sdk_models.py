@@ -336,7 +336,7 @@ async def test_the_users_client_is_used_without_its_retries_and_left_open(provid
     with provider(Fail(500, f"{KEY} broke it"), Say("Hi.")) as server:
         async with getattr(__import__(kind.lower()), f"Async{kind}")(api_key=KEY, base_url=server.url) as client:
             model = getattr(subflows, kind)(NAMES[provider], client=client, extra_headers={"x-team": "a"})
-            with pytest.raises(ProviderError, match=r"500.*\[redacted\]"):
+            with pytest.raises(ProviderError, match=r"500.*\[hidden\]"):
                 await ask(model)
             assert len(server.requests) == 1
             assert (await ask(model)).text == "Hi."
