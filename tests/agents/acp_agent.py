@@ -32,6 +32,22 @@ def edit():
     say(choice)
 
 
+def is_granted(call):
+    options = [{"optionId": kind, "name": kind, "kind": kind} for kind in ("allow_once", "reject_once")]
+    params = {"sessionId": "s", "toolCall": {"toolCallId": "1", **call}, "options": options}
+    send(id="ask", method="session/request_permission", params=params)
+    return "allow_once" in input()
+
+
+def spend(steps):
+    """Each step is a dollar and a thousand tokens, and waits for the client."""
+    for step in range(1, steps + 1):
+        tokens = {"inputTokens": 900 * step, "outputTokens": 100 * step, "totalTokens": 1000 * step}
+        update("usage_update", used=1, size=1, cost={"amount": step, "currency": "USD"}, cumulativeUsage=tokens)
+        is_granted({"kind": "think"})
+    say("spent")
+
+
 prompts = []
 while line := sys.stdin.readline():
     message = json.loads(line)
@@ -46,6 +62,14 @@ while line := sys.stdin.readline():
             edit() if len(prompts) == 1 else say(prompts[-1])
         elif task == "count":
             say(json.dumps({"turns": len(prompts)}) if len(prompts) > 1 and "turns" in prompts[0] else "no JSON")
+        elif task == "spend":
+            spend(int(prompts[0].split()[1]))
+        elif task == "ask":
+            say(json.dumps([is_granted(call) for call in json.loads(prompts[0].partition(" ")[2])]))
+        elif task == "spell":
+            for letter in f"It is {os.environ['API_KEY']}, or sk":
+                update("agent_thought_chunk", content={"type": "text", "text": letter})
+                say(letter)
         elif task == "hang":
             say(str(os.getpid()))
             continue

@@ -1,10 +1,11 @@
+import json
 import os
 import sys
 from pathlib import Path
 
 import pytest
 
-from subflows import ACPAgent, Limits, Profile, Session, UsageError
+from subflows import ACPAgent, Budget, Limits, Profile, Session, UsageError
 from subflows.testing import FakeModel
 from tests.cli.command import subflows, write
 from tests.models.servers import OpenAI, Say
@@ -69,6 +70,85 @@ async def test_a_budget_that_is_spent_starts_no_more():
 
     async with session_with(limits=Limits(cost_budget=0.6)) as session:
         assert sorted(await session.run(many), key=bool) == [None, None, "budget", "budget"]
+
+
+@pytest.mark.parametrize("limits", [Limits(cost_budget=2.5), Limits(token_budget=2500)])
+@pytest.mark.parametrize("holder", ["session", "run", "subflow"])
+async def test_it_is_stopped_by_the_report_that_passes_a_budget(limits, holder):
+    async def main(ctx):
+        return (await ctx.workflow("part", one, "spend 20", limits=limits if holder == "subflow" else None)).output
+
+    async with session_with(allow="think", limits=limits if holder == "session" else None) as session:
+        record = await session.wait(await session.start(main, limits=limits if holder == "run" else None))
+    assert (record.result.error_kind, record.result.usage.cost, record.usage.cost) == ("budget", 3, 3)
+    assert "budget exceeded" in record.result.error
+
+
+@pytest.mark.parametrize("stored", [False, True])
+async def test_agents_at_once_share_a_lasting_budget_and_are_charged_once(stored, tmp_path):
+    async def main(ctx):
+        first = await one(ctx, "spend 2")
+        others = await ctx.wait([ctx.agent(str(i), "spend 20", profile="coder") for i in range(3)])
+        return [result.error_kind for result in (first, *others)]
+
+    budget = Budget("team", cost=12)
+    store = tmp_path / "runs.db" if stored else None
+    async with session_with(allow="think", budget=budget, store=store) as session:
+        record = await session.wait(await session.start(main))
+        spent = await session.spent(budget)
+    assert record.result == [None, "budget", "budget", "budget"]
+    assert 12 < spent.cost == record.usage.cost <= 15
+
+
+async def test_a_key_that_comes_letter_by_letter_is_in_no_event():
+    agent = ACPAgent(sys.executable, ["-S", HERE / "acp_agent.py"], env={"API_KEY": "sk-planted-key"})
+    events = []
+    async with session_with(agent, on_event=events.append) as session:
+        result = await session.run(one, "spell")
+    said = ["".join(event.data["text"] for event in events if event.type == type) for type in ("text", "reasoning")]
+    assert [*said, result.output] == ["It is [hidden], or sk"] * 3
+
+
+async def test_allow_covers_only_what_the_file_tools_could_do(repo, tmp_path_factory):
+    outside = str(tmp_path_factory.mktemp("outside") / "notes.txt")
+    (repo / "app.py").write_text("")
+    (repo / ".env").write_text("A=1")
+    (repo / "link").symlink_to(outside)
+    here = [{"path": str(repo / "app.py")}]
+    covered = [
+        {"kind": "edit", "locations": here, "rawInput": {"file_path": "app.py", "new_string": "/etc/hosts"}},
+        {"kind": "move", "rawInput": {"source": "app.py", "destination": "new/app.py"}},
+        {"kind": "read", "locations": here},
+        {"kind": "search", "rawInput": {"pattern": "def main", "path": "."}},
+        {"kind": "search"},
+    ]
+    asked = [
+        {"kind": "edit"},
+        {"kind": "edit", "locations": [*here, {"path": outside}], "rawInput": {"path": "app.py"}},
+        {"kind": "edit", "locations": here, "content": [{"type": "diff", "path": outside, "newText": ""}]},
+        {"kind": "edit", "locations": here, "rawInput": {"edits": [{"filePath": ".git/hooks/pre-commit"}]}},
+        {"kind": "edit", "locations": here, "rawInput": {"changes": {outside: {"add": {}}}}},
+        {"kind": "edit", "rawInput": {"path": "notes.txt", "cwd": os.path.dirname(outside)}},
+        {"kind": "edit", "rawInput": {"path": "link"}},
+        {"kind": "edit", "rawInput": {"path": "~/.bashrc"}},
+        {"kind": "edit", "rawInput": {"uri": f"file://{outside}"}},
+        {"kind": "delete", "rawInput": {"path": "."}},
+        {"kind": "move", "rawInput": {"source": "app.py", "destination": "../app.py"}},
+        {"kind": "read", "rawInput": {"paths": ["app.py", ".env"]}},
+        {"kind": "search", "rawInput": {"pattern": "x", "path": os.path.dirname(outside)}},
+    ]
+    questions = []
+
+    async def refuse(notification):
+        if notification.question:
+            questions.append(session.workflows[notification.id].questions[notification.question].text)
+            await session.answer(notification.id, notification.question, False)
+
+    kinds = ["read", "search", "edit", "delete", "move"]
+    async with session_with(allow=kinds, workspace=repo, notify=refuse) as session:
+        record = await session.wait(await session.start(one, f"ask {json.dumps(covered + asked)}"))
+    assert json.loads(record.result.output) == [True] * len(covered) + [False] * len(asked)
+    assert (len(questions), outside in questions[1]) == (len(asked), True)
 
 
 async def test_a_cancel_ends_the_process_and_what_it_had_reported_is_charged():

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from subflows.core.errors import UsageError, unknown
+from subflows.core.secrets.values import Secrets
 from subflows.models.protocol import Reply, Request
 from subflows.tools.programs import Program
 
@@ -25,8 +26,9 @@ class ACPAgent:
         command: The program.
         args: Its arguments.
         env: Its environment, beyond a few basics such as `PATH` and `HOME`. It inherits none of your keys.
-        allow: The kinds of action that need no approval, such as `"read"` and `"edit"`. This is no sandbox: the
-            program decides what it asks about, and can do whatever your account can.
+        allow: The kinds of action that need no approval, such as `"read"` and `"edit"`, on the paths that the file
+            tools could read or write. This is no sandbox: the program decides what it asks about, and can do whatever
+            your account can.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class ACPAgent:
         if not isinstance(args, list | tuple):
             raise UsageError("an ACPAgent's args must be a list of strings.")
         self._program = Program([command, *args], env)
+        self._secrets = Secrets(args, env)
         self._allow = frozenset([allow] if isinstance(allow, str) else allow)
         for kind in self._allow.difference(KINDS):
             raise unknown("kind of action", kind, KINDS)
@@ -50,7 +53,7 @@ class ACPAgent:
         return f"ACPAgent({self._program.name!r})"
 
     async def __call__(self, request: Request) -> Reply:
-        """One turn with no job behind it, for a runner of your own. What `allow` does not name is refused."""
+        """One turn with no job behind it, for a runner of your own. What `allow` does not cover is refused."""
         async with contextlib.aclosing(conversation_with(self)) as conversation:
             return await conversation.reply(request)
 
@@ -58,4 +61,4 @@ class ACPAgent:
 def conversation_with(agent: ACPAgent) -> Conversation:
     from subflows.agents.acp_conversations import Conversation
 
-    return Conversation(agent._program, agent._allow)  # noqa: SLF001 - a public member would be a promise to users
+    return Conversation(agent._program, agent._secrets, agent._allow)  # noqa: SLF001 - public, they'd be a promise

@@ -5,30 +5,35 @@ from __future__ import annotations
 import importlib
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import anyio
 import anyio.abc
 import anyio.to_thread
 
+from subflows.agents.acp_permissions import PATH_KINDS, is_in_bounds, paths_in
 from subflows.agents.call_sites import Asker, Idleness
 from subflows.core.errors import SubflowsError
 from subflows.core.jobs import Failure, Job
-from subflows.core.results import Usage, unpriced
+from subflows.core.results import NO_USAGE, Usage, unpriced
+from subflows.core.secrets.values import Secrets
 from subflows.models.loop import LoopThread
 from subflows.models.protocol import Message, Reply, Request
+from subflows.tools.folders import Folder
 from subflows.tools.functions import BadArguments
+from subflows.tools.job_files import JobFiles
 from subflows.tools.programs import Program
-from subflows.tools.worktrees import Worktree
 
 if TYPE_CHECKING:
     from subflows.agents.acp_processes import News, Process
 
 _CALL_FIELDS = ("title", "name", "kind", "rawInput", "content", "locations")
+_Stream = Literal["text", "reasoning"]
+_STREAMS: dict[object, _Stream] = {"agent_message_chunk": "text", "agent_thought_chunk": "reasoning"}
 
 
 class Conversation:
@@ -36,14 +41,17 @@ class Conversation:
 
     job: Job | None = None
     """Without one, nobody can be asked, and there are no events."""
-    worktree: Worktree | None = None
+    files: JobFiles | None = None
+    keep_to_budgets: Callable[[Usage], None] | None = None
 
-    def __init__(self, program: Program, allow: frozenset[str]) -> None:
+    def __init__(self, program: Program, secrets: Secrets, allow: frozenset[str]) -> None:
         self._program = program
+        self._secrets = secrets
         self._allow = allow
         self._running: tuple[LoopThread, Process] | None = None
         self._sent = 0  # of the job's messages
         self._texts = [""]  # of this turn, cut at each tool call
+        self._held = dict.fromkeys(_STREAMS.values(), "")  # the end of each stream, while it may begin a key
         self._calls: dict[str, dict[str, Any]] = {}  # those that have not ended
         self._approvals = itertools.count(1)
         self._asking = anyio.Lock()
@@ -55,7 +63,8 @@ class Conversation:
         self._sent, self._texts = len(request.messages) + 1, [""]
         if self._running is None:
             module = await anyio.to_thread.run_sync(importlib.import_module, "subflows.agents.acp_processes")
-            self._running = LoopThread(), module.Process(self._program, request.workspace or Path.cwd(), self.worktree)
+            worktree = self.files.worktree if self.files else None
+            self._running = LoopThread(), module.Process(self._program, _root_of(request), worktree)
         thread, process = self._running
         failure, reason = None, ""
         async with anyio.create_task_group() as group:
@@ -66,6 +75,10 @@ class Conversation:
             group.cancel_scope.cancel()
         if failure is not None:
             raise failure
+        for stream, held in self._held.items():
+            self._held[stream] = ""
+            if held:
+                request.stream(stream, self._secrets.hide(held))
         if reason == "max_turn_requests":
             raise Failure("turns", f"{self._program.name} stopped at its own limit of requests. Narrow the task.")
         if reason == "cancelled":
@@ -76,9 +89,7 @@ class Conversation:
 
     def take_usage(self) -> Usage:
         """What it has reported since the last time."""
-        read, written, cost = (now - before for now, before in zip(self._reported, self._charged, strict=True))
-        self._charged = list(self._reported)
-        usage = Usage(int(read), int(written), cost)
+        usage, self._charged = _between(self._charged, self._reported), self._reported
         return usage if self._reported[2] else unpriced(usage)
 
     async def aclose(self) -> None:
@@ -94,20 +105,31 @@ class Conversation:
     def _receive(self, request: Request, group: anyio.abc.TaskGroup, news: News) -> None:
         update, verdict = news
         kind = update.get("sessionUpdate")
+        if self.keep_to_budgets is not None and kind != "usage_update":
+            self.keep_to_budgets(NO_USAGE)  # another job may have spent the rest
         if verdict is not None:
-            group.start_soon(self._decide, self._note_call(update), verdict)
-        elif kind == "agent_message_chunk":
-            self._texts[-1] += update["content"].get("text", "")
-            request.stream("text", self._program.hide_keys(update["content"].get("text", "")))
-        elif kind == "agent_thought_chunk":
-            request.stream("reasoning", self._program.hide_keys(update["content"].get("text", "")))
+            group.start_soon(self._decide, self._note_call(update), _root_of(request), verdict)
+        elif kind in _STREAMS:
+            self._stream(request, _STREAMS[kind], update["content"].get("text", ""))
         elif kind in ("tool_call", "tool_call_update"):
             self._follow_call(update)
         elif kind == "usage_update":
-            tokens, cost = update.get("cumulativeUsage", {}), update.get("cost", {})
-            dollars = cost["amount"] if cost.get("currency") == "USD" else 0
-            now = (tokens.get("inputTokens", 0), tokens.get("outputTokens", 0), dollars)
-            self._reported = list(map(max, self._reported, now))
+            self._note_usage(update)
+
+    def _stream(self, request: Request, stream: _Stream, piece: str) -> None:
+        if stream == "text":
+            self._texts[-1] += piece
+        shown, self._held[stream] = self._secrets.hide_so_far(self._held[stream] + piece)
+        if shown:
+            request.stream(stream, shown)
+
+    def _note_usage(self, update: dict[str, Any]) -> None:
+        tokens, cost = update.get("cumulativeUsage", {}), update.get("cost", {})
+        dollars = cost["amount"] if cost.get("currency") == "USD" else 0
+        now = (tokens.get("inputTokens", 0), tokens.get("outputTokens", 0), dollars)
+        before, self._reported = self._reported, list(map(max, self._reported, now))
+        if self.keep_to_budgets is not None:
+            self.keep_to_budgets(_between(before, self._reported))
 
     # Its tool calls
 
@@ -139,13 +161,22 @@ class Conversation:
     def _as_json(self, value: object) -> str:
         return self._program.hide_keys(json.dumps(value, ensure_ascii=False))
 
-    async def _decide(self, call: dict[str, Any], verdict: Future[bool]) -> None:
+    def _is_covered(self, call: dict[str, Any], root: Path) -> bool:
+        """Whether `allow` covers it. This blocks."""
         kind = call.get("kind", "other")
-        is_allowed = kind in self._allow
+        if kind not in self._allow or kind not in PATH_KINDS:
+            return kind in self._allow
+        return is_in_bounds(call, self.files.folder_at(root) if self.files else Folder.at(root))
+
+    async def _decide(self, call: dict[str, Any], root: Path, verdict: Future[bool]) -> None:
+        kind = call.get("kind", "other")
         try:
+            is_allowed = await anyio.to_thread.run_sync(self._is_covered, call, root)
             if not is_allowed and self.job is not None:
                 details = call.get("rawInput") or call.get("content") or call.get("locations") or {}
                 what = f"do this ({kind}): {self._as_json(call.get('title', ''))} with {self._as_json(details)}"
+                if unshown := [path for path in paths_in(call) if self._as_json(path) not in what]:
+                    what += f" on {self._as_json(unshown)}"
                 async with self._asking:
                     await Asker(self.job, Idleness(self.job), next(self._approvals)).approve(what)
                 is_allowed = True
@@ -153,6 +184,15 @@ class Conversation:
             is_allowed = False
         if verdict.set_running_or_notify_cancel():
             verdict.set_result(is_allowed)
+
+
+def _root_of(request: Request) -> Path:
+    return request.workspace or Path.cwd()
+
+
+def _between(earlier: Sequence[float], later: Sequence[float]) -> Usage:
+    read, written, cost = (now - before for now, before in zip(later, earlier, strict=True))
+    return Usage(int(read), int(written), cost)
 
 
 def _opening(request: Request) -> str:

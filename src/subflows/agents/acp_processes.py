@@ -22,6 +22,7 @@ News = tuple[dict[str, Any], "Future[bool] | None"]
 
 START_SECONDS = 120
 _END_SECONDS = 1
+_SHOWN = 1000
 _LONGEST_LINE = 32 * 2**20
 
 
@@ -50,12 +51,15 @@ class Process:
         except TimeoutError:
             problem = f"did not start in {START_SECONDS} s. Check that it speaks the Agent Client Protocol"
         except acp.RequestError as error:
-            problem = f"failed: {error} {error.data or ''}".strip()[:1000]
+            problem = f"failed: {error} {error.data or ''}".strip()
         except (ConnectionError, ValueError):
             problem = "has stopped, or does not speak the Agent Client Protocol"
             await asyncio.wait([self._listener], timeout=_END_SECONDS)
-        said = f" It said: {self._last_words.decode(errors='replace').strip()}" if self._last_words.strip() else ""
-        raise SubflowsError(self._program.hide_keys(f"the agent {self._program.name} {problem}.{said}"))
+        # Each is cut only after its keys are hidden, since half a key would not be found.
+        problem = self._program.hide_keys(problem)[:_SHOWN]
+        last_words = self._program.hide_keys(self._last_words.decode(errors="replace")).strip()[-_SHOWN:]
+        said = f" It said: {last_words}" if last_words else ""
+        raise SubflowsError(f"the agent {self._program.name} {problem}.{said}")
 
     async def _start(self) -> None:
         pipe = asyncio.subprocess.PIPE
@@ -81,7 +85,7 @@ class Process:
 
     async def _listen(self, stderr: asyncio.StreamReader) -> None:
         while chunk := await stderr.read(2**16):
-            self._last_words = (self._last_words + chunk)[-1000:]
+            self._last_words = (self._last_words + chunk)[-(2**16) :]
 
     async def end(self, send: Callable[[News], None]) -> None:
         if self._process is None:

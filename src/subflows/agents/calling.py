@@ -14,7 +14,7 @@ from subflows.agents.settings import Settings
 from subflows.core.calls import call
 from subflows.core.errors import error_text
 from subflows.core.jobs import Failure, Job, JobState
-from subflows.core.results import Usage
+from subflows.core.results import NO_USAGE, Usage
 from subflows.core.slots import Slot
 from subflows.core.streams import Deltas
 from subflows.core.tasks import StrayCancellation
@@ -24,7 +24,7 @@ from subflows.models.calls import Outage
 from subflows.models.endpoints import Endpoint
 from subflows.models.prompt_cache import CachedCall
 from subflows.models.protocol import NotRecorded, Reply, Request
-from subflows.models.reservations import BudgetExceeded, PriceUnknown
+from subflows.models.reservations import BudgetExceeded, PriceUnknown, check_not_passed
 
 _QUEUED = JobState.QUEUED
 
@@ -80,6 +80,15 @@ class JobCaller(Caller):
                 streams, self._deltas = self._deltas, None
                 for deltas in streams.values():
                     deltas.close(complete=reply is not None)
+
+    def keep_to_budgets(self, more: Usage) -> None:
+        """Charge what the runner says it has spent since the last time. Raises once a budget has been passed."""
+        if self.ledgers and more != NO_USAGE:
+            self.charged_ahead = (self.charged_ahead or NO_USAGE) + more
+            for ledger in self.ledgers:
+                ledger.charge(more)
+            self._job.commit_then(lambda: None)  # so that a crash does not forget it
+        check_not_passed(self.ledgers)
 
     async def _count_savings(self, reply: Reply, request: Request) -> None:
         endpoint, usage = self._settings.endpoint, reply.usage

@@ -25,13 +25,11 @@ async def at_work(
         return
     files.footprint.needs_tree = True
     conversation = conversation_with(runner)
-    conversation.job, conversation.worktree = job, files.worktree
+    conversation.job, conversation.files = job, files
+    conversation.keep_to_budgets = caller.keep_to_budgets
     caller.runner = conversation.reply
     try:
         yield
     finally:
         await conversation.aclose()
-        unfinished = conversation.take_usage()  # of a turn that failed or was cancelled
-        job.spend(unfinished)
-        for ledger in caller.ledgers:
-            ledger.charge(unfinished)
+        job.spend(conversation.take_usage())  # of a turn that failed or was cancelled; the budgets have it already

@@ -41,7 +41,7 @@ class CallGroup:
 class Caller:
     """As it is, this makes a call that has no job behind it. An agent overrides the methods."""
 
-    __slots__ = ("group", "has_attachments", "ledgers", "limits", "slot")
+    __slots__ = ("charged_ahead", "group", "has_attachments", "ledgers", "limits", "slot")
 
     def __init__(self, limits: Limits, ledgers: Sequence[Ledger], slot: Slot, group: CallGroup) -> None:
         self.limits = limits
@@ -49,6 +49,8 @@ class Caller:
         self.slot = slot
         self.group = group
         self.has_attachments = False
+        self.charged_ahead: Usage | None = None
+        """What the ledgers have already been charged for the request in flight."""
 
     def concurrency(self) -> int:
         """How many requests may want room in the same ledgers at once."""

@@ -252,7 +252,8 @@ class ModelCall:
     def _close_reservation(self, usage: Usage | None, *, answered: bool = False) -> None:
         reservation, self._reservation = self._reservation, None
         if reservation is not None:
-            reservation.close(usage, answered=answered)
+            ahead, self._caller.charged_ahead = self._caller.charged_ahead, None
+            reservation.close(usage, answered=answered, charged_ahead=ahead)
 
     # After a request
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.ledgers import Grant, Ledger
-from subflows.core.results import NO_USAGE, Usage
+from subflows.core.results import NO_USAGE, Usage, unpriced
 from subflows.models.billing import Billing
 
 FIRST_GUESS = 512
@@ -298,8 +298,13 @@ class Reservation:
                     return False
         return True
 
-    def close(self, usage: Usage | None = NO_USAGE, *, answered: bool = False) -> None:
-        """Swap the reservation for what was spent. `None`, for a call that reported nothing, keeps all of it."""
+    def close(
+        self, usage: Usage | None = NO_USAGE, *, answered: bool = False, charged_ahead: Usage | None = None
+    ) -> None:
+        """Swap the reservation for what was spent. `None`, for a call that reported nothing, keeps all of it.
+
+        A call that reported its spend as it went, `charged_ahead`, is charged no more.
+        """
         state, self._state = self._state, _State.CLOSED
         if state is not _State.HELD:
             return
@@ -307,7 +312,10 @@ class Reservation:
             self._stats.needs_probe = False
         if self._stats.probe is self:
             self._stats.probe = None
-        if usage is None:
+        if charged_ahead is not None:
+            self._stats.learn(charged_ahead, self._needs, self.cap, answered=answered)
+            usage = NO_USAGE if charged_ahead.cost else unpriced(NO_USAGE)
+        elif usage is None:
             usage = Usage(self._tokens, 0, self._cost)
         elif usage.input_tokens or usage.output_tokens or usage.cost:
             self._stats.learn(usage, self._needs, self.cap, answered=answered)
@@ -318,6 +326,20 @@ class Reservation:
             ledger.charge(usage)
         for ledger in self.ledgers:
             ledger.serve()
+
+
+def check_not_passed(ledgers: Sequence[Ledger]) -> None:
+    """For a call that no cap bounds, such as a coding agent's. Raises `BudgetExceeded`."""
+    for ledger in ledgers:
+        ledger.renew()
+        spent = ledger.spent
+        if spent.tokens > ledger.max_tokens:
+            said = f"{spent.tokens:,} of {ledger.max_tokens:,} tokens are spent. {ledger.advice('token_budget')}"
+        elif spent.cost > ledger.max_cost and not math.isclose(spent.cost, ledger.max_cost):
+            said = f"${spent.cost:.4g} of ${ledger.max_cost:g} is spent. {ledger.advice('cost_budget')}"
+        else:
+            continue
+        raise BudgetExceeded(f"budget exceeded: {said}", ledger)
 
 
 def _free_in(ledger: Ledger) -> tuple[float, float]:
