@@ -1,17 +1,17 @@
-"""A path or an artifact's reference that a script or a model wrote is never attached."""
+"""What a workflow may attach when a script or a model wrote its input."""
 
-import functools
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
+import anyio
 import pydantic
 import pytest
 
 import subflows
 from subflows import Graph, Script, Session
+from subflows.agents import attachments
 from subflows.testing import FakeModel, call
 from tests.graphs.shapes import chain, node
 
@@ -19,7 +19,6 @@ pytestmark = pytest.mark.anyio
 
 REFUSED = "a script or a model wrote this workflow's input"
 START = Script('result = await ctx.workflow("w", "saved", input)\nreturn result.error or "ok"')
-POLICIES = {"hr": "docs/policy.txt"}
 
 
 @pytest.fixture(autouse=True)
@@ -118,9 +117,9 @@ def relay(request):
     return last["content"] if last["role"] == "tool" else call("saved", input=json.loads(request.prompt))
 
 
-def open_session(model, workflow, **options):
+def open_session(model, workflow, tools=(), **options):
     saved = {"saved": workflow, "passes_on": passes_on}
-    return Session(model, saved=saved, tools=[subflows.as_tool(workflow, "saved")], **options)
+    return Session(model, saved=saved, tools=[subflows.as_tool(workflow, "saved"), *tools], **options)
 
 
 @pytest.mark.parametrize("start", [by_script, by_graph, by_graphs_map, by_tool])
@@ -180,69 +179,126 @@ async def test_a_typed_path_is_refused(model):
         assert REFUSED in await by_script(session, {"doc": "docs/secret.txt"})
 
 
-def literal_workflows(folder):
-    settings = SimpleNamespace(policy=folder / "docs/policy.txt")
-
-    def attaching(find):
-        async def saved(ctx, input):
-            return await read(ctx, find(ctx, input))
-
-        return saved
-
-    async def with_argument(path, ctx, input):
+@pytest.mark.parametrize("input", [None, 1, "x"])
+async def test_a_path_in_the_hosts_python_is_refused_whatever_the_input_but_its_content_is_not(input, model):
+    async def saved(ctx, input):
+        path = Path("docs/policy.txt")
+        content = await anyio.Path(path).read_bytes()
+        await ctx.agent("first", "Read it.", attachments=[content, ctx.artifact(path.name, content)])
         return await read(ctx, path)
 
-    async def passes_a_literal(ctx, input):
-        return (await ctx.workflow("inner", passes_on, {"doc": "docs/policy.txt"})).unwrap()
-
-    class Reviewer:
-        def __init__(self):
-            self.path = folder / "docs/policy.txt"
-
-        async def __call__(self, ctx, input):
-            return await read(ctx, self.path)
-
-    return [
-        attaching(lambda ctx, input: "docs/policy.txt"),
-        attaching(lambda ctx, input: [folder / "docs" / "policy.txt"]),
-        attaching(lambda ctx, input: Path("docs/policy.txt").resolve()),
-        attaching(lambda ctx, input: POLICIES[input["topic"]]),
-        attaching(lambda ctx, input: settings.policy),
-        attaching(lambda ctx, input: ctx.deps.handbook),
-        attaching(lambda ctx, input: ctx.artifact("a.txt", next(folder.glob("*/p*")).read_bytes())),
-        functools.partial(with_argument, settings.policy),
-        passes_a_literal,
-        Reviewer(),
-        Graph(chain(reader(attachments="'docs/' + 'pol' + 'icy.txt'"))),
-        Graph(chain(reader(attachments="input.topic == 'hr' ? 'docs/policy.txt' : \"other.txt\""))),
-        Graph(chain(node("each", "map", over="['docs/policy.txt']", node=reader(attachments="item")))),
-    ]
-
-
-async def test_paths_that_the_host_wrote_are_attached(tmp_path):
-    deps = SimpleNamespace(handbook=tmp_path / "docs/policy.txt")
-    saved = {f"w{number}": workflow for number, workflow in enumerate(literal_workflows(tmp_path))}
-    source = 'return [(await ctx.workflow(name, name, {"topic": "hr"})).error for name in input]'
-    async with Session(model := FakeModel(), saved=saved) as session:
-        assert await session.run(Script(source), list(saved), deps=deps) == [None] * len(saved)
-    assert seen(model).count("the policy") == len(saved)
-
-
-async def test_a_literal_is_attached_even_if_the_input_names_the_same_file(model):
-    async def saved(ctx, input):
-        return await read(ctx, "docs/policy.txt")
-
-    for workflow in (saved, Graph(chain(reader(attachments="'docs/policy.txt'")))):
-        async with open_session(model, workflow) as session:
-            assert await by_script(session, {"doc": "docs/policy.txt"}) == "ok"
-
-
-async def test_a_workflow_without_input_attaches_what_it_finds(model):
-    async def saved(ctx):
-        return await read(ctx, sorted(Path("docs").glob("p*")))  # noqa: ASYNC240
-
     async with open_session(model, saved) as session:
-        assert await by_script(session, None) == "ok"
+        assert "ctx.artifact(name, content)" in await by_script(session, input)
+    assert (len(model.requests), seen(model).count("the policy")) == (1, 2)
+
+
+@pytest.mark.parametrize("start", [by_script, by_graph, by_graphs_map, by_tool])
+@pytest.mark.parametrize("carrier", [nests, CARRIERS["graph"]], ids=["subflow", "graph"])
+async def test_a_path_that_the_file_tools_could_read_is_attached(carrier, start):
+    os.symlink("policy.txt", "docs/linked.txt")
+    async with open_session(model := FakeModel(relay), carrier, subflows.file_tools("docs")) as session:
+        assert REFUSED not in await start(session, {"doc": "docs/linked.txt"})
+    (request,) = [request for request in model.requests if request.name.startswith("reader")]
+    assert ("the policy" in str(request.messages), "linked.txt" in str(request.messages)) == (True, True)
+
+
+async def test_the_refusal_is_the_same_for_what_is_outside_secret_or_missing(model, tmp_path):
+    for name in ("outside.txt", "docs/.env"):
+        (tmp_path / name).write_text("the secret")
+    os.symlink("../outside.txt", "docs/out.txt")
+    os.symlink(".env", "docs/env.txt")
+    paths = ["outside.txt", "missing.txt", "docs/../outside.txt", "docs/out.txt", "docs/env.txt", "docs/.env"]
+    paths += ["docs/.env.missing", "docs/runs.db", "/", "/dev/zero"]
+    async with open_session(model, passes_on, subflows.file_tools("docs"), store="docs/runs.db") as session:
+        errors = {(await by_script(session, {"doc": path})).replace(repr(path), "PATH") for path in paths}
+    assert (len(errors), REFUSED in errors.pop(), model.requests) == (1, True, [])
+
+
+@pytest.mark.parametrize(("link", "target"), [("docs/policy.txt", "../other/policy.txt"), ("docs", "other")])
+async def test_a_link_that_is_made_after_the_check_is_not_followed(link, target, model, tmp_path, monkeypatch):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/policy.txt").write_text("the secret")
+    check = attachments.allowed_file
+
+    def check_and_swap(flow, path):
+        allowed = check(flow, path)
+        os.rename(link, "moved")
+        os.symlink(target, link)
+        return allowed
+
+    monkeypatch.setattr(attachments, "allowed_file", check_and_swap)
+    async with open_session(model, passes_on, subflows.file_tools("docs")) as session:
+        assert "can't attach" in await by_script(session, {"doc": "docs/policy.txt"})
+    assert model.requests == []
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+async def test_in_a_worktree_the_copys_file_is_attached(is_resumed, model, tmp_path):
+    git = "git init -q && git add docs && git -c user.name=a -c user.email=a@b commit -qm a"
+    await anyio.run_process(git)
+    faults = [OSError("not now")] * is_resumed
+
+    async def edits(ctx, input):
+        (await ctx.tool("edit", "write_file", {"path": input, "content": "the new rules"})).unwrap()
+        if faults:
+            raise faults.pop()
+        return await read(ctx, input)
+
+    script = Script('return (await ctx.workflow("w", "saved", "docs/policy.txt", worktree=True)).unwrap()')
+    tools = subflows.file_tools(".", writable=True)
+    async with open_session(model, edits, tools, workspace=".", store="runs.db") as session:
+        record = await session.wait(await session.start(script))
+        if is_resumed:
+            record = await session.wait(await session.resume(record.id))
+    assert (record.error, "the new rules" in seen(model)) == (None, True)
+    assert (tmp_path / "docs/policy.txt").read_text() == "the policy"
+
+
+def each(over, inner):
+    return node("each", "map", over=over, node=inner)
+
+
+def keeps(value):
+    return node("keep", "set", values={"doc": value})
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [reader(attachments="'docs/policy.txt'")],
+        [reader(attachments="'docs/' + 'policy.txt'")],
+        [reader(attachments="input.topic == 'hr' ? 'docs/policy.txt' : \"other.txt\"")],
+        [reader(attachments="{'hr': ['docs/policy.txt']}[input.topic]", max_turns=2)],
+        [reader(attachments="['docs/policy.txt'] + input.more")],
+        [each("['docs/policy.txt']", reader(attachments="item"))],
+        [each("[['docs/policy.txt']]", each("item", reader(attachments="[item]")))],
+        [keeps("'docs/policy.txt'"), reader(attachments="doc")],
+    ],
+)
+async def test_a_literal_path_in_the_hosts_graph_is_attached(nodes, model):
+    async with open_session(model, Graph(chain(*nodes))) as session:
+        assert await by_script(session, {"topic": "hr", "more": []}) == "ok"
+    assert "the policy" in seen(model)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [keeps("'docs/secret.txt'"), reader()],
+        [keeps("'docs/secret.txt'"), reader(attachments="input.empty + doc")],
+        [reader(attachments="input.doc == 'docs/secret.txt' ? input.doc : []")],
+        [reader(attachments="input.empty + 'docs/secret.txt'")],
+        [reader(attachments="input['docs/secret.txt']")],
+        [reader(attachments="['docs/policy.txt', input.doc]")],
+        [each("['docs/secret.txt']", reader())],
+        [each("['docs/secret.txt']", each("[input.doc]", reader(attachments="item")))],
+    ],
+)
+async def test_the_input_cannot_pick_a_file_that_a_graph_only_mentions(nodes, model):
+    input = {"doc": "docs/secret.txt", "docs/secret.txt": "docs/secret.txt", "empty": ""}
+    async with open_session(model, Graph(chain(*nodes))) as session:
+        assert REFUSED in await by_script(session, input)
+    assert model.requests == []
 
 
 async def test_a_resumed_script_is_trusted_no_more(model, tmp_path):

@@ -1,8 +1,12 @@
 import dataclasses
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 from subflows import Limits
+from subflows.cli import sessions
 from subflows.cli.parser import LIMITS
 from tests.cli.command import subflows, write
 
@@ -30,6 +34,26 @@ def test_a_sandboxed_file_starts_a_saved_workflow_by_name(tmp_path):
     (tmp_path / "s.py").write_text("return (await ctx.workflow('w', 'Double', input)).unwrap()")
     assert subflows(tmp_path, "trust", "double", "--yes").returncode == 0
     assert subflows(tmp_path, "run", "--sandbox", "s.py", "21").stdout == "42\n"
+
+
+@pytest.mark.parametrize(
+    ("flag", "network", "confine"), [("", False, True), ("--allow-network", True, True), ("--unconfined", False, False)]
+)
+def test_a_commands_flags_reach_its_tool_and_the_line_that_resumes_it(cli, monkeypatch, flag, network, confine):
+    given = []
+
+    def command(name, argv, **options):
+        given.append(options)
+        return real(name, argv, confine=False)
+
+    real = sessions.command
+    monkeypatch.setattr(sessions, "command", command)
+    Path("fails.script").write_text("1 / 0")
+    hint = cli(f"run fails.script --command t=true {flag}").stderr.rpartition("Resume with:")[2]
+    assert (given, hint.strip().endswith(f"t=true {flag}".strip())) == (
+        [{"network": network, "confine": confine}],
+        True,
+    )
 
 
 def test_every_limit_has_a_flag():

@@ -15,6 +15,7 @@ from typing import Any
 
 from subflows.agents import attachment_office
 from subflows.agents.attachment_parts import PDF
+from subflows.agents.attachment_paths import allowed_file, open_without_links
 from subflows.agents.store_reads import StoreReads
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.files import decode
@@ -95,9 +96,10 @@ def gather(flow: Flow, items: Sequence[object], reads: StoreReads) -> list[Refer
             _check_size(name, memoryview(item).nbytes, room)
             content = bytes(item)
         elif isinstance(item, str | os.PathLike):
-            path = _trusted_path(flow, os.fsdecode(item))
-            name, key = os.path.basename(path), _identify(path, room)
-            content = None if key in known else _read(path, room)
+            given = os.fsdecode(item)
+            path = _file_for(flow, given)
+            name, key = os.path.basename(given), _identify(path, given, room)
+            content = None if key in known else _read(path, given, room, flow.untrusted)
         else:
             raise UsageError(
                 f"an attachment is a path, bytes or what ctx.artifact returned; got {type(item).__name__}."
@@ -128,22 +130,18 @@ def _artifact(flow: Flow, item: Mapping[Any, Any]) -> tuple[str, str]:
         return name, sha256
     if flow.confined:
         raise UsageError(f"a script can attach only its own run's artifacts, and {name!r:.200} is not one of them.")
-    if flow.untrusted is not None and not flow.untrusted.is_literal(sha256):
+    if flow.untrusted:
         raise UsageError(
             f"can't attach {name!r:.200}: a script or a model wrote this workflow's input, "
-            "so it can attach only its own run's artifacts."
+            "so it can attach only its own run's artifacts. Make one with ctx.artifact(name, content)."
         )
     return name, sha256
 
 
-def _trusted_path(flow: Flow, path: str) -> str:
-    """This comes before any look at the file, so that the error does not tell whether it exists."""
-    if flow.untrusted is not None and not flow.untrusted.allows_path(path):
-        raise UsageError(
-            f"can't attach {path!r:.200}: a script or a model wrote this workflow's input, so it can attach only paths "
-            "that are written in its code, and its own run's artifacts. Pass what ctx.artifact returned."
-        )
-    return os.path.expanduser(path)
+def _file_for(flow: Flow, path: str) -> str:
+    if re.match("https?://", path):
+        raise UsageError("can't attach a URL. Download it in a ctx.step, and attach the file.")
+    return allowed_file(flow, path) if flow.untrusted else os.path.expanduser(path)
 
 
 def _stored(reads: StoreReads, name: str, sha256: str) -> bytes:
@@ -153,33 +151,31 @@ def _stored(reads: StoreReads, name: str, sha256: str) -> bytes:
     return content
 
 
-def _identify(path: str, room: int) -> object:
-    """What stays the same while the file does, or `None` if it is too new to tell."""
+def _identify(path: str, given: str, room: int) -> object:
+    """What stays the same while the file does, or `None` if it is too new to tell. Errors name it as `given`."""
     try:
         found = os.stat(path)
     except (OSError, ValueError) as error:
-        if re.match("https?://", path):
-            raise UsageError("can't attach a URL. Download it in a ctx.step, and attach the file.") from None
         raise UsageError(
-            f"can't attach {path!r:.200} ({getattr(error, 'strerror', error)}). A string is a file's path; "
+            f"can't attach {given!r:.200} ({getattr(error, 'strerror', error)}). A string is a file's path; "
             "for text, attach ctx.artifact(name, text)."
         ) from None
     if stat.S_ISDIR(found.st_mode):
-        raise UsageError(f"can't attach {path!r}: it is a folder. List the files that you want from it.")
+        raise UsageError(f"can't attach {given!r}: it is a folder. List the files that you want from it.")
     if not stat.S_ISREG(found.st_mode):
-        raise UsageError(f"can't attach {path!r}: it is a pipe or a device. Read it, and attach the bytes.")
-    _check_size(path, found.st_size, room)
+        raise UsageError(f"can't attach {given!r}: it is a pipe or a device. Read it, and attach the bytes.")
+    _check_size(given, found.st_size, room)
     if time.time() - max(found.st_mtime, found.st_ctime) < _SETTLED_SECONDS:
         return None
     return os.path.abspath(path), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def _read(path: str, room: int) -> bytes:
+def _read(path: str, given: str, room: int, was_checked: bool) -> bytes:
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", opener=open_without_links if was_checked else None) as file:
             return file.read(room + 1)
     except OSError as error:
-        raise UsageError(f"can't attach {path!r} ({error.strerror}). Check its permissions.") from None
+        raise UsageError(f"can't attach {given!r} ({error.strerror}). Check its permissions.") from None
 
 
 def _check_size(name: str, size: int, room: int) -> None:

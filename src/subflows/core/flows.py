@@ -20,7 +20,6 @@ from subflows.core.ledgers import Ledger, ledger_for
 from subflows.core.limits import EVERY_LIMIT, Limits, merge
 from subflows.core.results import Tally, Usage
 from subflows.core.slots import FlowGate
-from subflows.core.trust import UntrustedInput, can_name_a_file
 from subflows.core.values import annotation_of, as_text, decode
 
 if TYPE_CHECKING:
@@ -69,7 +68,7 @@ class Flow(Job):
     It is WAITING while a task of its function waits for jobs, and while its jobs outlast the function.
 
     Args:
-        untrusted: A script or a model wrote `input`, so no path or artifact reference in it may be attached.
+        untrusted: A script or a model wrote `input`, which limits what it and its subflows may attach.
     """
 
     kind = "workflow"
@@ -106,27 +105,11 @@ class Flow(Job):
         self.author = _HOST
         # The run is a script or a graph that a model wrote, and no saved workflow lies between that and this flow.
         self.holds_model_code: bool = parent is not None and parent.holds_model_code and not untrusted
-        self.untrusted: UntrustedInput | None = None if parent is None else parent.untrusted
-        if untrusted:
-            self._distrust(workflow, input)
-        elif self.untrusted is not None:
-            self.untrusted.add_code(workflow)
+        self.untrusted: bool = untrusted or (parent is not None and parent.untrusted)
         self.agents = self.others = 0  # the jobs under it, its subflows' included
         self.scripts: int | None = None  # if it runs the outermost script, the other scripts under it
         self.max_agents = limits.max_jobs
         self.max_others: int | None = None
-
-    def _distrust(self, workflow: Workflow, input: Any) -> None:
-        # A model's code starts only saved workflows, whose closures can't hold an input from further up.
-        is_saved = self.parent is not None and self.parent.confined
-        if self.untrusted is not None and not is_saved:
-            self.untrusted = self.untrusted.plus(input)
-            self.untrusted.add_code(workflow)
-        elif can_name_a_file(input):
-            self.untrusted = UntrustedInput(input)
-            self.untrusted.add_literals(workflow, self.run.deps)
-        else:
-            self.untrusted = None
 
     @property
     def usage(self) -> Usage:
@@ -301,7 +284,7 @@ class Flow(Job):
             self.set_idle(self.waits > 0 and not self.halted)
 
     def drop_request(self, row_id: int) -> None:
-        self.arguments, self.untrusted = (), None
+        self.arguments = ()
 
     def fingerprint(self) -> str:
         return "workflow:"

@@ -25,6 +25,7 @@ __all__ = [
     "Busy",
     "Failure",
     "JobRow",
+    "LiteralPath",
     "Map",
     "Window",
     "Workflow",
@@ -52,7 +53,6 @@ __all__ = [
     "start_saved",
     "suspend_requests",
     "tasks_of",
-    "trust_literals",
     "typed_input",
     "was_served",
 ]  # fmt: skip
@@ -180,17 +180,15 @@ def confine(ctx: Context, host_jobs: int | None = None) -> int | None:
 def start_saved(
     ctx: Context, name: str, workflow: Workflow, input: Any, limits: Limits | None = None, *, worktree: bool = False
 ) -> Handle[Any]:
-    """Like `ctx.workflow`, for a saved workflow whose input a model's code wrote. No path in that input is trusted."""
+    """Like `ctx.workflow`, for a saved workflow whose input a model's code wrote. That limits what it may attach."""
     flow = flow_of(ctx)
     subflow = flow.make_subflow(name, workflow, input, limits, untrusted=True, worktree=worktree)
     flow.admit(subflow)
     return Handle(subflow)
 
 
-def trust_literals(ctx: Context, *values: object) -> None:
-    """The host wrote these texts or functions, so their paths can be attached although the input is not trusted."""
-    if (untrusted := flow_of(ctx).untrusted) is not None:
-        untrusted.add_literals(*values)
+class LiteralPath(str):
+    """A path that stands in the host's own graph, so it can be attached whoever wrote the input."""
 
 
 def count_script(ctx: Context) -> None:

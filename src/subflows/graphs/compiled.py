@@ -54,7 +54,6 @@ class CompiledGraph:
 
     async def run(self, ctx: Context, input: Any) -> Any:
         input = checked_input(input)
-        internal.trust_literals(ctx, self._trusted_code.literals, self.grants.functions)
         interpreter = self._interpreter(ctx.limits, internal.Busy(ctx))
         internal.on_workflow_settled(ctx, interpreter.close)  # jobs that outlive this function still need their schemas
         await self._check(interpreter, registry_of(ctx), ctx.limits)

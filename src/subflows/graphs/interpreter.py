@@ -15,7 +15,8 @@ from subflows.agents.internal import Form
 from subflows.core.errors import ScriptError, UsageError
 from subflows.core.limits import Limits
 from subflows.core.tasks import Tasks
-from subflows.graphs.definition import Code
+from subflows.graphs.definition import Code, Set
+from subflows.graphs.literal_paths import literal_paths
 from subflows.graphs.plans import Plan
 from subflows.graphs.problems import Problems
 from subflows.graphs.state import Moment, State
@@ -29,7 +30,6 @@ from subflows_sandbox.shared.graphs.scopes import BadCode
 
 _SUBJECT = "the graph's code"
 _LOOKUP = re.compile(r"""\blookup\b(?:\(\s*(?:'([^'\\]*)'|"([^"\\]*)")\s*[,)])?""")
-_QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
 _GUARDED = re.compile(r"\b(?:default|d\(|defined\b|undefined\b|has\()")
 
 Names = Sequence[Sequence[str]]
@@ -46,6 +46,8 @@ class Scope:
     """Names such as `item`, which are not in the state."""
     written: Mapping[str, Any] = field(default_factory=dict)
     """What the node has set so far."""
+    overs: tuple[str, ...] = ()
+    """The `over` of each map around the code, the innermost last."""
 
     def read(self, keys: Sequence[str] | None = None) -> dict[str, Any]:
         return {**self.state.read(self.moment, keys), **self.written}
@@ -61,13 +63,14 @@ class TrustedCode:
         self.evaluator = Evaluator(plan.settings.strict)
         self.names: dict[tuple[str, str], Names] = {}
         self.schemas: dict[str, Form] = {}
-        self.literals: list[str] = []
-        """The quoted texts in its expressions."""
+        self.assigned: dict[str, list[str]] = {}
+        """For each key of the state, the expressions that `set` nodes give it."""
         if plan.settings.sandbox:
             return
+        for node in plan.nodes.values():
+            for key, source in node.config.pairs() if isinstance(node.config, Set) else ():
+                self.assigned.setdefault(key, []).append(source)
         for place, code in plan.code():
-            if code.kind == "expression":
-                self.literals += [single or double for single, double in _QUOTED.findall(code.source)]
             try:
                 if code.kind == "schema":
                     self.schemas[code.source] = compile_schema(json.loads(code.source))
@@ -136,6 +139,11 @@ class Interpreter:
         """Whether the host wrote it, and it reads nothing."""
         names = self._trusted.names.get(("expression", expression))
         return names is not None and not names[0]
+
+    def literal_paths(self, expression: str, scope: Scope) -> set[str]:
+        if ("expression", expression) not in self._trusted.names:
+            return set()
+        return literal_paths(expression, scope.overs, self._trusted.assigned)
 
     def schema(self, document: dict[str, Any] | None) -> Form:
         if document is None:

@@ -177,9 +177,7 @@ class Nodes:
         options["profile"] = profile_for(config, self._registry)
         for name in ("system", "resume", "key"):
             options[name] = await self._evaluate(node_try, name, "template", getattr(config, name))
-        options["attachments"] = await self._evaluate(node_try, "attachments", "expression", config.attachments)
-        if config.attachments is not None and self._interpreter.is_constant(config.attachments):
-            internal.trust_literals(node_try.ctx, options["attachments"])
+        options["attachments"] = await self._attachments(node_try, config.attachments)
         options["history"] = _turns(await self._evaluate(node_try, "history", "expression", config.history))
         if options["resume"]:
             options["resume"] = _conversation_id(node_try, options["resume"])
@@ -197,6 +195,15 @@ class Nodes:
         if config.max_turns is None:
             return await agent(node_try.ctx)
         return await self._subflow(node_try, agent, Limits(max_turns=config.max_turns))
+
+    async def _attachments(self, node_try: NodeTry, expression: str | None) -> list[Any] | None:
+        given = await self._evaluate(node_try, "attachments", "expression", expression)
+        if expression is None or given is None:
+            return None
+        items = given if isinstance(given, list) else [given]
+        is_constant = self._interpreter.is_constant(expression)
+        literals = items if is_constant else self._interpreter.literal_paths(expression, node_try.scope)
+        return [internal.LiteralPath(item) if isinstance(item, str) and item in literals else item for item in items]
 
     async def _ask(self, node_try: NodeTry, config: definition.Ask) -> Any:
         question = await self._evaluate(node_try, "prompt", "template", config.prompt)
@@ -247,7 +254,6 @@ class Nodes:
         ctx, name = node_try.ctx, node_try.name
         if self._is_confined:
             return await self._job(node_try, lambda: internal.start_saved(ctx, name, workflow, input))
-        internal.trust_literals(ctx, workflow)
         return await self._job(node_try, lambda: ctx.workflow(name, workflow, input))
 
     async def _script(self, node_try: NodeTry, config: definition.Script) -> Any:
@@ -312,9 +318,10 @@ class Nodes:
         if node.id == definition.UNNAMED:
             node = node.model_copy(update={"id": node_try.node.id})
         outputs = [None] * len(items)
+        inside = replace(node_try.scope, overs=(*node_try.scope.overs, config.over))
 
         async def one(ctx: Context, index: int) -> None:
-            scope, names = node_try.scope.plus(item=items[index], index=index), job_names(f"{node.id}-{index}")
+            scope, names = inside.plus(item=items[index], index=index), job_names(f"{node.id}-{index}")
             final = node.failure != "continue"
             self._steps -= 1  # counted above
             _, output = await self.perform(ctx, node, scope, names, node.retry or Retry(), final, [])
