@@ -52,7 +52,7 @@ def test_an_ascii_file_takes_any_character_as_utf_8(tmp_path):
 
 @pytest.mark.parametrize(("saved", "typed"), [("NFD", "NFC"), ("NFC", "NFD")])
 def test_an_edit_finds_accents_however_they_are_composed_and_leaves_the_others_alone(saved, typed):
-    file = TextFile("a", unicodedata.normalize(saved, "Größe für Äpfel"))
+    file = TextFile.of("a", unicodedata.normalize(saved, "Größe für Äpfel").encode())
     edited = file.edited(unicodedata.normalize(typed, "Größe"), "Preis")
     assert edited == unicodedata.normalize(saved, "Preis für Äpfel").encode()
 
@@ -60,7 +60,7 @@ def test_an_edit_finds_accents_however_they_are_composed_and_leaves_the_others_a
 @settings(derandomize=True, database=None)
 @given(*[st.lists(st.sampled_from(["x", "\n", "\r\n"])).map("".join)] * 2)
 def test_an_edit_changes_nothing_around_it_whatever_the_line_ends(before, after):
-    assert TextFile("a", f"{before}old{after}").edited("old", "new") == f"{before}new{after}".encode()
+    assert TextFile.of("a", f"{before}old{after}".encode()).edited("old", "new") == f"{before}new{after}".encode()
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ async def test_all_that_a_command_has_started_ends_with_it(tmp_path, ending):
         return (await job).error_kind
 
     tool = command("c", ["sh", "-c", line], timeout=0.3 if ending == "timeout" else None)
-    kind = await subflows.run(main, model=FakeModel(), tools=[tool])
+    kind = await subflows.run(main, model=FakeModel(), tools=[tool], workspace=tmp_path)
     assert kind == {"exit": None, "timeout": "timeout", "cancel": "cancelled"}[ending]
 
 

@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from subflows.core.errors import UsageError, unknown
-from subflows.core.secrets.values import Secrets
 from subflows.models.protocol import Reply, Request
 from subflows.tools.programs import Program
 
@@ -44,7 +43,6 @@ class ACPAgent:
         if not isinstance(args, list | tuple):
             raise UsageError("an ACPAgent's args must be a list of strings.")
         self._program = Program([command, *args], env)
-        self._secrets = Secrets(args, env)
         self._allow = frozenset([allow] if isinstance(allow, str) else allow)
         for kind in self._allow.difference(KINDS):
             raise unknown("kind of action", kind, KINDS)
@@ -61,4 +59,4 @@ class ACPAgent:
 def conversation_with(agent: ACPAgent) -> Conversation:
     from subflows.agents.acp_conversations import Conversation
 
-    return Conversation(agent._program, agent._secrets, agent._allow)  # noqa: SLF001 - public, they'd be a promise
+    return Conversation(agent._program, agent._allow)  # noqa: SLF001 - public, they'd be a promise

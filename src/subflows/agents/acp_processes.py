@@ -56,8 +56,8 @@ class Process:
             problem = "has stopped, or does not speak the Agent Client Protocol"
             await asyncio.wait([self._listener], timeout=_END_SECONDS)
         # Each is cut only after its keys are hidden, since half a key would not be found.
-        problem = self._program.hide_keys(problem)[:_SHOWN]
-        last_words = self._program.hide_keys(self._last_words.decode(errors="replace")).strip()[-_SHOWN:]
+        problem = self._program.secrets.hide(problem)[:_SHOWN]
+        last_words = self._program.secrets.hide(self._last_words.decode(errors="replace")).strip()[-_SHOWN:]
         said = f" It said: {last_words}" if last_words else ""
         raise SubflowsError(f"the agent {self._program.name} {problem}.{said}")
 

@@ -14,8 +14,9 @@ from subflows.core.flows import Workflow
 from subflows.models.client import ModelClient
 from subflows.models.endpoints import Endpoint
 from subflows.models.protocol import Model
+from subflows.tools.confinement import bubblewrap
 from subflows.tools.functions import BuiltIn, Tool
-from subflows.tools.worktrees import Workspace
+from subflows.tools.worktrees import Workspace, blocking
 
 ToolChoice = Iterable[str | Callable[..., Any]]
 
@@ -54,11 +55,13 @@ class Registry:
             self._set_up_profiles()
 
     async def connect(self, stack: AsyncExitStack) -> None:
-        """Open the tool sources, whose tools the profiles may name."""
+        """Open the tool sources, whose tools the profiles may name, and check that commands can be confined."""
         if self._sources:
             for source in self._sources:
                 self._add_tools(await stack.enter_async_context(source.connect()))
             self._set_up_profiles()
+        if any(getattr(tool.function, "is_confined", False) is True for tool in self.tools.values()):
+            await blocking(bubblewrap)
 
     def _add_tools(self, functions: Iterable[Callable[..., Any]]) -> None:
         for tool in map(Tool, functions):
@@ -67,6 +70,8 @@ class Registry:
                 self.tools[tool.name] = tool if first.access else first  # the user's own goes before ours
             elif first.function != tool.function:
                 raise UsageError(f"duplicate tool name {tool.name!r}. Rename one of them.")
+            if tool.access is not None and self.workspace is not None:
+                self.workspace.offer(tool.access.folder)
         writer, editor = self.tools.get("write_file"), self.tools.get("edit_file")
         if writer and editor and editor.access:  # or it would be a way around the approval
             editor.approval |= writer.approval

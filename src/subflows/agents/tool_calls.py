@@ -63,6 +63,7 @@ class Round:
         ids = [each["id"] for message in self._messages for each in message.get("tool_calls", ())]
         uses = [ToolUse(self, each, ids.index(each["id"]) + 1) for each in conversations.unanswered(self._messages)]
         self._running = len(uses)
+        self.files.unseen.clear()
         if len(uses) == 1:
             await uses[0].run()
         else:

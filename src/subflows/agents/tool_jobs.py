@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,10 +17,13 @@ from subflows.core.flows import Flow
 from subflows.core.jobs import Failure, Job
 from subflows.core.journal import JobRow
 from subflows.tools import outputs
+from subflows.tools.folders import Folder
 from subflows.tools.functions import BadArguments, TimedOut, Tool
 from subflows.tools.job_files import JobFiles
+from subflows.tools.patches import Files, Patch
+from subflows.tools.replacements import Replacement
 from subflows.tools.work_folders import WorkFolder
-from subflows.tools.worktrees import blocking
+from subflows.tools.worktrees import Bases, blocking
 
 
 class _Action(Job):
@@ -122,7 +126,7 @@ class Apply(_Action):
 
     kind = "apply"
 
-    __slots__ = ("_diff", "_writers")
+    __slots__ = ("_diff", "_replacement", "_writers")
 
     def __init__(self, flow: Flow, name: str, registry: Registry, diff: object) -> None:
         if not isinstance(diff, str):
@@ -133,31 +137,59 @@ class Apply(_Action):
         registry.require_workspace()
         super().__init__(flow, name, registry, join_digests("apply", digest(diff)))
         self._diff = diff
+        self._replacement: str | None = None  # packed; the store has it before the first file changes
+
+    @property
+    def _homes(self) -> set[Folder]:
+        return {tool.access.folder for tool in self._writers if tool.access}
+
+    def row(self, attempt: int) -> JobRow:
+        row = super().row(attempt)
+        row.footprint = None if row.status == "completed" else self._replacement
+        return row
+
+    def restore(self, row: JobRow) -> bool:
+        self._replacement = row.footprint if row.attempt else None
+        return super().restore(row)
 
     async def act(self) -> list[str]:
-        from subflows.tools.patches import Patch
-
         if not self._diff.strip():
             return []
         workspace = self._registry.require_workspace()
         files = JobFiles(self, workspace, {})
         await files.prepare()
-        patch = Patch(self._diff, files.path or workspace.path, lambda path: self._check(workspace.path / path))
+        patch = await blocking(Patch, self._diff)
         if any(tool.approval for tool in self._writers):
-            paths = ", ".join(await blocking(patch.paths))
+            await blocking(files.check_patch, self._homes, dict.fromkeys(patch.paths))
+            paths = ", ".join(patch.paths)
             await Asker(self, Idleness(self), 1).approve(f"apply this patch to {paths}:\n{self._diff}\n")
+        root = files.path or workspace.path
         async with workspace.lock if files.worktree is None else files.changing(alone=True):
-            self.check_stop()
-            return await blocking(patch.apply)
+            is_done = self._replacement is not None and await blocking(
+                Replacement.unpack(self._replacement).recover, root
+            )
+            while not is_done:
+                self.check_stop()
+                is_done = await self._try(patch, files, root)
+        return patch.paths
 
-    def _check(self, file: Path) -> None:
-        folders = [tool.access.folder for tool in self._writers if tool.access]
-        holding = [folder for folder in folders if file.is_relative_to(folder.root)]
-        if folders and not holding:
-            name = file.relative_to(self._registry.require_workspace().path).as_posix()
-            raise UsageError(f"{name!r} is outside the folder that the file tools may write to.")
-        for folder in holding:
-            folder.check_names(file.relative_to(folder.root).as_posix())
+    async def _try(self, patch: Patch, files: JobFiles, root: Path) -> bool:
+        """Returns False if a file tool has changed one of the files meanwhile."""
+        bases, workspace = self.run.local(Bases), self._registry.require_workspace()
+
+        def work_out() -> tuple[Replacement, Files]:
+            files.check_patch(self._homes, dict.fromkeys(patch.paths))
+            old, new = patch.work_out(root, lambda ids: bases.find(ids, workspace))
+            files.check_patch(self._homes, {path: file.data for path, file in new.items() if file})
+            return Replacement.of(root, hashlib.sha256(self._fingerprint.encode()).hexdigest()[:16], old, new), new
+
+        replacement, new = await blocking(work_out)
+        if files.worktree is not None:  # a resume makes it again from the store
+            files.worktree.keep(root / path for path in patch.paths)
+        elif replacement.files:
+            self._replacement = replacement.pack()
+            await self.commit()
+        return await blocking(replacement.carry_out, root, new)
 
     def settle(self) -> None:
         self._diff = ""

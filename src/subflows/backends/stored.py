@@ -28,7 +28,6 @@ from subflows.store.async_store import AsyncStore, attempt_of
 from subflows.store.rows import Definition, Lease, already_running
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Store
-from subflows.tools.work_folders import work_home
 from subflows.workflows import definitions
 
 
@@ -61,8 +60,7 @@ class StoredBackend(LocalBackend):
         self._recoveries: dict[SessionState, Recovery] = {}
 
     async def open(self, tasks: Tasks) -> None:
-        path = self._blocking.path
-        self.store = AsyncStore(self._blocking, tasks, path and work_home(path))
+        self.store = AsyncStore(self._blocking, tasks)
         self._delivering = anyio.Lock()
         await self.store.open()
 

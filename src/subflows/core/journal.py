@@ -60,13 +60,17 @@ class TreeState:
 
     commit: str | None
     uncommitted: str
-    """The patch from that commit to the worktree's base."""
+    """The patch from that commit, in `layout`, to the worktree's base."""
     tree: str
     """git's id of its files as they are now."""
     patch: str = ""
     """From its base to now."""
     diff: str = ""
     """The same, as seen from the workspace, which may be a folder within the checkout."""
+    layout: str = ""
+    """How the checkout differed from the commit with no edit, packed."""
+    bases: str = ""
+    """The changed files that are in no commit, as they were before, packed. A merge needs them."""
 
 
 class GivenAnswer(NamedTuple):
@@ -127,7 +131,7 @@ class JobRow:
     """What the model was not shown of its attachments, each as `name: note`."""
     claim: BatchClaim | None = None
     footprint: str | None = None
-    """What it has seen and changed of the files, as JSON."""
+    """What it has seen and changed of the files, or for a patch what it is about to change, as JSON."""
     is_from_first_release: bool = False
     """Its fingerprint has the tools as that release described them."""
     letters: tuple[int, ...] = ()
@@ -208,8 +212,8 @@ class Archive(Protocol):
     """What a session needs of its owner's stored runs. Reads happen on the store's thread, never on the event loop."""
 
     @property
-    def work_home(self) -> Path | None:
-        """Where jobs' folders outlast a process, if anywhere."""
+    def path(self) -> Path | None:
+        """Of its file, if it is one."""
 
     def find_job(self, owner: str | None, run_id: str, path: str) -> Future[JobRow | None]: ...
 

@@ -158,7 +158,7 @@ class SessionState:
         """Make a run, without launching it.
 
         Args:
-            untrusted: A model wrote the input, so no path or artifact reference in it may be attached.
+            untrusted: A model wrote the input, so the workflow attaches only what the file tools could read.
             budgets: The names of those that bind it beside the session's.
         """
         self.check_open()

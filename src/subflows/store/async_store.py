@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import anyio
@@ -60,10 +59,10 @@ def _journal_of(run: Run) -> RunJournal:
 class AsyncStore:
     """The event loop never touches the database. It passes a method of `blocking` to `read` or `write`."""
 
-    def __init__(self, blocking: Store, tasks: Tasks, work_home: Path | None = None) -> None:
+    def __init__(self, blocking: Store, tasks: Tasks) -> None:
         self.blocking = blocking
         self.tasks = tasks
-        self.work_home = work_home
+        self.path = blocking.path
         self._writer = ThreadPoolExecutor(1, "subflows-store")
         self._reader = ThreadPoolExecutor(1, "subflows-store")  # so that no long read delays a commit
         self._committer = Committer(blocking, tasks, self._writer)

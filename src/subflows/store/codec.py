@@ -385,8 +385,6 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
             fields["cuts"] = row.cuts
         if row.claim is not None:
             fields["batch"] = _claim_fields(row.claim)
-        if row.footprint is not None:
-            fields["footprint"] = shorten(row.footprint)
         if row.is_from_first_release:
             fields["first"] = True
         if row.letters:
@@ -409,6 +407,8 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
         fields["charged"] = row.charged
     if row.arguments or row.traceback:
         fields["failure"] = (row.arguments, row.traceback and shorten(row.traceback))
+    if row.footprint is not None:
+        fields["footprint"] = shorten(row.footprint)
     if row.tree is not None:
         fields["tree"] = [part and shorten(part) for part in astuple(row.tree)]
     return fields

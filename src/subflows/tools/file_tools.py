@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from subflows.core import files
@@ -30,6 +30,9 @@ class _Call:
         self.folder = home if site is None else site.files.folder_for(home)
         self.is_whole = site is not None and site.wants_whole_values
         self.cap = None if site is None else site.max_output
+        self.is_by_agent = site is not None and not site.wants_whole_values
+        self.unseen = set() if site is None else site.files.unseen
+        self._worktree = None if site is None else site.files.worktree
         self.footprint = Footprint() if site is None else site.files.footprint
         self._label = "" if site is None else site.files.label_of(home)
 
@@ -53,9 +56,16 @@ class _Call:
                 self.footprint.saw(self.sight(FILE, self.name_of(path)), digest_of(data))
 
     def save(self, path: str, old: bytes | None, new: bytes, *, is_whole: bool) -> None:
-        self.folder.write(path, new)
+        real = self.folder.write(path, new)
+        if self._worktree is not None:
+            self._worktree.keep([real])
         sight = self.sight(FILE, self.name_of(path))
         self.footprint.wrote(self.key_of(path), sight, digest_of(old), digest_of(new), is_whole=is_whole)
+
+    def check_overwrite(self, path: str, old: bytes) -> None:
+        self.footprint.check_overwrite(self.key_of(path), path, digest_of(old))
+        if self.key_of(path) in self.unseen:
+            raise UsageError(f"you asked for {path!r} in this same turn. Look at what it holds, and then write it.")
 
     async def page(self, kind: str, *arguments: Any) -> str:
         seen = ""
@@ -66,14 +76,19 @@ class _Call:
             self.footprint.saw(self.sight(kind, *arguments), seen)
 
 
-def file_tools(root: str | os.PathLike[str], writable: bool = False) -> list[Callable[..., Any]]:
+def file_tools(
+    root: str | os.PathLike[str], writable: bool = False, allow: Iterable[str] = ()
+) -> list[Callable[..., Any]]:
     """Make the tools `list_files`, `read_file` and `search_files`, for `Session(tools=...)`.
+
+    They never list, search, read or write a secret file, such as `.env` or a private key.
 
     Args:
         root: The folder that they work in. No path or symbolic link leads them out of it.
-        writable: Also make `write_file` and `edit_file`. They never write into `.subflows` or `.git`.
+        writable: Also make `write_file` and `edit_file`.
+        allow: Globs, as in a `.gitignore`, of secret files that they may use. Git's folders and the store stay hidden.
     """
-    home = Folder(root)
+    home = Folder.at(root, allow)
 
     def list_files(
         path: str = ".", glob: str | None = None, offset: int = 0, context: ToolContext | None = None
@@ -114,7 +129,8 @@ def file_tools(root: str | os.PathLike[str], writable: bool = False) -> list[Cal
         if end < len(text):
             end = text.rfind("\n", start + PAGE_CHARACTERS // 2, end) + 1 or end
         shown_end = min(end, start + (call.cap or PAGE_CHARACTERS))
-        call.footprint.read(call.key_of(path), digest_of(data), len(text), start, shown_end)
+        if call.footprint.read(call.key_of(path), digest_of(data), len(text), start, shown_end):
+            call.unseen.add(call.key_of(path))
         if start >= len(text):
             return "[The file ends before that.]" if text else "[The file is empty.]"
         if end >= len(text):
@@ -147,14 +163,10 @@ def file_tools(root: str | os.PathLike[str], writable: bool = False) -> list[Cal
         """
         call = _Call(home, context)
         with WRITING:
-            call.folder.check_write(path)
-            old, file = None, TextFile(path)
-            with contextlib.suppress(UsageError):  # it is new, or no text
-                old = call.folder.read_bytes(path)
-                file = TextFile.of(path, old)
-            new = file.replaced(content)
-            if new != old:  # or a resume repeats this very call
-                call.footprint.check_overwrite(call.key_of(path), path, digest_of(old))
+            old = call.folder.read_bytes(path) if os.path.lexists(call.folder.check_write(path)) else None
+            new = TextFile.of(path, old or b"").replaced(content)
+            if call.is_by_agent and old and new != old:  # if they are equal, a resume repeats this very call
+                call.check_overwrite(path, old)
             call.save(path, old, new, is_whole=True)
         return f"Wrote {len(content):,} characters to {path}."
 

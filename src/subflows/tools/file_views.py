@@ -76,7 +76,8 @@ async def search(folder: Folder, *job: object) -> tuple[list[str], int]:
     if (turns := _searches.get(None)) is None:
         _searches.set(turns := anyio.Semaphore(4))
     homes = list(map(_home_of, ("subflows", "chardet", "pathspec")))  # -S leaves out site-packages
-    request = json.dumps([homes, [str(folder.root), *job, SEARCH_SECONDS]]).encode()
+    place = [folder.root, folder.allow, folder.store]
+    request = json.dumps([homes, [place, *job, SEARCH_SECONDS]], default=str).encode()
     async with turns:  # -I keeps the current folder off the path: an agent may have written a module there
         done = await anyio.run_process([sys.executable, "-I", "-S", "-c", _SEARCHER], input=request, check=False)
     if b"Timeout (" in done.stderr:

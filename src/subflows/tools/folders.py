@@ -6,31 +6,45 @@ import contextlib
 import fnmatch
 import os
 import stat
-import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from subflows.core import files
 from subflows.core.errors import UsageError
+from subflows.tools.git_settings import is_checkout
+from subflows.tools.rules import DRAFT_PREFIX, NODE_MODULES, Rules, checked_globs
 
 MAX_BYTES = 16 * 2**20
 
 WRITING = threading.Lock()
 """Held from the look at a file until it is replaced, so that no two writers in this process lose each other's edit."""
 
-_CLUTTER = {"node_modules", "__pycache__"}
-_TRUSTED = {files.PROJECT_FOLDER, ".git"}  # what is in these gets run as the user's own code
+_CLUTTER = {NODE_MODULES, "__pycache__"}
 _NO_SURPRISES = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
+@dataclass(frozen=True, slots=True)
 class Folder:
     """Its errors are for the model, so they name paths as the model wrote them."""
 
-    def __init__(self, root: str | os.PathLike[str]) -> None:
-        self.root = Path(os.path.realpath(os.path.expanduser(root)))
-        if not self.root.is_dir():
+    root: Path
+    """A real path."""
+    allow: tuple[str, ...] = ()
+    store: Path | None = None
+    original: Folder | None = None
+    """In a worktree, the folder that this one stands for. Nothing is written here that a patch could not take there."""
+
+    @staticmethod
+    def at(root: str | os.PathLike[str], allow: Iterable[str] = ()) -> Folder:
+        real = Path(os.path.realpath(os.path.expanduser(root)))
+        if not real.is_dir():
             raise UsageError(f"{os.fspath(root)} is not a folder. Give the folder that agents may work in.")
+        return Folder(real, checked_globs(allow))
+
+    def rules(self) -> Rules:
+        return Rules(self.root, self.allow, self.store)
 
     def resolve(self, path: str) -> Path:
         with _explained(path):
@@ -41,14 +55,22 @@ class Folder:
             raise UsageError(f"{path!r} is outside the folder. Give a path inside it, relative to its top.")
         return real
 
+    def _names_of(self, path: str, real: Path) -> list[str]:
+        """Of a file, and of the link that led to it."""
+        given = Path(os.path.normpath(self.root / path))
+        inside = (each for each in (real, given) if self.root in each.parents)
+        return list(dict.fromkeys(each.relative_to(self.root).as_posix() for each in inside))
+
+    # Reading
+
     def walk(self, path: str, glob: str | None) -> Iterator[str]:
         """The files under a path, in order, without hidden or ignored ones, and following no link to a folder."""
         from subflows.tools.ignores import Ignores
 
-        start = self.resolve(path)
-        with _explained(path):
-            is_file = not stat.S_ISDIR(start.stat().st_mode)
-        if is_file:
+        start, rules = self.resolve(path), self.rules()
+        if not os.path.isdir(start):
+            with _explained(path):
+                self.check_read(path).stat()
             yield start.relative_to(self.root).as_posix()
             return
         inherited = {str(start): Ignores.above(start, self.root)}
@@ -61,23 +83,29 @@ class Folder:
                 file = Path(folder, name)
                 if name.startswith(".") or not os.path.isfile(file) or ignores.covers(file):
                     continue
-                if file.is_symlink() and not file.resolve().is_relative_to(self.root):
-                    continue
                 relative = file.relative_to(self.root).as_posix()
-                if not glob or _matches(glob, name, relative, file.relative_to(start).as_posix()):
+                if glob and not _matches(glob, name, relative, file.relative_to(start).as_posix()):
+                    continue
+                if self.can_read(relative) if file.is_symlink() else not rules.hides(relative):
                     yield relative
 
-    def read(self, path: str) -> str:
-        return files.decode(self.read_bytes(path), repr(path))
+    def can_read(self, path: str) -> bool:
+        try:
+            self.check_read(path)
+        except UsageError:
+            return False
+        return True
 
-    def _check_read(self, path: str) -> Path:
-        real = self.resolve(path)
-        if _spelling(real.name) == ".env" or _spelling(real.name).startswith(".env."):
-            raise UsageError(f"{path!r} may hold secrets, and is not offered.")
+    def check_read(self, path: str, rules: Rules | None = None) -> Path:
+        """Gives the real path. The error does not tell whether a file with a secret name exists."""
+        real, rules = self.resolve(path), rules or self.rules()
+        for name in self._names_of(path, real):
+            if why := rules.hides(name):
+                raise UsageError(f"{path!r} is not offered: {why}.")
         return real
 
-    def read_bytes(self, path: str) -> bytes:
-        real = self._check_read(path)
+    def read_bytes(self, path: str, rules: Rules | None = None) -> bytes:
+        real = self.check_read(path, rules)
         with _explained(path):
             _require_file(path, real.lstat())
             with open(os.open(real, os.O_RDONLY | _NO_SURPRISES), "rb") as file:
@@ -87,25 +115,33 @@ class Folder:
             raise UsageError(f"{path!r} is over {MAX_BYTES // 2**20} MB, too large to read.")
         return data
 
-    def check_patch(self, path: str) -> None:
-        """A patch reads and writes its files, so both rules hold. It also follows no link, and enters no submodule."""
-        real = self._check_read(path)
-        self.check_write(path)
-        if real != self.root / path or os.path.isabs(path):
-            raise UsageError(f"{path!r} is not a plain path: a patch can't go through a symbolic link.")
-        if any((folder / ".git").exists() for folder in real.parents if self.root in folder.parents):
-            raise UsageError(f"{path!r} is in a submodule, which a patch can't change.")
+    def read(self, path: str, rules: Rules | None = None) -> str:
+        return files.decode(self.read_bytes(path, rules), repr(path))
 
-    def check_names(self, path: str) -> Path:
-        """Raise if the file is one that is never written, wherever it lies."""
-        real = self.resolve(path)
-        named = {_spelling(part) for part in (*real.parts, *Path(path).parts)}
-        if named & _TRUSTED or any(real.is_relative_to(target) for target in self._linked_from_projects(real)):
-            raise UsageError(f"{path!r} can't be written: {' and '.join(sorted(_TRUSTED))} are the user's alone.")
-        python = Path(sys.prefix).resolve()
-        if real.is_relative_to(python) and python.is_relative_to(self.root):  # a .venv in the project
-            raise UsageError(f"{path!r} can't be written: it is part of the Python that is running.")
+    # Writing
+
+    def check_names(self, path: str, content: bytes | None = None, rules: Rules | None = None) -> Path:
+        """Raise if the file is one that is never written, or would become one with this content."""
+        real, rules = self.resolve(path), rules or self.rules()
+        for name in self._names_of(path, real):
+            if why := rules.hides(name, content) or rules.guards(name):
+                raise UsageError(f"{path!r} can't be written: {why}.")
+        if self.original is not None:
+            self.original.check_names(real.relative_to(self.root).as_posix(), content)
         return real
+
+    def check_plain(self, path: str) -> None:
+        """What holds for a patch too: it follows no link, and enters no submodule."""
+        real = self.resolve(path)
+        if real == self.root or real.relative_to(self.root).as_posix() != path:
+            raise UsageError(f"{path!r} is not a plain path: a patch can't go through a symbolic link.")
+        if (self.original or self).is_in_submodule(path):
+            raise UsageError(f"{path!r} is in a submodule, which a patch can't change.")
+        if os.path.isfile(real) and not os.access(real, os.W_OK):
+            raise UsageError(f"{path!r} is read-only.")
+
+    def is_in_submodule(self, name: str) -> bool:
+        return any(is_checkout(self.root / folder) for folder in Path(name).parents[:-1])
 
     def check_write(self, path: str) -> Path:
         real = self.check_names(path)
@@ -114,40 +150,37 @@ class Folder:
                 _require_file(path, real.lstat())
                 if not os.access(real, os.W_OK):
                     raise UsageError(f"{path!r} is read-only.")
+        if self.original is not None:
+            name = real.relative_to(self.root).as_posix()
+            self.original.check_plain(name)
+            if NODE_MODULES in name.split("/") and not os.path.lexists(real):
+                raise UsageError(f"{path!r} can't be written: a worktree shares the original's {NODE_MODULES}.")
         return real
 
-    def write(self, path: str, data: bytes) -> None:
-        real = self.check_write(path)
+    def write(self, path: str, data: bytes) -> Path:
+        """Call `check_write` first. Gives the real path."""
+        real = self.check_names(path, data)
         with _explained(path):
-            old = real.lstat() if os.path.lexists(real) else None
             real.parent.mkdir(parents=True, exist_ok=True)
             # Replacing the file never leaves half of it, and never writes through a hard link to another.
-            draft = real.with_name(f".draft-{os.urandom(8).hex()}")
+            draft = real.with_name(f"{DRAFT_PREFIX}{os.urandom(8).hex()}")
             try:
-                with open(draft, "xb") as file:
-                    if old is not None:
-                        draft.chmod(old.st_mode & 0o777)
-                    file.write(data)
+                write_draft(draft, data, like=real)
                 draft.replace(real)
             finally:
                 draft.unlink(missing_ok=True)
-
-    def _linked_from_projects(self, real: Path) -> Iterator[Path]:
-        """Where a project folder's links lead: a file there is loaded as if it were inside."""
-        pending = [folder / files.PROJECT_FOLDER for folder in (Path.cwd(), *real.parents)]
-        seen = set()
-        while pending:
-            target = Path(os.path.realpath(pending.pop()))
-            if target not in seen:
-                seen.add(target)
-                yield target
-                with contextlib.suppress(OSError), os.scandir(target) as entries:
-                    pending += [Path(entry.path) for entry in entries if entry.is_symlink() or entry.is_dir()]
+        return real
 
 
-def _spelling(name: str) -> str:
-    """A name as the most lenient file system reads it."""
-    return name.partition(":")[0].rstrip(". ").casefold()
+def write_draft(draft: Path, data: bytes, like: Path) -> None:
+    """A new file, with the mode and the owner of the file that it is to replace, if there is one."""
+    with open(draft, "xb") as file:
+        if os.path.isfile(like):
+            old = like.stat()
+            draft.chmod(old.st_mode & 0o777)
+            with contextlib.suppress(OSError, AttributeError):  # only root gives a file away; Windows has no owners
+                os.chown(draft, old.st_uid, old.st_gid)
+        file.write(data)
 
 
 def _matches(glob: str, *names: str) -> bool:

@@ -57,11 +57,12 @@ class Footprint:
         else:
             self.after.setdefault(name, value)
 
-    def read(self, file: str, digest: str, length: int, start: int, end: int) -> None:
+    def read(self, file: str, digest: str, length: int, start: int, end: int) -> bool:
+        """Returns False if it knew all of this version already."""
         if file not in self.reads or self.reads[file][0] != digest:
             self.reads[file] = [digest, length, []]
         elif self._knows_all_of(file):
-            return
+            return False
         self.reads[file][1] = length
         merged: list[list[int]] = []
         for first, last in sorted([*self.reads[file][2], [start, end]]):
@@ -70,11 +71,12 @@ class Footprint:
             else:
                 merged.append([first, last])
         self.reads[file][2] = merged
+        return True
 
     def check_overwrite(self, file: str, path: str, digest: str) -> None:
         """Raise if replacing all of the file would lose text that the agent has not seen."""
-        if file not in self.reads or not digest:
-            return
+        if file not in self.reads:
+            raise UsageError(f"{path!r} exists, and you have not read it. Read it first, or use edit_file.")
         if self.reads[file][0] != digest:
             raise UsageError(f"{path!r} has changed since you read it. Read it again, or use edit_file.")
         if not self._knows_all_of(file):

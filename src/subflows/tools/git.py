@@ -1,47 +1,66 @@
 """Running git. All of it blocks.
 
-The user's repository is only ever read. Everything else happens in a private one, which has no hooks, filters or
-settings of theirs, and takes files byte for byte.
+The user's repository is only asked for names. Everything else happens in a private one, which has no hooks, filters or
+settings of theirs, can fetch nothing, and takes files byte for byte.
 """
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
+import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from subflows.core.errors import LimitError, UsageError
-from subflows.core.files import PROJECT_FOLDER
-from subflows.tools.scratch import PREFIX
 
 MAX_PATCH_BYTES = 32 * 2**20
 
+PRIVATE = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "XDG_CONFIG_HOME": os.devnull} | {
+    f"GIT_{who}_{what}": "subflows" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")
+}
 _INERT = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
-_PRIVATE = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "XDG_CONFIG_HOME": os.devnull}
-_NOBODY = {f"GIT_{who}_{what}": "subflows" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+_QUIET = {"LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "none"}
 _AS_THEY_ARE = "* -text -filter -ident !eol !working-tree-encoding !diff\n"
-_NEVER_COPIED = (f"{PROJECT_FOLDER}/", f"{PREFIX}*/", "__pycache__/", ".env", ".env.*")
-"""Unless they are tracked."""
 _ENTRY = re.compile(rb"^(?=diff --git )", re.MULTILINE)
+
+SUBMODULE = "160000"
 
 
 class GitError(UsageError):
     pass
 
 
+class Entry(NamedTuple):
+    mode: str
+    id: str
+
+
+Entries = dict[str, Entry]
+"""Files, by their paths from the top."""
+
+
+def find_program(name: str) -> str | None:
+    """For the host to run. An agent could have put one in a checkout, so such folders of the `PATH` come last."""
+    folders = [Path(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
+    found = filter(None, (shutil.which(name, path=folder) for folder in folders))
+    return min(found, key=lambda file: any(os.path.exists(each / ".git") for each in Path(file).parents), default=None)
+
+
 def git(folder: Path, *arguments: str, input: bytes = b"", variables: Mapping[str, str] | None = None) -> bytes:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     try:
         done = subprocess.run(
-            ["git", *_INERT, *arguments],
+            [find_program("git") or "git", *_INERT, *arguments],
             cwd=folder,
-            env={**inherited, "LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0", **(variables or {})},
+            env={**inherited, **_QUIET, **(variables or {})},
             input=input,
             capture_output=True,
-            start_new_session=True,  # so that Ctrl-C never leaves half a patch
+            start_new_session=True,  # Ctrl-C cancels the run, and must not fail a job first
         )
     except OSError as error:
         raise UsageError(f"can't run git ({error.strerror}). Worktrees and patches need it on the PATH.") from None
@@ -49,6 +68,18 @@ def git(folder: Path, *arguments: str, input: bytes = b"", variables: Mapping[st
         lines = done.stderr.decode(errors="replace").splitlines()
         raise GitError("; ".join(line.removeprefix("error: ").removeprefix("fatal: ") for line in lines)[:4000])
     return done.stdout
+
+
+def blob_id(data: bytes, object_format: str) -> str:
+    return hashlib.new(object_format, b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
+
+
+def names_in(output: bytes) -> list[str]:
+    return os.fsdecode(output).split("\0")[:-1]
+
+
+def _as_input(names: Iterable[str]) -> bytes:
+    return os.fsencode("".join(f"{name}\0" for name in names))
 
 
 def _line(output: bytes) -> str:
@@ -85,88 +116,158 @@ class Checkout:
         except GitError:
             return None
 
+    def tracked(self) -> dict[str, str]:
+        """Each file's mode."""
+        return {name: entry.mode for name, entry in _entries(git(self.top, "ls-files", "-z", "--stage"), 1).items()}
+
+    def untracked(self, *patterns: str) -> list[str]:
+        """Without those that are ignored, or that fit a pattern."""
+        excludes = [f"--exclude={pattern}" for pattern in patterns]
+        return names_in(git(self.top, "ls-files", "-z", "--others", "--exclude-standard", *excludes))
+
+    def converted(self, names: Collection[str]) -> set[str]:
+        """Those whose content git would pass through a filter, such as LFS or git-crypt, or another encoding."""
+        if not names:
+            return set()
+        asked = ("check-attr", "-z", "--stdin", "filter", "working-tree-encoding")
+        said = names_in(git(self.top, *asked, input=_as_input(names)))
+        return {name for name, value in zip(said[::3], said[2::3], strict=True) if not value.startswith("uns")}
+
 
 class Repository:
-    """A private one, in `folder/.git`. It has an index of its own, which git commands in that folder don't touch."""
+    """A private one. No command can reach its folder, which lies outside of `files`, its working tree.
 
-    def __init__(self, folder: Path, checkout: Checkout | None = None) -> None:
-        self.folder = folder
-        self._home = home = folder / ".git"
-        options = () if checkout is None else (f"--object-format={checkout.object_format}",)
-        folder.mkdir()
-        git(folder, "init", "--quiet", "--template=", *options, variables=_PRIVATE)
-        (home / "info").mkdir(exist_ok=True)
+    It reads the objects of its `lenders`, but only with commands that write none: git touches an object that it would
+    otherwise have written.
+    """
+
+    def __init__(self, home: Path, files: Path, checkout: Checkout | None, lenders: Sequence[Path] = ()) -> None:
+        self.home = home
+        self.files = files
+        self.objects = home / "objects"
+        self.lenders = [] if checkout is None else [checkout.objects, *lenders]
+        self._checkout = checkout
+        self.make_folder(home)
+
+    def make_folder(self, home: Path) -> None:
+        """An empty repository, as `git init` would leave it."""
+        for name in ("objects/pack", "refs/heads", "info"):
+            (home / name).mkdir(parents=True)
+        settings = "[core]\ncompression = 0\nrepositoryformatversion = 0\n"
+        if self._checkout is not None and self._checkout.object_format != "sha1":
+            settings += f"repositoryformatversion = 1\n[extensions]\nobjectformat = {self._checkout.object_format}\n"
+        (home / "config").write_text(settings)
+        (home / "HEAD").write_text("ref: refs/heads/main\n")
         (home / "info" / "attributes").write_text(_AS_THEY_ARE)
-        if checkout is not None:
-            (home / "objects" / "info" / "alternates").write_bytes(os.fsencode(checkout.objects))
-            (home / "info" / "exclude").write_bytes(checkout.excludes + "\n".join(["", *_NEVER_COPIED]).encode())
+        (home / "info" / "exclude").write_bytes(b"" if self._checkout is None else self._checkout.excludes)
 
-    def git(self, *arguments: str, input: bytes = b"", files: Path | None = None) -> bytes:
-        """With `files`, that folder is the working tree."""
-        files = files or self.folder
-        places = {"GIT_DIR": self._home, "GIT_WORK_TREE": files, "GIT_INDEX_FILE": self._home / "subflows-index"}
-        variables = _PRIVATE | _NOBODY | {name: str(place) for name, place in places.items()}
+    def git(
+        self,
+        *arguments: str,
+        input: bytes = b"",
+        files: Path | None = None,
+        index: Path | None = None,
+        borrow: bool = False,
+    ) -> bytes:
+        files = files or self.files
+        places = {"GIT_DIR": self.home, "GIT_WORK_TREE": files, "GIT_INDEX_FILE": index or self.home / "index"}
+        variables = PRIVATE | {name: str(place) for name, place in places.items()}
+        if borrow:
+            quoted = (str(path).replace("\\", "\\\\").replace('"', '\\"') for path in self.lenders)
+            variables["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = os.pathsep.join(f'"{path}"' for path in quoted)
         return git(files, *arguments, input=input, variables=variables)
 
-    def snapshot(self, source: Path, left_out: Sequence[str]) -> str:
-        """Take in a checkout's files as they are now, without ignored ones and submodules. Gives the tree's id."""
-        patterns = [f"--exclude={pattern}" for pattern in (*_NEVER_COPIED, *left_out)]
-        listed = git(source, "ls-files", "-z", "--cached", "--others", "--exclude-standard", *patterns)
-        paths = {name: source / os.fsdecode(name) for name in listed.split(b"\0")}
-        names = [name for name, path in paths.items() if name and (path.is_symlink() or path.is_file())]
-        self.git("update-index", "--add", "--remove", "-z", "--stdin", input=b"\0".join([*names, b""]), files=source)
-        return self.tree()
+    # The index
 
-    def tree(self) -> str:
+    def entries(self) -> Entries:
+        return _entries(self.git("ls-files", "-z", "--stage"), 1)
+
+    def set(self, entries: Entries) -> None:
+        (self.home / "index").unlink(missing_ok=True)
+        lines = (f"{mode} {id}\t{name}" for name, (mode, id) in entries.items())
+        self.git("update-index", "-z", "--index-info", input=_as_input(lines))
+
+    def add(self, names: Collection[str], files: Path | None = None, *, ids_only: bool = False) -> None:
+        if names:
+            options = ["--add", "--remove", "--replace", *(["--info-only"] if ids_only else [])]
+            self.git("update-index", *options, "-z", "--stdin", input=_as_input(names), files=files)
+
+    def remove(self, names: Collection[str], index: Path | None = None) -> None:
+        if names:
+            self.git("update-index", "--force-remove", "-z", "--stdin", input=_as_input(names), index=index)
+
+    def tree(self, index: Path | None = None) -> str:
         """The id of what is in the index."""
-        return _line(self.git("write-tree"))
+        return _line(self.git("write-tree", "--missing-ok", index=index))
 
-    def read(self, commit: str | None) -> str:
-        """Put a commit in the index, or nothing. Gives the tree's id."""
-        self.git("read-tree", commit or "--empty")
-        return self.tree()
-
-    def patch_index(self, patch: str) -> str:
+    def apply(self, patch: str, *options: str) -> None:
+        """Only for a patch that was made from these very files."""
         if patch:
-            self.git("apply", "--cached", "--whitespace=nowarn", input=patch.encode())
-        return self.tree()
+            self.git("apply", "--whitespace=nowarn", *options, input=patch.encode(), borrow=True)
 
-    def check_out(self, base: str) -> None:
-        """Write the index's files. To a git command in the folder, `base` is then the one commit."""
-        self.git("checkout-index", "--all", "--force", "--index")
-        self.git("update-ref", "HEAD", _line(self.git("commit-tree", "-m", "The worktree's base", base)))
-        git(self.folder, "read-tree", "HEAD", variables=_PRIVATE)
+    def check_out(self, tree: str) -> None:
+        self.git("read-tree", "-u", "--reset", tree, borrow=True)
 
-    def add_all(self) -> str:
-        self.git("add", "--all")
-        return self.tree()
+    # Objects
+
+    def listed(self, tree: str | None) -> Entries:
+        return {} if tree is None else _entries(self.git("ls-tree", "-r", "-z", tree, borrow=True), 2)
+
+    def lacks(self, entries: Entries) -> list[str]:
+        """The files whose content neither it nor a lender has."""
+        ids = "".join(f"{id}\n" for _, id in entries.values()).encode()
+        said = self.git("cat-file", "--buffer", "--batch-check=%(objectname)", input=ids, borrow=True).splitlines()
+        return [name for name, line in zip(entries, said, strict=True) if line.endswith(b" missing")]
+
+    def blobs(self, ids: Collection[str]) -> dict[str, bytes]:
+        """Those that there are. An id may be abbreviated."""
+        asked = "".join(f"{id}\n" for id in ids).encode()
+        said = self.git("cat-file", "--buffer", "--batch", input=asked, borrow=True) if ids else b""
+        found, at = {}, 0
+        for id in ids:
+            start = said.index(b"\n", at) + 1
+            _, kind, *size = said[at:start].split()
+            at = start + (int(size[0]) + 1 if size else 0)
+            if kind == b"blob":
+                found[id] = said[start : at - 1]
+        return found
 
     def diff(self, old: str, new: str, under: str = "") -> str:
         """A patch that is text throughout: the entry of a file that is not UTF-8 is in git's binary form."""
-        command = [
-            "diff-tree",
-            "-p",
-            "--binary",
-            "--full-index",
-            *([f"--relative={under}/"] if under else []),
-            old,
-            new,
-        ]
-        patch = self.git(*command)
+        if old == new:
+            return ""
+        relative = [f"--relative={under}/"] if under else []
+        command = ["-c", "core.compression=6", "diff-tree", "-p", "--binary", "--full-index", *relative, old, new]
+        patch = self.git(*command, borrow=True)
         if len(patch) > MAX_PATCH_BYTES:
             raise LimitError(
                 f"the uncommitted changes are over {MAX_PATCH_BYTES // 2**20} MB. Large files belong in .gitignore."
             )
         if _is_text(patch):
             return patch.decode()
-        attributes = self._home / "info" / "attributes"
+        attributes = self.home / "info" / "attributes"
         attributes.write_text("* -diff\n")
         try:
-            as_binary = _ENTRY.split(self.git(*command))
+            as_binary = _ENTRY.split(self.git(*command, borrow=True))
         finally:
             attributes.write_text(_AS_THEY_ARE)
         entries = zip(_ENTRY.split(patch), as_binary, strict=True)
         return b"".join(text if _is_text(text) else binary for text, binary in entries).decode()
+
+    def publish(self, left_out: Collection[str]) -> None:
+        """Give the working tree a `.git` of its own, with one commit of the index. The host never reads it again."""
+        self.make_folder(home := self.files / ".git")
+        index = Path(shutil.copy2(self.home / "index", home))
+        self.remove(left_out, index)
+        commit = self.git("commit-tree", "-m", "The worktree's base", self.tree(index))
+        pack = str(home / "objects" / "pack" / "pack")
+        self.git("pack-objects", "--quiet", "--revs", "--window=0", pack, input=commit, borrow=True)
+        (home / "refs" / "heads" / "main").write_bytes(commit)
+
+
+def _entries(output: bytes, place_of_id: int) -> Entries:
+    lines = (line.partition("\t") for line in names_in(output))
+    return {name: Entry(facts[:6], facts.split()[place_of_id]) for facts, _, name in lines}
 
 
 def _is_text(patch: bytes) -> bool:

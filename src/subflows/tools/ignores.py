@@ -9,6 +9,8 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
+from subflows.tools.git_settings import is_checkout
+
 _MAX_BYTES = 2**20
 
 
@@ -21,7 +23,7 @@ class Ignores:
     @staticmethod
     def above(start: Path, root: Path) -> Ignores:
         """From the checkout's top, or else from `root`. A folder that is ignored itself has been asked for by name."""
-        top = next((folder for folder in (start, *start.parents) if (folder / ".git").exists()), root)
+        top = next(filter(is_checkout, (start, *start.parents)), root)
         ignores, folder = Ignores().plus(top, top / ".git" / "info" / "exclude"), top
         for name in start.relative_to(top).parts:
             ignores, folder = ignores.inside(folder), folder / name

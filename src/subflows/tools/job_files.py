@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Mapping
+import os
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
 
 from subflows.core.errors import UsageError
+from subflows.core.flows import Flow
 from subflows.core.jobs import Job
 from subflows.tools.file_views import look_again
 from subflows.tools.folders import Folder
 from subflows.tools.footprints import FILE, Footprint
+from subflows.tools.work_folders import store_of
 from subflows.tools.worktree_flows import worktree_of
 from subflows.tools.worktrees import Workspace, Worktree
 
@@ -26,6 +30,9 @@ class JobFiles:
         self.footprint = Footprint(in_worktree=self.worktree is not None)
         self._tree: str | None = None  # the worktree's, as of this job's start or its own last change
         self._folders = folders
+        self.store = store_of(job)
+        self.unseen: set[str] = set()
+        """The files that the agent has read in this round of calls, whose results its model has yet to see."""
 
     async def prepare(self) -> None:
         """Call this before the job does anything."""
@@ -49,17 +56,40 @@ class JobFiles:
         return self.path
 
     def folder_for(self, home: Folder) -> Folder:
-        if self.worktree is None:
-            return home
-        if self.worktree.lies_under(home.root):
-            raise UsageError("this tool's folder is larger than the checkout, so it can't be used in a worktree.")
-        return Folder(self.worktree.place_of(home.root))
+        return _folder_for(home, self.store, self.worktree)
+
+    def folder_at(self, root: Path) -> Folder:
+        """For `path`, or the current folder: with the rules that the file tools have by default."""
+        is_the_copy = self.workspace is not None and root == self.path
+        return self.folder_for(Folder.at(self.workspace.path if self.workspace and is_the_copy else root))
 
     def label_of(self, home: Folder) -> str:
         """A name for the folder that is the same in every checkout of the project."""
         return next((name for name, folder in self._folders.items() if folder.root == home.root), "")
 
     # Changes
+
+    def check_patch(self, homes: Collection[Folder], files: Mapping[str, bytes | None]) -> None:
+        """Raise unless a tool in one of these folders could write each file, with its content if that is given.
+
+        With no folder, the workspace's own rules hold. This blocks.
+        """
+        assert self.workspace is not None
+        top = self.workspace.path
+        tree = self.folder_for(Folder(top))
+        writers = [(home.root, self.folder_for(home)) for home in homes or [Folder(top)]]
+        rules = {folder: folder.rules() for _, folder in writers}
+        for path, content in files.items():
+            tree.check_plain(path)
+            problem = UsageError(f"{path!r} is outside the folder that the file tools may write to.")
+            for root, folder in (each for each in writers if (top / path).is_relative_to(each[0])):
+                try:
+                    folder.check_names((top / path).relative_to(root).as_posix(), content, rules[folder])
+                    break
+                except UsageError as error:
+                    problem = error
+            else:
+                raise problem
 
     @contextlib.asynccontextmanager
     async def changing(self, *, alone: bool) -> AsyncIterator[None]:
@@ -151,3 +181,27 @@ class JobFiles:
             return await look_again(self.folder_for(self._folders[label]), *what)
         except (KeyError, UsageError):
             return ""
+
+
+def _folder_for(home: Folder, store: Path | None, worktree: Worktree | None) -> Folder:
+    folder = replace(home, store=store)
+    if worktree is None:
+        return folder
+    if worktree.lies_under(home.root):
+        raise UsageError("this tool's folder is larger than the checkout, so it can't be used in a worktree.")
+    copy = worktree.place_of(home.root)
+    return folder if copy == home.root else replace(folder, root=copy, original=folder)
+
+
+def readable_file(flow: Flow, homes: Iterable[Folder], path: str) -> Path:
+    """Where the file tools on one of these folders would read a path that is written as for `open`, or `UsageError`."""
+    given = Path(os.path.abspath(os.path.expanduser(path)))
+    problem = UsageError(f"{path!r} is outside the folders of the file tools.")
+    for home in homes:
+        top = next((each for each in reversed(given.parents) if os.path.realpath(each) == str(home.root)), None)
+        if top is not None:
+            try:
+                return _folder_for(home, store_of(flow), worktree_of(flow)).check_read(str(given.relative_to(top)))
+            except UsageError as error:
+                problem = error
+    raise problem

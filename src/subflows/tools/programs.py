@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from subflows.core.errors import UsageError
+from subflows.core.secrets.values import Secrets
 from subflows.tools.worktrees import Worktree
 
 _INHERITED = re.compile(
     "PATH|HOME|USER|LOGNAME|SHELL|LANG|LC_.*|TZ|TMPDIR|VIRTUAL_ENV|PYTHONPATH|LD_LIBRARY_PATH"
     "|SYSTEMROOT|PATHEXT|COMSPEC|TEMP|TMP|USERPROFILE|APPDATA|LOCALAPPDATA"
 )
-_SECRET_NAME = re.compile("key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
 
 
 class Program:
@@ -29,6 +29,7 @@ class Program:
         self._argv = list(map(os.fspath, argv))
         self._env = {name: os.fspath(value) for name, value in (env or {}).items()}
         self.name = os.path.basename(self._argv[0])
+        self.secrets = Secrets(self._env, self._argv)
 
     def argv(self, home: Path, worktree: Worktree | None) -> list[str]:
         """In a worktree, a path into the checkout leads to the copy, unless it is ignored, as a `.venv` is."""
@@ -47,11 +48,8 @@ class Program:
             variables["PYTHONPATH"] = os.pathsep.join(_python_path(variables.get("PYTHONPATH", ""), worktree))
         return variables
 
-    def hide_keys(self, text: str) -> str:
-        for name, value in self._env.items():
-            if len(value) >= 8 and _SECRET_NAME.search(name):
-                text = text.replace(value, "[hidden]")
-        return text
+    def sets(self, variable: str) -> bool:
+        return variable in self._env
 
 
 def _is_word(word: object) -> bool:

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-PREFIX = "subflows-worktree-"
+from subflows.tools.rules import WORKTREE_PREFIX as PREFIX
 
 
 class Scratch:

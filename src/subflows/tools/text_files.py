@@ -24,10 +24,11 @@ _BOMS = {
 @dataclass(frozen=True, slots=True)
 class TextFile:
     name: str
-    text: str = ""
+    data: bytes
+    text: str
     """With its own line ends."""
-    encoding: str = "utf-8"
-    bom: bytes = b""
+    encoding: str
+    bom: bytes
 
     @staticmethod
     def of(name: str, data: bytes) -> TextFile:
@@ -36,10 +37,11 @@ class TextFile:
         bom = next((bom for bom in _BOMS if data.startswith(bom)), b"")
         if bom or (data.isascii() and len(text) == len(data)):
             encoding = _BOMS.get(bom, "utf-8")
-        return TextFile(name, text, encoding, bom)
+        return TextFile(name, data, text, encoding, bom)
 
     def replaced(self, content: str) -> bytes:
-        return self._encoded(_with_line_ends_of(self.text, content))
+        """Text that has a carriage return has chosen its own line ends, as CSV with line breaks in its cells does."""
+        return self.bom + self._encoded(content if "\r" in content else _with_line_ends_of(self.text, content))
 
     def edited(self, old: str, new: str) -> bytes:
         """Only the one place changes, also in a file with mixed line ends."""
@@ -55,9 +57,23 @@ class TextFile:
         if plain.find(old, at + 1) >= 0:
             times = max(plain.count(old), 2)
             raise UsageError(f"`old` occurs {times} times in {self.name!r}. Add the text around it, so it occurs once.")
-        start, end = self._place_of(at), self._place_of(at + len(old))
-        model = self.text[start:end] if "\n" in old else self.text
-        return self._encoded(self.text[:start] + _with_line_ends_of(model, new) + self.text[end:])
+        model = self.text[self._place_of(at) : self._place_of(at + len(old))] if "\n" in old else self.text
+        new = _LINE_END.sub("\n", new)
+        # What `old` and `new` share only says where the place is.
+        before = _shared_start(old, new)
+        after = _shared_start(old[before:][::-1], new[before:][::-1])
+        start, end = self._place_of(at + before), self._place_of(at + len(old) - after)
+        return self._spliced(start, end, _with_line_ends_of(model, new[before : len(new) - after]))
+
+    def _spliced(self, start: int, end: int, piece: str) -> bytes:
+        """Some encodings have two spellings of a character, so the bytes around the piece are kept, not made again."""
+        head, tail, body = self.text[:start], self.text[end:], self.data[len(self.bom) :]
+        if self._encoded(self.text) == body:
+            return self.bom + self._encoded(head + piece + tail)
+        body = body[: len(self._encoded(head))] + self._encoded(piece) + body[len(body) - len(self._encoded(tail)) :]
+        if body.decode(self.encoding, errors="replace") != head + piece + tail:
+            raise UsageError(f"{self.name!r} is in {self.encoding}, and an edit would change other bytes of it too.")
+        return self.bom + body
 
     def _place_of(self, plain_place: int) -> int:
         """Where a place is in `text`, given where it would be if every line end were one character."""
@@ -69,10 +85,15 @@ class TextFile:
 
     def _encoded(self, text: str) -> bytes:
         try:
-            return self.bom + text.encode(self.encoding)
+            return text.encode(self.encoding)
         except UnicodeEncodeError as error:
             missing = ascii(error.object[error.start])
             raise UsageError(f"{self.name!r} is in {self.encoding}, which has no {missing}. Do without it.") from None
+
+
+def _shared_start(one: str, other: str) -> int:
+    shorter = min(len(one), len(other))
+    return next((place for place in range(shorter) if one[place] != other[place]), shorter)
 
 
 def _with_line_ends_of(model: str, text: str) -> str:

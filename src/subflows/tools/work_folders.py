@@ -10,15 +10,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from subflows.core.jobs import Job
+from subflows.tools.rules import JOB_PREFIX
 
 
 class WorkFolder:
     """With a store it lies beside that, under a name that a resumed job finds again. Otherwise it is temporary."""
 
     def __init__(self, job: Job) -> None:
-        archive = job.run.session.services.archive
+        store = store_of(job)
         self._job = job
-        self._home = None if archive is None else archive.work_home
+        self._home = None if store is None else work_home(store)
         self._path: Path | None = None
         self._making = threading.Lock()  # sync tools ask from their threads
 
@@ -31,7 +32,7 @@ class WorkFolder:
 
     def _make(self) -> Path:
         if self._home is None:
-            return Path(tempfile.mkdtemp(prefix="subflows-"))
+            return Path(tempfile.mkdtemp(prefix=JOB_PREFIX))
         job = self._job
         name = hashlib.sha256(ascii((job.path, job.fingerprint())).encode()).hexdigest()[:16]
         path = self._home / f"{job.run.id}-{name}"
@@ -43,6 +44,12 @@ class WorkFolder:
         is_kept = self._home is not None and may_go_on
         if self._path is not None and not is_kept:
             shutil.rmtree(self._path, ignore_errors=True)
+
+
+def store_of(job: Job) -> Path | None:
+    """The file of its session's store, if that has one."""
+    archive = job.run.session.services.archive
+    return None if archive is None else archive.path
 
 
 def work_home(store: Path) -> Path:

@@ -13,7 +13,7 @@ from subflows.core.jobs import Failure
 from subflows.core.journal import JobRow
 from subflows.core.limits import Limits
 from subflows.core.results import Result
-from subflows.tools.worktrees import Workspace, Worktree
+from subflows.tools.worktrees import Bases, Workspace, Worktree
 
 
 class WorktreeFlow(Flow):
@@ -54,7 +54,7 @@ class WorktreeFlow(Flow):
         if self._is_closing:
             return
         if not self.worktree.has_folder:
-            super().settle()
+            self._closed()
             return
         self._is_closing = True
         self.set_idle(False)
@@ -73,6 +73,8 @@ class WorktreeFlow(Flow):
 
     def _closed(self) -> None:
         self._is_closing = False
+        if self.worktree.state is not None:
+            self.run.local(Bases).learn(self.worktree.state)
         Flow.settle(self)
 
     def outcome(self, text: str | None = None, resumable: bool = False) -> Result[Any]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import json
 import os
-import re
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,9 +18,12 @@ import anyio.to_thread
 
 from subflows.core.errors import UsageError
 from subflows.core.journal import TreeState
-from subflows.tools.folders import WRITING
-from subflows.tools.git import Checkout, GitError, Repository
+from subflows.tools.diffs import parse
+from subflows.tools.folders import MAX_BYTES, WRITING, Folder
+from subflows.tools.git import Checkout, GitError, Repository, names_in
+from subflows.tools.rules import Rules, Survey, is_environment
 from subflows.tools.scratch import Scratch, remove_abandoned
+from subflows.tools.snapshots import NEVER_NEW, Layout, Snapshot, plain_files
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -36,7 +41,16 @@ class Workspace:
         if not isinstance(path, str | os.PathLike) or not os.path.isdir(os.path.expanduser(path)):
             raise UsageError(f"workspace must be the folder of a git checkout; got {path!r}.")
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
-        self._store = store
+        self.store = None if store is None else Path(os.path.realpath(os.path.expanduser(store)))
+        self._lenient: set[Folder] = set()
+
+    def offer(self, folder: Folder) -> None:
+        """A file tool of the session works in this folder. The secret files that it allows are copied too."""
+        if folder.allow:
+            self._lenient.add(replace(folder, store=self.store))
+
+    def lifts(self, file: Path) -> bool:
+        return any(folder.can_read(str(file)) for folder in self._lenient)
 
     @cached_property
     def lock(self) -> anyio.Lock:
@@ -53,22 +67,28 @@ class Workspace:
         """Its path within its checkout, or "" at the top."""
         return "/".join(self.path.relative_to(self.checkout.top).parts)
 
-    def snapshot(self, repository: Repository) -> str:
-        return repository.snapshot(self.checkout.top, self._store_patterns())
+    def snapshot(self, repository: Repository) -> Snapshot:
+        return Snapshot(self.checkout, repository, Rules(self.checkout.top, (), self.store), self.lifts)
 
-    def _store_patterns(self) -> Sequence[str]:
-        store = None if self._store is None else Path(os.path.realpath(os.path.expanduser(self._store)))
-        if store is None or not store.is_relative_to(self.checkout.top):
-            return ()
-        name = re.sub(r"[][*?\\ ]", r"\\\g<0>", store.relative_to(self.checkout.top).as_posix())
-        return f"/{name}", f"/{name}-*"
+    @contextlib.contextmanager
+    def _repository(self) -> Iterator[Repository]:
+        checkout = self.checkout
+        with contextlib.closing(Scratch()) as scratch:
+            yield Repository(scratch.path / "git", scratch.path, checkout)
+
+    def blobs(self, ids: Iterable[str]) -> dict[str, bytes]:
+        """Those that its repository has, if it has one. This blocks."""
+        with contextlib.suppress(UsageError), self._repository() as repository:
+            return repository.blobs(set(ids))
+        return {}
 
     async def tree(self) -> str | None:
         """An id of all its files as they are now, or `None` if it is no checkout."""
 
         def identify() -> str:
-            with contextlib.closing(Scratch()) as scratch:
-                return self.snapshot(Repository(scratch.path / "empty", self.checkout))
+            with self._repository() as repository:
+                self.snapshot(repository).identify()
+                return repository.tree()
 
         async with self.lock:
             try:
@@ -87,11 +107,14 @@ class Worktree:
         self.state: TreeState | None = None
         """Set by `open`, or from a stored row."""
         self.lock = anyio.Lock()
-        self._workspace = workspace
+        self.workspace = workspace
         self._parent = parent
         self._scratch: Scratch | None = None
         self._repository: Repository | None = None
+        self._plain = ""  # the tree that follows from the commit and the layout
         self._base = ""
+        self._kept: set[str] = set()  # files that count at the next `capture`, even if git ignores them
+        self._surveys: dict[tuple[str, ...], Survey] = {}
 
     @property
     def has_folder(self) -> bool:
@@ -104,39 +127,73 @@ class Worktree:
         return self.state
 
     @property
-    def top(self) -> Path:
+    def repository(self) -> Repository:
         assert self._repository is not None
-        return self._repository.folder
+        return self._repository
+
+    @property
+    def top(self) -> Path:
+        return self.repository.files
 
     @property
     def path(self) -> Path:
         """What stands for the workspace."""
-        return self.top / self._workspace.prefix
+        return self.top / self.workspace.prefix
 
     def place_of(self, path: Path) -> Path:
         """What stands for a real path. One outside the checkout stands for itself."""
-        top = self._workspace.checkout.top
+        top = self.workspace.checkout.top
         return self.top / path.relative_to(top) if path.is_relative_to(top) else path
 
     def lies_under(self, path: Path) -> bool:
         """Whether the original is strictly inside this folder, through which it could still be reached."""
-        return path in self._workspace.checkout.top.parents
+        return path in self.workspace.checkout.top.parents
+
+    def survey_of_original(self, allow: tuple[str, ...]) -> Survey:
+        """As of the first command that asked. This blocks."""
+        if allow not in self._surveys:
+            self._surveys[allow] = Rules(self.workspace.path, allow, self.workspace.store).survey()
+        return self._surveys[allow]
+
+    def had(self, file: Path) -> bool:
+        """Whether a file of the original was copied, so that it is gone on purpose if it is gone. This blocks."""
+        name = file.relative_to(self.workspace.checkout.top).as_posix()
+        return os.path.lexists(self.top / name) or bool(self.repository.git("ls-tree", self._base, "--", name))
+
+    def link_dependencies(self) -> None:
+        """For a command that is not confined, and so has nothing mounted. This blocks."""
+        for folder in self.survey_of_original(()).dependencies:
+            link = self.place_of(folder)
+            with contextlib.suppress(OSError):  # the copy has its own
+                if os.path.realpath(link.parent) == str(link.parent):
+                    link.symlink_to(folder, target_is_directory=True)
+
+    # Making its folder
 
     async def open(self, *, is_stored: bool) -> None:
         """Copy the parent's tree as it is now."""
         if self._parent is not None:
             await self._parent.ready()
-        async with (self._parent or self._workspace).lock:
-            self.state = await blocking(self._copy, is_stored)
+        async with (self._parent or self.workspace).lock:
+            repository, state = await blocking(self._take, is_stored)
+        await blocking(self._check_out, repository, state)
 
-    def _copy(self, is_stored: bool) -> TreeState:
+    def _take(self, is_stored: bool) -> tuple[Repository, TreeState]:
         repository, parent = self._new_repository(), self._parent
-        commit = self._workspace.checkout.head() if parent is None else parent.known.commit
-        committed = repository.read(commit)
-        repository.read(None)
-        self._base = self._workspace.snapshot(repository) if parent is None else repository.snapshot(parent.top, ())
-        self._check_out(repository)
-        return TreeState(commit, repository.diff(committed, self._base) if is_stored else "", self._base)
+        if parent is None:
+            commit, snapshot = self.workspace.checkout.head(), self.workspace.snapshot(repository)
+            entries = snapshot.take()
+            self._base = repository.tree()
+            described, plain = snapshot.describe(commit, entries)
+            self._plain, layout = self._base, described.pack()
+            if plain != entries:
+                repository.set(plain)
+                self._plain = repository.tree()
+        else:
+            commit, layout = parent.known.commit, parent.known.layout
+            self._plain, self._base = parent._plain, parent.known.tree  # noqa: SLF001 - of its own class
+        uncommitted = repository.diff(self._plain, self._base) if is_stored else ""
+        return repository, TreeState(commit, uncommitted, self._base, layout=layout)
 
     async def ready(self) -> None:
         """Rebuild the folder of a resumed subflow."""
@@ -148,62 +205,111 @@ class Worktree:
     def _rebuild(self) -> None:
         repository, state = self._new_repository(), self.known
         try:
-            repository.read(state.commit)
-            self._base = repository.patch_index(state.uncommitted)
-            repository.patch_index(state.patch)
-        except GitError as error:
+            self.workspace.snapshot(repository).restore(state.commit, Layout.unpack(state.layout))
+            self._plain = repository.tree()
+            repository.apply(state.uncommitted, "--cached")
+            self._base = repository.tree()
+            repository.apply(state.patch, "--cached")
+            self._check_out(repository, replace(state, tree=repository.tree()))
+        except UsageError as error:
             raise UsageError(
                 f"the worktree can't be rebuilt on commit {state.commit} ({error}). "
-                "Resume in a checkout that has that commit, or rerun the subflow."
+                "Resume in a checkout that has that commit and those files, or rerun the subflow."
             ) from None
-        self._check_out(repository)
 
     def _new_repository(self) -> Repository:
-        checkout = self._workspace.checkout
+        checkout = self.workspace.checkout
+        parent = None if self._parent is None else self._parent._repository  # noqa: SLF001 - of its own class
         self._remove()
         self._scratch = Scratch()
-        (self._scratch.path / "copy").mkdir()
-        return Repository(self._scratch.path / "copy" / (checkout.top.name or "top"), checkout)
+        (copy := self._scratch.path / "copy" / (checkout.top.name or "top")).mkdir(parents=True)
+        lenders = [] if parent is None else [parent.objects, *parent.lenders[1:]]
+        return Repository(self._scratch.path / "git", copy, checkout, lenders)
 
-    def _check_out(self, repository: Repository) -> None:
+    def _check_out(self, repository: Repository, state: TreeState) -> None:
         repository.check_out(self._base)
-        (repository.folder / self._workspace.prefix).mkdir(parents=True, exist_ok=True)
-        self._repository = repository
+        inside, rules = f"{self.workspace.prefix}/".lstrip("/"), Rules(repository.files, (), None)
+        repository.publish([name for name in repository.entries() if not name.startswith(inside) or rules.hides(name)])
+        if state.tree != self._base:
+            repository.check_out(state.tree)
+        (repository.files / inside).mkdir(parents=True, exist_ok=True)
+        self._repository, self.state = repository, state
 
-    # The caller of each of these holds `lock`.
+    # Its changes. The caller of each of these holds `lock`.
+
+    def keep(self, files: Iterable[Path]) -> None:
+        """These were written on purpose, so they are in the diff even if git ignores them."""
+        self._kept.update(file.relative_to(self.top).as_posix() for file in files if file.is_relative_to(self.top))
 
     async def capture(self) -> str:
         """Bring `state` up to date. Gives what has changed since the last time, as a patch."""
         if self._repository is None:
             return ""
-        self.state, change = await blocking(self._look, self._repository)
+        self.state, change = await blocking(self._look)
         return change
 
-    def _look(self, repository: Repository) -> tuple[TreeState, str]:
-        with WRITING:
-            tree = repository.add_all()
-        if tree == self.known.tree:
-            return self.known, ""
-        patch, prefix = repository.diff(self._base, tree), self._workspace.prefix
+    def _look(self) -> tuple[TreeState, str]:
+        repository, known, prefix = self.repository, self.known, self.workspace.prefix
+        tree = self._update_index()
+        if tree == known.tree:
+            return known, ""
+        patch = repository.diff(self._base, tree)
         diff = repository.diff(self._base, tree, prefix) if prefix else patch
-        change = patch if self.known.tree == self._base else repository.diff(self.known.tree, tree)
-        return replace(self.known, tree=tree, patch=patch, diff=diff), change
+        change = patch if known.tree == self._base else repository.diff(known.tree, tree)
+        return replace(known, tree=tree, patch=patch, diff=diff, bases=self._bases_of(patch)), change
+
+    def _update_index(self) -> str:
+        """Gives the tree's id. A repository that a test has left behind is listed as a folder, and so is left out."""
+        repository, excludes = self.repository, [f"--exclude={pattern}" for pattern in NEVER_NEW]
+        with WRITING:
+            listed = names_in(repository.git("ls-files", "-z", "-t", "-m", "-o", "--exclude-standard", *excludes))
+            changed = {line[2:] for line in listed if line[0] != "?"}
+            new = {line[2:] for line in listed if line[0] == "?"} - self._kept
+            present = set(plain_files(self.top, changed | new | self._kept))
+            repository.remove(changed - present)
+            repository.add(present - self._refused(present - self._kept, new))
+            self._kept.clear()
+        return repository.tree()
+
+    def _refused(self, names: set[str], new: set[str]) -> set[str]:
+        """Secrets, and new files that would only sink the patch, such as an environment that a program has made."""
+        original = Folder(self.workspace.checkout.top, store=self.workspace.store)
+        copy = replace(original, root=self.top)
+        rules, rules_there = copy.rules(), original.rules()
+        refused = {name for name in names if rules.hides(name) and not self.workspace.lifts(original.root / name)}
+        for name in names & new:
+            is_guarded = rules.guards(name) or rules_there.guards(name) or original.is_in_submodule(name)
+            if is_guarded or is_environment(self.top / name):  # the last is a link from `link_dependencies`
+                refused.add(name)
+        return refused
+
+    def _bases_of(self, patch: str) -> str:
+        """What `ctx.apply` needs for a merge, and will not find in the checkout's repository."""
+        borrowed = Layout.unpack(self.known.layout).borrowed
+        ids = {
+            each.old_id for each in parse(patch) if each.hunks and each.old and each.new and each.old not in borrowed
+        }
+        own = (id for id in ids if any(Path(objects, id[:2], id[2:]).exists() for objects in self._private_objects()))
+        blobs = {id: data for id, data in self.repository.blobs(sorted(own)).items() if len(data) <= MAX_BYTES}
+        return json.dumps({id: base64.b85encode(zlib.compress(blobs[id])).decode() for id in blobs}) if blobs else ""
+
+    def _private_objects(self) -> list[Path]:
+        return [self.repository.objects, *self.repository.lenders[1:]]
 
     async def try_edits(self, edits: str) -> bool:
         """Put back what `capture` once gave. The caller then keeps them with `capture`, or calls `undo`."""
-        assert self._repository is not None
-        repository = self._repository
+        self._kept.update(change.new for change in parse(edits) if change.new)
         try:
-            await blocking(lambda: repository.git("apply", "--whitespace=nowarn", input=edits.encode()))
+            await blocking(self.repository.apply, edits)
         except GitError:
+            await self.undo()
             return False
         return True
 
     async def undo(self) -> None:
         """Take back all since the last `capture`."""
-        assert self._repository is not None
-        await blocking(self._repository.add_all)
-        await blocking(self._repository.git, "read-tree", "-u", "--reset", self.known.tree)
+        await blocking(self._update_index)
+        await blocking(self.repository.check_out, self.known.tree)
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -211,5 +317,21 @@ class Worktree:
 
     def _remove(self) -> None:
         scratch, self._scratch, self._repository = self._scratch, None, None
+        self._surveys.clear()
         if scratch is not None:
             scratch.close()
+
+
+class Bases:
+    """One run's: the files that its worktrees have changed, as they were before, by git's ids."""
+
+    def __init__(self) -> None:
+        self._packed: dict[str, str] = {}
+
+    def learn(self, state: TreeState) -> None:
+        self._packed.update(json.loads(state.bases or "{}"))
+
+    def find(self, ids: set[str], workspace: Workspace) -> dict[str, bytes]:
+        """This blocks."""
+        found = {id: zlib.decompress(base64.b85decode(self._packed[id])) for id in ids if id in self._packed}
+        return found | workspace.blobs(ids - found.keys()) if len(found) < len(ids) else found
