@@ -47,6 +47,8 @@ class Survey:
     """Environments and `node_modules`, and links to such folders. They are not searched."""
     allowed: list[Path] = field(default_factory=list)
     """The secret files that `allow` names."""
+    secret_links: list[Path] = field(default_factory=list)
+    """Those whose names make their targets secret."""
     checkouts: list[Path] = field(default_factory=list)
 
 
@@ -276,6 +278,8 @@ class Rules:
             found.allowed.append(Path(path))
         elif not self.root.is_relative_to(target := os.path.realpath(path)):
             found.hidden[Path(target)] = Why.SECRET
+            if target != path:
+                found.secret_links.append(Path(path))
 
 
 def _is_within(path: str, outer: str) -> bool:
