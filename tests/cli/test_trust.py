@@ -161,6 +161,13 @@ def test_trust_says_why_it_kept_nothing(line, status, message, cli, state):
     assert (done.returncode, message in done.stderr, list(state.iterdir())) == (status, True, [])
 
 
+def test_a_graph_that_came_with_the_project_attaches_nothing_outside_it(ask, tmp_path_factory):
+    (outside := tmp_path_factory.mktemp("outside") / "notes.txt").write_text("private")
+    graph = chain(node("job", "agent", prompt="Read it.", attachments=json.dumps(str(outside))))
+    (SAVED / "reader.json").write_text(json.dumps(graph))
+    assert "can't attach" in ask({"name": "reader", "dry_run": True}).stdout
+
+
 def test_the_file_stays_text_on_a_real_terminal(tmp_path):
     (SAVED / "tidy.py").write_text(f"# \x1b[2J\u202e\r{TIDY}", encoding="utf-8")
     with on_terminal(tmp_path, [*COMMAND, "chat", "wrapper"]) as (child, until, type):

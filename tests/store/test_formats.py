@@ -6,7 +6,7 @@ import pytest
 
 from subflows import Session
 from tests.models.servers import Anthropic, OpenAI, Say
-from tests.store.formats import audit
+from tests.store.formats import audit, rename
 from tests.store.formats.write import FOLDER, kept
 
 pytestmark = pytest.mark.anyio
@@ -39,3 +39,13 @@ async def test_jobs_with_tools_profiles_and_hosted_models_are_served_from_format
             record = await session.wait("workflow-1")
     assert record.result == ["Bolts run low.", 7, "Low.", "Ordered."]
     assert (len(claude.requests), "order 12" in str(claude.requests[0].body), gpt.requests) == (1, True, [])
+
+
+async def test_a_worktree_of_format_3_is_rebuilt(file, tmp_path):
+    shutil.copy(rename.FIXTURE, file)
+    (checkout := tmp_path / "checkout").mkdir()
+    rename.checkout_in(checkout)
+    async with rename.session_in(checkout, file) as session:
+        await session.answer("workflow-1", "work/go", "yes")
+        record = await session.wait(await session.resume("workflow-1", rename.rename))
+    assert record.result == (["1\n", "uncommitted\n", None], ["a.txt"])

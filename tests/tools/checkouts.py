@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import subflows
+from subflows import Session
 from subflows.testing import FakeModel
 
 
@@ -61,3 +63,24 @@ def player(scripts):
         return step() if callable(step) else step
 
     return FakeModel(reply)
+
+
+def session_in(repo, model=None, tools=(), **options):
+    tools = [*subflows.file_tools(repo, writable=True), *tools]
+    return Session(model or FakeModel(), tools=tools, workspace=repo, **options)
+
+
+async def calling(ctx, calls):
+    return [(await ctx.tool(str(i), *each)).unwrap() for i, each in enumerate(calls)]
+
+
+async def in_worktree(ctx, calls):
+    return await ctx.workflow("work", calling, calls, worktree=True)
+
+
+async def applying(ctx, diff):
+    return await ctx.apply("apply", diff)
+
+
+def edit(path, old, new):
+    return "edit_file", {"path": path, "old": old, "new": new}

@@ -96,6 +96,31 @@ async def test_a_write_is_refused_until_all_of_the_file_has_been_read(tmp_path, 
     assert ("only part" in first, "only part" in second) == (True, cap is not None)
 
 
+async def test_an_agent_replaces_no_file_that_it_has_not_seen(tmp_path):
+    files = {"notes.md": b"A week of notes.", "shop.sqlite": b"SQLite format 3\0rows"}
+    write(tmp_path, files)
+    read, overwrite = call("read_file", path="notes.md"), call("write_file", path="notes.md", content="new")
+    results = await results_of(tmp_path, overwrite, call("write_file", path="shop.sqlite", content="new"))
+    assert ("have not read it" in results[0], "not a text file" in results[1]) == (True, True)
+    both = subflows.Reply("", tool_calls=[read, overwrite])
+    assert "Wrote" not in str(await results_of(tmp_path, both, None))
+    assert {name: (tmp_path / name).read_bytes() for name in files} == files
+
+
+def test_text_with_a_carriage_return_of_its_own_is_written_as_given(tmp_path):
+    for _ in range(2):
+        tools_in(tmp_path)["write_file"]("a.csv", 'id,text\r\n1,"two\nlines"\r\n')
+        assert (tmp_path / "a.csv").read_bytes() == b'id,text\r\n1,"two\nlines"\r\n'
+
+
+def test_an_edit_keeps_the_spelling_of_characters_and_line_ends_around_its_change():
+    # Python reads the first character from FB FC, and would write it as EE E0.
+    data = b"// \xfb\xfc" + "島支店の設定です。必要に応じて次の値を変更してください。\r\nport=1\n".encode("cp932")
+    file = TextFile.of("a", data)
+    old = file.text.replace("\r", "")
+    assert file.edited(old, old.replace("1", "22")) == data.replace(b"=1", b"=22")
+
+
 async def test_an_agent_may_overwrite_what_it_has_itself_changed(tmp_path):
     write(tmp_path, {"a.txt": "one"})
     calls = [call("read_file", path="a.txt"), call("edit_file", path="a.txt", old="one", new="two")]

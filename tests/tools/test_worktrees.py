@@ -9,30 +9,22 @@ import subflows
 from subflows import Script, Session, UsageError, command
 from subflows.testing import FakeModel, call
 from subflows.tools.scratch import Scratch, remove_abandoned
-from tests.tools.checkouts import commit, contents, git, player, repo, scratch, write  # noqa: F401
+from tests.tools.checkouts import (  # noqa: F401
+    applying,
+    calling,
+    commit,
+    contents,
+    edit,
+    git,
+    in_worktree,
+    player,
+    repo,
+    scratch,
+    session_in,
+    write,
+)
 
 pytestmark = pytest.mark.anyio
-
-
-def session_in(repo, model=None, tools=(), **options):
-    tools = [*subflows.file_tools(repo, writable=True), *tools]
-    return Session(model or FakeModel(), tools=tools, workspace=repo, **options)
-
-
-async def calling(ctx, calls):
-    return [(await ctx.tool(str(i), *each)).unwrap() for i, each in enumerate(calls)]
-
-
-async def in_worktree(ctx, calls):
-    return await ctx.workflow("work", calling, calls, worktree=True)
-
-
-async def applying(ctx, diff):
-    return await ctx.apply("apply", diff)
-
-
-def edit(path, old, new):
-    return "edit_file", {"path": path, "old": old, "new": new}
 
 
 async def test_a_copy_has_uncommitted_changes_and_nothing_of_the_users_is_touched(repo):

@@ -33,13 +33,13 @@ class _Rebuilds(weakref.WeakKeyDictionary[Worktree, Future[None]]):
 
 def allowed_file(flow: Flow, path: str) -> str:
     """The real path to read. The refusal is the same whether or not there is such a file."""
-    tools = cast(_Factory, flow.run.session.services.factory).registry.tools.values()
-    homes = [tool.access.folder for tool in tools if tool.access]
+    registry = cast(_Factory, flow.run.session.services.factory).registry
+    homes = [tool.access.folder for tool in registry.tools.values() if tool.access]
     if homes:
         _wait_for_worktree(flow)
     with contextlib.suppress(UsageError, ValueError):
         return str(readable_file(flow, homes, path))
-    if isinstance(path, LiteralPath) and "\0" not in path:
+    if isinstance(path, LiteralPath) and registry.saved.are_the_hosts and "\0" not in path:
         return os.path.realpath(os.path.expanduser(path))
     raise UsageError(
         f"can't attach {path!r:.200}: a script or a model wrote this workflow's input, so it can attach only paths "

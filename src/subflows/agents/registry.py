@@ -22,6 +22,9 @@ ToolChoice = Iterable[str | Callable[..., Any]]
 
 
 class SavedWorkflows(Protocol):
+    are_the_hosts: bool
+    """False for those of a project that may have come from anywhere."""
+
     def find(self, name: str) -> Workflow:
         """Raises `UsageError` for a name that fits none, or several."""
 

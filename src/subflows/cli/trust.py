@@ -52,6 +52,8 @@ class ProjectWorkflows(SavedWorkflows):
     An agreement is an empty file in the user's own folder, whose name is a hash of what was agreed to.
     """
 
+    are_the_hosts = False
+
     def __init__(self, project: Path) -> None:
         super().__init__(project / WORKFLOWS)
         self._project = project.resolve()

@@ -10,6 +10,7 @@ import zlib
 from dataclasses import dataclass, field
 
 from subflows.core.errors import UsageError
+from subflows.tools.git import blob_id
 
 MAX_FILE_BYTES = 2**30
 """That a binary part may unpack to."""
@@ -122,6 +123,8 @@ class _Parser:
         elif self._peek().startswith(b"GIT binary patch"):
             self._next()
             self._read_binary(change)
+        elif is_gits and _needs_content(change) and not self._peek().startswith(b"Binary files "):
+            raise ValueError(f"the change that ends at line {self._at} is cut short")
         if "" in (change.old, change.new) or change.old is change.new is None:
             raise ValueError(f"the change that ends at line {self._at} names no file")
         return change
@@ -143,6 +146,8 @@ class _Parser:
             hunk.old += [text] * (mark != b"+")
             hunk.new += [text] * (mark != b"-")
             marks = marks[:1] + mark
+        while self._peek().isspace():
+            self._next()
         goes_on = self._peek().startswith((b"+", b"-", b" ")) and self._peek() != b"-- \n" and not self._is_at_names()
         if goes_on or (len(hunk.old), len(hunk.new)) != (old_count, new_count):
             raise ValueError(f"the hunk at line {self._at} has more lines than its header says")
@@ -187,8 +192,17 @@ def _read_header(change: Change, line: str) -> bool:
     return True
 
 
+def _needs_content(change: Change) -> bool:
+    """Whether its headers alone don't say all, as they do for a rename, a new mode or an empty file."""
+    if change.old_id:
+        empty = ("0" * 64, blob_id(b"", "sha1"), blob_id(b"", "sha256"))
+        ids = {change.old_id, change.new_id}
+        return len(ids) > 1 and not all(any(each.startswith(id) for each in empty) for id in ids)
+    return change.old == change.new and change.old_mode == change.new_mode
+
+
 def _text(line: bytes) -> str:
-    return line.decode().removesuffix("\n")
+    return line.decode().rstrip("\r\n ")
 
 
 def _unquoted(name: str) -> str:

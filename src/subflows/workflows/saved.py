@@ -49,6 +49,8 @@ class Entry:
 class SavedWorkflows:
     """A mapping, or a folder that is read again at each use. A name is looked up in the list, never made a path."""
 
+    are_the_hosts = True
+
     def __init__(self, source: Mapping[str, Workflow] | str | os.PathLike[str] | None) -> None:
         self._given: list[Entry] = []
         self._folder: Path | None = None
