@@ -1,4 +1,5 @@
 import asyncio
+import os
 import selectors
 
 import hypothesis
@@ -6,6 +7,7 @@ import pytest
 import trio.testing
 
 import subflows
+from subflows.tools import confinement
 from tests.stage import Stage
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -50,6 +52,24 @@ def anyio_backend(request):
 @pytest.fixture(autouse=True)
 def no_default_model(monkeypatch):
     monkeypatch.delenv("SUBFLOWS_MODEL", raising=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def commands_run_anywhere():
+    """The waiver counts only on a machine that can't confine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(confinement.WAIVER, "1")
+        yield
+
+
+@pytest.fixture
+def bubblewrap(monkeypatch):
+    """For the tests of confinement itself."""
+    monkeypatch.delenv(confinement.WAIVER)
+    try:
+        confinement.bubblewrap()
+    except subflows.UsageError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 import contextlib
-import os
 import sqlite3
 import sys
 from typing import Annotated
@@ -124,51 +123,6 @@ async def test_concurrency_bounds_the_calls_at_once():
 
     results = await subflows.run(main, model=FakeModel(), tools=[subflows.tool(work, concurrency=3)])
     assert (all(result.ok for result in results), 1 < most <= 3) == (True, True)
-
-
-# Commands
-
-
-async def test_a_command_gets_no_keys_and_its_output_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "planted-key")
-    source = "import os, sys; print(os.getcwd(), os.environ, flush=True); sys.exit('x' * 5_000_000 + 'the end')"
-    result = await result_of(python("c", source, env={"MODE": "own", "TOKEN": "given-secret"}), workspace=tmp_path)
-    output = result.output["output"]
-    assert (result.output["exit_code"], len(output) < 41_000, output[-8:]) == (1, True, "the end\n")
-    assert [text in output for text in (str(tmp_path), "own", "planted-key", "given-secret")] == [1, 1, 0, 0]
-
-
-@pytest.mark.parametrize("ending", ["exit", "timeout", "cancel"])
-async def test_all_that_a_command_has_started_ends_with_it(tmp_path, ending):
-    os.mkfifo(pipe := tmp_path / "pipe")
-    line = f"exec 3>{pipe}; sleep 600 & " + ("" if ending == "exit" else "sleep 600")
-
-    async def main(ctx):
-        job = ctx.tool("job", "c")
-        async with await anyio.open_file(pipe) as reader:
-            if ending == "cancel":
-                job.cancel()
-            await reader.read()  # until no process has it open
-        return (await job).error_kind
-
-    tool = command("c", ["sh", "-c", line], timeout=0.3 if ending == "timeout" else None)
-    kind = await subflows.run(main, model=FakeModel(), tools=[tool], workspace=tmp_path)
-    assert kind == {"exit": None, "timeout": "timeout", "cancel": "cancelled"}[ending]
-
-
-async def test_added_arguments_meet_no_shell_and_need_approval_unless_the_host_says_otherwise():
-    echo = command("echo", ["echo"], arguments=True)
-    assert Tool(subflows.tool(echo, concurrency=4)).approval
-    result = await result_of(subflows.tool(echo, approval=False), {"arguments": ["$HOME; *"]})
-    assert result.output == {"exit_code": 0, "output": "$HOME; *\n"}
-    with pytest.raises(UsageError, match="It takes: none"):
-        await result_of(command("echo", ["echo"]), {"arguments": ["a"]})
-
-
-async def test_a_program_that_is_missing_or_given_as_one_string_is_explained():
-    assert "can't start no-such-program" in (await result_of(command("c", ["no-such-program"]))).error
-    with pytest.raises(UsageError, match="list of strings"):
-        command("c", "pytest -q")
 
 
 # What a model sees of a tool

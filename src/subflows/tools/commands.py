@@ -164,28 +164,26 @@ class _Process:
 
     def _run_free(self, folder: Path, added: Sequence[str]) -> None:
         program, worktree = self._program, self._worktree
-        argv = [*program.argv(folder, worktree), *added]
-        if worktree is not None:
-            worktree.link_dependencies()
-        self._see_through(
-            argv, cwd=worktree.place_of(folder) if worktree else folder, env=program.environment(worktree)
-        )
-        if worktree is not None:
-            self._shorten(worktree.path)
+        argv, variables = [*program.argv(folder, worktree), *added], program.environment(worktree)
+        if worktree is None:
+            self._see_through(argv, cwd=folder, env=variables)
+            return
+        worktree.link_dependencies()
+        self._see_through(argv, cwd=worktree.place_of(folder), env=variables)
+        self._shorten(worktree.path)
 
     def _run_confined(self, confiner: str, grants: Grants, folder: Path, added: Sequence[str]) -> None:
         program, worktree = self._program, self._worktree
         mounts = Mounts(self._confined_to(folder), worktree, self._store, grants)
         argv, variables = [*program.argv(folder, None), *added], program.environment(worktree)
         mounts.plan(argv[0], folder, variables.get("PATH", os.defpath))
-        variables |= {
-            name: value for name, value in [("HOME", str(mounts.home)), ("TMPDIR", "/tmp")] if not program.sets(name)
-        }
-        if worktree is not None:
-            variables["PYTHONPATH"] = variables["PYTHONPATH"].replace(
-                str(worktree.top), str(worktree.workspace.checkout.top)
-            )
-        with mounts.keeping_links(), jail(confiner, mounts, folder, variables, grants.network) as made:
+        for name, private in {"HOME": str(mounts.home), "TMPDIR": "/tmp"}.items():
+            if not program.sets(name):
+                variables[name] = private
+        if worktree is not None:  # it is mounted at the original's path
+            copy, original = str(worktree.top), str(worktree.workspace.checkout.top)
+            variables["PYTHONPATH"] = variables["PYTHONPATH"].replace(copy, original)
+        with jail(confiner, mounts, folder, variables, grants.network) as made:
             self._see_through([*made.argv, *argv], env={}, pass_fds=made.descriptors)
             if not self._is_stopped and not made.has_started_the_program:
                 raise ValueError(self.text.strip().removeprefix("bwrap: ").removeprefix(f"execvp {argv[0]}: "))
@@ -193,17 +191,18 @@ class _Process:
             self._shorten(worktree.workspace.path)
 
     def _confined_to(self, folder: Path) -> Path:
+        """The workspace. Without one, it is the current folder if the command runs in that, or else its own."""
         if self._workspace is not None:
             given = Path(os.path.normpath(self._workspace / self._folder))
             if given.is_relative_to(self._workspace) and not folder.is_relative_to(self._workspace):
                 raise UsageError(f"cwd is {self._folder!r}, a link that a command could change. Name its target.")
             return self._workspace
         start = Path(os.path.realpath(Path.cwd()))
-        holds_home = Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to
-        top = start if folder.is_relative_to(start) and not holds_home(start) else folder
-        if holds_home(top):
-            raise UsageError(f"{top} holds your whole home folder, so no command runs there. Give Session(workspace=).")
-        return top
+        home = Path(os.path.realpath(os.path.expanduser("~")))
+        for top in (start, folder):
+            if folder.is_relative_to(top) and not home.is_relative_to(top):
+                return top
+        raise UsageError(f"{folder} holds your whole home folder, so no command runs there. Give Session(workspace=).")
 
     def _see_through(self, argv: list[str], **options: Any) -> None:
         with self._lock:
@@ -222,9 +221,7 @@ class _Process:
 
     def _shorten(self, top: Path) -> None:
         """A path that differs in each run or checkout would make every later prompt a new one."""
-        self.text = re.sub(
-            rf"{re.escape(str(top))}(?:({re.escape(os.sep)})|(?![\w-]))", lambda at: "" if at[1] else ".", self.text
-        )
+        self.text = re.sub(rf"{re.escape(str(top))}(?![\w-])", ".", self.text.replace(f"{top}{os.sep}", ""))
 
 
 class _Output:

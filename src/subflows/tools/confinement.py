@@ -79,6 +79,8 @@ class Jail:
 def jail(program: str, mounts: Mounts, folder: Path, variables: Mapping[str, str], network: bool) -> Iterator[Jail]:
     """The thread that starts it must last as long as it does, since it dies with that thread."""
     with contextlib.ExitStack() as stack:
+        for path, link in mounts.put_back.items():
+            stack.callback(_put_back, path, link)
         for path, is_folder in mounts.placeholders.items():
             stack.enter_context(_placeholder(path, is_folder))
         needs_nothing = any(kind is Kind.NO_FILE for kind, _ in mounts.places.values())
@@ -108,6 +110,16 @@ def _mount_options(mounts: Mounts, nothing: str) -> Iterator[str]:
         yield str(place)
     for place in (place for place, (kind, _) in places if kind is Kind.NO_FOLDER):
         yield from ("--remount-ro", str(place))
+
+
+def _put_back(path: Path, link: str | None) -> None:
+    """Make it a link with this text again, or nothing. What the command has put there is set aside."""
+    if path.is_symlink() and os.readlink(path) == link:
+        return
+    if os.path.lexists(path):
+        path.rename(path.with_name(f"{path.name}.refused-{os.urandom(4).hex()}"))
+    if link is not None:
+        path.symlink_to(link)
 
 
 @contextlib.contextmanager

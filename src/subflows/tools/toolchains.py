@@ -51,19 +51,17 @@ def beside(folder: Path) -> Iterator[Path]:
     yield from (folder.parent / name for name in _BESIDE_PROGRAMS)
     if is_environment(folder.parent):
         yield folder.parent
-        yield from _interpreter_of(folder.parent)
+        yield from interpreter_of(folder.parent)
 
 
-def _interpreter_of(environment: Path) -> Iterator[Path]:
-    """The Python that it was made from."""
-    link = environment / "bin" / "python"
-    folders = {Path(os.path.realpath(link)).parent}
+def interpreter_of(environment: Path) -> Iterator[Path]:
+    """The Python that it was made from. A command can make an environment, so only a Python's own folders count."""
+    folders = {Path(os.path.realpath(environment / "bin" / "python")).parent}
     with contextlib.suppress(OSError, ValueError):
         settings = (line.partition("=") for line in (environment / "pyvenv.cfg").read_text().splitlines())
         folders |= {Path(value.strip()) for name, _, value in settings if name.strip() == "home"}
     for folder in folders:
         if folder.is_absolute() and folder.name == "bin" and any(os.path.exists(folder / name) for name in _PYTHONS):
-            yield link
             yield from (folder.parent / name for name in ("bin", *_BESIDE_PROGRAMS))
 
 
