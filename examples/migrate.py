@@ -4,17 +4,24 @@
     subflows run path/to/migrate.py "Use pathlib in place of os.path" --write --command "tests=python -m pytest -q" \\
         --model anthropic/claude-sonnet-5-5
 
-It changes your files, and commits nothing. The tests run code that an agent wrote, outside any sandbox.
+A module is a file of Python, JavaScript or TypeScript. For a Node project, give `--command "tests=npm test"`.
+It changes your files, and commits nothing. The tests run confined, since they run code that an agent wrote.
 """
 
 import subflows
 
+SUFFIXES = (".py", ".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx")
+NOT_MODULES = ("test", "__init__", ".spec.", ".config.", ".d.ts")
 TOOLS_OF_AN_EDITOR = ["read_file", "search_files", "edit_file"]
 VERDICT = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
     "required": ["approved", "reason"],
 }
+
+
+def is_module(path):
+    return path.endswith(SUFFIXES) and not any(word in path for word in NOT_MODULES)
 
 
 async def edit(ctx, task):
@@ -40,8 +47,8 @@ async def propose(ctx, task):
 
 
 async def main(ctx: subflows.Context, goal: str):
-    paths = (await ctx.tool("modules", "list_files", {"glob": "*.py"})).unwrap()
-    tasks = [{"goal": goal, "module": path} for path in paths if "test" not in path and "__init__" not in path]
+    paths = (await ctx.tool("modules", "list_files")).unwrap()
+    tasks = [{"goal": goal, "module": path} for path in paths if is_module(path)]
     proposals = ctx.map("module", propose, tasks, key=lambda task: task["module"], window=8, ordered=True)
     # All start from the same files, and are applied in one order. So the outcome doesn't depend on which ends first.
     results = {task["module"]: result async for task, result in proposals}

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 
 import subflows
 from subflows.testing import FakeModel, call
-from tests.tools.checkouts import commit, git, scratch  # noqa: F401
+from tests.tools.checkouts import commit, git, scratch, write  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "migrate.py"
@@ -28,14 +29,14 @@ OUTCOMES = ["tests failed", "applied", "conflict", "applied", "rejected", "uncha
 
 
 def reply(request):
-    module = request.path.split("/")[3].removesuffix(".py")
+    module = request.path.split("/")[3].partition(".")[0]
     turn = sum(message["role"] == "tool" for message in request.messages)
     if os.environ.get("DIE_AT") == f"{module} {request.name} {turn}":
         os.kill(os.getpid(), signal.SIGKILL)
     if request.name == "review":
         return {"approved": module != "rejected", "reason": "no"}
-    path = f"src/shop/{module}.py"
-    calls = [call("edit_file", path=path, old="def old(", new="def (" if module == "broken" else "def new(")]
+    path = "/".join(request.path.split("/")[1:4])
+    calls = [call("edit_file", path=path, old=" old(", new=" (" if module == "broken" else " renamed(")]
     if module.startswith("clash"):
         calls.append(call("edit_file", path="src/shop/__init__.py", old="1", new=repr(module)))
     assert not any(message["content"].startswith("Error") for message in request.messages if message["role"] == "tool")
@@ -97,6 +98,46 @@ async def test_a_sandboxed_script_does_the_same_through_the_toolkit(tmp_path, un
         id = json.loads(await toolkit.call("start_workflow", start))["id"]
         check(json.loads(await toolkit.call("get_workflow", {"id": id, "wait": 100}))["result"])
     assert git(repo, "diff") == undisturbed
+
+
+def python_project(repo):
+    """Its `.venv` has what `pip install -e` leaves: a path file and a script, which both name the original."""
+    modules = {f"src/shop/{name}.py": "def old():\n    return 1\n" for name in ("broken", "good")}
+    commit(repo, modules | {".gitignore": ".venv/\n"})
+    venv.create(repo / ".venv", symlinks=True)
+    write(next(repo.glob(".venv/lib/*/site-packages")), {"shop.pth": str(repo / "src")})
+    write(repo, {".venv/bin/check": f"#!{repo}/.venv/bin/python -IB\nimport shop.broken, shop.good\n"})
+    (repo / ".venv/bin/check").chmod(0o755)
+    return [".venv/bin/check"]
+
+
+def node_project(repo):
+    """Its test finds the code through a workspace's link, and writes a cache in `node_modules` as vitest does."""
+    if not shutil.which("npm"):
+        pytest.skip("npm is not installed")
+    modules = {f"src/shop/{name}.js": "function old() {}\n" for name in ("broken", "good")}
+    manifest = {"workspaces": ["src/shop"], "scripts": {"test": "node test.js"}}
+    test = """
+        require('left'); require('shop/broken'); require('shop/good')
+        fs = require('fs'); cache = 'node_modules/.vite-temp'
+        fs.mkdirSync(cache, {recursive: true}); fs.writeFileSync(cache + '/config', '')
+    """
+    commit(repo, modules | {"package.json": json.dumps(manifest), "test.js": test, ".gitignore": "node_modules/\n"})
+    write(repo, {"node_modules/left/index.js": ""})
+    (repo / "node_modules/shop").symlink_to("../src/shop")
+    return ["npm", "test"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("project", [python_project, node_project])
+async def test_confined_tests_use_the_projects_own_dependencies_and_the_worktrees_code(tmp_path, bubblewrap, project):
+    repo = tmp_path / "repo"
+    tools = [subflows.command("tests", project(repo)), *subflows.file_tools(repo, writable=True)]
+    main = runpy.run_path(str(EXAMPLE))["main"]
+    result = await subflows.run(main, "Rename.", model=FakeModel(reply), tools=tools, workspace=repo)
+    outcomes = [each["outcome"] for each in result["modules"].values()]
+    assert (outcomes, result["tests_pass"]) == (["tests failed", "applied"], True)
+    assert [Path(name).stem for name in git(repo, "status", "--short").splitlines()] == ["good"]
 
 
 if __name__ == "__main__":
