@@ -451,12 +451,12 @@ subflows.run_sync(main, model=FakeModel(), tools=[tool], workspace=".")
 async def test_it_dies_with_its_host_and_the_next_one_clears_up(repo):
     os.mkfifo(repo / "pipe")
     before = names_in(repo)
-    async with await anyio.open_process([sys.executable, "-c", HOST], cwd=repo) as host:
-        async with await anyio.open_file(repo / "pipe") as pipe:
-            assert await pipe.readline() == "started\n"
-            host.kill()
-            with anyio.fail_after(60):
-                await anyio.wait_readable(pipe.wrapped)  # once no process has it open
+    host = await anyio.open_process([sys.executable, "-c", HOST], cwd=repo)
+    async with host, await anyio.open_file(repo / "pipe") as pipe:
+        assert await pipe.readline() == "started\n"
+        host.kill()
+        with anyio.fail_after(60):
+            await anyio.wait_readable(pipe.wrapped)  # once no process has it open
     await output_of("true", repo)
     assert names_in(repo) == before
 
