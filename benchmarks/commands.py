@@ -36,6 +36,12 @@ def fill_large(top: Path) -> None:
     (top / ".gitignore").write_text(".venv\nnode_modules\n.env\n")
 
 
+def fill_larger(top: Path) -> None:
+    """The sources of the largest packages that subflows depends on."""
+    for name in ("litellm", "openai", "anthropic", "pydantic", "aiohttp"):
+        shutil.copytree(Path(sysconfig.get_path("purelib"), name), top / name, ignore=shutil.ignore_patterns("*.so"))
+
+
 def commit(top: Path) -> int:
     """Gives the number of files."""
     git = ["git", "-C", str(top), "-c", "user.name=benchmark", "-c", "user.email=benchmark@example.invalid"]
@@ -63,7 +69,7 @@ async def in_a_worktree(ctx: subflows.Context) -> dict[str, float]:
 def main(folder: Path) -> int:
     print("| `true`, through `ctx.tool` | confined | `confine=False` | added | ratio |\n" + "| --- " * 5 + "|")
     worst = 0.0
-    for fill in (fill_small, fill_large):
+    for fill in (fill_small, fill_large, fill_larger):
         fill(top := folder / fill.__name__)
         files = commit(top)
         for where, flow in (("in the checkout", in_turns), ("in a worktree", in_a_worktree)):

@@ -10,13 +10,14 @@ import os
 import re
 import stat
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from subflows.core.errors import UsageError
 from subflows.core.files import PROJECT_FOLDER
-from subflows.core.secrets.files import is_secret_file, is_secret_folder, spelling
+from subflows.core.secrets.files import is_secret_file, is_secret_folder, may_be_secret, spelling
 from subflows.tools.git_settings import is_checkout, run_by_git
 
 WORKTREE_PREFIX, JOB_PREFIX, DRAFT_PREFIX = "subflows-worktree-", "subflows-job-", ".subflows-draft-"
@@ -26,6 +27,7 @@ _SIDE_FILES = re.compile(r"(-(wal|shm|journal|work|driver-\w+))?")
 _PARTS_OF_AN_ENVIRONMENT = ("bin", "Scripts", "lib", "lib64", "Lib", "include", "pyvenv.cfg", "conda-meta")
 _MARKERS = {"pyvenv.cfg", "conda-meta", "HEAD"}
 """A folder that has one of these may be an environment, or git's."""
+_SETTLED_NANOSECONDS = 2 * 10**9  # the coarsest clock of a file system: a younger folder can change and keep its times
 
 
 class Why(enum.StrEnum):
@@ -104,6 +106,7 @@ class Rules:
         self._allow = allow
         self._is_allowed = _matcher(allow)
         self._store = None if store is None else str(store).casefold()
+        self._folder_of_store = None if store is None else str(store.parent).casefold()
         self._folders: dict[str, Why | None] = {}
         self._linked: dict[str, tuple[str, ...]] = {}
         self._guarded: dict[Path | None, dict[Path, Why]] = {}
@@ -223,8 +226,7 @@ class Rules:
         while pending:
             folder, is_secret = pending.pop()
             try:
-                with os.scandir(folder) as listing:
-                    entries = list(listing)
+                entries = _listed(folder, whole=is_secret or self._may_hold_a_store(folder))
             except OSError:
                 if folder != str(self.root) and os.path.lexists(folder):  # its owner could open it again
                     found.hidden[Path(folder)] = Why.SECRET
@@ -232,7 +234,9 @@ class Rules:
             names = {entry.name for entry in entries}
             if folder != str(self.root):
                 why = self._judge_alone(folder, has_markers=not _MARKERS.isdisjoint(names))
-                is_secret |= why is Why.SECRET
+                if why is Why.SECRET and not is_secret:
+                    pending.append((folder, True))  # to be listed whole
+                    continue
                 if why is Why.ENVIRONMENT and not is_secret:
                     found.dependencies.append(Path(folder))
                     found.read_only.append(Path(folder))
@@ -249,8 +253,7 @@ class Rules:
         self, folder: str, entries: list[os.DirEntry[str]], is_secret: bool, found: Survey
     ) -> Iterator[str]:
         """Yields the folders that are still to be searched."""
-        holds_the_store = self._store is not None and os.path.dirname(self._store) == folder.casefold()
-        may_be_sealed = holds_the_store or folder.endswith(PROJECT_FOLDER)
+        may_be_sealed = self._may_hold_a_store(folder)
         for entry in entries:
             name = entry.name
             if entry.is_file(follow_symlinks=False):
@@ -273,6 +276,9 @@ class Rules:
             elif stat.S_ISSOCK(entry.stat().st_mode):  # it would lead to a process outside
                 found.hidden[Path(entry)] = Why.SECRET
 
+    def _may_hold_a_store(self, folder: str) -> bool:
+        return folder.endswith(PROJECT_FOLDER) or folder.casefold() == self._folder_of_store
+
     def _note_secret(self, path: str, found: Survey) -> None:
         if self._is_allowed(self._name(path)):
             found.allowed.append(Path(path))
@@ -280,6 +286,26 @@ class Rules:
             found.hidden[Path(target)] = Why.SECRET
             if target != path:
                 found.secret_links.append(Path(path))
+
+
+def _listed(folder: str, *, whole: bool) -> list[os.DirEntry[str]]:
+    """Unless `whole`, without the files whose names say that they are plain. That is kept until the folder changes."""
+    if whole:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    changed = os.lstat(folder).st_ctime_ns
+    is_settled = time.time_ns() - changed > _SETTLED_NANOSECONDS
+    return (_notable_entries if is_settled else _notable_entries.__wrapped__)(folder, changed)
+
+
+@functools.lru_cache(2**16)
+def _notable_entries(folder: str, version: int) -> list[os.DirEntry[str]]:
+    def is_notable(entry: os.DirEntry[str]) -> bool:
+        name = entry.name
+        return name[0] == "." or name in _MARKERS or may_be_secret(name) or not entry.is_file(follow_symlinks=False)
+
+    with os.scandir(folder) as entries:
+        return list(filter(is_notable, entries))
 
 
 def _is_within(path: str, outer: str) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import base64
 import contextlib
 import json
+import math
 import os
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -114,6 +116,7 @@ class Worktree:
         self._plain = ""  # the tree that follows from the commit and the layout
         self._base = ""
         self._kept: set[str] = set()  # files that count at the next `capture`, even if git ignores them
+        self._refresh_at = math.inf  # git hashes each file anew until its index is a second younger than that file
         self._surveys: dict[tuple[str, ...], Survey] = {}
 
     @property
@@ -233,7 +236,7 @@ class Worktree:
         if state.tree != self._base:
             repository.check_out(state.tree)
         (repository.files / inside).mkdir(parents=True, exist_ok=True)
-        self._repository, self.state = repository, state
+        self._repository, self.state, self._refresh_at = repository, state, time.monotonic() + 1
 
     # Its changes. The caller of each of these holds `lock`.
 
@@ -262,6 +265,9 @@ class Worktree:
         """Gives the tree's id. A repository that a test has left behind is listed as a folder, and so is left out."""
         repository, excludes = self.repository, [f"--exclude={pattern}" for pattern in NEVER_NEW]
         with WRITING:
+            if time.monotonic() > self._refresh_at:
+                self._refresh_at = math.inf
+                repository.git("update-index", "-q", "--refresh", "--force-write-index")
             listed = names_in(repository.git("ls-files", "-z", "-t", "-m", "-o", "--exclude-standard", *excludes))
             changed = {line[2:] for line in listed if line[0] != "?"}
             new = {line[2:] for line in listed if line[0] == "?"} - self._kept

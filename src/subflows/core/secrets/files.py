@@ -53,6 +53,12 @@ def is_secret_folder(parent: str, name: str) -> bool:
     return bool(_FOLDERS.fullmatch(name)) or _is_in_its_place(parent, name)
 
 
+def may_be_secret(name: str) -> bool:
+    """False if no file of this name is secret by its own name or content, wherever it lies."""
+    plain, is_secret, may_be_a_key = _read_name(name)
+    return is_secret or may_be_a_key or plain in _NAMES_IN_PLACES
+
+
 def is_secret_file(parent: str, name: str, content: bytes | None = None) -> bool:
     """Whether the file `name` in the folder `parent` is secret, or would be with this content. It need not exist."""
     plain, is_secret, may_be_a_key = _read_name(name)
