@@ -49,6 +49,7 @@ class Options(TypedDict, total=False):
     workspace: str | os.PathLike[str] | None
     budget: Budget | None
     on_close: Literal["cancel", "suspend"]
+    encoding: str | None
     deps: Any
     reuse: str | None
     rerun: Iterable[str]

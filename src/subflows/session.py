@@ -21,6 +21,7 @@ from subflows.backends.protocol import Adopter, Backend, RunRequest
 from subflows.core.budgets import Budget
 from subflows.core.errors import UsageError, unknown
 from subflows.core.events import Event
+from subflows.core.files import checked_encoding
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits, check_number, merge
 from subflows.core.mail import check_letter
@@ -149,6 +150,7 @@ class Session:
         workspace: The git checkout that commands run in, worktrees copy, and `ctx.apply` changes.
         budget: What its runs may spend, together with all others under that budget's name.
         on_close: `"suspend"` leaves running runs `interrupted` in the store, for `recover`. Its children do the same.
+        encoding: The encoding of text files that are not Unicode, such as `"cp1252"`.
     """
 
     def __init__(
@@ -168,6 +170,7 @@ class Session:
         workspace: str | os.PathLike[str] | None = None,
         budget: Budget | None = None,
         on_close: Literal["cancel", "suspend"] = "cancel",
+        encoding: str | None = None,
     ) -> None:
         if on_close not in ("cancel", "suspend"):
             raise unknown("on_close", on_close, ["cancel", "suspend"])
@@ -183,6 +186,7 @@ class Session:
         )
         self._suspends = on_close == "suspend"
         self._traces = traces
+        self._encoding = checked_encoding(encoding)
         self._opened = AsyncExitStack()
 
     @property
@@ -210,7 +214,9 @@ class Session:
         self._opened.push_async_callback(parts.backend.aclose)
         await parts.backend.open(tasks)
         backend = parts.backend
-        services = Services(tasks, parts.factory, backend.store, self._traces, backend.ledger_named, self._suspends)
+        services = Services(
+            tasks, parts.factory, backend.store, self._traces, backend.ledger_named, self._suspends, self._encoding
+        )
         state = SessionState(
             None, services, parts.limits, parts.owner, parts.notify, parts.on_event, budget=parts.budget
         )

@@ -23,7 +23,7 @@ from subflows.core.errors import UsageError, unknown
 from subflows.core.fingerprints import digest_value
 from subflows.core.flows import Flow, Workflow
 from subflows.core.jobs import Job
-from subflows.core.limits import Limits, check_number
+from subflows.core.limits import Limits, check_flag, check_number
 from subflows.core.runs import Run
 from subflows.core.session_state import SessionState
 from subflows.core.steps import Step
@@ -45,7 +45,6 @@ class JobFactory:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
         self.client = registry.client
-        self._default = registry.default
         self._patience = Patience()
 
     async def open(self, tasks: Tasks, stack: AsyncExitStack) -> None:
@@ -55,8 +54,10 @@ class JobFactory:
     def forecast(self, run: Run) -> Forecast | None:
         return forecast_of(run)
 
-    def make_step(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> Job:
-        return Step(flow, name, function, args, key)
+    def make_step(
+        self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any, once: bool | None
+    ) -> Job:
+        return Step(flow, name, function, args, key, once)
 
     def make_tool(self, flow: Flow, name: str, tool: object, arguments: object, key: Any, timeout: float | None) -> Job:
         check_number("timeout", timeout)
@@ -81,7 +82,7 @@ class JobFactory:
             raise UsageError(f"the prompt of job {name!r} must be a string; got {type(prompt).__name__}.")
         schema = compiled(output_schema)
         if not options:
-            return Agent(flow, name, prompt, schema, self._default)
+            return Agent(flow, name, prompt, schema, self.registry.default)
 
         for option in options.keys() - _OPTIONS:
             raise unknown("agent option", option, sorted(_OPTIONS))
@@ -94,7 +95,7 @@ class JobFactory:
         try:
             return Agent(flow, name, prompt, schema, *read_inputs(), timeout, key)
         except NotReadYet:
-            return LoadingAgent(flow, name, prompt, schema, self._default, read_inputs, timeout, key)
+            return LoadingAgent(flow, name, prompt, schema, self.registry.default, read_inputs, timeout, key)
 
     def _input_reader(self, flow: Flow, options: AgentOptions) -> Callable[[], Inputs]:
         """Check all that needs no store. The function returned does the rest, and may be called again."""
@@ -146,6 +147,9 @@ def _own_settings(options: AgentOptions, profile: Settings | None) -> dict[str, 
         if not callable(validate):
             raise UsageError(f"validate must be a function that takes the output; got {type(validate).__name__}.")
         changes["validate"] = validate
+    if (allow_cuts := options.get("allow_cuts")) is not None:
+        check_flag("allow_cuts", allow_cuts)
+        changes["allow_cuts"] = allow_cuts
     return changes
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from subflows.agents.options import checked_sampling
 from subflows.core.errors import UsageError
-from subflows.core.limits import check_number
+from subflows.core.limits import check_flag, check_number
 from subflows.models.protocol import Model, Request
 
 
@@ -39,6 +39,10 @@ class Profile:
     """Any of `temperature`, `top_p`, `top_k`, `seed` and `stop`."""
     max_turns: int | None = None
     """In place of `Limits.max_turns`."""
+    allow_cuts: bool = False
+    """Go on although part of an attachment can't reach the model. By default the job fails."""
+    once: bool | None = None
+    """With `False`, each new run calls its runner again, although `reuse` has an earlier answer."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -48,6 +52,12 @@ class Profile:
         if not isinstance(self.compact, int) or self.compact < 0:
             raise UsageError(f"compact must be True, False or a number of tokens; got {self.compact!r}.")
         check_number("max_turns", self.max_turns, whole=True)
+        check_flag("allow_cuts", self.allow_cuts)
+        check_flag("once", self.once)
+        if self.once is not None and self.runner is None:
+            raise UsageError(
+                f"profile {self.name!r} has no runner, so say once= on its tools: subflows.tool(fn, once=)."
+            )
         if self.sampling is not None:
             object.__setattr__(self, "sampling", checked_sampling(self.sampling))
         for name in ("tools", "capabilities"):

@@ -79,6 +79,11 @@ class Registry:
         if writer and editor and editor.access:  # or it would be a way around the approval
             editor.approval |= writer.approval
 
+    def allow_cuts(self) -> None:
+        """For every agent whose call does not say otherwise. Call it before the session opens."""
+        self.default = dataclasses.replace(self.default, allow_cuts=True)
+        self.settings = {name: dataclasses.replace(each, allow_cuts=True) for name, each in self.settings.items()}
+
     def require_workspace(self) -> Workspace:
         if self.workspace is None:
             raise UsageError("the session has no workspace, so there are no worktrees or patches. The host sets one.")
@@ -92,6 +97,7 @@ class Registry:
             if profile.runner is not None:
                 changes.update(runner=profile.runner, runner_endpoint=self.client.runner_endpoint(profile.runner))
             changes.update(compact=profile.compact, sampling=profile.sampling or None, max_turns=profile.max_turns)
+            changes.update(once=profile.once, allow_cuts=profile.allow_cuts or self.default.allow_cuts)
             self.settings[name] = dataclasses.replace(self.default, profile=name, **changes)
 
     @property

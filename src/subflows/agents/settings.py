@@ -35,6 +35,9 @@ class Settings:
     sampling: Mapping[str, Any] | None = None
     max_turns: int | None = None
     validate: Callable[[Any], object] | None = None
+    allow_cuts: bool = False
+    once: bool | None = None
+    """Its runner's."""
     workspace: Workspace | None = None
     may_batch: bool = True
     """False where a person waits for the reply."""

@@ -45,6 +45,7 @@ class AgentOptions(TypedDict, total=False):
     sampling: Mapping[str, Any] | None
     max_turns: int | None
     validate: Callable[[Any], object] | None
+    allow_cuts: bool | None
 
 
 class Context(Generic[DepsT]):
@@ -95,6 +96,7 @@ class Context(Generic[DepsT]):
             sampling: Any of `temperature`, `top_p`, `top_k`, `seed` and `stop`.
             max_turns: Its own cap on model requests, in place of `Limits.max_turns`.
             validate: Called with the output, sync or async. Its `ValueError` goes back to the model for repair.
+            allow_cuts: Go on although part of an attachment can't reach the model. By default the job fails.
         """
         flow = self._flow
         flow.check(name)
@@ -203,10 +205,16 @@ class Context(Generic[DepsT]):
         return cast("AsyncIterator[tuple[ItemT, Settled[T]]]", results)
 
     @overload
-    def step(self, name: str, fn: Callable[[*Args], Awaitable[T]], *args: *Args, key: Any = None) -> Handle[T]: ...
+    def step(
+        self, name: str, fn: Callable[[*Args], Awaitable[T]], *args: *Args, key: Any = None, once: bool | None = None
+    ) -> Handle[T]: ...
     @overload
-    def step(self, name: str, fn: Callable[[*Args], T], *args: *Args, key: Any = None) -> Handle[T]: ...
-    def step(self, name: str, fn: Callable[..., Any], *args: Any, key: Any = None) -> Handle[Any]:  # type: ignore[misc]
+    def step(
+        self, name: str, fn: Callable[[*Args], T], *args: *Args, key: Any = None, once: bool | None = None
+    ) -> Handle[T]: ...
+    def step(  # type: ignore[misc]
+        self, name: str, fn: Callable[..., Any], *args: Any, key: Any = None, once: bool | None = None
+    ) -> Handle[Any]:
         """Call a function as a job, so that a resume serves its result and does not call it again.
 
         Args:
@@ -214,10 +222,12 @@ class Context(Generic[DepsT]):
             fn: The function. A sync one runs in a thread. Its result must be writable as JSON.
             *args: Its arguments, which must be writable as JSON too.
             key: Anything else that shapes the result. A stored one is served only for the same key.
+            once: For a run with `reuse`, which needs this or a `key`. `True` serves an earlier run's result, as for an
+                effect or costly work. `False` calls the function in each new run, as for one that reads data.
         """
         flow = self._flow
         flow.check(name)
-        return self._admit(flow.run.session.services.factory.make_step(flow, name, fn, args, key))
+        return self._admit(flow.run.session.services.factory.make_step(flow, name, fn, args, key, once))
 
     @overload
     def ask(self, name: str, question: str, output_schema: None = None) -> Handle[str]: ...

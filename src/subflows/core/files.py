@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import Collection
 from pathlib import Path
 
@@ -27,7 +28,14 @@ def read_text(path: Path) -> str:
     return decode(_read(path), str(path))
 
 
-def decode(data: bytes, origin: str) -> str:
+def checked_encoding(encoding: str | None) -> str | None:
+    try:
+        return None if encoding is None else b"".decode(encoding) or codecs.lookup(encoding).name
+    except (LookupError, TypeError, ValueError):
+        raise UsageError(f'there is no text encoding {encoding!r:.100}. Give one such as "cp1252".') from None
+
+
+def decode(data: bytes, origin: str, encoding: str | None = None) -> str:
     """The text, with every kind of line end as a line feed."""
     text, _ = decode_exactly(data, origin)
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from subflows.core import handles
+from subflows.core import handles, steps
 from subflows.core.context import Context, flow_of
 from subflows.core.flows import Workflow, arguments_for, input_type, typed_input
 from subflows.core.handles import Handle, job_of
@@ -41,6 +41,7 @@ __all__ = [
     "kind_of",
     "on_job_settled",
     "on_workflow_settled",
+    "once_of",
     "open_window",
     "path_of",
     "records_of",
@@ -67,6 +68,11 @@ def tasks_of(ctx: Context) -> Tasks:
 
 def run_id_of(ctx: Context) -> str:
     return flow_of(ctx).run.id
+
+
+def once_of(ctx: Context, name: str, function: object, once: bool | None) -> bool | None:
+    """What a step with no `key` says of `reuse`. Raises if the run needs its word and it has none."""
+    return steps.once_of(flow_of(ctx), name, function, once)
 
 
 def records_of(ctx: Context) -> WorkflowRecords:

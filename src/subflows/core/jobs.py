@@ -6,7 +6,7 @@ import contextvars
 import dataclasses
 import enum
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from subflows.core.errors import LimitError, error_text, traceback_text
@@ -158,6 +158,10 @@ class Job:
     def fingerprint(self) -> str:
         """A digest of all that shapes its result."""
         raise NotImplementedError
+
+    def earlier_fingerprints(self) -> Sequence[str]:
+        """What earlier releases made of the same request. `matches` decides about a row that has one."""
+        return ()
 
     def matches(self, row: JobRow) -> bool:
         """Whether the row is of this request."""

@@ -104,6 +104,11 @@ class Limits:
 _DEFAULTS = {field.name: field.default for field in fields(Limits)}
 
 
+def check_flag(name: str, value: object) -> None:
+    if value is not None and not isinstance(value, bool):
+        raise UsageError(f"{name} must be True or False; got {value!r:.100}.")
+
+
 def check_number(name: str, value: object, *, whole: bool = False, zero: bool = False) -> None:
     if value is None:
         return

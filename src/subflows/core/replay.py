@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import difference
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 QUIET = 0.25
 INVALID = "stored output no longer valid"
+EACH_RUN = "once=False"
 
 _WHY = {"failed": "failed before", "cancelled": "cancelled before", "running": "interrupted"}
 
@@ -26,6 +27,9 @@ class Replay:
     A job that was left unfinished may be the loser of a race, which the workflow is about to cancel again. So it is
     held back until someone waits for it, its workflow ends, or nothing has been served for `QUIET` seconds.
     """
+
+    reuse: Literal["latest", "run"] | None = None
+    """How the run was asked to reuse others, even if there was none yet."""
 
     def __init__(self, rows: Iterable[JobRow], winners: dict[str, str], rerun: Sequence[str]) -> None:
         self.rows: dict[str, list[JobRow]] = {}

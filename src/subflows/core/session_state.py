@@ -50,7 +50,7 @@ class Factory(Protocol):
     def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Job: ...
 
     def make_step(
-        self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any
+        self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any, once: bool | None
     ) -> Job: ...
 
     def make_tool(
@@ -77,6 +77,8 @@ class Services:
     ledger_named: Callable[[str], NamedLedger]
     suspends: bool
     """A session that closes leaves its running runs to be resumed, and does not cancel them."""
+    encoding: str | None = None
+    """Of the user's text that is not Unicode."""
 
 
 class SessionState:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,8 @@ from subflows.core.fingerprints import digest_value, join_digests
 from subflows.core.flows import Flow
 from subflows.core.jobs import Job
 from subflows.core.journal import JobRow
-from subflows.core.replay import INVALID
+from subflows.core.limits import check_flag
+from subflows.core.replay import EACH_RUN, INVALID
 
 
 class Step(Job):
@@ -22,9 +24,11 @@ class Step(Job):
 
     kind = "step"
 
-    __slots__ = ("_failed_arguments", "_fingerprint", "args", "function", "returns_text")
+    __slots__ = ("_failed_arguments", "_fingerprint", "args", "function", "once", "returns_text")
 
-    def __init__(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> None:
+    def __init__(
+        self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any, once: bool | None
+    ) -> None:
         if not callable(function):
             raise UsageError(f"step {name!r} needs a function and then its arguments; got {type(function).__name__}.")
         try:
@@ -35,6 +39,7 @@ class Step(Job):
                 f"the arguments or key of step {name!r} can't be written as JSON ({values.explain(error)}). "
                 "Pass plain data, and reach clients and connections through a closure or ctx.deps."
             ) from None
+        self.once = once_of(flow, name, function, once, has_key=key is not None)
         super().__init__(flow.run, flow, name)
         self.function = function
         self.args = args
@@ -56,6 +61,9 @@ class Step(Job):
 
     def restore(self, row: JobRow) -> bool:
         if row.status != "completed" or row.output is None:
+            return False
+        if self.once is False and not row.attempt:
+            self.reason = EACH_RUN
             return False
         text = json.dumps(row.output) if row.returns_text else row.output
         try:
@@ -93,6 +101,22 @@ class Step(Job):
         self.args = ()
         self.function = _spent
         super().settle()
+
+
+def once_of(flow: Flow, name: str, function: object, once: bool | None, *, has_key: bool = False) -> bool | None:
+    """Whether an earlier run's result may be served. Only the user can know, so a run with `reuse` needs their word."""
+    check_flag("once", once)
+    if once is None and isinstance(function, functools.partial):  # as `subflows.tool` makes it
+        once = getattr(function, "once", None)
+    if once is None and has_key:
+        return True
+    if once is None and flow.run.replay is not None and flow.run.replay.reuse is not None:
+        raise UsageError(
+            f"this run has reuse, so step {name!r} must say whether an earlier run's result may be served. Give it "
+            "once=True if so (an effect, a snapshot, costly work), or once=False to call it in each new run (it reads "
+            "data that can change). In a graph, set `once` in the node's config, or grant subflows.tool(fn, once=...)."
+        )
+    return once
 
 
 def _spent() -> None:

@@ -77,6 +77,9 @@ class Retry(Part):
     backoff: float = Field(default=0, ge=0, description="Seconds between attempts.")
 
 
+Once = Annotated[bool | None, Field(description="Under reuse: true serves an earlier run's result, false calls again.")]
+
+
 class Agent(Config):
     prompt: Template
     output_schema: Schema = None
@@ -92,6 +95,7 @@ class Agent(Config):
     max_turns: int | None = Field(default=None, ge=1)
     key: Template | None = None
     history: Expression | None = Field(default=None, description="A CEL expression that gives the earlier turns.")
+    allow_cuts: bool | None = Field(default=None, description="Go on although part of an attachment is left out.")
     in_reply: bool = Field(default=False, description="Its answer is part of what `subflows chat` replies.")
     can_patch: bool = Field(default=False, description="Shows it the graph, and gives it the tool patch_workflow.")
 
@@ -131,6 +135,10 @@ class Call(Config):
     input: Expression | None = Field(default=None, description="A CEL expression. Left out: the graph's input.")
 
 
+class Function(Call):
+    once: Once = None
+
+
 class Tool(Config):
     name: str = Field(description="One of the session's tools.")
     arguments: dict[str, Any] | str = Field(
@@ -154,6 +162,7 @@ class Http(Config):
     headers: dict[str, Template] = {}
     body: Any = Field(default=None, alias="json", description="JSON whose strings are templates, or one expression.")
     timeout: Seconds = 30
+    once: Once = None
 
     @field_validator("method", mode="before")
     @classmethod
@@ -239,7 +248,7 @@ class Node(Part):
         default=None, description="Where the state keeps its output. Left out: its id."
     )
     transform: Expression | None = Field(default=None, description="What to keep instead of `output`, in CEL.")
-    before: Call | None = Field(default=None, description="A function whose result the node reads as `prepared`.")
+    before: Function | None = Field(default=None, description="A function whose result the node reads as `prepared`.")
     after: str | None = Field(default=None, description="A function of what the node would keep. Its result is kept.")
     retry: Retry | None = None
     failure: Policy | None = None
@@ -288,8 +297,13 @@ class SetNode(Node):
     config: Set
 
 
+class FunctionNode(Node):
+    type: Literal["function"]
+    config: Function
+
+
 class CallNode(Node):
-    type: Literal["function", "workflow"]
+    type: Literal["workflow"]
     config: Call
 
 
@@ -333,8 +347,8 @@ class EndNode(Node):
 
 
 AnyNode = Annotated[
-    AgentNode | AskNode | SwitchNode | SetNode | CallNode | ScriptNode | HttpNode | MapNode | SleepNode | PlainNode
-    | NoteNode | EndNode | ToolNode,
+    AgentNode | AskNode | SwitchNode | SetNode | FunctionNode | CallNode | ScriptNode | HttpNode | MapNode
+    | SleepNode | PlainNode | NoteNode | EndNode | ToolNode,
     Field(discriminator="type"),
 ]  # fmt: skip
 Map.model_rebuild()

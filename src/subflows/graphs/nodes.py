@@ -134,7 +134,7 @@ class Nodes:
                     output = await self._interpreter.evaluate("expression", node.transform, kept)
                 if node.after is not None:
                     after = replace(node_try, name=f"{node_try.name}#after", scope=scope.plus(input=output))
-                    output = await self._function(after, definition.Call(name=node.after))
+                    output = await self._function(after, definition.Function(name=node.after))
                 return node_try, output
             except JobError as error:
                 failure: Exception = error
@@ -173,7 +173,7 @@ class Nodes:
 
     async def _agent(self, node_try: NodeTry, config: definition.Agent) -> Any:
         prompt = await self._evaluate(node_try, "prompt", "template", config.prompt)
-        options = {name: getattr(config, name) for name in ("model", "reasoning", "tools", "timeout")}
+        options = {name: getattr(config, name) for name in ("model", "reasoning", "tools", "timeout", "allow_cuts")}
         options["profile"] = profile_for(config, self._registry)
         for name in ("system", "resume", "key"):
             options[name] = await self._evaluate(node_try, name, "template", getattr(config, name))
@@ -234,15 +234,16 @@ class Nodes:
         except ValueError as error:
             raise UsageError(f"the input does not fit {config.name!r}: {values.explain(error)}.") from None
 
-    async def _function(self, node_try: NodeTry, config: definition.Call) -> Any:
+    async def _function(self, node_try: NodeTry, config: definition.Function) -> Any:
         function = self._grants.functions[config.name]
         try:
             types = [values.annotation_of(function, name) for name in inspect.signature(function).parameters][:1]
         except ValueError:  # a builtin
             types = [Any]
         arguments = [await self._input(node_try, config, annotation) for annotation in types]
+        once = internal.once_of(node_try.ctx, node_try.name, function, config.once)  # its `key` is not the user's word
         return await self._job(
-            node_try, lambda: node_try.ctx.step(node_try.name, function, *arguments, key=config.name)
+            node_try, lambda: node_try.ctx.step(node_try.name, function, *arguments, key=config.name, once=once)
         )
 
     async def _workflow(self, node_try: NodeTry, config: definition.Call) -> Any:
@@ -306,7 +307,7 @@ class Nodes:
         }
         body = await self._json(node_try, "json", config.body)
         step = self._grants.hosts.step(config.method, url, headers, body, config.timeout)
-        return await self._job(node_try, lambda: node_try.ctx.step(node_try.name, *step))
+        return await self._job(node_try, lambda: node_try.ctx.step(node_try.name, *step, once=config.once))
 
     async def _map(self, node_try: NodeTry, config: definition.Map) -> Any:
         items = await self._evaluate(node_try, "over", "expression", config.over)

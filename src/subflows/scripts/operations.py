@@ -37,8 +37,8 @@ SHORTEST_LOG = 20
 """What a shorter line counts as, since its event takes room however short it is."""
 
 AGENT_OPTIONS = {
-    "attachments", "history", "key", "max_turns", "model", "profile", "reasoning", "resume", "sampling", "system",
-    "timeout", "tools",
+    "allow_cuts", "attachments", "history", "key", "max_turns", "model", "profile", "reasoning", "resume", "sampling",
+    "system", "timeout", "tools",
 }  # fmt: skip
 """Listed here, so that an option that is new to `ctx.agent` reaches scripts only once it is known to be safe."""
 

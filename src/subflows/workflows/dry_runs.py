@@ -103,8 +103,10 @@ class DryRunFactory(JobFactory):
                 is_known &= price is not None
         return tokens, cost if is_known else None
 
-    def make_step(self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any) -> Job:
-        return _InventedStep(flow, name, function, args, key)
+    def make_step(
+        self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any, once: bool | None
+    ) -> Job:
+        return _InventedStep(flow, name, function, args, key, once)
 
     def make_worktree(
         self, flow: Flow, name: str, workflow: Workflow, input: Any, limits: Limits, untrusted: bool
