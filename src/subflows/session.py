@@ -88,14 +88,17 @@ class SessionParts:
             raise UsageError("rerun picks among reused jobs. Say which run to reuse.")
         self.backend.check(request)
         origin = self.origin_of(request.workflow)
-        request = replace(request, origins=origin.keys)
-        if request.reuse == LATEST:
-            request = replace(request, reuse=await self.latest(origin))
-        if request.reuse is None and request.rerun:
-            request = replace(request, rerun=())
+        request = await self.resolve_reuse(request, origin)
         run = await self.backend.start(state, request)
         self.newest.update(dict.fromkeys(origin.keys, run.id))
         return run
+
+    async def resolve_reuse(self, request: RunRequest, origin: Origin) -> RunRequest:
+        request = replace(request, origins=origin.keys)
+        if request.reuse != LATEST:
+            return replace(request, reuse_kind=None if request.reuse is None else "run")
+        newest = await self.latest(origin) if request.sees_store else self.latest_here(origin)
+        return replace(request, reuse=newest, reuse_kind="latest", rerun=request.rerun if newest else ())
 
     async def send(self, id: str, path: str, text: str, *, is_from_model: bool) -> list[str]:
         check_letter(path, text)

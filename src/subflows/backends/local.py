@@ -56,6 +56,9 @@ class LocalBackend(Backend):
             earlier = session.find_local(request.reuse)
             run.replay = Replay.of_run(earlier, request.rerun)
             run.artifacts, run.blobs = dict(earlier.artifacts), dict(earlier.blobs)
+        if request.reuse_kind is not None:
+            run.replay = run.replay or Replay((), {}, ())
+            run.replay.reuse = request.reuse_kind
         session.launch(run, background=request.background)
         return run
 

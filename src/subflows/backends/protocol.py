@@ -10,6 +10,7 @@ from subflows.core.budgets import Budget, NamedLedger
 from subflows.core.events import Event
 from subflows.core.limits import Limits
 from subflows.core.records import WorkflowRecord
+from subflows.core.replay import Reuse
 from subflows.core.results import Usage
 from subflows.core.runs import SessionRun
 from subflows.core.session_state import SessionState
@@ -38,6 +39,10 @@ class RunRequest:
     """The keys of the workflow's `Origin`."""
     recovers: int | None = None
     """For `recover`: the attempt in which the run was left."""
+    reuse_kind: Reuse | None = None
+    """With `"latest"`, `reuse` has become the id of the workflow's newest run, or `None`."""
+    sees_store: bool = True
+    """Else `"latest"` looks only among the session's own runs."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,7 +48,9 @@ class NextAttempt:
         if self.earlier is not None:
             return store.claim(owner, self.earlier.id, self.definition, lease, notifies, request.recovers)
         call_id = request.tool_call_id
-        return store.create(owner, self.definition, call_id, request.reuse, lease, request.origins, notifies)
+        return store.create(
+            owner, self.definition, call_id, request.reuse, lease, request.origins, notifies, request.reuse_kind
+        )
 
 
 class StoredBackend(LocalBackend):
@@ -117,7 +119,7 @@ class StoredBackend(LocalBackend):
             workflow = request.workflow or definitions.recall(earlier.id, definition.workflow, self._registry)
             run = later_attempt(session, earlier, definition, workflow, request.deps)
         take = partial(replace(attempt, definition=definition).take, self._blocking)
-        has_results = earlier is not None or request.reuse is not None
+        has_results = earlier is not None or request.reuse_kind is not None
         await self.store.begin(run, take, replay=has_results, rerun=request.rerun)
         session.launch(run, background=request.background)
         return run

@@ -14,6 +14,7 @@ from subflows.cli.inputs import read_input
 from subflows.cli.run import reusing
 from subflows.cli.sessions import build_session, run_in
 from subflows.cli.stores import project
+from subflows.cli.stores import is_missing, store_of
 from subflows.cli.targets import load_target
 from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import GraphError, ScriptError
@@ -44,7 +45,7 @@ def check(args: argparse.Namespace) -> int:
         input = read_input(args, workflow)
         # Only an earlier run needs the store, and its model.
         settings = reusing(args, workflow) if args.reuse else args
-        if settings.reuse is None:
+        if settings.reuse is None or store_of(args) is None or is_missing(args):
             settings = argparse.Namespace(**vars(settings) | {"store": "none"})
         session = build_session(settings, workflow)
 

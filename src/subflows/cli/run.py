@@ -60,6 +60,6 @@ def _reusing_latest(args: argparse.Namespace, workflow: Workflow) -> argparse.Na
             earlier = Origin.of(workflow, saved, store.path).latest_in(store, args.owner)
     if earlier is None:
         terminal.say(f"There is no earlier run of {args.file} to reuse.")
-        return argparse.Namespace(**vars(args) | {"reuse": None, "rerun": []})
+        return args
     terminal.say(f"Reusing {earlier.id}.")
-    return _reusing(args, earlier.id)
+    return argparse.Namespace(**vars(_reusing(args, earlier.id)) | {"reuse": LATEST})

@@ -14,6 +14,8 @@ from subflows.core.journal import JobRow
 if TYPE_CHECKING:
     from subflows.core.runs import Run
 
+Reuse = Literal["latest", "run"]
+
 QUIET = 0.25
 INVALID = "stored output no longer valid"
 EACH_RUN = "once=False"
@@ -28,7 +30,7 @@ class Replay:
     held back until someone waits for it, its workflow ends, or nothing has been served for `QUIET` seconds.
     """
 
-    reuse: Literal["latest", "run"] | None = None
+    reuse: Reuse | None = None
     """How the run was asked to reuse others, even if there was none yet."""
 
     def __init__(self, rows: Iterable[JobRow], winners: dict[str, str], rerun: Sequence[str]) -> None:

@@ -117,6 +117,8 @@ def pack_summary(summary: RunSummary) -> str:
         fields["poll"] = summary.poll_seconds
     if summary.origins is not None:
         fields["origins"] = summary.origins
+    if summary.reuse is not None:
+        fields["reuse"] = summary.reuse
     if summary.is_open or summary.tries or summary.most_completed:
         fields["tries"] = (summary.is_open, summary.tries, summary.most_completed)
     if summary.notifier is not None:
@@ -149,6 +151,7 @@ def unpack_summary(text: str) -> RunSummary:
         origins=tuple(fields["origins"]) if "origins" in fields else None,
         first_serial=fields.get("first", 0),
         last_rank=fields.get("rank", 0),
+        reuse=fields.get("reuse"),
         savings=Savings(*fields.get("saved", ())),
         forecast=Forecast(*fields["forecast"]) if "forecast" in fields else None,
         poll_seconds=fields.get("poll"),

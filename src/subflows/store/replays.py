@@ -28,6 +28,7 @@ class StoredReplay(Replay):
     def __init__(self, tables: Tables, stored: RunSnapshot, rerun: Sequence[str], read: Read) -> None:
         super().__init__((), stored.winners(), rerun)
         self.last_rank = stored.summary.last_rank
+        self.reuse = stored.summary.reuse
         self._tables = tables
         self._read = read
         self._run = stored.number

@@ -12,6 +12,7 @@ from subflows.core.errors import GraphError, JobError, LimitError, ScriptError, 
 from subflows.core.journal import JobKind
 from subflows.core.limits import Limits
 from subflows.core.records import RunStatus
+from subflows.core.replay import Reuse
 from subflows.core.results import NO_USAGE, ErrorKind, Usage
 from subflows.store.overviews import Overview
 
@@ -121,6 +122,8 @@ class RunSummary:
     """The driver whose `notify` is told of it. With `NOBODY`, whoever recovers it."""
     overview: Overview | None = None
     """The first release kept none."""
+    reuse: Reuse | None = None
+    """How it was asked to reuse others. Formats 1 to 3 did not say."""
 
     def exception(self) -> SubflowsError:
         """What a failed run raises in another process than its own."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from subflows.core.budgets import Budget
 from subflows.core.errors import UsageError
 from subflows.core.journal import Answers, GivenAnswer, JobRow
+from subflows.core.replay import Reuse
 from subflows.core.results import Usage
 from subflows.store import spend
 from subflows.store.codec import dumps, key, pack_definition, pack_summary
@@ -176,13 +177,14 @@ class Store:
         lease: Lease | None = None,
         origins: tuple[str, ...] = (),
         notifies: bool = False,
+        reuse_kind: Reuse | None = None,
     ) -> RunSnapshot:
         """Store a new run. This process is its driver, for good or until the cluster of `lease` has it.
 
         With `notifies`, its notifications are stored until this process has delivered them.
         """
         now, driver = time.time(), self._database.driver()
-        summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease, origins=origins)
+        summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease, origins=origins, reuse=reuse_kind)
         summary = _as_taken(summary, driver if notifies else None)
         with self._database.write() as db:
             source = None

@@ -167,15 +167,16 @@ class Toolkit:
             input = typed_input(workflow, arguments.input)
         except ValueError as error:
             raise UsageError(f"`input` does not fit {arguments.name!r}: {explain(error)}.") from None
-        reuse = arguments.reuse or None
+        reuse, sees_store = arguments.reuse or None, self._sees_store
         if reuse == LATEST:
-            origin = self._parts.origin_of(workflow)
-            reuse = self._parts.latest_here(origin) if self._store is None else await self._parts.latest(origin)
+            self._parts.origin_of(workflow).check_named()
         if arguments.dry_run:
-            return await dry_run(session, workflow, input, reuse=reuse, untrusted=True)
+            return await dry_run(session, workflow, input, reuse=reuse, untrusted=True, sees_store=sees_store)
         if written is not None:
             await self._ask_approval(written)
-        request = RunRequest(workflow, input, deps=self._deps, reuse=reuse, tool_call_id=tool_call_id, untrusted=True)
+        request = RunRequest(
+            workflow, input, None, self._deps, reuse, tool_call_id=tool_call_id, untrusted=True, sees_store=sees_store
+        )
         run = await self._parts.start(request)
         return {"id": run.id, "status": run.status}
 

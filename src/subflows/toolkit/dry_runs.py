@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from subflows.backends.protocol import RunRequest
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits
 from subflows.core.replay import Replay
@@ -16,12 +17,21 @@ SECONDS = 30
 
 
 async def dry_run(
-    session: Session, workflow: Workflow, input: Any, *, reuse: str | None = None, untrusted: bool = False
+    session: Session,
+    workflow: Workflow,
+    input: Any,
+    *,
+    reuse: str | None = None,
+    resume: str | None = None,
+    untrusted: bool = False,
+    sees_store: bool = True,
 ) -> dict[str, Any]:
     """Invented answers come at once, so a run that takes long is asleep or looping, and is stopped."""
     real = parts_of(session)
     limits = Limits(timeout=min(real.limits.timeout or SECONDS, SECONDS), confirm_cost=None)
-    replay = None if reuse is None else await _replay_of(real, reuse)
+    replay = None if resume is None else await _replay_of(real, resume)
+    if reuse is not None:
+        replay = await _reused(real, RunRequest(workflow, reuse=reuse, sees_store=sees_store))
     async with dry_session(session) as dry:
         parts = parts_of(dry)
         if replay is not None:  # for the conversations of the jobs that it serves
@@ -44,6 +54,13 @@ async def dry_run(
         "error": record.error and record.error[:PAGE_CHARACTERS],
         "failed_jobs": [job_line(job) for job in record.jobs.values() if job.status == "failed"][:PAGE_LINES],
     }
+
+
+async def _reused(parts: SessionParts, request: RunRequest) -> Replay:
+    request = await parts.resolve_reuse(request, parts.origin_of(request.workflow))
+    replay = Replay((), {}, ()) if request.reuse is None else await _replay_of(parts, request.reuse)
+    replay.reuse = request.reuse_kind
+    return replay
 
 
 async def _replay_of(parts: SessionParts, id: str) -> Replay:

@@ -47,6 +47,6 @@ async def _check_offers(session: Session, id: str, stored: Definition) -> None:
         return
     workflow = definitions.recall(id, stored.workflow, parts_of(session).registry)
     with anyio.move_on_after(_CHECK_SECONDS):
-        report = await dry_run(session, workflow, definitions.rebuild_input(stored.input, workflow), reuse=id)
+        report = await dry_run(session, workflow, definitions.rebuild_input(stored.input, workflow), resume=id)
         if lacking := _LACKING.search("\n".join([report["error"] or "", *report["failed_jobs"]])):
             raise UsageError(f"{id} was not resumed, and is as it was. Resume it from its own host: {lacking[0]}")
