@@ -55,6 +55,7 @@ class SessionParts:
     notify: Callable[[Notification], object] | None
     on_event: Callable[[Event], object] | None
     budget: Budget | None = None
+    encoding: str | None = None
     entered: SessionState | None = None
     """Set when the session opens, and kept after it has closed."""
     replies: SessionState | None = field(default=None, init=False)
@@ -182,14 +183,14 @@ class Session:
         if traces is not None and not hasattr(traces, "observe"):
             raise UsageError(f"traces must be a subflows.Traces(); got {traces!r}.")
         home = None if workspace is None else Workspace(workspace, store)
-        registry = Registry(model, profiles, tools, SavedWorkflows(saved), home)
+        registry = Registry(model, profiles, tools, SavedWorkflows(saved, encoding), home)
         backend = _backend_for(registry, store, cluster)
         self._parts = SessionParts(
             registry, JobFactory(registry), backend, merge(Limits(), limits), owner, notify, on_event, budget
         )
         self._suspends = on_close == "suspend"
         self._traces = traces
-        self._encoding = checked_encoding(encoding)
+        self._parts.encoding = checked_encoding(encoding)
         self._opened = AsyncExitStack()
 
     @property
@@ -218,7 +219,7 @@ class Session:
         await parts.backend.open(tasks)
         backend = parts.backend
         services = Services(
-            tasks, parts.factory, backend.store, self._traces, backend.ledger_named, self._suspends, self._encoding
+            tasks, parts.factory, backend.store, self._traces, backend.ledger_named, self._suspends, parts.encoding
         )
         state = SessionState(
             None, services, parts.limits, parts.owner, parts.notify, parts.on_event, budget=parts.budget
@@ -500,7 +501,7 @@ def dry_session(like: Session) -> Session:
     from subflows.workflows.dry_runs import DryRunFactory
 
     real = parts_of(like)
-    dry = Session(FakeModel(), limits=real.limits, owner=real.owner)
+    dry = Session(FakeModel(), limits=real.limits, owner=real.owner, encoding=real.encoding)
     parts = parts_of(dry)
     parts.registry = real.registry
     parts.factory = DryRunFactory(real.registry, FakeModel())

@@ -66,15 +66,16 @@ class Replay:
     """Answers for every model, at no cost, from the recording at `path`.
 
     `subflows export ID --format replay` writes one. A request that is not in it ends the run with an `AssertionError`
-    that shows the difference.
+    that shows the difference. `encoding` is for a file that is not Unicode.
     """
 
     stands_in = True
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], encoding: str | None = None) -> None:
+        from subflows.core.files import checked_encoding
         from subflows.exports.playback import Playback
 
-        self._playback = Playback(Path(path).expanduser())
+        self._playback = Playback(Path(path).expanduser(), checked_encoding(encoding))
 
     async def info(self, resources: Resources) -> ModelInfo:
         return ModelInfo(price=(0, 0), context_tokens=_ENDLESS_CONTEXT)

@@ -35,20 +35,22 @@ _NICKNAME = re.compile(r"[a-z]+(\[\w+\])?|.*\s.*", re.IGNORECASE)  # it names no
 _FILES_NAMED = 3
 
 
-def load_profiles(folder: str | os.PathLike[str], tools: Iterable[Callable[..., Any]] = ()) -> list[Profile]:
+def load_profiles(
+    folder: str | os.PathLike[str], tools: Iterable[Callable[..., Any]] = (), encoding: str | None = None
+) -> list[Profile]:
     """A profile for each `.md` file in `folder` and its subfolders. Of two with one name, the higher one counts.
 
     `tools` are the session's. A file may have been written for another program. So a tool or a model that is not known
-    here is left out with a warning, and so is a file that can't be read.
+    here is left out with a warning, and so is a file that can't be read. `encoding` is for files that are not Unicode.
     """
-    top = Path(folder).expanduser()
+    top, encoding = Path(folder).expanduser(), files.checked_encoding(encoding)
     paths = _profile_files(top)
     offered = [Tool(tool).name for tool in tools] if paths else []
     found: dict[str, tuple[Path, Profile]] = {}
     warnings: defaultdict[str, list[str]] = defaultdict(list)  # a collection has hundreds of files that are alike
     for path in paths:
         try:
-            content = files.read_text(path).lstrip()
+            content = files.read_text(path, encoding).lstrip()
             if not content:
                 raise UsageError(f"{path} is empty.")
             if path.parent != top and not content.startswith("---"):  # a collection's own notes

@@ -53,7 +53,7 @@ def chat(args: argparse.Namespace) -> int:
         nonlocal progress, status, unanswered, last
         await ask_about(session, names_in(workflow))
         worst = 0
-        async for request in _requests():
+        async for request in _requests(args.encoding):
             progress = Progress(stream=True)
             progress.records = session.workflows
             input = _input(workflow, request, history)
@@ -118,7 +118,7 @@ def _stored_history(args: argparse.Namespace, label: str, workflow: Workflow) ->
     return []
 
 
-async def _requests() -> AsyncIterator[str]:
+async def _requests(encoding: str | None) -> AsyncIterator[str]:
     """A line each, typed or piped."""
     if terminal.can_ask():
         while (line := await terminal.prompt("you> ")) is not None:
@@ -133,5 +133,5 @@ async def _requests() -> AsyncIterator[str]:
         ended = not chunk
         *lines, rest = (rest + (chunk or b"\n")).split(b"\n")
         for each in lines:
-            if request := files.decode(each, "standard input").strip():
+            if request := files.decode(each, "standard input", encoding).strip():
                 yield request

@@ -31,7 +31,7 @@ _IMPORTS_US = re.compile(r"^(import .*|from )\bsubflows\b", re.MULTILINE)
 def check(args: argparse.Namespace) -> int:
     report: dict[str, Any] = {"ok": False, "sandboxed": True, "refused": None, "dry_run": None, "walls": []}
     with contextlib.redirect_stdout(sys.stderr):
-        is_data = is_graph(split_target(locate(args.file, project(args)))[0])
+        is_data = is_graph(split_target(locate(args.file, project(args), args.encoding))[0])
         try:
             workflow = load_target(args, sandbox=not args.trusted and not is_data)
         except GraphError as error:

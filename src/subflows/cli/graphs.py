@@ -52,4 +52,5 @@ def convert(args: argparse.Namespace) -> int:
 
 
 def _definition(args: argparse.Namespace) -> dict[str, Any]:
-    return load_graph(locate(args.file, project(args)), _granted=False).definition
+    place = locate(args.file, project(args), args.encoding)
+    return load_graph(place, encoding=args.encoding, _granted=False).definition

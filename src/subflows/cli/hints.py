@@ -28,6 +28,8 @@ SESSION_FLAGS = (
     "allow_network",
     "unconfined",
     "acp",
+    "encoding",
+    "allow_cuts",
     "sandbox",
     "allow_host",
 )

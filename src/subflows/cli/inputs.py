@@ -20,9 +20,9 @@ def read_input(args: argparse.Namespace, workflow: Workflow) -> Any:
         if text is not None:
             raise UsageError("give INPUT or --input-file, not both.")
         if args.input_file == "-":
-            text = files.decode(sys.stdin.buffer.read(), "standard input")
+            text = files.decode(sys.stdin.buffer.read(), "standard input", args.encoding)
         else:
-            text = files.read_text(Path(args.input_file))
+            text = files.read_text(Path(args.input_file), args.encoding)
     value = None if text is None else parse(text)
     if isinstance(text, str) and value == text and str(args.input_file).lower().endswith(".json"):
         _refuse_as_json(text, args.input_file)

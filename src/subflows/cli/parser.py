@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from subflows.core.errors import UsageError
+
 
 def _size(text: str) -> int:
     number = text.strip().upper().removesuffix("B").removesuffix("I")
@@ -181,6 +183,7 @@ def build_parser() -> argparse.ArgumentParser:
     for each in (draw, convert):
         each.add_argument("file", metavar="FILE", help="a graph's file, enki.toml:id, or a saved name")
         each.add_argument("--project", metavar="DIR", help="the folder that holds .subflows (default: this one)")
+        _encoding(each)
 
     ask = command("ask", "ask:ask", "have a model write and run a workflow for a task")
     ask.add_argument("task", metavar="TASK", help="what you want, in words")
@@ -195,6 +198,7 @@ def build_parser() -> argparse.ArgumentParser:
     trust.add_argument("names", metavar="NAME", nargs="+", help="a saved workflow")
     trust.add_argument("-y", "--yes", action="store_true", help="agree without being shown the files")
     trust.add_argument("--project", metavar="DIR", help="the folder that holds .subflows (default: this one)")
+    _encoding(trust)
 
     mcp = command("mcp", "mcp:mcp", "serve the workflow tools to an MCP client on stdin and stdout")
     _session(mcp)
@@ -253,7 +257,26 @@ def _session(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--acp", metavar="NAME=CMD", action="append", default=[], help="offer this coding agent as the profile NAME"
     )
+    parser.add_argument(
+        "--allow-cuts", action="store_true", help="let agents answer although part of an attachment can't reach them"
+    )
+    _encoding(parser)
     _limits(parser)
+
+
+def _encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding", metavar="NAME", type=_codec, help="of text files that are not Unicode, such as cp1252"
+    )
+
+
+def _codec(text: str) -> str | None:
+    from subflows.core.files import checked_encoding
+
+    try:
+        return checked_encoding(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _driving(parser: argparse.ArgumentParser) -> None:

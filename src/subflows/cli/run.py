@@ -54,8 +54,8 @@ def _reusing(args: argparse.Namespace, id: str) -> argparse.Namespace:
 def _reusing_latest(args: argparse.Namespace, workflow: Workflow) -> argparse.Namespace:
     earlier = None
     if store_of(args) is not None and not is_missing(args):
-        is_saved = locate(args.file, project(args)) != args.file
-        saved = SavedWorkflows(project(args) / WORKFLOWS).entry(args.file).id if is_saved else None
+        is_saved = locate(args.file, project(args), args.encoding) != args.file
+        saved = SavedWorkflows(project(args) / WORKFLOWS, args.encoding).entry(args.file).id if is_saved else None
         with open_store(args) as store:
             earlier = Origin.of(workflow, saved, store.path).latest_in(store, args.owner)
     if earlier is None:

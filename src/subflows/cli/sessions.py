@@ -131,7 +131,7 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
         )
     if (agents := folder / PROJECT_FOLDER / "agents").is_dir():
         taken = {getattr(profile, "name", None) for profile in profiles}
-        profiles += [profile for profile in load_profiles(agents, tools) if profile.name not in taken]
+        profiles += [profile for profile in load_profiles(agents, tools, args.encoding) if profile.name not in taken]
     session = Session(
         model_of(args),
         profiles=profiles,
@@ -141,10 +141,13 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
         cluster=cluster_of(args),
         owner=getattr(args, "owner", None),
         workspace=folder if built_in else None,
+        encoding=args.encoding,
         **callbacks,
     )
+    if args.allow_cuts:
+        parts_of(session).registry.allow_cuts()
     if (folder / WORKFLOWS).is_dir():
-        parts_of(session).registry.saved = ProjectWorkflows(folder)
+        parts_of(session).registry.saved = ProjectWorkflows(folder, args.encoding)
     return session
 
 

@@ -18,8 +18,10 @@ from subflows.workflows.saved import locate
 def load_target(args: argparse.Namespace, sandbox: bool) -> Workflow | None:
     """`None` if the file's own code raised, which has then been shown."""
     try:
-        place = locate(args.file, project(args))
-        workflow = load_file(place, sandbox=sandbox, allow_hosts=getattr(args, "allow_host", ()))
+        place = locate(args.file, project(args), args.encoding)
+        workflow = load_file(
+            place, sandbox=sandbox, allow_hosts=getattr(args, "allow_host", ()), encoding=args.encoding
+        )
     except SubflowsError:
         raise
     except ModuleNotFoundError as error:

@@ -31,10 +31,10 @@ def trust(args: argparse.Namespace) -> int:
         raise UsageError("there is no terminal on which to show the files. Read them, and then add --yes.")
     if not (project(args) / WORKFLOWS).is_dir():
         raise UsageError(f"{project(args)} has no {WORKFLOWS}. Give --project the folder that holds it.")
-    saved, status = ProjectWorkflows(project(args)), 0
+    saved, status = ProjectWorkflows(project(args), args.encoding), 0
     for entry in [saved.entry(name) for name in args.names]:
         assert entry.path is not None
-        source = read_text(entry.path)
+        source = read_text(entry.path, saved.encoding)
         if not is_python(entry.path, source):
             terminal.say(f"{entry.id!r} is not Python, so it needs no agreement.")
         elif args.yes or anyio.run(_confirm, entry.path, source):
@@ -54,14 +54,15 @@ class ProjectWorkflows(SavedWorkflows):
 
     are_the_hosts = False
 
-    def __init__(self, project: Path) -> None:
-        super().__init__(project / WORKFLOWS)
+    def __init__(self, project: Path, encoding: str | None = None) -> None:
+        super().__init__(project / WORKFLOWS, encoding)
         self._project = project.resolve()
         self._answers: dict[str, bool] = {}  # those given during this command
 
     def check_python(self, path: Path, source: str) -> None:
         if not self._is_agreed(self._key(path, source)):
-            command = shlex.join(["subflows", "trust", path.stem, "--project", str(self._project)])
+            encoding = ["--encoding", self.encoding] if self.encoding else []
+            command = shlex.join(["subflows", "trust", path.stem, "--project", str(self._project), *encoding])
             raise UsageError(f"it is Python that the user has not agreed to run. They can, in a terminal: {command}")
 
     async def ask_about(self, names: Iterable[str]) -> None:
@@ -74,7 +75,7 @@ class ProjectWorkflows(SavedWorkflows):
             seen.add(entry.target)
             assert entry.path is not None
             with contextlib.suppress(UsageError):  # starting it says why it can't be read
-                source = read_text(entry.path)
+                source = read_text(entry.path, self.encoding)
                 if is_python(entry.path, source):
                     await self._ask(entry.path, source)
                 else:

@@ -26,7 +26,7 @@ from subflows.core.limits import Limits, check_number, merge
 from subflows.session import Session, parts_of
 from subflows.workflows.saved import WORKFLOWS, SavedWorkflows
 
-_OPTIONS = ("model", "profiles", "tools", "limits", "saved", "traces", "on_event", "deps", "workspace")
+_OPTIONS = ("model", "profiles", "tools", "limits", "saved", "traces", "on_event", "deps", "workspace", "encoding")
 
 
 def worker(args: argparse.Namespace) -> int:
@@ -65,7 +65,10 @@ async def _work(args: argparse.Namespace, address: Address) -> None:
         else:
             options["limits"] = merge(Limits(), options.get("limits"), limits_of(args))
             options["model"] = model_of(args) or options.get("model")
+            options["encoding"] = args.encoding or options.get("encoding")
             session = Session(**options, store=named_store(args))
+            if args.allow_cuts:
+                parts_of(session).registry.allow_cuts()
         await stack.enter_async_context(session)
         parts = parts_of(session)
         assert parts.backend.store is not None
@@ -93,7 +96,7 @@ def _for_clients(registry: Registry, args: argparse.Namespace) -> Registry:
     """A client names a Python workflow only at its host's or a person's word, so that needs no agreement here."""
     if isinstance(registry.saved, ProjectWorkflows):
         registry = copy.copy(registry)
-        registry.saved = SavedWorkflows(project(args) / WORKFLOWS)
+        registry.saved = SavedWorkflows(project(args) / WORKFLOWS, args.encoding)
     return registry
 
 

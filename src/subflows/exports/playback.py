@@ -25,9 +25,9 @@ _JOBS_SEARCHED = 2000  # for the nearest request, which only the error needs
 class Playback:
     """Keeps nothing of what it has answered, so one serves any number of runs."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
         self._path = path
-        self._jobs = read_recording(path)
+        self._jobs = read_recording(path, encoding)
         self._by_prompt: defaultdict[str, list[RecordedJob]] = defaultdict(list)
         for job in self._jobs.values():
             if len(job.messages) > job.own:

@@ -190,9 +190,9 @@ class RecordedJob:
     ended: ErrorKind | None
 
 
-def read_recording(path: Path) -> dict[str, RecordedJob]:
+def read_recording(path: Path, encoding: str | None = None) -> dict[str, RecordedJob]:
     """The jobs, by path."""
-    documents = _documents(path)
+    documents = _documents(path, encoding)
     if next(documents, (0, None))[1] != {name: str(value) for name, value in _HEADER.items()}:
         raise UsageError(f"{path} does not begin with `subflows recording: 1`. {_AGAIN}")
     systems: dict[str, str] = {}
@@ -210,10 +210,10 @@ def read_recording(path: Path) -> dict[str, RecordedJob]:
     return jobs
 
 
-def _documents(path: Path) -> Iterator[tuple[int, Any]]:
+def _documents(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Each with its first line. Every scalar is text, so a reply of `no` or `1.10` needs no quotes."""
     try:
-        loader = yaml.BaseLoader(read_text(path))
+        loader = yaml.BaseLoader(read_text(path, encoding))
         while loader.check_node():
             node = loader.get_node()
             assert node is not None

@@ -23,8 +23,8 @@ _NUMERIC_KEYS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "
 _NO_KEY = object()
 
 
-def read(path: Path) -> Any:
-    return parse(read_text(path), path.suffix.lower(), str(path))
+def read(path: Path, encoding: str | None = None) -> Any:
+    return parse(read_text(path, encoding), path.suffix.lower(), str(path))
 
 
 def parse(text: str, suffix: str, origin: str) -> Any:

@@ -51,16 +51,18 @@ def load_file(
     functions: Mapping[str, Callable[..., Any]] | None = None,
     allow_hosts: Iterable[str] = (),
     check_python: Callable[[Path, str], None] | None = None,
+    encoding: str | None = None,
 ) -> Workflow:
     """A graph by its suffix; a `Script` if it is marked or `sandbox` is set; else a function, as trusted code.
 
     `check_python` gets the file and the very text that is about to be run, and raises to refuse it.
     """
     file, name = split_target(path)
-    source = read_text(file)
+    source = read_text(file, encoding)
     mark = script_mark(source)
     if is_graph(file) and not mark:
-        return _found_in(file, name, load_graph(path, sandbox=sandbox, functions=functions, allow_hosts=allow_hosts))
+        graph = load_graph(path, sandbox=sandbox, encoding=encoding, functions=functions, allow_hosts=allow_hosts)
+        return _found_in(file, name, graph)
     if sandbox or mark or file.suffix.lower() == SCRIPT_SUFFIX:
         from subflows.scripts import Script
 
@@ -99,17 +101,19 @@ def is_graph(file: Path) -> bool:
     return file.suffix.lower() in documents.SUFFIXES
 
 
-def load_graph(path: str | os.PathLike[str], *, sandbox: bool = False, **options: Any) -> Graph | Interpreted:
+def load_graph(
+    path: str | os.PathLike[str], *, sandbox: bool = False, encoding: str | None = None, **options: Any
+) -> Graph | Interpreted:
     from subflows.graphs import formats
 
     file, id = split_target(path)
     if not is_graph(file):
         raise UsageError(f"{file} is not a graph. Give a YAML, JSON or TOML file.")
-    document = formats.read(file, id)
+    document = formats.read(file, id, encoding)
     if formats.is_visualflow(document):
         from subflows.graphs.visualflow.flows import VisualFlow
 
-        return VisualFlow.from_file(file, document, sandbox)
+        return VisualFlow.from_file(file, document, sandbox, encoding)
     graph = Graph(document, _origin=str(file), _sandbox=sandbox, **options)
     if not {"id", "name"} & settings_of(graph).model_fields_set:
         graph.name = file.stem

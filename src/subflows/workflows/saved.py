@@ -18,10 +18,11 @@ from subflows.core.flows import Workflow
 from subflows.graphs import documents
 from subflows.graphs.graph import Graph, settings_of
 from subflows.graphs.interpreted import Interpreted
-from subflows.workflows.loading import SCRIPT_MARK, SCRIPT_SUFFIX, load_file, script_mark
+from subflows.workflows.loading import SCRIPT_MARK, SCRIPT_SUFFIX, is_graph, is_python, load_file, script_mark
 
 WORKFLOWS = Path(files.PROJECT_FOLDER, "workflows")
 
+_SUFFIXES = (".py", SCRIPT_SUFFIX, *documents.SUFFIXES)
 _NEW_NAME = re.compile(r"[^\W_][\w-]{0,63}")
 
 
@@ -51,7 +52,10 @@ class SavedWorkflows:
 
     are_the_hosts = True
 
-    def __init__(self, source: Mapping[str, Workflow] | str | os.PathLike[str] | None) -> None:
+    def __init__(
+        self, source: Mapping[str, Workflow] | str | os.PathLike[str] | None, encoding: str | None = None
+    ) -> None:
+        self.encoding = files.checked_encoding(encoding)
         self._given: list[Entry] = []
         self._folder: Path | None = None
         self._read: dict[Path, tuple[tuple[int, int], list[Entry]]] = {}
@@ -66,10 +70,11 @@ class SavedWorkflows:
         if self._folder is None or not self._folder.is_dir():
             return self._given
         known, self._read = self._read, {}
-        for path in files.listed(self._folder, _READERS):
+        for path in files.listed(self._folder, _SUFFIXES):
             status = path.stat()
             stamp = (status.st_mtime_ns, status.st_size)
-            self._read[path] = known[path] if path in known and known[path][0] == stamp else (stamp, _entries(path))
+            is_known = path in known and known[path][0] == stamp
+            self._read[path] = known[path] if is_known else (stamp, _entries(path, self.encoding))
         return [entry for _, entries in self._read.values() for entry in entries]
 
     def matches(self, name: str) -> list[Entry]:
@@ -98,7 +103,7 @@ class SavedWorkflows:
         entry = self.entry(name)
         if entry.workflow is None:
             try:
-                entry.workflow = load_file(entry.target, check_python=self.check_python)
+                entry.workflow = load_file(entry.target, check_python=self.check_python, encoding=self.encoding)
             except (Exception, SystemExit) as error:
                 raise UsageError(f"the saved workflow {entry.id!r} can't be loaded: {error_text(error)}") from error
         return entry.workflow
@@ -120,27 +125,32 @@ def load(
     *,
     functions: Mapping[str, Callable[..., Any]] | None = None,
     allow_hosts: Iterable[str] = (),
+    encoding: str | None = None,
 ) -> Workflow:
     """Load the workflow that `path_or_name` leads to: a file, or a name in `.subflows/workflows`.
 
     `file.py` gives its `main`, and `file.py:name` another function. Such a file is run as trusted code, like any
     module that you import. A saved script is always a `Script`, whatever its file is called. A YAML, JSON or TOML
     file gives a `Graph`, with these `functions` and `allow_hosts`; `enki.toml:id` picks one of several. A
-    VisualFlow file gives a workflow that runs it as it is.
+    VisualFlow file gives a workflow that runs it as it is. `encoding` is for a file that is not Unicode.
     """
-    return load_file(locate(path_or_name), functions=functions, allow_hosts=allow_hosts)
+    encoding = files.checked_encoding(encoding)
+    place = locate(path_or_name, encoding=encoding)
+    return load_file(place, functions=functions, allow_hosts=allow_hosts, encoding=encoding)
 
 
-def locate(path_or_name: str | os.PathLike[str], project: Path = Path()) -> str | os.PathLike[str]:
+def locate(
+    path_or_name: str | os.PathLike[str], project: Path = Path(), encoding: str | None = None
+) -> str | os.PathLike[str]:
     """The file that a saved name stands for. A path is returned as it is."""
     if not isinstance(path_or_name, str) or not (project / WORKFLOWS).is_dir():
         return path_or_name
     if (
         re.search(r"[/\\]|\.(py|toml|ya?ml|json):", path_or_name, re.IGNORECASE)
-        or Path(path_or_name).suffix.lower() in _READERS
+        or Path(path_or_name).suffix.lower() in _SUFFIXES
     ):
         return path_or_name
-    saved = SavedWorkflows(project / WORKFLOWS)
+    saved = SavedWorkflows(project / WORKFLOWS, encoding)
     if not saved.matches(path_or_name) and (os.path.exists(path_or_name) or "." in path_or_name):
         return path_or_name
     return saved.entry(path_or_name).target
@@ -185,9 +195,13 @@ def _given(id: str, workflow: Workflow) -> Entry:
     return Entry(id, name if isinstance(name, str) and name != id else None, about, workflow=workflow)
 
 
-def _entries(path: Path) -> list[Entry]:
+def _entries(path: Path, encoding: str | None) -> list[Entry]:
+    """The workflows that a file holds, learnt without running it."""
     try:
-        return _READERS[path.suffix.lower()](path, files.read_text(path))
+        if is_graph(path):
+            return _graph_entries(path, encoding)
+        source = files.read_text(path, encoding)
+        return _python_entries(path, source) if is_python(path, source) else _script_entries(path, source)
     except (SubflowsError, SyntaxError, ValueError, RecursionError, MemoryError):
         return [Entry(path.stem, about="(can't be read)", path=path)]  # starting it says why; the others still work
 
@@ -198,8 +212,6 @@ def _script_entries(path: Path, source: str) -> list[Entry]:
 
 
 def _python_entries(path: Path, source: str) -> list[Entry]:
-    if script_mark(source):
-        return _script_entries(path, source)
     module = ast.parse(source)
     name, about, has_main = None, ast.get_docstring(module), False
     for statement in module.body:
@@ -215,19 +227,11 @@ def _python_entries(path: Path, source: str) -> list[Entry]:
     return [Entry(path.stem, name, _first_line(about), path)] if has_main else []
 
 
-def _graph_entries(path: Path, source: str) -> list[Entry]:
+def _graph_entries(path: Path, encoding: str | None) -> list[Entry]:
     from subflows.graphs import formats
 
     entries = []
-    for graph in formats.listing(path):
+    for graph in formats.listing(path, encoding):
         id, name, about, part = (str(graph.get(key) or "") for key in ("id", "name", "description", "part"))
         entries.append(Entry(id or path.stem, name or None, _first_line(about), path, part=part or None))
     return entries
-
-
-_READERS: dict[str, Callable[[Path, str], list[Entry]]] = {
-    ".py": _python_entries,
-    SCRIPT_SUFFIX: _script_entries,
-    **dict.fromkeys(documents.SUFFIXES, _graph_entries),
-}
-"""For each kind of file, the workflows that it holds, learnt without running it."""

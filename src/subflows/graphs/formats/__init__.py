@@ -40,11 +40,11 @@ def _check_format(document: Any, path: Path) -> None:
     raise GraphError(f"{path} is in no format that is known. Those are {_KNOWN}.")
 
 
-def read(path: Path, id: str | None) -> Any:
+def read(path: Path, id: str | None, encoding: str | None = None) -> Any:
     """What a file holds, for one of its workflows if it has several."""
-    document = documents.read(path)
+    document = documents.read(path, encoding)
     if enki.fits(document):
-        return enki.pick(enki.gather(document, path), id, str(path))
+        return enki.pick(enki.gather(document, path, encoding), id, str(path))
     if not is_visualflow(document):
         document = docsgpt.unwrapped(document, str(path))
         _check_format(document, path)
@@ -53,11 +53,13 @@ def read(path: Path, id: str | None) -> Any:
     return document
 
 
-def listing(path: Path) -> list[dict[str, Any]]:
+def listing(path: Path, encoding: str | None = None) -> list[dict[str, Any]]:
     """The `id`, `name` and `description` of each graph in a file, as far as it has them. `part` is for `read`."""
-    document = documents.read(path)
+    document = documents.read(path, encoding)
     if enki.fits(document):  # without a project or agents, it is a part of another manifest
-        whole = enki.gather(document, path) if "project" in document or "agent" in document else {"workflow": []}
+        if "project" not in document and "agent" not in document:
+            return []
+        whole = enki.gather(document, path, encoding)
         return [{**each, "part": each.get("id")} for each in whole["workflow"] if isinstance(each, dict)]
     if is_visualflow(document):
         return [document]

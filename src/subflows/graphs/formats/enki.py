@@ -88,7 +88,7 @@ def fits(document: Any) -> bool:
     )
 
 
-def gather(manifest: dict[str, Any], path: Path | None) -> dict[str, list[Any]]:
+def gather(manifest: dict[str, Any], path: Path | None, encoding: str | None = None) -> dict[str, list[Any]]:
     """Its tables, with those of its `workflow_files`."""
     project, parts = manifest.get("project"), [manifest]
     tables = [manifest, project] if isinstance(project, dict) else [manifest]
@@ -96,7 +96,7 @@ def gather(manifest: dict[str, Any], path: Path | None) -> dict[str, list[Any]]:
     for name in [name for names in lists for name in (names if isinstance(names, list) else [names])]:
         if path is None or not (file := path.parent / str(name).replace("\\", "/")).is_file():
             raise GraphError(f"{path or 'graph'}: workflow_files lists {name!r}, which is not beside the manifest.")
-        parts.append(documents.read(file))
+        parts.append(documents.read(file, encoding))
     if not all(isinstance(part, dict) and isinstance(part.get(name, []), list) for part in parts for name in _TABLES):
         raise GraphError(f"{path or 'graph'}: write [[agent]], [[task]] and [[workflow]] with double brackets.")
     return {table: [each for part in parts for each in part.get(table, [])] for table in _TABLES}

@@ -58,13 +58,14 @@ class VisualFlow(Interpreted):
         self._source = json.dumps([document, self._documents])
 
     @classmethod
-    def from_file(cls, path: Path, document: Any, sandbox: bool) -> VisualFlow:
+    def from_file(cls, path: Path, document: Any, sandbox: bool, encoding: str | None = None) -> VisualFlow:
         @cache
         def neighbours() -> dict[str, Any]:
             found = {}
             for file in sorted(path.parent.iterdir()):
                 with contextlib.suppress(SubflowsError):  # another program's file is no concern of this one
-                    other = documents.read(file) if file.suffix.lower() == ".json" and file.is_file() else None
+                    is_json = file.suffix.lower() == ".json" and file.is_file()
+                    other = documents.read(file, encoding) if is_json else None
                     if (
                         isinstance(other, dict)
                         and "nodes" in other
