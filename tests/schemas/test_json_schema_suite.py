@@ -13,6 +13,12 @@ SUITE = Path(__file__).parents[3] / "shared" / "cases" / "json-schema"
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(not SUITE.is_dir(), reason=f"no JSON Schema suite at {SUITE}")]
 
 
+def is_enforced_format(schema, test):
+    if "only an annotation" not in test["description"] or "format" not in schema:
+        return False
+    return schema["format"] not in ("regex", "json-pointer", "relative-json-pointer", "uri-template")
+
+
 @pytest.mark.parametrize("file", sorted(SUITE.glob("*.json")), ids=lambda file: file.stem)
 async def test_valid_data_comes_back_unchanged_and_invalid_data_fails(file):
     async def main(ctx):
@@ -25,7 +31,8 @@ async def test_valid_data_comes_back_unchanged_and_invalid_data_fails(file):
                 text = json.dumps(test["data"])
                 result = await ctx.agent(f"{number}-{index}", text, group["schema"])
                 outcome = json.dumps(result.output) if result.ok else result.error_kind
-                assert outcome == (text if test["valid"] else "output"), (group["description"], test, result.error)
+                is_valid = test["valid"] and not is_enforced_format(group["schema"], test)
+                assert outcome == (text if is_valid else "output"), (group["description"], test, result.error)
 
     echo = FakeModel(lambda request: request.prompt)
     await subflows.run(main, model=echo, limits=subflows.Limits(output_retries=0))

@@ -15,7 +15,8 @@ from subflows_sandbox.shared.schemas.json_schemas import BadSchema, Checker
 from subflows_sandbox.shared.schemas.shapes import Shape
 from subflows_sandbox.shared.schemas.strict_json import dumps
 
-Checker('{"$ref": "#/$defs/a", "$defs": {"a": {"pattern": "a"}}}')  # imports all that a later one will
+# This imports all that a later one will.
+Checker('{"$ref": "#/$defs/a", "$defs": {"a": {"pattern": "a", "format": "email"}}}').validate('"a@example.com"')
 
 
 @cache

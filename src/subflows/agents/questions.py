@@ -55,6 +55,7 @@ class Ask(Wait):
         row.question = self.text
         row.schema = None if self.schema is None else self.schema.json_schema
         row.untrusted_schema = isinstance(self.schema, RemoteSchema)
+        row.checks_formats = isinstance(self.schema, Schema) and not self.schema.is_type
         row.refused = self.refused if self.ending is None else None
         row.newly_asked = self.is_new and self.given is None and self.ending is None
         return row

@@ -72,7 +72,8 @@ async def _check(session: SessionState, row: JobRow, text: str) -> None:
             await schemas.check(source)
             await check_answer(row.path, schemas.checked[source], text)
     else:
-        await check_answer(row.path, None if schema is None else compile_schema(schema), text)
+        form = None if schema is None else compile_schema(schema, checks_formats=row.checks_formats)
+        await check_answer(row.path, form, text)
 
 
 def _not_open(id: str, name: str, names: list[str]) -> UsageError:

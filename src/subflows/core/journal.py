@@ -71,6 +71,8 @@ class TreeState:
     """How the checkout differed from the commit with no edit, packed."""
     bases: str = ""
     """The changed files that are in no commit, as they were before, packed. A merge needs them."""
+    base: str = ""
+    """git's id of the tree that it began with. 0.1.0 stored none, nor which job made which change."""
 
 
 class GivenAnswer(NamedTuple):
@@ -155,6 +157,8 @@ class JobRow:
     # A question
     question: str | None = None
     schema: dict[str, Any] | bool | None = None
+    checks_formats: bool = False
+    """Its schema was given as a JSON Schema, and not as a type."""
     untrusted_schema: bool = False
     amount: float | None = None
     """The dollars that a question about cost has shown."""

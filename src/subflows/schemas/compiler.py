@@ -61,7 +61,7 @@ def schema_digest(schema: Schema[Any] | RemoteSchema | None) -> str:
     return _digest(schema)
 
 
-def compile_schema(source: object) -> Schema[Any]:
+def compile_schema(source: object, *, checks_formats: bool = True) -> Schema[Any]:
     """The `Schema` for a JSON Schema or for a type that pydantic can validate. Raises `UsageError`."""
     if isinstance(source, type):
         return _cached_type(source)
@@ -74,7 +74,7 @@ def compile_schema(source: object) -> Schema[Any]:
             raise _refusal(
                 f'{error}. A dict must be a JSON Schema, such as {{"type": "string"}}; for Python types, pass a class.'
             ) from None
-        return _from_json(text)
+        return _from_json(text, checks_formats)
     if isinstance(source, Schema):
         return source
     try:
@@ -90,11 +90,11 @@ def _refusal(reason: str) -> UsageError:
 
 
 @lru_cache(CACHE_SIZE)
-def _from_json(text: str) -> Schema[Any]:
+def _from_json(text: str, checks_formats: bool) -> Schema[Any]:
     given = json.loads(text)
     document = out_of_envelope(given)
     try:
-        checker = Checker(text if document is given else dumps(document))
+        checker = Checker(text if document is given else dumps(document), checks_formats)
     except BadSchema as error:
         raise _refusal(str(error)) from None
     return Schema(
@@ -149,7 +149,8 @@ def _from_type(source: Any) -> Schema[Any]:
     # A default of infinity is fine in Python, but no provider would take it.
     wire = json.loads(text, parse_constant=lambda _: None)
     shape = Shape(json.loads(text))
-    return Schema(wire, _type_validator(adapter, shape, '"integer"' in text or '"number"' in text), shape)
+    has_numbers = '"integer"' in text or '"number"' in text
+    return Schema(wire, _type_validator(adapter, shape, has_numbers), shape, is_type=True)
 
 
 def _is_annotation(source: object) -> bool:

@@ -400,6 +400,8 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
             fields["amount"] = row.amount
         if row.refused is not None:
             fields["refused"] = row.refused
+        if row.checks_formats:
+            fields["formats"] = True
         if row.untrusted_schema:
             fields["untrusted"] = True
     elif row.kind == "sleep":
@@ -479,6 +481,7 @@ def job_from(
         question=get("question"),
         schema=get("schema"),
         amount=get("amount"),
+        checks_formats="formats" in fields,
         untrusted_schema="untrusted" in fields,
         deadline=get("deadline"),
     )  # fmt: skip

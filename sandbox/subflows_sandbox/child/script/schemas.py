@@ -97,7 +97,7 @@ _LEAVES: dict[str, Callable[[Any], bool]] = {
     "pattern": _is_pattern,
     "enum": lambda value: type(value) is list,
     **dict.fromkeys(("const", "default"), lambda value: True),
-    **dict.fromkeys(("title", "description"), lambda value: type(value) is str),
+    **dict.fromkeys(("title", "description", "format"), lambda value: type(value) is str),
     **dict.fromkeys(("minimum", "maximum"), lambda value: type(value) in (int, float)),
     **dict.fromkeys(
         ("minItems", "maxItems", "minLength", "maxLength"), lambda value: type(value) is int and value >= 0

@@ -48,6 +48,8 @@ class Schema(Generic[T]):
     shape: Shape = field(repr=False)
     envelope: dict[str, Any] | None = field(default=None, repr=False)
     """What it was given as, if that only held the schema."""
+    is_type: bool = False
+    """pydantic checks its answers, and reads a `format` more freely than `json_schema` would."""
 
 
 class OutputError(Exception):

@@ -12,6 +12,7 @@ from itertools import chain, count
 from typing import Any
 
 from subflows_sandbox.shared.schemas.ecma import python_pattern
+from subflows_sandbox.shared.schemas.formats import EXAMPLES, fits
 from subflows_sandbox.shared.schemas.json_schemas import BadSchema, Checker
 from subflows_sandbox.shared.schemas.patterns import strings_matching
 from subflows_sandbox.shared.schemas.shapes import positional_items, resolve
@@ -25,17 +26,8 @@ _MAX_SIZE = 100_000
 _ATTEMPTS = 24
 
 _FORMATS = {
-    "date": "2025-01-{day:02}",
-    "date-time": "2025-01-{day:02}T12:00:00Z",
-    "time": "12:{day:02}:00",
-    "duration": "P{n}D",
-    "email": "user{n}@example.com",
+    **EXAMPLES,
     "name-email": "User <user{n}@example.com>",
-    "hostname": "host{n}.example.com",
-    "uri": "https://example.com/{n}",
-    "uri-reference": "https://example.com/{n}",
-    "ipv4": "192.0.2.{day}",
-    "ipv6": "2001:db8::{day}",
     "ipvanyaddress": "192.0.2.{day}",
     "ipv4network": "192.0.2.{day}/32",
     "ipv6network": "2001:db8::{day}/128",
@@ -43,7 +35,6 @@ _FORMATS = {
     "ipv4interface": "192.0.2.{day}/24",
     "ipv6interface": "2001:db8::{day}/64",
     "ipvanyinterface": "192.0.2.{day}/24",
-    "uuid": "00000000-0000-4000-8000-{n:012}",
     **{f"uuid{version}": f"00000000-0000-{version}000-8000-{{n:012}}" for version in range(1, 9)},
     "base64": "dGV4dA==",
     "base64url": "dGV4dA==",
@@ -274,8 +265,10 @@ def _string(parts: Parts, name: str, index: int) -> str:
     least, most = _sizes(parts, "Length")
     patterns = _all(parts, "pattern")
     plain = f"{name} {index + 1}"
+    formats = [form for form in _all(parts, "format") if isinstance(form, str) and form in _FORMATS]
+    samples = [_FORMATS[form].format(n=index + 1, day=index % 28 + 1) for form in formats]
     options = [
-        *(_FORMATS[form].format(n=index + 1, day=index % 28 + 1) for form in _all(parts, "format") if form in _FORMATS),
+        *samples,
         *(
             dumps(invent(inner))
             for inner in _all(parts, "contentSchema")
@@ -284,13 +277,25 @@ def _string(parts: Parts, name: str, index: int) -> str:
         plain[max(len(plain) - most, 0) :].lstrip().ljust(least, "x"),
     ]
     generated = (text for pattern in patterns for text in strings_matching(python_pattern(pattern), index, least))
-    for text in chain(options, generated):
-        if least <= len(text) <= most and all(_matches(pattern, text) for pattern in patterns):
+    pieces = chain(generated, ["", "x" * (least // 2)] if samples else [])
+    for text in chain(options, (blend for piece in pieces for blend in _blends(piece, samples))):
+        is_formatted = all(fits(form, text) for form in formats)
+        if is_formatted and least <= len(text) <= most and all(_matches(pattern, text) for pattern in patterns):
             return text
     for text in chain.from_iterable(_all(parts, "examples")):
         if isinstance(text, str):
             return text
-    raise _NoFit(f"found no string for {name!r} that matches {' and '.join(patterns)}; add one under `examples`")
+    rules = " and ".join([*formats, *patterns])
+    raise _NoFit(f"found no string for {name!r} that matches {rules}; add one under `examples`")
+
+
+def _blends(piece: str, samples: list[str]) -> Iterator[str]:
+    """The piece, and then each sample of a format with the piece in place of its start or its end."""
+    yield piece
+    for sample in samples:
+        for cut in range(len(sample) + 1):
+            yield piece + sample[cut:]
+            yield sample[: len(sample) - cut] + piece
 
 
 def _number(parts: Parts, name: str, index: int, *, whole: bool) -> float:

@@ -12,6 +12,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from subflows_sandbox.shared.schemas.ecma import with_python_patterns
+from subflows_sandbox.shared.schemas.formats import EXAMPLES, format_checker
 from subflows_sandbox.shared.schemas.strict_json import (
     Answer,
     Invalid,
@@ -34,7 +35,7 @@ class BadSchema(Exception):
 class Checker:
     """A JSON Schema, given as text, that is known to be usable. Draft 2020-12 unless `$schema` names another."""
 
-    def __init__(self, schema_text: str) -> None:
+    def __init__(self, schema_text: str, checks_formats: bool = True) -> None:
         from jsonschema.validators import Draft202012Validator, validator_for
         from referencing import Registry
 
@@ -52,8 +53,9 @@ class Checker:
             raise BadSchema("it is nested too deeply. Move inner parts to $defs.") from None
         except (ValueError, TypeError, AttributeError, OverflowError) as error:
             raise BadSchema(f"{clip(str(error), 200)}. Check its $schema, $id, $ref and pattern values.") from error
+        formats = format_checker() if checks_formats else None
         # Without a registry of our own, jsonschema would fetch references that it doesn't know.
-        self._errors = _improved(draft)(schema, registry=Registry()).iter_errors
+        self._errors = _improved(draft)(schema, registry=Registry(), format_checker=formats).iter_errors
 
     def validate(self, text: str) -> Answer[Any]:
         """The answer in the JSON `text`. Raises `Invalid`."""
@@ -204,6 +206,9 @@ def _reason(error: ValidationError) -> str:
 
 
 def _message(error: ValidationError) -> str:
+    if error.validator == "format":
+        format = str(error.validator_value)
+        return f"{show(error.instance)} is not a valid {format}, such as {EXAMPLES[format].format(n=3, day=28)}"
     # jsonschema quotes the whole value, in Python's spelling.
     quoted = repr(error.instance)
     if error.validator != "required" and error.message.startswith(quoted):

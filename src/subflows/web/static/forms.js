@@ -4,7 +4,7 @@ import { el, textBlock } from "./dom.js";
 import { parseExactly, pretty } from "./words.js";
 
 const JSON_NUMBER = /^-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$/;
-const FORMAT_HINTS = { date: "YYYY-MM-DD", "date-time": "YYYY-MM-DDThh:mm:ss", time: "hh:mm:ss" };
+const FORMAT_HINTS = { date: "YYYY-MM-DD", "date-time": "YYYY-MM-DDThh:mm:ssZ", time: "hh:mm:ssZ" };
 const DEEPEST_GROUP = 5;
 
 let groupsMade = 0;
