@@ -12,7 +12,7 @@ from typing import Any
 
 from subflows.core.errors import UsageError
 from subflows.core.results import Usage
-from subflows.core.values import as_text
+from subflows.core.values import as_data
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources, ToolCall
 from subflows.schemas.compiler import RemoteDocument
 
@@ -107,7 +107,7 @@ def _as_reply(value: Any) -> Reply:
         return Reply("", [value])
     if isinstance(value, list | tuple) and value and all(isinstance(item, ToolCall) for item in value):
         return Reply("", list(value))
-    return Reply(as_text(value))
+    return Reply(as_data(value))
 
 
 def _within(answer: Reply, cap: int | None) -> Reply:

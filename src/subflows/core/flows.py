@@ -20,7 +20,7 @@ from subflows.core.ledgers import Ledger, ledger_for
 from subflows.core.limits import EVERY_LIMIT, Limits, merge
 from subflows.core.results import Tally, Usage
 from subflows.core.slots import FlowGate
-from subflows.core.values import annotation_of, as_text, decode
+from subflows.core.values import annotation_of, as_data, as_text, decode
 
 if TYPE_CHECKING:
     from subflows.core.runs import Run
@@ -330,10 +330,13 @@ class Flow(Job):
         if not inspect.isawaitable(call):
             raise UsageError(f"workflow {name_of(self.function)!r} is not async. Define it with `async def`.")
         try:
-            return await self.run.tasks.interruptible(call)
+            value = await self.run.tasks.interruptible(call)
         finally:
             if self.closers:
                 await self._close()
+        if self.parent is None and self.run.journal is not None:
+            _check_storable(value)
+        return value
 
     def add_closer(self, closer: Closer) -> None:
         """Await this when the function ends, however it ends."""
@@ -393,6 +396,16 @@ class Flow(Job):
     def settle(self) -> None:
         self.gate.clear()
         super().settle()
+
+
+def _check_storable(result: Any) -> None:
+    try:
+        as_data(result)
+    except ValueError as error:
+        raise UsageError(
+            f"the run's result can't be stored as JSON ({error}). Return plain data, a dataclass or a pydantic "
+            "object, and keep bytes with ctx.artifact. Then resume the run: its jobs are stored."
+        ) from None
 
 
 def _too_many(cap: int, what: str, limit: str) -> LimitError:

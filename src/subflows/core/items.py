@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -156,7 +157,7 @@ class Window:
 
     def name_key(self, key: object) -> str:
         """The name of the item that has this key."""
-        if isinstance(key, bool) or not isinstance(key, str | int | float) or not str(key).strip():
+        if isinstance(key, bool) or not isinstance(key, str | numbers.Real) or not str(key).strip():
             raise UsageError(f"a key of map {self.name!r} must be non-empty text or a number; got {key!r:.100}.")
         name = f"{self.name}/{key}"
         if self._is_used(name):

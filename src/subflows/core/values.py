@@ -7,32 +7,131 @@ import dataclasses
 import functools
 import inspect
 import json
-import reprlib
+import operator
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from subflows.core.errors import error_text
 
 if TYPE_CHECKING:
     import pydantic
 
+MOST_ITEMS = 100_000
+"""That are read from a collection of an unknown kind, which may make them up as it goes."""
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_MISSING = ("NAType", "NaTType")
+"""pandas' missing values. They are known by name, so that nothing has to be imported."""
+
+
+def _refuse(value: object) -> NoReturn:
+    if isinstance(value, Iterator):
+        raise ValueError(f"a {type(value).__name__} can be read only once; make it a list")
+    raise ValueError(f"it has a {type(value).__name__}, which is neither text nor data")
+
+
+def as_json(value: Any, unknown: Callable[[Any], Any] = _refuse) -> str:
+    """Compact JSON. `unknown` gives what stands for an iterator, or for an object that is neither text nor data.
+
+    An object's `repr` is never taken for its data: it may be cut short, and it may hold a key. Raises `ValueError`.
+    """
+    try:
+        try:
+            return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_refuse)
+        except (TypeError, ValueError):
+            return json.dumps(_plain(value, unknown), ensure_ascii=False, separators=(",", ":"))
+    except RecursionError:
+        raise ValueError("it contains itself or is nested too deeply") from None
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def as_data(value: Any) -> str:
+    """A string as it is, anything else as compact JSON. Raises `ValueError` if it is no data."""
+    return value if isinstance(value, str) else as_json(value)
+
 
 def as_text(value: Any) -> str:
-    """A string as it is, anything else as compact JSON. Never fails, and never changes the value."""
-    if isinstance(value, str):
-        return value
+    """The same, only to be shown. It never fails: what is no data appears as its type, such as `<Client>`."""
     try:
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain)
+        return value if isinstance(value, str) else as_json(value, _type_of)
     except Exception:
-        with contextlib.suppress(Exception):  # an int can be too long even for `repr`
-            return reprlib.repr(value)
-        return f"<{type(value).__name__}>"
+        return _type_of(value)
 
 
-def _plain(value: Any) -> Any:
+def _type_of(value: object) -> str:
+    return f"<{type(value).__name__}>"
+
+
+def _plain(value: Any, unknown: Callable[[Any], Any]) -> Any:
     from pydantic_core import to_jsonable_python
 
-    return repr(value) if isinstance(value, Iterator) else to_jsonable_python(value, fallback=repr)
+    def convert(part: Any) -> Any:
+        return _plain(_contents(part, unknown), unknown)
+
+    return to_jsonable_python(_screened(value, unknown), fallback=convert)
+
+
+def _screened(value: Any, on_iterator: Callable[[Any], Any]) -> Any:
+    """Without what pydantic gets wrong: it uses an iterator up, and takes a missing time for a real one."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if isinstance(value, list | tuple):
+        items = [_screened(item, on_iterator) for item in value]
+        return value if all(map(operator.is_, items, value)) else items
+    if isinstance(value, dict):
+        members = {key: _screened(item, on_iterator) for key, item in value.items()}
+        return value if all(map(operator.is_, members.values(), value.values())) else members
+    if isinstance(value, Iterator):
+        return _screened(on_iterator(value), on_iterator)
+    if dataclasses.is_dataclass(kind) and not hasattr(kind, "__pydantic_serializer__"):
+        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind)}
+        members = _screened(fields, on_iterator)
+        return value if members is fields else members
+    return None if kind.__name__ in _MISSING else value
+
+
+def _contents(value: Any, unknown: Callable[[Any], Any]) -> Any:
+    """The data in an object that pydantic doesn't know."""
+    kind: Any = type(value)
+    if isinstance(value, BaseException):
+        return error_text(value)
+    if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # such as a database's row, or pandas' table
+        keys = list(value.keys())
+        if len(set(keys)) < len(keys) and hasattr(kind, "items"):
+            return list(value.items())
+        return {key: value[key] for key in keys}
+    if kind.__module__.startswith("numpy") and hasattr(kind, "tolist"):
+        return _from_numpy(value)
+    for method in ("tolist", "to_dicts", "to_pylist"):
+        if hasattr(kind, method):
+            return getattr(value, method)()
+    if isinstance(value, Collection) and len(value) <= MOST_ITEMS:
+        return list(value)
+    if kind.__name__ in _MISSING:
+        return None
+    has_text = kind.__str__ not in (object.__str__, kind.__repr__) and not isinstance(value, Iterable)
+    return str(value) if has_text else unknown(value)
+
+
+def _from_numpy(value: Any) -> Any:
+    if value.dtype.kind == "f":  # Python has no longer float
+        value = value.astype(float)
+    elif value.dtype.kind in "mM" and value.dtype.name.endswith("[ns]"):  # or it would become a bare count
+        value = value.astype(f"{value.dtype.kind}8[us]")
+    return value.tolist()
+
+
+def _scalar(value: Any) -> Any:
+    """NumPy's numbers mean the same as Python's. An array or a table would come back as something else."""
+    kind = type(value)
+    if kind.__module__.startswith("numpy") and getattr(value, "ndim", None) == 0:
+        return _from_numpy(value)
+    if hasattr(kind, "tolist"):
+        raise ValueError(f"a {kind.__name__} would come back as a list; convert it with .tolist()")
+    raise ValueError(f"JSON can't hold a {kind.__name__}")
 
 
 def unbound(function: object) -> object:
@@ -65,10 +164,12 @@ def annotation_of(function: Callable[..., Any], name: str) -> Any:
 
 def encode(value: Any, annotation: Any = Any, *, by_alias: bool = False) -> str:
     """JSON that `decode` turns back into the value. Raises `ValueError` if there is none."""
-    for item in value if isinstance(value, tuple) else (value,):
-        if isinstance(item, Iterator):  # pydantic would write it, and use it up
-            raise ValueError(f"a {type(item).__name__} can be read only once; make it a list")
-    return _adapter(annotation).dump_json(value, round_trip=True, by_alias=by_alias, warnings=False).decode()
+    try:
+        value = _screened(value, _refuse)
+    except RecursionError:
+        raise ValueError("it contains itself or is nested too deeply") from None
+    adapter = _adapter(annotation)
+    return adapter.dump_json(value, round_trip=True, by_alias=by_alias, warnings=False, fallback=_scalar).decode()
 
 
 def decode(text: str, annotation: Any = Any) -> Any:

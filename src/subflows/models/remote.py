@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from subflows.core.errors import UsageError
 from subflows.core.limits import check_number
-from subflows.core.values import as_text
+from subflows.core.values import as_json
 from subflows.models.cache_marks import CacheRules, has_own_marks
 from subflows.models.prices import GivenPrice, Price
 from subflows.models.protocol import Model
@@ -70,7 +70,7 @@ class RemoteModel:
     def identity(self) -> object:
         """What shapes its answers, for finding stored ones: the name and these options, never a key or an address."""
         shaping = {name: self._options[name] for name in SHAPING if name in self._options}
-        return [self.name, json.loads(as_text(shaping))] if shaping else self.name
+        return [self.name, json.loads(as_json(shaping, repr))] if shaping else self.name
 
     @property
     def cache_rules(self) -> CacheRules | None:

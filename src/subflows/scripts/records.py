@@ -23,7 +23,7 @@ def read(records: WorkflowRecords, steps: list[Any], step: str | int) -> tuple[s
         return "usage", usage_json(value)
     if step in ("jobs", "agents"):
         return "records", step
-    return "json", as_json(dict(value) if isinstance(value, Mapping) else value)
+    return "json", as_json(value)
 
 
 def keys(records: WorkflowRecords, steps: list[Any]) -> list[str]:

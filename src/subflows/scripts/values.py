@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from subflows.core import values
 from subflows.core.errors import UsageError
 from subflows.core.internal import Workflow, typed_input
 from subflows.core.limits import Limits
 from subflows.core.results import Result, Usage
-from subflows.core.values import as_text, explain
 
 _RESULT_FIELDS = [field.name for field in dataclasses.fields(Result) if not field.name.startswith("_")]
 
@@ -25,9 +25,9 @@ def checked_input(value: Any) -> Any:
 
 
 def _jsonable(value: Any) -> Any:
-    from pydantic_core import to_jsonable_python
-
-    return dict(value) if isinstance(value, Mapping) else to_jsonable_python(value)
+    if isinstance(value, Iterator):
+        return list(value)
+    return dict(value) if isinstance(value, Mapping) else json.loads(values.encode(value))
 
 
 def input_for(workflow: Workflow, name: str, value: Any) -> Any:
@@ -35,31 +35,33 @@ def input_for(workflow: Workflow, name: str, value: Any) -> Any:
     try:
         return typed_input(workflow, value)
     except ValueError as error:
-        raise UsageError(f"the input does not fit {name!r}: {explain(error)}.") from None
+        raise UsageError(f"the input does not fit {name!r}: {values.explain(error)}.") from None
 
 
 def as_json(value: Any) -> Any:
-    """What a record would show of it, decoded if that is JSON."""
+    """A job's output as plain JSON. Raises `UsageError` if it is no data."""
     if value is None or isinstance(value, str):
         return value
-    text = as_text(value)
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
+        return json.loads(values.as_json(value))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"its output can't be passed on as JSON ({error}). Have it return plain data.") from None
 
 
 def usage_json(usage: Usage) -> list[float]:
     return [
         usage.input_tokens, usage.output_tokens, usage.cost,
-        usage.cache_read_tokens, usage.cache_write_tokens, usage.reasoning_tokens,
+        usage.cache_read_tokens, usage.cache_write_tokens, usage.reasoning_tokens, usage.cost_known,
     ]  # fmt: skip
 
 
 def result_json(result: Result[Any], output: Any, *, is_json: bool) -> dict[str, Any]:
     fields = {name: getattr(result, name) for name in _RESULT_FIELDS}
     fields["usage"] = usage_json(result.usage)
-    fields["output"] = output if is_json else as_json(output)
+    try:
+        fields["output"] = output if is_json else as_json(output)
+    except UsageError as error:
+        fields.update(status="failed", output=None, error=str(error), error_kind="output")
     return fields
 
 

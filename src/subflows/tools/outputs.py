@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import json
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
+from subflows.core import values
 from subflows.core.calls import call
 from subflows.core.errors import UsageError
 from subflows.core.jobs import Job
@@ -47,30 +47,20 @@ def as_data(value: Any) -> str:
 
 
 def as_json(value: Any) -> str:
-    from pydantic_core import to_jsonable_python
-
     try:
-        plain = to_jsonable_python(value, fallback=_plain)
-        return json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
-    except (ValueError, TypeError, RecursionError) as error:
+        return values.as_json(value, _items_of)
+    except ValueError as error:
         raise UsageError(f"the tool ran, but its result can't be shown as JSON ({str(error)[:200]}).") from None
 
 
-def _plain(value: Any) -> Any:
-    kind: Any = type(value)
-    if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # such as a database's row
-        return {str(key): value[key] for key in value.keys()}  # noqa: SIM118
-    if hasattr(kind, "tolist"):
-        return value.tolist()
-    if isinstance(value, Iterable):
-        return _listed(value)
-    if kind.__str__ is not object.__str__:
-        return str(value)
-    raise UsageError(f"the tool ran, but its result has a {kind.__name__}, which is neither text nor data.")
+def _items_of(value: Any) -> list[Any]:
+    if not isinstance(value, Iterable):
+        raise UsageError(f"the tool ran, but its result has a {type(value).__name__}, which is neither text nor data.")
+    return _listed(value)
 
 
-def _listed(values: Iterable[Any]) -> list[Any]:
-    items = list(itertools.islice(values, MAX_ITEMS + 1))
+def _listed(source: Iterable[Any]) -> list[Any]:
+    items = list(itertools.islice(source, MAX_ITEMS + 1))
     _check_count(items)
     return items
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-import reprlib
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
+from enum import Enum
 from types import CoroutineType, TracebackType
 from typing import Any
 
@@ -19,9 +20,9 @@ from subflows_sandbox.child.script.link import link
 from subflows_sandbox.child.script.records import Records
 from subflows_sandbox.child.script.scheduler import Future, Task, coroutine_of, error_of, loop
 from subflows_sandbox.child.script.stand_ins import MODULES
-from subflows_sandbox.child.script.values import Limits, Result
+from subflows_sandbox.child.script.values import Frozen, Limits, Result
 from subflows_sandbox.child.walls import Walls
-from subflows_sandbox.shared.channel import OUT_OF_MEMORY, Channel, dumps
+from subflows_sandbox.shared.channel import OUT_OF_MEMORY, Channel
 
 _ROUNDS_BETWEEN_POLLS = 32
 _MAX_ERROR = 2000
@@ -208,10 +209,27 @@ def _refuse(value: object) -> None:
 
 def _shown(value: Any) -> str:
     """A subflow's output for its record."""
+    if isinstance(value, str):
+        return str.__str__(value)
     try:
-        return str.__str__(value) if isinstance(value, str) else dumps(value)
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_data_in)
     except (TypeError, ValueError, RecursionError):
-        return reprlib.repr(value)
+        return f"<{type(value).__name__}>"
+
+
+def _data_in(value: Any) -> Any:
+    """As the host shows it. Only public fields are read, since the script can read the record."""
+    module = type(value).__module__
+    if isinstance(value, Frozen) or hasattr(type(value), "__dataclass_fields__"):
+        names = vars(value) if isinstance(value, Frozen) else value.__dataclass_fields__
+        return {name: getattr(value, name, None) for name in names if not name.startswith("_")}
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, set | frozenset | deque | range):
+        return list(value)
+    if module in ("datetime", "decimal", "fractions"):
+        return value.isoformat() if hasattr(value, "isoformat") else str(value)
+    return f"<{type(value).__name__}>"
 
 
 def _line_of(traceback: TracebackType | None) -> int | None:

@@ -62,6 +62,8 @@ class Usage(Frozen):
     )  # fmt: skip
     __dataclass_fields__ = _Fields(*__match_args__)
 
+    cost_known = True
+
     def __init__(
         self,
         input_tokens: int = 0,
@@ -70,12 +72,16 @@ class Usage(Frozen):
         cache_read_tokens: int = 0,
         cache_write_tokens: int = 0,
         reasoning_tokens: int = 0,
+        cost_known: bool = True,
     ) -> None:
         numbers = (input_tokens, output_tokens, cost, cache_read_tokens, cache_write_tokens, reasoning_tokens)
         _fields_of(self).update(zip(Usage.__match_args__, numbers, strict=True))
+        if not cost_known:
+            _fields_of(self)["cost_known"] = False
 
     def __add__(self, other: Usage) -> Usage:
-        return Usage(*(getattr(self, name) + getattr(other, name) for name in Usage.__match_args__))
+        sums = {name: getattr(self, name) + getattr(other, name) for name in Usage.__match_args__}
+        return Usage(**sums, cost_known=self.cost_known and other.cost_known)
 
 
 @sealed
