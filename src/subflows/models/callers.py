@@ -69,6 +69,10 @@ class Caller:
         """`None` if the request is to be sent by itself. Only a run can wait for a batch."""
         return None
 
+    def runners_model(self) -> Endpoint | None:
+        """The model that a runner is said to use, which prices its tokens."""
+        return None
+
     def check_stop(self) -> None:
         """Raise if nothing more may be sent."""
 

@@ -21,7 +21,7 @@ from subflows.models.prices import Price
 from subflows.models.prompt_cache import CachedCall
 from subflows.models.protocol import ModelInfo, Reply, Request
 from subflows.models.rate_limiter import Ticket
-from subflows.models.reservations import Needs, PriceUnknown, Reservation
+from subflows.models.reservations import Needs, PriceUnknown, Reservation, UsageStats
 
 UNKNOWN_MODEL_CAP = 4096
 
@@ -49,6 +49,7 @@ class ModelCall:
     _input_tokens: int | None = None
     _cut_at = 0  # the budget's cap that cut its last reply off
     _not_before = -math.inf
+    _runner_price: Price | None = None
     _price_share = 1.0  # of the model's price, that the call is billed at
 
     def __init__(self, endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool) -> None:
@@ -72,6 +73,9 @@ class ModelCall:
 
     async def run(self) -> Reply:
         caller, breaker = self._caller, self._breaker
+        if self._endpoint.traits.is_runner and (model := caller.runners_model()) is not None:
+            await model.info(self._request.resources)
+            self._runner_price = model.usual_price
         while True:
             try:
                 request = self._request if self._is_unhindered() else await self._wait_for_turn()
@@ -153,6 +157,8 @@ class ModelCall:
                     await self._decided.wait()
                 reservation.check()
             else:
+                if self._endpoint.traits.is_runner:
+                    self._check_runner_price()
                 return _with_cap(expanded, self._reservation.cap)
 
     def _wake(self) -> None:
@@ -242,6 +248,19 @@ class ModelCall:
         )
         return Reservation(caller.ledgers, stats, needs, on_decided)
 
+    def _check_runner_price(self) -> None:
+        """Only a runner's first answer shows whether it reports its cost."""
+        is_in_dollars = any(ledger.max_cost < math.inf for ledger in self._caller.ledgers)
+        if is_in_dollars and self._runner_price is None and self._runner_stats.is_unpriced:
+            raise PriceUnknown(
+                f"a budget in dollars needs the cost of the runner of job {self._request.path!r}, which reports only "
+                "tokens. Have it report Usage(cost=...), give its profile a model that has a price, or budget tokens."
+            )
+
+    @property
+    def _runner_stats(self) -> UsageStats:
+        return self._caller.group.stats(self._endpoint, has_price=False)
+
     async def _commit(self, reservation: Reservation) -> bool:
         """Make the reservation durable. False if another process has taken its room."""
         reservation.commit()
@@ -259,9 +278,8 @@ class ModelCall:
 
     def _answered(self, reply: Reply, ticket: Ticket) -> Reply | None:
         """Account for a reply. Returns it, unless it is to be asked for again with a larger cap."""
-        caller, usage, traits = self._caller, reply.usage, self._endpoint.traits
-        if usage is not None and not usage.cost and not traits.reports_cost:
-            usage = _priced(usage, traits.price)
+        caller, usage = self._caller, reply.usage
+        if usage is not None and not usage.cost and (usage := self._with_cost(usage)) is not reply.usage:
             reply = Reply(reply.text, reply.tool_calls, usage, reply.finish, reply.extra)
         if self._cached is not None:
             self._cached.answered(reply)
@@ -281,6 +299,17 @@ class ModelCall:
         caller.on_retry(LimitError(f"cut off at the {cap:,} tokens that the budget allowed"), 0, None)
         return None
 
+    def _with_cost(self, usage: Usage) -> Usage:
+        """For usage that names no cost."""
+        traits = self._endpoint.traits
+        if not traits.is_runner:
+            return usage if traits.reports_cost else _priced(usage, traits.price)
+        if not usage.cost_known or not (usage.input_tokens or usage.output_tokens):
+            return usage
+        price = traits.price or self._runner_price
+        self._runner_stats.is_unpriced |= price is None
+        return _priced(usage, price)
+
     def _was_cut_by_budget(self, reply: Reply, cap: int) -> bool:
         if reply.finish != "length" or self._endpoint.traits.is_runner:
             return False
@@ -293,8 +322,8 @@ class ModelCall:
         is_free = isinstance(error, ProviderError) and not error.billed
         usage = error.usage if isinstance(error, ProviderError) else None
         if usage is not None:
-            if not usage.cost and not self._endpoint.traits.reports_cost:
-                usage = _priced(usage, self._endpoint.traits.price)
+            if not usage.cost:
+                usage = self._with_cost(usage)
             self._caller.on_usage(usage)
         is_counted = usage is not None and usage.output_tokens > 0  # a stream that broke off may count only its input
         self._close_reservation((usage or NO_USAGE) if is_counted or is_free else None)

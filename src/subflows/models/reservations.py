@@ -63,6 +63,8 @@ class UsageStats:
     """The model has no price and has not answered yet, so under a cost budget its calls go one at a time."""
     probe: Reservation | None = None
     """That one call."""
+    is_unpriced: bool = False
+    """It is a runner that has reported tokens with no price, so no cost budget can hold it."""
 
     def learn(self, usage: Usage, needs: Needs, cap: int, *, answered: bool) -> None:
         output, reasoning = usage.output_tokens, usage.reasoning_tokens
