@@ -4,6 +4,8 @@ from collections import defaultdict
 
 import anyio
 
+from subflows.core import mail
+from subflows.core.records import run_of
 from subflows.testing import FakeModel
 
 
@@ -49,6 +51,11 @@ class Stage(FakeModel):
     @property
     def paths(self):
         return [request.path for request in self.requests]
+
+
+def cancel_job(session, id, path):
+    """As the inspector's button does."""
+    mail.deliver(run_of(session.workflows[id]), mail.Letter(0, path, "", is_from_model=False, cancels=True))
 
 
 def statuses(record):

@@ -144,6 +144,8 @@ async def test_one_tool_is_called_and_a_file_is_written_in_the_workspace(model, 
     result = await subflows.run(subflows.load(flow(tmp_path, "f", nodes, edges)), model=model, tools=tools)
     assert json.loads(result["text"]) == json.loads((tmp_path / "out.json").read_bytes()) == {"tide": "é"}
     assert (result["worked"], "no tool 'absent'" in result["why"]) == (False, True)
+    with pytest.raises(subflows.GraphError, match=r"can't write 'out\.json'"):
+        await subflows.run(subflows.load(flow(tmp_path, "f", nodes, edges)), model=model)
 
 
 async def test_a_resume_keeps_the_random_choice_and_the_messages_from_before_a_question(model, tmp_path):

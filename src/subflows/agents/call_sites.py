@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 
 from subflows.agents.questions import Ask
+from subflows.core.errors import JobError
 from subflows.core.flows import Flow, Workflow
 from subflows.core.handles import result_of
 from subflows.core.jobs import STOPPED, Failure, Job
@@ -31,6 +32,10 @@ class Idleness:
     def count_waits(self, change: int) -> None:
         self._waits += change
         self._job.set_idle(self._waits > 0)
+
+
+class _Awaited(dict[Job, list[Job]]):
+    """For each job of a run, the questions and subflows that its calls wait for."""
 
 
 class Asker:
@@ -73,15 +78,30 @@ class Asker:
 
     async def _see_through(self, job: Job) -> Any:
         self._flow.admit(job)
+        awaited = self._job.run.local(_Awaited)
+        siblings = awaited.setdefault(self._job, [])
+        siblings.append(job)
         try:
             result = await result_of(job, self._waiter)
         finally:
             job.cancel()
+            siblings.remove(job)
+            if not siblings:
+                del awaited[self._job]
         if result.status == "cancelled":
-            raise Failure("cancelled", STOPPED)
+            raise self._withdraw(siblings, job)
         if not result.ok:
-            raise BadArguments(result.error)
+            raise BadArguments(result.error) from JobError(str(result.error), result)
         return result.output
+
+    def _withdraw(self, siblings: list[Job], cancelled: Job) -> Failure:
+        """The job can't go on, so nobody may be left to answer a question whose answer it won't use."""
+        if self._job.interruption is not None:
+            return Failure("cancelled", STOPPED)
+        why = f"cancelled because {cancelled.path!r} was {cancelled.error}"
+        for sibling in list(siblings):
+            sibling.cancel(why)
+        return Failure("cancelled", why)
 
 
 class ToolSite(Asker):
@@ -92,6 +112,7 @@ class ToolSite(Asker):
         self._tool = tool
         self._folder = folder
         self.files = files
+        self.tool_name = tool.name
         self.call_id: str | None = None
         self.wants_whole_values = job.kind == "tool"
         self.max_output = tool.max_output or self._flow.limits.max_tool_output
@@ -138,5 +159,7 @@ class ToolSite(Asker):
     async def run_subflow(self, workflow: Workflow, input: Any) -> Any:
         flow = self._flow
         flow.check_depth()
+        self.files.hand_out(self.tool_name)
+        self.files.footprint.has_subflows |= self.files.worktree is not None
         subflow = Flow(flow.run, flow, self._job_name(self._tool.name), workflow, input, flow.limits, untrusted=True)
         return await self._see_through(subflow)

@@ -116,8 +116,8 @@ class ToolUse:
             result = _capped(as_data(await site.call(arguments)), cap)
             error = None
             self._round.has_success = True
-        except Failure:  # it was stopped before it could finish, so the agent may not go on either
-            agent.stop()
+        except Failure as failure:  # it was stopped before it could finish, so the agent may not go on either
+            agent.give_up(failure.with_traceback(None))
         except (Exception, SystemExit) as raised:
             error = _capped(str(raised) if isinstance(raised, BadArguments) else error_text(raised), cap)
             result = f"Error: {error}"

@@ -17,6 +17,7 @@ from subflows.core.items import Window
 from subflows.core.jobs import Failure
 from subflows.core.journal import JobRow
 from subflows.core.limits import Limits
+from subflows.core.mail import BY_A_PERSON
 from subflows.core.maps import Map
 from subflows.core.records import WorkflowRecords
 from subflows.core.tasks import Tasks
@@ -44,6 +45,7 @@ __all__ = [
     "once_of",
     "open_window",
     "path_of",
+    "record_failure",
     "records_of",
     "release_held",
     "repeat_failure",
@@ -55,6 +57,7 @@ __all__ = [
     "suspend_requests",
     "tasks_of",
     "typed_input",
+    "was_cancelled_by_a_person",
     "was_served",
 ]  # fmt: skip
 
@@ -89,6 +92,15 @@ def emit(ctx: Context, type: str, data: Mapping[str, Any]) -> None:
     """Add an event of the language's own to the run."""
     flow = flow_of(ctx)
     flow.run.emit(type, flow, None, data)
+
+
+def record_failure(ctx: Context, name: str, message: str) -> Handle[Any]:
+    """Add a failed job, for a failure in the language's own work that no other job shows."""
+    if flow_of(ctx).run.has_path(path_of(ctx, name)):
+        name += "#error"
+    handle = ctx.step(name, str, key="#error", once=False)
+    job_of(handle).fail(Failure("exception", message))
+    return handle
 
 
 def on_workflow_settled(ctx: Context, callback: Callable[[], object]) -> None:
@@ -236,6 +248,11 @@ def earlier_rows(ctx: Context) -> Iterator[JobRow]:
     for path in replay.rows:
         if path.startswith(flow.prefix) and (row := replay.latest_row(path)) is not None:
             yield row
+
+
+def was_cancelled_by_a_person(row: JobRow) -> bool:
+    """Whether a person cancelled this job, or one that it needed. Any other cancel came with the end of its run."""
+    return row.error_kind == "cancelled" and (row.error or "").endswith(BY_A_PERSON)
 
 
 def repeat_failure(handle: Handle[Any], row: JobRow) -> bool:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from subflows.core.errors import LimitError, error_text, traceback_text
+from subflows.core.errors import JobError, LimitError, error_text, traceback_text
 from subflows.core.journal import BatchClaim, JobKind, JobRow
 from subflows.core.mail import NO_AGENT, Letter
 from subflows.core.pauses import Countdown
@@ -80,8 +80,22 @@ class Failure(Exception):
         self.cause = cause
 
     @staticmethod
-    def of(error: BaseException, kind: ErrorKind = "exception") -> Failure:
-        return Failure(kind, error_text(error), error)
+    def of(error: BaseException, kind: ErrorKind | None = None) -> Failure:
+        return Failure(kind or kind_of(error), error_text(error), error)
+
+    @property
+    def is_cancel(self) -> bool:
+        """A workflow that unwraps a cancelled job has that kind too, but it has failed."""
+        return self.kind == "cancelled" and self.cause is None
+
+
+def kind_of(error: BaseException | None) -> ErrorKind:
+    """What `unwrap()` raises keeps the kind of its job, also on its way out of a task group."""
+    if isinstance(error, BaseExceptionGroup):
+        return kind_of(error.exceptions[0])
+    if isinstance(error, JobError) and error.result is not None:
+        return error.result.error_kind or "exception"
+    return "exception"
 
 
 class Job:
@@ -171,6 +185,11 @@ class Job:
         """Take up a row with this job's path and fingerprint. True if it is served from it, and needs no `launch`."""
         raise NotImplementedError
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether it is known to do no harm if it runs again, after it has completed."""
+        return True
+
     def load(self) -> None:
         """Called once for a job that was made LOADING. It calls `loaded` when it has its whole request."""
         raise NotImplementedError
@@ -195,6 +214,8 @@ class Job:
             row.rank = self.rank
         row.reused = self.reused and self.kind != "workflow"
         row.reason = self.reason
+        if self.path in self.run.artifacts_by_job:
+            row.artifacts = tuple(self.run.artifacts_by_job[self.path].values())
         if self.item is not None:
             row.item = self.item.path
         return row
@@ -353,7 +374,7 @@ class Job:
     def cancel(self, why: str = "cancelled") -> None:
         """End the job now. A cancellation replaces a failure that is not yet final."""
         if self.ending is None:
-            if self.failure is None or self.failure.kind != "cancelled":
+            if self.failure is None or not self.failure.is_cancel:
                 self.failure = Failure("cancelled", why)
             self.halt()
 
@@ -368,6 +389,11 @@ class Job:
         self.interruption = self.interruption or Interruption.STOP
         if self.scope is None:
             self.cancel(STOPPED)
+
+    def give_up(self, failure: Failure) -> None:
+        """Finish what is under way, and then end with this failure."""
+        self.failure = self.failure or failure
+        self.stop()
 
     def halt(self) -> None:
         """Interrupt the job's work. Its `failure` has been set."""
@@ -387,7 +413,7 @@ class Job:
         name, path, failure = self.name, self.path, self.failure
         if failure is None:
             return Result(name, path, "completed", self.output, text, None, None, self.id, resumable, self.usage)
-        status: Status = "cancelled" if failure.kind == "cancelled" else "failed"
+        status: Status = "cancelled" if failure.is_cancel else "failed"
         return Result(
             name, path, status, None, text, failure.message, failure.kind, self.id, resumable, self.usage, failure.cause
         )

@@ -47,6 +47,7 @@ class Addressee(NamedTuple):
 
 
 NO_AGENT = "it is not an agent"
+BY_A_PERSON = "cancelled from the inspector"
 ONE_TURN = "its runner takes only one turn"
 
 
@@ -89,7 +90,7 @@ def deliver(run: Run, letter: Letter) -> list[str]:
         job = run.jobs.get(letter.pattern)
         if job is None or job.ending is not None:
             raise UsageError(f"job {letter.pattern!r} of {run.id} has settled already.")
-        job.cancel("cancelled from the inspector")
+        job.cancel(BY_A_PERSON)
         return [job.path]
     jobs = [job for path, job in run.jobs.items() if fits(path, letter.pattern)]
     fitting = [Addressee(job.path, job.refuses_messages(), job.is_by_model) for job in jobs]

@@ -51,8 +51,9 @@ class NodeTry:
     scope: Scope
     name: str
     """The name of its job."""
-    final: bool
-    """If it fails, so does the run."""
+    is_vital: bool
+    """If the node fails, so does the run."""
+    is_last: bool
     sources: list[str]
     writes: dict[str, Any] = field(default_factory=dict)
     field: str = ""
@@ -121,7 +122,7 @@ class Nodes:
         """The try that succeeded and its output, or the last one and its error."""
         for number in itertools.count(1):
             last = number >= retry.max_attempts
-            node_try = NodeTry(ctx, node, scope, next(names), final and last, sources)
+            node_try = NodeTry(ctx, node, scope, next(names), final, last, sources)
             self._count_steps(1)
             try:
                 if node.before is not None:
@@ -138,13 +139,17 @@ class Nodes:
                 return node_try, output
             except JobError as error:
                 failure: Exception = error
+                if error.result is not None and error.result.error_kind == "cancelled":
+                    break
             except (BadCode, UsageError) as error:
                 place = ", ".join(filter(None, (f"node {node.id!r}", node_try.field)))
                 failure = GraphError(f"{self._origin}: {place}: {error}")
+                if not (final and last):
+                    await internal.record_failure(ctx, node_try.name, str(failure))
             if last:
                 break
-            if retry.backoff:
-                await ctx.sleep(f"{node_try.name}#backoff", retry.backoff)
+            if retry.backoff and not (await ctx.sleep(f"{node_try.name}#backoff", retry.backoff)).ok:
+                break
         return node_try, failure
 
     async def _evaluate(self, node_try: NodeTry, field: str, kind: str, source: str | None) -> Any:
@@ -378,15 +383,14 @@ def _conversation_id(node_try: NodeTry, resume: str) -> str | None:
 
 def _earlier_failure(node_try: NodeTry) -> JobRow | None:
     """The job's row, if an earlier attempt of this run saw the job fail and went on."""
-    if node_try.final:
-        return None
     row = internal.earlier_row(node_try.ctx, node_try.name)
-    if row is None or row.status != "failed":
+    if row is None or row.attempt == 0:  # that one is from another run
         return None
-    is_from_another_run = row.attempt == 0
-    if is_from_another_run or row.error_kind == "budget":  # the budget may have been raised since
+    if row.error_kind == "cancelled":
+        return row if internal.was_cancelled_by_a_person(row) and not node_try.is_vital else None
+    if row.status != "failed" or row.error_kind == "budget":  # the budget may have been raised since
         return None
-    return row
+    return None if node_try.is_vital and node_try.is_last else row
 
 
 def _turns(history: Any) -> Any:

@@ -16,7 +16,7 @@ EVENTS = ("run.started", "node.started", "node.ended", "node.skipped", "graph.pa
 
 Json = dict[str, Any]
 
-_LATER_RUN = re.compile(r"#(\d+|failed)")
+_LATER_RUN = re.compile(r"#(\d+|failed|error)")
 _JOBS_SHOWN = 200
 
 

@@ -162,9 +162,10 @@ class Effects:
         text = (
             json.dumps(content, ensure_ascii=False, indent=2) if isinstance(content, dict | list) else text_of(content)
         )
-        if self._offers.has_tool("write_file"):
-            arguments = self._offers.arguments("write_file", {"file_path": path, "content": text})
-            (await self._ctx.tool(self.name_for(node), "write_file", arguments)).unwrap()
+        if not self._offers.has_tool("write_file"):
+            raise ValueError(f"the session can't write {path!r}. Give it file_tools(root, writable=True), or --write.")
+        arguments = self._offers.arguments("write_file", {"file_path": path, "content": text})
+        (await self._ctx.tool(self.name_for(node), "write_file", arguments)).unwrap()
         return {"file_path": path, "bytes": len(text.encode(errors="replace"))}
 
     async def code(self, node: Node, pins: Pins) -> Pins:
