@@ -33,7 +33,7 @@ from subflows.core.session_state import Services, SessionState, Tracer
 from subflows.core.tasks import current_tasks
 from subflows.models.protocol import Model
 from subflows.tools.worktrees import Workspace
-from subflows.workflows.origins import LATEST, Origin
+from subflows.workflows.origins import LATEST, Origin, newest_of
 from subflows.workflows.saved import SavedWorkflows
 
 T = TypeVar("T")
@@ -98,7 +98,14 @@ class SessionParts:
         request = replace(request, origins=origin.keys)
         if request.reuse != LATEST:
             return replace(request, reuse_kind=None if request.reuse is None else "run")
-        newest = await self.latest(origin) if request.sees_store else self.latest_here(origin)
+        origin.check_named()
+        store = self.backend.store
+        if store is None or not request.sees_store:
+            newest = self.latest_here(origin)
+        else:
+            runs = await store.read(origin.runs_in, store.blocking, self.owner)
+            found = newest_of(runs.values())
+            newest, request = None if found is None else found.id, replace(request, families=tuple(runs))
         return replace(request, reuse=newest, reuse_kind="latest", rerun=request.rerun if newest else ())
 
     async def send(self, id: str, path: str, text: str, *, is_from_model: bool) -> list[str]:
@@ -112,17 +119,8 @@ class SessionParts:
 
     def latest_here(self, origin: Origin) -> str | None:
         """The newest run of a workflow among this session's own."""
-        origin.check_named()
         ids = {self.newest.get(key) for key in origin.keys}
         return next((id for id in reversed(self.state.runs) if id in ids), None)
-
-    async def latest(self, origin: Origin) -> str | None:
-        store = self.backend.store
-        if store is None:
-            return self.latest_here(origin)
-        origin.check_named()
-        found = await store.read(origin.latest_in, store.blocking, self.owner)
-        return None if found is None else found.id
 
 
 def _check_budget(budget: object) -> None:
@@ -304,7 +302,7 @@ class Session:
             limits: The fields that it sets override the session's.
             deps: Your own objects, such as clients, for `ctx.deps` and for tools. They are never stored.
             reuse: An earlier run. Its agents and steps are served wherever their path and request are the same.
-                `"latest"` is the owner's newest run of this workflow, if there is one.
+                With `"latest"`, each is served from the owner's newest run of this workflow that has it.
             rerun: Globs of job paths. Those jobs run again, even if they could be served.
         """
         request = RunRequest(workflow, input, limits, deps, reuse, _globs(rerun), background=False)
@@ -344,7 +342,10 @@ class Session:
         rerun: Iterable[str] = (),
         detach: bool = False,
     ) -> str:
-        """Continue a stored run in the background, under the same id. It must be neither completed nor live.
+        """Continue a stored run that is not live, in the background and under the same id.
+
+        A completed run is taken if it has failed jobs, which are retried. A step that has finished in it runs again
+        only if it is `once=False` or named in `rerun`. Otherwise the resume fails, and names it.
 
         Args:
             id: The run's id.

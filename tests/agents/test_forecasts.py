@@ -177,7 +177,7 @@ async def test_a_notification_gives_the_cost_what_was_saved_and_how_to_retry(tmp
         await session.wait(await session.start(fan, 3, reuse="workflow-1"))
     assert "Cost: $0.5500; saved $0.4500 by caching." in told[0].text
     assert "Cost: $0.5500; saved $0.4500 by caching, $0.5500 by reuse." in told[1].text
-    assert "reuse='workflow-2'" in told[1].text
+    assert "resume workflow-2" in told[1].text
 
 
 async def test_history_and_attached_text_count_in_the_forecast(tmp_path):

@@ -236,7 +236,7 @@ def test_a_run_that_returned_with_failed_jobs_prints_the_command_that_retries_on
     assert re.search(r"input: about 4 tokens, \$0.0000 .* 2 jobs would be reused", checked.stdout)
     (line,) = hints(done, "Retry only those")
     again = cli(line)
-    assert (paid[3:], "job failed" in again.stderr, "--max-jobs=5" in line) == (["m:b"], False, True)
+    assert (paid[3:], "job failed" in again.stderr, "resume workflow-1" in line) == (["m:b"], False, True)
 
 
 def test_send_leaves_a_message_that_an_agent_of_a_parked_run_reads_on_resume(cli, tmp_path, monkeypatch):

@@ -96,7 +96,7 @@ async def test_editing_one_prompt_reruns_that_job_and_what_its_answer_changes(st
     async def flow(ctx, topic):
         a, b = await ctx.wait([ctx.agent("a", topic), ctx.agent("b", "fixed")])
         await ctx.wait([ctx.agent("after-a", a.output), ctx.agent("after-b", b.output)])
-        await ctx.step("length", len, a.output)
+        await ctx.step("length", len, a.output, once=True)
 
     model = Stage(lambda request: request.prompt.lower())
     async with Session(model, store=store if stored else None) as session:
@@ -156,7 +156,8 @@ def test_fingerprints_are_the_same_in_every_process_and_version(seed):
         [sys.executable, "-c", FINGERPRINTS], capture_output=True, text=True, env=os.environ | {"PYTHONHASHSEED": seed}
     )
     assert done.stdout.split() == [
-        "agent:SplVfkAzw1Od4utlRyAX.AEBOaGQVNw8XEcTXrPop..BDpxh3TFcr2KJa2+sb/N....+hhEwpiK0Vq3tJ4Ozglo",
+        "agent:SplVfkAzw1Od4utlRyAX.AEBOaGQVNw8XEcTXrPop..BDpxh3TFcr2KJa2+sb/N....+hhEwpiK0Vq3tJ4Ozglo"
+        "....bUWgzbW/9vZy2AuIzRT7",
         "step:5K7uxlsNScQpaflpWwc3",
     ]
 

@@ -131,7 +131,7 @@ async def test_a_served_job_is_a_reference_through_any_number_of_runs(session, m
     before = size()
     await session.run(read_all, list(range(10)), reuse="workflow-1")
     assert await session.run(read_all, list(range(20)), reuse="workflow-2") == first
-    assert (len(model.paths), size() - before < 30 * 30) == (20, True)
+    assert (len(model.paths), size() - before < 30 * 30 + 10 * 150) == (20, True)  # ten subflows are new rows
 
     record = await session.inspect("workflow-3")
     job = record.jobs["row/19/read"]
@@ -165,7 +165,7 @@ async def test_prune_keeps_what_another_run_refers_to_and_no_more(session, model
     whole = size()
     kept = await session.run(read_all, [0, 1], reuse="workflow-1")
     assert prune("failed") == ["workflow-1"]
-    assert 30_000 < size() < 30_000 + (whole - 30_000) / 5
+    assert 0 < size() < (whole - 30_000) / 5
     assert await session.run(read_all, [0, 1], reuse="workflow-2") == kept
     assert len(model.paths) == 20
     assert (prune("completed"), size()) == (["workflow-2", "workflow-3"], 0)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
+from subflows.backends.memory_replays import RecentRuns
 from subflows.backends.protocol import Adopter, Backend, RunRequest
 from subflows.core import mail
 from subflows.core.budgets import Budget, MemoryLedger, NamedLedger
@@ -30,6 +31,7 @@ class LocalBackend(Backend):
     def __init__(self) -> None:
         self._ledgers: dict[str, MemoryLedger] = {}
         self._letters = itertools.count(1)
+        self._recent: dict[SessionState, RecentRuns] = {}
 
     async def open(self, tasks: Tasks) -> None:
         return
@@ -38,6 +40,8 @@ class LocalBackend(Backend):
         return
 
     async def leave(self, session: SessionState) -> None:
+        for each in session.family():
+            self._recent.pop(each, None)
         await session.aclose()
 
     async def aclose(self) -> None:
@@ -52,15 +56,24 @@ class LocalBackend(Backend):
     async def start(self, session: SessionState, request: RunRequest) -> SessionRun:
         await checkpoint_if_cancelled()
         run = first_attempt(session, request)
-        if request.reuse is not None:
-            earlier = session.find_local(request.reuse)
-            run.replay = Replay.of_run(earlier, request.rerun)
-            run.artifacts, run.blobs = dict(earlier.artifacts), dict(earlier.blobs)
         if request.reuse_kind is not None:
-            run.replay = run.replay or Replay((), {}, ())
-            run.replay.reuse = request.reuse_kind
+            run.replay = self._replay(session, request)
         session.launch(run, background=request.background)
+        if session not in self._recent:
+            self._recent[session] = RecentRuns(session)
+        self._recent[session].add(run, request.origins)
         return run
+
+    async def dry_replay(self, session: SessionState, request: RunRequest) -> Replay:
+        return self._replay(session, request)
+
+    def _replay(self, session: SessionState, request: RunRequest) -> Replay:
+        replay = Replay((), {}, ())
+        if request.reuse is not None:
+            parent, latest = session.find_local(request.reuse), request.origins * (request.reuse_kind == "latest")
+            replay = self._recent[session].replay(parent, request.rerun, latest)
+        replay.reuse = request.reuse_kind
+        return replay
 
     async def value(self, run: SessionRun, request: RunRequest) -> Any:
         assert isinstance(run, Run)

@@ -10,7 +10,7 @@ from subflows.core.budgets import Budget, NamedLedger
 from subflows.core.events import Event
 from subflows.core.limits import Limits
 from subflows.core.records import WorkflowRecord
-from subflows.core.replay import Reuse
+from subflows.core.replay import Replay, Reuse
 from subflows.core.results import Usage
 from subflows.core.runs import SessionRun
 from subflows.core.session_state import SessionState
@@ -41,6 +41,8 @@ class RunRequest:
     """For `recover`: the attempt in which the run was left."""
     reuse_kind: Reuse | None = None
     """With `"latest"`, `reuse` has become the id of the workflow's newest run, or `None`."""
+    families: tuple[str, ...] = ()
+    """For `"latest"`: the store's families that are of this workflow."""
     sees_store: bool = True
     """Else `"latest"` looks only among the session's own runs."""
 
@@ -85,6 +87,9 @@ class Backend(Protocol):
 
     async def start(self, session: SessionState, request: RunRequest) -> SessionRun:
         """Returns before the run's first line. If the caller is cancelled instead, no run is left behind."""
+
+    async def dry_replay(self, session: SessionState, request: RunRequest) -> Replay:
+        """What a run with this `reuse` would be served."""
 
     async def value(self, run: SessionRun, request: RunRequest) -> Any:
         """Wait for a foreground run's value. The run ends before the caller leaves."""

@@ -175,5 +175,5 @@ def _order(run: RunSnapshot) -> tuple[int, int]:
 def _notification(run: RunSnapshot, question: str | None) -> Notification | None:
     """`None` if it is no longer true."""
     if question is None:
-        return ending_notification(run) if run.status in NOTIFIED else None
+        return ending_notification(run, is_stored=True) if run.status in NOTIFIED else None
     return question_notification(run, run.questions[question]) if question in run.questions else None

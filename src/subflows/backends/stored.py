@@ -20,12 +20,13 @@ from subflows.core.errors import StoreError, UsageError, unknown
 from subflows.core.events import Event
 from subflows.core.flows import Workflow
 from subflows.core.records import WorkflowRecord
+from subflows.core.replay import Replay
 from subflows.core.results import Usage
 from subflows.core.runs import Run, SessionRun
 from subflows.core.session_state import SessionState
 from subflows.core.tasks import Tasks
 from subflows.store.async_store import AsyncStore, attempt_of
-from subflows.store.rows import Definition, Lease, already_running
+from subflows.store.rows import Definition, Lease, already_running, is_final
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Store
 from subflows.workflows import definitions
@@ -48,9 +49,8 @@ class NextAttempt:
         if self.earlier is not None:
             return store.claim(owner, self.earlier.id, self.definition, lease, notifies, request.recovers)
         call_id = request.tool_call_id
-        return store.create(
-            owner, self.definition, call_id, request.reuse, lease, request.origins, notifies, request.reuse_kind
-        )
+        reuse, kind, families = request.reuse, request.reuse_kind, request.families
+        return store.create(owner, self.definition, call_id, reuse, lease, request.origins, notifies, kind, families)
 
 
 class StoredBackend(LocalBackend):
@@ -94,6 +94,14 @@ class StoredBackend(LocalBackend):
         if request.reuse is not None:
             await self.store.flush(request.reuse)
         return await self._begin(NextAttempt(session, request, definition, None))
+
+    async def dry_replay(self, session: SessionState, request: RunRequest) -> Replay:
+        if request.reuse is None:
+            return await super().dry_replay(session, request)
+        earlier = await self.store.run(session.owner, request.reuse)
+        replay = await self.store.read(self._blocking.dry_replay, earlier, request.families, self.store)
+        replay.reuse = request.reuse_kind or replay.reuse
+        return replay
 
     async def resume(self, session: SessionState, id: str, request: RunRequest) -> None:
         earlier = await self.store.run(session.owner, id)
@@ -142,7 +150,7 @@ class StoredBackend(LocalBackend):
     async def _latest_here(self, session: SessionState, id: str) -> Run | None:
         """This session's attempt of the run, unless another session has taken the run further since."""
         run = _attempt_in(session, id)
-        if run is None or not run.done.is_set() or run.status == "completed":
+        if run is None or not run.done.is_set() or is_final(run.status, run.endings):
             return run
         try:
             stored = await self.store.run(session.owner, id)

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 from subflows.cli import terminal
 from subflows.cli.questions import show_question
-from subflows.cli.sessions import cluster_of, limits_of
+from subflows.cli.sessions import cluster_of
 from subflows.cli.stores import shown
-from subflows.core.limits import given
 from subflows.core.records import WorkflowRecord
 from subflows.store.rows import ENDED
 
@@ -71,17 +70,7 @@ def resume_command(args: argparse.Namespace, record: WorkflowRecord, needs_file:
 
 def say_retry(args: argparse.Namespace, record: WorkflowRecord) -> None:
     """How to run only the failed jobs of a run that has completed."""
-    if "input_file" not in args:  # it was resumed, so its input is not at hand
-        terminal.say(f"To retry only those, give `subflows run` the same input and --reuse {record.id}.")
-        return
-    again = argparse.Namespace(**vars(args) | {"reuse": record.id})
-    words = [args.file] if args.input is None else [args.file, args.input]
-    limits = [
-        f"--{name.replace('_', '-')}={'none' if value is None else value}"
-        for name, value in given(limits_of(args)).items()
-    ]
-    line = command(again, "run", words, ("input_file", "reuse", *SESSION_FLAGS))
-    terminal.say(f"Retry only those with: {line.replace('subflows run', ' '.join(['subflows run', *limits]), 1)}")
+    terminal.say(f"Retry only those with: {resume_command(args, record)}")
 
 
 def say_questions(args: argparse.Namespace, record: WorkflowRecord) -> None:

@@ -13,16 +13,17 @@ from subflows.cli.targets import load_target
 from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import UsageError
 from subflows.core.records import WorkflowRecord
-from subflows.store.rows import StoredGraph, StoredScript, StoredWorkflow
+from subflows.store.rows import StoredGraph, StoredScript, StoredWorkflow, is_final
 
 
 def resume(args: argparse.Namespace) -> int:
     with open_store(args) as store:
         run = find_run(store, args, args.id)
         stored = run.definition
-    if run.status == "completed":
+    if is_final(run.status, run.endings):
         raise UsageError(
-            f"{args.id} has completed, so it can't be resumed. To go on from its results, give `run` --reuse {args.id}."
+            f"{args.id} has completed with no failed job, so it can't be resumed. "
+            f"To go on from its results, give `run` --reuse {args.id}."
         )
     run.check_resumable()
     if args.file is None and stored.needs_code:

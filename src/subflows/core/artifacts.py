@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from subflows.core.calls import calling_jobs
 from subflows.core.errors import LimitError, UsageError
-from subflows.core.flows import Flow
+
+if TYPE_CHECKING:
+    from subflows.core.flows import Flow
+    from subflows.core.jobs import Job
+    from subflows.core.journal import JobRow
+    from subflows.core.runs import Run
 
 MAX_ARTIFACT_BYTES = 100 * 2**20
 
@@ -39,19 +45,44 @@ def keep(flow: Flow, name: str, data: str | bytes, media_type: str | None) -> di
         "size": len(content),
         "sha256": sha256,
     }
-    run = flow.run
+    makers = calling_jobs(flow.run.token)
 
     def add() -> None:
-        replaced = run.artifacts.get(flow.prefix + name, reference)["sha256"]
-        run.artifacts[flow.prefix + name] = reference
+        _add(flow.run, reference, content, makers)
+        if flow.run.journal is not None:
+            flow.run.journal.commit(flow, lambda: flow.run.blobs.pop(sha256, None))
+        flow.run.emit("artifact", flow, None, reference)
+
+    flow.run.tasks.on_loop(add)
+    return dict(reference)
+
+
+def take_over_artifacts(job: Job, row: JobRow) -> None:
+    """A job that is served, or goes on from its turns, gives its run the artifacts that it kept before."""
+    run = job.run
+
+    def add_all() -> None:
+        for reference in row.artifacts:
+            holders = run.session.local_runs() if run.journal is None else ()
+            content = next((each.blobs[sha] for each in holders if (sha := reference["sha256"]) in each.blobs), None)
+            _add(run, reference, content, [job.path])
+
+    if row.status == "completed":
+        job.watch(lambda _: add_all() if job.reused else None)
+    elif row.messages:
+        add_all()
+
+
+def _add(run: Run, reference: dict[str, Any], content: bytes | None, makers: list[str]) -> None:
+    name, sha256 = reference["artifact"], reference["sha256"]
+    replaced = run.artifacts.get(name, reference)["sha256"]
+    run.artifacts[name] = reference
+    for path in makers:
+        run.artifacts_by_job.setdefault(path, {})[name] = reference
+    if content is not None:
         run.blobs[sha256] = content
         run.attached.discard(sha256)
-        if run.journal is not None:
-            if replaced != sha256:  # its reference may still be attached; the store has its bytes already
-                run.journal.keep(attachment_row(replaced), b"")
-            run.journal.keep(reference, content)
-            run.journal.commit(flow, lambda: run.blobs.pop(sha256, None))
-        run.emit("artifact", flow, None, reference)
-
-    run.tasks.on_loop(add)
-    return dict(reference)
+    if run.journal is not None:
+        if replaced != sha256:  # its reference may still be attached
+            run.journal.keep(attachment_row(replaced), None)
+        run.journal.keep(reference, content)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
 import logging
@@ -18,11 +19,20 @@ from subflows.core.values import as_text
 
 logger = logging.getLogger("subflows")
 
+_callers: contextvars.ContextVar[tuple[tuple[object, str], ...]] = contextvars.ContextVar("subflows", default=())
+"""The jobs whose functions the calling code lies in, each as its run's `token` and its path."""
+
+
+def calling_jobs(token: object) -> list[str]:
+    return [path for run, path in _callers.get() if run is token]
+
 
 async def call(job: Job, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     activity = job.run.activity
     if activity.is_draining and not job.is_sending:
         await anyio.sleep_forever()
+    if (caller := (job.run.token, job.path)) not in _callers.get():
+        _callers.set((*_callers.get(), caller))
     activity.count_calls(job, 1)
     try:
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):

@@ -113,6 +113,8 @@ class JobRow:
     """The path of the innermost item of a map that it is, or lies under. A store reads an item's rows together."""
     id: int | None = None
     """Set by a store that reads it: where its result and its conversation are."""
+    artifacts: tuple[dict[str, Any], ...] = ()
+    """The references of those that its function or its tools kept."""
 
     # An agent
     messages: list[dict[str, Any]] | None = None
@@ -208,8 +210,8 @@ class Journal(Protocol):
     def choose(self, race: str, winner: str) -> None:
         """Keep the winner of a `"first"`."""
 
-    def keep(self, reference: dict[str, Any], data: bytes) -> None:
-        """Keep an artifact."""
+    def keep(self, reference: dict[str, Any], data: bytes | None) -> None:
+        """Keep an artifact. With no data, the store has its bytes already."""
 
 
 class Archive(Protocol):

@@ -40,7 +40,12 @@ def question_notification(run: CountedRun, question: Question) -> Notification:
     return Notification(run.id, run.status, run.tool_call_id, text, question.name)
 
 
-def ending_notification(run: CountedRun) -> Notification:
+def retry_advice(id: str, *, is_stored: bool) -> str:
+    how = f"resume {id}" if is_stored else f"start it again with reuse={id!r}"
+    return f"To retry only the failed jobs, {how}."
+
+
+def ending_notification(run: CountedRun, *, is_stored: bool) -> Notification:
     root, is_ok = run.root, run.status == "completed"
     total = len(run.started)
     counts = ", ".join(f"{run.endings[ending]} {ending}" for ending in ("completed", "failed", "cancelled"))
@@ -53,6 +58,6 @@ def ending_notification(run: CountedRun) -> Notification:
     if root.usage.input_tokens or str(run.savings):
         lines.append("Cost: " + "; ".join(filter(None, [cost_text(root.usage), str(run.savings)])) + ".")
     if is_ok and run.endings["failed"]:
-        lines.append(f"To retry only the failed jobs, start it again with reuse={run.id!r}.")
+        lines.append(retry_advice(run.id, is_stored=is_stored))
     lines.append(f"{'Result' if is_ok else 'Error'}: {detail}")
     return Notification(run.id, run.status, run.tool_call_id, "\n".join(lines))

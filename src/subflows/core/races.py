@@ -82,6 +82,7 @@ class Race:
         replay = self.run.replay
         if replay is None:
             return None
+        await replay.searched()
         path = replay.winners.get(name)
         if path is None and self.run.local(_Races).has_old_names(replay.winners):
             among = digest("\0".join(sorted(handle.path for handle in self.handles)))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Literal
 
-from subflows.core.errors import UsageError
+from subflows.core.artifacts import take_over_artifacts
 from subflows.core.fingerprints import difference
 from subflows.core.jobs import Failure, Job
 from subflows.core.journal import JobRow
@@ -19,12 +19,23 @@ Reuse = Literal["latest", "run"]
 QUIET = 0.25
 INVALID = "stored output no longer valid"
 EACH_RUN = "once=False"
+FORCED = "forced by rerun"
+
+SERVED_KINDS = ("agent", "step", "tool")
+"""The jobs that another run may be served."""
 
 _WHY = {"failed": "failed before", "cancelled": "cancelled before", "running": "interrupted"}
 
 
+def is_decisive(status: str, reason: str | None) -> bool:
+    """Whether a row hides the older ones of its request."""
+    return status == "completed" or reason == FORCED
+
+
 class Replay:
     """Rows are found by path and fingerprint, never by position, so the order in which jobs start doesn't matter.
+
+    `rows` are those of the run itself and of the one that it reuses. Older runs are searched one request at a time.
 
     A job that was left unfinished may be the loser of a race, which the workflow is about to cancel again. So it is
     held back until someone waits for it, its workflow ends, or nothing has been served for `QUIET` seconds.
@@ -32,6 +43,9 @@ class Replay:
 
     reuse: Reuse | None = None
     """How the run was asked to reuse others, even if there was none yet."""
+    has_older_runs = False
+    completed_in = 0
+    """The latest attempt that completed the run. Its failures are what the later ones are for."""
 
     def __init__(self, rows: Iterable[JobRow], winners: dict[str, str], rerun: Sequence[str]) -> None:
         self.rows: dict[str, list[JobRow]] = {}
@@ -46,20 +60,6 @@ class Replay:
         self._served = 0
         self._ticking = False
 
-    @classmethod
-    def of_run(cls, run: Run, rerun: Sequence[str]) -> Replay:
-        """For `reuse` without a store. As with one, what the run could have reused and never reached is passed on."""
-        if run.job_table.has_lost_results:
-            raise UsageError(
-                f"can't reuse {run.id}: its map's finished items have left memory, and would be paid for again. "
-                "Leave reuse= out, unless the host gives the session a store."
-            )
-        rows = [job.row(0) for job in run.jobs.values() if job.kind not in ("ask", "sleep")]
-        if run.replay is None:
-            return cls(rows, dict(run.winners), rerun)
-        rows += [row for unreached in run.replay.rows.values() for row in unreached]
-        return cls(rows, run.replay.winners | run.winners, rerun)
-
     async def fetch(self, items: Sequence[str]) -> None:
         """Have the rows of these items of a map ready, by their paths. Call it before they start."""
 
@@ -68,18 +68,16 @@ class Replay:
 
     def look_up(self, job: Job) -> JobRow | None:
         """The row that this job continues. Notes on the job why it runs again, if it does."""
-        rows = self.rows.pop(job.path, None)
-        if not rows:
-            return None
+        rows = self.rows.pop(job.path, [])
         row = next(filter(job.matches, rows), None)
         if job.kind == "workflow":
             return row
         if self.forces(job):
-            job.reason = "forced by rerun"
+            job.reason = FORCED if rows or self.has_older_runs else None
             return None
-        if row is None:
+        if row is None and rows:
             job.reason = difference(_latest(rows).fingerprint, job.fingerprint())
-        elif job.kind not in ("ask", "sleep"):
+        elif row is not None and job.kind not in ("ask", "sleep"):
             job.reason = _WHY.get(row.status)
         return row
 
@@ -90,7 +88,7 @@ class Replay:
 
     def repeat_failure(self, job: Job, row: JobRow) -> bool:
         """Fail the job as this row did. Returns False if it must run again instead."""
-        if not job.matches(row) or self.forces(job):
+        if row.attempt <= self.completed_in or not job.matches(row) or self.forces(job):
             return False
         job.reason = None
         job.fail(Failure(row.error_kind or "exception", row.error or ""))
@@ -107,11 +105,41 @@ class Replay:
         return self.forces(subflow)
 
     def launch(self, job: Job, row: JobRow | None) -> None:
-        if row is None:
-            job.launch()
-        elif job.restore(row):
+        is_settled = row is not None and (row.status == "completed" or bool(row.attempt and row.started_at))
+        if self.has_older_runs and not is_settled and job.kind in SERVED_KINDS and job.reason != FORCED:
+            self.search(job, row)
+        else:
+            self.take_up(job, row)
+
+    def search(self, job: Job, row: JobRow | None) -> None:
+        """Look for the job's request in older runs, and then call `take_up`, now or later."""
+        raise NotImplementedError
+
+    async def searched(self) -> None:
+        """Wait until each job that has been started so far is served, held back or launched."""
+
+    def choose(self, job: Job, row: JobRow | None, older: JobRow | None) -> JobRow | None:
+        """Between the row that was at hand and the one that `search` found."""
+        if older is None or older.path != job.path or not job.matches(older):
+            return row
+        if row is not None and older.status != "completed":
+            return row
+        if older.has_effects and job.row(0).has_effects:  # its workflow repeats those, and has not been told of them
+            return row
+        job.reason = _WHY.get(older.status)
+        job.run.last_rank = max(job.run.last_rank, older.rank)
+        return older
+
+    def take_up(self, job: Job, row: JobRow | None) -> None:
+        if row is not None and row.artifacts:
+            take_over_artifacts(job, row)
+        if row is not None and job.restore(row):
             self._served += 1
-        elif row.status in ("completed", "failed") or job.kind in ("ask", "sleep"):
+        else:
+            self.run_again(job, row)
+
+    def run_again(self, job: Job, row: JobRow | None) -> None:
+        if row is None or row.status in ("completed", "failed") or job.kind in ("ask", "sleep"):
             job.launch()
         else:
             self.held[job] = None

@@ -83,6 +83,7 @@ class Run:
         "agents",
         "answers",
         "artifacts",
+        "artifacts_by_job",
         "attached",
         "background",
         "blobs",
@@ -154,6 +155,7 @@ class Run:
         self.mail: dict[str, list[Letter]] = {}  # every message that has reached each path, read or not
         self.unasked: list[str] = []
         self.artifacts: dict[str, dict[str, Any]] = {}
+        self.artifacts_by_job: dict[str, dict[str, dict[str, Any]]] = {}  # by the path of the job that kept them
         self.blobs: dict[str, bytes] = {}  # their contents and those of attachments, until a store has them
         self.attached: set[str] = set()  # those of `blobs` that are no artifact's
         self._locals: dict[Callable[[], Any], Any] = {}
@@ -245,6 +247,13 @@ class Run:
     def fail(self, error: Exception) -> None:
         """End the run at once, for a reason that is not the workflow's."""
         self.root.fail(Failure.of(error))
+
+    def give_up(self, error: Exception) -> None:
+        """Fail the run as if its workflow had raised, so that what is already paid for finishes."""
+        failure = self.root.failure = self.root.failure or Failure.of(error)
+        self.root.stop()
+        if self.root.ending is None:
+            self.root.failure = failure
 
     def emit(self, type: str, job: Job, at: float | None = None, data: Mapping[str, Any] | None = None) -> None:
         if self.news is not None:

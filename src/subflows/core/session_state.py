@@ -216,7 +216,7 @@ class SessionState:
     def announce(self, run: SessionRun) -> None:
         if self.notify is not None and run.unannounced and not run.listeners and run.status in NOTIFIED:
             run.unannounced = False
-            self.notify.send(ending_notification(run))
+            self.notify.send(ending_notification(run, is_stored=self.services.archive is not None))
 
     def announce_questions(self, run: SessionRun) -> None:
         paths, run.unasked = run.unasked, []

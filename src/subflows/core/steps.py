@@ -24,7 +24,7 @@ class Step(Job):
 
     kind = "step"
 
-    __slots__ = ("_failed_arguments", "_fingerprint", "args", "function", "once", "returns_text")
+    __slots__ = ("_failed_arguments", "_fingerprint", "_given", "args", "function", "once", "returns_text")
 
     def __init__(
         self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any, once: bool | None
@@ -32,7 +32,7 @@ class Step(Job):
         if not callable(function):
             raise UsageError(f"step {name!r} needs a function and then its arguments; got {type(function).__name__}.")
         try:
-            values.encode(args)
+            self._given = hash(values.encode(args))
             self._fingerprint = join_digests("step", digest_value(args), digest_value(key))
         except ValueError as error:
             raise UsageError(
@@ -48,6 +48,10 @@ class Step(Job):
 
     def fingerprint(self) -> str:
         return self._fingerprint
+
+    @property
+    def may_repeat(self) -> bool:
+        return self.once is False
 
     def drop_request(self, row_id: int) -> None:
         self.args = ()
@@ -80,6 +84,8 @@ class Step(Job):
         return await call(self, self.function, *self.args)
 
     async def work(self) -> Any:
+        if self.args and hash(values.encode(self.args)) != self._given:  # its result would be kept for the old ones
+            raise UsageError(f"the arguments of step {self.name!r} were changed before it began. Pass it a copy.")
         returns = values.annotation_of(self.function, "return")
         value = await self.compute(returns)
         try:

@@ -142,8 +142,9 @@ class AsyncStore:
         def load() -> RunSnapshot:
             nonlocal stored
             stored = take()
+            _ = stored.lineage  # for its journal
             if replay:
-                run.replay = self.blocking.replay(stored, rerun, self.read)
+                run.replay = self.blocking.replay(stored, rerun, self)
                 run.answers = self.blocking.answers(stored.number)
                 run.artifacts = dict(stored.artifacts)
                 letters.extend(self.blocking.letters.of_run(stored.number, only_undecided=False))

@@ -119,6 +119,8 @@ def pack_summary(summary: RunSummary) -> str:
         fields["origins"] = summary.origins
     if summary.reuse is not None:
         fields["reuse"] = summary.reuse
+    if summary.completed_in:
+        fields["completed_in"] = summary.completed_in
     if summary.is_open or summary.tries or summary.most_completed:
         fields["tries"] = (summary.is_open, summary.tries, summary.most_completed)
     if summary.notifier is not None:
@@ -152,6 +154,7 @@ def unpack_summary(text: str) -> RunSummary:
         first_serial=fields.get("first", 0),
         last_rank=fields.get("rank", 0),
         reuse=fields.get("reuse"),
+        completed_in=fields.get("completed_in", 0),
         savings=Savings(*fields.get("saved", ())),
         forecast=Forecast(*fields["forecast"]) if "forecast" in fields else None,
         poll_seconds=fields.get("poll"),
@@ -371,6 +374,8 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
         fields["reused"] = True
     if row.reason:
         fields["reason"] = row.reason
+    if row.artifacts:
+        fields["artifacts"] = row.artifacts
     if row.kind == "agent":
         if row.system or row.model or row.reasoning:
             fields["settings"] = (row.system and shorten(row.system), row.model, row.reasoning)
@@ -457,6 +462,7 @@ def job_from(
         rank=get("rank", 0),
         reused="reused" in fields,
         reason=get("reason"),
+        artifacts=tuple(get("artifacts", ())),
         text=get("said", get("output")),
         has_effects="effects" in fields,
         system=system,

@@ -9,7 +9,7 @@ from subflows.core.errors import StoreError
 from subflows.core.journal import JobRow
 from subflows.store import codec
 from subflows.store.database import Transaction
-from subflows.store.job_rows import JobWriter, ids_of
+from subflows.store.job_rows import COLUMNS, JobWriter, ids_of
 from subflows.store.rows import id_of
 from subflows.store.tables import write_events, write_jobs
 
@@ -35,7 +35,7 @@ def move_rows(db: Transaction, is_alive: Callable[[str], bool]) -> None:
 
 def _move_jobs(db: Transaction, run: int, latest: int) -> tuple[int, int]:
     """Gives the serial of the latest attempt's first job, and the highest rank."""
-    writer, (lowest, _) = JobWriter(run), ids_of(run)
+    writer, (lowest, _) = JobWriter(run, ""), ids_of(run)
     earlier = last_rank = 0
     sql = "SELECT attempt, max(position) FROM old_jobs WHERE run = ? GROUP BY attempt ORDER BY attempt"
     for attempt, last_position in db.execute(sql, (run,)).fetchall():
@@ -47,7 +47,9 @@ def _move_jobs(db: Transaction, run: int, latest: int) -> tuple[int, int]:
                     writer.add(lowest + earlier, row, None)
                     earlier += 1
                 last_rank = max(last_rank, row.rank)
-            write_jobs(db, [(run, writer.take())])
+            columns = writer.take()
+            columns.jobs = [row[:-1] for row in columns.jobs]  # format 2 has no marks
+            write_jobs(db, [(run, columns)], COLUMNS[:-1])
     return earlier, last_rank
 
 

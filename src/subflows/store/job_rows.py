@@ -21,19 +21,21 @@ from subflows.core.journal import JobRow
 from subflows.core.results import NO_USAGE, Usage
 from subflows.store import codec
 from subflows.store.database import Transaction, chunks, marks
+from subflows.store.lineages import SERIALS, mark_for
 from subflows.store.texts import MARK, SHORTEST, TextReader, TextWriter
 
 MAX_VALUE = 200_000_000
 """Characters that one job may write at once. They must fit a row, which databases cap at a gigabyte."""
 
-SERIALS = 1 << 32
 KEYS = 1 << 30
 """A full row is found by its `key`: a hash under this, of its item's path, or else of its own path and negated."""
 
-COLUMNS = ("id", "run", "attempt", "key", "kind", "status", "source", "created", "path", "request", "data", "messages")
+COLUMNS = (
+    "id", "run", "attempt", "key", "kind", "status", "source", "created", "path", "request", "data", "messages", "mark",
+)  # fmt: skip
 JOINED = "jobs LEFT JOIN jobs AS source ON source.id = jobs.source"
 IN_LINEAGE = "(jobs.run = ? OR jobs.run IN (SELECT source FROM sources WHERE sources.run = ?))"
-"""Given a run's number twice: it, or one that it reuses."""
+"""Given a run's number twice: it, or one whose rows it may refer to."""
 PATH = "coalesce(jobs.path, source.path)"
 _SELECT = (
     f"SELECT jobs.id, jobs.attempt, jobs.kind, jobs.status, jobs.source, jobs.created, {PATH}, "
@@ -73,6 +75,8 @@ class Origin(NamedTuple):
     id: int
     carried: Usage
     """What a subflow starts from."""
+    is_foreign: bool = False
+    """It is of another family, so a reference to it is marked, for the later runs of this one."""
 
 
 @dataclass(slots=True)
@@ -99,8 +103,9 @@ class JobColumns:
 class JobWriter:
     """Packs the rows of one run."""
 
-    def __init__(self, run: int) -> None:
+    def __init__(self, run: int, family: str) -> None:
         self._run = run
+        self._family = family
         self._texts = TextWriter()
         self._columns = JobColumns()
 
@@ -118,7 +123,8 @@ class JobWriter:
         origin = writing and writing.origin
         if origin and is_served and _repeats(row, origin, self._run):
             key = reference_key(origin.id)
-            reference = (origin.id, row.created_at, None, None, codec.pack_reference(row), None)
+            mark = self._mark(row) if origin.is_foreign else None
+            reference = (origin.id, row.created_at, None, None, codec.pack_reference(row), None, mark)
             self._columns.jobs.append((id, self._run, row.attempt, key, row.kind, row.status, *reference))
             return
         if writing and origin and row.kind in ("ask", "sleep"):
@@ -139,8 +145,11 @@ class JobWriter:
             self._texts.new = {id: text for id, text in self._texts.new.items() if len(text) <= MAX_VALUE}
             raise ValueError(f"it is over {MAX_VALUE:,} characters; keep so much data in a file")
         key = -hash_of(row.path) if row.item is None else hash_of(row.item)
-        full = (None, None, path, row.fingerprint, data, messages)
+        full = (None, None, path, row.fingerprint, data, messages, self._mark(row))
         self._columns.jobs.append((id, self._run, row.attempt, key, row.kind, row.status, *full))
+
+    def _mark(self, row: JobRow) -> int | None:
+        return mark_for(self._family, codec.key(row.path), row.fingerprint, row.kind, row.status, row.reason)
 
     def _segment(self, id: int, row: JobRow, writing: JobWriting | None) -> str:
         """The last segment of its conversation. Any before it goes to `turns`."""
@@ -231,6 +240,6 @@ def _conversation(segments: list[str], texts: TextReader, text: str | None) -> l
     return messages
 
 
-def origin_of(row: JobRow) -> Origin:
+def origin_of(row: JobRow, *, is_foreign: bool) -> Origin:
     assert row.id is not None
-    return Origin(row.id, row.usage if row.attempt else NO_USAGE)
+    return Origin(row.id, row.usage if row.attempt else NO_USAGE, is_foreign)

@@ -37,7 +37,7 @@ FORECAST_SECONDS = 1
 JOBS_AT_ONCE = 1000
 """Of those that nobody waits for, in one batch. Packing them holds the event loop for some tens of milliseconds."""
 
-_NO_WRITER = JobWriter(0)  # for a journal that has closed
+_NO_WRITER = JobWriter(0, "")  # for a journal that has closed
 _NO_OVERSEER = Overseer(Overview())
 _WRITTEN = JobWriting()
 """The `writing` of a job whose row is final."""
@@ -61,14 +61,14 @@ class RunJournal:
         self.wants_answers = False  # even with no new signal
         self.jobs: dict[Job, None] = {}
         self.races: dict[str, str] = {}
-        self.artifacts: list[tuple[dict[str, Any], bytes]] = []
+        self.artifacts: list[tuple[dict[str, Any], bytes | None]] = []
         self.waiting: list[tuple[Job | None, Callback]] = []
         self.sent: list[tuple[Job | None, Callback]] = []
         self.last: Batch | None = None  # made when the run was parked
         self.closed = False
         self.error: StoreError | None = None
         self._first_id = ids_of(self.number)[0] + stored.summary.first_serial
-        self._writer = JobWriter(self.number)
+        self._writer = JobWriter(self.number, stored.lineage.family)
         self._drafts: DraftWriter | None = None
         self._cancel_drafts_timer: Callback | None = None
         self._letters: set[int] = set()  # whose outcome is decided
@@ -117,7 +117,7 @@ class RunJournal:
         self.races[race] = winner
         self.note(self.run.root)
 
-    def keep(self, reference: dict[str, Any], data: bytes) -> None:
+    def keep(self, reference: dict[str, Any], data: bytes | None) -> None:
         self.artifacts.append((reference, data))
 
     def draft(self, stream: Stream) -> None:

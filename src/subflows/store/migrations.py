@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from subflows.store import format_1
+from subflows.store import format_1, format_3
 from subflows.store.database import Transaction
 
 Step = str | Callable[[Transaction, Callable[[str], bool]], None]
@@ -146,5 +146,20 @@ MIGRATIONS: list[list[Step]] = [
             run BIGINT NOT NULL, number BIGINT NOT NULL, reply BIGINT NOT NULL, data TEXT NOT NULL,
             PRIMARY KEY (run, number)
         )""",
+    ],
+    [
+        # First, so that a process of format 3 can start no more runs.
+        "ALTER TABLE definitions RENAME COLUMN definition TO document",
+        format_1.refuse_live_runs,
+        # `lineages.py` says what these hold. From here on, `sources` has only the runs whose rows a run may refer to.
+        "CREATE TABLE lineages (run {integer_key}, family TEXT NOT NULL, parent BIGINT, reach TEXT NOT NULL)",
+        "CREATE INDEX lineages_by_family ON lineages (family, run)",
+        "CREATE INDEX lineages_by_parent ON lineages (parent) WHERE parent IS NOT NULL",
+        "CREATE TABLE origins (key TEXT NOT NULL, family TEXT NOT NULL, PRIMARY KEY (key, family)){only_a_key}",
+        "ALTER TABLE jobs ADD COLUMN mark BIGINT",
+        format_3.add_lineages,
+        "CREATE INDEX jobs_by_request ON jobs (mark{then_id}) WHERE mark IS NOT NULL",
+        # Earlier formats did not say which job kept an artifact, so those go to every run that reuses theirs.
+        "ALTER TABLE artifacts ADD COLUMN inherited INTEGER NOT NULL DEFAULT 1",
     ],
 ]

@@ -73,6 +73,7 @@ class Overseer:
                 self._queued(job)
             elif type == "job.started":
                 self._begun.add(job)
+                overview.run_again += job.reason is not None  # while it is queued, an older run may yet serve it
                 self._count_open(job, 1)
             elif type == "job.ended":
                 self._ended(job, at)
@@ -93,7 +94,6 @@ class Overseer:
     def _queued(self, job: Job) -> None:
         overview, spans = self._overview, self._overview.spans
         overview.agents += job.kind == "agent"
-        overview.run_again += job.reason is not None
         self._next = job.order + 1
         counted, is_item = self._map_of(job)
         if counted is not None:
@@ -118,6 +118,8 @@ class Overseer:
         if job in self._begun:
             self._begun.remove(job)
             self._count_open(job, -1)
+        else:
+            overview.run_again += job.reason is not None
         overview.reused += job.reused and job.kind != "workflow"
         if (model := job.model_label) is not None and usage is not NO_USAGE:
             if model in overview.models:

@@ -34,6 +34,7 @@ _WORDS = {
     "integer_key": "BIGINT PRIMARY KEY",
     "bytes": "BYTEA",
     "only_a_key": "",
+    "then_id": ", id",
 }
 _DRIVER = re.compile(r"([0-9]{1,9})-([0-9]{1,9})-([0-9]{1,15})")
 _DEFAULTS = {

@@ -13,7 +13,8 @@ from typing import Any
 
 from subflows.store.database import Cursor, Database, Transaction, chunks, marks, repeated
 from subflows.store.job_rows import ids_of
-from subflows.store.tables import Tables
+from subflows.store.lineages import delete_lineage
+from subflows.store.tables import Attempt, Tables
 from subflows.store.texts import ids_in
 
 _SLICE_SECONDS = 0.05
@@ -53,6 +54,11 @@ class _Slices:
         self._open.__exit__(*exception)
 
 
+def hold_off_pruning(db: Transaction) -> None:
+    """Wait for a sweep's transaction, and keep its next one waiting."""
+    db.execute("DELETE FROM sources WHERE run < 0")
+
+
 @repeated
 def unlist(tables: Tables, numbers: Sequence[int], before: float, statuses: Sequence[str]) -> list[int]:
     """Take off the list those that are still idle, of these statuses and not live. Gives their numbers."""
@@ -74,17 +80,19 @@ def unlist(tables: Tables, numbers: Sequence[int], before: float, statuses: Sequ
 def sweep(tables: Tables) -> None:
     pruned = [run for (run,) in tables.all("SELECT run FROM pruned ORDER BY run")]
     reusing = "SELECT sources.run FROM sources JOIN pruned ON source = pruned.run"
-    sql = f"SELECT number FROM runs WHERE status = 'completed' AND number IN ({reusing})"
-    completed = {run for (run,) in tables.all(sql)}
-    referred = _referred_by(tables, completed)
+    sql = f"SELECT number, attempt FROM runs WHERE status = 'completed' AND number IN ({reusing})"
+    completed = {(run, attempt) for run, attempt in tables.all(sql)}  # one may be resumed meanwhile
+    referred = _referred_by(tables, {run for run, _ in completed})
     with _Slices(tables.database) as db:
         for run in pruned:
             _delete_own_rows(db, run)
             kept_texts = _delete_jobs(db, run, completed, referred)
             if kept_texts is not None:
                 _delete_texts(db, run, kept_texts)
+                _delete_shared_rows(db, run)
                 if not db.column("SELECT 1 FROM jobs WHERE id BETWEEN ? AND ? LIMIT 1", *ids_of(run)):
                     db.execute("DELETE FROM sources WHERE source = ?", (run,))
+                    delete_lineage(db, run)
                     db.execute("DELETE FROM pruned WHERE run = ?", (run,))
             db.rest()
 
@@ -99,10 +107,18 @@ def _delete_own_rows(db: _Slices, run: int) -> None:
     """All that no other run can refer to."""
     for table in ("definitions", "answers", "notifications", "messages", "drafts"):
         db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
-    for table, column in (("events", "upto"), ("races", "race")):
-        some = f"SELECT {column} FROM {table} WHERE run = ? LIMIT {_ROWS_AT_ONCE}"
-        while db.execute(f"DELETE FROM {table} WHERE run = ? AND {column} IN ({some})", (run, run)).rowcount:
-            db.rest()
+    _delete_in_slices(db, run, "events", "upto")
+
+
+def _delete_in_slices(db: _Slices, run: int, table: str, column: str) -> None:
+    some = f"SELECT {column} FROM {table} WHERE run = ? LIMIT {_ROWS_AT_ONCE}"
+    while db.execute(f"DELETE FROM {table} WHERE run = ? AND {column} IN ({some})", (run, run)).rowcount:
+        db.rest()
+
+
+def _delete_shared_rows(db: _Slices, run: int) -> None:
+    """What a run takes over for itself as it is served."""
+    _delete_in_slices(db, run, "races", "race")
     unused = "NOT EXISTS (SELECT 1 FROM artifacts WHERE artifacts.sha256 = blobs.sha256)"
     sql = f"SELECT name, sha256 FROM artifacts WHERE run = ? LIMIT {_ROWS_AT_ONCE}"
     while artifacts := db.execute(sql, (run,)).fetchall():
@@ -112,11 +128,12 @@ def _delete_own_rows(db: _Slices, run: int) -> None:
             db.rest()
 
 
-def _delete_jobs(db: _Slices, run: int, completed: set[int], referred: set[int]) -> set[str] | None:
+def _delete_jobs(db: _Slices, run: int, completed: set[Attempt], referred: set[int]) -> set[str] | None:
     """Gives the texts of the rows that stay. `None` while an unfinished run may be served from any row."""
     kept_texts: set[str] = set()
     lowest, highest = ids_of(run)
-    while set(db.column("SELECT run FROM sources WHERE source = ?", run)) <= completed:
+    referring = "SELECT number, attempt FROM sources JOIN runs ON number = run WHERE source = ?"
+    while set(map(tuple, db.execute(referring, (run,)).fetchall())) <= completed:
         sql = f"SELECT id FROM jobs WHERE id BETWEEN ? AND ? ORDER BY id LIMIT {_ROWS_AT_ONCE}"
         ids = db.column(sql, lowest, highest)
         if not ids:

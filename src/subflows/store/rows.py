@@ -45,6 +45,11 @@ class NotResumable(UsageError):
     """The run is live, or has no more need of a resume."""
 
 
+def is_final(status: str, endings: Mapping[str, int]) -> bool:
+    """Whether a run has nothing left for a resume to do."""
+    return status == "completed" and not endings.get("failed")
+
+
 def already_running(id: str) -> UsageError:
     return NotResumable(f"{id} is already running, and a run has one driver at a time. Wait for it, or cancel it.")
 
@@ -124,6 +129,8 @@ class RunSummary:
     """The first release kept none."""
     reuse: Reuse | None = None
     """How it was asked to reuse others. Formats 1 to 3 did not say."""
+    completed_in: int = 0
+    """The latest attempt that completed, if the run was resumed after that."""
 
     def exception(self) -> SubflowsError:
         """What a failed run raises in another process than its own."""
@@ -156,9 +163,10 @@ class RunRow:
         id = id_of(self.number)
         if self.live:
             raise already_running(id)
-        if self.status == "completed":
+        if is_final(self.status, self.summary.endings):
             raise NotResumable(
-                f"{id} has completed, so it can't be resumed. To go on from its results, reuse it in a new run."
+                f"{id} has completed with no failed job, so it can't be resumed. "
+                "To go on from its results, reuse it in a new run."
             )
 
 

@@ -22,13 +22,13 @@ from subflows.store.job_rows import (
     IN_LINEAGE,
     JOINED,
     PATH,
-    SERIALS,
     hash_of,
     ids_of,
     item_paths_of,
     reference_key,
 )
-from subflows.store.rows import ENDED, Definition, JobHeading, RunRow, StoredEvent, id_of, unknown_run
+from subflows.store.lineages import SERIALS, Lineage, read_lineage
+from subflows.store.rows import ENDED, Definition, JobHeading, RunRow, StoredEvent, id_of, is_final, unknown_run
 from subflows.store.tables import IS_OPEN_QUESTION, Tables, is_answered
 
 PRELOADED_ROWS = 5000
@@ -99,6 +99,10 @@ class RunSnapshot:
             summary.error, summary.error_kind, summary.started_at, summary.started_at, summary.ended_at,
         )  # fmt: skip
 
+    @property
+    def is_resumable(self) -> bool:
+        return not self.live and not is_final(self.status, self.endings)
+
     def check_resumable(self) -> None:
         self._row.check_resumable()
 
@@ -151,11 +155,14 @@ class RunSnapshot:
 
     @cached_property
     def artifacts(self) -> dict[str, dict[str, Any]]:
+        return self.read_artifacts()
+
+    def read_artifacts(self) -> dict[str, dict[str, Any]]:
         return _read_artifacts(self._tables, [self])[self.number]
 
     @cached_property
     def definition(self) -> Definition:
-        rows = self._tables.all("SELECT definition FROM definitions WHERE run = ?", self.number)
+        rows = self._tables.all("SELECT document FROM definitions WHERE run = ?", self.number)
         if not rows:
             raise unknown_run(self.id)
         return unpack_definition(rows[0][0])
@@ -331,13 +338,14 @@ class RunSnapshot:
 
     @cached_property
     def sources(self) -> list[int]:
-        """The numbers of the runs that it reuses, directly or not."""
+        """The numbers of the other runs whose rows it may refer to."""
         return [run for (run,) in self._tables.all("SELECT source FROM sources WHERE run = ?", self.number)]
 
-    def winners(self) -> dict[str, str]:
-        """The path that won each race."""
-        rows = self._tables.all("SELECT race, winner FROM races WHERE run = ?", self.number)
-        return {race: loads(winner) for race, winner in rows}
+    @cached_property
+    @repeated
+    def lineage(self) -> Lineage:
+        with self._tables.database.read() as db:
+            return read_lineage(db, self.number)
 
     # Events
 

@@ -28,6 +28,7 @@ _WORDS = {
     "integer_key": "INTEGER PRIMARY KEY",
     "bytes": "BLOB",
     "only_a_key": " WITHOUT ROWID",
+    "then_id": "",  # every index ends in it
 }
 _PAGES_FREED_AT_ONCE = 2000
 _FOREIGN = "is not a subflows store. Name another file; this one was left as it is"

@@ -20,9 +20,10 @@ from subflows.store.codec import dumps, key, pack_definition, pack_summary
 from subflows.store.database import Database, Transaction, chunks, repeated
 from subflows.store.leases import Leases, request_wake
 from subflows.store.letters import Letters
+from subflows.store.lineages import descend, family_of, newest_runs, read_lineage, write_lineage
 from subflows.store.orphans import Orphans
-from subflows.store.pruning import sweep, unlist
-from subflows.store.replays import Read, StoredReplay
+from subflows.store.pruning import hold_off_pruning, sweep, unlist
+from subflows.store.replays import StoredReplay, Threads, add_parent
 from subflows.store.rows import ENDED, NOBODY, Definition, Lease, NotResumable, RunRow, RunSummary, id_of, number_of
 from subflows.store.snapshots import RunSnapshot, preload, read_answers
 from subflows.store.tables import IS_OPEN_QUESTION, Attempt, Batch, Tables, begin_attempt, cancel_run, write_batches
@@ -31,13 +32,6 @@ Version = tuple[float, int]
 """Changes whenever a run is written, answered or asked to cancel."""
 
 _UNLISTED_AT_ONCE = 200
-
-# What a run takes from the one that it reuses. Its jobs are only referred to, and `prune` keeps those.
-_COPIES = (
-    "INSERT INTO sources SELECT ?, source FROM sources WHERE run = ?",
-    "INSERT INTO races SELECT ?, race, winner FROM races WHERE run = ?",
-    "INSERT INTO artifacts SELECT ?, name, sha256, data FROM artifacts WHERE run = ?",
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,8 +149,20 @@ class Store:
         """The row that one of the caller's own jobs was served from, or written to."""
         return next(iter(self._tables.jobs("jobs.id = ?", id, conversations=True)), None)
 
-    def replay(self, run: RunSnapshot, rerun: Sequence[str], read: Read) -> StoredReplay:
-        return StoredReplay(self._tables, run, rerun, read)
+    def replay(self, run: RunSnapshot, rerun: Sequence[str], threads: Threads) -> StoredReplay:
+        return StoredReplay(self._tables, run, run.lineage, rerun, threads)
+
+    def dry_replay(self, run: RunSnapshot, families: Sequence[str], threads: Threads) -> StoredReplay:
+        """What a run that reused this one would be served. It writes nothing."""
+        reach = descend(run.number + 1, run.lineage.family, run.lineage, families).reach
+        return StoredReplay(self._tables, run, replace(run.lineage, reach=reach), (), threads, is_dry=True)
+
+    @repeated
+    def newest_runs(self, owner: str | None, origins: Sequence[str]) -> dict[str, RunSnapshot]:
+        """That of each family that has had one of these keys."""
+        with self._database.read() as db:
+            numbers = newest_runs(db, owner, origins)
+            return {each: RunSnapshot(self._tables, self._tables.find(db, owner, n)) for each, n in numbers.items()}
 
     def blob(self, owner: str | None, sha256: str) -> bytes | None:
         """The content of an artifact or attachment of one of the owner's runs."""
@@ -178,31 +184,35 @@ class Store:
         origins: tuple[str, ...] = (),
         notifies: bool = False,
         reuse_kind: Reuse | None = None,
+        families: Sequence[str] = (),
     ) -> RunSnapshot:
         """Store a new run. This process is its driver, for good or until the cluster of `lease` has it.
 
-        With `notifies`, its notifications are stored until this process has delivered them.
+        With `notifies`, its notifications are stored until this process has delivered them. Every earlier run of
+        `families` may serve it.
         """
         now, driver = time.time(), self._database.driver()
-        summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease, origins=origins, reuse=reuse_kind)
-        summary = _as_taken(summary, driver if notifies else None)
+        summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease, origins=origins)
+        summary = _as_taken(replace(summary, reuse=reuse_kind), driver if notifies else None)
         with self._database.write() as db:
-            source = None
+            parent = None
             if reuse is not None:
-                db.execute("DELETE FROM sources WHERE run < 0")  # waits for `prune`, and keeps it waiting
+                hold_off_pruning(db)
                 source = self._tables.find(db, owner, number_of(reuse))
-                summary = replace(summary, last_rank=source.summary.last_rank)
+                summary, parent = replace(summary, last_rank=source.summary.last_rank), read_lineage(db, source.number)
             ((number,),) = db.execute(
                 "INSERT INTO runs (owner, status, attempt, driver, updated, data) "
                 "VALUES (?, 'running', 1, ?, ?, ?) RETURNING number",
                 (json.dumps(owner), driver, now, pack_summary(summary)),
             ).fetchall()
-            db.execute("INSERT INTO definitions (run, definition) VALUES (?, ?)", (number, pack_definition(definition)))
-            if source is not None:
-                db.execute("INSERT INTO sources VALUES (?, ?)", (number, source.number))
-                for sql in _COPIES:
-                    db.execute(sql, (number, source.number))
-        return RunSnapshot(self._tables, RunRow(number, owner, "running", 1, True, now, summary))
+            db.execute("INSERT INTO definitions (run, document) VALUES (?, ?)", (number, pack_definition(definition)))
+            lineage = descend(number, family_of(owner, origins), parent, families)
+            write_lineage(db, lineage, owner, origins)
+            if parent is not None:
+                add_parent(db, number, parent)
+        stored = RunSnapshot(self._tables, RunRow(number, owner, "running", 1, True, now, summary))
+        stored.lineage = lineage
+        return stored
 
     @repeated
     def claim(
@@ -226,6 +236,9 @@ class Store:
             if recovers is not None and (before.attempt != recovers or before.status in ENDED):
                 raise NotResumable(f"{id} has gone on in another process.")
             summary = replace(before.summary, error=None, error_kind=None, ended_at=None, raised=None, lease=lease)
+            if before.status == "completed":
+                hold_off_pruning(db)
+                summary = replace(summary, completed_in=before.attempt)
             if recovers is None:
                 summary = replace(summary, tries=0)
             someone = None if summary.notifier is None else NOBODY
@@ -236,7 +249,7 @@ class Store:
                 "updated = ?, data = ? WHERE number = ?",
                 (row.attempt, driver, row.updated_at, pack_summary(summary), number),
             )
-            db.execute("UPDATE definitions SET definition = ? WHERE run = ?", (pack_definition(definition), number))
+            db.execute("UPDATE definitions SET document = ? WHERE run = ?", (pack_definition(definition), number))
         return RunSnapshot(self._tables, row)
 
     @repeated

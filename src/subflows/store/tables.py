@@ -117,8 +117,12 @@ def begin_attempt(db: Transaction, number: int, summary: RunSummary) -> RunSumma
     lowest, highest = ids_of(number)
     (last,) = db.execute("SELECT max(id) FROM jobs WHERE id BETWEEN ? AND ?", (lowest, highest)).fetchone()
     first = lowest + summary.first_serial
-    if tidied:  # nothing reads an earlier attempt's references, and a cluster makes many attempts
-        db.execute("DELETE FROM jobs WHERE id BETWEEN ? AND ? AND source IS NOT NULL", (first, highest))
+    if tidied:  # a cluster makes many attempts, and a resume needs one reference to each result of another run
+        latest = (
+            "SELECT max(id) FROM jobs WHERE id BETWEEN ? AND ? AND source < ? AND kind <> 'workflow' GROUP BY source"
+        )
+        sql = f"DELETE FROM jobs WHERE id BETWEEN ? AND ? AND source IS NOT NULL AND id NOT IN ({latest})"
+        db.execute(sql, (lowest, highest, lowest, highest, lowest))
     return summary if last is None or last < first else replace(summary, first_serial=last + 1 - lowest)
 
 
@@ -172,7 +176,7 @@ class Batch:
     jobs: JobColumns = field(default_factory=JobColumns)
     events: list[EventRow] = field(default_factory=list)
     races: list[tuple[Any, ...]] = field(default_factory=list)
-    artifacts: list[tuple[dict[str, Any], bytes]] = field(default_factory=list)
+    artifacts: list[tuple[dict[str, Any], bytes | None]] = field(default_factory=list)
     unanswered: list[tuple[Any, ...]] = field(default_factory=list)
     notifications: list[NotificationRow] = field(default_factory=list)
     letters: list[tuple[str, int]] = field(default_factory=list)
@@ -195,9 +199,10 @@ def write_batches(db: Transaction, batches: Sequence[Batch]) -> None:
         for question in batch.unanswered:
             db.execute("DELETE FROM answers WHERE run = ? AND path = ? AND request = ?", question)
         for reference, content in batch.artifacts:
-            db.execute("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", (reference["sha256"], content))
-            row = (batch.number, key(reference["artifact"]), reference["sha256"], dumps(reference))
-            _upsert(db, "artifacts", "run, name", ("sha256", "data"), [row])
+            if content is not None:
+                db.execute("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", (reference["sha256"], content))
+            row = (batch.number, key(reference["artifact"]), reference["sha256"], dumps(reference), 0)
+            _upsert(db, "artifacts", "run, name", ("sha256", "data", "inherited"), [row])
         if batch.result is not None:
             db.execute("UPDATE definitions SET result = ? WHERE run = ?", (batch.result, batch.number))
 
@@ -207,12 +212,12 @@ def write_notifications(db: Transaction, rows: Sequence[NotificationRow]) -> Non
     _upsert(db, "notifications", "run, name", ("driver",), columns)
 
 
-def write_jobs(db: Transaction, runs: Sequence[tuple[int, JobColumns]]) -> None:
+def write_jobs(db: Transaction, runs: Sequence[tuple[int, JobColumns]], names: Sequence[str] = COLUMNS) -> None:
     for number, columns in runs:
         write_texts(db, number, columns.texts)
         for ids in chunks(columns.replaced):
             db.execute(f"DELETE FROM jobs WHERE id IN ({marks(len(ids))})", ids)
-    _upsert(db, "jobs", "id", COLUMNS[3:], sorted((row for _, columns in runs for row in columns.jobs), key=_first))
+    _upsert(db, "jobs", "id", names[3:], sorted((row for _, columns in runs for row in columns.jobs), key=_first))
     _upsert(db, "turns", "job, number", ("data",), [row for _, columns in runs for row in columns.turns])
 
 

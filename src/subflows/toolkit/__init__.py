@@ -26,6 +26,7 @@ from subflows.toolkit import descriptions, replies, reports
 from subflows.toolkit.arguments import MAX_WAIT, Cancel, Get, List, Send, Start
 from subflows.toolkit.dry_runs import dry_run
 from subflows.toolkit.offers import offers
+from subflows.workflows import definitions
 from subflows.workflows.origins import LATEST
 
 if TYPE_CHECKING:
@@ -149,6 +150,10 @@ class Toolkit:
             self._parts.state.find(id)
 
     async def _start(self, arguments: Start, tool_call_id: str | None) -> dict[str, Any]:
+        if arguments.resume:
+            return await self._resume(arguments)
+        if arguments.rerun:
+            raise UsageError("`rerun` goes with `resume`.")
         if bool(arguments.script) + bool(arguments.name) + bool(arguments.graph) != 1:
             raise UsageError("give either `script` (Python source) or `name` (a saved workflow), or a `graph`.")
         session = self._session
@@ -179,6 +184,33 @@ class Toolkit:
         )
         run = await self._parts.start(request)
         return {"id": run.id, "status": run.status}
+
+    async def _resume(self, arguments: Start) -> dict[str, Any]:
+        id, store = arguments.resume, self._parts.backend.store
+        others = (
+            arguments.script,
+            arguments.name,
+            arguments.graph,
+            arguments.input,
+            arguments.reuse,
+            arguments.dry_run,
+        )
+        if any(others):
+            raise UsageError("`resume` goes on with the run's own workflow and input. Give it alone, or with `rerun`.")
+        if store is None:
+            raise UsageError(f"this host keeps no runs to resume. Start it again with reuse={id!r}.")
+        self._check_visible(id)
+        run = await store.run(self._parts.owner, id)
+        run.check_resumable()
+        definition = await store.read(lambda: run.definition)
+        if not definition.untrusted:
+            raise UsageError(f"the host started {id}, so only the host can resume it. Tell the user.")
+        workflow = definitions.recall(id, definition.workflow, self._parts.registry)
+        is_written = definition.is_sandboxed and getattr(definition.workflow, "saved", None) is None
+        if is_written and isinstance(workflow, Script | Graph):
+            await self._ask_approval(workflow)
+        await self._session.resume(id, deps=self._deps, rerun=arguments.rerun)
+        return {"id": id, "status": "running"}
 
     async def _ask_approval(self, script: Script | Graph) -> None:
         verdict = True if self._approve is None else self._approve(script)
@@ -213,9 +245,11 @@ class Toolkit:
         return report
 
     def _is_here(self, id: str) -> bool:
-        """Whether this session has the run's latest state. One that has not completed may have gone on elsewhere."""
+        """Whether this session has the run's latest state. One that can be resumed may have gone on elsewhere."""
+        from subflows.store.rows import is_final
+
         state = self._parts.state
-        return id in state.live or (id in state.runs and state.runs[id].status == "completed")
+        return id in state.live or (id in state.runs and is_final(state.runs[id].status, state.runs[id].endings))
 
     async def _get_stored(self, store: AsyncStore, arguments: Get, seconds: float) -> dict[str, Any]:
         id, owner = arguments.id, self._parts.owner

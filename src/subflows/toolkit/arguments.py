@@ -47,7 +47,7 @@ class Arguments(BaseModel):
     def parameters(cls) -> dict[str, Any]:
         schema = _schema_of(cls)
         properties = {
-            name: {key: field[key] for key in ("type", "description") if key in field}
+            name: {key: field[key] for key in ("type", "items", "description") if key in field}
             for name, field in schema["properties"].items()
         }
         return {"type": "object", "properties": properties, "required": list(schema.get("required", ()))}
@@ -64,6 +64,8 @@ class Start(Arguments):
     graph: dict[str, Any] = Field({}, description=GRAPH)
     input: Any = Field(None, description="Any JSON value, passed as `input`.")
     reuse: str = Field("", description="An earlier run's id, or latest with `name`. Unchanged agents cost nothing.")
+    resume: str = Field("", description="Instead, an ended run's id, to retry its failed jobs.")
+    rerun: list[str] = Field([], description="With resume: finished jobs to run again.")
     dry_run: bool = Field(False, description="Try it for free on invented answers; gives the job count or the error.")
 
     @field_validator("graph", mode="before")

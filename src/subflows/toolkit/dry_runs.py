@@ -8,8 +8,7 @@ from typing import Any
 from subflows.backends.protocol import RunRequest
 from subflows.core.flows import Workflow
 from subflows.core.limits import Limits
-from subflows.core.replay import Replay
-from subflows.session import Session, SessionParts, dry_session, parts_of
+from subflows.session import Session, dry_session, parts_of
 from subflows.toolkit.reports import PAGE_CHARACTERS, PAGE_LINES, job_line
 from subflows.workflows.dry_runs import DryRunFactory
 
@@ -29,9 +28,14 @@ async def dry_run(
     """Invented answers come at once, so a run that takes long is asleep or looping, and is stopped."""
     real = parts_of(session)
     limits = Limits(timeout=min(real.limits.timeout or SECONDS, SECONDS), confirm_cost=None)
-    replay = None if resume is None else await _replay_of(real, resume)
+    replay = None
     if reuse is not None:
-        replay = await _reused(real, RunRequest(workflow, reuse=reuse, sees_store=sees_store))
+        request = await real.resolve_reuse(
+            RunRequest(workflow, reuse=reuse, sees_store=sees_store), real.origin_of(workflow)
+        )
+        replay = await real.backend.dry_replay(real.state, request)
+    elif resume is not None:
+        replay = await real.backend.dry_replay(real.state, RunRequest(workflow, reuse=resume))
     async with dry_session(session) as dry:
         parts = parts_of(dry)
         if replay is not None:  # for the conversations of the jobs that it serves
@@ -54,17 +58,3 @@ async def dry_run(
         "error": record.error and record.error[:PAGE_CHARACTERS],
         "failed_jobs": [job_line(job) for job in record.jobs.values() if job.status == "failed"][:PAGE_LINES],
     }
-
-
-async def _reused(parts: SessionParts, request: RunRequest) -> Replay:
-    request = await parts.resolve_reuse(request, parts.origin_of(request.workflow))
-    replay = Replay((), {}, ()) if request.reuse is None else await _replay_of(parts, request.reuse)
-    replay.reuse = request.reuse_kind
-    return replay
-
-
-async def _replay_of(parts: SessionParts, id: str) -> Replay:
-    store = parts.backend.store
-    if store is None:
-        return Replay.of_run(parts.state.find_local(id), ())
-    return await store.read(store.blocking.replay, await store.run(parts.owner, id), (), store.read)

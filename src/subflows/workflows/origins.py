@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
 
 LATEST = "latest"
 
-_RUNS_AT_ONCE = 200
-
 
 @dataclass(frozen=True, slots=True)
 class Origin:
@@ -32,6 +31,7 @@ class Origin:
     workflow: Workflow
     saved: str | None
     keys: tuple[str, ...]
+    """The most lasting one is first."""
 
     @staticmethod
     def of(workflow: Workflow, saved: str | None, store_file: Path | None) -> Origin:
@@ -46,18 +46,19 @@ class Origin:
                 "workflow has none. Name it or save it, or give the id of the run to reuse."
             )
 
+    def runs_in(self, store: Store, owner: str | None) -> dict[str, RunSnapshot]:
+        """The newest run of each of the owner's families that are of this workflow. This blocks."""
+        from subflows.store.lineages import UNKNOWN_ORIGIN
+
+        found = store.newest_runs(owner, [*self.keys, UNKNOWN_ORIGIN])
+        return {family: run for family, run in found.items() if self._fits(run)}
+
     def latest_in(self, store: Store, owner: str | None) -> RunSnapshot | None:
-        """The owner's newest run of this workflow. This blocks."""
-        before = None
-        while runs := store.runs(owner, limit=_RUNS_AT_ONCE, before=before):
-            if found := next(filter(self._fits, runs), None):
-                return found
-            before = runs[-1].id
-        return None
+        return newest_of(self.runs_in(store, owner).values())
 
     def _fits(self, run: RunSnapshot) -> bool:
         if run.summary.origins is not None:
-            return any(key in self.keys for key in run.summary.origins)
+            return True
         # The first release stored only a saved id and a name. On the command line, a function's name is its file.
         name = run.summary.name
         has_same_name = name == name_of(self.workflow) or digest(_typed_file(name)) in self.keys
@@ -69,6 +70,10 @@ class Origin:
             return bool(saved == self.saved)
         is_same_kind = definition.workflow.kind == _kind(self.workflow)
         return has_same_name and is_same_kind and definition.is_sandboxed == _is_sandboxed(self.workflow)
+
+
+def newest_of(runs: Iterable[RunSnapshot]) -> RunSnapshot | None:
+    return max(runs, key=lambda run: run.number, default=None)
 
 
 def _own_names(workflow: Workflow, store_file: Path | None) -> list[str]:
@@ -93,7 +98,7 @@ def _file_names(file: str, function: str, store_file: Path | None) -> list[str]:
     path = Path(file).resolve()
     names = [f"file {path}:{function}"]
     if store_file is not None and store_file.drive == path.drive:
-        names.append(f"file {os.path.relpath(path, store_file.resolve().parent)}:{function}")
+        names.insert(0, f"file {os.path.relpath(path, store_file.resolve().parent)}:{function}")
     return names
 
 

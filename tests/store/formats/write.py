@@ -6,7 +6,7 @@ import anyio
 
 import subflows
 from subflows.store.migrations import MIGRATIONS
-from subflows.testing import FakeModel
+from tests.stage import Stage
 
 FOLDER = Path(__file__).parent
 
@@ -26,7 +26,7 @@ async def kept(ctx, topic):
 async def main():
     store = FOLDER / f"{len(MIGRATIONS)}.db"
     assert not store.exists(), "a released format's fixture is never rewritten"
-    model = FakeModel(lambda request: '"re: tides"' if request.output_schema else f"re: {request.prompt}")
+    model = Stage(lambda request: '"re: tides"' if request.output_schema else f"re: {request.prompt}")
     async with subflows.Session(model, store=store, owner="me") as session:
         id = await session.start(kept, "tides")
         await session.wait(id, until="paused")

@@ -39,6 +39,7 @@ function notices(run, isServed, isCancelling) {
   const why = {
     interrupted: "The process that drove this run has stopped. Its finished jobs are kept.",
     paused: "No process is driving this run, so it goes on only when it is resumed.",
+    completed: run.jobs.failed && "A resume retries its failed jobs, and those whose input then changes.",
   }[run.status];
   const how = isServed && (run.resumable
     ? [" If it is resumed here, it runs inside ", code("subflows ui"), " and stops with it."]
@@ -52,7 +53,7 @@ function notices(run, isServed, isCancelling) {
     isCancelling && card("retrying", "Cancelling", el("p", null, "Waiting for the run's process to stop its jobs. The request stands if you leave.")),
     run.waits_for_batch && card("waiting", "Waiting for a batch", run.batches.map((batch) => el("p.text", null, batchText(batch)))),
     run.has_earlier_jobs && aside("earlier", "The last attempt stopped before it got back to all the jobs. Those of earlier attempts are shown too."),
-    !run.live && run.status !== "completed" && (why || how) && aside("idle", why, how),
+    !run.live && (run.status !== "completed" || run.jobs.failed > 0) && (why || how) && aside("idle", why, how),
   ];
 }
 
