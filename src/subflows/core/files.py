@@ -49,7 +49,11 @@ def checked_encoding(encoding: str | None) -> str | None:
 def decode(data: bytes, origin: str, encoding: str | None = None) -> str:
     """The text, with every kind of line end as a line feed."""
     text, _ = decode_exactly(data, origin, encoding)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return with_line_feeds(text)
+
+
+def with_line_feeds(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def decode_exactly(data: bytes, origin: str, encoding: str | None = None) -> tuple[str, str]:

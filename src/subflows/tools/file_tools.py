@@ -10,11 +10,12 @@ from typing import Any
 
 from subflows.core import files
 from subflows.core.errors import UsageError
-from subflows.tools.file_views import LISTING, SEARCH, listing, page_of, readable, search
+from subflows.tools.file_views import LISTING, SEARCH, listing, note_on, page_of, readable, search, version_of
 from subflows.tools.folders import WRITING, Folder
-from subflows.tools.footprints import FILE, Footprint, digest_of
+from subflows.tools.footprints import FILE, Footprint
 from subflows.tools.functions import FileAccess, ToolContext, site_if_any
 from subflows.tools.text_files import TextFile
+from subflows.tools.walks import Walk
 
 PAGE_CHARACTERS = 20_000
 MAX_WHOLE = 200_000
@@ -46,6 +47,9 @@ class _Call:
         """The same for every spelling, tool and worktree."""
         return str(self._home.root / self.name_of(path))
 
+    def version_of(self, data: bytes | None) -> str:
+        return version_of(data, self.folder.encoding)
+
     def load(self, path: str) -> bytes:
         data = None
         try:
@@ -53,17 +57,17 @@ class _Call:
             return data
         finally:
             with contextlib.suppress(UsageError):
-                self.footprint.saw(self.sight(FILE, self.name_of(path)), digest_of(data))
+                self.footprint.saw(self.sight(FILE, self.name_of(path)), self.version_of(data))
 
     def save(self, path: str, old: bytes | None, new: bytes, *, is_whole: bool) -> None:
         real = self.folder.write(path, new)
         if self._worktree is not None:
             self._worktree.keep([real])
         sight = self.sight(FILE, self.name_of(path))
-        self.footprint.wrote(self.key_of(path), sight, digest_of(old), digest_of(new), is_whole=is_whole)
+        self.footprint.wrote(self.key_of(path), sight, self.version_of(old), self.version_of(new), is_whole=is_whole)
 
     def check_overwrite(self, path: str, old: bytes) -> None:
-        self.footprint.check_overwrite(self.key_of(path), path, digest_of(old))
+        self.footprint.check_overwrite(self.key_of(path), path, self.version_of(old))
         if self.key_of(path) in self.unseen:
             raise UsageError(f"you asked for {path!r} in this same turn. Look at what it holds, and then write it.")
 
@@ -102,7 +106,8 @@ def file_tools(
         """
         call, offset = _Call(home, context), _bounded(offset)
         if call.is_whole:
-            return _whole(list(itertools.islice(call.folder.walk(path, glob), offset, offset + MAX_WHOLE + 1)))
+            walk = Walk(call.folder, path, glob)
+            return _whole(list(itertools.islice(walk, offset, offset + MAX_WHOLE + 1)), walk.skipped)
         seen = ""
         try:
             seen = listing(call.folder, path, glob, offset)
@@ -120,7 +125,7 @@ def file_tools(
         """
         call = _Call(home, context)
         data = call.load(path)
-        text = files.decode(data, repr(path))
+        text = files.decode(data, repr(path), call.folder.encoding)
         lines = text.split("\n", _bounded(line - 1))
         start = len(text) if len(lines) < line else len(text) - len(lines[-1]) + _bounded(offset)
         if call.is_whole:
@@ -129,7 +134,7 @@ def file_tools(
         if end < len(text):
             end = text.rfind("\n", start + PAGE_CHARACTERS // 2, end) + 1 or end
         shown_end = min(end, start + (call.cap or PAGE_CHARACTERS))
-        if call.footprint.read(call.key_of(path), digest_of(data), len(text), start, shown_end):
+        if call.footprint.read(call.key_of(path), call.version_of(data), len(text), start, shown_end):
             call.unseen.add(call.key_of(path))
         if start >= len(text):
             return "[The file ends before that.]" if text else "[The file is empty.]"
@@ -150,8 +155,8 @@ def file_tools(
         """
         call, offset = _Call(home, context), _bounded(offset)
         if call.is_whole:
-            found, _ = await search(call.folder, pattern, path, glob, offset, offset + MAX_WHOLE + 1)
-            return _whole(found)
+            found, _, skipped = await search(call.folder, pattern, path, glob, offset, offset + MAX_WHOLE + 1, None)
+            return _whole(found, skipped)
         return await call.page(SEARCH, pattern, path, glob, offset)
 
     def write_file(path: str, content: str, context: ToolContext | None = None) -> str:
@@ -164,7 +169,7 @@ def file_tools(
         call = _Call(home, context)
         with WRITING:
             old = call.folder.read_bytes(path) if os.path.lexists(call.folder.check_write(path)) else None
-            new = TextFile.of(path, old or b"").replaced(content)
+            new = TextFile.of(path, old or b"", call.folder.encoding).replaced(content)
             if call.is_by_agent and old and new != old:  # if they are equal, a resume repeats this very call
                 call.check_overwrite(path, old)
             call.save(path, old, new, is_whole=True)
@@ -182,7 +187,7 @@ def file_tools(
         with WRITING:
             call.folder.check_write(path)
             data = call.load(path)
-            call.save(path, data, TextFile.of(path, data).edited(old, new), is_whole=False)
+            call.save(path, data, TextFile.of(path, data, call.folder.encoding).edited(old, new), is_whole=False)
         return f"Edited {path}."
 
     readers: list[Callable[..., Any]] = [list_files, read_file, search_files]
@@ -192,7 +197,9 @@ def file_tools(
     return readers + writers if writable else readers
 
 
-def _whole(lines: list[str]) -> list[str]:
+def _whole(lines: list[str], skipped: list[str]) -> list[str]:
+    if skipped:
+        raise UsageError(f"the result would not be whole. {note_on(skipped)} A narrower path or glob leaves those out.")
     if len(lines) > MAX_WHOLE:
         raise UsageError(f"there are over {MAX_WHOLE:,} results. Narrow the path, the glob or the pattern.")
     return list(map(readable, lines))

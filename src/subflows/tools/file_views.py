@@ -16,12 +16,16 @@ from anyio.lowlevel import RunVar
 from subflows.core.errors import UsageError
 from subflows.tools.folders import Folder
 from subflows.tools.footprints import FILE, digest_of
+from subflows.tools.walks import Walk
 
 PAGE_FILES = 200
 PAGE_MATCHES = 50
+PAGE_WIDTH = 240
 SEARCH_SECONDS = 10.0
+_SKIPS_NAMED = 5
 
 LISTING, SEARCH = "listing", "search"
+_PACKAGES = ("subflows", "bracex", "chardet", "pathspec", "stringzilla", "wcmatch")
 _SEARCHER = (
     "import json, sys; homes, job = json.load(sys.stdin); sys.path += homes; "
     "from subflows.tools.file_search import answer; answer(*job)"
@@ -33,29 +37,49 @@ async def look_again(folder: Folder, kind: str, *arguments: Any) -> str:
     """The value that a sight of a `Footprint` has now."""
     try:
         if kind == FILE:
-            return digest_of(await anyio.to_thread.run_sync(folder.read_bytes, *arguments))
+            return version_of(await anyio.to_thread.run_sync(folder.read_bytes, *arguments), folder.encoding)
         return await page_of(folder, kind, *arguments)
     except UsageError:
         return ""
+
+
+def version_of(data: bytes | None, encoding: str | None) -> str:
+    """Of a file. One that is not UTF-8 has another text under another encoding."""
+    if data is None or encoding is None or data.decode(errors="ignore").encode() == data:
+        return digest_of(data)
+    return digest_of(encoding.encode() + b"\0" + data)
 
 
 async def page_of(folder: Folder, kind: str, *arguments: Any) -> str:
     if kind == LISTING:
         return await anyio.to_thread.run_sync(listing, folder, *arguments)
     pattern, path, glob, offset = arguments
-    found, total = await search(folder, pattern, path, glob, offset, offset + PAGE_MATCHES)
+    found, total, skipped = await search(folder, pattern, path, glob, offset, offset + PAGE_MATCHES, PAGE_WIDTH)
     if total > offset + PAGE_MATCHES:
         found.append(f"[{total} lines match in all. There are more: call again with offset={offset + PAGE_MATCHES}.]")
     elif total and offset:
         found.append(f"[{total} lines match in all.]")
-    return readable("\n".join(found)) or "No matches."
+    return _page(found or ["No matches."], skipped)
 
 
 def listing(folder: Folder, path: str, glob: str | None, offset: int) -> str:
-    names = list(itertools.islice(folder.walk(path, glob), offset, offset + PAGE_FILES + 1))
+    walk = Walk(folder, path, glob)
+    names = list(itertools.islice(walk, offset, offset + PAGE_FILES + 1))
     if len(names) > PAGE_FILES:
         names[-1] = f"[There are more: call again with offset={offset + PAGE_FILES}.]"
-    return readable("\n".join(names)) or "No files."
+    return _page(names or ["No files."], walk.skipped)
+
+
+def _page(lines: list[str], skipped: list[str]) -> str:
+    """The note comes first, where no cap on a tool's output cuts it off."""
+    notes = [f"[{note_on(skipped)}]"] if skipped else []
+    return readable("\n".join(notes + lines))
+
+
+def note_on(skipped: list[str]) -> str:
+    rest = len(skipped) - _SKIPS_NAMED
+    more = f" And {rest:,} more." if rest > 0 else ""
+    return f"Skipped {len(skipped):,}: {' '.join(skipped[:_SKIPS_NAMED])}{more}"
 
 
 def readable(text: str) -> str:
@@ -71,13 +95,13 @@ def _home_of(package: str) -> str:
     return os.path.dirname(os.path.dirname(spec.origin))
 
 
-async def search(folder: Folder, *job: object) -> tuple[list[str], int]:
-    """The matches that were asked for, and how many there are in all."""
+async def search(folder: Folder, *job: object) -> tuple[list[str], int, list[str]]:
+    """The matches that were asked for, how many there are in all, and what could not be searched."""
     if (turns := _searches.get(None)) is None:
         _searches.set(turns := anyio.Semaphore(4))
-    homes = list(map(_home_of, ("subflows", "chardet", "pathspec")))  # -S leaves out site-packages
-    place = [folder.root, folder.allow, folder.store]
-    request = json.dumps([homes, [place, *job, SEARCH_SECONDS]], default=str).encode()
+    homes = list(map(_home_of, _PACKAGES))  # -S leaves out site-packages
+    place = [folder.root, folder.allow, folder.store, folder.original and folder.original.root, folder.encoding]
+    request = json.dumps([homes, [place, job, SEARCH_SECONDS]], default=str).encode()
     async with turns:  # -I keeps the current folder off the path: an agent may have written a module there
         done = await anyio.run_process([sys.executable, "-I", "-S", "-c", _SEARCHER], input=request, check=False)
     if b"Timeout (" in done.stderr:
@@ -87,4 +111,4 @@ async def search(folder: Folder, *job: object) -> tuple[list[str], int]:
     answer = json.loads(done.stdout)
     if isinstance(answer, str):
         raise UsageError(answer)
-    return answer[0], answer[1]
+    return answer[0], answer[1], answer[2]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import os
 import stat
 import threading
@@ -11,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from subflows.core import files
 from subflows.core.errors import UsageError
 from subflows.tools.git_settings import is_checkout
 from subflows.tools.rules import DRAFT_PREFIX, NODE_MODULES, Rules, checked_globs
@@ -21,7 +19,6 @@ MAX_BYTES = 16 * 2**20
 WRITING = threading.Lock()
 """Held from the look at a file until it is replaced, so that no two writers in this process lose each other's edit."""
 
-_CLUTTER = {NODE_MODULES, "__pycache__"}
 _NO_SURPRISES = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
@@ -35,6 +32,8 @@ class Folder:
     store: Path | None = None
     original: Folder | None = None
     """In a worktree, the folder that this one stands for. Nothing is written here that a patch could not take there."""
+    encoding: str | None = None
+    """Of its text that is not Unicode."""
 
     @staticmethod
     def at(root: str | os.PathLike[str], allow: Iterable[str] = ()) -> Folder:
@@ -47,7 +46,7 @@ class Folder:
         return Rules(self.root, self.allow, self.store)
 
     def resolve(self, path: str) -> Path:
-        with _explained(path):
+        with explained(path):
             real = Path(os.path.realpath(self.root / path))
             # realpath gives up at a loop of links, and leaves the links after it unfollowed.
             settled = real == Path(os.path.realpath(real))
@@ -63,32 +62,6 @@ class Folder:
 
     # Reading
 
-    def walk(self, path: str, glob: str | None) -> Iterator[str]:
-        """The files under a path, in order, without hidden or ignored ones, and following no link to a folder."""
-        from subflows.tools.ignores import Ignores
-
-        start, rules = self.resolve(path), self.rules()
-        if not os.path.isdir(start):
-            with _explained(path):
-                self.check_read(path).stat()
-            yield start.relative_to(self.root).as_posix()
-            return
-        inherited = {str(start): Ignores.above(start, self.root)}
-        for folder, folders, names in os.walk(start):
-            ignores = inherited.pop(folder).inside(Path(folder))
-            shown = (name for name in folders if not name.startswith(".") and name not in _CLUTTER)
-            folders[:] = sorted(name for name in shown if not ignores.covers(Path(folder, name), is_folder=True))
-            inherited.update((os.path.join(folder, name), ignores) for name in folders)
-            for name in sorted(names):
-                file = Path(folder, name)
-                if name.startswith(".") or not os.path.isfile(file) or ignores.covers(file):
-                    continue
-                relative = file.relative_to(self.root).as_posix()
-                if glob and not _matches(glob, name, relative, file.relative_to(start).as_posix()):
-                    continue
-                if self.can_read(relative) if file.is_symlink() else not rules.hides(relative):
-                    yield relative
-
     def can_read(self, path: str) -> bool:
         try:
             self.check_read(path)
@@ -96,17 +69,17 @@ class Folder:
             return False
         return True
 
-    def check_read(self, path: str, rules: Rules | None = None) -> Path:
+    def check_read(self, path: str) -> Path:
         """Gives the real path. The error does not tell whether a file with a secret name exists."""
-        real, rules = self.resolve(path), rules or self.rules()
+        real, rules = self.resolve(path), self.rules()
         for name in self._names_of(path, real):
             if why := rules.hides(name):
                 raise UsageError(f"{path!r} is not offered: {why}.")
         return real
 
-    def read_bytes(self, path: str, rules: Rules | None = None) -> bytes:
-        real = self.check_read(path, rules)
-        with _explained(path):
+    def read_bytes(self, path: str) -> bytes:
+        real = self.check_read(path)
+        with explained(path):
             _require_file(path, real.lstat())
             with open(os.open(real, os.O_RDONLY | _NO_SURPRISES), "rb") as file:
                 _require_file(path, os.fstat(file.fileno()))
@@ -115,8 +88,20 @@ class Folder:
             raise UsageError(f"{path!r} is over {MAX_BYTES // 2**20} MB, too large to read.")
         return data
 
-    def read(self, path: str, rules: Rules | None = None) -> str:
-        return files.decode(self.read_bytes(path, rules), repr(path))
+    def open_listed(self, name: str) -> tuple[int, int]:
+        """The descriptor and the size of a file that a walk has just given, and so has checked."""
+        try:
+            descriptor = os.open(f"{self.root}/{name}", os.O_RDONLY | _NO_SURPRISES)
+        except OSError:  # as for a link
+            with explained(name):
+                descriptor = os.open(self.check_read(name), os.O_RDONLY | _NO_SURPRISES)
+        status = os.fstat(descriptor)
+        try:
+            _require_file(name, status)
+        except UsageError:
+            os.close(descriptor)
+            raise
+        return descriptor, status.st_size
 
     # Writing
 
@@ -145,7 +130,7 @@ class Folder:
 
     def check_write(self, path: str) -> Path:
         real = self.check_names(path)
-        with _explained(path):
+        with explained(path):
             if os.path.lexists(real):
                 _require_file(path, real.lstat())
                 if not os.access(real, os.W_OK):
@@ -160,7 +145,7 @@ class Folder:
     def write(self, path: str, data: bytes) -> Path:
         """Call `check_write` first. Gives the real path."""
         real = self.check_names(path, data)
-        with _explained(path):
+        with explained(path):
             real.parent.mkdir(parents=True, exist_ok=True)
             # Replacing the file never leaves half of it, and never writes through a hard link to another.
             draft = real.with_name(f"{DRAFT_PREFIX}{os.urandom(8).hex()}")
@@ -183,17 +168,13 @@ def write_draft(draft: Path, data: bytes, like: Path) -> None:
         file.write(data)
 
 
-def _matches(glob: str, *names: str) -> bool:
-    return any(fnmatch.fnmatchcase(name, form) for name in names for form in (glob, glob.replace("**/", "")))
-
-
 def _require_file(path: str, status: os.stat_result) -> None:
     if not stat.S_ISREG(status.st_mode):
         raise UsageError(f"{path!r} is {'a folder' if stat.S_ISDIR(status.st_mode) else 'not a regular file'}.")
 
 
 @contextlib.contextmanager
-def _explained(path: str) -> Iterator[None]:
+def explained(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

@@ -11,7 +11,7 @@ import re
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +23,9 @@ from subflows.tools.git_settings import is_checkout, run_by_git
 WORKTREE_PREFIX, JOB_PREFIX, DRAFT_PREFIX = "subflows-worktree-", "subflows-job-", ".subflows-draft-"
 NODE_MODULES = "node_modules"
 
+_OWN_PREFIXES = (WORKTREE_PREFIX, JOB_PREFIX, DRAFT_PREFIX)
+_WORK_SUFFIXES = (".db-work", ".sqlite-work", ".sqlite3-work")
+"""Of the work folders of another session's store."""
 _SIDE_FILES = re.compile(r"(-(wal|shm|journal|work|driver-\w+))?")
 _PARTS_OF_AN_ENVIRONMENT = ("bin", "Scripts", "lib", "lib64", "Lib", "include", "pyvenv.cfg", "conda-meta")
 _MARKERS = {"pyvenv.cfg", "conda-meta", "HEAD"}
@@ -103,6 +106,7 @@ class Rules:
 
     def __init__(self, root: Path, allow: tuple[str, ...], store: Path | None) -> None:
         self.root = root
+        self._top = os.path.join(root, "")
         self._allow = allow
         self._is_allowed = _matcher(allow)
         self._store = None if store is None else str(store).casefold()
@@ -127,6 +131,17 @@ class Rules:
         is_secret = why is Why.SECRET or is_linked or is_secret_file(parent, own, content)
         return Why.SECRET if is_secret and not self._is_allowed(name) else None
 
+    def sieve(self, folder: str, entries: Mapping[str, os.DirEntry[str]]) -> Callable[[str], bool]:
+        """A quick test of the own names of a folder's files. `hides` need not be asked about one that fails it.
+
+        The folder's entries spare most looks at the disk.
+        """
+        why = self.judge_folder(folder, has_markers=not _MARKERS.isdisjoint(entries))
+        linked = self._linked_secrets(folder, has_links=any(map(os.DirEntry.is_symlink, entries.values())))
+        if why in (None, Why.ENVIRONMENT) and not linked and not self._may_hold_a_store(self._path(folder)):
+            return _may_be_hidden
+        return lambda own: True
+
     def guards(self, name: str) -> Why | None:
         """Why a file is never written, although it may be read. What is written there would run as the user."""
         path = self.root / name
@@ -140,12 +155,12 @@ class Rules:
         guarded = self.guarded(path.parents)
         return next((guarded[each] for each in (path, *path.parents) if each in guarded), None)
 
-    def judge_folder(self, name: str) -> Why | None:
+    def judge_folder(self, name: str, has_markers: bool = True) -> Why | None:
         """What holds for all that is in it."""
         if name not in self._folders:
             if name:
                 outer = self.judge_folder(name.rpartition("/")[0])
-                own = None if outer in (Why.GIT, Why.STORE) else self._judge_alone(self._path(name), has_markers=True)
+                own = None if outer in (Why.GIT, Why.STORE) else self._judge_alone(self._path(name), has_markers)
                 self._folders[name] = outer if own is None or (outer, own) == (Why.SECRET, Why.ENVIRONMENT) else own
             else:
                 is_in_git = any(_is_gits(str(each)) for each in (self.root, *self.root.parents))
@@ -167,11 +182,11 @@ class Rules:
         plain = spelling(own)
         if plain == ".git":
             return Why.GIT
-        if plain.startswith((WORKTREE_PREFIX, JOB_PREFIX, DRAFT_PREFIX)):
+        if plain.startswith(_OWN_PREFIXES):
             return Why.STORE
         if plain.startswith("runs.db") and spelling(os.path.basename(parent)) == PROJECT_FOLDER:
             return Why.STORE
-        if plain.endswith((".db-work", ".sqlite-work", ".sqlite3-work")):  # of another session's store
+        if plain.endswith(_WORK_SUFFIXES):
             return Why.STORE
         if self._store is not None:
             path = os.path.join(parent, plain).casefold()
@@ -179,11 +194,13 @@ class Rules:
                 return Why.STORE
         return None
 
-    def _linked_secrets(self, folder: str) -> tuple[str, ...]:
+    def _linked_secrets(self, folder: str, has_links: bool = True) -> tuple[str, ...]:
         """Where links with secret names lead, from this folder and those above it."""
         if folder not in self._linked:
             above = self._linked_secrets(folder.rpartition("/")[0]) if folder else ()
             self._linked[folder] = above
+            if not has_links:
+                return above
             with contextlib.suppress(OSError, ValueError):
                 path = self._path(folder)
                 links = _secret_links(path, os.stat(path).st_ctime_ns)
@@ -192,7 +209,7 @@ class Rules:
         return self._linked[folder]
 
     def _path(self, name: str) -> str:
-        return os.path.join(self.root, name.replace("/", os.sep)) if name else str(self.root)
+        return self._top + name.replace("/", os.sep) if name else str(self.root)
 
     def _name(self, path: str) -> str:
         return Path(path).relative_to(self.root).as_posix()
@@ -277,7 +294,7 @@ class Rules:
                 found.hidden[Path(entry)] = Why.SECRET
 
     def _may_hold_a_store(self, folder: str) -> bool:
-        return folder.endswith(PROJECT_FOLDER) or folder.casefold() == self._folder_of_store
+        return spelling(os.path.basename(folder)) == PROJECT_FOLDER or folder.casefold() == self._folder_of_store
 
     def _note_secret(self, path: str, found: Survey) -> None:
         if self._is_allowed(self._name(path)):
@@ -306,6 +323,13 @@ def _notable_entries(folder: str, version: int) -> list[os.DirEntry[str]]:
 
     with os.scandir(folder) as entries:
         return list(filter(is_notable, entries))
+
+
+@functools.lru_cache(2**16)
+def _may_be_hidden(name: str) -> bool:
+    """For its own sake, in a folder that holds no store."""
+    plain = spelling(name)
+    return plain == ".git" or plain.startswith(_OWN_PREFIXES) or plain.endswith(_WORK_SUFFIXES) or may_be_secret(name)
 
 
 def _is_within(path: str, outer: str) -> bool:

@@ -31,9 +31,9 @@ class TextFile:
     bom: bytes
 
     @staticmethod
-    def of(name: str, data: bytes) -> TextFile:
+    def of(name: str, data: bytes, encoding: str | None = None) -> TextFile:
         """Raises `UsageError` if it is not text."""
-        text, encoding = files.decode_exactly(data, repr(name))
+        text, encoding = files.decode_exactly(data, repr(name), encoding)
         bom = next((bom for bom in _BOMS if data.startswith(bom)), b"")
         if bom or (data.isascii() and len(text) == len(data)):
             encoding = _BOMS.get(bom, "utf-8")
