@@ -9,7 +9,7 @@ from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
 import subflows
 from subflows import LimitError, UsageError
-from subflows.agents import attachment_parts, attachments
+from subflows.agents import attachment_parts, attachment_pdf, attachments
 from subflows.models.protocol import ModelInfo
 from subflows.testing import FakeModel
 
@@ -19,8 +19,8 @@ PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
 
 
 class Viewer(FakeModel):
-    def __init__(self, **abilities):
-        super().__init__()
+    def __init__(self, reply=None, **abilities):
+        super().__init__(reply)
         self.abilities = ModelInfo(**abilities)
 
     async def info(self, resources):
@@ -44,11 +44,12 @@ def pdf(*pages, password=None):
     return file.getvalue()
 
 
-async def sent(given, **abilities):
+async def sent(given, allow_cuts=False, encoding=None, **abilities):
     async def main(ctx):
-        (await ctx.agent("reader", "Read it.", attachments=given)).unwrap()
+        (await ctx.agent("reader", "Read it.", attachments=given, allow_cuts=allow_cuts)).unwrap()
 
-    await subflows.run(main, model=(model := Viewer(**abilities)))
+    async with subflows.Session(model := Viewer(**abilities), encoding=encoding) as session:
+        await session.run(main)
     (message,) = model.requests[0].messages
     assert message.keys() == {"role", "content"}
     return message["content"]
@@ -57,12 +58,17 @@ async def sent(given, **abilities):
 async def test_text_reads_the_same_however_it_was_saved(tmp_path):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
         (tmp_path / "menu.PDF").write_bytes("café\r\nthé\r\n".encode(encoding))
-        opening, *rest = (await sent(tmp_path / "menu.PDF", images=True, pdfs=True)).split("\n")
+        opening, *rest = (await sent(tmp_path / "menu.PDF", encoding="cp1252", images=True, pdfs=True)).split("\n")
         assert opening.endswith(' name="menu.PDF">')
         assert rest == ["café", "thé", f"</{opening[1:20]}>", "", "Read it."]
 
 
-async def test_images_and_pdfs_go_natively_or_as_text_with_a_note(caplog):
+async def test_ambiguous_text_raises_at_the_call_and_names_the_option():
+    with pytest.raises(UsageError, match="--encoding cp1252"):
+        await sent("Total: £12.50".encode("cp1252"))
+
+
+async def test_images_and_pdfs_go_natively_or_as_text_with_a_note():
     report = pdf("Sales rose.", "")
     parts = await sent([PNG, report, b"notes"], images=True, pdfs=True)
     assert [part["type"] for part in parts] == ["text", "image_url", "text", "file", "text", "text"]
@@ -70,28 +76,34 @@ async def test_images_and_pdfs_go_natively_or_as_text_with_a_note(caplog):
     assert base64.b64decode(parts[3]["file"]["file_data"].removeprefix("data:application/pdf;base64,")) == report
     assert await attachment_parts.tokens([{"content": parts}, {"content": None}], None, None) >= 3 * 6000
 
-    text = await sent([PNG, report])
+    text = await sent([PNG, report], allow_cuts=True)
     assert "this model can't see" in text
-    assert "was left out, because the model is not known to take images" in caplog.text
-    assert "[Page 1]\nSales rose.\n\n[Page 2]\n[No text on this page." in text
+    assert "[Page 1]\nSales rose.\n\n[Page 2]\n" in text
 
 
 async def test_a_pdf_that_a_provider_would_refuse_is_read_here_or_explained(monkeypatch, capfd):
     assert "[Page 101]\nlast" in await sent(pdf(*[""] * 100, "last"), pdfs=True)
-    assert "needs a password" in await sent(pdf("secret", password="x"), pdfs=True)
-    assert "it is damaged" in await sent(pdf("half")[:200], pdfs=True)
-    monkeypatch.setattr("subflows.agents.attachment_text.MAX_CHARACTERS", 20)
-    assert "in page 2 of 3 is left out" in await sent(pdf("one", "two", "three"))
+    assert "needs a password" in await sent(pdf("secret", password="x"), allow_cuts=True, pdfs=True)
+    assert "it is damaged" in await sent(pdf("half")[:200], allow_cuts=True, pdfs=True)
+    monkeypatch.setattr("subflows.agents.attachment_text.MAX_UNPACKED", 20)
+    assert "stopped at page 2 of 3" in await sent(pdf("one", "two", "three"), allow_cuts=True)
     monkeypatch.setattr("subflows.agents.attachment_text.READING_SECONDS", 0)
-    assert "stopped at page 1 of 1" in await sent(pdf("slow"))
+    assert "too long, so it stopped at page 1 of 1" in await sent(pdf("slow"), allow_cuts=True)
     assert capfd.readouterr() == ("", "")
 
 
 async def test_long_texts_share_the_context_and_say_where_they_were_cut():
-    text = await sent([b"short", b"Q" * 5000, "Ж".encode() * 5000], context_tokens=1000)
+    text = await sent([b"short", b"Q" * 50_000, "Ж".encode() * 5000], allow_cuts=True, context_tokens=1000)
     assert "\nshort\n" in text
-    assert (text.count("Q"), text.count("Ж"), text.count("[Cut here")) == (747, 373, 2)
-    assert "the last 7 characters are left out" in await sent(b"Q" * 400_007)
+    assert 300 < text.count("Q") <= 747
+    assert text.count("Ж") == text.count("Q") // 2
+    assert text.count("too long for this model's context") == 2
+
+
+@pytest.mark.parametrize("context", [None, 200_000])
+async def test_text_is_whole_as_long_as_the_context_holds_it(context):
+    log = "all is well\n" * 40_000 + "FATAL"  # 160,000 tokens
+    assert log in await sent(log.encode(), context_tokens=context)
 
 
 async def test_a_refused_attachment_raises_at_the_call_and_uses_no_name(tmp_path):
@@ -126,7 +138,7 @@ async def test_a_refused_attachment_raises_at_the_call_and_uses_no_name(tmp_path
 
 async def test_a_fan_out_reads_and_stores_its_file_once(tmp_path, monkeypatch):
     calls = []
-    for module, name in ((attachments, "_read"), (attachment_parts, "from_pdf")):
+    for module, name in ((attachments, "_read"), (attachment_pdf, "from_pdf")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, real=real: calls.append(real) or real(*args))
     monkeypatch.setattr(attachments, "_SETTLED_SECONDS", -1)

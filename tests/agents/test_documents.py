@@ -14,7 +14,7 @@ from subflows import LimitError, UsageError
 from subflows.agents import attachment_office, attachment_parts
 from subflows.cli import main as cli
 from subflows.testing import FakeModel
-from tests.agents.test_attachments import PNG, Viewer, pdf
+from tests.agents.test_attachments import PNG, Viewer
 
 pytestmark = pytest.mark.anyio
 
@@ -50,7 +50,7 @@ async def read(given, **abilities):
     """The lines that the model gets, without notes at the end, and the cuts in the record."""
 
     async def main(ctx):
-        (await ctx.agent("reader", "Read it.", attachments=given)).unwrap()
+        (await ctx.agent("reader", "Read it.", attachments=given, allow_cuts=True)).unwrap()
 
     async with subflows.Session(model=(model := Viewer(**abilities))) as session:
         await session.run(main)
@@ -76,7 +76,7 @@ async def test_a_word_document_reads_in_order_with_its_tables_and_margins():
     assert lines[3:7] == ["| Item | Price |", "| --- | --- |", "| tea | 2 |", "|  | 3 |"]
     assert lines[7:9] == ["[Picture: no description]", "- Signed"]
     assert "Too long?" in lines[-1]
-    assert cuts == ["1 picture is not shown."]
+    assert cuts == []
 
 
 async def test_a_workbook_gives_each_sheet_with_values_as_they_are_meant():
@@ -89,15 +89,14 @@ async def test_a_workbook_gives_each_sheet_with_values_as_they_are_meant():
     assert await read(wrong_size) == (["[Sheet 'Sales']", "Title", values, "[Sheet 'Old', hidden]", ",1"], [])
 
 
-@pytest.mark.parametrize("limit", ["attachment_office.MAX_SHEET_BYTES", "attachment_sheets.MAX_CHARACTERS"])
-async def test_a_long_sheet_is_cut_at_a_row_and_leaves_room_for_the_next(monkeypatch, limit):
-    monkeypatch.setattr(f"subflows.agents.{limit}", 3000)
+async def test_a_long_sheet_is_cut_at_a_row_and_leaves_room_for_the_next(monkeypatch):
+    monkeypatch.setattr("subflows.agents.attachment_package.MAX_SHEET_BYTES", 3000)
     lines, cuts = await read(saved(workbook(Long=[[n, "row"] for n in range(1000)], Short=[["total"]])))
     rows = lines[1:-2]
     assert 10 < len(rows) < 1000
     assert rows == [f"{n},row" for n in range(len(rows))]
     assert lines[-2:] == ["[Sheet 'Short']", "total"]
-    assert cuts == [f"Cut: only the first {len(rows)} rows of sheet 'Long' are shown."]
+    assert cuts == [f"Sheet 'Long' is too large: all after row {len(rows)} is left out."]
 
 
 async def test_slides_read_from_top_to_bottom_with_their_notes():
@@ -119,7 +118,7 @@ async def test_slides_read_from_top_to_bottom_with_their_notes():
             "[Slide 1]", "# Plan", "first", "| who | when |", "[Chart: no title]", "|  | Q1 | Q2 |",
             "| Sales | 1 | 2.5 |", "[Picture: image.gif]", "[Notes]", "Speak slowly.", "[Slide 2, hidden]",
         ],
-        ["1 picture is not shown."],
+        [],
     )  # fmt: skip
 
 
@@ -140,7 +139,7 @@ async def test_a_page_that_is_too_deep_or_too_long_keeps_its_text_and_says_so(mo
     assert lines == ["deep", "after"]
     assert "too intricate" in cut
     monkeypatch.setattr("subflows.agents.attachment_markup.MAX_TAGS", 3)
-    assert await read(b"<html><p>1<p>2<p>3") == (["1", "2"], ["Cut: all after the first 3 tags is left out."])
+    assert await read(b"<html><p>1<p>2<p>3") == (["1", "2"], ["All after the first 3 tags is left out."])
 
 
 async def test_a_page_goes_as_source_under_another_name_or_without_the_extra(tmp_path, monkeypatch):
@@ -161,7 +160,7 @@ async def test_a_page_keeps_the_reference_that_stored_fingerprints_hold():
 
 async def test_a_bomb_or_a_missing_extra_raises_at_the_call(monkeypatch):
     empty = saved(docx.Document())
-    for filling, excess in [(b" " * 33 * 2**20, "32 MB of XML"), (b"<p/>" * 300_000, "300,000 XML elements")]:
+    for filling, excess in [(b" " * 33 * 2**20, "32 MB of XML"), (b"<p/>" * 1_000_000, "1,000,000 XML elements")]:
         with pytest.raises(LimitError, match=excess):
             await read(edited(empty, "word/document.xml", lambda xml, filling=filling: xml + filling))
     monkeypatch.setattr(attachment_office, "find_spec", lambda name: None)
@@ -171,22 +170,22 @@ async def test_a_bomb_or_a_missing_extra_raises_at_the_call(monkeypatch):
 
 async def test_what_a_model_could_not_be_shown_is_in_the_record():
     damaged = edited(saved(docx.Document()), "word/document.xml", lambda xml: xml[:-20])
-    _, cuts = await read([PNG, pdf("text", ""), damaged, b"whole", b"Q" * 5000], context_tokens=1000)
-    starts = ["This is an image", "Pages that are scanned", "This file can't be read", "Cut here to fit"]
+    _, cuts = await read([PNG, damaged, b"whole", b"Q" * 50_000], context_tokens=1000)
+    starts = ["This is an image", "This file can't be read", "It is too long"]
     assert [cut[: len(start)] for cut, start in zip(cuts, starts, strict=True)] == starts
 
 
 def test_a_cut_is_one_event_and_stays_with_the_stored_result(tmp_path, capsys):
     async def main(ctx):
-        await ctx.agent("reader", "Read it.", int, attachments=ctx.artifact("log", "Q" * 400_007))
+        await ctx.agent("reader", "Read it.", int, attachments=ctx.artifact("scan", PNG), allow_cuts=True)
 
     store, events, replies = str(tmp_path / "runs.db"), [], iter(["not a number", "1"])
-    options = {"model": FakeModel(lambda request: next(replies)), "store": store, "on_event": events.append}
+    options = {"model": Viewer(lambda request: next(replies)), "store": store, "on_event": events.append}
     subflows.run_sync(main, **options)
     subflows.run_sync(main, reuse="workflow-1", **options)
-    note = "Cut: the last 7 characters are left out."
+    note = "This is an image, which this model can't see."
     cuts = [(event.path, event.data) for event in events if event.type == "attachment.cut"]
-    assert cuts == [("reader", {"name": "log", "note": note})]
+    assert cuts == [("reader", {"name": "scan", "note": note})]
     for arguments in (["workflow-1"], ["workflow-2", "reader"], ["workflow-2", "--json"]):
         assert cli(["show", *arguments, "--store", store]) == 0
-        assert f"log: {note}" in capsys.readouterr().out
+        assert f"scan: {note}" in capsys.readouterr().out

@@ -79,9 +79,10 @@ async def test_a_request_that_waits_holds_no_copy_of_its_attachments(make_model,
     copies, expand = [], attachment_parts.expand
 
     async def watched(*arguments):
-        messages = Messages(await expand(*arguments))
-        copies.append(weakref.ref(messages))
-        return messages
+        request, cuts = await expand(*arguments)
+        request.messages = Messages(request.messages)
+        copies.append(weakref.ref(request.messages))
+        return request, cuts
 
     async def flow(ctx):
         handles = [ctx.agent(f"job-{i}", "Read.", attachments=b"manual " * 1000) for i in range(200)]

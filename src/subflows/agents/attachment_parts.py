@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import json
 import logging
-import pkgutil
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,29 +16,26 @@ from typing import Any
 import anyio.to_thread
 from anyio.lowlevel import RunVar
 
-from subflows.agents.attachment_office import DOCX, PPTX, XLSX
-from subflows.agents.attachment_text import Extract, fair_share, from_pdf, from_text, unreadable
+from subflows.agents.attachment_office import from_office
+from subflows.agents.attachment_text import Extract, Reading, fair_share, from_text, unreadable
 from subflows.agents.store_reads import read_content
 from subflows.core.errors import UsageError
 from subflows.core.runs import Run
-from subflows.models.estimates import most_text_tokens
+from subflows.models.estimates import likely_tokens, most_text_tokens, most_tokens
 from subflows.models.pictures import PAGE, Size, picture_tokens, size_of
-from subflows.models.protocol import Message, ModelInfo
+from subflows.models.protocol import Message, ModelInfo, Request
 
 PDF = "application/pdf"
+UNSEEN_IMAGE = "This is an image, which this model can't see."
 MAX_NATIVE_PAGES = 100  # Anthropic's limit for a request, and the lowest
 
 _FULL_PAGE_TOKENS = 3000  # for the text of a page that could not be read in time
 _EXTRACTS_KEPT = 64
-_UNSEEN = Extract("", "Say so if the task depends on it.", ("This is an image, which this model can't see.",))
+_CHARACTERS_KEPT = 2**25
+_ROOM_FOR_ANSWER = 4096  # tokens, or a tenth of a small context
+_UNSEEN = Extract("", "Say so if the task depends on it.", (UNSEEN_IMAGE,))
 _TEXT, _HTML = "text/plain", "text/html"
 _PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)?<(!doctype\s+)?html", re.IGNORECASE)
-_READERS = {
-    _HTML: "subflows.agents.attachment_markup:from_html",
-    DOCX: "subflows.agents.attachment_markup:from_docx",
-    XLSX: "subflows.agents.attachment_sheets:from_xlsx",
-    PPTX: "subflows.agents.attachment_slides:from_pptx",
-}
 
 
 class _Native(dict[str, Any]):
@@ -48,51 +45,44 @@ class _Native(dict[str, Any]):
     size: Size = PAGE
     pdf: dict[str, Any] | None = None
     """Its reference."""
+    beside = Extract("")
+    """What the PDF holds apart from its pages."""
 
 
 # Requests in flight share one encoded copy, which goes with the last of them.
 _natives: weakref.WeakValueDictionary[tuple[str, str], _Native] = weakref.WeakValueDictionary()
-_reader: RunVar[tuple[anyio.Lock, dict[tuple[str, str, bool], Extract]]] = RunVar("subflows_extracts")
+_reader: RunVar[tuple[anyio.Lock, dict[object, Extract]]] = RunVar("subflows_extracts")
 
 
-async def expand(
-    messages: Sequence[Message], run: Run, info: ModelInfo, on_cut: Callable[[str, str], None]
-) -> list[Message]:
-    """The messages as they are sent. Content stays a string unless it holds an image or a PDF.
+async def expand(request: Request, run: Run, info: ModelInfo, may_cut: bool) -> tuple[Request, list[tuple[str, str]]]:
+    """The request as it is sent, and an attachment's name and a note for each thing that the model is not shown.
 
-    `on_cut` gets an attachment's name and a note, for each thing that the model is not shown.
+    A message's content stays a string unless it holds an image or a PDF.
     """
-    expanded = []
+    messages: list[Message] = []
+    cuts: list[tuple[str, str]] = []
     pages = MAX_NATIVE_PAGES if info.pdfs else 0
-    for message in messages:
+    for message in request.messages:
         if "attachments" in message:
             message = dict(message)
             references = message.pop("attachments")
             shown: list[_Native | Extract] = []
             for reference in references:
                 if reference["media_type"].startswith("image/"):
-                    shown.append(await _native(run, reference, 1) if info.images else _unseen(reference))
+                    shown.append(await _native(run, reference, 1) if info.images else _UNSEEN)
                 elif pages and 0 < (count := await _pages(run, reference)) <= pages:
                     pages -= count
                     shown.append(await _native(run, reference, count))
                 else:
                     shown.append(await _extract(run, reference))
-            shown = _fit(shown, info)
+            if info.context_tokens:  # later turns don't count, so that each request has the same start
+                so_far = dataclasses.replace(request, messages=[*messages, message])
+                shown = await _fit(shown, so_far, info.context_tokens, may_cut)
             for reference, each in zip(references, shown, strict=True):
-                for cut in each.cuts if isinstance(each, Extract) else ():
-                    on_cut(reference["name"], cut)
+                cuts += [(reference["name"], cut) for cut in (each.beside if isinstance(each, _Native) else each).cuts]
             message["content"] = _compose(references, shown, message["content"])
-        expanded.append(message)
-    return expanded
-
-
-def _unseen(reference: dict[str, Any]) -> Extract:
-    logging.getLogger("subflows").warning(
-        "the image %r was left out, because the model is not known to take images. "
-        'If it does, give it model_info={"supports_vision": True}.',
-        reference["name"],
-    )
-    return _UNSEEN
+        messages.append(message)
+    return dataclasses.replace(request, messages=messages), cuts
 
 
 async def tokens(messages: Sequence[Message], model: str | None, run: Run | None) -> int:
@@ -112,13 +102,23 @@ async def tokens(messages: Sequence[Message], model: str | None, run: Run | None
     return total
 
 
-def _fit(shown: list[_Native | Extract], info: ModelInfo) -> list[_Native | Extract]:
-    if info.context_tokens is None:
+async def _fit(shown: list[_Native | Extract], rest: Request, context: int, may_cut: bool) -> list[_Native | Extract]:
+    """Cuts the longest texts if they and the `rest` of the request leave no room for an answer."""
+    texts = [each.text for each in shown if isinstance(each, Extract)]
+    whole = dataclasses.replace(rest, messages=[*rest.messages, *({"content": text} for text in texts)])
+    room = context - min(_ROOM_FOR_ANSWER, context // 10)
+    needed = await most_tokens(whole, None, negligible=room)
+    if needed > room and not may_cut:  # a bound would refuse much that fits, and a provider refuses what doesn't
+        needed = await likely_tokens(whole)
+    if needed <= room:
         return shown
-    sizes = [len(each.text.encode()) for each in shown if isinstance(each, Extract)]
+    sizes = [len(text.encode()) for text in texts]
+    taken = await likely_tokens(rest)
+    fitting = sum(sizes) * max(room - taken, 0) // max(needed - taken, 1)
     # At three bytes a token, this leaves half of the context for the rest of the conversation.
-    share = fair_share(sizes, info.context_tokens * 3 // 2)
-    return [each.within(share) if isinstance(each, Extract) else each for each in shown]
+    share = fair_share(sizes, min(fitting, context * 3 // 2))
+    why = f"It is too long for this model's context of {context:,} tokens."
+    return [each.within(share, why) if isinstance(each, Extract) else each for each in shown]
 
 
 def _compose(
@@ -130,8 +130,10 @@ def _compose(
         name = json.dumps(reference["name"], ensure_ascii=False)
         if isinstance(each, _Native):
             parts += [{"type": "text", "text": f"Attachment {name}:"}, each]
-        else:
-            parts.append({"type": "text", "text": f"<{tag} name={name}>\n{each.with_notes()}\n</{tag}>"})
+            each = each.beside
+            if not each.text and not each.cuts:
+                continue
+        parts.append({"type": "text", "text": f"<{tag} name={name}>\n{each.with_notes()}\n</{tag}>"})
     if prompt.strip():
         parts.append({"type": "text", "text": prompt})
     if any(isinstance(each, _Native) for each in shown):
@@ -156,7 +158,7 @@ async def _native(run: Run, reference: dict[str, Any], pictures: int) -> _Native
             name = reference["name"].rpartition("/")[2]
             name += "" if name.lower().endswith(".pdf") else ".pdf"
             part = _Native(type="file", file={"filename": name, "file_data": url})
-            part.pdf = reference
+            part.pdf, part.beside = reference, await _extract(run, reference, beside_file=True)
         else:
             part = _Native(type="image_url", image_url={"url": url})
             part.size = size_of(content)
@@ -166,32 +168,35 @@ async def _native(run: Run, reference: dict[str, Any], pictures: int) -> _Native
 
 
 async def _pages(run: Run, reference: dict[str, Any]) -> int:
-    return (await _extract(run, reference, count_only=True)).pages if reference["media_type"] == PDF else 0
+    return (await _extract(run, reference, beside_file=True)).pages if reference["media_type"] == PDF else 0
 
 
-async def _extract(run: Run, reference: dict[str, Any], count_only: bool = False) -> Extract:
+async def _extract(run: Run, reference: dict[str, Any], beside_file: bool = False) -> Extract:
     if (reader := _reader.get(None)) is None:
         _reader.set(reader := (anyio.Lock(), {}))
     turn, extracts = reader
-    key = reference["sha256"], _suffix(reference), count_only
+    encoding = run.session.services.encoding
+    key = reference["sha256"], _suffix(reference), beside_file, encoding
     extract = extracts.get(key)
     if extract is None:
         content = await _content(run, reference)
         media_type = _HTML if _is_page(reference, content) else reference["media_type"]
         if media_type == _TEXT:
-            extract = from_text(content)
+            extract = from_text(content, encoding)
         else:
-            async with (
-                turn
-            ):  # the readers hold the GIL, so taking turns loses nothing, and a fan-out reads its file once
+            async with turn:  # the readers hold the GIL, so this loses nothing, and a fan-out reads its file once
                 extract = extracts[key] = extracts.get(key) or await anyio.to_thread.run_sync(
-                    _read, media_type, content, count_only, abandon_on_cancel=True
+                    _read, media_type, content, encoding, beside_file, abandon_on_cancel=True
                 )
     extracts.pop(key, None)
     extracts[key] = extract  # the most recently used is last
-    if len(extracts) > _EXTRACTS_KEPT:
+    while len(extracts) > 1 and _are_too_many(extracts):
         del extracts[next(iter(extracts))]
     return extract
+
+
+def _are_too_many(extracts: dict[object, Extract]) -> bool:
+    return len(extracts) > _EXTRACTS_KEPT or sum(len(each.text) for each in extracts.values()) > _CHARACTERS_KEPT
 
 
 def _suffix(reference: dict[str, Any]) -> str:
@@ -207,13 +212,20 @@ def _is_page(reference: dict[str, Any], content: bytes) -> bool:
     return is_html and all(map(find_spec, ("markdownify", "lxml")))
 
 
-def _read(media_type: str, content: bytes, count_only: bool) -> Extract:
+def _read(media_type: str, content: bytes, encoding: str | None, beside_file: bool) -> Extract:
+    reading = Reading(encoding)
     if media_type == PDF:
-        return from_pdf(content, count_only)
-    read = pkgutil.resolve_name(_READERS[media_type])
+        from subflows.agents.attachment_pdf import from_pdf
+
+        return from_pdf(content, reading, beside_file)
     try:
-        extract: Extract = read(content)
-    except Exception:  # the libraries raise all sorts for a damaged file
+        if media_type == _HTML:
+            from subflows.agents.attachment_markup import from_html
+
+            return from_html(content, reading)
+        return from_office(content, reading)
+    except UsageError as error:
+        return unreadable(str(error))
+    except Exception:  # a damaged file can have anything in any place
         logging.getLogger("subflows").debug("an attachment can't be read", exc_info=True)
         return unreadable("This file can't be read: it is damaged, or in a variant of its format that is not known.")
-    return extract

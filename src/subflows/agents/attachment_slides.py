@@ -1,106 +1,87 @@
-"""A PowerPoint presentation as text, slide by slide. It needs the `documents` extra, so it is imported on first use."""
+"""A PowerPoint presentation as text, slide by slide."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import ClassVar
+from xml.etree.ElementTree import Element
 
-import pptx
-from pptx.shapes.graphfrm import GraphicFrame
-from pptx.shapes.group import GroupShape
-from pptx.shapes.picture import Picture
-
-from subflows.agents.attachment_office import bounded_copy
-from subflows.agents.attachment_text import MAX_CHARACTERS, Deadline, Extract, capped, unseen_pictures
-
-_MAX_POINTS = 10_000  # a chart declares how many it has, and python-pptx makes a list of that length
+from subflows.agents.attachment_check import left_out
+from subflows.agents.attachment_package import Package
+from subflows.agents.attachment_shapes import Converter
+from subflows.agents.attachment_text import one_line
 
 
-def from_pptx(content: bytes) -> Extract:
-    """Call it in one of anyio's worker threads."""
-    reader = _SlideReader()
-    slides = pptx.Presentation(bounded_copy(content)[0]).slides
-    lines, cuts, size = [], [], 0
-    for number, slide in enumerate(slides, 1):
-        try:
-            for line in reader.slide(number, slide):
-                lines.append(line)
-                size += len(line) + 1
-        except TimeoutError:
-            cuts.append(f"Cut: reading took too long, and stopped at slide {number} of {len(slides)}.")
-            break
-        if size > MAX_CHARACTERS:
-            cuts.append(f"Cut: all after this point in slide {number} of {len(slides)} is left out.")
-            break
-    text = "\n".join(lines).strip()[:MAX_CHARACTERS]
-    return capped(text, "This is only the slides' text, without their layout.", cuts + unseen_pictures(reader.pictures))
+def blocks(package: Package) -> Iterator[str]:
+    deck = Converter(package, package.main)
+    people = [part for kind in ("commentAuthors", "authors") for part in package.linked(package.main, kind)]
+    authors = {person.get("id"): person.get("name", "")[:100] for part in people for person in package.xml(part)}
+    for number, entry in enumerate(package.xml(package.main).iterfind("sldIdLst/sldId"), 1):
+        if (part := deck.target(entry)) is None:
+            continue
+        root = package.xml(part)
+        hidden = ", hidden" if root.get("show") in ("0", "false") else ""
+        text = _Slide(package, part).inside(root)
+        package.reading.spend(len(text))
+        yield f"\n[Slide {number}{hidden}]\n{text}"
+        for notes in package.linked(part, "notesSlide"):
+            yield _notes(_Slide(package, notes))
+        for comments in package.linked(part, "comments"):
+            converter = _Slide(package, comments)
+            for comment in package.xml(comments).iter():
+                if comment.tag in ("cm", "reply"):
+                    text = converter.inside(each for each in comment if each.tag != "replyLst")
+                    yield converter.comment(f"Comment by {authors.get(comment.get('authorId')) or 'someone'}", text)
 
 
-class _SlideReader:
-    def __init__(self) -> None:
-        self.pictures = 0
-        self._deadline = Deadline()
-
-    def slide(self, number: int, slide: Any) -> Iterator[str]:
-        hidden = ", hidden" if slide.element.get("show") in ("0", "false") else ""
-        yield f"\n[Slide {number}{hidden}]"
-        title = slide.shapes.title
-        if title is not None and title.has_text_frame and title.text.strip():
-            yield f"# {_one_line(title.text)}"
-        yield from self._shapes(shape for shape in slide.shapes if shape != title)
-        notes = slide.notes_slide.notes_text_frame if slide.has_notes_slide else None
-        if notes is not None and notes.text.strip():
-            yield "[Notes]"
-            yield from _paragraphs(notes)
-
-    def _shapes(self, shapes: Iterable[Any]) -> Iterator[str]:
-        """From top to bottom, and then from left to right. The file has them in the order of drawing."""
-        for shape in sorted(shapes, key=self._place):
-            if isinstance(shape, GroupShape):
-                yield from self._shapes(shape.shapes)
-            elif shape.has_text_frame:
-                yield from _paragraphs(shape.text_frame)
-            elif isinstance(shape, GraphicFrame) and shape.has_table:
-                yield from (_row(cell.text for cell in row.cells) for row in shape.table.rows)
-            elif isinstance(shape, GraphicFrame) and shape.has_chart and (chart := _chart(shape.chart)):
-                yield from chart
-            elif isinstance(shape, Picture | GraphicFrame):
-                self.pictures += 1
-                description = "".join(shape.element.xpath("./*/p:cNvPr/@descr"))
-                yield f"[Picture: {_one_line(description) or 'no description'}]"
-
-    def _place(self, shape: Any) -> tuple[int, int]:
-        self._deadline.check()
-        return shape.top or 0, shape.left or 0
+def _notes(notes: _Slide) -> str:
+    text = page_number = ""
+    for shape in notes.package.xml(notes.part).iterfind("cSld/spTree/*"):
+        if _placeholder(shape).get("type") == "sldNum":
+            page_number += left_out(notes.text(shape))
+        else:
+            text += notes.text(shape)
+    return page_number + (text and f"[Notes]\n{text}")
 
 
-def _paragraphs(frame: Any) -> Iterator[str]:
-    for paragraph in frame.paragraphs:
-        if paragraph.text.strip():
-            yield "  " * paragraph.level + paragraph.text.replace("\v", "\n")
+class _Slide(Converter):
+    rules: ClassVar = Converter.rules | {"spTree": "shapes", "grpSp": "shapes", "sp": "shape", "text": "piece"}
+
+    def __init__(self, package: Package, part: str) -> None:
+        super().__init__(package, part)
+        layouts = package.linked(part, "slideLayout")
+        masters = [master for layout in layouts for master in package.linked(layout, "slideMaster")]
+        self._layout_places = {_placeholder(each).get("idx"): _place(each) for each in self._placeholders(layouts)}
+        self._master_places = {_placeholder(each).get("type"): _place(each) for each in self._placeholders(masters)}
+
+    def _placeholders(self, parts: Iterable[str]) -> list[Element]:
+        return [shape for part in parts for shape in self.package.xml(part).iter("sp") if _placeholder(shape)]
+
+    def shapes(self, group: Element) -> str:
+        """The title, and then from top to bottom and from left to right. The file has them in the order of drawing."""
+        return self.inside(sorted(group, key=lambda shape: (not _is_title(shape), self._place(shape))))
+
+    def shape(self, shape: Element) -> str:
+        text = self.inside(shape)
+        return f"# {one_line(text)}\n" if text and _is_title(shape) else text
+
+    def _place(self, shape: Element) -> tuple[int, int]:
+        place = _place(shape)
+        if place is None and (holder := _placeholder(shape)):
+            place = self._layout_places.get(holder.get("idx")) or self._master_places.get(holder.get("type", "body"))
+        return place or (0, 0)
 
 
-def _chart(chart: Any) -> list[str]:
-    """Its data as a table, or nothing for a kind that has no such table."""
-    if sum(map(int, chart.element.xpath(".//c:ptCount/@val"))) > _MAX_POINTS:
-        return []
-    title = chart.chart_title.text_frame.text if chart.has_title else ""
-    lines = [f"[Chart: {_one_line(title) or 'no title'}]"]
-    try:
-        for plot in chart.plots:
-            if not plot.categories:
-                return []
-            lines.append(_row(["", *plot.categories]))
-            for series in plot.series:
-                lines.append(_row([series.name, *("" if each is None else f"{each:.15g}" for each in series.values)]))
-    except (NotImplementedError, ValueError):
-        return []
-    return lines
+def _placeholder(shape: Element) -> dict[str, str]:
+    found = shape.find("*/nvPr/ph")
+    return {} if found is None else found.attrib
 
 
-def _row(cells: Iterable[str]) -> str:
-    return "| " + " | ".join(_one_line(cell).replace("|", r"\|") for cell in cells) + " |"
+def _is_title(shape: Element) -> bool:
+    return _placeholder(shape).get("type") in ("title", "ctrTitle")
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
+def _place(shape: Element) -> tuple[int, int] | None:
+    for corner in (*shape.iterfind("xfrm/off"), *shape.iterfind("*/xfrm/off")):
+        return int(float(corner.get("y", 0))), int(float(corner.get("x", 0)))
+    return None

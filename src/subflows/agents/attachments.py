@@ -18,7 +18,7 @@ from subflows.agents.attachment_parts import PDF
 from subflows.agents.attachment_paths import allowed_file, open_without_links
 from subflows.agents.store_reads import StoreReads
 from subflows.core.errors import LimitError, UsageError
-from subflows.core.files import decode
+from subflows.core.files import NotText, decode
 from subflows.core.flows import Flow
 from subflows.core.runs import Run
 
@@ -108,7 +108,8 @@ def gather(flow: Flow, items: Sequence[object], reads: StoreReads) -> list[Refer
         if key in known:
             reference = {**known[key], "name": name}
         else:
-            reference = _refer(name, _stored(reads, name, str(key)) if content is None else content, room)
+            whole = _stored(reads, name, str(key)) if content is None else content
+            reference = _refer(name, whole, room, run.session.services.encoding)
             fresh.append((key, reference, content))
         _check_size(name, reference["size"], room)
         references.append(reference)
@@ -186,14 +187,14 @@ def _check_size(name: str, size: int, room: int) -> None:
         )
 
 
-def _refer(name: str, content: bytes, room: int) -> Reference:
+def _refer(name: str, content: bytes, room: int, encoding: str | None) -> Reference:
     _check_size(name, len(content), room)
     media_type = next((kind for kind, start in _SIGNATURES.items() if re.match(start, content, re.DOTALL)), None)
     media_type = media_type or attachment_office.identify(name, content)
     if media_type is None:
         try:
-            decode(content, name)
-        except UsageError:
+            decode(content, repr(name), encoding)
+        except NotText:
             raise UsageError(
                 f"can't attach {name!r}: it is not text, a PDF, a .docx, .xlsx or .pptx file, or a PNG, JPEG, GIF or "
                 "WebP image. Export it as one of those, and text as UTF-8."

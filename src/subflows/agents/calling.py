@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Awaitable, Callable
 from types import CodeType, FunctionType
 from typing import Any
@@ -12,25 +11,30 @@ import anyio
 from subflows.agents.confirmation import Confirmation
 from subflows.agents.settings import Settings
 from subflows.core.calls import call
-from subflows.core.errors import error_text
+from subflows.core.errors import ProviderError, SetupError, error_text
 from subflows.core.jobs import Failure, Job, JobState
 from subflows.core.results import NO_USAGE, Usage
 from subflows.core.slots import Slot
 from subflows.core.streams import Deltas
 from subflows.core.tasks import StrayCancellation
-from subflows.core.values import as_text, unbound
+from subflows.core.values import as_data, unbound
 from subflows.models.callers import Caller, CallGroup
 from subflows.models.calls import Outage
 from subflows.models.endpoints import Endpoint
 from subflows.models.prompt_cache import CachedCall
-from subflows.models.protocol import NotRecorded, Reply, Request
+from subflows.models.protocol import ModelInfo, NotRecorded, Reply, Request
 from subflows.models.reservations import BudgetExceeded, PriceUnknown, check_not_passed
 
 _QUEUED = JobState.QUEUED
+_CUTS_NAMED = 5
 
 
 class Outdated(Exception):
     """A message has reached the agent since its request was put together, so that request is not sent."""
+
+
+class _UnfitFallback(ProviderError):
+    """A fallback can't be shown the attachments whole, so the next one is tried."""
 
 
 class JobCaller(Caller):
@@ -111,6 +115,8 @@ class JobCaller(Caller):
             error = StrayCancellation()
         if isinstance(error, Failure | Outdated) or not isinstance(error, Exception):
             return None
+        if isinstance(error, _UnfitFallback):
+            return Failure("input", str(error))
         if isinstance(error, PriceUnknown | NotRecorded):  # no other job would fare better
             self._job.run.fail(error)
         flow = self._job.parent
@@ -149,6 +155,9 @@ class JobCaller(Caller):
 
         return BatchCall(endpoint, request, self, has_fallback, self._job, is_summary=self._is_quiet).run()
 
+    def runners_model(self) -> Endpoint | None:
+        return None if self._settings.model_name is None else self._settings.model
+
     def check_stop(self) -> None:
         self._job.check_stop()
 
@@ -157,9 +166,20 @@ class JobCaller(Caller):
             return request
         from subflows.agents.attachment_parts import expand
 
-        info = await endpoint.info(request.resources)
-        messages = await expand(request.messages, self._job.run, info, self._on_cut)
-        return dataclasses.replace(request, messages=messages)
+        settings, run = self._settings, self._job.run
+        if settings.real_model is None:
+            expanded, cuts = await expand(request, run, await endpoint.info(request.resources), settings.allow_cuts)
+        else:  # a dry run counts the text, and fails where the real run would
+            expanded, _ = await expand(request, run, ModelInfo(), settings.allow_cuts)
+            real = await _info_for_dry_run(settings.real_model, request)
+            _, cuts = await expand(request, run, real, settings.allow_cuts)
+        if cuts and not settings.allow_cuts:
+            if endpoint is settings.endpoint:
+                raise Failure("input", _refusal(cuts, "the model"))
+            raise _UnfitFallback(_refusal(cuts, f"the fallback {endpoint.traits.name}"), billed=False)
+        for name, note in cuts:
+            self._on_cut(name, note)
+        return expanded
 
     def _on_cut(self, name: str, note: str) -> None:
         """Every request expands the attachments again, and each cut is reported once."""
@@ -212,7 +232,7 @@ class JobCaller(Caller):
 
     async def _run(self, runner: Callable[[Request], Any], request: Request) -> Reply:
         answer = await call(self._job, runner, request)
-        return answer if isinstance(answer, Reply) else Reply(as_text(answer))
+        return answer if isinstance(answer, Reply) else Reply(as_data(answer))
 
     def on_delta(self, kind: str, piece: str) -> None:
         if piece and self.in_flight:
@@ -242,6 +262,25 @@ class JobCaller(Caller):
         if fallback:
             data["model"] = fallback
         self._job.run.emit("job.retrying", self._job, None, data)
+
+
+async def _info_for_dry_run(real: Endpoint, request: Request) -> ModelInfo:
+    try:
+        return await real.info(request.resources)
+    except SetupError:  # a dry run needs no key, so what is not known fails nothing
+        return ModelInfo(images=True, pdfs=True)
+
+
+def _refusal(cuts: list[tuple[str, str]], model: str) -> str:
+    from subflows.agents.attachment_parts import UNSEEN_IMAGE
+
+    notes = " ".join(f"{name}: {note}" for name, note in cuts[:_CUTS_NAMED])
+    if any(note == UNSEEN_IMAGE for _, note in cuts):
+        notes += ' If it does take images, give it model_info={"supports_vision": True}.'
+    return (
+        f"{model} can't be shown all that is attached. {notes} Attach the missing part in another form, or use a "
+        "model that takes it. To go on without it, pass allow_cuts=True, or --allow-cuts."
+    )
 
 
 def _continues_conversations(workflow: object) -> bool:

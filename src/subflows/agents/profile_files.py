@@ -20,7 +20,7 @@ logger = logging.getLogger("subflows")
 
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 _FIELD = re.compile(
-    r"^(name|description|tools|disallowedTools|model|reasoning|effort|capabilities|color)[ \t]*:",
+    r"^(name|description|tools|disallowedTools|model|reasoning|effort|capabilities|color|allow_cuts)[ \t]*:",
     re.IGNORECASE | re.MULTILINE,
 )
 _OTHER_NAMES = {
@@ -32,6 +32,7 @@ _OTHER_NAMES = {
 }
 _WRITERS = {"write_file", "edit_file"}
 _NICKNAME = re.compile(r"[a-z]+(\[\w+\])?|.*\s.*", re.IGNORECASE)  # it names no provider, and a guess could cost money
+_YES = ("true", "yes", "on")
 _FILES_NAMED = 3
 
 
@@ -94,10 +95,16 @@ def _parse(path: Path, content: str, offered: list[str]) -> tuple[Profile, str]:
             raise UsageError(f"{path}: `{key}` must be text. Put it in quotes.")
         return None if value.strip() in ("", "~", "null") else value.strip()
 
+    def flag(key: str) -> bool:
+        word = (text(key) or "false").lower()
+        if word not in (*_YES, "false", "no", "off"):
+            raise UsageError(f"{path}: `{key}` must be true or false.")
+        return word in _YES
+
     def names(key: str) -> list[str]:
         value = fields.get(key, [])
         if isinstance(value, dict):
-            value = [name for name, on in value.items() if isinstance(on, str) and on.lower() in ("true", "yes", "on")]
+            value = [name for name, on in value.items() if isinstance(on, str) and on.lower() in _YES]
         elif isinstance(value, str):
             value = re.findall(r"[^\s,;(]+(?:\([^)]*\))?" if "tools" in key else r"[^,]+", text(key) or "")
         if not all(isinstance(name, str) for name in value):
@@ -128,6 +135,7 @@ def _parse(path: Path, content: str, offered: list[str]) -> tuple[Profile, str]:
         list(picked),
         names("capabilities"),
         description=text("description"),
+        allow_cuts=flag("allow_cuts"),
     )
     return profile, ", ".join(lacking)
 

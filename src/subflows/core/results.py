@@ -11,7 +11,7 @@ from subflows.core.errors import JobError
 T_co = TypeVar("T_co", covariant=True)
 
 Status = Literal["completed", "failed", "cancelled"]
-ErrorKind = Literal["provider", "output", "budget", "timeout", "turns", "exception", "cancelled"]
+ErrorKind = Literal["provider", "output", "budget", "timeout", "turns", "input", "exception", "cancelled"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -171,4 +171,5 @@ async def info_of(model: Model, resources: Resources) -> ModelInfo:
     price = getattr(model, "price", None)
     if isinstance(price, Mapping) and (rates := Price.of(price)):
         price = rates.highest
-    return ModelInfo(price, billing=Billing.of(str(getattr(model, "name", "")), "", {}))
+    billing = Billing.of(str(getattr(model, "name", "")), "", {})
+    return ModelInfo(price, images=bool(getattr(model, "stands_in", False)), billing=billing)
