@@ -61,6 +61,10 @@ def test_a_table_keeps_its_labels_and_its_gaps():
     assert values.encode({"n": pandas.NA, "at": [pandas.NaT]}) == '{"n":null,"at":[null]}'
 
 
+def test_a_result_that_is_bytes_is_rebuilt_as_the_same_bytes():
+    assert values.from_shown(json.loads(values.as_json(b"abcd")), bytes) == b"abcd"
+
+
 @pytest.mark.parametrize("value", [Client(), Box(iter([1])), b"\xff"], ids=lambda each: type(each).__name__)
 async def test_a_result_that_is_no_data_fails_a_stored_run(value, tmp_path):
     with pytest.raises(subflows.UsageError, match="result can't be stored as JSON"):

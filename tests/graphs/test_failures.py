@@ -28,6 +28,14 @@ async def test_an_item_whose_code_fails_is_a_failed_job(session, item, failed):
     assert [output is None for output in record.result["each"]] == [False, True]
 
 
+async def test_a_failed_template_fails_again_in_each_run_that_reuses_another(model, tmp_path):
+    graph = subflows.Graph(chain(node("a", "agent", {"failure": "continue"}, prompt="{{ input.name }}"), name="g"))
+    async with subflows.Session(model, store=tmp_path / "runs.db") as session:
+        for _ in range(3):
+            record = await session.wait(await session.start(graph, {}, reuse="latest"))
+            assert (record.status, statuses(record)) == ("completed", {"a": "failed"})
+
+
 async def test_a_node_whose_template_failed_runs_once_that_is_mended(model, tmp_path):
     def graph(over):
         each = node("each", "map", {"failure": "continue"}, over=over, node=node("a"))

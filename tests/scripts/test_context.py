@@ -249,7 +249,7 @@ async def test_any_async_callable_is_a_subflow_and_takes_and_gives_any_value(run
     """
     assert await run(source) == ["default", "default", "bound", 0]
     jobs = session.workflows["workflow-1"].jobs
-    assert (jobs["2"].output, jobs["set"].output) == ("bound", "{1}")
+    assert (jobs["2"].output, jobs["set"].output) == ("bound", "[1]")
 
 
 async def test_max_jobs_counts_agents_across_subflows(run):

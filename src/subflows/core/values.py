@@ -177,6 +177,11 @@ def decode(text: str, annotation: Any = Any) -> Any:
     return _adapter(annotation).validate_json(text, by_name=True)
 
 
+def from_shown(value: Any, annotation: Any) -> Any:
+    """As `decode`, for what `as_json` wrote. That has bytes as text, and not in base64."""
+    return _adapter(annotation, base64=False).validate_json(json.dumps(value), by_name=True)
+
+
 def unpack(value: Any) -> Any:
     """One layer closer to JSON: a model as a dict that keeps its sets, a date as a string. Raises `ValueError`."""
     if dataclasses.is_dataclass(value) or hasattr(value, "__pydantic_serializer__"):
@@ -196,19 +201,19 @@ def explain(error: ValueError) -> str:
     return "; ".join(f"{place}: {message}" if place else message for place, message in problems)
 
 
-def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
+def _adapter(annotation: Any, base64: bool = True) -> pydantic.TypeAdapter[Any]:
     try:
-        return _cached_adapter(annotation)
+        return _cached_adapter(annotation, base64)
     except TypeError:  # unhashable
-        return _cached_adapter.__wrapped__(annotation)
+        return _cached_adapter.__wrapped__(annotation, base64)
 
 
 @functools.lru_cache(maxsize=256)
-def _cached_adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
+def _cached_adapter(annotation: Any, base64: bool) -> pydantic.TypeAdapter[Any]:
     import pydantic
 
     lossless = pydantic.ConfigDict(ser_json_inf_nan="constants")
-    if annotation is bytes or bytes in typing.get_args(annotation):
+    if base64 and (annotation is bytes or bytes in typing.get_args(annotation)):
         lossless.update({"ser_json_bytes": "base64", "val_json_bytes": "base64"})
     for config in (lossless, None):  # a model or dataclass takes no config but its own
         with contextlib.suppress(pydantic.PydanticUserError):

@@ -146,11 +146,18 @@ class Nodes:
                 failure = GraphError(f"{self._origin}: {place}: {error}")
                 if not (final and last):
                     await internal.record_failure(ctx, node_try.name, str(failure))
-            if last:
-                break
-            if retry.backoff and not (await ctx.sleep(f"{node_try.name}#backoff", retry.backoff)).ok:
+            if last or (retry.backoff and not await self._back_off(node_try, retry.backoff)):
                 break
         return node_try, failure
+
+    async def _back_off(self, node_try: NodeTry, seconds: float) -> bool:
+        """False if a person has cancelled the wait."""
+        wait = replace(node_try, name=f"{node_try.name}#backoff")
+        try:
+            await self._job(wait, lambda: wait.ctx.sleep(wait.name, seconds))
+        except JobError:
+            return False
+        return True
 
     async def _evaluate(self, node_try: NodeTry, field: str, kind: str, source: str | None) -> Any:
         if source is None:

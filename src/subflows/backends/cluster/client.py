@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import json
 import logging
 import secrets
 from collections.abc import AsyncIterator
@@ -78,7 +77,7 @@ class ClusterBackend(StoredBackend):
         assert isinstance(run, RemoteRun)
         value = await run.value(lambda: self._cancel_and_leave([run]))
         try:
-            return values.decode(json.dumps(value), values.annotation_of(request.workflow, "return"))
+            return values.from_shown(value, values.annotation_of(request.workflow, "return"))
         except ValueError:  # a workflow is not held to its annotation
             return value
 
