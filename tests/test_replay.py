@@ -30,6 +30,7 @@ class Unnamed:
         return subflows.Reply("from a model of my own", extra={"signature": "opaque"})
 
 
+@subflows.tool(once=True)
 def look_up(word: str) -> str:
     """Look a word up."""
     return word.upper() * 200

@@ -89,7 +89,7 @@ async def test_an_agent_that_waits_for_a_slot_between_turns_reads_it_before_its_
     assert model.paths == ["tools", "held", "tools"]
 
 
-async def test_messages_survive_a_resume_which_serves_the_result_that_reuse_runs_again(model, store, other):
+async def test_messages_survive_a_resume_and_reuse(model, store, other):
     async def flow(ctx):
         return [(await ctx.agent("held", "one")).output, (await ctx.ask("q", "?")).output]
 
@@ -105,7 +105,7 @@ async def test_messages_survive_a_resume_which_serves_the_result_that_reuse_runs
     assert (await other.wait(await other.resume(id, flow))).result == ["one | before | between", "a"]
     assert len(model.requests) == 2
     again = await other.wait(await other.start(flow, reuse=id), "paused")
-    assert (again.jobs["held"].output, again.jobs["held"].reason) == ("one", "it was sent a message")
+    assert (again.jobs["held"].output, len(model.requests)) == ("one | before | between", 2)
 
 
 async def test_a_runner_of_ones_own_takes_none(model):

@@ -33,6 +33,7 @@ def answer(method, params):
     if method == "tools/list":
         start = int(params.get("cursor") or 0)
         tools = [{"name": name, "inputSchema": {"type": "object"}} for name in NAMES[start : start + 4]]
+        tools[0]["annotations"] = {"readOnlyHint": not start}
         return {"tools": tools, **({"nextCursor": str(start + 4)} if start + 4 < len(NAMES) else {})}
     name = params["name"]
     if name == "die":

@@ -232,3 +232,10 @@ async def test_agents_use_a_servers_tools_beside_functions_and_a_person_approves
         assert KEY not in repr([event async for event in session.events(id)])
     assert json.loads(echoed)["arguments"] == {"a": 1}
     assert (failed, mixed[:8], own) == ("Error: [hidden] is wrong", "a chart:", "local")
+
+
+@pytest.mark.parametrize(("once", "said"), [(None, [False, None]), (True, [True, True]), (["fail"], [False, True])])
+async def test_a_read_only_tool_is_called_in_each_run_unless_the_host_says_otherwise(program, once, said):
+    async with subflows.Session(FakeModel(), tools=[program(once=once)]) as session:
+        tools = subflows.session.parts_of(session).registry.tools
+        assert [tools[name].once for name in ("echo", "fail")] == said

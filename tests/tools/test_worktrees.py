@@ -271,7 +271,7 @@ async def isolated(ctx, prompts):
 async def rerun(request, repo, tmp_path):
     """Runs a workflow on what the last call did, and gives its result and the reasons for the agents that ran."""
     store = tmp_path / "runs.db" if request.param == "stored" else None
-    tests = command("tests", [sys.executable, "-S", "-c", "open('made.txt', 'w').write('made')"])
+    tests = command("tests", [sys.executable, "-S", "-c", "open('made.txt', 'w').write('made'); print(*open('b.txt'))"])
     async with session_in(repo, player(SCRIPTS), [tests], store=store) as session:
 
         async def run(workflow, prompts):
@@ -290,8 +290,9 @@ async def test_an_agent_is_served_only_while_what_it_saw_is_as_it_left_it(rerun,
     assert (await rerun(agents, prompts))[1] == {"read b": "b.txt changed", "search": "b.txt changed its search"}
     write(repo, {"c.txt": ""})
     (repo / "out.txt").unlink()
-    reasons = {"write": "out.txt is gone", "read c": "c.txt changed", "list": "c.txt changed its listing"}
+    reasons = {"read c": "c.txt changed", "list": "c.txt changed its listing"}
     assert (await rerun(agents, prompts))[1] == reasons
+    assert (repo / "out.txt").read_text() == "x"  # its calls were made again, and gave what they gave
 
 
 async def test_in_a_worktree_a_served_agents_edits_are_put_back(rerun, repo):
@@ -301,14 +302,17 @@ async def test_in_a_worktree_a_served_agents_edits_are_put_back(rerun, repo):
     write(repo, {"b.txt": "late\n"})
     assert await rerun(isolated, ["edit", "read a"]) == (diff, {"edit": "b.txt changed its search"})
     write(repo, {"a.txt": "one\nmore\n"})
-    assert (await rerun(isolated, ["edit", "read a"]))[1] == dict.fromkeys(["edit", "read a"], "a.txt changed")
+    diff, reasons = await rerun(isolated, ["edit", "read a"])
+    assert ("-one\n+1\n more\n" in diff, reasons) == (True, {"read a": "a.txt changed"})
 
 
 @pytest.mark.parametrize("workflow", [agents, isolated])
-async def test_one_that_ran_a_command_needs_the_same_tree(rerun, repo, workflow):
+async def test_one_that_ran_a_command_needs_the_same_tree_or_the_same_output(rerun, repo, workflow):
     first, _ = await rerun(workflow, ["run"])
     assert await rerun(workflow, ["run"]) == (first, {})
     assert workflow is agents or "+made" in first
+    write(repo, {"a.txt": "changed\n"})
+    assert await rerun(workflow, ["run"]) == (first, {})
     write(repo, {"b.txt": "changed\n"})
     assert (await rerun(workflow, ["run"]))[1] == {"run": "files changed"}
 

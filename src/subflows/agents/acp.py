@@ -46,6 +46,7 @@ class ACPAgent:
         self._allow = frozenset([allow] if isinstance(allow, str) else allow)
         for kind in self._allow.difference(KINDS):
             raise unknown("kind of action", kind, KINDS)
+        self.identity = self._program.identity
 
     def __repr__(self) -> str:
         return f"ACPAgent({self._program.name!r})"

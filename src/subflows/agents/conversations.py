@@ -12,6 +12,12 @@ CUT_OFF = "the reply was cut off at the length limit"
 REFUSED = "the model refused to answer"
 NO_ANSWER = "the reply had only reasoning or commentary, and no answer"
 
+# How a request for repair ends. That tells it from a message that someone sent.
+CALL_OR_ANSWER = "Call a tool through the tool interface, or give your final answer."
+ANSWER_AGAIN = "Answer again, with the whole corrected answer."
+ANSWER_AS_JSON = "Answer again, with the whole corrected value as JSON and nothing else."
+REPAIRS = (CALL_OR_ANSWER, ANSWER_AGAIN, ANSWER_AS_JSON)
+
 
 def opening(prompt: str, attachments: Sequence[dict[str, Any]]) -> Message:
     """Attachments stay references here, and are expanded for each request."""

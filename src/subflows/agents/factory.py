@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -31,6 +31,7 @@ from subflows.core.tasks import Tasks
 from subflows.core.waits import Timer
 from subflows.models.protocol import Message
 from subflows.schemas.compiler import RemoteSchema, compile_schema
+from subflows.tools.functions import BuiltIn, Tool
 from subflows.tools.worktree_flows import WorktreeFlow
 
 _OPTIONS = AgentOptions.__optional_keys__
@@ -105,6 +106,8 @@ class JobFactory:
             options.get("system"), options.get("model"), options.get("reasoning"), options.get("tools")
         )
         changes |= _own_settings(options, profile)
+        if flow.run.replay is not None and flow.run.replay.reuse == "latest" and options.get("key") is None:
+            _check_once(changes.get("tools", profile.tools if profile else {}))
         given_history = () if options.get("history") is None else checked_history(options["history"])
         if given_history and options.get("resume") is not None:
             raise UsageError("give `history` or `resume`, not both: each is the conversation so far.")
@@ -133,6 +136,17 @@ class JobFactory:
     def final_settings(self, settings: Settings) -> Settings:
         """A dry run swaps the model here."""
         return settings
+
+
+def _check_once(tools: Mapping[str, Tool]) -> None:
+    """With `reuse=id`, the user has named the run whose results are to stand."""
+    own = (tool for tool in tools.values() if not tool.works_on_files and not isinstance(tool, BuiltIn))
+    if unsaid := [tool.name for tool in own if tool.once is None]:
+        raise UsageError(
+            f'this run has reuse="latest", so the tool {unsaid[0]!r} must say whether an earlier run\'s result may '
+            f"stand. The host gives subflows.tool({unsaid[0]}, once=True) if so (an effect, a snapshot, costly work), "
+            "or once=False to call it in each new run (it reads data that can change). MCPTools takes once= too."
+        )
 
 
 def _own_settings(options: AgentOptions, profile: Settings | None) -> dict[str, Any]:

@@ -8,16 +8,17 @@ from typing import Any
 
 import anyio
 
-from subflows.agents import compaction, conversations, runners
+from subflows.agents import compaction, conversations, retracing, runners
 from subflows.agents.acp import ACPAgent
 from subflows.agents.call_recovery import with_calls_as_meant
 from subflows.agents.calling import JobCaller, Outdated
+from subflows.agents.earlier import Doubt, read_conversation, why_never_served
 from subflows.agents.settings import Settings
 from subflows.agents.tool_calls import Repeats, Round
 from subflows.core.calls import call
-from subflows.core.fingerprints import digest, digest_value, join_digests, parts_of
+from subflows.core.fingerprints import digest, digest_value, join_digests, parts_of, without_later_parts
 from subflows.core.flows import Flow
-from subflows.core.jobs import STOPPED, Failure, Job
+from subflows.core.jobs import STOPPED, Failure, Job, JobState
 from subflows.core.journal import JobRow
 from subflows.core.mail import ONE_TURN, Letter
 from subflows.core.replay import INVALID
@@ -47,8 +48,8 @@ class Agent(Job):
     parent: Flow
 
     __slots__ = (
-        "_fingerprint", "_repeats", "attachments", "caller", "cuts", "files", "folder", "footprint", "history", "key",
-        "letters", "messages", "prompt", "row_id", "schema", "settings", "stored", "text", "timeout",
+        "_doubt", "_fingerprint", "_repeats", "attachments", "caller", "cuts", "files", "folder", "footprint",
+        "history", "key", "letters", "messages", "prompt", "row_id", "schema", "settings", "stored", "text", "timeout",
     )  # fmt: skip
 
     def __init__(
@@ -81,6 +82,7 @@ class Agent(Job):
         self.folder: WorkFolder | None = None
         self.files: JobFiles | None = None  # exists while it works with tools, a runner or a workspace
         self.footprint: str | None = None  # packed, at any other time
+        self._doubt: Doubt | None = None
         self._fingerprint: str | None = None
         self._repeats: Repeats | None = None
 
@@ -135,21 +137,31 @@ class Agent(Job):
             history = digest_value(conversations.essence(self.history)) if self.history else ""
             parts = (digest(self.prompt), schema_digest(self.schema), *self.settings.digests, history, self.key)
             rare = (digest_value(self.attachments or None), digest_value(self.settings.sampling))
-            self._fingerprint = join_digests("agent", *parts, *rare)
+            self._fingerprint = join_digests("agent", *parts, *rare, *self.settings.later_digests)
         return self._fingerprint
+
+    def earlier_fingerprints(self) -> Sequence[str]:
+        settings = self.settings
+        if not settings.tools and not any(settings.later_digests):
+            return ()
+        parts = parts_of(without_later_parts(self.fingerprint()))
+        spellings = {parts["tools"], *(settings.first_tool_digests if settings.tools else ())}
+        return sorted(
+            {join_digests("agent", *(parts | {"tools": each}).values()) for each in spellings} - {self._fingerprint}
+        )
 
     def matches(self, row: JobRow) -> bool:
         if row.fingerprint == self.fingerprint():
             return True
-        if not row.is_from_first_release or not self.settings.tools or row.kind != "agent":
-            return False
-        stored, own = parts_of(row.fingerprint), parts_of(self.fingerprint())
-        return stored["tools"] in self.settings.first_tool_digests and stored | {"tools": own["tools"]} == own
+        if row.is_from_first_release:
+            return row.fingerprint in self.earlier_fingerprints()
+        return any(self.settings.later_digests) and row.fingerprint == without_later_parts(self.fingerprint())
 
     def row(self, attempt: int) -> JobRow:
         if self.stored is not None:  # with no footprint it is only a reference, which nothing is served from
+            footprint = None if attempt else self.stored.footprint
             return dataclasses.replace(
-                self.stored, attempt=attempt, position=self.order, created_at=self.created_at, footprint=None
+                self.stored, attempt=attempt, position=self.order, created_at=self.created_at, footprint=footprint
             )
         row, settings = super().row(attempt), self.settings
         row.messages, row.text = self.messages, self.text
@@ -166,14 +178,15 @@ class Agent(Job):
         return row
 
     def restore(self, row: JobRow) -> bool:
-        if row.letters and not row.attempt:
-            self.reason = "it was sent a message"
-            return False
         if row.status != "completed":
             self._restore_turns(row)
             return False
-        must_check_files = row.footprint is not None and not row.attempt
-        if must_check_files or isinstance(self.schema, RemoteSchema) or self.settings.validate:  # that takes a task
+        self.reason = why_never_served(row, self.settings)
+        if self.reason is not None and not row.letters:
+            return False
+        self._doubt = Doubt.about(self, self.settings, row)
+        must_check = self._doubt is not None or (row.letters and not row.attempt)
+        if must_check or isinstance(self.schema, RemoteSchema) or self.settings.validate:  # that takes a task
             assert self.run.replay is not None
             self.stored, self.reused, self.rank = row, True, row.rank
             self.run.replay.checking.add(self)
@@ -191,7 +204,7 @@ class Agent(Job):
 
     def _take_over(self, row: JobRow) -> None:
         self.messages, self.text, self.cuts, self.footprint = row.messages, row.text, row.cuts, row.footprint
-        self.letters = row.letters
+        self.letters = _letters_of(row)
         if row.messages is None:
             self.row_id = row.id
         if row.attempt == 0 and row.usage.cost:
@@ -211,39 +224,67 @@ class Agent(Job):
 
     def _restore_turns(self, row: JobRow) -> None:
         """An unfinished agent goes on from its last finished turn."""
-        if not row.messages or row.error_kind in _DEAD_ENDS or self.settings.runner:
+        if not row.messages or self.settings.real_model is not None:  # a dry run must not make its open calls
             return
-        if row.footprint is not None and not row.attempt:  # the files may no longer be as its turns say
+        if row.error_kind in _DEAD_ENDS or self.settings.runner:
+            self._go_back(row, keeps_turns=False)
             return
-        self.cuts, self.claim, self.footprint, self.letters = row.cuts, row.claim, row.footprint, row.letters
+        if row.error_kind == "provider":
+            row = dataclasses.replace(row, messages=conversations.unfinished(row.messages))
+        doubt = Doubt.about(self, self.settings, row)
+        if doubt is not None and not doubt.may_be_followed:
+            self._go_back(row, keeps_turns=retracing.can_retrace(self.settings))
+        else:
+            self.messages, self.footprint, self.letters = row.messages, row.footprint, _letters_of(row)
+            self._doubt = doubt
+        if self.messages is None:
+            return
+        self.cuts, self.claim = row.cuts, row.claim
         if self.claim is not None and not row.attempt:  # only the run that was charged for it gets that back
             self.claim = dataclasses.replace(self.claim, budgets=())
-        was_refused = row.error_kind == "provider"
-        self.messages = conversations.unfinished(row.messages) if was_refused else row.messages
         self.text = conversations.last_text(self.messages[len(self.history) :])
 
-    async def _validate_stored(self, row: JobRow) -> Answer[Any] | None:
-        assert self.run.replay is not None
-        text, reason = row.output or "", None
+    def _go_back(self, row: JobRow, *, keeps_turns: bool) -> None:
+        """Start again from its prompt, with the row's turns ahead of it, or only the messages that it was sent."""
+        self.messages = self.footprint = None
+        if row.messages and (keeps_turns or row.letters):
+            self.messages, footprint = retracing.start(row, len(self.history), keeps_turns=keeps_turns)
+            self.footprint, self.letters = footprint.pack(), _letters_of(row)
+
+    async def _read_stored(self, row: JobRow) -> Answer[Any] | None:
+        text = row.output or ""
         try:
             answer = await self.schema.read(text) if isinstance(self.schema, RemoteSchema) else self._read(text)
             await self._validate(answer.value)
-            if row.footprint is not None and not row.attempt:
-                files = JobFiles(self, self.settings.workspace, self.settings.folders)
-                reason = await files.take_over(Footprint.unpack(row.footprint))
         except OutputError:
-            reason = INVALID
+            self.reason = INVALID
+            return None
+        return answer
+
+    async def _check_stored(self, row: JobRow) -> tuple[Answer[Any] | None, bool]:
+        """Its answer if that may stand, and whether it does. If not yet, the job is set to go back."""
+        assert self.run.replay is not None
+        doubt, self._doubt = self._doubt, None
+        try:
+            answer = None if self.reason else await self._read_stored(row)
+            reason = self.reason if answer is None or doubt is None else await doubt.settle()
+            if reason is not None:
+                await read_conversation(self, row)
         finally:
             self.run.replay.checking.discard(self)
-        if reason is not None:
-            self.stored, self.reused, self.rank, self.reason = None, False, 0, reason
-            return None
+            if doubt is not None:
+                doubt.give_up()
+        if answer is None or reason is not None:
+            self.stored, self.reused, self.rank, self.reason = None, False, 0, reason or None
+            keeps_turns = answer is not None and retracing.can_retrace(self.settings)
+            self._go_back(row, keeps_turns=keeps_turns)
+            return answer if keeps_turns and self.messages else None, False
         self.begin()
         self._take_over(row)
         self.shown = answer.json
         if not self.halted:
             self.stored = None
-        return answer
+        return answer, True
 
     # Its first slot, and its end
 
@@ -293,21 +334,59 @@ class Agent(Job):
 
     async def work(self) -> Any:
         assert self.caller is not None
-        if self.stored is not None and (stored := await self._validate_stored(self.stored)) is not None:
-            return stored.value
+        row, answer = self.stored, None
+        if row is not None:
+            answer, is_served = await self._check_stored(row)
+            if answer is not None and is_served:
+                return answer.value
         settings = self.settings
-        if not settings.tools and settings.runner is None and settings.workspace is None:
+        if not settings.tools and settings.runner is None and settings.workspace is None and self.footprint is None:
             return await self._converse()
-        files = self.files = JobFiles(self, settings.workspace, settings.folders)
-        if self.footprint is not None:
-            files.footprint = Footprint.unpack(self.footprint)
-        if files.worktree is not None:
-            await files.prepare()
-        async with runners.at_work(self, self.caller, settings.runner, files):
-            value = await self._converse()
+        files = await self._open_files()
+        is_the_same = not files.footprint.ahead or await self._retrace(files.footprint)
+        if row is not None and answer is not None and is_the_same and not self.unread():
+            self._begin_without_slot()
+            self.reused, self.rank, self.reason, self.shown = True, row.rank, None, answer.json
+            self._take_over(dataclasses.replace(row, messages=self.messages))
+            value = answer.value
+        else:
+            async with runners.at_work(self, self.caller, settings.runner, files):
+                value = await self._converse()
         with anyio.CancelScope(shield=True):  # the answer is paid for
             await files.finish()
         return value
+
+    async def _open_files(self) -> JobFiles:
+        files = JobFiles(self, self.settings.workspace, self.settings.folders)
+        doubt, self._doubt = self._doubt, None
+        if doubt is not None and not await doubt.follow():
+            self._go_back(self.row(1), keeps_turns=retracing.can_retrace(self.settings))
+        if self.footprint is not None:
+            files.footprint = Footprint.unpack(self.footprint)
+        self.files = files
+        if files.worktree is not None:
+            await files.prepare()
+        return files
+
+    async def _retrace(self, footprint: Footprint) -> bool:
+        """Whether each call has given what it gave."""
+        assert self.messages is not None
+
+        async def use_tools(messages: list[Message]) -> None:
+            self._begin_without_slot()
+            await self._use_tools(messages)
+            self.check_stop()
+
+        changed = await retracing.go_through(self.messages, footprint, self.settings, use_tools)
+        if changed is not None:
+            self.reason, self.claim = self.reason or f"{changed} gave another result", None
+        return changed is None
+
+    def _begin_without_slot(self) -> None:
+        assert self.caller is not None
+        self.caller.slot.release()
+        if self.state is JobState.QUEUED:
+            self.begin(self.timeout)
 
     async def _converse(self) -> Any:
         assert self.caller is not None
@@ -371,15 +450,13 @@ class Agent(Job):
 
     async def _pick_up(self, messages: list[Message]) -> Reply | None:
         """Finish what an earlier attempt left half done. Returns a reply that had arrived together with its cancel."""
-        assert self.caller is not None
         reply = None
         if len(conversations.unfinished(messages)) < len(messages):
             last = messages.pop()
             reply = Reply(last["content"], extra=last)
         has_open_calls = bool(conversations.unanswered(messages))
         if reply is not None or has_open_calls:
-            self.caller.slot.release()
-            self.begin(self.timeout)
+            self._begin_without_slot()
         if has_open_calls:
             await self._use_tools(messages)
         return reply
@@ -456,11 +533,11 @@ class Agent(Job):
         if self._is_last_turn(messages) or _reached(repairs, self.parent.limits.output_retries):
             raise Failure("output", str(error)) from None
         if isinstance(error, _NoAnswer):
-            advice = "Call a tool through the tool interface, or give your final answer."
+            advice = conversations.CALL_OR_ANSWER
         elif self.schema is None:
-            advice = "Answer again, with the whole corrected answer."
+            advice = conversations.ANSWER_AGAIN
         else:
-            advice = "Answer again, with the whole corrected value as JSON and nothing else."
+            advice = conversations.ANSWER_AS_JSON
         messages.append({"role": "user", "content": f"{error}\n{advice}"})
 
     async def _use_tools(self, messages: list[Message]) -> None:
@@ -486,6 +563,11 @@ class Agent(Job):
             compaction.add_summary(messages, cut, await self.caller.ask(request, quiet=True))
             self.run.emit("job.compacted", self, None, {"messages": cut})
             await self.commit()
+
+
+def _letters_of(row: JobRow) -> tuple[int, ...]:
+    """Another run's get numbers that none of this run's can have."""
+    return row.letters if row.attempt else tuple(range(-len(row.letters), 0))
 
 
 def _reached(count: int, cap: int | None) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from subflows.core.fingerprints import digest, digest_value
@@ -84,11 +86,44 @@ class Settings:
         return digest_value(model), digest(self.system), digest(self.reasoning), digest_value(tools or None)
 
     @cached_property
+    def later_digests(self) -> tuple[str, str, str]:
+        """Of the commands among its tools, of its model's class, and of its runner."""
+        programs = {name: tool.program for name, tool in self.tools.items() if tool.program}
+        endpoint = self.real_model or self.model
+        kind, model = None, endpoint.model
+        is_a_providers = type(model).__module__.startswith("subflows.") and not endpoint.traits.stands_in
+        if self.runner is None and not is_a_providers:  # then a name, if there is one, does not say who answers
+            kind = _known_as(type(model).__qualname__, getattr(model, "complete", type(model)))
+        runner = self.runner and (getattr(self.runner, "identity", None) or _runner_known_as(self.runner))
+        return digest_value(programs or None), digest_value(kind), digest_value(runner)
+
+    @cached_property
+    def calls_again(self) -> bool:
+        """Whether each new run calls one of its tools again."""
+        return any(tool.once is False for tool in self.tools.values())
+
+    @cached_property
     def first_tool_digests(self) -> set[str]:
         """What the first release made of the same tools. It had no `edit_file` for a profile's `"*"` to bring in."""
         tools = {name: tool.first_definition for name, tool in self.tools.items()}
         older = {name: tools[name] for name, tool in self.tools.items() if not (tool.access and name == "edit_file")}
         return {digest_value(tools or None), digest_value(older or None)}
+
+
+def _runner_known_as(runner: Any) -> list[str]:
+    while isinstance(runner, partial):
+        runner = runner.func
+    if inspect.ismethod(runner):
+        return _known_as(f"{type(runner.__self__).__qualname__}.{runner.__name__}", runner)
+    if inspect.isfunction(runner):
+        return _known_as(runner.__qualname__, runner)
+    return _known_as(type(runner).__qualname__, type(runner).__call__)
+
+
+def _known_as(name: str, function: Callable[..., Any]) -> list[str]:
+    """By its file's name and not its module's, which depends on how the program was started."""
+    file = Path(getattr(inspect.unwrap(function), "__globals__", {}).get("__file__") or "")
+    return [file.parent.name if file.stem == "__init__" else file.stem, name]
 
 
 class RecentSettings:

@@ -1,10 +1,11 @@
-"""The jobs of `ctx.tool` and `ctx.apply`. Each acts on the world, so a resume serves it and `reuse` runs it again."""
+"""The jobs of `ctx.tool` and `ctx.apply`. Each acts on the world, so a resume serves it and `reuse` repeats it."""
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,54 +13,105 @@ from subflows.agents.call_sites import Asker, Idleness, ToolSite
 from subflows.agents.registry import Registry
 from subflows.core import values
 from subflows.core.errors import UsageError
-from subflows.core.fingerprints import digest, digest_value, join_digests
+from subflows.core.fingerprints import digest, digest_value, join_digests, without_later_parts
 from subflows.core.flows import Flow
-from subflows.core.jobs import Failure, Job
+from subflows.core.jobs import Failure, Job, kind_of
 from subflows.core.journal import JobRow
 from subflows.tools import outputs
 from subflows.tools.folders import Folder
+from subflows.tools.footprints import Footprint
 from subflows.tools.functions import BadArguments, TimedOut, Tool
 from subflows.tools.job_files import JobFiles
 from subflows.tools.patches import Files, Patch
 from subflows.tools.replacements import Replacement
+from subflows.tools.trails import FILES_CHANGED, Offer, WorkspaceWrites
 from subflows.tools.work_folders import WorkFolder
+from subflows.tools.worktree_flows import worktree_of
 from subflows.tools.worktrees import Bases, blocking
 
 
 class _Action(Job):
-    __slots__ = ("_fingerprint", "_registry", "returns_text")
+    """In a worktree it is served only for the same tree, and its changes to that are then made again."""
+
+    __slots__ = ("_fingerprint", "_footprint", "_offer", "_registry", "_stored", "returns_text")
 
     def __init__(self, flow: Flow, name: str, registry: Registry, fingerprint: str) -> None:
         super().__init__(flow.run, flow, name)
         self._registry = registry
         self._fingerprint = fingerprint
+        self._footprint: str | None = None
+        self._stored: JobRow | None = None  # a completed row that may yet be served
+        self._offer: Offer | None = None
         self.returns_text = False
 
     def fingerprint(self) -> str:
         return self._fingerprint
 
     def row(self, attempt: int) -> JobRow:
+        if self._stored is not None:
+            return dataclasses.replace(self._stored, attempt=attempt, position=self.order, created_at=self.created_at)
         row = super().row(attempt)
-        row.returns_text = self.returns_text
+        row.returns_text, row.footprint = self.returns_text, self._footprint
         return row
 
     def restore(self, row: JobRow) -> bool:
-        if row.status != "completed" or not row.attempt or row.output is None:
+        if row.status != "completed" or row.output is None or not (row.attempt or self.is_once):
+            return False
+        worktree = worktree_of(self.parent)
+        if worktree is not None and worktree.is_replayed and row.footprint is not None:
+            self._offer = worktree.trail.offer(Footprint.unpack(row.footprint))
+            self._stored, self.reused, self.rank = row, True, row.rank
+            self.launch()
+            return True
+        writes = self.run.local(WorkspaceWrites)
+        if worktree is None and self.writes:
+            writes.note(self, row.attempt)
+        elif worktree is None and self.reads and not self.is_once and writes.outdate(self, row.attempt):
+            self.reason = FILES_CHANGED
             return False
         self.returns_text = row.returns_text
         self.serve(row, self._value_of(row.output))
         return True
 
     async def work(self) -> Any:
+        files = JobFiles(self, self._registry.workspace, {})
+        if (row := self._stored) is not None and files.worktree is not None:
+            is_served = await files.worktree.follow(self._offer)
+            self._stored = self._offer = None
+            if is_served:
+                self.returns_text, self.shown, self._footprint = row.returns_text, row.output or "", row.footprint
+                return self._value_of(self.shown)
+            self.reused, self.rank, self.reason = False, 0, FILES_CHANGED
         try:
-            value = await self.act()
+            value = await self.act(files)
         except BadArguments as error:
-            raise Failure("timeout" if isinstance(error, TimedOut) else "exception", str(error)) from None
+            raise Failure("timeout" if isinstance(error, TimedOut) else kind_of(error.__cause__), str(error)) from None
+        if files.footprint.span and (self.reads or files.footprint.needs_tree):
+            self._footprint = files.footprint.as_json()
         self.returns_text = isinstance(value, str)
         self.shown = outputs.as_data(value)
         return self._value_of(self.shown)
 
-    async def act(self) -> Any:
+    @property
+    def may_repeat(self) -> bool:
+        return worktree_of(self.parent) is not None
+
+    @property
+    def is_once(self) -> bool:
+        """Whether an earlier run's result may be served."""
+        return False
+
+    @property
+    def reads(self) -> bool:
+        """Whether its result depends on the files."""
+        return True
+
+    @property
+    def writes(self) -> bool:
+        """Whether changing files is what it is for."""
+        return True
+
+    async def act(self, files: JobFiles) -> Any:
         raise NotImplementedError
 
     def _value_of(self, shown: str) -> Any:
@@ -81,7 +133,7 @@ class ToolJob(_Action):
             )
         try:
             self._arguments = values.encode(dict(arguments or {}))
-            digests = digest(tool.name), digest_value(arguments or None), digest_value(key)
+            digests = digest(tool.name), digest_value(arguments or None), digest_value(key), digest_value(tool.program)
             tool.bind(self._arguments, None)
         except ValueError as error:
             raise UsageError(f"the arguments or key of {name!r} can't be written as JSON ({error}).") from None
@@ -91,8 +143,30 @@ class ToolJob(_Action):
         self.tool = tool
         self._timeout = timeout
 
-    async def act(self) -> Any:
-        files = JobFiles(self, self._registry.workspace, {})
+    def earlier_fingerprints(self) -> Sequence[str]:
+        return [without_later_parts(self._fingerprint)] if self.tool.program else ()
+
+    def matches(self, row: JobRow) -> bool:
+        return row.fingerprint == self._fingerprint or row.fingerprint in self.earlier_fingerprints()
+
+    @property
+    def may_repeat(self) -> bool:
+        only_reads = self.tool.access is not None and not self.writes
+        return self.tool.once is False or only_reads or (self.reads and super().may_repeat)
+
+    @property
+    def is_once(self) -> bool:
+        return self.tool.once is True
+
+    @property
+    def reads(self) -> bool:
+        return self.tool.works_on_files
+
+    @property
+    def writes(self) -> bool:
+        return self.tool.access is not None and self.tool.access.writes
+
+    async def act(self, files: JobFiles) -> Any:
         await files.prepare()
         folder = WorkFolder(self)
         try:
@@ -145,18 +219,18 @@ class Apply(_Action):
 
     def row(self, attempt: int) -> JobRow:
         row = super().row(attempt)
-        row.footprint = None if row.status == "completed" else self._replacement
+        if row.status != "completed":
+            row.footprint = self._replacement
         return row
 
     def restore(self, row: JobRow) -> bool:
-        self._replacement = row.footprint if row.attempt else None
+        self._replacement = row.footprint if row.attempt and row.status != "completed" else None
         return super().restore(row)
 
-    async def act(self) -> list[str]:
+    async def act(self, files: JobFiles) -> list[str]:
         if not self._diff.strip():
             return []
         workspace = self._registry.require_workspace()
-        files = JobFiles(self, workspace, {})
         await files.prepare()
         patch = await blocking(Patch, self._diff)
         if any(tool.approval for tool in self._writers):
@@ -171,6 +245,8 @@ class Apply(_Action):
             while not is_done:
                 self.check_stop()
                 is_done = await self._try(patch, files, root)
+        if files.worktree is None:
+            self.run.local(WorkspaceWrites).note(self)
         return patch.paths
 
     async def _try(self, patch: Patch, files: JobFiles, root: Path) -> bool:

@@ -12,15 +12,18 @@ from typing import Any
 PARTS = {
     "agent": (
         "prompt", "schema", "model", "system", "reasoning", "tools", "conversation", "key", "attachments", "sampling",
+        "command", "model class", "runner",
     ),
     "step": ("arguments", "key"),
-    "tool": ("tool", "arguments", "key"),
+    "tool": ("tool", "arguments", "key", "command"),
     "apply": ("patch",),
     "ask": ("question", "schema"),
     "sleep": ("time",),
     "workflow": (),
 }  # fmt: skip
 """A fingerprint is the digests of these, joined by dots. An absent part is empty, so new ones can go at the end."""
+LATER_PARTS = ("command", "model class", "runner")
+"""0.1.0 stored none of these, so its rows are compared by the others."""
 
 
 def digest(text: str | None) -> str:
@@ -58,12 +61,22 @@ def parts_of(fingerprint: str) -> dict[str, str]:
     return dict(zip(PARTS[kind], padded, strict=False))
 
 
+def without_later_parts(fingerprint: str) -> str:
+    parts = parts_of(fingerprint)
+    return join_digests(fingerprint.partition(":")[0], *(parts[name] for name in parts if name not in LATER_PARTS))
+
+
+def changed_parts(old: str, new: str) -> list[str]:
+    """Of two fingerprints of one kind."""
+    before, after = parts_of(old), parts_of(new)
+    return [part for part in after if before[part] != after[part] and (before[part] or part not in LATER_PARTS)]
+
+
 def difference(old: str, new: str) -> str:
     """Such as `prompt and model changed`."""
     if old.partition(":")[0] != new.partition(":")[0]:
         return "kind changed"
-    before, after = parts_of(old), parts_of(new)
-    return " and ".join(part for part in after if before[part] != after[part]) + " changed"
+    return " and ".join(changed_parts(old, new)) + " changed"
 
 
 def _canonical(value: Any) -> str:

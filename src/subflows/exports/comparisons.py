@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from subflows.core.fingerprints import parts_of
+from subflows.core.fingerprints import changed_parts
 from subflows.core.journal import JobRow
 from subflows.exports.differences import changed_lines
 from subflows.exports.jobs import output_of, pages, prompt_of, prompt_place
@@ -59,9 +59,8 @@ def _request_differences(before: JobRow, after: JobRow) -> dict[str, list[str]]:
         return {}
     if before.kind != after.kind:
         return {"kind": changed_lines(before.kind, after.kind)}
-    old, new = parts_of(before.fingerprint), parts_of(after.fingerprint)
     texts = _differences(_request(before), _request(after))
-    return {part: texts.get(part, []) for part in new if old[part] != new[part]}
+    return {part: texts.get(part, []) for part in changed_parts(before.fingerprint, after.fingerprint)}
 
 
 def _request(row: JobRow) -> dict[str, str]:

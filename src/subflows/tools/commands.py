@@ -85,6 +85,7 @@ def command(
     function: Any = with_arguments if arguments else plain
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"Run the project's command {name}. Gives its exit_code and output."
+    function.program_identity = [program.identity, folder, grants.network, grants.read, grants.write, grants.allow]
     function.is_confined = bool(confine)
     made: Callable[..., Any] = tool(function, approval=bool(arguments), concurrency=1)
     return made

@@ -40,15 +40,43 @@ class Footprint:
     """The id of the whole tree: of a worktree as it found it, or of the workspace as it left it."""
     edits: str = ""
     """In a worktree, what it changed, as a series of patches."""
+    steps: list[list[Any]] = field(default_factory=list)
+    """For each of those: the tree before it, the tree after it, and its length."""
+    span: list[str] = field(default_factory=list)
+    """In a worktree, the trees in which it began and last worked."""
+    tree_tools: list[str] = field(default_factory=list)
+    """The host's own tools that have used the worktree."""
+    has_subflows: bool = False
+    """One of its tools has run a subflow in the worktree, whose changes are not among its `edits`."""
+
+    # Going through a stored conversation again
+    is_retraced: bool = False
+    ahead: list[dict[str, Any]] = field(default_factory=list)
+    """The stored messages that it has not got to."""
+    made_here: int = 0
+    """How many of the stored messages are from this very run, whose finished calls are not made twice."""
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.before or self.after or self.needs_tree)
 
     def pack(self) -> str | None:
-        if not (self.before or self.after or self.needs_tree):
-            return None
-        return json.dumps({each.name: getattr(self, each.name) for each in dataclasses.fields(self)})
+        """`None` if there is nothing to check."""
+        return None if self.is_blank and not self.is_retraced else self.as_json()
+
+    def as_json(self) -> str:
+        values = ((each.name, getattr(self, each.name)) for each in dataclasses.fields(self))
+        return json.dumps({name: value for name, value in values if value})
 
     @staticmethod
     def unpack(text: str) -> Footprint:
         return Footprint(**json.loads(text))
+
+    def changed(self, before: str, after: str, patch: str) -> None:
+        if patch:
+            self.edits += patch
+            self.steps.append([before, after, len(patch)])
+        self.span = [self.span[0] if self.span else before, after]
 
     def saw(self, sight: list[Any], value: str) -> None:
         name = json.dumps(sight)

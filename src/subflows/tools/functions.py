@@ -17,7 +17,7 @@ import anyio
 
 from subflows.core.errors import UsageError
 from subflows.core.flows import Workflow
-from subflows.core.limits import check_number
+from subflows.core.limits import check_flag, check_number
 from subflows.core.values import annotation_of, explain
 from subflows.models.protocol import EMIT_RESULT
 from subflows.schemas.answers import recover_arguments
@@ -37,6 +37,7 @@ class CallSite(Protocol):
     """The job that is calling a tool, as far as our own tools can use it."""
 
     files: JobFiles
+    tool_name: str
     wants_whole_values: bool
     """The caller is a workflow, and not a model, which reads in pages."""
     max_output: int | None
@@ -74,7 +75,8 @@ class ToolContext:
     @property
     def workspace(self) -> Path | None:
         """The session's workspace, if it has one. In a subflow with a worktree, it is the copy."""
-        return site_of(self).files.hand_out()
+        site = site_of(self)
+        return site.files.hand_out(site.tool_name)
 
 
 def site_if_any(context: ToolContext | None) -> CallSite | None:
@@ -97,6 +99,7 @@ def tool(
     timeout: float | None = None,
     max_output: int | None = None,
     concurrency: int | None = None,
+    once: bool | None = None,
 ) -> F: ...
 @overload
 def tool(
@@ -105,6 +108,7 @@ def tool(
     timeout: float | None = None,
     max_output: int | None = None,
     concurrency: int | None = None,
+    once: bool | None = None,
 ) -> Callable[[F], F]: ...
 def tool(
     function: Any = None,
@@ -113,6 +117,7 @@ def tool(
     timeout: float | None = None,
     max_output: int | None = None,
     concurrency: int | None = None,
+    once: bool | None = None,
 ) -> Any:
     """Give a tool settings of its own. A plain function is a tool without this. What is left out stays as it was.
 
@@ -122,17 +127,20 @@ def tool(
         timeout: Seconds for one call, in place of `Limits.tool_timeout`.
         max_output: Characters of its result that the model sees, in place of `Limits.max_tool_output`.
         concurrency: The most calls at once, in a session and its children. The others wait.
+        once: For `reuse`. `True` lets an earlier run's result stand, as for an effect or costly work. With `False`,
+            each new run calls it again, and an agent goes on from the first result that differs.
     """
     check_number("timeout", timeout)
     check_number("max_output", max_output, whole=True)
     check_number("concurrency", concurrency, whole=True)
-    given: dict[str, Any] = {"timeout": timeout, "max_output": max_output, "concurrency": concurrency}
+    check_flag("once", once)
+    given: dict[str, Any] = {"timeout": timeout, "max_output": max_output, "concurrency": concurrency, "once": once}
     if function is None:
         return functools.partial(tool, approval=approval, **given)
     if not callable(function):
         raise UsageError(f"subflows.tool takes a function; got {function!r}.")
     marked = functools.update_wrapper(functools.partial(function), function)
-    vars(marked).update({name: value or _setting(function, name) for name, value in given.items()})
+    vars(marked).update({name: _setting(function, name) if each is None else each for name, each in given.items()})
     vars(marked)["approval"] = getattr(function, "approval", False) if approval is None else approval
     return marked
 
@@ -171,9 +179,12 @@ class Tool:
         self._concurrency: int | None = _setting(function, "concurrency")
         access = getattr(function, "file_access", None)
         self.access = access if isinstance(access, FileAccess) else None
+        self.program = getattr(function, "program_identity", None)
+        """For a command: what it runs."""
         self._described = described
         ready = getattr(function, "definition", None)  # from a tool source, which also checks the arguments
         self.is_ready_made = isinstance(ready, dict)
+        self.once: bool | None = getattr(function, "once", None) if self.is_ready_made else _setting(function, "once")
         self.name: str = (
             ready["name"] if isinstance(ready, dict) else getattr(described, "__name__", type(described).__name__)
         )
@@ -183,6 +194,11 @@ class Tool:
                 f"and underscores, and is not {EMIT_RESULT!r}."
             )
         self.definition = {"type": "function", "function": ready if self.is_ready_made else self._define(whole=True)}
+
+    @property
+    def works_on_files(self) -> bool:
+        """It is a file tool or a command, so a look at the files tells whether its result still holds."""
+        return self.access is not None or self.program is not None
 
     @functools.cached_property
     def first_definition(self) -> dict[str, Any]:

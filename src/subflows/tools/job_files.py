@@ -17,6 +17,7 @@ from subflows.core.jobs import Job
 from subflows.tools.file_views import look_again
 from subflows.tools.folders import Folder
 from subflows.tools.footprints import FILE, Footprint
+from subflows.tools.trails import WorkspaceWrites
 from subflows.tools.work_folders import store_of
 from subflows.tools.worktree_flows import worktree_of
 from subflows.tools.worktrees import Workspace, Worktree
@@ -30,7 +31,9 @@ class JobFiles:
         self.footprint = Footprint(in_worktree=self.worktree is not None)
         self._tree: str | None = None  # the worktree's, as of this job's start or its own last change
         self._folders = folders
+        self._job = job
         self.store = store_of(job)
+        self._encoding = job.run.session.services.encoding
         self.unseen: set[str] = set()
         """The files that the agent has read in this round of calls, whose results its model has yet to see."""
 
@@ -39,8 +42,9 @@ class JobFiles:
         if self.worktree is not None:
             await self.worktree.ready()
             self._tree = self.worktree.known.tree
-            if self.footprint.pack() is None:  # else it is resumed
-                self.footprint.tree = self._tree
+            self.footprint.in_worktree = True
+            if self.footprint.is_blank:  # else it is resumed
+                self.footprint.tree, self.footprint.span = self._tree, [self._tree, self._tree]
 
     # Where things are
 
@@ -50,13 +54,16 @@ class JobFiles:
         tree = self.worktree or self.workspace
         return None if tree is None else tree.path
 
-    def hand_out(self) -> Path | None:
-        """`path`, for code that may do anything there."""
-        self.footprint.needs_tree |= self.worktree is not None
+    def hand_out(self, tool: str | None = None) -> Path | None:
+        """`path`, for a tool or a runner that may do anything there."""
+        if self.worktree is not None:
+            self.footprint.needs_tree = True
+            if tool is not None and tool not in self.footprint.tree_tools:
+                self.footprint.tree_tools.append(tool)
         return self.path
 
     def folder_for(self, home: Folder) -> Folder:
-        return _folder_for(home, self.store, self.worktree)
+        return _folder_for(replace(home, encoding=self._encoding), self.store, self.worktree)
 
     def folder_at(self, root: Path) -> Folder:
         """For `path`, or the current folder: with the rules that the file tools have by default."""
@@ -100,6 +107,8 @@ class JobFiles:
         worktree = self.worktree
         if worktree is None:
             yield
+            if alone:
+                self._job.run.local(WorkspaceWrites).note(self._job)
             return
         async with contextlib.AsyncExitStack() as stack:
             if alone:
@@ -111,13 +120,16 @@ class JobFiles:
                     if not alone:
                         await stack.enter_async_context(worktree.lock)
                     await self._capture(worktree)
+                else:
+                    self.footprint.changed(worktree.known.tree, worktree.known.tree, "")
 
     async def _capture(self, worktree: Worktree) -> None:
         if worktree.known.tree != self._tree:  # another job works here too, so nobody can say whose a change is
             self.footprint.tree = None
+        before = worktree.known.tree
         change = await worktree.capture()
-        self.footprint.edits += change
         self._tree = worktree.known.tree
+        self.footprint.changed(before, self._tree, change)
 
     async def finish(self) -> None:
         """The agent has its answer. Note how it has left what it may have changed."""
@@ -135,7 +147,12 @@ class JobFiles:
     # Reuse
 
     async def take_over(self, old: Footprint) -> str | None:
-        """Why an agent of another run can't be served. If it can, its edits to a worktree are put back."""
+        """Why an agent that finished on other files can't be served. If it can, its edits to a worktree are put back.
+
+        `old` then says what it has done to this worktree.
+        """
+        if old.has_subflows:
+            return "its subflows work on the files"
         if (old.has_written or old.needs_tree) and old.in_worktree != (self.worktree is not None):
             return "worktree changed"
         if self.worktree is None:
@@ -159,10 +176,15 @@ class JobFiles:
         assert self.worktree is not None
         if old.edits and not await self.worktree.try_edits(old.edits):
             return "its edits no longer fit"
-        reason = await self._first_change(old.after)
-        if old.edits:
-            await (self.worktree.undo() if reason else self.worktree.capture())
-        return reason
+        if reason := await self._first_change(old.after):
+            if old.edits:
+                await self.worktree.undo()
+            return reason
+        before = self.worktree.known.tree
+        change = await self.worktree.capture() if old.edits else ""
+        old.edits, old.steps, old.span = "", [], []
+        old.changed(before, self.worktree.known.tree, change)
+        return None
 
     async def _first_change(self, sights: Mapping[str, str]) -> str | None:
         for sight in sorted(sights, key=lambda sight: json.loads(sight)[1] != FILE):

@@ -125,6 +125,8 @@ class Connection:
         try:
             schema = {"type": "object", **(tool.get("inputSchema") or {})}
             mended = {name: tool[name] for name in ("name", "title", "description") if tool.get(name) is not None}
+            if isinstance(hints := tool.get("annotations"), dict) and hints.get("readOnlyHint") is True:
+                mended["annotations"] = {"readOnlyHint": True}
             types.Tool.model_validate(mended := mended | {"inputSchema": schema})
             properties = schema.get("properties", {})
             has_schemas = all(isinstance(each, dict | bool) for each in properties.values())

@@ -16,11 +16,13 @@ from subflows.tools.mcp_connection import Connection
 
 
 class Function:
-    def __init__(self, connection: Connection, tool: types.Tool, name: str, approval: bool) -> None:
+    def __init__(self, connection: Connection, tool: types.Tool, name: str, approval: bool, once: bool | None) -> None:
         self._connection = connection
         self._tool = tool.name
         self.__name__ = name
         self.approval = approval
+        is_read_only = tool.annotations is not None and tool.annotations.read_only_hint
+        self.once = False if once is None and is_read_only else once
         self.definition = {
             "name": name,
             "description": connection.hide(tool.description or tool.title or "", only_keys=True).strip(),
@@ -50,16 +52,25 @@ def _repeats(texts: list[str], data: Any) -> bool:
 
 
 def functions_of(
-    connection: Connection, tools: list[types.Tool], prefix: str, approval: bool | set[str]
+    connection: Connection,
+    tools: list[types.Tool],
+    prefix: str,
+    approval: bool | set[str],
+    once: bool | set[str] | None,
 ) -> list[Function]:
     names = _names([tool.name for tool in tools], prefix)
     guarded = set(names if approval else ()) if isinstance(approval, bool) else approval
     for name in guarded - {*names, *names.values()}:  # a slip here would let the tool run unasked
         raise unknown("tool to approve", name, names, f"{connection.label} offers no tools.")
-    return [
-        Function(connection, tool, names[tool.name], tool.name in guarded or names[tool.name] in guarded)
-        for tool in tools
-    ]
+    lasting = once if isinstance(once, set) else set()
+    for name in lasting - {*names, *names.values()}:
+        raise unknown("tool in once=", name, names, f"{connection.label} offers no tools.")
+    functions = []
+    for tool in tools:
+        spellings = {tool.name, names[tool.name]}
+        said = (bool(spellings & lasting) or None) if isinstance(once, set) else once
+        functions.append(Function(connection, tool, names[tool.name], bool(spellings & guarded), said))
+    return functions
 
 
 def _names(given: list[str], prefix: str) -> dict[str, str]:

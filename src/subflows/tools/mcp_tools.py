@@ -25,6 +25,8 @@ class MCPTools:
         prefix: Put before each tool's name.
         approval: The tools that a person must allow each time, or `True` for all.
         start_timeout: Seconds in which the server must start and list its tools.
+        once: As in `subflows.tool`, for all its tools, or the names of those for which it is `True`. Where it does not
+            say, a tool that the server marks as read-only counts as `False`.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class MCPTools:
         prefix: str = "",
         approval: bool | Iterable[str] = False,
         start_timeout: float = 60,
+        once: bool | Iterable[str] | None = None,
     ) -> None:
         if not find_spec("mcp"):
             raise UsageError("MCPTools needs the MCP SDK. Install it with: pip install 'subflows[mcp]'")
@@ -53,6 +56,7 @@ class MCPTools:
         self._headers = {name: value.strip() for name, value in _strings("headers", headers, r"\s*[ -~]*\s*").items()}
         self._prefix = prefix
         self._approval = approval is True or set([approval] if isinstance(approval, str) else approval or ())
+        self._once = once if isinstance(once, bool | None) else set([once] if isinstance(once, str) else once)
         self._start_timeout = start_timeout
         self._remote = re.match(r"[A-Za-z]+://", self._server) is not None
         if self._remote:
@@ -75,7 +79,7 @@ class MCPTools:
 
         connection = Connection(self._label, self._server, self._remote, self._args, self._env, self._headers)
         async with connection.open(self._start_timeout) as tools:
-            yield functions_of(connection, tools, self._prefix, self._approval)
+            yield functions_of(connection, tools, self._prefix, self._approval, self._once)
 
 
 def _strings(what: str, given: Any, pattern: str) -> dict[str, str]:

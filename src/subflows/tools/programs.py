@@ -31,6 +31,11 @@ class Program:
         self.name = os.path.basename(self._argv[0])
         self.secrets = Secrets(self._env, self._argv)
 
+    @property
+    def identity(self) -> object:
+        """What shapes its results, for fingerprints. A new key does not."""
+        return self.secrets.hide_within([self._argv, self._env])
+
     def argv(self, home: Path, worktree: Worktree | None) -> list[str]:
         """In a worktree, a path into the checkout leads to the copy, unless it is ignored, as a `.venv` is."""
         if worktree is None:

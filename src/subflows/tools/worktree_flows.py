@@ -10,9 +10,10 @@ import anyio
 
 from subflows.core.flows import Flow, Workflow
 from subflows.core.jobs import Failure
-from subflows.core.journal import JobRow
+from subflows.core.journal import JobRow, TreeState
 from subflows.core.limits import Limits
 from subflows.core.results import Result
+from subflows.tools.trails import WorkspaceWrites
 from subflows.tools.worktrees import Bases, Workspace, Worktree
 
 
@@ -34,15 +35,21 @@ class WorktreeFlow(Flow):
 
     def row(self, attempt: int) -> JobRow:
         row = super().row(attempt)
-        row.tree = self.worktree.state
+        row.tree = self.worktree.to_store
         return row
 
     def restore(self, row: JobRow) -> bool:
-        """A resume goes on in the stored tree. Under `reuse` and `rerun` it starts from its parent's tree of today."""
+        """A resume starts from the stored base, unless a job before it has since changed the original."""
         assert self.run.replay is not None
-        if row.tree is not None and row.attempt and not self.run.replay.starts_afresh(self, row):
-            self.worktree.state = row.tree
+        is_stored = row.tree is not None and row.attempt and not self.run.replay.starts_afresh(self, row)
+        if is_stored and row.tree is not None and (not row.tree.base or self._has_the_same_base(row.tree, row.attempt)):
+            self.worktree.resume(row.tree)
         return super().restore(row)
+
+    def _has_the_same_base(self, earlier: TreeState, attempt: int) -> bool:
+        if (outer := worktree_of(self.parent)) is not None:
+            return outer.known.tree == earlier.base or not outer.is_replayed
+        return not self.run.local(WorkspaceWrites).outdate(self, attempt)
 
     async def work(self) -> Any:
         if self.worktree.state is None:
@@ -53,7 +60,7 @@ class WorktreeFlow(Flow):
     def settle(self) -> None:
         if self._is_closing:
             return
-        if not self.worktree.has_folder:
+        if not self.worktree.has_folder and (self.halted or not self.worktree.needs_a_folder):
             self._closed()
             return
         self._is_closing = True
@@ -64,6 +71,7 @@ class WorktreeFlow(Flow):
         try:
             with anyio.CancelScope(shield=True):
                 if not self.halted and self.worktree.state is not None:
+                    await self.worktree.ready()
                     await self.worktree.capture()
         except Exception as error:
             self.failure = self.failure or Failure.of(error)

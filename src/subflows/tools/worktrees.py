@@ -26,6 +26,7 @@ from subflows.tools.git import Checkout, GitError, Repository, names_in
 from subflows.tools.rules import Rules, Survey, is_environment
 from subflows.tools.scratch import Scratch, remove_abandoned
 from subflows.tools.snapshots import NEVER_NEW, Layout, Snapshot, plain_files
+from subflows.tools.trails import Offer, Step, Trail
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -107,10 +108,13 @@ class Worktree:
 
     def __init__(self, workspace: Workspace, parent: Worktree | None) -> None:
         self.state: TreeState | None = None
-        """Set by `open`, or from a stored row."""
+        """Set by `open` or `resume`."""
         self.lock = anyio.Lock()
         self.workspace = workspace
+        self.trail = Trail()
         self._parent = parent
+        self._earlier: TreeState | None = None  # as the last attempt left it, until this one has a folder
+        self._pending: list[Step] = []  # taken again, but in no folder yet
         self._scratch: Scratch | None = None
         self._repository: Repository | None = None
         self._plain = ""  # the tree that follows from the commit and the layout
@@ -171,6 +175,57 @@ class Worktree:
                 if os.path.realpath(link.parent) == str(link.parent):
                     link.symlink_to(folder, target_is_directory=True)
 
+    # A resume
+
+    def resume(self, earlier: TreeState) -> None:
+        """Start from the same base again, with no folder yet. Served jobs then `follow` their steps."""
+        self.state = earlier
+        if earlier.base:
+            self._earlier, self.state = earlier, replace(earlier, tree=earlier.base, patch="", diff="", bases="")
+        self.trail.trees.append(self.state.tree)
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether it has only the changes of this attempt's jobs."""
+        return bool(self.known.base)
+
+    @property
+    def to_store(self) -> TreeState | None:
+        return self._earlier or self.state
+
+    async def follow(self, offer: Offer | None) -> bool:
+        """Take a finished job's steps again. Returns False, and changes nothing, if the job saw other files."""
+        if offer is None:
+            return False
+        async with self.lock:
+            if (way := self.trail.way_through(offer)) is None:
+                return False
+            if self._repository is None:
+                self._pending += way
+                self._arrive(way)
+                return True
+            with anyio.CancelScope(shield=True):
+                for step in way:
+                    if not await self.try_edits(step.patch):
+                        return False
+                if way:
+                    self.trail.trees += [step.after for step in way[:-1]]
+                    await self.capture()
+        return True
+
+    def _arrive(self, way: list[Step]) -> None:
+        earlier = self._earlier
+        if way and earlier is not None:
+            self.trail.trees += [step.after for step in way]
+            is_as_it_was_left = way[-1].after == earlier.tree
+            self.state = earlier if is_as_it_was_left else replace(earlier, tree=way[-1].after, patch="", diff="")
+
+    @property
+    def needs_a_folder(self) -> bool:
+        """Whether only that can give the diff of the steps that were followed."""
+        state = self.state
+        return self._earlier is not None and state is not None and state.tree not in (state.base, self._earlier.tree)
+
     # Making its folder
 
     async def open(self, *, is_stored: bool) -> None:
@@ -180,6 +235,7 @@ class Worktree:
         async with (self._parent or self.workspace).lock:
             repository, state = await blocking(self._take, is_stored)
         await blocking(self._check_out, repository, state)
+        self.trail.trees.append(state.tree)
 
     def _take(self, is_stored: bool) -> tuple[Repository, TreeState]:
         repository, parent = self._new_repository(), self._parent
@@ -196,7 +252,7 @@ class Worktree:
             commit, layout = parent.known.commit, parent.known.layout
             self._plain, self._base = parent._plain, parent.known.tree  # noqa: SLF001 - of its own class
         uncommitted = repository.diff(self._plain, self._base) if is_stored else ""
-        return repository, TreeState(commit, uncommitted, self._base, layout=layout)
+        return repository, TreeState(commit, uncommitted, self._base, layout=layout, base=self._base)
 
     async def ready(self) -> None:
         """Rebuild the folder of a resumed subflow."""
@@ -212,8 +268,11 @@ class Worktree:
             self._plain = repository.tree()
             repository.apply(state.uncommitted, "--cached")
             self._base = repository.tree()
-            repository.apply(state.patch, "--cached")
+            for patch in [state.patch] if state.patch else [step.patch for step in self._pending]:
+                repository.apply(patch, "--cached")
             self._check_out(repository, replace(state, tree=repository.tree()))
+            self.state = self._state_at(self.known.tree)
+            self._earlier, self._pending = None, []
         except UsageError as error:
             raise UsageError(
                 f"the worktree can't be rebuilt on commit {state.commit} ({error}). "
@@ -249,17 +308,21 @@ class Worktree:
         if self._repository is None:
             return ""
         self.state, change = await blocking(self._look)
+        if change:
+            self.trail.trees.append(self.state.tree)
         return change
 
     def _look(self) -> tuple[TreeState, str]:
-        repository, known, prefix = self.repository, self.known, self.workspace.prefix
-        tree = self._update_index()
+        known, tree = self.known, self._update_index()
         if tree == known.tree:
             return known, ""
-        patch = repository.diff(self._base, tree)
-        diff = repository.diff(self._base, tree, prefix) if prefix else patch
-        change = patch if known.tree == self._base else repository.diff(known.tree, tree)
-        return replace(known, tree=tree, patch=patch, diff=diff, bases=self._bases_of(patch)), change
+        state = self._state_at(tree)
+        return state, state.patch if known.tree == self._base else self.repository.diff(known.tree, tree)
+
+    def _state_at(self, tree: str) -> TreeState:
+        patch, prefix = self.repository.diff(self._base, tree), self.workspace.prefix
+        diff = self.repository.diff(self._base, tree, prefix) if prefix else patch
+        return replace(self.known, tree=tree, patch=patch, diff=diff, bases=self._bases_of(patch))
 
     def _update_index(self) -> str:
         """Gives the tree's id. A repository that a test has left behind is listed as a folder, and so is left out."""

@@ -32,10 +32,11 @@ from subflows.models.traits import ModelTraits
 from subflows.schemas.compiler import compile_schema
 from subflows.schemas.invent import invent
 from subflows.tools.commands import Ending
+from subflows.tools.job_files import JobFiles
 
 
 class _InventedTool(ToolJob):
-    async def act(self) -> Any:
+    async def act(self, files: JobFiles) -> Any:
         returns = self.tool.returns
         if returns is Ending:
             return Ending(exit_code=0, output="An invented output.")
@@ -45,7 +46,7 @@ class _InventedTool(ToolJob):
 
 
 class _InventedApply(Apply):
-    async def act(self) -> list[str]:
+    async def act(self, files: JobFiles) -> list[str]:
         return []
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from subflows.core.errors import UsageError
 from subflows.core.flows import Workflow, arguments_for, input_type, name_of
 from subflows.graphs.interpreted import Interpreted
-from subflows.tools.functions import ToolContext, site_of
+from subflows.tools.functions import ToolContext, site_of, tool
 from subflows.workflows.saved import load
 
 
@@ -48,7 +48,7 @@ def as_tool(
     run.__name__ = name or re.sub(r"[^A-Za-z0-9_-]+", "_", own_name).strip("_")[:64] or "workflow"
     written = inspect.getdoc(target) if inspect.isroutine(target) else getattr(target, "description", None)
     run.__doc__ = description or written or f"Run the workflow {own_name}."
-    return run
+    return tool(run, once=False)  # a subflow is always entered again, and its own jobs are served
 
 
 def _takes_input(workflow: Workflow) -> bool:
