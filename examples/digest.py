@@ -28,7 +28,10 @@ def read(path: Path) -> tuple[str, str]:  # Its first prose (code makes a small 
             data = file.read(16 * MAX_CHARS)
     except OSError as error:
         return "", f"skipped: {error.strerror}"
-    encoding = chardet.detect(data, prefer_superset=True, exclude_encodings=["utf-7"])["encoding"] or "utf-8"
+    guess = chardet.detect(data, prefer_superset=True, exclude_encodings=["utf-7"])
+    if guess["confidence"] < 0.05:  # Too few accents to tell one old encoding from another.
+        return "", "skipped: unknown encoding; save it as UTF-8"
+    encoding = guess["encoding"] or "utf-8"
     if re.search("[\0\ufffd]", text := data.decode(encoding, "replace").replace("\r\n", "\n")[: MAX_CHARS + 1]):
         return "", "skipped: binary"
     start = re.sub(r"(?ms)^```.*?(^```|\Z)|^\|.*?$", "", text[:MAX_CHARS]).strip() or text[:MAX_CHARS].strip()

@@ -23,7 +23,10 @@ class Ticket(pydantic.BaseModel):
 
 
 def parse(data: bytes) -> tuple[list[str], list[list[str]]]:
-    text = data.decode(chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True)["encoding"] or "utf-8")
+    guess = chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True, exclude_encodings=["utf-7"])
+    if guess["confidence"] < 0.05:  # Too few accents to tell one old encoding from another.
+        raise subflows.UsageError("the file's encoding is in doubt. Save it as CSV UTF-8.")
+    text = data.decode(guess["encoding"] or "utf-8")
     for delimiter in ",;\t|":  # The header is the first row that names COLUMN. A title may stand above it.
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
         rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())

@@ -34,7 +34,7 @@ def test_input_is_json_if_it_parses_and_follows_the_annotation(cli, tmp_path, an
 def test_files_read_the_same_however_they_were_saved(cli, tmp_path, encoding):
     (tmp_path / "FLOW.PY").write_text(f"# Un café, s'il vous plaît.\n{ECHO}\n", encoding, newline="\r\n")
     (tmp_path / "in.json").write_text('\n{"café crème":\n 1}\n', encoding, newline="\r\n")
-    assert json.loads(cli("run FLOW.PY --input-file in.json").stdout) == [{"café crème": 1}]
+    assert json.loads(cli("run FLOW.PY --input-file in.json --encoding cp1252").stdout) == [{"café crème": 1}]
 
 
 def test_json_is_the_only_thing_on_stdout(tmp_path):

@@ -40,7 +40,7 @@ async def test_every_reader_gets_the_text(tmp_path, encoding, text):
     path = tmp_path / "notes.txt"
     path.write_text(text + "\n", encoding, newline="\r\n")
     _, read_file, search_files = subflows.file_tools(tmp_path)
-    read = [files.read_text(path), read_file("notes.txt"), from_text(path.read_bytes()).text]
+    read = [files.read_text(path), read_file("notes.txt"), from_text(path.read_bytes(), None).text]
     assert read == [text + "\n"] * 3
     assert digest.read(path) == (text, "")
     assert (await search_files(".")).endswith(": " + text.splitlines()[-1])

@@ -6,7 +6,7 @@ import itertools
 import re
 import string
 from collections.abc import Iterable, Iterator
-from re import _parser  # type: ignore[attr-defined]
+from re import _parser
 from typing import Any
 
 from stringzilla import contains  # several times faster than `in`
