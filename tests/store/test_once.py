@@ -285,8 +285,11 @@ async def test_a_resumed_worktree_has_the_edits_of_served_jobs_and_no_others(rep
 async def test_a_dry_run_with_reuse_calls_no_tool():
     calls = []
     async with Session(player({"go": [call("stock")]}), tools=counter("stock", calls, once=False)[1:]) as session:
-        toolkit, start = subflows.Toolkit(session), {"script": 'await ctx.agent("clerk", "go", tools=["stock"])'}
+        toolkit, start = (
+            subflows.Toolkit(session),
+            {"script": 'return (await ctx.agent("a", "go", tools=["stock"])).ok'},
+        )
         await toolkit.call("start_workflow", start)
         await session.wait("workflow-1")
         report = await toolkit.call("start_workflow", start | {"reuse": "workflow-1", "dry_run": True})
-    assert ("completed" in report, calls) == (True, ["stock"])
+    assert ("completed" in report, calls) == (True, ["stock"]), report
