@@ -83,7 +83,7 @@ class JobFactory:
             raise UsageError(f"the prompt of job {name!r} must be a string; got {type(prompt).__name__}.")
         schema = compiled(output_schema)
         if not options:
-            return Agent(flow, name, prompt, schema, self.registry.default)
+            return Agent(flow, name, prompt, schema, self.final_settings(self.registry.default))
 
         for option in options.keys() - _OPTIONS:
             raise unknown("agent option", option, sorted(_OPTIONS))
@@ -96,7 +96,8 @@ class JobFactory:
         try:
             return Agent(flow, name, prompt, schema, *read_inputs(), timeout, key)
         except NotReadYet:
-            return LoadingAgent(flow, name, prompt, schema, self.registry.default, read_inputs, timeout, key)
+            for_now = self.final_settings(self.registry.default)
+            return LoadingAgent(flow, name, prompt, schema, for_now, read_inputs, timeout, key)
 
     def _input_reader(self, flow: Flow, options: AgentOptions) -> Callable[[], Inputs]:
         """Check all that needs no store. The function returned does the rest, and may be called again."""

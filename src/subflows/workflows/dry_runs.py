@@ -67,7 +67,6 @@ class DryRunFactory(JobFactory):
         self.client = ModelClient(inventor)
         self._inventor = inventor
         self._stand_ins: dict[Endpoint, _StandIn] = {}
-        self._default = self.final_settings(registry.default)
 
     async def open(self, tasks: Tasks, stack: AsyncExitStack) -> None:
         """The real session has connected the registry's tool sources."""
