@@ -106,7 +106,8 @@ async def test_no_value_hangs_a_commit(store):
     async with Session(FakeModel(lambda request: reply("x", cost=decimal.Decimal(1))), store=store) as session:
         with pytest.raises(StoreError, match=r"can't be stored.*Decimal"):
             await session.run(workflow)
-        assert await session.run(huge) == 10**5000
+        with pytest.raises(subflows.UsageError, match="result can't be stored"):
+            await session.run(huge)
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

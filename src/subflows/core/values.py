@@ -117,7 +117,7 @@ def _contents(value: Any, unknown: Callable[[Any], Any]) -> Any:
 
 
 def _from_numpy(value: Any) -> Any:
-    if value.dtype.kind == "f":  # Python has no longer float
+    if value.dtype.kind == "f":  # a long double has no Python type
         value = value.astype(float)
     elif value.dtype.kind in "mM" and value.dtype.name.endswith("[ns]"):  # or it would become a bare count
         value = value.astype(f"{value.dtype.kind}8[us]")
