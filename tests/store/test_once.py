@@ -274,12 +274,18 @@ async def test_a_resumed_worktree_has_the_edits_of_served_jobs_and_no_others(rep
         return [line[6:] for line in diff.splitlines() if line.startswith("+++")]
 
     scripts = {name: [call("write_file", path=name, content="x")] for name in ("old", "kept", "new")}
-    model = player(scripts | {"by-tool": [call("touch")]})
+    model = player(scripts | {"by-tool": [call("touch")], "go": [None]})
     async with session_in(repo, model, [touch], store=tmp_path / "runs.db") as session:
         await session.wait(id := await session.start(main))
         names[0] = "new"
         assert (await session.wait(await session.resume(id, main))).result == ["by-tool", "kept", "new"]
-    assert len(model.requests) == 8
+        assert len(model.requests) == 8
+        await session.run(clerk, {"resume": f"{id}:work/kept"})
+    assert [message["content"] for message in model.requests[-1].messages][::2] == [
+        "kept",
+        "Wrote 1 characters to kept.",
+        "go",
+    ]
 
 
 async def test_a_dry_run_with_reuse_calls_no_tool():

@@ -264,11 +264,11 @@ class Agent(Job):
     async def _check_stored(self, row: JobRow) -> tuple[Answer[Any] | None, bool]:
         """Its answer if that may stand, and whether it does. If not yet, the job is set to go back."""
         assert self.run.replay is not None
-        doubt, self._doubt = self._doubt, None
+        doubt, self._doubt, footprint = self._doubt, None, row.footprint
         try:
             answer = None if self.reason else await self._read_stored(row)
             reason = self.reason if answer is None or doubt is None else await doubt.settle()
-            if reason is not None:
+            if reason is not None or row.footprint != footprint:
                 await read_conversation(self, row)
         finally:
             self.run.replay.checking.discard(self)

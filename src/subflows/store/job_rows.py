@@ -77,6 +77,8 @@ class Origin(NamedTuple):
     """What a subflow starts from."""
     is_foreign: bool = False
     """It is of another family, so a reference to it is marked, for the later runs of this one."""
+    footprint: int = 0
+    """A hash of its own. A job that is served on other files gets a new one, and so a full row."""
 
 
 @dataclass(slots=True)
@@ -177,7 +179,8 @@ class JobWriter:
 
 def _repeats(row: JobRow, origin: Origin, run: int) -> bool:
     """Whether the origin says all that the row does, but for its times."""
-    if row.tree is not None or (row.footprint is not None and origin.id // SERIALS != run):
+    has_the_same_files = origin.id // SERIALS == run and hash(row.footprint) == origin.footprint
+    if row.tree is not None or (row.footprint is not None and not has_the_same_files):
         return False
     if row.kind == "workflow":
         return row.status in ("running", "completed") and row.usage == origin.carried and row.charged is None
@@ -242,4 +245,4 @@ def _conversation(segments: list[str], texts: TextReader, text: str | None) -> l
 
 def origin_of(row: JobRow, *, is_foreign: bool) -> Origin:
     assert row.id is not None
-    return Origin(row.id, row.usage if row.attempt else NO_USAGE, is_foreign)
+    return Origin(row.id, row.usage if row.attempt else NO_USAGE, is_foreign, hash(row.footprint))
