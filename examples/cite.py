@@ -34,7 +34,7 @@ async def main(ctx: subflows.Context, question: str) -> str:
         found = await ctx.agent(f"research-{round}", prompt, list[Claim], profile="researcher", resume=earlier)
         wrong = []
         for number, claim in enumerate(found.unwrap()):
-            if (await ctx.step(f"check-{round}-{number}", holds, claim)).unwrap():
+            if (await ctx.step(f"check-{round}-{number}", holds, claim, once=False)).unwrap():
                 sound[claim.path, claim.line, claim.quote] = claim.statement
             else:
                 wrong.append(f"{claim.path}:{claim.line} does not say {claim.quote!r}")

@@ -46,7 +46,7 @@ async def extract(ctx: subflows.Context, message: str) -> Ticket:
 
 
 async def main(ctx: subflows.Context, file: str) -> str:
-    header, rows = parse(await anyio.Path(file).read_bytes())  # Not in a step, which `reuse` would serve unread.
+    header, rows = parse(await anyio.Path(file).read_bytes())
     if long := next((row for row in rows if any(row[len(header) :])), None):
         raise subflows.UsageError(f"the row {long} has more cells than the header. Put quotes around its text.")
     place = [name.lower() for name in header].index(COLUMN)

@@ -86,8 +86,8 @@ subflows.run_sync(subflows.load(sys.argv[1]), {"items": list("abcd")}, model=mod
 """
 
 
-def test_a_flow_killed_in_a_loop_resumes_without_its_files_and_repeats_no_call(model, tmp_path):
-    store = tmp_path / "runs.db"
+def test_a_flow_killed_in_a_loop_resumes_without_its_files_and_repeats_no_call(tmp_path):
+    store, model = tmp_path / "runs.db", subflows.testing.FakeModel()
     assert subprocess.run([sys.executable, "-c", KILLED, looping(tmp_path), store]).returncode == -9
     for file in tmp_path.glob("*.json"):
         file.unlink()
