@@ -7,6 +7,7 @@ from subflows import ProviderError
 from subflows.session import dry_session
 from subflows.testing import FakeModel
 from tests.agents.test_attachments import PNG, Viewer
+from tests.models.batch_server import BatchServer
 
 pytestmark = pytest.mark.anyio
 
@@ -67,6 +68,15 @@ async def test_a_dry_run_fails_where_the_real_one_would(sees):
     async with subflows.Session(model := Real("real", images=sees)) as session, dry_session(session) as dry:
         result = await dry.run(look)
     assert (result.error_kind, model.requests) == (None if sees else "input", [])
+
+
+async def test_a_cut_joins_no_batch():
+    async def main(ctx):
+        return await ctx.agent("reader", "Read it.", attachments=b"%PDF-1.7 and nothing more")
+
+    with BatchServer("anthropic") as server:
+        result = await subflows.run(main, model=server.model())
+    assert (result.error_kind, list(server.batches)) == ("input", [])
 
 
 async def test_a_fake_model_stands_in_for_one_that_sees():

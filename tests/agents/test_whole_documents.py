@@ -5,9 +5,9 @@ import io
 import zipfile
 
 import docx
-import openpyxl
 import pptx
 import pytest
+import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lxml import etree
@@ -19,11 +19,12 @@ from pptx.enum.chart import XL_CHART_TYPE
 from subflows.agents import attachment_shapes
 from subflows.agents.attachment_check import checked, mark
 from tests.agents.test_attachments import sent
-from tests.agents.test_documents import edited, read, saved, workbook
+from tests.agents.test_documents import GIF, edited, read, saved, workbook
 
 pytestmark = pytest.mark.anyio
 
 OFFICE = "http://schemas.openxmlformats.org/officeDocument/2006"
+SHEET = "xl/worksheets/sheet1.xml"
 SPACES = (
     'xmlns="http://schemas.openxmlformats.org/wordprocessingml/2006/main" xmlns:x="urn:example" '
     f'xmlns:r="{OFFICE}/relationships" xmlns:m="{OFFICE}/math"'
@@ -65,19 +66,22 @@ def row(*cells, looks=""):
 
 HALF = "<m:oMath><m:f><m:num><m:r><m:t>1</m:t></m:r></m:num><m:den><m:r><m:t>2</m:t></m:r></m:den></m:f></m:oMath>"
 TEXT_BOX = f"<txbxContent><p>{run('Aside')}</p></txbxContent>"
+CITIES = '<ddList><result val="1"/><listEntry val="Oslo"/><listEntry val="Rome"/></ddList>'
+STRUCK, RAISED = "<strike/>", '<vertAlign val="superscript"/>'
+TWICE = f"<AlternateContent><Choice>{TEXT_BOX}</Choice><Fallback>{TEXT_BOX}</Fallback></AlternateContent>"
 PARAGRAPHS = {
-    "Example Ltd pays 4,870": f'<fldSimple instr="A">{run("Example Ltd")}</fldSimple>{run(" pays ")}{field("B", "4,870")}',
+    "Acme pays 4,870": f'<fldSimple instr="A">{run("Acme")}</fldSimple>{run(" pays ")}{field("B", "4,870")}',
     "☒ Yes ☐ No": box(1) + run(" Yes ") + box(0) + run(" No"),
     "☒☐": field("FORMCHECKBOX", form="<checkBox><checked/></checkBox>") + field("FORMCHECKBOX", form="<checkBox/>"),
-    "Rome": field("FORMDROPDOWN", form='<ddList><result val="1"/><listEntry val="Oslo"/><listEntry val="Rome"/></ddList>'),
+    "Rome": field("FORMDROPDOWN", form=CITIES),
     "☑≤": '<r><sym font="Wingdings" char="F0FE"/><sym font="Symbol" char="F0A3"/></r>',
     "in 60 days": f"{run('in ')}<del><r><delText>30</delText></r></del><ins>{run('60')}</ins>{run(' days')}",
-    "~~void~~ 10^6^": run("vo", "<strike/>") + run("id ", "<strike/>") + run("10") + run("6", '<vertAlign val="superscript"/>'),
+    "~~void~~ 10^6^": run("vo", STRUCK) + run("id ", STRUCK) + run("10") + run("6", RAISED),
     "at (1)/(2)": run("at ") + HALF,
-    "[Text box: Aside]": f"<r><AlternateContent><Choice>{TEXT_BOX}</Choice><Fallback>{TEXT_BOX}</Fallback></AlternateContent></r>",
+    "[Text box: Aside]": f"<r>{TWICE}</r>",
     "[DRAFT]": '<r><pict><shape><textpath string="DRAFT"/></shape></pict></r>',
     "new": f"<x:wrapper>{run('new')}</x:wrapper>",
-}  # fmt: skip
+}
 
 
 async def test_a_word_paragraph_reads_as_word_shows_it():
@@ -133,12 +137,12 @@ async def test_word_gives_what_other_parts_hold():
     [
         (word(f"<p>{run('12')}<x:amount>12</x:amount></p>"), "such as '12'"),
         (word('<p><r><x:rating stars="4"/></r></p>'), "'rating'"),
-        (word('<p><r><drawing><graphicData uri="urn:gauge"><x:gauge at="4"/></graphicData></drawing></r></p>'), "gauge"),
+        (word('<p><graphicData uri="urn:gauge"><x:gauge at="4"/></graphicData></p>'), "gauge"),
         (word("<p/>", ledger=("ledger.xml", "<ledger>Owed: 700</ledger>")), "Owed: 700"),
         (word('<altChunk r:id="aFChunk"/>', aFChunk=("letter.rtf", r"{\rtf1 Dear}")), "letter.rtf"),
         (word('<p><OLEObject r:id="oleObject"/></p>', oleObject=("old.bin", b"\xd0\xcf\x11\xe0")), "old.bin"),
         (word('<p><chart r:id="absent"/></p>'), "not in the file"),
-        (edited(saved(workbook(A=[[1]])), "xl/worksheets/sheet1.xml", lambda x: x.replace(b"<v>", b"<w>9</w><v>")), "'9'"),
+        (edited(saved(workbook(A=[[1]])), SHEET, lambda xml: xml.replace(b"<v>", b"<w>9</w><v>")), "'9'"),
     ],
     ids=lambda given: given if isinstance(given, str) else "",
 )  # fmt: skip
@@ -188,11 +192,30 @@ async def test_a_workbook_gives_durations_units_comments_and_charts():
 
 async def test_a_formula_that_was_never_calculated_is_not_zero():
     book = saved(workbook(Sums=[[2, "=A1*2"]]))
-    with_zero = edited(book, "xl/worksheets/sheet1.xml", lambda xml: xml.replace(b"</f><v></v>", b"</f><v>0</v>"))
+    with_zero = edited(book, SHEET, lambda xml: xml.replace(b"</f><v></v>", b"</f><v>0</v>"))
     assert with_zero != edited(book, "", None)
     assert (await read(with_zero))[0][1] == "2,=A1*2"
     calculated = edited(with_zero, "xl/workbook.xml", lambda xml: xml.replace(b'fullCalcOnLoad="1"', b""))
     assert (await read(calculated))[0][1] == "2,0"
+
+
+async def test_a_workbook_gives_what_lies_over_its_cells():
+    with xlsxwriter.Workbook(file := io.BytesIO()) as book:
+        sheet = book.add_worksheet("Form")
+        sheet.embed_image("A1", "logo.gif", {"image_data": io.BytesIO(GIF + bytes(50))})
+        sheet.insert_checkbox("B1", True)
+        sheet.write_array_formula("C1:D1", "{=A2:B2}")
+        sheet.insert_button("A3", {"caption": "Insured"})
+        sheet.insert_textbox("A9", "Sign here")
+        sheet.data_validation("A5", {"validate": "list", "source": ["yes", "no"]})
+
+    def tick(vml):
+        return vml.replace(b'ObjectType="Button">', b'ObjectType="Checkbox"><x:Checked>1</x:Checked>')
+
+    assert await read(edited(file.getvalue(), "xl/drawings/vmlDrawing1.vml", tick)) == (
+        ["[Sheet 'Form']", "[Picture: no description],TRUE,=A2:B2,", "[Control at A3: ☒ Insured]", "Sign here"],
+        [],
+    )
 
 
 async def test_a_slide_gives_numbers_equations_and_points():
@@ -275,6 +298,8 @@ PAGES = {
     "glyph numbers": (one_page("BT /F 9 Tf <0037004b0048> Tj ET", GLYPHS), "no map"),
     "half a map": (one_page("BT /F 9 Tf <0037004b> Tj ET", f"{GLYPHS} /ToUnicode 6 0 R"), "no map"),
     "glyph names": (one_page(LABEL, f"{HELVETICA} /Encoding << /Differences [65 /g17] >>"), "no map"),
+    "a slash": (one_page("BT /F 9 Tf (and/or) Tj ET", f"{HELVETICA} /Encoding << /Differences [111 /o] >>"), None),
+    "glyphs in order": (one_page('BT /F 9 Tf (!"#$#%) Tj ET', "/Subtype /TrueType /BaseFont /Body"), "no map"),
     "a scan": (one_page(SCAN), "scanned"),
     "a stamped scan": (one_page(f"{SCAN} BT /F 6 Tf 5 5 Td (Page 1) Tj ET"), "scanned"),
     "outlines": (one_page("0 0 m " + "1 2 3 4 5 6 c " * 50 + "f"), "drawn"),

@@ -87,7 +87,7 @@ class _Converter(markdownify.MarkdownConverter):
         return f" [{el['value']}] {text}" if is_shown else text
 
     def convert_meter(self, el: bs4.Tag, text: str, parent_tags: set[str]) -> str:
-        return f" [{el['value']} of {el.get('max', 1)}] {text}" if el.get("value") else text
+        return f" [{el['value']} of {el.get('max', '1')}] {text}" if el.get("value") else text
 
     convert_progress = convert_meter
 

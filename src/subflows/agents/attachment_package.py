@@ -23,7 +23,7 @@ _PARTS_WITHOUT_CONTENT = re.compile(
     # Looks and settings
     r"styles|stylesWithEffects|theme|themeOverride|settings|webSettings|fontTable|font|numbering|glossaryDocument|"
     r"(slide|notes|handout)Master|slideLayout|presProps|viewProps|tableStyles|diagram(Layout|Colors|QuickStyle)|"
-    r"chart(Color)?Style|printerSettings|attachedToolbars|keyMapCustomizations|vbaProject|webextension\w*|"
+    r"chart(Color)?Style|style-map|printerSettings|attachedToolbars|keyMapCustomizations|vbaProject|webextension\w*|"
     # Pictures and sounds, which are marked where they stand
     r"image|hdphoto|audio|video|media|model3d|"
     # What other parts show, and the data that programs keep for themselves
@@ -67,7 +67,7 @@ class Package:
         self.shortened: set[str] = set()
         """The sheets whose last rows were left out."""
         self.converted: set[str] = set()
-        """The parts that are files of their own, and had their own check."""
+        """The parts that need no check here: files that had their own, and pictures."""
         self._archive = archive
         self._convert = convert
         self._trees: dict[str, Element] = {}
@@ -189,7 +189,7 @@ def _parse(content: bytes, reading: Reading) -> Element:
             element.attrib = {_local(name): text for name, text in element.items()}
         if element.tag in _DROPPED or (element.tag == "tr" and element.find("trPr/del") is not None):
             element.clear()
-        elif element.find("AlternateContent") is not None:
+        elif len(element) and element.find("AlternateContent") is not None:
             element[:] = [each for child in element for each in _chosen(child)]
     return root
 

@@ -6,6 +6,7 @@ import io
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import pypdf
@@ -17,7 +18,7 @@ from subflows.agents.attachment_text import Extract, Reading, TooMuch, picture, 
 
 _SHOWS_TEXT = {b"Tj", b"TJ", b"'", b'"'}
 _NO_CHARACTER = re.compile("[\0-\x08\x0b\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd]")
-_FONT_OF_SIGNS = re.compile(r"symbol|dings|dingbat|awesome|icon|math|cmex|cmsy|ms[ab]m", re.IGNORECASE)
+_FONT_OF_SIGNS = re.compile(r"symbol|dings|dingbat|awesome|icon|cmex", re.IGNORECASE)  # bullets and brackets
 _MOST_STROKES = 40  # of a page that has only rules and frames. Letters that are drawn as outlines take many more
 _MARGIN = 0.12  # of a page's height: where a scanner or a court stamps a line of real text on a scan
 _EMPTY_STREAM = 16  # bytes, compressed
@@ -75,7 +76,7 @@ def _page(
             lines, fault = drawn.lines(), drawn.fault()
         lines += filter(None, annotations_of(page, reading, fields))
     except Exception:
-        return lines, None if beside_file else "are damaged"
+        return lines, "are damaged"
     return lines, fault
 
 
@@ -90,7 +91,7 @@ class _Drawn:
         self._picture_area = 0.0
         self._shows_text = self._has_body_text = self._has_glyph_numbers = False
         self._symbols: dict[int, str] = {}
-        self._characters: dict[int, set[str]] = {}  # that each font's map has
+        self._noise_tests: dict[int, Callable[[str], object]] = {}  # by the font's identity
         text = page.extract_text(
             visitor_operand_before=self._before, visitor_operand_after=self._after, visitor_text=self._on_text
         )
@@ -145,24 +146,30 @@ class _Drawn:
         self._has_body_text |= len(text) > 200 or _MARGIN * box.height < height < (1 - _MARGIN) * box.height
         name = str(entry(font, "/BaseFont"))
         if not _FONT_OF_SIGNS.search(name):
-            self._has_glyph_numbers |= self._is_noise(text, font)
+            if id(font) not in self._noise_tests:
+                self._noise_tests[id(font)] = _noise_test(font)
+            self._has_glyph_numbers |= bool(_NO_CHARACTER.search(text) or self._noise_tests[id(font)](text))
         elif family := re.search("Symbol|Wingdings", name):
             self._symbols |= {code: symbol(family[0], code) for code in map(ord, text) if code >> 8 == 0xF0}
 
-    def _is_noise(self, text: str, font: Any) -> bool:
-        if _NO_CHARACTER.search(text):
-            return True
-        encoding, mapping = entry(font, "/Encoding"), entry(font, "/ToUnicode")
-        if entry(font, "/Subtype") != "/Type0":
-            names = (name for name in entry(encoding, "/Differences") or () if isinstance(name, str))
-            return "/" in text and mapping is None and any(name in text for name in names)  # pypdf writes those out
-        if isinstance(encoding, str) and not encoding.startswith("/Identity"):
-            return False
-        if not isinstance(mapping, pypdf.generic.StreamObject):
-            return mapping is None
-        if id(font) not in self._characters:
-            self._characters[id(font)] = set("".join(map(str, get_encoding(font)[1].values())) + " \n")
-        return not self._characters[id(font)].issuperset(text)
+
+def _noise_test(font: Any) -> Callable[[str], object]:
+    """What tells that a text in this font is glyphs' numbers or names, which pypdf gives where it has no characters."""
+    if not isinstance(font, pypdf.generic.DictionaryObject):
+        return lambda text: False
+    codes, characters = get_encoding(font)
+    if isinstance(codes, str):
+        name = str(entry(font, "/Encoding"))
+        is_unicode = codes != "utf-16-be" or re.search("UCS2|UTF16", name) or entry(font, "/ToUnicode") == "/Identity-H"
+        known = set("".join(map(str, characters.values())) + " \n")
+        return lambda text: not is_unicode and not known.issuperset(text)
+    if not characters and entry(font, "/Subtype") == "/Type3":
+        names = entry(entry(font, "/Encoding"), "/Differences") or ()
+        if any(re.fullmatch(r"/[a-zA-Z]?\d+", name) for name in names if isinstance(name, str)):
+            return lambda text: True
+    unknown = [name for name in codes.values() if len(name) > 1 and name.startswith("/")]
+    # Some programs number the glyphs as they come, from the code of "!" on.
+    return lambda text: any(name in text for name in unknown) or "".join(dict.fromkeys(text)).startswith('!"#$')
 
 
 def _has_content(page: pypdf.PageObject) -> bool:

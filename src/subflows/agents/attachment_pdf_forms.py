@@ -94,11 +94,8 @@ def _field(widget: Any, page: pypdf.PageObject | None) -> str:
 def _appearance(note: Any, page: pypdf.PageObject) -> str:
     """The text that is drawn for it, which some programs write without the value itself."""
     drawn = entry(entry(note, "/AP"), "/N")
-    return (
-        page.extract_xform_text(drawn).strip()
-        if isinstance(drawn, pypdf.generic.EncodedStreamObject | pypdf.generic.DecodedStreamObject)
-        else ""
-    )
+    is_stream = isinstance(drawn, pypdf.generic.StreamObject)
+    return page.extract_xform_text(drawn).strip() if is_stream else ""
 
 
 def _file(name: str, content: bytes, reading: Reading) -> str:

@@ -178,7 +178,7 @@ class Converter:
             return ""
         root, converter = self.package.xml(part), Converter(self.package, part)
         texts = {point.get("modelId"): one_line(converter.text(point)) for point in root.iterfind("ptLst/pt")}
-        children = defaultdict(list)
+        children: defaultdict[str | None, list[str | None]] = defaultdict(list)
         for link in sorted(root.iterfind("cxnLst/cxn"), key=lambda link: int(link.get("srcOrd", 0))):
             if link.get("type", "parOf") == "parOf":
                 children[link.get("srcId")] += [link.get("parTransId"), link.get("destId"), link.get("sibTransId")]

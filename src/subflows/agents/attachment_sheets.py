@@ -11,15 +11,17 @@ from xml.etree.ElementTree import Element
 from openpyxl.formula.translate import Translator
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 from openpyxl.utils.cell import column_index_from_string, get_column_letter
+from openpyxl.worksheet.cell_range import CellRange
 
 from subflows.agents.attachment_check import MARKS, mark, unmarked
 from subflows.agents.attachment_notation import formatted
 from subflows.agents.attachment_package import Package
 from subflows.agents.attachment_shapes import Converter
-from subflows.agents.attachment_text import check_box, one_line
+from subflows.agents.attachment_text import check_box, one_line, picture
 
 _ASIAN_DATES = dict.fromkeys([*range(27, 37), *range(50, 59)], "yyyy-mm-dd")  # built in, and not in openpyxl's list
 _SIGN_BY_LOCALE = dict.fromkeys([5, 6, 7, 8, 42, 44], "General")  # openpyxl gives these a dollar sign
+_PICTURES = {"_localImage", "_webimage"}
 _ESCAPE = re.compile(r"_x(00[0-9A-F]{2})_")
 _MARGIN_CODE = re.compile(r'&("[^"]*"|K[0-9A-Fa-f+-]{6}|\d+|[A-Z])')
 
@@ -55,6 +57,11 @@ class _Workbook:
         codes = BUILTIN_FORMATS | _ASIAN_DATES | _SIGN_BY_LOCALE | own
         styles = enumerate(self._all("styles", "cellXfs/xf"))
         self.formats = {str(place): codes.get(int(style.get("numFmtId", 0)), "General") for place, style in styles}
+        # A cell that holds a picture or a stock's data says #VALUE!, and has its content in another part.
+        rich_kinds = {each.get("t") for each in self._all("rdRichValueStructure", "s")}
+        self.has_cell_pictures = bool(rich_kinds) and rich_kinds <= _PICTURES
+        if rich_kinds and rich_kinds <= _PICTURES | {"_error"}:
+            package.converted.update(package.linked(package.main, "rdRichValue"))
 
     def _all(self, kind: str, path: str) -> list[Element]:
         package = self.package
@@ -68,6 +75,7 @@ class _Sheet(Converter):
         self._root = book.package.xml(part)
         self._rows: dict[int, dict[int, str]] = {}
         self._shared_formulas: dict[str | None, Translator] = {}
+        self._uncalculated_arrays: list[CellRange] = []
 
     def lines(self) -> Iterator[str]:
         """One for each row that has a value."""
@@ -96,8 +104,12 @@ class _Sheet(Converter):
         is_zero_for_now = stored == "0" and self._book.is_uncalculated
         if formula is not None and (stored is None or (not stored and kind != "str") or is_zero_for_now):
             return mark(stored, self._formula(formula, place))
+        if is_zero_for_now and any(place in cells for cells in self._uncalculated_arrays):
+            return mark(stored, "")
         if not stored:
             return ""
+        if kind == "e" and cell.get("vm") and self._book.has_cell_pictures:
+            return mark(stored, picture(None))
         if kind == "s":
             return mark(stored, self._book.strings[int(stored)])
         if kind == "b":
@@ -110,6 +122,8 @@ class _Sheet(Converter):
         if formula.text:
             if formula.get("t") == "shared":
                 self._shared_formulas[formula.get("si")] = Translator(f"={formula.text}", place)
+            elif ":" in (cells := formula.get("ref", "")):
+                self._uncalculated_arrays.append(CellRange(cells))
             return f"={formula.text}"
         shared = self._shared_formulas.get(formula.get("si"))
         return "0" if shared is None else str(shared.translate_formula(place))

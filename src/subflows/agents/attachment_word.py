@@ -111,8 +111,9 @@ class _Story(Converter):
     # Paragraphs and runs
 
     def paragraph(self, element: Element) -> str:
-        if any(each.tag in ("del", "moveFrom") for each in element.iterfind("pPr/rPr/*")):
-            return self.inside(element)  # its end is deleted, so it joins the next one
+        has_deleted_end = any(each.tag in ("del", "moveFrom") for each in element.iterfind("pPr/rPr/*"))
+        if has_deleted_end or any(each.get("dropCap", "none") != "none" for each in element.iterfind("pPr/framePr")):
+            return self.inside(element)  # it runs on into the next one
         style = value(element, "pPr/pStyle")
         styles = self._document.styles(style)
         looks = [each for owner in (element, *styles) for each in owner.iterfind("pPr")]

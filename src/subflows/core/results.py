@@ -118,7 +118,7 @@ class Result(Generic[T_co]):
     error: str | None = None
     """Why it did not complete."""
     error_kind: ErrorKind | None = None
-    """`provider`, `output`, `budget`, `timeout`, `turns`, `exception` or `cancelled`."""
+    """`provider`, `output`, `budget`, `timeout`, `turns`, `input`, `exception` or `cancelled`."""
     id: str | None = None
     """An agent's conversation, as `resume=` takes it."""
     resumable: bool = False
