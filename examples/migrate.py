@@ -4,15 +4,12 @@
     subflows run path/to/migrate.py "Use pathlib in place of os.path" --write --command "tests=python -m pytest -q" \\
         --model anthropic/claude-sonnet-5-5
 
-A module is a file of Python, JavaScript or TypeScript. For a Node project, give `--command "tests=npm test"`.
-It changes your files, and commits nothing. The tests run confined, since they run code that an agent wrote.
+For Node, give `--command "tests=npm test"`. The tests run confined. It changes your files, and commits nothing.
 """
 
 import subflows
 
-SUFFIXES = (".py", ".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx")
 NOT_MODULES = ("test", "__init__", ".spec.", ".config.", ".d.ts")
-TOOLS_OF_AN_EDITOR = ["read_file", "search_files", "edit_file"]
 VERDICT = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
@@ -20,14 +17,10 @@ VERDICT = {
 }
 
 
-def is_module(path):
-    return path.endswith(SUFFIXES) and not any(word in path for word in NOT_MODULES)
-
-
 async def edit(ctx, task):
     """Runs in a worktree, so neither its edits nor its tests meet those of another module."""
     prompt = f"{task['goal']}\nChange only {task['module']}. If it needs no change, say so."
-    (await ctx.agent("edit", prompt, tools=TOOLS_OF_AN_EDITOR)).unwrap()
+    (await ctx.agent("edit", prompt, tools=["read_file", "search_files", "edit_file"])).unwrap()
     return (await ctx.tool("tests", "tests")).unwrap()
 
 
@@ -47,8 +40,8 @@ async def propose(ctx, task):
 
 
 async def main(ctx: subflows.Context, goal: str):
-    paths = (await ctx.tool("modules", "list_files")).unwrap()
-    tasks = [{"goal": goal, "module": path} for path in paths if is_module(path)]
+    paths = (await ctx.tool("modules", "list_files", {"glob": "*.{py,js,jsx,mjs,cjs,ts,tsx}"})).unwrap()
+    tasks = [{"goal": goal, "module": path} for path in paths if not any(word in path for word in NOT_MODULES)]
     proposals = ctx.map("module", propose, tasks, key=lambda task: task["module"], window=8, ordered=True)
     # All start from the same files, and are applied in one order. So the outcome doesn't depend on which ends first.
     results = {task["module"]: result async for task, result in proposals}

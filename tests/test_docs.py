@@ -19,7 +19,8 @@ from subflows.testing import FakeModel
 from tests.models import servers
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md")), ROOT / "skills" / "subflows" / "SKILL.md"]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES += [ROOT / "skills" / "subflows" / "SKILL.md"]
 TUTORIAL = ROOT / "docs" / "start" / "tutorial.md"
 SDK = re.compile(r"^(?:import|from) (openai|anthropic)\b", re.MULTILINE)
 COMMAND = re.compile(r"^subflows (\w+)(.*)", re.MULTILINE)
