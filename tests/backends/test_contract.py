@@ -187,6 +187,16 @@ async def test_resume_and_reuse_repeat_only_what_they_must(session, key, told):
         await session.resume(id)
 
 
+@with_a_store
+async def test_a_resume_retries_the_failed_job_of_a_completed_run(session, key, told):
+    id = await session.start(app.busy, key)
+    assert (await session.wait(id)).jobs["flaky"].status == "failed"
+    release(f"{key}.flaky")
+    record = await session.wait(await session.resume(id))
+    assert (record.result[1], calls(key)) == (None, ["a", "b", "flaky", "flaky"])
+    assert [each.status for each in told] == ["completed", "completed"]
+
+
 async def test_reuse_serves_what_is_unchanged(session, key):
     id = await session.start(app.steps, Order(key=key, names=["a", "b"]))
     await session.wait(id)
@@ -195,7 +205,7 @@ async def test_reuse_serves_what_is_unchanged(session, key):
 
 
 async def test_reuse_latest_starts_plainly_and_then_serves_the_newest_run(session, key):
-    for names in ("a", "ba", "cba"):
+    for names in ("a", "b", "cba"):
         await session.run(app.steps, Order(key=key, names=list(names)), reuse="latest")
     assert calls(key) == ["a", "b", "c"]
 

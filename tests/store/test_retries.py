@@ -47,7 +47,8 @@ async def test_failed_jobs_and_what_follows_from_them_run_again_and_the_run_noti
             await session.resume(id, flow)
     assert (model.paths[2:], len(sent)) == (["sum", "b", "sum"], 2)
     assert [(each.status, f"resume {id}" in each.text) for each in told] == [("completed", True), ("completed", False)]
-    assert (await other.inspect(id)).result == ["re: a", "re: b"]
+    record = await other.inspect(id)
+    assert (record.result, told[0].ended_at < told[1].ended_at == record.ended_at) == (["re: a", "re: b"], True)
 
 
 async def test_a_session_sees_the_retry_that_another_has_made(session, other):

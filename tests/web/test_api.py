@@ -139,6 +139,15 @@ async def test_runs_jobs_and_events_are_filtered_and_paged(model, store):
         assert logs == {"events": [event for event in seen if event["type"] == "log"], "next": len(seen)}
 
 
+async def test_a_completed_run_with_a_failed_job_is_resumed(session, model):
+    await session.run(subflows.Script('await ctx.wait([ctx.agent("a", "x"), ctx.agent("fail", "x")])\nreturn 1'))
+    async with client_of(session) as client:
+        assert (await client.get("runs/workflow-1")).json()["resumable"]
+        assert (await client.post("runs/workflow-1/resume")).json()["attempt"] == 2
+        await session.wait("workflow-1")
+    assert model.paths[2:] == ["fail"]
+
+
 async def test_a_parked_script_is_answered_resumed_and_streamed(monkeypatch, model, file):
     script = subflows.Script('return (await ctx.ask("n", "How many?", {"type": "integer"})).output')
     async with subflows.Session(model, store=file) as session:

@@ -20,7 +20,7 @@ _FAILURES = 3
 class Notification:
     """Tells the host that a background run has ended, or that a run asks a question.
 
-    With a store, one may come again after a crash. A repeat has the same `id`, `status` and `question`.
+    With a store, one may come again after a crash. A repeat has the same `id`, `status`, `question` and `ended_at`.
     """
 
     id: str
@@ -33,6 +33,8 @@ class Notification:
     """For a person or a model to read: the status, the job counts, failures, and the start of the result or error."""
     question: str | None = None
     """The name to answer, if this is about a new question."""
+    ended_at: float | None = None
+    """When the run ended, if this is about that. A run that is resumed ends again."""
 
 
 def question_notification(run: CountedRun, question: Question) -> Notification:
@@ -60,4 +62,4 @@ def ending_notification(run: CountedRun, *, is_stored: bool) -> Notification:
     if is_ok and run.endings["failed"]:
         lines.append(retry_advice(run.id, is_stored=is_stored))
     lines.append(f"{'Result' if is_ok else 'Error'}: {detail}")
-    return Notification(run.id, run.status, run.tool_call_id, "\n".join(lines))
+    return Notification(run.id, run.status, run.tool_call_id, "\n".join(lines), ended_at=root.ended_at)

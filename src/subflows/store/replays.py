@@ -7,8 +7,8 @@ runs, off the event loop. Before it refers to a run's rows, a run lists that one
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from subflows.core.errors import UsageError
 from subflows.core.jobs import Job
@@ -22,6 +22,9 @@ from subflows.store.job_rows import KEYS, JobWriting, hash_of, ids_of, origin_of
 from subflows.store.lineages import SERIALS, Finder, Lineage
 from subflows.store.snapshots import RunSnapshot
 from subflows.store.tables import Tables
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 READ_AT_ONCE = 5000
 """Rows. With no more than this, the items of maps are read at the start too, and not as they come."""
@@ -39,9 +42,11 @@ _IS_REFERRED = (
 
 
 class Threads(Protocol):
-    def read(self, function: Callable[..., Any], /, *args: Any) -> Awaitable[Any]: ...
+    """An `AsyncStore`."""
 
-    def write(self, function: Callable[..., Any], /, *args: Any) -> Awaitable[Any]: ...
+    async def read(self, function: Callable[[*Args], T], /, *args: *Args) -> T: ...
+
+    async def write(self, function: Callable[[*Args], T], /, *args: *Args) -> T: ...
 
 
 def add_parent(db: Transaction, run: int, parent: Lineage) -> None:
@@ -291,7 +296,6 @@ class StoredReplay(Replay):
 
         if not self._is_dry and run.root.ending is None:
             await self._threads.write(add)
-        found: dict[int, JobRow]
         found, winners, artifacts = await self._threads.read(read)
         self._sources.update(sources)
         self.winners = winners | self.winners
