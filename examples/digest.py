@@ -29,14 +29,11 @@ def read(path: Path) -> tuple[str, str]:  # Its first prose (code makes a small 
     except OSError as error:
         return "", f"skipped: {error.strerror}"
     guess = chardet.detect(data, prefer_superset=True, exclude_encodings=["utf-7"])
-    if guess["confidence"] < 0.05:  # Too few accents to tell one old encoding from another.
-        return "", "skipped: unknown encoding; save it as UTF-8"
-    encoding = guess["encoding"] or "utf-8"
+    encoding = (guess["confidence"] >= 0.05 and guess["encoding"]) or "utf-8"  # A weaker guess may garble it.
     if re.search("[\0\ufffd]", text := data.decode(encoding, "replace").replace("\r\n", "\n")[: MAX_CHARS + 1]):
-        return "", "skipped: binary"
+        return "", "skipped: binary" if "\0" in text else "skipped: not UTF-8"
     start = re.sub(r"(?ms)^```.*?(^```|\Z)|^\|.*?$", "", text[:MAX_CHARS]).strip() or text[:MAX_CHARS].strip()
-    remark = f"first {MAX_CHARS} characters" if text[MAX_CHARS:] else ""
-    return start, remark if start else "skipped: empty"
+    return start, "skipped: empty" if not start else f"first {MAX_CHARS} characters" if text[MAX_CHARS:] else ""
 
 
 def scan(root: Path) -> dict[str, tuple[str, str]]:

@@ -49,8 +49,7 @@ async def main(ctx: subflows.Context, file: str) -> str:
     header, rows = parse(await anyio.Path(file).read_bytes())
     if long := next((row for row in rows if any(row[len(header) :])), None):
         raise subflows.UsageError(f"the row {long} has more cells than the header. Put quotes around its text.")
-    place = [name.lower() for name in header].index(COLUMN)
-    table = [[*header, *Ticket.model_fields, "error"]]
+    place, table = [name.lower() for name in header].index(COLUMN), [[*header, *Ticket.model_fields, "error"]]
     # An item is named by a digest of its message, so a new row at the top costs one row.
     async for _, result in ctx.map("rows", extract, [row[place] for row in rows], ordered=True):
         fields = [str(getattr(result.output, name, "")) for name in Ticket.model_fields]

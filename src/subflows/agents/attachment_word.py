@@ -17,7 +17,7 @@ from subflows.agents.attachment_package import Package, is_on, value
 from subflows.agents.attachment_shapes import Converter, Wrapping
 from subflows.agents.attachment_text import check_box, one_line, picture
 from subflows.core.errors import UsageError
-from subflows.core.files import decode
+from subflows.core.files import checked_encoding, decode
 
 _MAX_SPAN = 100
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "cr": "\n", "noBreakHyphen": "-"}
@@ -257,7 +257,7 @@ class _Story(Converter):
 def _page(page: email.message.Message, encoding: str | None) -> str:
     content = page.get_payload(decode=True)
     assert isinstance(content, bytes)
-    return decode(content, "A page inside it", page.get_content_charset(encoding))
+    return decode(content, "A page inside it", checked_encoding(page.get_content_charset(encoding)))
 
 
 def _find(parent: Element, tag: str) -> Iterator[Element]:

@@ -13,6 +13,8 @@ PROJECT_FOLDER = ".subflows"
 
 _ASCII_LOOKALIKES = ("utf-7", "hz")
 """Nobody saves files in these, and plain ASCII such as `a+AGE-` can pass for them."""
+_WESTERN_LOOKALIKES = tuple(f"iso8859-{part}" for part in (3, 4, 10, 13, 14, 15, 16))
+"""These are rare, and a Windows-1252 file with a few accents can pass for them."""
 _UNDECLARED = ("text/plain", "application/octet-stream")
 """What chardet calls a file that has no signature, and no `coding` line or `charset`."""
 _LEAST_CONFIDENCE = 0.05
@@ -65,7 +67,7 @@ def decode_exactly(data: bytes, origin: str, encoding: str | None = None) -> tup
         encoding_era=chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO,
         max_bytes=len(data) + 1,
         prefer_superset=True,
-        exclude_encodings=_ASCII_LOOKALIKES,
+        exclude_encodings=_ASCII_LOOKALIKES + _WESTERN_LOOKALIKES,
         no_match_encoding=None,
     )
     name = found["encoding"] or "utf-8"  # it names none for a log that is full of colour codes
