@@ -84,8 +84,8 @@ async def test_a_step_that_was_served_from_another_run_has_finished_too(session)
         assert (record.status, len(sent)) == ("failed", 1)
 
 
-@pytest.mark.parametrize(("once", "ending"), [(None, ("failed", 1)), (False, ("completed", 2))])
-async def test_a_finished_tool_job_is_held_to_the_same(model, store, once, ending):
+@pytest.mark.parametrize(("once", "ending"), [(True, ("failed", 1)), (None, ("completed", 2))])
+async def test_a_finished_tool_job_is_held_to_the_same_if_its_tool_says_once(model, store, once, ending):
     sent = []
 
     def send(texts: list[str]) -> None:

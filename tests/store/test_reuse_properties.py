@@ -26,6 +26,8 @@ class World:
     """The workflow's code is `plan`. Each job's prompt has the results of all before it, or only its own task."""
 
     dice: random.Random
+    edits_in_place: bool
+    """Its jobs edit outside worktrees too. Then the file tools say once=False, so that each night edits again."""
     plan: list = field(default_factory=list)
     stock: dict = field(default_factory=lambda: dict.fromkeys(KEYS, 1))
     fault: tuple | None = None
@@ -38,7 +40,7 @@ class World:
         job = {"kind": kind, "name": f"{kind}-{self.dice.randrange(10**6)}", "chained": self.dice.random() < 0.3}
         if kind == "worktree":
             return job | {"plan": [self.job(in_worktree=True) for _ in range(self.dice.randint(1, 3))]}
-        moves = ["read", "stock", "search", "tests", *["edit", "edit", "write"] * in_worktree]
+        moves = ["read", "stock", "search", "tests", *["edit", "edit", "write"] * (in_worktree or self.edits_in_place)]
         count = self.dice.randint(0, 3) if kind == "agent" else 1
         return job | {"moves": [[self.dice.choice(moves), self.dice.randrange(6)] for _ in range(count)]}
 
@@ -97,7 +99,9 @@ class World:
             return self.stock[part]
 
         tests = subflows.command("tests", ["cksum", "a.txt", "b.txt"], confine=False)
-        tools = [*subflows.file_tools(repo, writable=True), subflows.tool(stock, once=False), tests]
+        files = subflows.file_tools(repo, writable=True)
+        files = [subflows.tool(each, once=False) for each in files] if self.edits_in_place else files
+        tools = [*files, subflows.tool(stock, once=False), tests]
         return subflows.Session(FakeModel(self.reply), tools=tools, workspace=repo, **options)
 
 
@@ -149,7 +153,7 @@ async def attempt(world, repo, id=None):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 async def test_reuse_and_resume_give_what_a_fresh_run_gives_and_pay_for_no_request_twice(tmp_path, anyio_backend, seed):
-    world = World(dice := random.Random(f"{seed} {anyio_backend[0]}"))
+    world = World(dice := random.Random(f"{seed} {anyio_backend[0]}"), edits_in_place=seed % 3 == 2)
     world.plan = [world.job(in_worktree=False) for _ in range(3)]
     repo = commit(tmp_path / "repo", dict.fromkeys(FILES, "start\nend\n"))
     last_night = set()
@@ -162,7 +166,7 @@ async def test_reuse_and_resume_give_what_a_fresh_run_gives_and_pay_for_no_reque
         id, result = await attempt(world, repo)
         world.fault, is_same_code = None, True
         if result is None and dice.random() < 0.8:
-            if not (is_same_code := dice.random() < 0.3):
+            if not (is_same_code := world.edits_in_place or dice.random() < 0.3):
                 world.change_code()
                 wanted, requests = await afresh(world, repo)
             _, result = await attempt(world, repo, id)

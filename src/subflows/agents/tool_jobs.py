@@ -94,7 +94,7 @@ class _Action(Job):
 
     @property
     def may_repeat(self) -> bool:
-        return worktree_of(self.parent) is not None
+        return not self.is_once
 
     @property
     def is_once(self) -> bool:
@@ -148,11 +148,6 @@ class ToolJob(_Action):
 
     def matches(self, row: JobRow) -> bool:
         return row.fingerprint == self._fingerprint or row.fingerprint in self.earlier_fingerprints()
-
-    @property
-    def may_repeat(self) -> bool:
-        only_reads = self.tool.access is not None and not self.writes
-        return self.tool.once is False or only_reads or (self.reads and super().may_repeat)
 
     @property
     def is_once(self) -> bool:

@@ -13,8 +13,7 @@ from subflows.cli import FAILED, INTERRUPTED, terminal
 from subflows.cli.inputs import read_input
 from subflows.cli.run import reusing
 from subflows.cli.sessions import build_session, run_in
-from subflows.cli.stores import project
-from subflows.cli.stores import is_missing, store_of
+from subflows.cli.stores import is_missing, project, store_of
 from subflows.cli.targets import load_target
 from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import GraphError, ScriptError

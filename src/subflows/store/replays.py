@@ -32,7 +32,7 @@ READ_AT_ONCE = 5000
 _MOST_SOURCES = 8
 """Of the runs that the reused run refers to, how many are read ahead for a map's items. The rest are searched."""
 
-_EFFECTS = ("step", "tool", "apply")
+_EFFECTS = ("step", "tool")
 _REFERRED = "SELECT source FROM jobs WHERE id BETWEEN ? AND ? AND source < ?"
 _IS_REFERRED = (
     "EXISTS (SELECT 1 FROM jobs AS served WHERE served.run = ? AND served.key < 0 "
@@ -337,11 +337,10 @@ class StoredReplay(Replay):
 
 def _would_repeat(job: Job) -> UsageError:
     what = "step" if job.kind == "step" else "job"
-    advice = "" if job.kind == "apply" else " If it is always safe to repeat, declare it once=False."
     return UsageError(
         f"{what} {job.path!r} has finished in this run, and would now run a second time ({job.reason}). It was not "
         f"run, and every result is kept. To allow it, resume {job.run.id} with rerun=[{job.path!r}], or with --rerun "
-        f"on the command line.{advice}"
+        "on the command line. If it is always safe to repeat, declare it once=False."
     )
 
 
