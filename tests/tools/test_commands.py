@@ -505,3 +505,14 @@ async def test_a_session_that_cannot_confine_does_not_open_unless_that_is_waived
 async def test_the_waiver_does_nothing_on_a_machine_that_can_confine(repo, monkeypatch):
     monkeypatch.setenv(confinement.WAIVER, "1")
     assert await passing({"home": reads("~/notes.txt"), "own": "cat a.txt"}, repo) == {"own"}
+
+
+@confined
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+async def test_root_writes_in_another_users_workspace_and_is_still_confined(tmp_path, home):
+    write(workspace := tmp_path / "theirs", {"a.txt": "", ".env": SECRET, ".venv/pyvenv.cfg": ""})
+    for path in (workspace, *workspace.rglob("*")):
+        os.chown(path, 1234, 1234)
+    probes = {"edit": "echo x >a.txt", "new": "touch new", "environment": "touch .venv/x", "system": "touch /usr/x"}
+    probes |= {"secret": reads(".env"), "home": reads(home / "notes.txt"), "uncover": "umount .env"}
+    assert await passing(probes, workspace) == {"edit", "new"}

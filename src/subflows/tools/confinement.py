@@ -20,7 +20,13 @@ from subflows.tools.mounts import Kind, Mounts, is_placeholder
 WAIVER = "SUBFLOWS_UNCONFINED"
 
 # bubblewrap itself gets no environment: a `LD_LIBRARY_PATH` in the workspace would load an agent's code outside.
-_APART = ("--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev")
+_APART = (
+    "--unshare-ipc", "--unshare-pid", "--unshare-uts", "--unshare-cgroup-try", "--die-with-parent",
+    "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev",
+)  # fmt: skip
+_AS_ONESELF = ("--unshare-user-try",)
+_AS_ANY_OWNER = ("--cap-add", "CAP_DAC_OVERRIDE", "--cap-add", "CAP_FOWNER")
+"""For root in a folder of someone else's, whom a user namespace would not know. Read-only mounts still hold."""
 _SEALED = ("--remount-ro", "/proc", "--remount-ro", "/")  # under root, /proc/sys needs no capability
 
 
@@ -45,7 +51,7 @@ def bubblewrap() -> str | None:
 
 @functools.cache
 def _refusal(program: str) -> str:
-    trial = [program, "--ro-bind", "/", "/", *_APART, *_SEALED, program, "--version"]
+    trial = [program, "--ro-bind", "/", "/", *_APART, *_AS_ONESELF, "--unshare-net", *_SEALED, program, "--version"]
     try:
         done = subprocess.run(trial, env={}, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     except OSError as error:
@@ -85,7 +91,10 @@ def jail(program: str, mounts: Mounts, folder: Path, variables: Mapping[str, str
             stack.enter_context(_placeholder(path, is_folder))
         needs_nothing = any(kind is Kind.NO_FILE for kind, _ in mounts.places.values())
         nothing = stack.enter_context(tempfile.NamedTemporaryFile()).name if needs_nothing else ""
-        options = [*_APART, *(["--share-net"] if network else []), *_mount_options(mounts, nothing), *_SEALED]
+        writable = (source for kind, source in mounts.places.values() if kind is Kind.WRITE and source)
+        is_a_guest = os.geteuid() == 0 and any(source.stat().st_uid for source in writable)
+        options = [*_APART, *(_AS_ANY_OWNER if is_a_guest else _AS_ONESELF), *([] if network else ["--unshare-net"])]
+        options += [*_mount_options(mounts, nothing), *_SEALED]
         for name, value in variables.items():
             options += ["--setenv", name, value]
         # In a file, since every user can list a command line.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from subflows.core.jobs import Job
@@ -61,21 +62,25 @@ class Trail:
     def way_through(self, offer: Offer) -> list[Step] | None:
         """The steps that are still needed to serve it, or `None` if there is no way. It is then withdrawn."""
         self.withdraw(offer)
-        trees, way = self.trees[:], []
-        taken = Counter({offer: 0})
+        last_seen = {tree: place for place, tree in enumerate(self.trees)}
+        now, way = self.trees[-1], []
+        taken, under_way = Counter[Offer](), [offer]
 
         def is_through(each: Offer) -> bool:
-            return taken[each] == len(each.steps) and each.ends.issubset(trees[each.since :])
+            has_seen_its_ends = all(last_seen.get(tree, -1) >= each.since for tree in each.ends)
+            return taken[each] == len(each.steps) and has_seen_its_ends
 
         def goes_on(each: Offer) -> bool:
-            return taken[each] < len(each.steps) and each.steps[taken[each]].before == trees[-1]
+            return taken[each] < len(each.steps) and each.steps[taken[each]].before == now
 
-        while not all(map(is_through, taken)):
-            if (mover := next(filter(goes_on, [*taken, *self._offers]), None)) is None:
+        while under_way := [each for each in under_way if not is_through(each)]:
+            if (mover := next(filter(goes_on, chain(under_way, self._offers)), None)) is None:
                 return None
             way.append(mover.steps[taken[mover]])
-            trees.append(way[-1].after)
+            now = way[-1].after
+            last_seen[now] = len(self.trees)
             taken[mover] += 1
+            under_way += [mover] * (mover not in under_way)
         for each in taken:
             each.steps.clear()
         return way
