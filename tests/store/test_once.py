@@ -1,6 +1,7 @@
 """What `reuse` may serve is the user's word, and what a resume serves must fit the files."""
 
 import functools
+import json
 
 import anyio
 import pytest
@@ -299,3 +300,19 @@ async def test_a_dry_run_with_reuse_calls_no_tool():
         await session.wait("workflow-1")
         report = await toolkit.call("start_workflow", start | {"reuse": "workflow-1", "dry_run": True})
     assert ("completed" in report, calls) == (True, ["stock"]), report
+
+
+async def test_a_tool_that_may_have_changed_a_worktree_is_called_again_for_a_row_that_does_not_say(repo):
+    def touch(context: subflows.ToolContext):
+        (context.workspace / "by-tool").write_text("x")
+
+    async def main(ctx):
+        return (await ctx.workflow("work", clerk, {"tools": ["touch"]}, worktree=True)).diff
+
+    async with session_in(repo, player({"go": [call("touch")]}), [touch]) as session:
+        diff = await session.run(main)
+        agent = subflows.session.parts_of(session).state.runs["workflow-1"].jobs["work/clerk"]
+        stored = json.loads(agent.footprint)
+        agent.footprint = json.dumps({name: stored[name] for name in ("in_worktree", "needs_tree", "tree", "edits")})
+        write(repo, {"b.txt": "changed"})
+        assert await session.run(main, reuse="workflow-1") == diff != ""

@@ -34,6 +34,8 @@ def start(row: JobRow, own: int, *, keeps_turns: bool) -> tuple[list[Message], F
         messages.pop()
     ahead = [*messages[own + 1 :], *old.ahead]
     footprint = Footprint(made_here=made_here, tree_tools=old.tree_tools, is_retraced=True)
+    if old.in_worktree and old.needs_tree and not old.span:  # 0.1.0 did not note which tools those were
+        footprint.tree_tools = [call["function"]["name"] for each in ahead for call in each.get("tool_calls", ())]
     footprint.ahead = ahead if keeps_turns else _corrections(ahead)
     return messages[: own + 1], footprint
 
