@@ -197,3 +197,13 @@ async def test_a_bad_request_is_told_why(session):
             assert words in response.json()["error"]
         assert (await client.post(f"runs/{id}/cancel")).json()["resumable"] is False
         assert "Pass it in again" in (await client.post(f"runs/{id}/resume")).json()["error"]
+
+
+async def test_a_question_that_is_answered_while_its_run_is_read_is_shown_once(model, file, session):
+    async with subflows.Session(model, store=file) as first:
+        id = (await paused(first)).id
+    stored = await subflows.session.parts_of(session).backend.store.run(None, id)
+    assert list(stored.questions) == ["ok"]
+    await session.answer(id, "ok", True)
+    shown = reports.summary(stored)
+    assert (shown["questions"], [each["name"] for each in shown["answered"]]) == ([], ["ok"])

@@ -66,7 +66,10 @@ def summary(run: RunSnapshot) -> Json:
         "jobs": endings,
         "progress": endings,
         "events": stored.events,
-        "questions": list(map(dataclasses.asdict, run.questions.values())),
+        # An answer may arrive between the two reads, and no question is both.
+        "questions": [
+            dataclasses.asdict(each) for name, each in run.questions.items() if name not in run.untaken_answers
+        ],
         "answered": [
             {"name": path, "text": row.question, "json": answer.json, "reason": answer.reason}
             for path, (row, answer) in run.untaken_answers.items()
