@@ -7,7 +7,7 @@ import pytest
 import trio.testing
 
 import subflows
-from subflows.tools import confinement
+from subflows.tools.commands import confinement
 from tests.stage import Stage
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

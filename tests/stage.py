@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import anyio
 
-from subflows.core import mail
+from subflows.core.jobs import messages
 from subflows.core.records import run_of
 from subflows.testing import FakeModel
 
@@ -55,7 +55,7 @@ class Stage(FakeModel):
 
 def cancel_job(session, id, path):
     """As the inspector's button does."""
-    mail.deliver(run_of(session.workflows[id]), mail.Letter(0, path, "", is_from_model=False, cancels=True))
+    messages.deliver(run_of(session.workflows[id]), messages.Letter(0, path, "", is_from_model=False, cancels=True))
 
 
 def statuses(record):

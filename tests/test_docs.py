@@ -27,8 +27,8 @@ COMMAND = re.compile(r"^subflows (\w+)(.*)", re.MULTILINE)
 FENCE = re.compile(r"^(`{3,})([^\n`]*)\n(.*?)^\1$", re.MULTILINE | re.DOTALL)
 
 WITH_A_FAKE = """
-import subflows.cli, subflows.models.names, subflows.testing
-subflows.models.names.by_name = lambda name: subflows.testing.FakeModel()
+import subflows.cli, subflows.models.client.names, subflows.testing
+subflows.models.client.names.by_name = lambda name: subflows.testing.FakeModel()
 raise SystemExit(subflows.cli.main())
 """
 
@@ -50,7 +50,7 @@ def test_every_block_has_a_label_that_is_run_or_is_only_text():
 @pytest.mark.parametrize(("page", "code"), blocks("python"))
 def test_python(page, code, tmp_path, monkeypatch):
     if page.name != "local-model.md":
-        monkeypatch.setattr("subflows.models.names.by_name", lambda name: FakeModel())
+        monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: FakeModel())
     elif not find_spec("mistralrs"):
         pytest.skip("needs subflows[local]")
     monkeypatch.chdir(tmp_path)
@@ -87,7 +87,7 @@ def test_sdk(page, code, monkeypatch, capsys):
         reply("Waiting.", "get_workflow", {"id": "workflow-1", "wait": 60}),
         reply("See the opera house."),
     ]
-    monkeypatch.setattr("subflows.models.names.by_name", lambda name: FakeModel(lambda request: "Operahuset"))
+    monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: FakeModel(lambda request: "Operahuset"))
     with provider(*(servers.Raw([json.dumps(each).encode()], "application/json") for each in replies)) as server:
         monkeypatch.setenv(f"{sdk.upper()}_BASE_URL", server.url)
         monkeypatch.setenv(f"{sdk.upper()}_API_KEY", "test-key")

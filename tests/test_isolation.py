@@ -97,7 +97,7 @@ def test_nothing_crosses_between_child_sessions(backend, users, slots):
                 group.start_soon(play, root, number)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("subflows.models.names.by_name", lambda name: public)
+        patch.setattr("subflows.models.client.names.by_name", lambda name: public)
         anyio.run(main, backend=backend, backend_options=fake_clock_options(backend))
     for number, server in enumerate(own):
         assert users_in("".join(server.seen)) <= {number}
@@ -119,7 +119,9 @@ async def test_on_the_wire_each_key_goes_with_its_own_users_prompts_to_its_own_a
 
     with ExitStack() as stack:
         *servers, public = (stack.enter_context(Direct(answer)) for _ in range(3))
-        monkeypatch.setattr("subflows.models.names.by_name", lambda name: OpenAICompatible(name, base_url=public.url))
+        monkeypatch.setattr(
+            "subflows.models.client.names.by_name", lambda name: OpenAICompatible(name, base_url=public.url)
+        )
         async with subflows.Session(Server("shared"), limits=Limits(max_retries=0)) as root:
             outcomes = [await root.child(f"owner-{number}").run(flow, number) for number in range(4)]
     assert outcomes == [[False, True], [True, True], [True, True], [True, True]]

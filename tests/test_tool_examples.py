@@ -64,7 +64,7 @@ def test_only_claims_whose_quotes_are_in_the_files_are_kept(tmp_path, monkeypatc
             claim("A year.", 1, "Refunds take a year.", "../outside.md"),
         ]
 
-    monkeypatch.setattr("subflows.models.names.by_name", lambda name: FakeModel(researcher))
+    monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: FakeModel(researcher))
     assert not subflows.cli.main(["run", str(EXAMPLES / "cite.py"), "How long do refunds take?"])
     assert capsys.readouterr().out.splitlines() == [
         "Five days.",

@@ -10,14 +10,12 @@ if TYPE_CHECKING:
     from typing import TypeVar as _TypeVar
 
     from subflows import testing as testing
-    from subflows.agents.acp import ACPAgent as ACPAgent
-    from subflows.agents.profile_files import load_profiles as load_profiles
-    from subflows.agents.profiles import Profile as Profile
-    from subflows.agents.tool_calls import ask_user as ask_user
-    from subflows.core.budgets import Budget as Budget
+    from subflows.agents.acp.agent import ACPAgent as ACPAgent
+    from subflows.agents.profiles.files import load_profiles as load_profiles
+    from subflows.agents.profiles.profile import Profile as Profile
+    from subflows.agents.tool_calls.rounds import ask_user as ask_user
     from subflows.core.context import Context as Context
     from subflows.core.errors import GraphError as GraphError
-    from subflows.core.errors import JobError as JobError
     from subflows.core.errors import LimitError as LimitError
     from subflows.core.errors import ProviderError as ProviderError
     from subflows.core.errors import RunCancelled as RunCancelled
@@ -25,33 +23,35 @@ if TYPE_CHECKING:
     from subflows.core.errors import StoreError as StoreError
     from subflows.core.errors import SubflowsError as SubflowsError
     from subflows.core.errors import UsageError as UsageError
-    from subflows.core.events import Event as Event
-    from subflows.core.handles import Handle as Handle
+    from subflows.core.events.log import Event as Event
     from subflows.core.limits import Limits as Limits
-    from subflows.core.notifications import Notification as Notification
     from subflows.core.records import JobRecord as JobRecord
     from subflows.core.records import WorkflowRecord as WorkflowRecord
+    from subflows.core.results import JobError as JobError
     from subflows.core.results import Settled as _Settled
-    from subflows.core.results import Usage as Usage
+    from subflows.core.scheduling.budgets import Budget as Budget
+    from subflows.core.sessions.notifications import Notification as Notification
+    from subflows.core.usage import Usage as Usage
+    from subflows.core.waiting.handles import Handle as Handle
     from subflows.graphs.graph import Graph as Graph
-    from subflows.models.anthropic import Anthropic as Anthropic
-    from subflows.models.litellm import LiteLLM as LiteLLM
-    from subflows.models.openai import OpenAI as OpenAI
-    from subflows.models.openai_compatible import OpenAICompatible as OpenAICompatible
     from subflows.models.protocol import Model as Model
     from subflows.models.protocol import Reply as Reply
     from subflows.models.protocol import Request as Request
     from subflows.models.protocol import ToolCall as ToolCall
+    from subflows.models.providers.anthropic.model import Anthropic as Anthropic
+    from subflows.models.providers.chat.model import OpenAICompatible as OpenAICompatible
+    from subflows.models.providers.litellm.model import LiteLLM as LiteLLM
+    from subflows.models.providers.openai.model import OpenAI as OpenAI
     from subflows.running import run as run
     from subflows.running import run_sync as run_sync
     from subflows.scripts import Script as Script
     from subflows.session import Session as Session
     from subflows.toolkit import Toolkit as Toolkit
-    from subflows.tools.commands import command as command
+    from subflows.tools.commands.command import command as command
     from subflows.tools.file_tools import file_tools as file_tools
     from subflows.tools.functions import ToolContext as ToolContext
     from subflows.tools.functions import tool as tool
-    from subflows.tools.mcp_tools import MCPTools as MCPTools
+    from subflows.tools.mcp.tools import MCPTools as MCPTools
     from subflows.tracing import Traces as Traces
     from subflows.workflows.flow_tools import as_tool as as_tool
     from subflows.workflows.saved import load as load
@@ -60,32 +60,33 @@ if TYPE_CHECKING:
     Result = _Settled[_T]
 else:
     _HOMES = {
-        "agents.acp": ["ACPAgent"],
-        "tools.commands": ["command"],
+        "agents.acp.agent": ["ACPAgent"],
+        "tools.commands.command": ["command"],
         "tools.file_tools": ["file_tools"],
-        "tools.mcp_tools": ["MCPTools"],
-        "agents.profile_files": ["load_profiles"],
-        "agents.profiles": ["Profile"],
-        "agents.tool_calls": ["ask_user"],
+        "tools.mcp.tools": ["MCPTools"],
+        "agents.profiles.files": ["load_profiles"],
+        "agents.profiles.profile": ["Profile"],
+        "agents.tool_calls.rounds": ["ask_user"],
         "tools.functions": ["ToolContext", "tool"],
-        "core.budgets": ["Budget"],
+        "core.scheduling.budgets": ["Budget"],
         "core.context": ["Context"],
         "core.errors": [
-            "GraphError", "JobError", "LimitError", "ProviderError", "RunCancelled", "ScriptError", "StoreError",
+            "GraphError", "LimitError", "ProviderError", "RunCancelled", "ScriptError", "StoreError",
             "SubflowsError", "UsageError",
         ],
-        "core.events": ["Event"],
-        "core.handles": ["Handle"],
+        "core.events.log": ["Event"],
+        "core.waiting.handles": ["Handle"],
         "core.limits": ["Limits"],
-        "core.notifications": ["Notification"],
+        "core.sessions.notifications": ["Notification"],
         "core.records": ["JobRecord", "WorkflowRecord"],
-        "core.results": ["Result", "Usage"],
+        "core.results": ["JobError", "Result"],
+        "core.usage": ["Usage"],
         "workflows.flow_tools": ["as_tool"],
         "graphs.graph": ["Graph"],
-        "models.anthropic": ["Anthropic"],
-        "models.litellm": ["LiteLLM"],
-        "models.openai": ["OpenAI"],
-        "models.openai_compatible": ["OpenAICompatible"],
+        "models.providers.anthropic.model": ["Anthropic"],
+        "models.providers.litellm.model": ["LiteLLM"],
+        "models.providers.openai.model": ["OpenAI"],
+        "models.providers.chat.model": ["OpenAICompatible"],
         "models.protocol": ["Model", "Reply", "Request", "ToolCall"],
         "workflows.saved": ["load"],
         "scripts": ["Script"],

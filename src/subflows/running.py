@@ -14,15 +14,15 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 import anyio
 
-from subflows.agents.profiles import Profile
-from subflows.core.budgets import Budget
+from subflows.agents.profiles.profile import Profile
 from subflows.core.errors import UsageError, unknown
-from subflows.core.events import Event
-from subflows.core.flows import Workflow
+from subflows.core.events.log import Event
+from subflows.core.jobs.functions import Workflow
+from subflows.core.jobs.tree import Run
 from subflows.core.limits import Limits
-from subflows.core.notifications import Notification
-from subflows.core.runs import Run
-from subflows.core.session_state import Tracer
+from subflows.core.scheduling.budgets import Budget
+from subflows.core.sessions.notifications import Notification
+from subflows.core.sessions.state import Tracer
 from subflows.models.protocol import Model
 from subflows.session import Session, SessionParts, parts_of
 

@@ -14,25 +14,24 @@ from typing import Any, Literal, Self, TypeVar, get_args
 import anyio
 
 from subflows.agents.factory import JobFactory
-from subflows.agents.profiles import Profile
+from subflows.agents.profiles.profile import Profile
 from subflows.agents.registry import Registry
 from subflows.backends.local import LocalBackend
 from subflows.backends.protocol import Adopter, Backend, RunRequest
-from subflows.core.budgets import Budget
 from subflows.core.errors import UsageError, unknown
-from subflows.core.events import Event
+from subflows.core.events.log import Event
 from subflows.core.files import checked_encoding
-from subflows.core.flows import Workflow
+from subflows.core.jobs.functions import Workflow
+from subflows.core.jobs.messages import check_letter
 from subflows.core.limits import Limits, check_number, merge
-from subflows.core.mail import check_letter
-from subflows.core.notifications import Notification
 from subflows.core.records import RunStatus, WorkflowRecord, WorkflowRecords
-from subflows.core.results import Usage
-from subflows.core.runs import SessionRun
-from subflows.core.session_state import Services, SessionState, Tracer
-from subflows.core.tasks import current_tasks
+from subflows.core.scheduling.budgets import Budget
+from subflows.core.scheduling.tasks import current_tasks
+from subflows.core.sessions.notifications import Notification
+from subflows.core.sessions.state import Services, SessionRun, SessionState, Tracer
+from subflows.core.usage import Usage
 from subflows.models.protocol import Model
-from subflows.tools.worktrees import Workspace
+from subflows.tools.worktrees.worktrees import Workspace
 from subflows.workflows.origins import LATEST, Origin, newest_of
 from subflows.workflows.saved import SavedWorkflows
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from subflows.core.errors import UsageError
-from subflows.core.results import Usage
+from subflows.core.usage import Usage
 from subflows.core.values import as_data
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources, ToolCall
 from subflows.schemas.compiler import RemoteDocument

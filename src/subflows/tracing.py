@@ -9,9 +9,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from subflows.core.errors import ProviderError, UsageError, error_text
-from subflows.core.jobs import Job
-from subflows.core.results import Usage
-from subflows.core.runs import Run
+from subflows.core.jobs.tree import Job, Run
+from subflows.core.usage import Usage
 from subflows.models.protocol import Message, Reply, Request
 
 if TYPE_CHECKING:

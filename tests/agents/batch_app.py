@@ -6,8 +6,8 @@ import random
 import threading
 
 import subflows
-from subflows.agents import batches
-from subflows.store import leases
+from subflows.agents.batches import batches
+from subflows.store.coordination import leases
 from tests.models.batch_server import model_for
 
 KILLS, STAGES, JOBS = 20, 20, 5

@@ -9,7 +9,9 @@ from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
 import subflows
 from subflows import LimitError, UsageError
-from subflows.agents import attachment_parts, attachment_pdf, attachments
+from subflows.agents.attachments import attachments
+from subflows.agents.attachments import parts as attachment_parts
+from subflows.agents.attachments import pdf as attachment_pdf
 from subflows.models.protocol import ModelInfo
 from subflows.testing import FakeModel
 
@@ -85,9 +87,9 @@ async def test_a_pdf_that_a_provider_would_refuse_is_read_here_or_explained(monk
     assert "[Page 101]\nlast" in await sent(pdf(*[""] * 100, "last"), pdfs=True)
     assert "needs a password" in await sent(pdf("secret", password="x"), allow_cuts=True, pdfs=True)
     assert "it is damaged" in await sent(pdf("half")[:200], allow_cuts=True, pdfs=True)
-    monkeypatch.setattr("subflows.agents.attachment_text.MAX_UNPACKED", 20)
+    monkeypatch.setattr("subflows.agents.attachments.text.MAX_UNPACKED", 20)
     assert "stopped at page 2 of 3" in await sent(pdf("one", "two", "three"), allow_cuts=True)
-    monkeypatch.setattr("subflows.agents.attachment_text.READING_SECONDS", 0)
+    monkeypatch.setattr("subflows.agents.attachments.text.READING_SECONDS", 0)
     assert "too long, so it stopped at page 1 of 1" in await sent(pdf("slow"), allow_cuts=True)
     assert capfd.readouterr() == ("", "")
 

@@ -3,10 +3,10 @@ import pytest
 
 import subflows
 from subflows import Limits, Session, UsageError
-from subflows.agents import batches
-from subflows.core import items
-from subflows.models.batch_apis import AnthropicBatches, OpenAIBatches
-from subflows.models.names import by_name
+from subflows.agents.batches import batches
+from subflows.core.waiting import items
+from subflows.models.client.names import by_name
+from subflows.models.wire.batch_apis import AnthropicBatches, OpenAIBatches
 from subflows.testing import FakeModel
 from tests.models.batch_server import EXPIRED, FULL_PRICE, BatchServer
 

@@ -7,7 +7,7 @@ import pytest
 
 import subflows
 from subflows import Limits, Session, UsageError
-from subflows.store.sqlite import SQLite
+from subflows.store.databases.sqlite import SQLite
 from subflows.testing import FakeModel, reply
 
 pytestmark = pytest.mark.anyio

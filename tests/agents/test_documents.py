@@ -11,7 +11,7 @@ from pptx.enum.chart import XL_CHART_TYPE
 
 import subflows
 from subflows import LimitError, UsageError
-from subflows.agents import attachment_office, attachment_parts
+from subflows.agents.attachments import office, parts
 from subflows.cli import main as cli
 from subflows.testing import FakeModel
 from tests.agents.test_attachments import PNG, Viewer
@@ -90,7 +90,7 @@ async def test_a_workbook_gives_each_sheet_with_values_as_they_are_meant():
 
 
 async def test_a_long_sheet_is_cut_at_a_row_and_leaves_room_for_the_next(monkeypatch):
-    monkeypatch.setattr("subflows.agents.attachment_package.MAX_SHEET_BYTES", 3000)
+    monkeypatch.setattr("subflows.agents.attachments.package.MAX_SHEET_BYTES", 3000)
     lines, cuts = await read(saved(workbook(Long=[[n, "row"] for n in range(1000)], Short=[["total"]])))
     rows = lines[1:-2]
     assert 10 < len(rows) < 1000
@@ -138,14 +138,14 @@ async def test_a_page_that_is_too_deep_or_too_long_keeps_its_text_and_says_so(mo
     lines, (cut,) = await read(b"<html>" + b"<div>" * 5000 + b"deep" + b"</div>" * 5000 + b"after")
     assert lines == ["deep", "after"]
     assert "too intricate" in cut
-    monkeypatch.setattr("subflows.agents.attachment_markup.MAX_TAGS", 3)
+    monkeypatch.setattr("subflows.agents.attachments.markup.MAX_TAGS", 3)
     assert await read(b"<html><p>1<p>2<p>3") == (["1", "2"], ["All after the first 3 tags is left out."])
 
 
 async def test_a_page_goes_as_source_under_another_name_or_without_the_extra(tmp_path, monkeypatch):
     (tmp_path / "page.txt").write_text(PAGE, "utf-8")
     assert "<script>" in (await read(tmp_path / "page.txt"))[0][0]
-    monkeypatch.setattr(attachment_parts, "find_spec", lambda name: None)
+    monkeypatch.setattr(parts, "find_spec", lambda name: None)
     assert "<script>" in (await read(PAGE.encode()))[0][0]
 
 
@@ -163,7 +163,7 @@ async def test_a_bomb_or_a_missing_extra_raises_at_the_call(monkeypatch):
     for filling, excess in [(b" " * 33 * 2**20, "32 MB of XML"), (b"<p/>" * 1_000_000, "1,000,000 XML elements")]:
         with pytest.raises(LimitError, match=excess):
             await read(edited(empty, "word/document.xml", lambda xml, filling=filling: xml + filling))
-    monkeypatch.setattr(attachment_office, "find_spec", lambda name: None)
+    monkeypatch.setattr(office, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r"pip install 'subflows\[documents\]'"):
         await read(empty)
 

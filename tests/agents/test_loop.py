@@ -231,7 +231,7 @@ async def test_the_fake_invents_answers_has_a_price_and_keeps_1000_requests():
 @pytest.mark.parametrize(("variable", "chosen"), [(None, "local"), ("openai/some-model", "openai/some-model")])
 async def test_the_default_model_is_said_once(monkeypatch, caplog, variable, chosen):
     names = []
-    monkeypatch.setattr("subflows.models.names.by_name", lambda name: names.append(name) or FakeModel())
+    monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: names.append(name) or FakeModel())
     if variable:
         monkeypatch.setenv("SUBFLOWS_MODEL", variable)
     with caplog.at_level(logging.WARNING):

@@ -11,7 +11,7 @@ import pytest
 
 import subflows
 from subflows import Graph, Script, Session
-from subflows.agents import attachments
+from subflows.agents.attachments import attachments
 from subflows.testing import FakeModel, call
 from tests.graphs.shapes import chain, node
 

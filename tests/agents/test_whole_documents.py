@@ -16,8 +16,8 @@ from openpyxl.comments import Comment
 from pptx.chart.data import XyChartData
 from pptx.enum.chart import XL_CHART_TYPE
 
-from subflows.agents import attachment_shapes
-from subflows.agents.attachment_check import checked, mark
+from subflows.agents.attachments import shapes
+from subflows.agents.attachments.check import checked, mark
 from tests.agents.test_attachments import sent
 from tests.agents.test_documents import GIF, edited, read, saved, workbook
 
@@ -154,7 +154,7 @@ async def test_what_is_not_known_is_a_cut(document, cause):
 async def test_a_fault_in_a_converter_is_a_cut(monkeypatch):
     document = docx.Document()
     document.add_paragraph("Pay 4,870 euros.")
-    monkeypatch.setattr(attachment_shapes.Converter, "piece", lambda self, element: "")
+    monkeypatch.setattr(shapes.Converter, "piece", lambda self, element: "")
     assert await read(saved(document)) == (
         [],
         ["Text that could not be converted is left out, such as 'Pay 4,870 euros.'."],

@@ -67,7 +67,7 @@ async def test_run_returns_a_typed_value_and_tells_nobody(session, key, told):
 
 
 async def test_a_large_run_shows_its_jobs_without_holding_them(session, key, monkeypatch):
-    monkeypatch.setattr("subflows.store.snapshots.LOADED_JOBS", 2)
+    monkeypatch.setattr("subflows.store.reading.snapshots.LOADED_JOBS", 2)
     record = await session.wait(await session.start(app.rows, key))
     assert record.result == [True, False, True]
     assert (len(record.jobs), record.agents["rows/b/b"].output) == (6, f"re: {key}.b")

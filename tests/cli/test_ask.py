@@ -63,7 +63,8 @@ def test_what_cannot_work_is_said_before_anything_is_spent(tmp_path, arguments, 
 def faked(reply, *arguments):
     """The command, with a fake for whatever model it names."""
     program = (
-        "import sys, subflows.cli, subflows.models.names as names; from subflows.testing import FakeModel, call\n"
+        "import sys, subflows.cli, subflows.models.client.names as names\n"
+        "from subflows.testing import FakeModel, call\n"
         f"names.by_name = lambda name: FakeModel(lambda request: (lambda last: {reply})(request.messages[-1]))\n"
         "sys.exit(subflows.cli.main())"
     )
@@ -112,7 +113,7 @@ def test_the_model_hears_of_a_run_that_ends_just_as_its_turn_does(cli, monkeypat
     (tmp_path / ".subflows/workflows/quick.py").write_text("async def main(ctx): return 42")
     start = call("start_workflow", name="quick")
     model = FakeModel(lambda request: request.messages[-1]["content"] if request.messages[1:] else start)
-    monkeypatch.setattr("subflows.models.names.by_name", lambda name: model)
+    monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: model)
     cli("trust quick --yes")
     assert cli(f"ask task --yes --model fake --store {store}").stdout.endswith("Result: 42\n")
 
@@ -131,7 +132,7 @@ def test_a_scripts_question_is_put_to_the_user(tmp_path):
 @pytest.mark.parametrize("then", ["Started.", call("get_workflow", id="workflow-1", wait=600)])
 def test_without_a_terminal_a_question_leaves_the_run_to_be_answered_and_resumed(cli, monkeypatch, then):
     model = FakeModel(lambda request: then if request.messages[1:] else call("start_workflow", script=ASKING))
-    monkeypatch.setattr("subflows.models.names.by_name", lambda name: model)
+    monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: model)
     done = cli("ask task --yes --model fake")
     assert (done.returncode, "subflows answer workflow-1 size VALUE" in done.stderr) == (3, True)
     assert (cli("answer 1 size 41").returncode, cli("resume 1").stdout) == (0, "42\n")
@@ -147,7 +148,7 @@ def test_the_model_is_asked_again_after_a_passing_fault(cli, monkeypatch, retrie
 
     model = FakeModel(reply)
     model.stands_in = False  # or its failure would not be retried
-    monkeypatch.setattr("subflows.models.names.by_name", lambda name: model)
+    monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: model)
     done = cli(f"ask task --yes --model fake --max-retries {retries}")
     assert (done.returncode, "overloaded" in done.stderr, len(model.requests)) == (status, True, retries + 1)
 
@@ -158,6 +159,6 @@ def test_one_budget_covers_the_model_and_all_its_runs(cli, monkeypatch):
         return reply(again if request.name == "primary" else "y", input_tokens=900, output_tokens=100)
 
     model = FakeModel(answer)
-    monkeypatch.setattr("subflows.models.names.by_name", lambda name: model)
+    monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: model)
     done = cli("ask task --yes --model fake --token-budget 6000")
     assert (done.returncode, "budget exceeded" in done.stderr, 3 <= len(model.requests) <= 6) == (1, True, True)

@@ -94,7 +94,7 @@ def test_a_difference_deep_in_a_long_text_is_shown():
 
 def test_reuse_latest_finds_the_file_however_it_is_typed(cli, tmp_path, monkeypatch):
     fake = FakeModel()
-    monkeypatch.setattr("subflows.models.names.by_name", lambda name: fake)
+    monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: fake)
     for name in ("flow.py", "other.py"):
         write(tmp_path, "async def main(ctx):\n    await ctx.agent('a', 'Hi')", name)
     lines = ["flow.py --rerun a", "other.py", "./flow.py:main", "flow.py --store none"]

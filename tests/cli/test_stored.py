@@ -10,7 +10,7 @@ import time
 import pytest
 
 from subflows.cli.hints import command
-from subflows.store.snapshots import RunSnapshot
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.testing import FakeModel, call
 from tests.cli.command import COMMAND, on_terminal, write
 from tests.models.servers import Fail, OpenAI, Say
@@ -48,7 +48,7 @@ def paid(monkeypatch):
         model.name = name
         return model
 
-    monkeypatch.setattr("subflows.models.names.by_name", by_name)
+    monkeypatch.setattr("subflows.models.client.names.by_name", by_name)
     return calls
 
 
@@ -244,7 +244,7 @@ def test_send_leaves_a_message_that_an_agent_of_a_parked_run_reads_on_resume(cli
         said = [each["content"] for each in request.messages if each["role"] == "user"]
         return said[-1] if len(said) > 1 else call("ask_user", question="Well?")
 
-    monkeypatch.setattr("subflows.models.names.by_name", lambda name: FakeModel(reply))
+    monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: FakeModel(reply))
     source = """
     TOOLS, PROFILES = [subflows.ask_user], [subflows.Profile("asker", tools=["ask_user"])]
 

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from subflows import Event
-from subflows.cli import terminal
-from subflows.cli.progress import Progress
-from subflows.cli.streams import Streams
+from subflows.cli.display import terminal
+from subflows.cli.display.progress import Progress
+from subflows.cli.display.streams import Streams
 from tests.cli.command import write
 
 

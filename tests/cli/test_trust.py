@@ -8,7 +8,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from subflows.cli import terminal
+from subflows.cli.display import terminal
 from subflows.testing import FakeModel, call
 from tests.cli.command import COMMAND, on_terminal
 from tests.graphs.shapes import chain, node
@@ -63,7 +63,7 @@ def ask(cli, monkeypatch):
         def reply(request):
             return request.messages[-1]["content"] if request.messages[1:] else call("start_workflow", **arguments)
 
-        monkeypatch.setattr("subflows.models.names.by_name", lambda name: FakeModel(reply))
+        monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: FakeModel(reply))
         return cli("ask task --yes --model fake")
 
     return run

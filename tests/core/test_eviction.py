@@ -8,10 +8,10 @@ import pytest
 
 import subflows
 from subflows import UsageError
-from subflows.cli.progress import Progress
-from subflows.core import eviction
-from subflows.core.jobs import Job
+from subflows.cli.display.progress import Progress
+from subflows.core.jobs.tree import Job
 from subflows.core.records import run_of
+from subflows.core.waiting import eviction
 from subflows.testing import FakeModel
 from subflows.toolkit.reports import last_logs, run_report
 

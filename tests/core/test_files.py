@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import subflows
 from examples import digest
 from subflows import UsageError
-from subflows.agents.attachment_text import from_text
+from subflows.agents.attachments.text import from_text
 from subflows.core import files
 
 SAMPLES = [

@@ -3,8 +3,8 @@ import random
 import pytest
 
 import subflows
-from subflows.core import races
 from subflows.core.fingerprints import digest
+from subflows.core.waiting import races
 from subflows.testing import FakeModel
 
 pytestmark = pytest.mark.anyio

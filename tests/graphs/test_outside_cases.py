@@ -47,7 +47,7 @@ def without_side_data(value):
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("case", cases(FLOWS / "expected.json", "cases"))
 async def test_a_visualflow_gives_its_prompts_and_result(case, anyio_backend, monkeypatch):
-    monkeypatch.setattr("subflows.core.waits.Timer.seconds_left", lambda timer: 0)
+    monkeypatch.setattr("subflows.core.jobs.waits.Timer.seconds_left", lambda timer: 0)
     model, events, called = FakeModel(answer), [], []
 
     def stub(name):

@@ -207,9 +207,9 @@ async def test_an_agent_flow_is_a_tool(tmp_path):
 
 
 CHAT = """
-import subflows.cli, subflows.models.names, subflows.testing
+import subflows.cli, subflows.models.client.names, subflows.testing
 model = subflows.testing.FakeModel(lambda request: f"{len(request.messages)}: {request.prompt}")
-subflows.models.names.by_name = lambda name: model
+subflows.models.client.names.by_name = lambda name: model
 raise SystemExit(subflows.cli.main())
 """
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from subflows.models.remote import Watch
+from subflows.models.providers.remote import Watch
 from tests.models.servers import Provider
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import subflows
 from subflows import Limits, Profile, ProviderError, Reply, Usage
-from subflows.models import tokenizer
-from subflows.models.pictures import size_of
+from subflows.models.client import tokenizer
+from subflows.models.profiles.pictures import size_of
 from subflows.models.protocol import Resources
 from tests.models.clients import model_on
 from tests.models.provider import Provider

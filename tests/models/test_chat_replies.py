@@ -10,9 +10,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import subflows
 from subflows import ProviderError, Usage
-from subflows.agents import conversations
-from subflows.models import quirks, streams
+from subflows.agents.conversation import conversations
 from subflows.models.protocol import EMIT_RESULT, Resources
+from subflows.models.wire import quirks, streams
 from tests.models.clients import KEY, QUESTION, ask
 from tests.models.servers import Fail, Provider, Raw
 

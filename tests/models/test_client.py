@@ -9,13 +9,13 @@ import pytest
 
 import subflows
 from subflows import LimitError, Limits, ProviderError, Request, Session
-from subflows.agents import attachment_parts
-from subflows.core.ledgers import Ledger
-from subflows.core.slots import FlowGate, RootGate, Slot
-from subflows.core.tasks import current_tasks
-from subflows.models import tokenizer
-from subflows.models.callers import Caller, CallGroup
-from subflows.models.client import ModelClient
+from subflows.agents.attachments import parts
+from subflows.core.scheduling.ledgers import Ledger
+from subflows.core.scheduling.slots import FlowGate, RootGate, Slot
+from subflows.core.scheduling.tasks import current_tasks
+from subflows.models.client import tokenizer
+from subflows.models.client.callers import Caller, CallGroup
+from subflows.models.client.client import ModelClient
 from tests.models.provider import Provider, fan
 from tests.models.test_outages import down_for
 
@@ -76,7 +76,7 @@ async def test_a_request_that_waits_holds_no_copy_of_its_attachments(make_model,
     class Messages(list):
         pass
 
-    copies, expand = [], attachment_parts.expand
+    copies, expand = [], parts.expand
 
     async def watched(*arguments):
         request, cuts = await expand(*arguments)
@@ -97,7 +97,7 @@ async def test_a_request_that_waits_holds_no_copy_of_its_attachments(make_model,
     async def count_at_once(texts):  # the fake clock would run on while a thread counts
         return tokenizer.Count(1000, 7000, 0, 0)
 
-    monkeypatch.setattr(attachment_parts, "expand", watched)
+    monkeypatch.setattr(parts, "expand", watched)
     monkeypatch.setattr(tokenizer, "count", count_at_once)
     model = make_model()
     assert await subflows.run(flow, model=model, limits=limits) == (0, True, True)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from subflows.models.failures import Failures
+from subflows.models.wire.failures import Failures
 
 FAILURES = Failures("acme", "m", {"api_key": "sk-secret-123"})
 

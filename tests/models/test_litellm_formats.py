@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from subflows import ProviderError
-from subflows.agents import conversations
-from subflows.models import streams
+from subflows.agents.conversation import conversations
+from subflows.models.wire import streams
 from tests.models.clients import QUESTION, ask
 from tests.models.servers import Anthropic, Provider, Raw, Say
 from tests.models.test_chat_replies import STOCK, answer_to, delta, failure_of, lite, used, whole

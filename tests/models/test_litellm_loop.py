@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import pytest
 
-from subflows.models.loop import LoopThread
+from subflows.models.wire.loop import LoopThread
 
 pytestmark = pytest.mark.anyio
 

@@ -15,7 +15,7 @@ from contextlib import aclosing
 import anyio
 
 from subflows.core.errors import ProviderError
-from subflows.models.litellm import LiteLLM
+from subflows.models.providers.litellm.model import LiteLLM
 from subflows.models.protocol import Request, Resources
 
 backend, openai_url, anthropic_url = sys.argv[1:]

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 import subflows
-from subflows.models.local import DEFAULT_SOURCE
+from subflows.models.providers.local.model import DEFAULT_SOURCE
 from tests.models import llama
 from tests.models.clients import KEY, ask
 

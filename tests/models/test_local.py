@@ -16,9 +16,9 @@ import jsonschema
 import pytest
 
 from subflows.core.errors import ProviderError, SetupError, UsageError
-from subflows.models.local import DEFAULT_SOURCE, Local
-from subflows.models.local_grammar import grammars
 from subflows.models.protocol import Request, Resources
+from subflows.models.providers.local.grammar import grammars
+from subflows.models.providers.local.model import DEFAULT_SOURCE, Local
 
 pytestmark = pytest.mark.anyio
 
@@ -148,7 +148,8 @@ def test_is_named_after_its_source():
 
 
 def test_importing_loads_no_runtime():
-    code = "import sys, subflows.models.local; print({'mistralrs', 'huggingface_hub'} & sys.modules.keys())"
+    code = "import sys, subflows.models.providers.local.model\n"
+    code += "print({'mistralrs', 'huggingface_hub'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
@@ -205,7 +206,7 @@ async def test_sends_the_system_prompt(loaded):
 
 
 async def test_says_when_it_was_cut_off_by_the_requests_cap_or_its_own(loaded, monkeypatch):
-    monkeypatch.setattr("subflows.models.local.DEFAULT_MAX_OUTPUT_TOKENS", 3)
+    monkeypatch.setattr("subflows.models.providers.local.model.DEFAULT_MAX_OUTPUT_TOKENS", 3)
     for cap, tokens in (2, 2), (None, 3):
         reply = await ask(CAPITAL, loaded, max_output_tokens=cap)
         assert (reply.finish, reply.usage.output_tokens) == ("length", tokens)

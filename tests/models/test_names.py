@@ -4,7 +4,7 @@ import pytest
 
 import subflows
 from subflows import LiteLLM, OpenAICompatible, Profile, Session, UsageError
-from subflows.models.endpoints import Endpoints
+from subflows.models.client.endpoints import Endpoints
 from subflows.testing import FakeModel
 from tests.models.provider import Provider
 
@@ -17,7 +17,7 @@ NAME = "openai/gpt-4o"
 def public(monkeypatch):
     """Stands for the provider that any bare name leads to."""
     model = Provider(latency=0.002, name=NAME, own_server=False)
-    monkeypatch.setattr("subflows.models.names.by_name", lambda name: model)
+    monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: model)
     return model
 
 
@@ -103,7 +103,7 @@ async def test_a_public_conversation_is_continued_by_its_models_name(public, tmp
 )
 async def test_models_share_a_limiter_and_a_breaker_only_with_the_same_key_and_address(make):
     endpoints = Endpoints()
-    endpoints.tasks = subflows.core.tasks.current_tasks()
+    endpoints.tasks = subflows.core.scheduling.tasks.current_tasks()
     models = [make(), make(temperature=1), make(key="b" * 9), make(port=2), make(extra_headers={"x-org": "b"})]
     first, *others = map(endpoints.get, models)
     assert [(each.limiter is first.limiter, each.breaker is first.breaker) for each in others] == [

@@ -12,10 +12,10 @@ import pytest
 from hypothesis import strategies as st
 
 from subflows import OpenAICompatible, ProviderError, Usage, UsageError
-from subflows.agents import conversations
-from subflows.models.chat_stream import ChatStream
-from subflows.models.prices import Price
+from subflows.agents.conversation import conversations
+from subflows.models.pricing.prices import Price
 from subflows.models.protocol import ModelInfo, Resources
+from subflows.models.providers.chat.stream import ChatStream
 from tests.models.clients import KEY, QUESTION, ask, model_on, request
 from tests.models.servers import Direct, Fail, Raw, Say
 

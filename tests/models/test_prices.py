@@ -8,7 +8,7 @@ import pytest
 
 import subflows
 from subflows import Reply, Usage, UsageError
-from subflows.models.prices import Price, Prices
+from subflows.models.pricing.prices import Price, Prices
 
 pytestmark = pytest.mark.anyio
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import subflows
 from benchmarks import cache_work as work
 from benchmarks.billing_server import CLAUDE, GPT, BillingServer, claude_blocks, words
-from subflows.models import prompt_cache
-from subflows.models.prefixes import Part, Prefix
+from subflows.models.caching import prompt_cache
+from subflows.models.caching.prefixes import Part, Prefix
 from subflows.models.traits import ModelTraits
 
 pytestmark = pytest.mark.anyio

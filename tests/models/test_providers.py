@@ -13,11 +13,11 @@ from dataclasses import astuple
 import anyio
 import pytest
 
-from subflows.agents import conversations
+from subflows.agents.conversation import conversations
 from subflows.core.errors import ProviderError, SetupError, UsageError
-from subflows.core.results import Usage
-from subflows.models.litellm import LiteLLM
+from subflows.core.usage import Usage
 from subflows.models.protocol import EMIT_RESULT, ModelInfo, Resources
+from subflows.models.providers.litellm.model import LiteLLM
 from tests.models.clients import HOSTED, KEY, NAMES, QUESTION, ask, maker_of, model_on, request
 from tests.models.servers import (
     Anthropic,

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
 
-from subflows.models.dialects import form
 from subflows.models.protocol import EMIT_RESULT, Resources
+from subflows.models.wire.dialects import form
 from tests.models import rules
 from tests.models.clients import HOSTED, model_on, request
 from tests.models.servers import Say

@@ -14,9 +14,9 @@ import pytest
 
 import subflows
 from subflows import LiteLLM, Profile, ProviderError, UsageError
-from subflows.agents import conversations
-from subflows.models import sdk_quirks
-from subflows.models.names import by_name, by_recipe
+from subflows.agents.conversation import conversations
+from subflows.models.client.names import by_name, by_recipe
+from subflows.models.profiles import sdk_quirks
 from subflows.models.protocol import EMIT_RESULT, Resources
 from tests.models.clients import CLASSES, KEY, NAMES, QUESTION, ask, model_on, request
 from tests.models.servers import Anthropic, Direct, Fail, Messages, Raw, Responses, Say
@@ -255,7 +255,7 @@ async def test_a_full_context_is_a_cut_off_and_a_refusal_says_why():
 
 @both
 async def test_a_reply_past_the_size_cap_is_refused(provider, monkeypatch):
-    monkeypatch.setattr("subflows.models.streams.MAX_REPLY", 5000)
+    monkeypatch.setattr("subflows.models.wire.streams.MAX_REPLY", 5000)
     with provider(Say(["x" * 100] * 60)) as server, pytest.raises(ProviderError, match="size cap"):
         await ask(model_on(server))
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from subflows.models import streams
-from subflows.models.streams import Event, EventReader, ReplyTooLarge, ToolCallAssembler
+from subflows.models.wire import streams
+from subflows.models.wire.streams import Event, EventReader, ReplyTooLarge, ToolCallAssembler
 
 NAMES = ("stock", "stock_level", "order", "ping")
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)

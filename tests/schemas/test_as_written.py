@@ -9,7 +9,7 @@ import pytest
 
 import subflows
 from subflows.core.fingerprints import digest_value
-from subflows.models.dialects import form
+from subflows.models.wire.dialects import form
 from subflows.schemas.compiler import Invalid, compile_schema, schema_digest
 from subflows.testing import FakeModel
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import subflows
 from subflows import Budget, Limits, Session
-from subflows.core import budgets
+from subflows.core.scheduling import budgets
 from subflows.testing import FakeModel, reply
 from tests.stage import Stage
 

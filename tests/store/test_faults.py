@@ -16,7 +16,8 @@ import pytest
 
 import subflows
 from subflows import Session, StoreError, UsageError
-from subflows.store import job_rows, sqlite
+from subflows.store.databases import sqlite
+from subflows.store.format import job_rows
 from subflows.store.store import Store
 from subflows.testing import FakeModel
 from tests.stage import Stage

@@ -12,9 +12,9 @@ import pytest
 
 import subflows
 from subflows import Session, StoreError
-from subflows.store import sqlite, sqlite_locks
-from subflows.store.file_locks import LockFile
-from subflows.store.sqlite import SQLite
+from subflows.store.databases import sqlite, sqlite_locks
+from subflows.store.databases.file_locks import LockFile
+from subflows.store.databases.sqlite import SQLite
 from tests.stage import Stage
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="tests Linux's locks")]
@@ -151,7 +151,7 @@ def test_a_driver_stays_alive(database, file):
 
 FORKING = """
 import os, sys
-from subflows.store.sqlite import SQLite
+from subflows.store.databases.sqlite import SQLite
 database = SQLite(sys.argv[1])
 database.open()
 driver = database.driver()

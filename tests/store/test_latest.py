@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from subflows import Session
 from subflows.backends import memory_replays
-from subflows.core import session_state
-from subflows.store import replays
+from subflows.core.sessions import state
+from subflows.store.reading import replays
 from subflows.store.store import Store
 from tests.stage import Stage
 from tests.store.formats.write import FOLDER
@@ -225,7 +225,7 @@ async def test_the_rows_of_earlier_formats_are_found_behind_newer_runs(fixture, 
 
 
 async def test_with_no_store_a_run_that_has_left_the_session_is_not_taken_for_a_newer_one(model, monkeypatch):
-    monkeypatch.setattr(session_state, "ENDED_RUNS_KEPT", 3)
+    monkeypatch.setattr(state, "ENDED_RUNS_KEPT", 3)
     monkeypatch.setattr(memory_replays, "_SWEEP_EVERY", 1)
     async with Session(model) as session:
         for number in range(10):

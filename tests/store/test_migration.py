@@ -10,7 +10,8 @@ import sys
 import pytest
 
 from subflows import Session, StoreError
-from subflows.store import migrations, postgres, sqlite
+from subflows.store.databases import postgres, sqlite
+from subflows.store.format import migrations
 from tests.store.formats.write import FOLDER, kept
 
 pytestmark = pytest.mark.anyio

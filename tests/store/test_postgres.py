@@ -17,7 +17,7 @@ from tests.servers import PASSWORD
 pytestmark = pytest.mark.anyio
 
 psycopg = pytest.importorskip("psycopg")
-PostgreSQL = pytest.importorskip("subflows.store.postgres").PostgreSQL
+PostgreSQL = pytest.importorskip("subflows.store.databases.postgres").PostgreSQL
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ async def test_a_store_that_stays_away_stops_the_run_which_can_be_resumed(sessio
     id = await session.start(held)
     await model.called("held")
     with monkeypatch.context() as patch:
-        patch.setattr("subflows.store.postgres.OUTAGE_SECONDS", 0.1)
+        patch.setattr("subflows.store.databases.postgres.OUTAGE_SECONDS", 0.1)
         postgres.stop()
         model.release("held")
         error = (await session.wait(id)).error

@@ -8,7 +8,7 @@ import pytest
 import subflows
 from subflows import Session, UsageError
 from subflows.agents.questions import Ask
-from subflows.core.runs import Run
+from subflows.core.jobs.tree import Run
 from subflows.store.async_store import AsyncStore
 from tests.stage import statuses
 

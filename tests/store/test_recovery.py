@@ -11,9 +11,9 @@ import subflows
 from subflows import Limits, Session
 from subflows.agents.questions import Ask
 from subflows.backends import recovery
-from subflows.core.runs import Run
-from subflows.store.commits import Committer
-from subflows.store.orphans import MAX_TRIES
+from subflows.core.jobs.tree import Run
+from subflows.store.coordination.orphans import MAX_TRIES
+from subflows.store.writing.commits import Committer
 
 pytestmark = pytest.mark.anyio
 

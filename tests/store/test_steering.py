@@ -5,7 +5,7 @@ import pytest
 
 import subflows
 from subflows import Limits, Profile, Session, UsageError
-from subflows.store import journal
+from subflows.store.writing import journal
 from subflows.testing import FakeModel, call
 from tests.stage import Stage
 

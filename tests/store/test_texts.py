@@ -13,11 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from subflows import Limits, Reply, Script, Session, StoreError
-from subflows.core import session_state
 from subflows.core.records import run_of
-from subflows.store import codec, journal, pruning, replays, snapshots
+from subflows.core.sessions import state
+from subflows.store.coordination import pruning
+from subflows.store.format import codec
+from subflows.store.format.texts import TextReader, TextWriter, write_texts
+from subflows.store.reading import replays, snapshots
 from subflows.store.store import Store
-from subflows.store.texts import TextReader, TextWriter, write_texts
+from subflows.store.writing import journal
 from subflows.testing import FakeModel, call
 
 pytestmark = pytest.mark.anyio
@@ -44,7 +47,7 @@ def written(writer):
 def test_any_texts_come_back_as_they_were(recipes, remembered):
     texts = ["".join(piece[cut:] for piece, cut in recipe) for recipe in recipes]
     writer = TextWriter()
-    with mock.patch("subflows.store.texts._REMEMBERED_TEXTS", remembered):
+    with mock.patch("subflows.store.format.texts._REMEMBERED_TEXTS", remembered):
         stored = codec.dumps(list(map(writer.shorten, texts)))
     with written(writer) as db:
         assert codec.loads(stored, TextReader(db, [stored])) == texts
@@ -213,7 +216,7 @@ async def test_a_session_keeps_no_prompts_and_only_its_familys_latest_jobs_in_me
         async def complete(self, request):
             return Reply(f"{len(request.messages)} messages")
 
-    monkeypatch.setattr(session_state, "ENDED_RUNS_KEPT", 2)
+    monkeypatch.setattr(state, "ENDED_RUNS_KEPT", 2)
     prompts = weakref.WeakSet()
     async with Session(Forgetful(), store=store) as session:
         children = [session.child(str(number)) for number in range(4)]

@@ -13,7 +13,7 @@ import pytest
 import subflows
 from subflows import Session, UsageError, command
 from subflows.testing import FakeModel
-from subflows.tools import confinement
+from subflows.tools.commands import confinement
 from subflows.tools.functions import Tool
 from tests.tools.checkouts import commit, git, repo, scratch, write  # noqa: F401
 

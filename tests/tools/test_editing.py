@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import subflows
 from subflows import Limits, UsageError
 from subflows.testing import call
-from subflows.tools.text_files import TextFile
+from subflows.tools.files.text_files import TextFile
 from tests.tools.checkouts import player, write
 
 pytestmark = pytest.mark.anyio

@@ -7,7 +7,7 @@ import pytest
 import subflows
 from subflows.testing import FakeModel, call
 from subflows.tools import file_tools as module
-from subflows.tools import file_views
+from subflows.tools.files import views
 
 pytestmark = pytest.mark.anyio
 
@@ -104,7 +104,7 @@ async def test_nothing_that_is_later_trusted_can_be_written(use, root, monkeypat
 
 async def test_pages_add_up_to_the_whole(use, root, monkeypatch):
     for name, size in [("PAGE_CHARACTERS", 50), ("PAGE_FILES", 1), ("PAGE_MATCHES", 1)]:
-        monkeypatch.setattr(module if name == "PAGE_CHARACTERS" else file_views, name, size)
+        monkeypatch.setattr(module if name == "PAGE_CHARACTERS" else views, name, size)
 
     async def pages(tool, **arguments):
         text = await use(tool, **arguments)
@@ -123,7 +123,7 @@ async def test_pages_add_up_to_the_whole(use, root, monkeypatch):
 
 
 async def test_a_pattern_that_backtracks_is_stopped_while_the_host_goes_on(use, root, monkeypatch):
-    monkeypatch.setattr(file_views, "SEARCH_SECONDS", 0.5)
+    monkeypatch.setattr(views, "SEARCH_SECONDS", 0.5)
     (root / "a.txt").write_text("a" * 60 + "!")
     order = []
 

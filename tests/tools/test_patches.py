@@ -216,7 +216,7 @@ def striking(folder, number, strike):
     with pytest.MonkeyPatch.context() as patch:
         for name in WRITES:
             patch.setattr(os, name, watched(getattr(os, name)))
-        patch.setattr("subflows.tools.folders.open", watched(open), raising=False)
+        patch.setattr("subflows.tools.files.folders.open", watched(open), raising=False)
         yield struck
 
 
@@ -300,7 +300,7 @@ def kill_at_each_write(top):
         folder = Path(shutil.copytree(top / "first", top / str(number)))
         if not os.fork():
             with striking(folder / "repo", number, lambda: os.kill(os.getpid(), signal.SIGKILL)):
-                subflows.agents.tool_jobs.Apply.settle = lambda job: os._exit(0)
+                subflows.agents.tool_calls.jobs.Apply.settle = lambda job: os._exit(0)
                 anyio.run(start_or_resume, folder)
         if not os.wait()[1]:
             break

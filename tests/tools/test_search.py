@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import subflows
 from subflows.testing import FakeModel, call
-from subflows.tools.folders import Folder
-from subflows.tools.literals import Literals
-from subflows.tools.walks import Walk
+from subflows.tools.files.folders import Folder
+from subflows.tools.files.literals import Literals
+from subflows.tools.files.walks import Walk
 
 pytestmark = pytest.mark.anyio
 

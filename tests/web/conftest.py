@@ -6,7 +6,7 @@ from tests.store.conftest import file, postgres, store  # noqa: F401 - fixtures
 
 @pytest.fixture(autouse=True)
 def commands_leave_logging_alone(monkeypatch):
-    monkeypatch.setattr("subflows.cli.terminal.prepare", lambda: None)
+    monkeypatch.setattr("subflows.cli.display.terminal.prepare", lambda: None)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 
 import subflows
 from subflows.cli import main
-from subflows.cli.trees import Tree
+from subflows.cli.display.trees import Tree
 from subflows.session import parts_of
 from subflows.web import guard
 from tests.cli.command import COMMAND

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import subflows
-from subflows.store.sqlite import SQLite
+from subflows.store.databases.sqlite import SQLite
 from subflows.testing import FakeModel
 
 

@@ -7,32 +7,31 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
-from subflows.agents.continuing import find_conversation
-from subflows.agents.forecasts import forecast_of
-from subflows.agents.loading import Inputs, LoadingAgent
-from subflows.agents.loop import Agent
-from subflows.agents.options import checked_history, checked_sampling
+from subflows.agents.costs.forecasts import forecast_of
+from subflows.agents.loop.agent import Agent
+from subflows.agents.loop.continuing import find_conversation
+from subflows.agents.loop.loading import Inputs, LoadingAgent
+from subflows.agents.profiles.options import checked_history, checked_sampling
 from subflows.agents.questions import Ask, Form
 from subflows.agents.registry import Registry
 from subflows.agents.settings import RecentSettings, Settings
 from subflows.agents.store_reads import NotReadYet, Patience, StoreReads
-from subflows.agents.tool_jobs import Apply, ToolJob
+from subflows.agents.tool_calls.jobs import Apply, ToolJob
 from subflows.core.bills import Forecast
 from subflows.core.context import AgentOptions
 from subflows.core.errors import UsageError, unknown
 from subflows.core.fingerprints import digest_value
-from subflows.core.flows import Flow, Workflow
-from subflows.core.jobs import Job
+from subflows.core.jobs.functions import Workflow
+from subflows.core.jobs.steps import Step
+from subflows.core.jobs.tree import Flow, Job, Run
+from subflows.core.jobs.waits import Timer
 from subflows.core.limits import Limits, check_flag, check_number
-from subflows.core.runs import Run
-from subflows.core.session_state import SessionState
-from subflows.core.steps import Step
-from subflows.core.tasks import Tasks
-from subflows.core.waits import Timer
+from subflows.core.scheduling.tasks import Tasks
+from subflows.core.sessions.state import SessionState
 from subflows.models.protocol import Message
 from subflows.schemas.compiler import RemoteSchema, compile_schema
 from subflows.tools.functions import BuiltIn, Tool
-from subflows.tools.worktree_flows import WorktreeFlow
+from subflows.tools.worktrees.flows import WorktreeFlow
 
 _OPTIONS = AgentOptions.__optional_keys__
 
@@ -115,7 +114,7 @@ class JobFactory:
         reads = StoreReads(flow.run, self._patience)
         attached: Sequence[object] = ()
         if options.get("attachments") is not None:
-            from subflows.agents import attachments
+            from subflows.agents.attachments import attachments
 
             attached = attachments.listed(options["attachments"])
 

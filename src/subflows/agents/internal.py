@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import anyio.to_thread
 
 from subflows.agents.factory import factory_of
-from subflows.agents.loop import Agent
-from subflows.agents.one_turn import OneTurn
+from subflows.agents.loop.agent import Agent
+from subflows.agents.loop.one_turn import OneTurn
 from subflows.agents.questions import Form
 from subflows.agents.registry import Registry
 from subflows.core.context import AgentOptions, Context, flow_of
-from subflows.core.handles import Handle, job_of
-from subflows.core.journal import JobRow
-from subflows.core.session_state import SessionState
+from subflows.core.rows import JobRow
+from subflows.core.sessions.state import SessionState
+from subflows.core.waiting.handles import Handle, job_of
 from subflows.models.protocol import Closable, Message
 
 __all__ = [

@@ -7,10 +7,10 @@ from typing import Any
 
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest, join_digests
-from subflows.core.flows import Flow
-from subflows.core.journal import GivenAnswer, JobRow
+from subflows.core.jobs.tree import Flow
+from subflows.core.jobs.waits import Wait
 from subflows.core.records import Question
-from subflows.core.waits import Wait
+from subflows.core.rows import GivenAnswer, JobRow
 from subflows.schemas.answers import OutputError
 from subflows.schemas.compiler import Answer, Invalid, RemoteSchema, Schema, schema_digest
 

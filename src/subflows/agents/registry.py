@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
 from typing import Any, Protocol
 
-from subflows.agents.profiles import Profile
+from subflows.agents.profiles.profile import Profile
 from subflows.agents.settings import Settings
 from subflows.core.errors import UsageError, unknown
-from subflows.core.flows import Workflow
-from subflows.models.client import ModelClient
-from subflows.models.endpoints import Endpoint
+from subflows.core.jobs.functions import Workflow
+from subflows.models.client.client import ModelClient
+from subflows.models.client.endpoints import Endpoint
 from subflows.models.protocol import Model
-from subflows.tools.confinement import bubblewrap
+from subflows.tools.commands.confinement import bubblewrap
 from subflows.tools.functions import BuiltIn, Tool
-from subflows.tools.worktrees import Workspace, blocking
+from subflows.tools.worktrees.worktrees import Workspace, blocking
 
 ToolChoice = Iterable[str | Callable[..., Any]]
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from subflows.core.fingerprints import digest, digest_value
-from subflows.models.client import ModelClient
-from subflows.models.endpoints import Endpoint
+from subflows.models.client.client import ModelClient
+from subflows.models.client.endpoints import Endpoint
 from subflows.models.protocol import Request
-from subflows.tools.folders import Folder
+from subflows.tools.files.folders import Folder
 from subflows.tools.functions import BuiltIn, Tool
-from subflows.tools.worktrees import Workspace
+from subflows.tools.worktrees.worktrees import Workspace
 
 
 @dataclass(frozen=True)

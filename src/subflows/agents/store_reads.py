@@ -13,8 +13,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from subflows.core.journal import JobRow
-from subflows.core.runs import Run
+from subflows.core.jobs.tree import Run
+from subflows.core.rows import JobRow
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from subflows.agents.questions import Ask, check_answer
 from subflows.core import values
 from subflows.core.errors import UsageError, unknown
-from subflows.core.handles import result_of
-from subflows.core.journal import GivenAnswer, JobRow
-from subflows.core.runs import Run
-from subflows.core.session_state import SessionState
+from subflows.core.jobs.tree import Run
+from subflows.core.rows import GivenAnswer, JobRow
+from subflows.core.sessions.state import SessionState
+from subflows.core.waiting.handles import result_of
 from subflows.schemas.compiler import compile_schema
 from subflows.scripts.schemas import Schemas
 

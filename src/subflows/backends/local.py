@@ -10,16 +10,16 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from subflows.backends.memory_replays import RecentRuns
 from subflows.backends.protocol import Adopter, Backend, RunRequest
-from subflows.core import mail
-from subflows.core.budgets import Budget, MemoryLedger, NamedLedger
 from subflows.core.errors import UsageError, unknown
-from subflows.core.events import Event, EventReader
+from subflows.core.events.log import Event, EventReader
+from subflows.core.jobs import messages
+from subflows.core.jobs.tree import Run
 from subflows.core.records import WorkflowRecord
 from subflows.core.replay import Replay
-from subflows.core.results import NO_USAGE, Usage
-from subflows.core.runs import Run, SessionRun
-from subflows.core.session_state import SessionState
-from subflows.core.tasks import Tasks
+from subflows.core.scheduling.budgets import Budget, MemoryLedger, NamedLedger
+from subflows.core.scheduling.tasks import Tasks
+from subflows.core.sessions.state import SessionRun, SessionState
+from subflows.core.usage import NO_USAGE, Usage
 
 if TYPE_CHECKING:
     from subflows.store.async_store import AsyncStore
@@ -135,11 +135,11 @@ class LocalBackend(Backend):
 
     async def send(self, session: SessionState, id: str, path: str, text: str, is_from_model: bool) -> list[str]:
         if self.store is not None:
-            return await self.store.send(session.owner, id, mail.Letter(0, path, text, is_from_model))
+            return await self.store.send(session.owner, id, messages.Letter(0, path, text, is_from_model))
         run = session.find_local(id)
         if run.root.ending is not None:
-            raise mail.has_ended(id, run.root.ending.status)
-        return mail.deliver(run, mail.Letter(next(self._letters), path, text, is_from_model))
+            raise messages.has_ended(id, run.root.ending.status)
+        return messages.deliver(run, messages.Letter(next(self._letters), path, text, is_from_model))
 
     async def cancel(self, session: SessionState, id: str) -> None:
         await session.cancel([session.find_local(id)])

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from subflows.core.errors import UsageError
-from subflows.core.jobs import Job
-from subflows.core.journal import JobRow
+from subflows.core.jobs.tree import Job, Run
 from subflows.core.replay import SERVED_KINDS, Replay, is_decisive
-from subflows.core.runs import Run
-from subflows.core.session_state import SessionState
+from subflows.core.rows import JobRow
+from subflows.core.sessions.state import SessionState
 
 _SWEEP_EVERY = 100  # runs
 

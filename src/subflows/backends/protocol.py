@@ -6,15 +6,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from subflows.core.budgets import Budget, NamedLedger
-from subflows.core.events import Event
+from subflows.core.events.log import Event
 from subflows.core.limits import Limits
 from subflows.core.records import WorkflowRecord
 from subflows.core.replay import Replay, Reuse
-from subflows.core.results import Usage
-from subflows.core.runs import SessionRun
-from subflows.core.session_state import SessionState
-from subflows.core.tasks import Tasks
+from subflows.core.scheduling.budgets import Budget, NamedLedger
+from subflows.core.scheduling.tasks import Tasks
+from subflows.core.sessions.state import SessionRun, SessionState
+from subflows.core.usage import Usage
 
 if TYPE_CHECKING:
     from subflows.store.async_store import AsyncStore

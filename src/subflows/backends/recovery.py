@@ -13,13 +13,13 @@ import anyio
 
 from subflows.backends.protocol import Adopter, RunRequest
 from subflows.core.errors import StoreError, UsageError, error_text
-from subflows.core.notifications import NOTIFIED, Notification, ending_notification, question_notification
-from subflows.core.session_state import SessionState
-from subflows.core.tasks import Signal
+from subflows.core.scheduling.tasks import Signal
+from subflows.core.sessions.notifications import NOTIFIED, Notification, ending_notification, question_notification
+from subflows.core.sessions.state import SessionState
 from subflows.store.async_store import AsyncStore
-from subflows.store.orphans import Lead, Undelivered
+from subflows.store.coordination.orphans import Lead, Undelivered
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import NotResumable, id_of
-from subflows.store.snapshots import RunSnapshot
 
 logger = logging.getLogger("subflows")
 

@@ -15,19 +15,19 @@ from subflows.backends.local import LocalBackend, first_attempt
 from subflows.backends.protocol import Adopter, RunRequest
 from subflows.backends.recovery import Recovery
 from subflows.backends.stored_events import StoredEvents
-from subflows.core.budgets import Budget, NamedLedger
 from subflows.core.errors import StoreError, UsageError, unknown
-from subflows.core.events import Event
-from subflows.core.flows import Workflow
+from subflows.core.events.log import Event
+from subflows.core.jobs.functions import Workflow
+from subflows.core.jobs.tree import Run
 from subflows.core.records import WorkflowRecord
 from subflows.core.replay import Replay
-from subflows.core.results import Usage
-from subflows.core.runs import Run, SessionRun
-from subflows.core.session_state import SessionState
-from subflows.core.tasks import Tasks
+from subflows.core.scheduling.budgets import Budget, NamedLedger
+from subflows.core.scheduling.tasks import Tasks
+from subflows.core.sessions.state import SessionRun, SessionState
+from subflows.core.usage import Usage
 from subflows.store.async_store import AsyncStore, attempt_of
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import Definition, Lease, already_running, is_final
-from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Store
 from subflows.workflows import definitions
 

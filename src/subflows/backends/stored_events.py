@@ -8,10 +8,10 @@ from typing import Self
 
 import anyio
 
-from subflows.core.events import Event, EventReader
-from subflows.core.runs import Run
+from subflows.core.events.log import Event, EventReader
+from subflows.core.jobs.tree import Run
 from subflows.store.async_store import POLL_SECONDS, AsyncStore
-from subflows.store.cursors import Cursor, read_on
+from subflows.store.reading.cursors import Cursor, read_on
 from subflows.store.rows import number_of
 
 

@@ -21,14 +21,14 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    from subflows.cli import terminal
+    from subflows.cli.display import terminal
 
     args = build_parser().parse_args(argv)
     terminal.prepare()
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     try:
         module, _, function = args.command.partition(":")
-        status: int = getattr(importlib.import_module(f"subflows.cli.{module}"), function)(args)
+        status: int = getattr(importlib.import_module(f"subflows.cli.commands.{module}"), function)(args)
         sys.stdout.flush()
     except SubflowsError as error:
         terminal.say(f"subflows: {error}")

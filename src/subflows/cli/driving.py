@@ -10,17 +10,18 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from subflows.cli import FAILED, INTERRUPTED, PAUSED, WRONG_USE, hints, terminal
-from subflows.cli.descriptions import describe, result_text
-from subflows.cli.progress import Progress, setup_error_of
+from subflows.cli import FAILED, INTERRUPTED, PAUSED, WRONG_USE, hints
+from subflows.cli.display import terminal
+from subflows.cli.display.descriptions import describe, result_text
+from subflows.cli.display.progress import Progress, setup_error_of
+from subflows.cli.display.tracebacks import is_complaint, user_traceback
 from subflows.cli.questions import Attendant
 from subflows.cli.sessions import run_in
 from subflows.cli.stores import store_of
-from subflows.cli.tracebacks import is_complaint, user_traceback
 from subflows.core.errors import StoreError
-from subflows.core.records import JobView, RunView, WorkflowRecord
+from subflows.core.jobs.tree import Run
+from subflows.core.records import JobView, RunView, WorkflowRecord, counted_run_of
 from subflows.core.results import cause_of
-from subflows.core.runs import Run, counted_run_of
 from subflows.session import Session
 
 NOBODY_TO_ASK = "subflows: the run asked a question, and has no terminal to ask on and no store to wait in."

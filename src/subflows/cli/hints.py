@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from subflows.cli import terminal
+from subflows.cli.display import terminal
 from subflows.cli.questions import show_question
 from subflows.cli.sessions import cluster_of
 from subflows.cli.stores import shown

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from subflows.core import files, values
 from subflows.core.errors import UsageError
-from subflows.core.flows import Workflow, typed_input
+from subflows.core.jobs.functions import Workflow, typed_input
 
 
 def read_input(args: argparse.Namespace, workflow: Workflow) -> Any:

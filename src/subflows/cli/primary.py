@@ -8,12 +8,13 @@ from typing import Any
 
 import anyio
 
-from subflows.cli import terminal
+from subflows.cli.display import terminal
 from subflows.cli.questions import Attendant
 from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import LimitError, ProviderError, SubflowsError, UsageError
-from subflows.core.events import Event
-from subflows.core.results import Result, Usage, cause_of, unpriced
+from subflows.core.events.log import Event
+from subflows.core.results import Result, cause_of
+from subflows.core.usage import Usage, unpriced
 from subflows.models.protocol import Message
 from subflows.session import Session, parts_of
 from subflows.toolkit import Toolkit, replies

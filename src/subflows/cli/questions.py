@@ -9,11 +9,12 @@ from typing import Any
 
 import anyio
 
-from subflows.cli import terminal
+from subflows.cli.display import terminal
 from subflows.core.errors import UsageError
+from subflows.core.jobs.tree import Run
+from subflows.core.jobs.waits import Timer
 from subflows.core.records import Question
-from subflows.core.runs import Run, SessionRun
-from subflows.core.waits import Timer
+from subflows.core.sessions.state import SessionRun
 from subflows.session import Session, parts_of
 
 _BOOLEANS = dict.fromkeys(("y", "yes", "true"), True) | dict.fromkeys(("n", "no", "false"), False)

@@ -15,23 +15,23 @@ from typing import Any
 
 import anyio
 
-from subflows.agents.acp import ACPAgent
-from subflows.agents.profile_files import load_profiles
-from subflows.agents.profiles import Profile
-from subflows.cli import terminal
+from subflows.agents.acp.agent import ACPAgent
+from subflows.agents.profiles.files import load_profiles
+from subflows.agents.profiles.profile import Profile
+from subflows.cli.display import terminal
 from subflows.cli.parser import LIMITS
 from subflows.cli.stores import project, store_to_write
 from subflows.cli.trust import ProjectWorkflows
 from subflows.core.errors import UsageError
 from subflows.core.files import PROJECT_FOLDER
-from subflows.core.flows import Workflow
+from subflows.core.jobs.functions import Workflow
 from subflows.core.limits import Limits, given
-from subflows.models.names import by_name, by_recipe
+from subflows.models.client.names import by_name, by_recipe
 from subflows.models.protocol import Model
 from subflows.models.recipes import Recipe
 from subflows.session import Session, parts_of
 from subflows.store.rows import Definition, StoredModel
-from subflows.tools.commands import command
+from subflows.tools.commands.command import command
 from subflows.tools.file_tools import file_tools
 from subflows.workflows.saved import WORKFLOWS
 
@@ -66,7 +66,7 @@ def model_of(args: argparse.Namespace) -> str | Model | None:
         return by_name(name, **options)
     if not name:
         raise UsageError("--base-url needs --model too: the model's name on that server.")
-    from subflows.models.openai_compatible import OpenAICompatible
+    from subflows.models.providers.chat.model import OpenAICompatible
 
     return OpenAICompatible(name, base_url=base_url, **options)
 

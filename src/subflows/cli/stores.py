@@ -11,7 +11,7 @@ from pathlib import Path
 from subflows.core.errors import StoreError, UsageError
 from subflows.core.files import PROJECT_FOLDER
 from subflows.core.secrets.values import Secrets
-from subflows.store.snapshots import RunSnapshot
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.store import Store
 
 _FILE = "runs.db"

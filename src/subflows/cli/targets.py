@@ -6,11 +6,11 @@ import argparse
 import inspect
 import os
 
-from subflows.cli import terminal
+from subflows.cli.display import terminal
+from subflows.cli.display.tracebacks import user_traceback
 from subflows.cli.stores import project
-from subflows.cli.tracebacks import user_traceback
 from subflows.core.errors import SubflowsError, UsageError
-from subflows.core.flows import Workflow
+from subflows.core.jobs.functions import Workflow
 from subflows.workflows.loading import load_file
 from subflows.workflows.saved import locate
 

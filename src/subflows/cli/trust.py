@@ -1,8 +1,7 @@
-"""`subflows trust`, and the rule behind it: a project's saved Python runs only once a person has agreed to it."""
+"""A project's saved Python runs only once a person has agreed to it."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import hashlib
 import os
@@ -11,10 +10,7 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-import anyio
-
-from subflows.cli import FAILED, terminal
-from subflows.cli.stores import project
+from subflows.cli.display import terminal
 from subflows.core.errors import UsageError
 from subflows.core.files import read_text
 from subflows.graphs.graph import Graph
@@ -24,25 +20,6 @@ from subflows.workflows.loading import is_python
 from subflows.workflows.saved import WORKFLOWS, SavedWorkflows
 
 _QUOTED = re.compile(r"""["']([^"'\n]+)(?=["'])""")
-
-
-def trust(args: argparse.Namespace) -> int:
-    if not args.yes and not terminal.can_ask():
-        raise UsageError("there is no terminal on which to show the files. Read them, and then add --yes.")
-    if not (project(args) / WORKFLOWS).is_dir():
-        raise UsageError(f"{project(args)} has no {WORKFLOWS}. Give --project the folder that holds it.")
-    saved, status = ProjectWorkflows(project(args), args.encoding), 0
-    for entry in [saved.entry(name) for name in args.names]:
-        assert entry.path is not None
-        source = read_text(entry.path, saved.encoding)
-        if not is_python(entry.path, source):
-            terminal.say(f"{entry.id!r} is not Python, so it needs no agreement.")
-        elif args.yes or anyio.run(_confirm, entry.path, source):
-            saved.keep(entry.path, source)
-            terminal.say(f"{entry.id!r} may run, until its file changes.")
-        else:
-            status = FAILED
-    return status
 
 
 class ProjectWorkflows(SavedWorkflows):
@@ -85,7 +62,7 @@ class ProjectWorkflows(SavedWorkflows):
         key = self._key(path, source)
         if key in self._answers or self._is_agreed(key):
             return
-        self._answers[key] = await _confirm(path, source)
+        self._answers[key] = await confirm(path, source)
         if self._answers[key]:
             try:
                 self.keep(path, source)
@@ -144,7 +121,7 @@ def names_in(code: object) -> list[str]:
     return []
 
 
-async def _confirm(path: Path, source: str) -> bool:
+async def confirm(path: Path, source: str) -> bool:
     terminal.say(terminal.numbered(source))
     terminal.say(f"That is {str(path)!r}. It is not sandboxed: it and all that it imports can do whatever you can.")
     typed = await terminal.prompt("Let this Python run, until the file changes? [y/N] ") or ""

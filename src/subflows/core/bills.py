@@ -1,10 +1,10 @@
-"""What a run will cost, and what it has saved. `agents/forecasts.py` makes the forecast."""
+"""What a run will cost, and what it has saved. `agents/costs/forecasts.py` makes the forecast."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from subflows.core.results import Usage
+from subflows.core.usage import Usage
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,15 +8,16 @@ import sys
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
 
-from subflows.core import artifacts, values
+from subflows.core import values
 from subflows.core.errors import UsageError, unknown
-from subflows.core.flows import Flow
-from subflows.core.handles import Completions, Handle, listed, wait_all
-from subflows.core.jobs import Job
+from subflows.core.jobs import artifacts
+from subflows.core.jobs.tree import Flow, Job
 from subflows.core.limits import Limits
-from subflows.core.maps import Map
-from subflows.core.races import wait_first
-from subflows.core.results import Settled, Usage
+from subflows.core.results import Settled
+from subflows.core.usage import Usage
+from subflows.core.waiting.handles import Completions, Handle, listed, wait_all
+from subflows.core.waiting.maps import Map
+from subflows.core.waiting.races import wait_first
 
 if TYPE_CHECKING:
     import typing_extensions

@@ -15,10 +15,10 @@ SubflowsError
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from subflows.core.results import Result, Usage
+    from subflows.core.usage import Usage
 
 
 class SubflowsError(Exception):
@@ -31,17 +31,6 @@ class UsageError(SubflowsError):
 
 class LimitError(SubflowsError):
     """One of the `Limits` was reached."""
-
-
-class JobError(SubflowsError):
-    """`unwrap()` met a job that failed or was cancelled.
-
-    Its `result` is that job's, and its `__cause__` is the original exception, if there was one.
-    """
-
-    def __init__(self, message: str, result: Result[Any] | None = None) -> None:
-        super().__init__(message)
-        self.result = result
 
 
 class ScriptError(SubflowsError):

@@ -9,18 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from subflows.core import handles, steps
 from subflows.core.context import Context, flow_of
-from subflows.core.flows import Workflow, arguments_for, input_type, typed_input
-from subflows.core.handles import Handle, job_of
-from subflows.core.items import Window
-from subflows.core.jobs import Failure
-from subflows.core.journal import JobRow
+from subflows.core.jobs import steps
+from subflows.core.jobs.functions import Workflow, arguments_for, input_type, typed_input
+from subflows.core.jobs.messages import BY_A_PERSON
+from subflows.core.jobs.states import Failure
 from subflows.core.limits import Limits
-from subflows.core.mail import BY_A_PERSON
-from subflows.core.maps import Map
 from subflows.core.records import WorkflowRecords
-from subflows.core.tasks import Tasks
+from subflows.core.rows import JobRow
+from subflows.core.scheduling.tasks import Tasks
+from subflows.core.waiting import handles
+from subflows.core.waiting.handles import Handle, job_of
+from subflows.core.waiting.items import Window
+from subflows.core.waiting.maps import Map
 
 __all__ = [
     "Busy",

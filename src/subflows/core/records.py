@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 from subflows.core.bills import Forecast, Savings
-from subflows.core.job_table import JobList
-from subflows.core.jobs import JobStatus
-from subflows.core.journal import JobKind
-from subflows.core.results import ErrorKind, Result, Usage
+from subflows.core.jobs.table import JobList
+from subflows.core.kinds import JobKind
+from subflows.core.results import ErrorKind, JobStatus, Result
+from subflows.core.usage import Usage
 
 RunStatus = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
 
@@ -335,3 +336,24 @@ class WorkflowRecords(Mapping[str, WorkflowRecord]):
 
     def __len__(self) -> int:
         return len(self._runs)
+
+
+class CountedRun(RunView, Protocol):
+    """What a report needs of a run, in memory or in a store. A run in memory reads nothing from a store for it."""
+
+    @property
+    def tool_call_id(self) -> str | None: ...
+
+    @property
+    def endings(self) -> Counter[str]:
+        """How many of its jobs have each final status."""
+
+    def count_jobs(self) -> tuple[Counter[str], int]:
+        """How many agents have each status, and how many jobs were served."""
+
+    def failed_jobs(self) -> Iterator[JobView]:
+        """The first ones, of every kind. A large run may have more."""
+
+
+def counted_run_of(record: WorkflowRecord) -> CountedRun:
+    return cast(CountedRun, run_of(record))

@@ -6,20 +6,18 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Literal
 
-from subflows.core.artifacts import take_over_artifacts
 from subflows.core.fingerprints import difference
-from subflows.core.jobs import Failure, Job
-from subflows.core.journal import JobRow
+from subflows.core.jobs.artifacts import take_over_artifacts
+from subflows.core.jobs.states import Failure
+from subflows.core.jobs.tree import Job
+from subflows.core.rows import FORCED, JobRow
 
 if TYPE_CHECKING:
-    from subflows.core.runs import Run
+    from subflows.core.jobs.tree import Run
 
 Reuse = Literal["latest", "run"]
 
 QUIET = 0.25
-INVALID = "stored output no longer valid"
-EACH_RUN = "once=False"
-FORCED = "forced by rerun"
 
 SERVED_KINDS = ("agent", "step", "tool")
 """The jobs that another run may be served."""

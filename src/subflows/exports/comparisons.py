@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from subflows.core.fingerprints import changed_parts
-from subflows.core.journal import JobRow
+from subflows.core.rows import JobRow
 from subflows.exports.differences import changed_lines
 from subflows.exports.jobs import output_of, pages, prompt_of, prompt_place
-from subflows.store.snapshots import RunSnapshot
+from subflows.store.reading.snapshots import RunSnapshot
 
 # Many jobs in a row often have the same change to one long system prompt.
 _changed_lines = functools.lru_cache(maxsize=8)(changed_lines)

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from subflows.agents.conversations import essence
+from subflows.agents.conversation.conversations import essence
 from subflows.core.fingerprints import digest, digest_value, parts_of
-from subflows.core.journal import JobRow
-from subflows.core.results import usage_json
-from subflows.store.snapshots import RunSnapshot
+from subflows.core.rows import JobRow
+from subflows.core.usage import usage_json
+from subflows.store.reading.snapshots import RunSnapshot
 
 _PAGE = 100  # rows in memory at once; each may hold a long conversation
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import anyio
 
-from subflows.agents import compaction
+from subflows.agents.conversation import compaction
 from subflows.core.fingerprints import parts_of
-from subflows.core.jobs import Failure
-from subflows.core.results import NO_USAGE
+from subflows.core.jobs.states import Failure
+from subflows.core.usage import NO_USAGE
 from subflows.exports.differences import changed_lines
 from subflows.exports.recordings import DIGESTED, RecordedJob, read_recording, written_form
 from subflows.models.protocol import Message, NotRecorded, Reply, Request, ToolCall

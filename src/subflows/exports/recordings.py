@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import pydantic
 import yaml
 
-from subflows.agents import conversations
+from subflows.agents.conversation import conversations
 from subflows.core.errors import UsageError
 from subflows.core.files import read_text
 from subflows.core.fingerprints import digest, digest_value, parts_of
-from subflows.core.journal import JobRow
 from subflows.core.results import ErrorKind
+from subflows.core.rows import JobRow
 from subflows.core.values import explain
 from subflows.exports.jobs import prompt_place
 from subflows.models.protocol import Message
 
 if TYPE_CHECKING:
-    from subflows.store.snapshots import RunSnapshot
+    from subflows.store.reading.snapshots import RunSnapshot
 
 DIGESTED = ("schema", "tools", "sampling")
 """The parts of a request of which a store keeps only a digest."""

@@ -9,10 +9,10 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from subflows.core.journal import JobRow
+from subflows.core.rows import JobRow
 from subflows.core.values import as_text
 from subflows.exports.jobs import outcome_of, prompt_of
-from subflows.store.snapshots import RunSnapshot
+from subflows.store.reading.snapshots import RunSnapshot
 
 MAX_COLUMNS = 1000
 """For outputs. Keys that are data, such as a word's count by word, would otherwise each make a column."""

@@ -12,7 +12,7 @@ from subflows.core import internal
 from subflows.core.context import Context
 from subflows.core.errors import GraphError, UsageError
 from subflows.core.limits import Limits
-from subflows.core.tasks import current_tasks
+from subflows.core.scheduling.tasks import current_tasks
 from subflows.graphs import formats
 from subflows.graphs.documents import MAX_NESTING, check_length
 from subflows.graphs.engine import Engine

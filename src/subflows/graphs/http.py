@@ -16,7 +16,7 @@ from pydantic import BaseModel, RootModel, model_serializer
 
 from subflows.core.errors import UsageError
 from subflows.core.secrets.values import HIDDEN, Secrets
-from subflows.models.loop import LoopThread, is_on_asyncio
+from subflows.models.wire.loop import LoopThread, is_on_asyncio
 
 if TYPE_CHECKING:
     from yarl import URL

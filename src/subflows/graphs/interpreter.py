@@ -14,7 +14,7 @@ import anyio
 from subflows.agents.internal import Form
 from subflows.core.errors import ScriptError, UsageError
 from subflows.core.limits import Limits
-from subflows.core.tasks import Tasks
+from subflows.core.scheduling.tasks import Tasks
 from subflows.graphs.definition import Code, Set
 from subflows.graphs.literal_paths import literal_paths
 from subflows.graphs.plans import Plan

@@ -13,10 +13,11 @@ from typing import Any, Protocol
 from subflows.agents.internal import Registry, restored_messages
 from subflows.core import internal, values
 from subflows.core.context import Context
-from subflows.core.errors import GraphError, JobError, LimitError, UsageError
-from subflows.core.handles import Handle
+from subflows.core.errors import GraphError, LimitError, UsageError
 from subflows.core.internal import Failure, JobRow, arguments_for, input_type
 from subflows.core.limits import Limits
+from subflows.core.results import JobError
+from subflows.core.waiting.handles import Handle
 from subflows.graphs import definition
 from subflows.graphs.definition import Node, Retry
 from subflows.graphs.interpreter import Interpreter, Scope

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar, cast
 
-from subflows.core.results import Usage
-from subflows.models.billing import Billing
-from subflows.models.cache_marks import CachePlan
-from subflows.models.prices import Price
+from subflows.core.usage import Usage
+from subflows.models.pricing.billing import Billing
+from subflows.models.pricing.prices import Price
+from subflows.models.profiles.cache_marks import CachePlan
 
 Message = dict[str, Any]
 """A `user`, `assistant` or `tool` message in OpenAI's chat format."""

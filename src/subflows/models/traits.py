@@ -8,13 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from subflows.core.errors import UsageError
-from subflows.models.cache_marks import CacheRules
-from subflows.models.prices import Price
+from subflows.models.pricing.prices import Price
+from subflows.models.profiles.cache_marks import CacheRules
 from subflows.models.protocol import Model, Reply, Request, Resources
 from subflows.models.recipes import NoRecipe, Recipe
 
 if TYPE_CHECKING:
-    from subflows.models.batch_apis import BatchApi
+    from subflows.models.wire.batch_apis import BatchApi
 
 
 @dataclass(frozen=True, slots=True)

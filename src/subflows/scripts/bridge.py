@@ -16,7 +16,7 @@ from subflows.agents.internal import RootSession
 from subflows.core import internal
 from subflows.core.context import Context
 from subflows.core.errors import LimitError, SubflowsError, UsageError, error_text
-from subflows.core.handles import Handle
+from subflows.core.waiting.handles import Handle
 from subflows.scripts import values
 from subflows.scripts.children import Child, Fatal, passed
 from subflows.scripts.messages import BadMessage

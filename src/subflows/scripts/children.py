@@ -16,7 +16,7 @@ from anyio.lowlevel import checkpoint
 
 from subflows.core.errors import LimitError, ScriptError, SubflowsError, error_text
 from subflows.core.limits import Limits
-from subflows.core.tasks import Signal, Tasks
+from subflows.core.scheduling.tasks import Signal, Tasks
 from subflows.scripts import messages, processes
 from subflows.scripts.messages import BadMessage, TooDeep
 from subflows.scripts.warm_pool import SCRIPT, WarmPool

@@ -16,9 +16,9 @@ import anyio
 from subflows.agents.internal import registry_of, turn_cap
 from subflows.core import internal
 from subflows.core.context import Context
-from subflows.core.errors import JobError, LimitError, ScriptError, SubflowsError, UsageError, error_text, unknown
+from subflows.core.errors import LimitError, ScriptError, SubflowsError, UsageError, error_text, unknown
 from subflows.core.limits import Limits
-from subflows.core.results import cause_of
+from subflows.core.results import JobError, cause_of
 from subflows.scripts import messages, records, values
 from subflows.scripts.bridge import ROOT, Bridge
 from subflows.scripts.children import Fatal, at, passed

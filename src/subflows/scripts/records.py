@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from subflows.core.records import JobRecord, WorkflowRecord, WorkflowRecords
-from subflows.core.results import Usage
+from subflows.core.usage import Usage
 from subflows.scripts.values import as_json, usage_json
 
 _MISSING = object()

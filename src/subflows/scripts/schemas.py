@@ -9,7 +9,7 @@ from typing import Any
 from subflows.core.errors import SubflowsError, UsageError
 from subflows.core.internal import Failure
 from subflows.core.limits import Limits
-from subflows.core.tasks import Tasks
+from subflows.core.scheduling.tasks import Tasks
 from subflows.schemas.answers import OutputError
 from subflows.schemas.compiler import Answer, RemoteDocument, RemoteSchema, out_of_envelope
 from subflows.scripts import messages

@@ -7,7 +7,7 @@ from typing import Any
 from subflows.core.context import Context
 from subflows.core.errors import ScriptError, SubflowsError, UsageError
 from subflows.core.limits import Limits, merge
-from subflows.core.tasks import current_tasks
+from subflows.core.scheduling.tasks import current_tasks
 from subflows.scripts import messages, operations, values
 from subflows.scripts.bridge import Bridge
 from subflows.scripts.children import Child

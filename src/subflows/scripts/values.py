@@ -12,7 +12,8 @@ from subflows.core import values
 from subflows.core.errors import UsageError
 from subflows.core.internal import Workflow, typed_input
 from subflows.core.limits import Limits
-from subflows.core.results import Result, Usage
+from subflows.core.results import Result
+from subflows.core.usage import Usage
 
 _RESULT_FIELDS = [field.name for field in dataclasses.fields(Result) if not field.name.startswith("_")]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from subflows.core.errors import SubflowsError
 from subflows.core.limits import Limits
-from subflows.core.tasks import Signal, Tasks
+from subflows.core.scheduling.tasks import Signal, Tasks
 from subflows.scripts import messages
 from subflows.scripts.children import Child
 from subflows.scripts.warm_pool import WarmPool

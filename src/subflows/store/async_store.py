@@ -12,21 +12,21 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import anyio
 
-from subflows.core.budgets import Budget
 from subflows.core.errors import StoreError, UsageError
-from subflows.core.journal import JobRow
-from subflows.core.mail import Letter
-from subflows.core.results import Usage
-from subflows.core.runs import Run
-from subflows.core.tasks import Signal, Tasks
-from subflows.store.budgets import StoredLedger
-from subflows.store.commits import Committer
+from subflows.core.jobs.messages import Letter
+from subflows.core.jobs.tree import Run
+from subflows.core.rows import JobRow
+from subflows.core.scheduling.budgets import Budget
+from subflows.core.scheduling.tasks import Signal, Tasks
+from subflows.core.usage import Usage
+from subflows.store.coordination.messages import Outcome
 from subflows.store.database import repeated
-from subflows.store.journal import RunJournal
-from subflows.store.letters import Outcome
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import ENDED, number_of
-from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Signals, Store
+from subflows.store.writing.budgets import StoredLedger
+from subflows.store.writing.commits import Committer
+from subflows.store.writing.journal import RunJournal
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from subflows.core.results import NO_USAGE, Tally
+from subflows.core.usage import NO_USAGE, Tally
 
 if TYPE_CHECKING:
-    from subflows.core.events import Entry
-    from subflows.core.jobs import Job
+    from subflows.core.events.log import Entry
+    from subflows.core.jobs.tree import Job
 
 # Every commit rewrites the overview, so each of its lists is bounded.
 MOST_MAPS = 20

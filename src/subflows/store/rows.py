@@ -1,4 +1,4 @@
-"""What the store keeps of a run, as types. A job's row is in `core/journal.py`, and `codec` has the stored form."""
+"""What the store keeps of a run, as types. A job's row is in `core/rows.py`, and `codec` has the stored form."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
-from subflows.core.errors import GraphError, JobError, LimitError, ScriptError, StoreError, SubflowsError, UsageError
-from subflows.core.journal import JobKind
+from subflows.core.errors import GraphError, LimitError, ScriptError, StoreError, SubflowsError, UsageError
+from subflows.core.kinds import JobKind
 from subflows.core.limits import Limits
 from subflows.core.records import RunStatus
 from subflows.core.replay import Reuse
-from subflows.core.results import NO_USAGE, ErrorKind, Usage
+from subflows.core.results import ErrorKind, JobError
+from subflows.core.usage import NO_USAGE, Usage
 from subflows.store.overviews import Overview
 
 ENDED = ("completed", "failed", "cancelled")

@@ -10,23 +10,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from subflows.core.budgets import Budget
 from subflows.core.errors import UsageError
-from subflows.core.journal import Answers, GivenAnswer, JobRow
 from subflows.core.replay import Reuse
-from subflows.core.results import Usage
-from subflows.store import spend
-from subflows.store.codec import dumps, key, pack_definition, pack_summary
+from subflows.core.rows import Answers, GivenAnswer, JobRow
+from subflows.core.scheduling.budgets import Budget
+from subflows.core.usage import Usage
+from subflows.store.coordination import spend
+from subflows.store.coordination.leases import Leases, request_wake
+from subflows.store.coordination.messages import Letters
+from subflows.store.coordination.orphans import Orphans
+from subflows.store.coordination.pruning import hold_off_pruning, sweep, unlist
 from subflows.store.database import Database, Transaction, chunks, repeated
-from subflows.store.leases import Leases, request_wake
-from subflows.store.letters import Letters
-from subflows.store.lineages import descend, family_of, newest_runs, read_lineage, write_lineage
-from subflows.store.orphans import Orphans
-from subflows.store.pruning import hold_off_pruning, sweep, unlist
-from subflows.store.replays import StoredReplay, Threads, add_parent
+from subflows.store.format.codec import dumps, key, pack_definition, pack_summary
+from subflows.store.format.lineages import descend, family_of, newest_runs, read_lineage, write_lineage
+from subflows.store.format.tables import (
+    IS_OPEN_QUESTION,
+    Attempt,
+    Batch,
+    Tables,
+    begin_attempt,
+    cancel_run,
+    write_batches,
+)
+from subflows.store.reading.replays import StoredReplay, Threads, add_parent
+from subflows.store.reading.snapshots import RunSnapshot, preload, read_answers
 from subflows.store.rows import ENDED, NOBODY, Definition, Lease, NotResumable, RunRow, RunSummary, id_of, number_of
-from subflows.store.snapshots import RunSnapshot, preload, read_answers
-from subflows.store.tables import IS_OPEN_QUESTION, Attempt, Batch, Tables, begin_attempt, cancel_run, write_batches
 
 Version = tuple[float, int]
 """Changes whenever a run is written, answered or asked to cancel."""
@@ -323,7 +331,7 @@ class Store:
 
 def is_part_of_a_store(path: Path) -> bool:
     """Whether writing this file would damage a SQLite store."""
-    from subflows.store import sqlite
+    from subflows.store.databases import sqlite
 
     return sqlite.is_part_of_a_store(path)
 
@@ -356,14 +364,14 @@ def _database_at(place: str | os.PathLike[str]) -> tuple[Database, Path | None]:
             "the store's URL has lost a slash. Give it as a string, not a Path: postgresql://host/database."
         )
     if not marked:
-        from subflows.store.sqlite import SQLite
+        from subflows.store.databases.sqlite import SQLite
 
         file = SQLite(place)
         return file, file.path
     if scheme.strip().lower() not in ("postgresql", "postgres"):
         raise UsageError(f"a store can't be a {scheme}:// address. Give a file's path, or a postgresql:// URL.")
     try:
-        from subflows.store.postgres import PostgreSQL
+        from subflows.store.databases.postgres import PostgreSQL
     except ImportError as error:
         raise UsageError("a PostgreSQL store needs psycopg. Run: pip install 'subflows[postgres]'") from error
     return PostgreSQL(os.fspath(place)), None

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 import anyio
 
-from subflows.agents.options import checked_history
+from subflows.agents.profiles.options import checked_history
 from subflows.backends.local import LocalBackend
 from subflows.backends.protocol import RunRequest
 from subflows.core.errors import SubflowsError, UsageError, unknown
-from subflows.core.flows import Workflow, typed_input
+from subflows.core.jobs.functions import Workflow, typed_input
 from subflows.core.records import WorkflowRecord
 from subflows.core.results import Settled
 from subflows.core.values import explain

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from subflows.backends.protocol import RunRequest
-from subflows.core.flows import Workflow
+from subflows.core.jobs.functions import Workflow
 from subflows.core.limits import Limits
 from subflows.session import Session, dry_session, parts_of
 from subflows.toolkit.reports import PAGE_CHARACTERS, PAGE_LINES, job_line

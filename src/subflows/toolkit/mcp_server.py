@@ -13,7 +13,7 @@ from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from subflows.core.runs import counted_run_of
+from subflows.core.records import counted_run_of
 from subflows.session import Session
 from subflows.toolkit import Toolkit
 from subflows.toolkit.elicitation import Elicitor

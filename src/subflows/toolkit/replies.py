@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import anyio
 
-from subflows.agents.loop import Agent
+from subflows.agents.loop.agent import Agent
 from subflows.core.context import Context, flow_of
 from subflows.core.errors import UsageError
-from subflows.core.events import Event
-from subflows.core.handles import Handle
+from subflows.core.events.log import Event
 from subflows.core.limits import Limits
 from subflows.core.results import Result
-from subflows.core.session_state import SessionState
+from subflows.core.sessions.state import SessionState
+from subflows.core.waiting.handles import Handle
 from subflows.models.protocol import Message, Model
 from subflows.session import SessionParts
 from subflows.tools.functions import BuiltIn, Tool, ToolContext, site_of

@@ -9,16 +9,16 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from subflows.core import events
 from subflows.core.errors import UsageError
-from subflows.core.records import JobRecord, Question, WorkflowRecord, run_of
-from subflows.core.results import Usage, usage_json
-from subflows.core.runs import Run, counted_run_of
+from subflows.core.events import log
+from subflows.core.jobs.tree import Run
+from subflows.core.records import JobRecord, Question, WorkflowRecord, counted_run_of, run_of
+from subflows.core.usage import Usage, usage_json
 from subflows.core.values import as_text
 from subflows.session import Session
 
 if TYPE_CHECKING:
-    from subflows.store.snapshots import RunSnapshot
+    from subflows.store.reading.snapshots import RunSnapshot
 
 PAGE_CHARACTERS = 12_000
 PAGE_LINES = 50
@@ -97,8 +97,8 @@ async def last_logs(session: Session, id: str) -> list[str]:
     """The end of an ended run's log."""
     run = run_of(session.workflows[id]) if id in session.workflows else None
     if isinstance(run, Run) and run.trimmed.count:  # it may have millions of events
-        return [clip(line, 200) for line in events.last_logs(run)]
-    lines: deque[str] = deque(maxlen=events.LOGS_KEPT)
+        return [clip(line, 200) for line in log.last_logs(run)]
+    lines: deque[str] = deque(maxlen=log.LOGS_KEPT)
     async for event in session.events(id):
         if event.type == "log":
             lines.append(event.data["message"])
@@ -107,7 +107,7 @@ async def last_logs(session: Session, id: str) -> list[str]:
 
 def stored_logs(run: RunSnapshot) -> list[str]:
     """The same from a store. It blocks."""
-    return [clip(event.data["message"], 200) for event in run.find_events(["log"])[-events.LOGS_KEPT :]]
+    return [clip(event.data["message"], 200) for event in run.find_events(["log"])[-log.LOGS_KEPT :]]
 
 
 def listing(

@@ -10,12 +10,12 @@ from typing import Any
 
 from subflows.core import files
 from subflows.core.errors import UsageError
-from subflows.tools.file_views import LISTING, SEARCH, listing, note_on, page_of, readable, search, version_of
-from subflows.tools.folders import WRITING, Folder
-from subflows.tools.footprints import FILE, Footprint
+from subflows.tools.files.folders import WRITING, Folder
+from subflows.tools.files.footprints import FILE, Footprint
+from subflows.tools.files.text_files import TextFile
+from subflows.tools.files.views import LISTING, SEARCH, listing, note_on, page_of, readable, search, version_of
+from subflows.tools.files.walks import Walk
 from subflows.tools.functions import FileAccess, ToolContext, site_if_any
-from subflows.tools.text_files import TextFile
-from subflows.tools.walks import Walk
 
 PAGE_CHARACTERS = 20_000
 MAX_WHOLE = 200_000

@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 import anyio
 
 from subflows.core.errors import UsageError
-from subflows.core.flows import Workflow
+from subflows.core.jobs.functions import Workflow
 from subflows.core.limits import check_flag, check_number
 from subflows.core.values import annotation_of, explain
 from subflows.models.protocol import EMIT_RESULT
 from subflows.schemas.answers import recover_arguments
 
 if TYPE_CHECKING:
-    from subflows.tools.folders import Folder
+    from subflows.tools.files.folders import Folder
     from subflows.tools.job_files import JobFiles
 
 F = TypeVar("F", bound=Callable[..., Any])

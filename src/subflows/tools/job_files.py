@@ -12,15 +12,14 @@ from pathlib import Path
 import anyio
 
 from subflows.core.errors import UsageError
-from subflows.core.flows import Flow
-from subflows.core.jobs import Job
-from subflows.tools.file_views import look_again
-from subflows.tools.folders import Folder
-from subflows.tools.footprints import FILE, Footprint
-from subflows.tools.trails import WorkspaceWrites
+from subflows.core.jobs.tree import Flow, Job
+from subflows.tools.files.folders import Folder
+from subflows.tools.files.footprints import FILE, Footprint
+from subflows.tools.files.views import look_again
 from subflows.tools.work_folders import store_of
-from subflows.tools.worktree_flows import worktree_of
-from subflows.tools.worktrees import Workspace, Worktree
+from subflows.tools.worktrees.flows import worktree_of
+from subflows.tools.worktrees.trails import WorkspaceWrites
+from subflows.tools.worktrees.worktrees import Workspace, Worktree
 
 
 class JobFiles:

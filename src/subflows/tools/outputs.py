@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 from subflows.core import values
-from subflows.core.calls import call
 from subflows.core.errors import UsageError
-from subflows.core.jobs import Job
+from subflows.core.jobs.calls import call
+from subflows.core.jobs.tree import Job
 
 MAX_ITEMS = 100_000
 """That a tool may yield."""

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from subflows.core.jobs import Job
-from subflows.tools.rules import JOB_PREFIX
+from subflows.core.jobs.tree import Job
+from subflows.tools.files.rules import JOB_PREFIX
 
 
 class WorkFolder:

@@ -16,13 +16,13 @@ from starlette.responses import HTMLResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from subflows.core.errors import StoreError, SubflowsError, UsageError, unknown
-from subflows.core.mail import Letter
+from subflows.core.jobs.messages import Letter
 from subflows.core.records import RunStatus
 from subflows.exports import tables
 from subflows.exports.jobs import matching
 from subflows.exports.recordings import as_recording
 from subflows.session import Session, parts_of
-from subflows.store.snapshots import RunSnapshot
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.web import bills, reports, rows
 from subflows.web.outline import STATES, STATUSES
 from subflows.web.page import assemble

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 
-from subflows.core.results import usage_json
+from subflows.core.usage import usage_json
 from subflows.exports.comparisons import compare
-from subflows.store.snapshots import RunSnapshot
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.web.reports import Json, brief, summary
 from subflows.web.rows import described, map_row, maps_of, top_lines
 

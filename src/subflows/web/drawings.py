@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from subflows.graphs.http_secrets import without_secrets
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import ENDED, StoredEvent
-from subflows.store.snapshots import RunSnapshot
 from subflows.web.outline import Line
 
 EVENTS = ("run.started", "node.started", "node.ended", "node.skipped", "graph.patched")

@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from subflows.core.errors import UsageError
-from subflows.store.snapshots import RunSnapshot
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.store import Store, is_part_of_a_store
 from subflows.web import bills, reports, rows
 from subflows.web.outline import outline

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from subflows.store.overviews import MapCount
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import ENDED, JobHeading
-from subflows.store.snapshots import RunSnapshot
 
 STATUSES = ("queued", "running", "waiting", *ENDED)
 STATES = (*STATUSES, "answered", "interrupted")

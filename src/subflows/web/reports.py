@@ -11,11 +11,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from subflows.core.errors import UsageError
-from subflows.core.journal import BatchClaim, JobRow
 from subflows.core.limits import given
-from subflows.core.results import usage_json
+from subflows.core.rows import BatchClaim, JobRow
+from subflows.core.usage import usage_json
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import ENDED, StoredEvent, StoredGraph, id_of
-from subflows.store.snapshots import RunSnapshot
 from subflows.store.store import Store
 from subflows.web import drawings
 from subflows.web.outline import STATES, STATUSES, folding, matching, outline, state_of, status_of

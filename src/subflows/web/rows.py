@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from subflows.core.results import usage_json
+from subflows.core.usage import usage_json
 from subflows.store.overviews import MapCount
+from subflows.store.reading.snapshots import LOADED_JOBS, RunSnapshot
 from subflows.store.rows import ENDED
-from subflows.store.snapshots import LOADED_JOBS, RunSnapshot
 from subflows.web.outline import Line, folding, matching, outline, state_of
 from subflows.web.reports import Json, NotFound, brief
 

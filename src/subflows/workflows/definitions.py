@@ -9,7 +9,7 @@ from typing import Any
 from subflows.agents.registry import Registry
 from subflows.core import values
 from subflows.core.errors import GraphError, UsageError
-from subflows.core.flows import Workflow, arguments_for, input_type, name_of
+from subflows.core.jobs.functions import Workflow, arguments_for, input_type, name_of
 from subflows.core.limits import Limits, merge
 from subflows.graphs.graph import Graph, restore_graph, saved_id_of
 from subflows.graphs.http_secrets import without_secrets

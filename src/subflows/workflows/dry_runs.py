@@ -15,23 +15,23 @@ from subflows.agents.factory import JobFactory, compiled
 from subflows.agents.questions import Ask, Form, check_answer
 from subflows.agents.registry import Registry
 from subflows.agents.settings import Settings
-from subflows.agents.tool_jobs import Apply, ToolJob
+from subflows.agents.tool_calls.jobs import Apply, ToolJob
 from subflows.core.errors import SetupError
-from subflows.core.flows import Flow, Workflow
-from subflows.core.jobs import Job
+from subflows.core.jobs.functions import Workflow
+from subflows.core.jobs.steps import Step
+from subflows.core.jobs.tree import Flow, Job
+from subflows.core.jobs.waits import Timer
 from subflows.core.limits import Limits
 from subflows.core.results import Result
-from subflows.core.steps import Step
-from subflows.core.tasks import Tasks
-from subflows.core.waits import Timer
-from subflows.models.client import ModelClient
-from subflows.models.endpoints import Endpoint
-from subflows.models.estimates import rough_tokens
+from subflows.core.scheduling.tasks import Tasks
+from subflows.models.client.client import ModelClient
+from subflows.models.client.endpoints import Endpoint
+from subflows.models.client.estimates import rough_tokens
 from subflows.models.protocol import Model, Reply, Request
 from subflows.models.traits import ModelTraits
 from subflows.schemas.compiler import compile_schema
 from subflows.schemas.invent import invent
-from subflows.tools.commands import Ending
+from subflows.tools.commands.command import Ending
 from subflows.tools.job_files import JobFiles
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from subflows.core.errors import UsageError
-from subflows.core.flows import Workflow, arguments_for, input_type, name_of
+from subflows.core.jobs.functions import Workflow, arguments_for, input_type, name_of
 from subflows.graphs.interpreted import Interpreted
 from subflows.tools.functions import ToolContext, site_of, tool
 from subflows.workflows.saved import load

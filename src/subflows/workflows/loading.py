@@ -17,7 +17,7 @@ from typing import Any
 
 from subflows.core.errors import UsageError
 from subflows.core.files import read_text
-from subflows.core.flows import Workflow
+from subflows.core.jobs.functions import Workflow
 from subflows.graphs import documents
 from subflows.graphs.graph import Graph, settings_of
 from subflows.graphs.interpreted import Interpreted

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest
-from subflows.core.flows import Workflow, name_of
+from subflows.core.jobs.functions import Workflow, name_of
 from subflows.graphs.graph import Graph, settings_of
 from subflows.scripts import Script
 from subflows.workflows.loading import loaded_from
 
 if TYPE_CHECKING:
-    from subflows.store.snapshots import RunSnapshot
+    from subflows.store.reading.snapshots import RunSnapshot
     from subflows.store.store import Store
 
 LATEST = "latest"
@@ -48,7 +48,7 @@ class Origin:
 
     def runs_in(self, store: Store, owner: str | None) -> dict[str, RunSnapshot]:
         """The newest run of each of the owner's families that are of this workflow. This blocks."""
-        from subflows.store.lineages import UNKNOWN_ORIGIN
+        from subflows.store.format.lineages import UNKNOWN_ORIGIN
 
         found = store.newest_runs(owner, [*self.keys, UNKNOWN_ORIGIN])
         return {family: run for family, run in found.items() if self._fits(run)}

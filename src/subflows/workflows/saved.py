@@ -14,7 +14,7 @@ from typing import Any
 
 from subflows.core import files
 from subflows.core.errors import SubflowsError, UsageError, error_text, unknown
-from subflows.core.flows import Workflow
+from subflows.core.jobs.functions import Workflow
 from subflows.graphs import documents
 from subflows.graphs.graph import Graph, settings_of
 from subflows.graphs.interpreted import Interpreted

@@ -146,7 +146,7 @@ async def worker():
 
 @contextlib.asynccontextmanager
 async def impatient_worker():
-    from subflows.store import leases
+    from subflows.store.coordination import leases
 
     leases.MAX_DEATHS = 2
     yield OPTIONS | {"model": FakeModel(answer)}

@@ -13,7 +13,7 @@ from subflows import Budget, Limits, Session
 from subflows.backends.cluster.addresses import address_of
 from subflows.backends.cluster.tickets import ATTEMPT, WAKE, WORKFLOW, Order, Outcome, Ticket
 from subflows.session import parts_of
-from subflows.store.leases import MAX_STORE_FAILURES
+from subflows.store.coordination.leases import MAX_STORE_FAILURES
 from tests.backends.cluster import app
 from tests.backends.cluster.fleet import Fleet
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import anyio
 
 import subflows
-from subflows.store.migrations import MIGRATIONS
+from subflows.store.format.migrations import MIGRATIONS
 from tests.stage import Stage
 
 FOLDER = Path(__file__).parent

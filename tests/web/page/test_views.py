@@ -8,8 +8,8 @@ from playwright.async_api import expect
 
 import subflows
 from subflows import Limits, Session
-from subflows.agents import batches
-from subflows.store import snapshots
+from subflows.agents.batches import batches
+from subflows.store.reading import snapshots
 from subflows.testing import call, reply
 from subflows.web.server import serving
 from tests.models.batch_server import BatchServer

@@ -1,6 +1,6 @@
 """A script's `ctx.map`. The items stay in this process; the host names and starts their subflows, and orders results.
 
-It behaves as the host's own map does, in `subflows/core/maps.py`.
+It behaves as the host's own map does, in `subflows/core/waiting/maps.py`.
 """
 
 from __future__ import annotations

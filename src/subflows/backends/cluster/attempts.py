@@ -17,13 +17,13 @@ from subflows.agents.registry import Registry
 from subflows.backends.cluster.tickets import ATTEMPT, Order, Outcome
 from subflows.backends.stored import later_attempt
 from subflows.core.errors import StoreError, UsageError, error_text
-from subflows.core.flows import Workflow, name_of
+from subflows.core.jobs.functions import Workflow, name_of
+from subflows.core.jobs.tree import Run
 from subflows.core.results import cause_of
-from subflows.core.runs import Run
-from subflows.core.session_state import SessionState
+from subflows.core.sessions.state import SessionState
 from subflows.store.async_store import AsyncStore, attempt_of, release
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import Parked, StoredFunction, StoredWorkflow, id_of
-from subflows.store.snapshots import RunSnapshot
 from subflows.workflows import definitions
 from subflows.workflows.saved import SavedWorkflows
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from subflows.core.errors import UsageError
-from subflows.core.events import Event
-from subflows.store.cursors import Cursor, read_on
+from subflows.core.events.log import Event
+from subflows.store.reading.cursors import Cursor, read_on
+from subflows.store.reading.snapshots import RunSnapshot, StoredJob
 from subflows.store.rows import id_of
-from subflows.store.snapshots import RunSnapshot, StoredJob
 from subflows.store.store import Store, Version
 
 

@@ -21,12 +21,11 @@ from subflows.backends.protocol import RunRequest
 from subflows.backends.stored import NextAttempt, StoredBackend
 from subflows.core import values
 from subflows.core.errors import StoreError, SubflowsError, UsageError
-from subflows.core.events import Event
+from subflows.core.events.log import Event
 from subflows.core.records import WorkflowRecord
-from subflows.core.runs import SessionRun
-from subflows.core.session_state import SessionState
-from subflows.core.tasks import Signal, Tasks
-from subflows.models.loop import LoopThread
+from subflows.core.scheduling.tasks import Signal, Tasks
+from subflows.core.sessions.state import SessionRun, SessionState
+from subflows.models.wire.loop import LoopThread
 from subflows.store.async_store import POLL_SECONDS
 from subflows.store.rows import Lease, id_of
 from subflows.store.store import Store

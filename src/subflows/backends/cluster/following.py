@@ -11,7 +11,7 @@ from subflows.backends.cluster.changes import changes
 from subflows.backends.cluster.remote_runs import RemoteRun
 from subflows.backends.stored_events import StoredEvents
 from subflows.core.errors import StoreError
-from subflows.core.tasks import Signal
+from subflows.core.scheduling.tasks import Signal
 from subflows.store.async_store import POLL_SECONDS, AsyncStore
 
 logger = logging.getLogger("subflows")

@@ -9,16 +9,16 @@ from typing import Any, cast
 
 from subflows.backends.cluster.changes import Bookmark, Change
 from subflows.backends.protocol import RunRequest
-from subflows.core.events import Event
-from subflows.core.job_table import count_jobs
+from subflows.core.events.log import Event
+from subflows.core.jobs.table import count_jobs
+from subflows.core.jobs.tree import output_of
 from subflows.core.records import Question, RunStatus
 from subflows.core.results import Result, Status
-from subflows.core.runs import output_of
-from subflows.core.session_state import SessionState
-from subflows.core.tasks import Signal
-from subflows.store.cursors import Cursor
+from subflows.core.scheduling.tasks import Signal
+from subflows.core.sessions.state import SessionState
+from subflows.store.reading.cursors import Cursor
+from subflows.store.reading.snapshots import RunSnapshot, StoredJob
 from subflows.store.rows import ENDED
-from subflows.store.snapshots import RunSnapshot, StoredJob
 
 
 class RemoteRun:

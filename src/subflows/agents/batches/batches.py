@@ -1,0 +1,457 @@
+"""A run's batches: gathering requests, submitting each batch at most once, and waiting for it.
+
+Each job's row holds its `BatchClaim`. The claims of a batch are committed together before it is submitted, and again
+once its id is known. A job drops its claim in the same step that puts the reply in its conversation. So a resume
+finds, for every request, either the reply or the way to it.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import enum
+import json
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import anyio
+
+from subflows.core.errors import ProviderError, StoreError, SubflowsError, error_text
+from subflows.core.jobs.tree import Job, Run
+from subflows.core.jobs.waits import Wait
+from subflows.core.results import cause_of
+from subflows.core.rows import BatchClaim, BatchIntent
+from subflows.core.scheduling.tasks import Signal, Tasks
+from subflows.models.client import retries
+from subflows.models.protocol import Resources
+from subflows.models.wire.batch_apis import BatchApi, Json, Outcome, Undecided, Unknowable
+
+logger = logging.getLogger("subflows")
+
+GATHER_SECONDS = 0.1
+"""A batch goes once no request has joined for so long, and nothing else in its run is working."""
+STRAGGLER_SECONDS = 10.0
+"""While something else is working, which may add to it, a batch goes once no request has joined for so long."""
+SUBMIT_SECONDS = 600.0
+"""After its intent, a batch is submitted within this time or never. The largest needs 3.4 Mbit/s."""
+LISTING_SECONDS = 60.0
+"""How much later than that a provider may first list it."""
+POLL_SECONDS = (5.0, 600.0)
+"""Between these bounds, a batch is polled every tenth of its age."""
+CLOSING_SECONDS = 30.0
+"""How long a closing session waits for its batches to be cancelled or deleted."""
+
+_ENVELOPE_BYTES = 128  # around each request's body
+
+
+class Uncollected(SubflowsError):
+    """A batch may hold the reply, and can't be read now. The job keeps its claim, so no fallback may be asked."""
+
+
+class Unsent(ProviderError):
+    """The request never ran, through no fault of the provider's, so sending it is no retry."""
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """One request's place in a batch. It has a `body` until it is sent, and a claim on its job from its intent on."""
+
+    job: Job
+    done: Signal
+    body: bytes = b""
+    claim: Callable[[BatchIntent, int], None] | None = None
+    """Puts the claim on the job, and counts its reservation against a crash."""
+    outcome: Outcome | SubflowsError | None = None
+    holder: _Gathering | Batch | None = None
+
+    def leave(self) -> None:
+        if self.holder is not None:
+            self.holder.remove(self)
+
+
+@dataclass(slots=True, eq=False)
+class _Gathering:
+    """Requests that have no batch yet. Their jobs count as working, so the run can't be parked."""
+
+    api: BatchApi
+    model: str
+    resources: Resources
+    entries: dict[Entry, None] = field(default_factory=dict)
+    size: int = 0
+
+    def has_room(self, size: int) -> bool:
+        return len(self.entries) < self.api.max_requests and self.size + size <= self.api.max_bytes
+
+    def remove(self, entry: Entry) -> None:
+        del self.entries[entry]
+        self.size -= len(entry.body) + _ENVELOPE_BYTES
+
+
+class Batches:
+    """One attempt's. Requests share a batch only if they have the same model and account."""
+
+    def __init__(self) -> None:
+        self._gatherings: dict[Hashable, _Gathering] = {}
+        self._batches: dict[str, Batch] = {}
+        self._arrivals = 0
+        self._is_ticking = False
+
+    def add(self, entry: Entry, api: BatchApi, model: str, account: Hashable, resources: Resources) -> None:
+        run, size = entry.job.run, len(entry.body) + _ENVELOPE_BYTES
+        if account in self._gatherings and not self._gatherings[account].has_room(size):
+            self._submit(run, self._gatherings.pop(account))
+        gathering = self._gatherings.setdefault(account, _Gathering(api, model, resources))
+        gathering.entries[entry] = None
+        gathering.size += size
+        entry.holder = gathering
+        self._arrivals += 1
+        if not self._is_ticking:
+            self._tick_soon(run, 0)
+
+    def rejoin(self, entry: Entry, claim: BatchClaim, api: BatchApi, resources: Resources) -> None:
+        """For a request that an earlier attempt may have submitted."""
+        batch = self._batches.get(claim.intent.token)
+        if batch is None:
+            batch = self._batches[claim.intent.token] = Batch(entry.job.run, api, claim.intent, resources)
+        batch.add(entry)
+
+    def _tick_soon(self, run: Run, quiet: float) -> None:
+        self._is_ticking = True
+        run.tasks.timer(GATHER_SECONDS, partial(self._tick, run, self._arrivals, quiet + GATHER_SECONDS))
+
+    def _tick(self, run: Run, arrivals: int, quiet: float) -> None:
+        self._is_ticking = False
+        gathered = sum(len(gathering.entries) for gathering in self._gatherings.values())
+        if not gathered:
+            return
+        if arrivals != self._arrivals or run.root.gate.is_suspended:
+            self._tick_soon(run, 0)
+        elif run.activity.working > gathered and quiet < STRAGGLER_SECONDS:
+            self._tick_soon(run, quiet)
+        else:
+            while self._gatherings:
+                self._submit(run, self._gatherings.popitem()[1])
+
+    def _submit(self, run: Run, gathering: _Gathering) -> None:
+        entries = [entry for entry in gathering.entries if entry.job.interruption is None]
+        if entries:
+            intent = BatchIntent(secrets.token_hex(16), gathering.model, len(entries), time.time())
+            batch = self._batches[intent.token] = Batch(run, gathering.api, intent, gathering.resources)
+            batch.begin(entries)
+
+
+class _State(enum.Enum):
+    WORKING = enum.auto()
+    """It is being submitted, read, or looked at for the first time. Its jobs count as working."""
+    WAITING = enum.auto()
+    """It is an open wait of its run, and its jobs are idle."""
+    ENDED = enum.auto()
+    """Every request has its outcome, for whichever job comes for it."""
+
+
+class Batch:
+    """Has a task for as long as a job waits for it."""
+
+    def __init__(self, run: Run, api: BatchApi, intent: BatchIntent, resources: Resources) -> None:
+        self._run = run
+        self._api = api
+        self._intent = intent
+        self._resources = resources
+        self._state = _State.WORKING
+        self._entries: dict[Entry, None] = {}
+        self._has_task = False
+        self._sleep: anyio.CancelScope | None = None
+        self._left = 0  # jobs that have had their outcome, or have given up on it
+        self._taken = 0  # those of them that have had it
+        self._outcomes: dict[str, Outcome] = {}
+        self._otherwise: SubflowsError | None = None  # the outcome of any request that is not among those
+        self._ended: Json | None = None  # set while the provider has results to delete
+        self._submit_error: ProviderError | None = None
+        self._announced = ""
+
+    def begin(self, entries: list[Entry]) -> None:
+        bodies = [entry.body for entry in entries]
+        for index, entry in enumerate(entries):
+            assert entry.claim is not None
+            entry.claim(self._intent, index)
+            entry.body, entry.holder = b"", self
+            self._entries[entry] = None
+        self._has_task = True
+        self._spawn(partial(self._drive, bodies))
+
+    def add(self, entry: Entry) -> None:
+        entry.holder = self
+        self._entries[entry] = None
+        if self._state is _State.ENDED:
+            self._deliver(entry)
+        elif self._state is _State.WAITING:
+            entry.job.set_idle(True)
+        elif not self._has_task:
+            self._has_task = True
+            self._spawn(partial(self._drive, []))
+
+    def remove(self, entry: Entry) -> None:
+        del self._entries[entry]
+        entry.job.set_idle(False)
+        self._left += 1
+        self._taken += entry.job.claim is None
+        if not self._entries and self._sleep is not None:
+            self._sleep.cancel()
+        if self._taken == self._intent.size and self._ended is not None:
+            self._spawn(self._delete_once_durable)
+
+    def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
+        self._resources.get(_Chores).spawn(self._run.tasks, work)
+
+    # The task
+
+    async def _drive(self, bodies: list[bytes]) -> None:
+        try:
+            if bodies:
+                await self._submit(bodies)
+            while self._is_awaited():
+                await self._poll()
+                if self._is_awaited():
+                    await self._wait()
+        except Exception as error:
+            said = error_text(error) if isinstance(error, SubflowsError) else "Its reply is not in this API's format."
+            self._end({}, Uncollected(f"{self._title} can't be collected. {said} A resume looks for it again."))
+        finally:
+            self._has_task = False
+            if self._state is _State.WAITING:
+                self._set_state(_State.WORKING)
+        is_unwanted = self._left >= self._intent.size or self._run.root.halted
+        if self._state is not _State.ENDED and is_unwanted and self._intent.id and not self._run.parked:
+            await self._api.cancel(self._intent.id)
+
+    def _is_awaited(self) -> bool:
+        return bool(self._entries) and self._state is not _State.ENDED
+
+    async def _submit(self, bodies: list[bytes]) -> None:
+        await self._commit_claims()
+        may_exist = False
+        try:
+            with anyio.fail_after(self._seconds_to_submit()):
+                staged = await self._api.stage(self._intent, bodies) if self._may_submit() else None
+                bodies.clear()
+                if staged is None or not self._may_submit():
+                    self._end_unsubmitted(None)
+                    return
+                may_exist = True
+                id = await self._api.submit(staged)
+        except TimeoutError:
+            error = ProviderError(f"{self._title} could not be sent in time. Try again.", retry=True)
+        except ProviderError as raised:
+            error = raised
+        else:
+            await self._keep_id(id)
+            return
+        if may_exist and not _is_refusal(error):
+            self._submit_error = error
+            return
+        if retries.is_retryable(error):  # here, so that the requests stay together
+            tries = max((entry.job.claim.tries for entry in self._entries if entry.job.claim), default=0)
+            await self._sleep_for(max(error.retry_after or 0, retries.back_off(tries + 1)))
+        self._end_unsubmitted(error)
+
+    def _seconds_to_submit(self) -> float:
+        return self._intent.at + SUBMIT_SECONDS - time.time()
+
+    def _may_submit(self) -> bool:
+        """A run that is parked, or whose store has failed, may not have the intent stored."""
+        is_stored = not self._run.parked and not self._run.root.halted
+        return is_stored and bool(self._entries) and self._seconds_to_submit() > 0
+
+    async def _keep_id(self, id: str) -> None:
+        self._intent = replace(self._intent, id=id)
+        await self._update_claims()
+
+    async def _update_claims(self) -> None:
+        for entry in self._entries:
+            assert entry.job.claim is not None
+            entry.job.claim = replace(entry.job.claim, intent=self._intent)
+        await self._commit_claims()
+
+    async def _commit_claims(self) -> None:
+        """They are asked for in one turn of the loop, so they go in one transaction."""
+        commits = [self._run.tasks.signal() for _ in self._entries]
+        for entry, done in zip(list(self._entries), commits, strict=True):
+            entry.job.commit_then(done.set)
+        for done in commits:
+            await done.wait()
+
+    async def _poll(self) -> None:
+        try:
+            if self._intent.id is None:
+                await self._find()
+            if self._intent.id is not None and (ended := await self._api.ended(self._intent.id)) is not None:
+                self._set_state(_State.WORKING)
+                outcomes = await self._api.outcomes(self._intent, ended)
+                self._ended = ended
+                self._run.root.watch(self._run_ended)
+                self._end(outcomes, ProviderError(f"{self._title} has no result for this request.", retry=False))
+        except Undecided:
+            return
+        except Unknowable as why:
+            await self._ask(str(why))
+        except ProviderError as error:
+            if error.status == 404:
+                await self._ask("the provider does not know it, or no longer has its results")
+            elif not error.retry:
+                raise
+
+    async def _find(self) -> None:
+        is_final = self._seconds_to_submit() + LISTING_SECONDS < 0  # before looking, or it might appear meanwhile
+        if (id := await self._api.find(self._intent)) is not None:
+            await self._keep_id(id)
+        elif is_final:
+            self._end_unsubmitted(self._submit_error)
+
+    async def _wait(self) -> None:
+        least, most = POLL_SECONDS
+        seconds = min(max((time.time() - self._intent.at) / 10, least), most)
+        if self._announced != self._title:
+            self._announced = self._title
+            unsure = "" if self._intent.id else ", which may not have been submitted"
+            self._run.log(self._run.root, f"Waiting for {self._title}{unsure}. That can take up to 24 hours.")
+        self._set_state(_State.WAITING, seconds)
+        await self._sleep_for(seconds)
+
+    async def _sleep_for(self, seconds: float) -> None:
+        """Returns early once no job waits for the batch."""
+        if self._entries:
+            with anyio.CancelScope() as self._sleep:
+                await anyio.sleep(seconds)
+            self._sleep = None
+
+    async def _ask(self, why: str) -> None:
+        """Only a person may decide to pay for requests that may have been paid for."""
+        if not self._entries:
+            return
+        run, intent = self._run, self._intent
+        name = f"#batch-{intent.token[:8]}-{intent.refusals + 1}"
+        text = f"Can't collect {self._title}: {why}. It may have been billed. Send its unanswered requests again?"
+        question = run.session.services.factory.make_question(run.root, name, text, bool)
+        if isinstance(question, Wait):
+            question.outlast_function()
+        answered = run.tasks.signal()
+        question.watch(lambda _: answered.set())
+        run.root.admit(question)
+        self._set_state(_State.WAITING)
+        with anyio.CancelScope() as self._sleep:
+            await answered.wait()
+        self._sleep = None
+        question.cancel()
+        if question.result is not None and question.result.output is True:
+            self._end({}, Unsent("its batch was lost.", retry=True, billed=False))
+            return
+        self._set_state(_State.WORKING)
+        self._intent = replace(intent, refusals=intent.refusals + 1)
+        await self._update_claims()
+        self._end({}, Uncollected(f"{self._title} can't be collected: {why}. A resume asks again what to do."))
+
+    # Its end
+
+    def _set_state(self, state: _State, poll_seconds: float | None = None) -> None:
+        activity = self._run.activity
+        activity.open_waits += (state is _State.WAITING) - (self._state is _State.WAITING)
+        activity.polls.pop(self, None)
+        if poll_seconds is not None:
+            activity.polls[self] = poll_seconds
+        self._state = state
+        for entry in list(self._entries):
+            entry.job.set_idle(state is _State.WAITING)
+
+    def _end_unsubmitted(self, error: ProviderError | None) -> None:
+        if error is None:
+            self._end({}, Unsent("its batch was never submitted.", retry=True, billed=False))
+        else:
+            self._end({}, ProviderError(str(error), status=error.status, retry=error.retry, billed=False))
+        self._spawn(partial(self._api.delete, self._intent, None))
+
+    def _end(self, outcomes: dict[str, Outcome], otherwise: SubflowsError) -> None:
+        if self._state is not _State.ENDED:
+            self._outcomes, self._otherwise = outcomes, otherwise
+            self._set_state(_State.ENDED)
+            for entry in self._entries:
+                self._deliver(entry)
+
+    def _deliver(self, entry: Entry) -> None:
+        assert entry.job.claim is not None
+        entry.outcome = self._outcomes.pop(self._intent.request_id(entry.job.claim.index), self._otherwise)
+        entry.done.set()
+
+    def _run_ended(self, root: Job) -> None:
+        """A run that has completed is never resumed, so nobody will come for the rest."""
+        if root.status == "completed" and self._ended is not None and self._left == self._taken:
+            self._spawn(self._delete_once_durable)
+
+    async def _delete_once_durable(self) -> None:
+        run, ended, self._ended = self._run, self._ended, None
+        if run.journal is not None and run.root.result is None:
+            done = run.tasks.signal()
+            run.journal.commit(None, done.set)
+            await done.wait()
+        has_lost_store = run.root.ending is not None and isinstance(cause_of(run.root.ending), StoreError)
+        if ended is not None and not (run.parked or run.root.halted or has_lost_store):
+            await self._api.delete(self._intent, ended)
+
+    @property
+    def _title(self) -> str:
+        intent = self._intent
+        requests = "1 request" if intent.size == 1 else f"{intent.size:,} requests"
+        name = f"batch {intent.id}" if intent.id else "a batch"
+        return f"{name} of {requests} to {intent.model}"
+
+
+def _is_refusal(error: ProviderError) -> bool:
+    """Whether it proves that no batch was created. A gateway may answer 5xx for one that was."""
+    if error.status is None:
+        return not error.billed
+    return error.status < 500 and error.status != 408
+
+
+class _Chores:
+    """A session's tasks for batches. Cancelling or deleting one outlasts its jobs, so the session waits for that."""
+
+    def __init__(self) -> None:
+        self._open: dict[anyio.CancelScope, Signal] = {}
+
+    def spawn(self, tasks: Tasks, work: Callable[[], Awaitable[None]]) -> None:
+        scope, done = tasks.scope(), tasks.signal()
+        self._open[scope] = done
+
+        def finish() -> None:
+            del self._open[scope]
+            done.set()
+
+        async def run() -> None:
+            try:
+                with scope:
+                    await work()
+            except Exception as error:
+                logger.warning("a batch could not be cancelled or deleted at its provider: %s", error_text(error))
+            finally:
+                finish()
+
+        tasks.spawn(run, contextvars.Context(), finish)
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            with anyio.move_on_after(CLOSING_SECONDS):
+                await self._wait()
+            for scope in self._open:
+                scope.cancel()
+            await self._wait()
+
+    async def _wait(self) -> None:
+        while self._open:
+            await next(iter(self._open.values())).wait()
+
+
+def encode(body: Json) -> bytes:
+    """Half a surrogate pair, as in an undecodable file name, becomes a question mark."""
+    return json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")

@@ -1,0 +1,195 @@
+"""One call's way through a batch: its budgets, its claim, and its retries."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+from subflows.agents.batches.batches import Batches, Entry, Uncollected, Unsent, encode
+from subflows.core.errors import LimitError, ProviderError
+from subflows.core.jobs.tree import Job
+from subflows.core.rows import BatchClaim, BatchIntent
+from subflows.core.usage import NO_USAGE, Usage
+from subflows.models.client.callers import Caller
+from subflows.models.client.calls import ModelCall
+from subflows.models.client.endpoints import Endpoint
+from subflows.models.client.reservations import Reservation
+from subflows.models.pricing.billing import BATCH_SHARE
+from subflows.models.protocol import Reply, Request
+from subflows.models.wire.batch_apis import BatchApi, Json
+
+
+class BatchCall(ModelCall):
+    """Passes no rate limiter or circuit breaker, and holds a slot only to read its attachments.
+
+    Invariant: from the dropping of the job's claim until the reply is in its conversation, there is no `await`.
+    """
+
+    _price_share = BATCH_SHARE
+
+    def __init__(
+        self, endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool, job: Job, *, is_summary: bool
+    ) -> None:
+        super().__init__(endpoint, request, caller, has_fallback)
+        self._job = job
+        self._is_summary = is_summary
+        self._tries = 0
+        self._carried: tuple[int, float] | None = None  # an earlier attempt's reservation, while this one holds it
+
+    async def run(self) -> Reply:
+        job, batch_api = self._job, self._endpoint.traits.batch_api
+        if job.claim is not None and (batch_api is None or job.claim.intent.model != self._name):
+            raise Uncollected(
+                f"its request is in a batch of {job.claim.intent.model}, which {self._name} can't collect. "
+                "Resume with the model that submitted it, or use rerun to pay for it again."
+            )
+        assert batch_api is not None
+        api = batch_api(self._request.resources)
+        while True:
+            try:
+                if (reply := await self._try(api)) is not None:
+                    return reply
+            finally:
+                self._caller.slot.release()
+                self._close(NO_USAGE if job.claim is None else None)
+
+    async def _try(self, api: BatchApi) -> Reply | None:
+        """`None` if the request is to join the next batch."""
+        job, caller, claim = self._job, self._caller, self._job.claim
+        if claim is not None:
+            self._carry(claim)
+        request = await self._prepared(claim)
+        body, read = api.write(request)
+        entry = Entry(job, job.run.tasks.signal(), encode(body), lambda *place: self._claim(request, *place))
+        del body
+        if job.item is not None:
+            job.item.make_room_for_batch(len(entry.body), api.max_requests)
+        batches = job.run.local(Batches)
+        if claim is None:
+            batches.add(entry, api, self._name, self._endpoint.traits.account, request.resources)
+        else:
+            entry.body = b""
+            caller.on_sent(self._endpoint, request)
+            batches.rejoin(entry, claim, api, request.resources)
+        try:
+            await entry.done.wait()
+            return await self._take(entry, read)
+        except BaseException as error:
+            if job.claim is not None:
+                caller.on_outcome(error)
+            raise
+        finally:
+            entry.leave()
+
+    async def _prepared(self, claim: BatchClaim | None) -> Request:
+        caller = self._caller
+        while claim is None and (held := caller.hold(self._endpoint, self._request)) is not None:
+            caller.slot.release()
+            await held
+        if caller.has_attachments and not caller.slot.is_held:
+            await caller.slot.acquire()
+        request = await caller.expand_attachments(self._request, self._endpoint)
+        caller.slot.release()
+        caller.on_turn()
+        if claim is not None:
+            return dataclasses.replace(request, max_output_tokens=claim.cap)
+        if not caller.ledgers:
+            return request
+        self._input_tokens = await caller.estimate(request, self._endpoint)
+        while not await (reservation := await self._wait_for_room()).is_granted():
+            self._close_reservation(NO_USAGE)
+        return dataclasses.replace(request, max_output_tokens=reservation.cap)
+
+    async def _wait_for_room(self) -> Reservation:
+        decided = self._job.run.tasks.signal()
+
+        def wake() -> None:
+            self._job.set_idle(False)
+            decided.set()
+
+        reservation = self._reservation = await self._reserve(wake)
+        if not decided.is_set():
+            self._job.set_idle(True)  # only the end of another request makes room
+            await decided.wait()
+        reservation.check()
+        reservation.commit(only_named=True)  # the store may refuse that, and a batch takes no request back
+        return reservation
+
+    def _claim(self, request: Request, intent: BatchIntent, index: int) -> None:
+        reserved = (0, 0.0)
+        if self._reservation is not None:
+            self._reservation.commit()
+            reserved = self._reservation.amount
+        budgets = tuple(ledger.name for ledger in self._caller.ledgers if ledger.name is not None)
+        cap = request.max_output_tokens
+        self._job.claim = BatchClaim(intent, index, self._is_summary, cap, reserved, self._tries, budgets)
+        self._caller.on_sent(self._endpoint, request)
+
+    async def _take(self, entry: Entry, read: Callable[[Json], Awaitable[Reply]]) -> Reply | None:
+        job, caller, outcome = self._job, self._caller, entry.outcome
+        assert outcome is not None
+        assert job.claim is not None
+        if isinstance(outcome, ProviderError):
+            return self._retry_or_raise(outcome)
+        if isinstance(outcome, Exception):
+            raise Uncollected(str(outcome))
+        try:
+            with anyio.CancelScope(shield=True):
+                reply = await read(outcome)
+        except ProviderError as error:
+            return self._retry_or_raise(error)
+        if reply.usage is not None:
+            reply.saved = reply.usage.cost / BATCH_SHARE - reply.usage.cost
+        cap, had_budget = job.claim.cap, any(job.claim.reserved)
+        self._drop_claim(reply, reply.usage)
+        if cap is None or not had_budget or not self._was_cut_by_budget(reply, cap):
+            return reply
+        self._cut_at = cap
+        caller.on_cut_off(reply)
+        caller.on_retry(LimitError(f"cut off at the {cap:,} tokens that the budget allowed"), 0, None)
+        return None
+
+    def _retry_or_raise(self, error: ProviderError) -> Reply | None:
+        self._drop_claim(error, error.usage or (None if error.billed else NO_USAGE))
+        if not isinstance(error, Unsent):
+            self._tries += 1
+            allowed = self._caller.limits.max_retries
+            if not error.retry or self._has_fallback or self._tries > (math.inf if allowed is None else allowed):
+                raise error.with_traceback(None)
+        self._caller.check_stop()
+        self._caller.on_retry(error, 0, None)
+        return None
+
+    def _drop_claim(self, outcome: Reply | ProviderError, usage: Usage | None) -> None:
+        job = self._job
+        job.claim = None
+        if job.run.journal is not None:
+            job.run.journal.note(job)
+        self._caller.on_outcome(outcome)
+        if usage is not None:
+            self._caller.on_usage(usage)
+        self._close(usage, answered=isinstance(outcome, Reply))
+
+    # Budgets
+
+    def _carry(self, claim: BatchClaim) -> None:
+        self._tries, self._carried = claim.tries, claim.reserved
+        for ledger in self._caller.ledgers:
+            ledger.hold_again(claim)
+
+    def _close(self, usage: Usage | None, *, answered: bool = False) -> None:
+        """Swap the reservation for what was spent. `None` keeps all of it."""
+        self._close_reservation(usage, answered=answered)
+        carried, self._carried = self._carried, None
+        if carried is None:
+            return
+        spent = Usage(carried[0], 0, carried[1]) if usage is None else usage
+        for ledger in self._caller.ledgers:
+            ledger.held.remove(*carried)
+            ledger.uncommit(*carried, None)
+            ledger.charge(spent)
+        for ledger in self._caller.ledgers:
+            ledger.serve()

@@ -1,0 +1,1 @@
+"""What a run will cost, and asking a person about that."""

@@ -1,0 +1,247 @@
+"""Forecasting a run's cost from the jobs that it has in memory. No job does any work for it until it is asked for.
+
+An open agent is priced from its prompt and its finished siblings: those that the same line started on the same model.
+A map's items are priced from those of them that have finished, or else from their agents.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, cast
+
+from subflows.agents.settings import Settings
+from subflows.core.bills import Forecast
+from subflows.core.jobs.tree import Flow, Run
+from subflows.core.usage import Usage
+from subflows.core.waiting.items import Item, Window
+from subflows.models.client.endpoints import Endpoint
+from subflows.models.client.estimates import rough_tokens
+from subflows.models.pricing.billing import BATCH_SHARE
+from subflows.models.protocol import Message
+
+LONG_ANSWER = 2000
+"""Tokens. For `cost_high`, while nothing is known of an agent's answers."""
+DEVIATIONS = 3
+"""Of `cost_high` above `cost`. A normal spread would need fewer, but a few long jobs make much of a bill."""
+DRIFT = 0.1
+"""By how much more unread items may cost. The first items of an input are no random sample of it."""
+ATTACHMENT_TOKENS = 1500  # for an image, and for each 50 KB of another file that is not text
+
+
+class Agent(Protocol):
+    """What a forecast reads of an agent."""
+
+    parent: Flow
+    prompt: str
+    settings: Settings
+    history: Sequence[Message]
+    attachments: Sequence[dict[str, Any]]
+    usage: Usage
+    status: str
+
+
+@dataclass(slots=True)
+class _Sample:
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        self.total += value
+        self.squares += value * value
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    def variance_of_sum(self, more: float, each: float) -> float:
+        """Of so many more values, with the doubt about their mean. A sample of one varies as much as `each`."""
+        spread = max(self.squares - self.total * self.mean, 0)
+        return (spread + each * each) / self.count * (more + more * more / self.count)
+
+
+@dataclass(slots=True)
+class _Rest:
+    """What is still to come."""
+
+    cost: float = 0.0
+    variance: float = 0.0
+    unknown: float = 0.0
+    """What may come on top, of a kind that has not been seen yet."""
+    agents: float = 0.0
+
+    def add(self, other: _Rest, times: float = 1) -> None:
+        self.cost += other.cost * times
+        self.variance += other.variance * times * times
+        self.unknown += other.unknown * times
+        self.agents += other.agents * times
+
+
+@dataclass(slots=True)
+class _Siblings:
+    finished: list[Agent] = field(default_factory=list)
+    open: list[Agent] = field(default_factory=list)
+
+
+class _NoPrice(Exception):
+    pass
+
+
+def unpriced_endpoints(run: Run) -> set[Endpoint]:
+    """Those of its open agents whose prices have not been looked up."""
+    agents = (cast(Agent, job) for job in run.jobs.values() if job.kind == "agent" and job.ending is None)
+    return {agent.settings.endpoint for agent in agents if agent.settings.endpoint.known_info is None}
+
+
+def forecast_of(run: Run) -> Forecast | None:
+    groups: defaultdict[tuple[Window | None, object, Endpoint], _Siblings] = defaultdict(_Siblings)
+    items: defaultdict[Window, list[Item]] = defaultdict(list)
+    seconds = _Sample()
+    for job in run.jobs.values():
+        if job.kind == "agent":
+            agent = cast(Agent, job)
+            key = (None if job.item is None else _outermost(job.item).window, job.site, agent.settings.endpoint)
+            if job.ending is None and not job.reused:
+                groups[key].open.append(agent)
+            elif job.started_at and job.ended_at and _has_paid(agent):
+                groups[key].finished.append(agent)
+                seconds.add(job.ended_at - job.started_at)
+        elif job.item is not None and job.item.outer is None and job.item.path == job.path:
+            items[job.item.window].append(job.item)
+    if not groups:
+        return None
+
+    by_window: defaultdict[Window | None, _Rest] = defaultdict(_Rest)
+    try:
+        for (window, _, endpoint), siblings in groups.items():
+            by_window[window].add(_rest_of_agents(siblings, endpoint))
+    except _NoPrice:
+        return None
+    rest = by_window[None]
+    for window, its_items in items.items():
+        rest.add(_rest_of_map(window, its_items, by_window[window]))
+
+    cost = run.root.usage.cost + rest.cost
+    return Forecast(cost, cost + rest.unknown + DEVIATIONS * math.sqrt(rest.variance), _seconds(run, rest, seconds))
+
+
+def _outermost(item: Item) -> Item:
+    while item.outer is not None:
+        item = item.outer
+    return item
+
+
+def _has_paid(agent: Agent) -> bool:
+    """One that was cancelled says nothing of what a whole job takes."""
+    return agent.usage.input_tokens + agent.usage.output_tokens > 0 and agent.status != "cancelled"
+
+
+def _seconds(run: Run, rest: _Rest, durations: _Sample) -> float | None:
+    if not durations.count:
+        return None
+    at_once = min(run.root.limits.max_concurrency or math.inf, max(rest.agents, 1))
+    return time.time() - run.root.created_at + rest.agents * durations.mean / at_once
+
+
+def _rest_of_agents(siblings: _Siblings, endpoint: Endpoint) -> _Rest:
+    if not siblings.open:
+        return _Rest()
+    input_price, output_price = _price_of(endpoint, siblings.finished)
+    rest = _Rest(agents=len(siblings.open))
+    if not siblings.finished:
+        shared: dict[int, float] = {}
+        for agent in siblings.open:
+            if id(agent.settings) not in shared:
+                shared[id(agent.settings)] = _shared_tokens(agent.settings)
+            tokens = shared[id(agent.settings)] + _own_tokens(agent)
+            rest.cost += max(tokens * input_price - agent.usage.cost, 0)
+            rest.unknown += (agent.parent.limits.max_output_tokens or LONG_ANSWER) * output_price
+        rest.unknown += rest.cost / 2  # tokenizers differ
+        return rest
+
+    beyond_prompt = _Sample()  # answers, tool turns and the system prompt, less what a cache saved
+    for agent in siblings.finished:
+        beyond_prompt.add(agent.usage.cost - _own_tokens(agent) * input_price)
+    for agent in siblings.open:
+        rest.cost += _left(_own_tokens(agent) * input_price + beyond_prompt.mean, agent.usage.cost)
+    rest.variance = beyond_prompt.variance_of_sum(len(siblings.open), rest.cost / len(siblings.open))
+    return rest
+
+
+def _left(expected: float, spent: float) -> float:
+    """A job that has not ended will spend some more, however much it has spent."""
+    return max(expected - spent, expected / 4, 0)
+
+
+def _rest_of_map(window: Window, items: list[Item], of_agents: _Rest) -> _Rest:
+    open = [item for item in items if item.jobs[0].ending is None]
+    finished = [item for item in items if item.jobs[0].status in ("completed", "failed")]
+    costs = [item.jobs[0].usage.cost for item in finished]
+    paid = _Sample()
+    for cost in filter(None, costs):
+        paid.add(cost)
+    rest = _Rest()
+    if not paid.count:
+        begun = [item for item in open if len(item.jobs) > 1]
+        rest.add(of_agents)
+        if begun:
+            like_them = (window.unread + len(open) - len(begun)) / len(begun)
+            rest.add(of_agents, like_them)
+            rest.cost += like_them * sum(item.jobs[0].usage.cost for item in begun)
+        return rest
+
+    # Long items are the last to finish, so those under way count too, at what they are expected to come to.
+    mean = paid.mean
+    for item in open:
+        if spent := item.jobs[0].usage.cost:
+            paid.add(spent + _left(mean, spent))
+
+    # Served items are free. On a resume they all come first, so only the latest say how many more there will be.
+    latest = [cost > 0 for cost in costs[-100:]]
+    unread = window.unread * sum(latest) / len(latest)
+    of_open = sum(_left(paid.mean, item.jobs[0].usage.cost) for item in open)
+    rest.cost = max(of_agents.cost, of_open) + unread * paid.mean
+    rest.variance = paid.variance_of_sum(len(open) + unread, paid.mean)
+    rest.unknown = unread * paid.mean * DRIFT
+    agents = sum(job.kind == "agent" for item in finished for job in item.jobs) / len(finished)
+    rest.agents = max(of_agents.agents, len(open) * agents) + unread * agents
+    return rest
+
+
+def _price_of(endpoint: Endpoint, finished: Iterable[Agent]) -> tuple[float, float]:
+    if (price := endpoint.usual_price) is not None:
+        share = BATCH_SHARE if endpoint.traits.is_batched else 1
+        return price.input * share, price.output * share
+    usages = [agent.usage for agent in finished if agent.usage.cost_known]
+    if usages:  # output mostly costs five times as much as input
+        rate = sum(each.cost for each in usages) / sum(each.input_tokens + 5 * each.output_tokens for each in usages)
+        return rate, 5 * rate
+    if endpoint.traits.is_runner:
+        return 0, 0
+    raise _NoPrice
+
+
+def _shared_tokens(settings: Settings) -> float:
+    tools = json.dumps(list(settings.definitions)) if settings.tools else ""
+    return rough_tokens(settings.system or "") + rough_tokens(tools)
+
+
+def _own_tokens(agent: Agent) -> float:
+    tokens = rough_tokens(agent.prompt)
+    for message in agent.history:
+        tokens += rough_tokens(message["content"] or "")
+    for attachment in agent.attachments:
+        kind = attachment["media_type"]
+        if kind.startswith("image/"):
+            tokens += ATTACHMENT_TOKENS
+        elif kind.startswith("text/") or kind.endswith(("json", "xml")):
+            tokens += attachment["size"] / 4
+        else:
+            tokens += ATTACHMENT_TOKENS * math.ceil(attachment["size"] / 50_000)
+    return tokens

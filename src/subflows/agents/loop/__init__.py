@@ -1,0 +1,1 @@
+"""The agent job: a model in a loop with its tools."""

@@ -1,0 +1,297 @@
+"""An agent's side of a model call: its slot, its events, its attachments and its commits."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+import anyio
+
+from subflows.agents.costs.confirmation import Confirmation
+from subflows.agents.settings import Settings
+from subflows.core.errors import ProviderError, SetupError, error_text
+from subflows.core.events.streams import Deltas
+from subflows.core.jobs.calls import call
+from subflows.core.jobs.states import Failure, JobState
+from subflows.core.jobs.tree import Job
+from subflows.core.scheduling.slots import Slot
+from subflows.core.scheduling.tasks import StrayCancellation
+from subflows.core.usage import NO_USAGE, Usage
+from subflows.core.values import as_data, unbound
+from subflows.models.caching.prompt_cache import CachedCall
+from subflows.models.client.callers import Caller, CallGroup
+from subflows.models.client.calls import Outage
+from subflows.models.client.endpoints import Endpoint
+from subflows.models.client.reservations import BudgetExceeded, PriceUnknown, check_not_passed
+from subflows.models.protocol import ModelInfo, NotRecorded, Reply, Request
+
+_QUEUED = JobState.QUEUED
+_CUTS_NAMED = 5
+
+
+class Outdated(Exception):
+    """A message has reached the agent since its request was put together, so that request is not sent."""
+
+
+class _UnfitFallback(ProviderError):
+    """A fallback can't be shown the attachments whole, so the next one is tried."""
+
+
+class JobCaller(Caller):
+    """Makes one job's calls, one at a time. The job leaves QUEUED, and its timeout starts, with its first request."""
+
+    __slots__ = (
+        "_deltas", "_is_quiet", "_job", "_settings", "_timeout", "cut_off_text", "in_call", "in_flight",
+        "retrying", "runner", "uses_cache",
+    )  # fmt: skip
+
+    def __init__(self, job: Job, settings: Settings, timeout: float | None, has_attachments: bool, slot: Slot) -> None:
+        assert job.parent is not None
+        Caller.__init__(self, job.parent.limits, job.parent.ledgers, slot, job.run.local(CallGroup))
+        self._job = job
+        self._settings = settings
+        self._timeout = timeout
+        self.runner = settings.runner
+        self._deltas: dict[str, Deltas] | None = None
+        self.has_attachments = has_attachments
+        self.in_call = self.in_flight = self.retrying = self.uses_cache = False
+        self.cut_off_text: str | None = None
+
+    async def ask(self, request: Request, *, quiet: bool = False) -> Reply:
+        """One reply, from the job's model or a fallback. Raises `Failure`. Unless `quiet`, its text becomes events."""
+        settings = self._settings
+        if not quiet:
+            request.stream = self.on_delta
+        self._is_quiet = quiet
+        if (claim := self._job.claim) is not None and claim.is_summary != quiet:  # that summary is no longer needed
+            self._job.claim = None
+        self.in_call, reply = True, None
+        try:
+            reply = await settings.client.call(settings.endpoint, request, self)
+            if reply.saved or (reply.usage and (reply.usage.cache_read_tokens or reply.usage.cache_write_tokens)):
+                await self._count_savings(reply, request)
+            if reply.text and not quiet and not (self._deltas and "text" in self._deltas):
+                self._job.run.emit_text(self._job, reply.text)
+            return reply
+        except BaseException as error:
+            if (failure := self._failure_for(error)) is None:
+                raise
+            raise failure from None
+        finally:
+            failure = None  # or its traceback and this frame would be a cycle
+            self.in_call = self.retrying = False
+            if self._deltas is not None:
+                streams, self._deltas = self._deltas, None
+                for deltas in streams.values():
+                    deltas.close(complete=reply is not None)
+
+    def keep_to_budgets(self, more: Usage) -> None:
+        """Charge what the runner says it has spent since the last time. Raises once a budget has been passed."""
+        if self.ledgers and more != NO_USAGE:
+            self.charged_ahead = (self.charged_ahead or NO_USAGE) + more
+            for ledger in self.ledgers:
+                ledger.charge(more)
+            self._job.commit_then(lambda: None)  # so that a crash does not forget it
+        check_not_passed(self.ledgers)
+
+    async def _count_savings(self, reply: Reply, request: Request) -> None:
+        endpoint, usage = self._settings.endpoint, reply.usage
+        activity = self._job.run.activity
+        activity.count_calls(self._job, 1)
+        try:
+            with anyio.CancelScope(shield=True):  # the reply is paid for
+                await endpoint.info(request.resources)
+        finally:
+            activity.count_calls(self._job, -1)
+        caching, price = 0.0, endpoint.usual_price
+        if usage is not None and price is not None:
+            cached = usage.cache_read_tokens + usage.cache_write_tokens
+            caching = price.cost(cached, 0) - price.cost(cached, 0, usage.cache_read_tokens, usage.cache_write_tokens)
+        self._job.run.save(caching=caching, batches=reply.saved)
+
+    def _failure_for(self, error: BaseException) -> Failure | None:
+        """`None` for what passes through as it is, such as a cancellation."""
+        if self._job.run.tasks.is_stray_cancellation(error):
+            error = StrayCancellation()
+        if isinstance(error, Failure | Outdated) or not isinstance(error, Exception):
+            return None
+        if isinstance(error, _UnfitFallback):
+            return Failure("input", str(error))
+        if isinstance(error, PriceUnknown | NotRecorded):  # no other job would fare better
+            self._job.run.fail(error)
+        flow = self._job.parent
+        assert flow is not None
+        if isinstance(error, BudgetExceeded):
+            flow.stop_maps(error, flow.depth_of(error.ledger))
+        elif isinstance(error, Outage):
+            flow.stop_maps(error)
+        if isinstance(error, BudgetExceeded | PriceUnknown):
+            return Failure.of(error, "budget")
+        return Failure.of(error, "provider" if self._settings.runner is None else "exception")
+
+    # What the client calls
+
+    def concurrency(self) -> int:
+        run = self._job.run
+        if self._settings.endpoint.traits.is_batched:
+            return max(run.activity.working, 1)
+        slots = self.limits.max_concurrency or run.activity.working
+        shares_with_other_runs = bool(run.ledgers)
+        return slots if shares_with_other_runs else min(slots, run.activity.working)
+
+    def hold(self, endpoint: Endpoint, request: Request) -> Awaitable[None] | None:
+        if self.limits.confirm_cost is None:
+            return None
+        return self._job.run.local(Confirmation).hold(self._job, endpoint, request.resources)
+
+    @property
+    def claimed_model(self) -> str | None:
+        return None if self._job.claim is None else self._job.claim.intent.model
+
+    def call_in_batch(self, endpoint: Endpoint, request: Request, has_fallback: bool) -> Awaitable[Reply] | None:
+        if not (endpoint.traits.is_batched and self._settings.may_batch) and self._job.claim is None:
+            return None
+        from subflows.agents.batches.calls import BatchCall
+
+        return BatchCall(endpoint, request, self, has_fallback, self._job, is_summary=self._is_quiet).run()
+
+    def runners_model(self) -> Endpoint | None:
+        return None if self._settings.model_name is None else self._settings.model
+
+    def check_stop(self) -> None:
+        self._job.check_stop()
+
+    async def expand_attachments(self, request: Request, endpoint: Endpoint) -> Request:
+        if not self.has_attachments or endpoint.traits.play_back is not None:
+            return request
+        from subflows.agents.attachments.parts import expand
+
+        settings, run = self._settings, self._job.run
+        if settings.real_model is None:
+            expanded, cuts = await expand(request, run, await endpoint.info(request.resources), settings.allow_cuts)
+        else:  # a dry run counts the text, and fails where the real run would
+            expanded, _ = await expand(request, run, ModelInfo(), settings.allow_cuts)
+            real = await _info_for_dry_run(settings.real_model, request)
+            _, cuts = await expand(request, run, real, settings.allow_cuts)
+        if cuts and not settings.allow_cuts:
+            if endpoint is settings.endpoint:
+                raise Failure("input", _refusal(cuts, "the model"))
+            raise _UnfitFallback(_refusal(cuts, f"the fallback {endpoint.traits.name}"), billed=False)
+        for name, note in cuts:
+            self._on_cut(name, note)
+        return expanded
+
+    def _on_cut(self, name: str, note: str) -> None:
+        """Every request expands the attachments again, and each cut is reported once."""
+        job, cut = self._job, f"{name}: {note}"
+        if cut not in job.cuts:
+            job.cuts += (cut,)  # type: ignore[misc]  # an agent has the slot
+            job.run.emit("attachment.cut", job, None, {"name": name, "note": note})
+
+    async def estimate(self, request: Request, endpoint: Endpoint) -> int:
+        text_tokens = await super().estimate(request, endpoint)
+        if not self.has_attachments:
+            return text_tokens
+        from subflows.agents.attachments.parts import tokens
+
+        reader = self._job.run if self.ledgers else None
+        return text_tokens + await tokens(request.messages, endpoint.traits.name, reader)
+
+    def cached_call(self, request: Request, endpoint: Endpoint) -> CachedCall | None:
+        job = self._job
+        self.uses_cache = True
+        assert job.parent is not None
+        cache = self._settings.client.prompt_cache(job.run.session)
+        return cache.call(job, endpoint.traits, request, may_be_continued=_continues_conversations(job.parent.function))
+
+    async def commit(self) -> None:
+        await self._job.commit()
+
+    def on_turn(self) -> None:
+        job = self._job
+        job.check_stop()
+        if job.run.mail and job.claim is None and not self._is_quiet and job.unread():
+            raise Outdated
+        if job.state is _QUEUED:
+            job.begin(self._timeout)
+            job.check_stop()  # an `on_event` may have cancelled it
+
+    def on_sent(self, endpoint: Endpoint, request: Request) -> None:
+        self.in_flight = True
+        run = self._job.run
+        if run.session.traces is not None:
+            call = {"model": endpoint.traits.name, "provider": endpoint.traits.served_by, "request": request}
+            run.trace("call.started", self._job, call)
+
+    def send(self, endpoint: Endpoint, request: Request) -> Awaitable[Reply]:
+        self.on_sent(endpoint, request)
+        runner = self.runner
+        if endpoint.traits.play_back is not None:
+            return endpoint.traits.play_back(request, self._job.fingerprint())
+        return endpoint.model.complete(request) if runner is None else self._run(runner, request)
+
+    async def _run(self, runner: Callable[[Request], Any], request: Request) -> Reply:
+        answer = await call(self._job, runner, request)
+        return answer if isinstance(answer, Reply) else Reply(as_data(answer))
+
+    def on_delta(self, kind: str, piece: str) -> None:
+        if piece and self.in_flight:
+            self._deltas = self._deltas or {}
+            if kind not in self._deltas:
+                self._deltas[kind] = Deltas(self._job, kind)
+            self._deltas[kind].add(piece)
+
+    def on_outcome(self, outcome: Reply | BaseException) -> None:
+        self.in_flight = False
+        run = self._job.run
+        if run.session.traces is not None:
+            reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
+            run.trace("call.ended", self._job, {"reply": reply, "error": error})
+
+    def on_usage(self, usage: Usage) -> None:
+        self._job.spend(usage)
+
+    def on_cut_off(self, reply: Reply) -> None:
+        self.cut_off_text = reply.text
+
+    def on_retry(self, error: Exception, seconds: float, fallback: str | None) -> None:
+        self.retrying = True
+        for deltas in (self._deltas or {}).values():
+            deltas.rewind()
+        data = {"error": error_text(error), "seconds": round(seconds, 3)}
+        if fallback:
+            data["model"] = fallback
+        self._job.run.emit("job.retrying", self._job, None, data)
+
+
+async def _info_for_dry_run(real: Endpoint, request: Request) -> ModelInfo:
+    try:
+        return await real.info(request.resources)
+    except SetupError:  # a dry run needs no key, so what is not known fails nothing
+        return ModelInfo(images=True, pdfs=True)
+
+
+def _refusal(cuts: list[tuple[str, str]], model: str) -> str:
+    from subflows.agents.attachments.parts import UNSEEN_IMAGE
+
+    notes = " ".join(f"{name}: {note}" for name, note in cuts[:_CUTS_NAMED])
+    if any(note == UNSEEN_IMAGE for _, note in cuts):
+        notes += ' If it does take images, give it model_info={"supports_vision": True}.'
+    return (
+        f"{model} can't be shown all that is attached. {notes} Attach the missing part in another form, or use a "
+        "model that takes it. To go on without it, pass allow_cuts=True, or --allow-cuts."
+    )
+
+
+def _continues_conversations(workflow: object) -> bool:
+    """Whether its own code passes `resume=`. Before a conversation is first continued, nothing else shows that."""
+    workflow = unbound(workflow)
+    return isinstance(workflow, FunctionType) and _passes_resume(workflow.__code__)
+
+
+def _passes_resume(constant: object) -> bool:
+    """The keywords of each call are a tuple among the constants of its code."""
+    if isinstance(constant, CodeType):
+        return any(map(_passes_resume, constant.co_consts))
+    return isinstance(constant, tuple) and "resume" in constant

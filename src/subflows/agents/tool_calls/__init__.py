@@ -1,0 +1,1 @@
+"""Calls of tools, by an agent or by `ctx.tool`."""

@@ -1,0 +1,69 @@
+"""Runs and jobs as `--json` prints them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import sys
+from typing import Any
+
+from subflows.core.records import JobRecord, WorkflowRecord, run_of
+from subflows.core.usage import usage_json
+from subflows.core.values import as_text
+from subflows.store.rows import ENDED
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    text = as_text(value)
+    try:
+        return json.loads(text, parse_constant=str)
+    except ValueError:
+        return text
+
+
+def result_text(result: Any) -> str:
+    value = plain(result)
+    narrow = (sys.stdout.encoding or "utf-8").lower() != "utf-8"  # the stream's own escapes are not JSON's
+    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=narrow)
+
+
+def outline(record: WorkflowRecord) -> dict[str, Any]:
+    """What is known of a stored run without reading its jobs."""
+    paused = record.status == "paused"  # in memory, a parked run looks cancelled
+    return {
+        "id": record.id,
+        "name": record.name,
+        "status": record.status,
+        "error": None if paused else record.error,
+        "usage": usage_json(record.usage),
+        "started_at": record.started_at,
+        "ended_at": None if paused else record.ended_at,
+    }
+
+
+def describe(record: WorkflowRecord) -> dict[str, Any]:
+    questions = () if record.status in ENDED else record.questions.values()
+    forecast = record.forecast
+    return outline(record) | {
+        "result": plain(record.result),
+        "saved": dataclasses.asdict(run_of(record).savings),
+        "forecast": None if forecast is None else dataclasses.asdict(forecast),
+        "questions": list(map(dataclasses.asdict, questions)),
+        "artifacts": list(record.artifacts.values()),
+        "jobs": list(map(describe_job, record.jobs.values())),
+    }
+
+
+def describe_job(job: JobRecord) -> dict[str, Any]:
+    return {
+        "path": job.path,
+        "kind": job.kind,
+        "status": job.status,
+        "error": job.error,
+        "usage": usage_json(job.usage),
+        "reused": job.reused,
+        "reason": job.reason,
+        "cuts": list(job.cuts),
+    }

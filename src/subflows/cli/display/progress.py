@@ -1,0 +1,186 @@
+"""A run's progress on stderr: a reader of events like any other."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+
+import anyio
+
+from subflows.cli.display import terminal
+from subflows.cli.display.amounts import usage_text
+from subflows.cli.display.streams import Streams
+from subflows.core.errors import SetupError
+from subflows.core.events.log import Event
+from subflows.core.records import JobView, WorkflowRecord, run_of
+from subflows.core.results import cause_of
+from subflows.core.values import as_text
+
+_LINES_PER_STATUS = 100  # after this many jobs, only the totals are shown
+_ERRORS_SHOWN = 3
+_STATUSES = ("queued", "running", "reused", "completed", "failed", "cancelled")
+
+
+class Progress:
+    def __init__(self, stream: bool = False) -> None:
+        self.streams = Streams() if stream else None
+        self.live = terminal.is_live()
+        self.began = time.monotonic()
+        self.open: dict[tuple[str, str | None], str] = {}
+        self.counts: Counter[str] = Counter()
+        self.errors: set[str] = set()
+        self.failures: Counter[str] = Counter()  # of agents and steps, by their errors
+        self._forecast = ""
+        self._forecast_due = 0.0
+        self.setup_error: SetupError | None = None
+        self.maps: dict[str, int | None] = {}  # each one's total, for the maps outside other maps
+        self.items = 0  # of those maps, that have ended
+        self.records: Mapping[str, WorkflowRecord] = {}
+
+    def on_event(self, event: Event) -> None:
+        if self.streams is not None:
+            self.streams.on_event(event)
+        if event.type == "job.retrying":
+            self.counts["retries"] += 1
+            if self.counts["retries"] <= _LINES_PER_STATUS:
+                path, error = terminal.one_line(str(event.path)), terminal.one_line(str(event.data["error"]))
+                how = f"on {event.data['model']}" if "model" in event.data else f"in {event.data['seconds']:.1f} s"
+                terminal.say(f"retrying   {path} {how}: {error}")
+        elif event.type == "attachment.cut":
+            self.counts["cuts"] += 1
+            if self.counts["cuts"] <= _LINES_PER_STATUS:
+                terminal.say(
+                    "cut        " + terminal.one_line(f"{event.path}: {event.data['name']}: {event.data['note']}", 400)
+                )
+        elif event.type == "map.started":
+            if self._map_above(event.data["name"]) is None:
+                self.maps[event.data["name"]] = event.data["total"]
+        elif event.type == "log":
+            terminal.say(f"{event.path}: {event.data['message']}" if event.path else event.data["message"])
+        elif event.type == "emit":
+            _show_emitted(event.data["name"], event.data["value"])
+        elif event.type in ("job.queued", "job.started", "job.ended"):
+            job = (event.run_id, event.path)
+            status = {"job.queued": "queued", "job.started": "running"}.get(event.type) or _ending(event)
+            if job in self.open:
+                self.counts[self.open.pop(job)] -= 1
+            self.counts[status] += 1
+            if event.type != "job.ended":
+                self.open[job] = status
+                return
+            if status == "failed" and event.data["kind"] != "workflow":
+                error = terminal.one_line(str(event.data["error"]), 200)
+                is_listed = error in self.failures or len(self.failures) < _LINES_PER_STATUS
+                self.failures[error if is_listed else "other errors"] += 1
+            if event.data["kind"] == "workflow" and self.maps:
+                self._count_item(event)
+            if self.counts[status] <= _LINES_PER_STATUS:
+                self.report(event)
+
+    def _map_above(self, path: str) -> str | None:
+        while path and path not in self.maps:
+            path = path.rpartition("/")[0]
+        return path or None
+
+    def _count_item(self, event: Event) -> None:
+        """A subflow under a map is one of its items, unless it lies in another subflow under that map."""
+        path = str(event.path)
+        if (name := self._map_above(path)) is None:
+            return
+        while (path := path.rpartition("/")[0]) != name and path:
+            if (event.run_id, path) in self.open:
+                return
+        self.items += 1
+
+    def _items_text(self) -> str:
+        if not self.maps:
+            return ""
+        totals = [total for total in self.maps.values() if total is not None]
+        of_total = f" of {sum(totals):,}" if len(totals) == len(self.maps) else ""
+        return f"{self.items:,}{of_total} items | "
+
+    def report(self, event: Event) -> None:
+        status, error = _ending(event), event.data["error"]
+        job = run_of(self.records[event.run_id]).jobs[str(event.path)]
+        line = f"{status:<9}  {terminal.one_line(str(event.path))}"
+        if job.reason and status in ("completed", "failed"):
+            line += f" (ran again: {job.reason})"
+        if status == "failed" and error not in self.errors:  # one bad key fails every job in the same words
+            self.errors.add(error)
+            line += f": {terminal.one_line(error, 400)}"
+        if (setup_error := setup_error_of(job)) is None:
+            terminal.say(line)
+        elif job.kind == "agent":  # that is said once, at the end
+            self.setup_error = self.setup_error or setup_error
+
+    def summary(self, record: WorkflowRecord) -> str:
+        jobs = ", ".join(f"{self.counts[status]:,} {status}" for status in _STATUSES if self.counts[status])
+        jobs = jobs.replace(" running", " waiting") if record.status == "paused" else jobs
+        return (
+            f"{record.id} {record.status} | {self._items_text()}{jobs or 'no jobs'} | "
+            f"{usage_text(record.usage)} | {time.monotonic() - self.began:.1f} s{self._outlook(record)}"
+        )
+
+    def _outlook(self, record: WorkflowRecord) -> str:
+        """What a run has saved, once it has ended, and until then its forecast."""
+        if record.ended_at is not None:
+            return f" | {saved}" if (saved := str(run_of(record).savings)) else ""
+        if (began := time.monotonic()) >= self._forecast_due:  # making one reads every job in memory
+            self._forecast = _forecast_text(record)
+            self._forecast_due = began + max(0.5, 50 * (time.monotonic() - began))
+        return self._forecast
+
+    def say_failures(self) -> None:
+        total = self.failures.total()
+        terminal.say(f"{total:,} job{'s' * (total > 1)} failed:")
+        commonest = self.failures.most_common(_ERRORS_SHOWN)
+        for error, count in commonest:
+            terminal.say(f"  {count:,} x {error}")
+        if rest := total - sum(count for _, count in commonest):
+            terminal.say(f"  {rest:,} with other errors")
+
+    async def follow(self, record: WorkflowRecord) -> None:
+        """Keep the totals on show until cancelled."""
+        said = None
+        try:
+            while True:
+                await anyio.sleep(0.1 if self.live else 10)
+                if self.live:
+                    terminal.status(self.summary(record))
+                elif not terminal.is_prompting() and not said == record.status == "paused":  # a pause may last days
+                    said = record.status
+                    terminal.say(self.summary(record))
+        finally:
+            terminal.status("")
+
+
+def _show_emitted(name: str, value: object) -> None:
+    """A VisualFlow names its events with a prefix, and wraps their text."""
+    name = name.removeprefix("abstract.").removeprefix("abstractcode.")
+    if isinstance(value, dict):
+        value = value.get("text", value.get("value", value))
+    if name == "status" and value not in (None, "", {}):
+        terminal.say(f"status     {terminal.one_line(as_text(value), 400)}")
+    elif name in ("message", "answer_user"):
+        terminal.say(terminal.quoted(as_text(value)))
+
+
+def _forecast_text(record: WorkflowRecord) -> str:
+    forecast = record.forecast
+    if forecast is None:
+        return ""
+    text = f" | forecast ${forecast.cost:,.2f} to ${forecast.cost_high:,.2f}"
+    if forecast.seconds is None or record.status != "running":
+        return text
+    left = max(forecast.seconds - (time.time() - (record.started_at or 0)), 0)
+    return f"{text}, {left:.0f} s left" if left < 120 else f"{text}, {left / 60:.0f} min left"
+
+
+def setup_error_of(job: JobView) -> SetupError | None:
+    cause = None if job.result is None else cause_of(job.result)
+    return cause if isinstance(cause, SetupError) else None
+
+
+def _ending(event: Event) -> str:
+    return "reused" if event.data.get("reused") else str(event.data["status"])

@@ -1,0 +1,107 @@
+"""Messages for agents that are still at work: whom one reaches, and why another is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, NamedTuple
+
+from subflows.core.errors import UsageError
+from subflows.core.rows import JobRow
+
+if TYPE_CHECKING:
+    from subflows.core.jobs.tree import Run
+
+MAX_LETTER = 1_000_000
+"""Characters."""
+
+_NAMED = 3
+
+
+class Letter(NamedTuple):
+    number: int
+    """No other message of its run has it."""
+    pattern: str
+    text: str
+    is_from_model: bool
+    cancels: bool = False
+    """It has no text, and asks for the job with this very path to be cancelled."""
+
+
+class Addressee(NamedTuple):
+    """A job, in memory or in a store."""
+
+    path: str
+    refusal: str | None
+    """Why it takes no message, if so."""
+    is_by_model: bool
+
+    @staticmethod
+    def of_row(row: JobRow) -> Addressee:
+        refusal = None
+        if row.status not in ("queued", "running"):
+            refusal = f"it has settled as {row.status}"
+        elif not row.takes_messages:
+            refusal = ONE_TURN if row.kind == "agent" else NO_AGENT
+        return Addressee(row.path, refusal, row.is_by_model)
+
+
+NO_AGENT = "it is not an agent"
+BY_A_PERSON = "cancelled from the inspector"
+ONE_TURN = "its runner takes only one turn"
+
+
+def check_letter(pattern: object, text: object) -> None:
+    if not isinstance(pattern, str) or not pattern:
+        raise UsageError(f"name the agent by its path, or several by a glob such as 'review/*'; got {pattern!r:.100}.")
+    if not isinstance(text, str) or not text.strip():
+        raise UsageError(f"a message must be non-empty text; got {text!r:.100}.")
+    if len(text) > MAX_LETTER:
+        raise UsageError(f"a message can have {MAX_LETTER:,} characters; got {len(text):,}.")
+
+
+def fits(path: str, pattern: str) -> bool:
+    return path == pattern or fnmatchcase(path, pattern)
+
+
+def choose(id: str, letter: Letter, fitting: Iterable[Addressee]) -> list[str]:
+    """The paths that the message reaches, of the jobs that fit its pattern. Raises if there are none."""
+    found = list(fitting)
+    found = [each for each in found if each.path == letter.pattern] or found
+    reached, refusals = [], []
+    for path, refusal, is_by_model in found:
+        if refusal is None and letter.is_from_model and not is_by_model:
+            refusal = "it belongs to a workflow that the host wrote"
+        if refusal is None:
+            reached.append(path)
+        else:
+            refusals.append(f"{path!r}: {refusal}")
+    if reached:
+        return reached
+    if not refusals:
+        raise UsageError(f"{id} has no unsettled job that fits {letter.pattern!r}. Look at its jobs for the paths.")
+    more = f"; and {len(refusals) - _NAMED:,} more" if len(refusals) > _NAMED else ""
+    raise UsageError(f"the message reached no agent of {id}. {'; '.join(refusals[:_NAMED])}{more}.")
+
+
+def deliver(run: Run, letter: Letter) -> list[str]:
+    """Put the message where each agent that it reaches will read it. Raises as `choose` does."""
+    if letter.cancels:
+        job = run.jobs.get(letter.pattern)
+        if job is None or job.ending is not None:
+            raise UsageError(f"job {letter.pattern!r} of {run.id} has settled already.")
+        job.cancel(BY_A_PERSON)
+        return [job.path]
+    jobs = [job for path, job in run.jobs.items() if fits(path, letter.pattern)]
+    fitting = [Addressee(job.path, job.refuses_messages(), job.is_by_model) for job in jobs]
+    if run.replay is not None:  # a resumed workflow may not have got back to them yet
+        rows = [run.replay.latest_row(path) for path in run.replay.rows if fits(path, letter.pattern)]
+        fitting += [Addressee.of_row(row) for row in rows if row is not None and row.attempt]
+    reached = choose(run.id, letter, fitting)
+    for path in reached:
+        run.mail.setdefault(path, []).append(letter)
+    return reached
+
+
+def has_ended(id: str, status: str) -> UsageError:
+    return UsageError(f"{id} has ended as {status}, so all its jobs have settled and none can take a message.")

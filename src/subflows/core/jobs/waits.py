@@ -1,0 +1,94 @@
+"""Jobs that only wait, and have no task while they do."""
+
+from __future__ import annotations
+
+import datetime
+import time
+
+from subflows.core.errors import UsageError
+from subflows.core.fingerprints import digest, join_digests
+from subflows.core.jobs.tree import Flow, Job
+from subflows.core.limits import check_number
+from subflows.core.rows import JobRow
+
+
+class Wait(Job):
+    """A question or a timer. It is cancelled when the function that started it ends, unless an agent did."""
+
+    __slots__ = ("ends_with_function", "is_open")
+
+    def __init__(self, flow: Flow, name: str) -> None:
+        super().__init__(flow.run, flow, name)
+        self.is_open = False
+        self.ends_with_function = True
+
+    def outlast_function(self) -> None:
+        """An agent waits for it, and the agent may go on after the workflow's function has ended."""
+        self.ends_with_function = False
+
+    def launch(self) -> None:
+        self.begin()
+        self.commit_then(self._open)
+
+    def _open(self) -> None:
+        if self.ending is None:
+            self.is_open = True
+            self.run.activity.open_waits += 1
+            self.opened()
+        if not self.has_task:
+            self.set_idle(True)
+
+    def opened(self) -> None:
+        """Called once the store has it, so that from now on it survives a crash."""
+
+    def settle(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self.set_idle(False)
+            self.run.activity.open_waits -= 1
+        super().settle()
+
+
+class Timer(Wait):
+    kind = "sleep"
+
+    __slots__ = ("_fingerprint", "deadline", "seconds")
+
+    def __init__(self, flow: Flow, name: str, seconds: float | None, until: datetime.datetime | None) -> None:
+        if (seconds is None) == (until is None):
+            raise UsageError(f"timer {name!r} needs either seconds or until=datetime.")
+        if until is not None and not isinstance(until, datetime.datetime):
+            raise UsageError(f"`until` of timer {name!r} must be a datetime; got {type(until).__name__}.")
+        check_number("seconds", seconds, zero=True)
+        super().__init__(flow, name)
+        self.seconds = seconds  # kept apart from the deadline, so that a test's fake clock sees exactly this
+        if until is None:
+            self.deadline = self.created_at + (seconds or 0)
+            self._fingerprint = join_digests("sleep", digest(repr(float(seconds or 0))))
+        else:
+            self.deadline = until.timestamp()
+            self._fingerprint = join_digests("sleep", digest(f"until {self.deadline}"))
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def row(self, attempt: int) -> JobRow:
+        row = super().row(attempt)
+        row.deadline = self.deadline
+        return row
+
+    def restore(self, row: JobRow) -> bool:
+        assert row.deadline is not None
+        self.deadline, self.seconds = row.deadline, None
+        if row.status != "completed":
+            return False
+        self.serve(row, None)
+        return True
+
+    def seconds_left(self) -> float:
+        if self.seconds is not None:
+            return self.seconds
+        return max(self.deadline - time.time(), 0)
+
+    def opened(self) -> None:
+        self.cancel_timer = self.run.tasks.timer(self.seconds_left(), self.settle)

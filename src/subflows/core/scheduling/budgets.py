@@ -1,0 +1,142 @@
+"""Budgets that have a name and outlast runs, and the ledger of one that is kept in memory."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import time
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from subflows.core import usage as usages
+from subflows.core.errors import UsageError, unknown
+from subflows.core.limits import Limits, check_number
+from subflows.core.rows import BatchClaim
+from subflows.core.scheduling.ledgers import Ledger, Tally
+from subflows.core.usage import NO_USAGE, Usage
+
+Period = Literal["day", "month"] | None
+
+DAY = 86_400
+_LONGEST_NAME = 500
+_EPOCH = datetime.date(1970, 1, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """What all runs under one name may spend together, in every session and process that shares the store.
+
+    Args:
+        name: Such as a user's id. The store keeps the amounts that were last given under this name.
+        cost: US dollars. It needs models whose prices are known.
+        tokens: Input and output tokens together.
+        per: `"day"` or `"month"`, in UTC. Without it, the budget never renews.
+    """
+
+    name: str
+    _: KW_ONLY
+    cost: float | None = None
+    tokens: int | None = None
+    per: Period = None
+
+    def __post_init__(self) -> None:
+        name = self.name
+        if not isinstance(name, str) or not name.strip() or len(name) > _LONGEST_NAME:
+            raise UsageError(f"a budget's name is text of 1 to {_LONGEST_NAME} characters; got {name!r:.100}.")
+        check_number("cost", self.cost, zero=True)
+        check_number("tokens", self.tokens, whole=True, zero=True)
+        if self.per not in ("day", "month", None):
+            raise unknown("period", self.per, ["day", "month"])
+
+
+def today() -> int:
+    """Days since the epoch, in UTC."""
+    return int(time.time() // DAY)
+
+
+def first_day(per: Period, day: int) -> int:
+    """Where the period that holds this day begins."""
+    if per is None:
+        return 0
+    if per == "day":
+        return day
+    return day + 1 - (_EPOCH + datetime.timedelta(day)).day
+
+
+def _next_period(per: Period, day: int) -> float:
+    if per is None:
+        return math.inf
+    if per == "day":
+        return (day + 1) * DAY
+    return first_day(per, first_day(per, day) + 31) * DAY
+
+
+class NamedLedger(Ledger):
+    """The ledger of a `Budget`. A root session has one for each name, and `spent` covers only the current period."""
+
+    name: str
+
+    def __init__(self, name: str) -> None:
+        super().__init__(Limits())
+        self.name = name
+        self.per: Period = None
+        self._first_day = 0
+        self._renews_at = math.inf
+
+    def declare(self, budget: Budget) -> None:
+        """A session was given these amounts."""
+        raise NotImplementedError
+
+    def hold_again(self, claim: BatchClaim) -> None:
+        tokens, cost = claim.reserved
+        self.renew()
+        if self.name in claim.budgets and claim.intent.at >= self._first_day * DAY:  # else this period has not paid it
+            self.charge(Usage(-tokens, 0, -cost))
+        self.held.add(tokens, cost)
+        self.committed.add(tokens, cost)
+
+    def advice(self, limit: str) -> str:
+        if self.per is None:
+            return f"The host sets the budget {self.name!r}, which does not renew."
+        renewal = datetime.datetime.fromtimestamp(self._renews_at, datetime.UTC)
+        return f"The budget {self.name!r} renews at {renewal:%Y-%m-%d %H:%M} UTC."
+
+    def _set_amounts(self, budget: Budget) -> None:
+        self.max_tokens = math.inf if budget.tokens is None else budget.tokens
+        self.max_cost = math.inf if budget.cost is None else budget.cost
+        self.per = budget.per
+
+    def _begin_period(self, day: int, *spent: Usage) -> None:
+        self._first_day, self._renews_at = first_day(self.per, day), _next_period(self.per, day)
+        self.spent = Tally()
+        for usage in spent:
+            self.spent.add(usage.input_tokens + usage.output_tokens, usage.cost)
+
+
+class MemoryLedger(NamedLedger):
+    """For a root session with no store."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._days: dict[int, usages.Tally] = {}
+
+    def declare(self, budget: Budget) -> None:
+        self._set_amounts(budget)
+        self._begin_period(today(), self.usage(self.per))
+        self.serve()
+
+    def renew(self) -> None:
+        if time.time() >= self._renews_at:
+            self._begin_period(today(), self.usage(self.per))
+
+    def charge(self, usage: Usage) -> None:
+        self.renew()
+        super().charge(usage)
+        if (day := today()) not in self._days:
+            self._days[day] = usages.Tally(NO_USAGE)
+        self._days[day].add(usage)
+
+    def usage(self, per: Period) -> Usage:
+        """What has been spent in the current period of this kind."""
+        first = first_day(per, today())
+        return sum((tally.total() for day, tally in self._days.items() if day >= first), NO_USAGE)

@@ -1,0 +1,1 @@
+"""The runs of one session, and what its host is told of them."""

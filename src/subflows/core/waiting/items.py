@@ -1,0 +1,238 @@
+"""The items of one map that are under way: their names, their results, and the limits that stop them."""
+
+from __future__ import annotations
+
+import numbers
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from subflows.core.errors import LimitError, UsageError
+from subflows.core.fingerprints import digest, item_digest, short_digest
+from subflows.core.results import Result
+from subflows.core.values import explain
+from subflows.core.waiting.handles import want
+
+if TYPE_CHECKING:
+    from subflows.core.jobs.functions import Workflow
+    from subflows.core.jobs.tree import Flow, Job
+
+SMALLEST_DEFAULT_WINDOW = 128
+"""A larger one saved no CPU time with a store, and held the loop longer when all its items ended at once."""
+ITEMS_PER_SLOT = 4
+SLOTS_IF_UNLIMITED = 256
+
+BATCH_WINDOW_BYTES = 512 * 2**20
+"""About how much memory a default window may take to fill a batch."""
+_BYTES_OF_AN_ITEM = 20_000  # its flow and its agent, with their tasks
+_COPIES_OF_A_REQUEST = 4  # the item, the prompt, the body, and the upload
+
+_COUNTED_REPEATS = 8
+"""An item that has come this often gets a counter. Rarer repeats are counted by trying names, and take no memory."""
+
+
+class Item:
+    """One item's subflow, and all that lies under it. The items of a map inside it are items of their own."""
+
+    __slots__ = ("_releases", "jobs", "met_limit", "outer", "path", "result", "value", "window")
+
+    def __init__(self, window: Window, path: str, value: Any) -> None:
+        self.window = window
+        self.path = path
+        self.outer = window.flow.item
+        self.value = value
+        self.met_limit = False
+        self.result: Result[Any] | None = None
+        self.jobs: list[Job] = []  # until they leave memory
+        self._releases: list[Callable[[], object]] = []
+
+    def on_release(self, callback: Callable[[], object]) -> None:
+        """Call back when what was kept for the item may go: as it settles, or with no store as it leaves memory."""
+        self._releases.append(callback)
+
+    def release(self) -> None:
+        while self._releases:
+            self._releases.pop()()
+
+    def lineage(self) -> Iterator[Item]:
+        item: Item | None = self
+        while item is not None:
+            yield item
+            item = item.outer
+
+    def make_room_for_batch(self, request_bytes: int, max_requests: int) -> None:
+        for item in self.lineage():
+            item.window.widen(request_bytes, max_requests)
+
+    def meet_limit(self, error: Exception) -> None:
+        """A limit that the whole map shares has refused some of this item's work."""
+        self.met_limit = True
+        self.window.stop(error)
+
+
+class Window:
+    """A map without its iterable. Whoever reads that calls `name_item`, `fetch` and `start` while there is `room`.
+
+    An item takes room from its naming until `take` has given its result.
+
+    Args:
+        size: The most items at once. `None` is enough to keep the slots and the store busy.
+        total: How many items there will be, if that is known.
+        on_change: Called when an item has settled, before the run can pause.
+    """
+
+    def __init__(
+        self, flow: Flow, name: str, size: int | None, ordered: bool, total: int | None, on_change: Callable[[], object]
+    ) -> None:
+        flow.check(name)
+        flow.check_depth()
+        if size is not None and (type(size) is not int or size < 1):
+            raise UsageError(f"the window of map {name!r} must be a whole number above 0, or None; got {size!r}.")
+        self.flow = flow
+        self.name = name
+        self.path = flow.prefix + name
+        self.size = size or _default_size(flow)
+        self._is_default = size is None
+        self._requests = self._request_bytes = 0  # that its items have put in batches
+        self.running = 0
+        self._unstarted = total or 0
+        self.limit: Exception | None = None
+        """What has stopped it, if anything."""
+        self._ordered = ordered
+        self._on_change = on_change
+        self._named: set[str] = set()  # and not yet started
+        self._repeats: dict[str, int] = {}
+        self._results: deque[Item] = deque()  # settled items; if ordered, every started one
+        flow.run.job_table.taken.add(flow.prefix + name)
+        flow.run.emit("map.started", flow, None, {"name": flow.prefix + name, "total": total})
+
+    @property
+    def room(self) -> int:
+        if self.limit is not None:
+            return 0
+        started = len(self._results) if self._ordered else len(self._results) + self.running
+        return self.size - started - len(self._named)
+
+    @property
+    def unread(self) -> int:
+        """How many more items it is known to have. A `break` shows only once its workflow's function has ended."""
+        is_over = self.limit is not None or self.flow.function is None
+        return 0 if is_over else max(self._unstarted, 0)
+
+    def widen(self, request_bytes: int, max_requests: int) -> None:
+        """One of its items has a request for a batch. A default window grows to fill that, as far as memory allows."""
+        if not self._is_default:
+            return
+        self._requests += 1
+        self._request_bytes += request_bytes
+        each = _BYTES_OF_AN_ITEM + _COPIES_OF_A_REQUEST * self._request_bytes // self._requests
+        before, self.size = self.size, max(_default_size(self.flow), min(max_requests, BATCH_WINDOW_BYTES // each))
+        if self.size > before:
+            self._on_change()
+
+    def name_item(self, item: object) -> str:
+        """The name of an item that has no key."""
+        try:
+            first = f"{self.name}/{item_digest(item)}"
+        except ValueError as error:
+            raise UsageError(
+                f"an item of map {self.name!r} can't be written as JSON ({explain(error)}), so it has no default key. "
+                "Pass key=, a function that gives each item's own text or number."
+            ) from None
+        return self._name_nth(first)
+
+    def name_text(self, text: str) -> str:
+        """The same for an item in another process, which has written `[item]` as `digest_value` would."""
+        return self._name_nth(f"{self.name}/{short_digest(digest(text))}")
+
+    def _name_nth(self, first: str) -> str:
+        name, count = first, self._repeats.get(first, 1)
+        while self._is_used(name):
+            count += 1
+            name = f"{first}#{count}"
+        if count >= _COUNTED_REPEATS:
+            self._repeats[first] = count
+        self._named.add(name)
+        return name
+
+    def name_key(self, key: object) -> str:
+        """The name of the item that has this key."""
+        if isinstance(key, bool) or not isinstance(key, str | numbers.Real) or not str(key).strip():
+            raise UsageError(f"a key of map {self.name!r} must be non-empty text or a number; got {key!r:.100}.")
+        name = f"{self.name}/{key}"
+        if self._is_used(name):
+            raise UsageError(
+                f"map {self.name!r} has the key {key!r:.100} twice. Give each item a key of its own, or leave key= out."
+            )
+        self._named.add(name)
+        return name
+
+    def _is_used(self, name: str) -> bool:
+        return name in self._named or self.flow.run.has_path(self.flow.prefix + name)
+
+    async def fetch(self, names: Sequence[str]) -> None:
+        """Read what earlier runs have of these items, in one query. It must come before their `start`."""
+        await self.flow.run.eviction.wait_for_room()
+        if (replay := self.flow.run.replay) is not None:
+            await replay.fetch([self.flow.prefix + name for name in names])
+
+    def start(self, name: str, workflow: Workflow, input: Any, value: Any, untrusted: bool = False) -> Flow | None:
+        """Start a named item, unless a limit has stopped the map. `take` gives `value` back with its result."""
+        self._named.discard(name)
+        if self.limit is not None:
+            return None
+        flow = self.flow.make_subflow(name, workflow, input, None, untrusted)
+        try:
+            self.flow.check_room(flow)
+        except LimitError as error:
+            self.stop(error)
+            return None
+        flow.item = Item(self, flow.path, value)
+        self.running += 1
+        self._unstarted -= 1
+        if self._ordered:
+            self._results.append(flow.item)
+        flow.watch(self._settled)
+        self.flow.admit(flow)
+        want(flow.run, (flow,))
+        return flow
+
+    def stop(self, limit: Exception) -> None:
+        self.limit = self.limit or limit
+
+    def check_limit(self) -> None:
+        """Raise if a limit has stopped the map. Call it once nothing is `running`, and `take` gives no more."""
+        if self.limit is not None:
+            raise LimitError(f"map {self.name!r} stopped before its end: {self.limit}") from self.limit
+
+    def _settled(self, job: Job) -> None:
+        item = job.item
+        assert item is not None
+        self.running -= 1
+        item.result = job.result
+        if not self._ordered and not item.met_limit:
+            self._results.append(item)
+        if job.run.replay is not None:
+            job.run.replay.forget(item.path)
+        self._on_change()
+
+    @property
+    def has_result(self) -> bool:
+        """An item that met a limit has none, so an ordered map gives none after it either."""
+        if not self._results:
+            return False
+        first = self._results[0]
+        return first.result is not None and not first.met_limit
+
+    def take(self) -> tuple[Any, Result[Any]]:
+        """The next item's value and result. Call it only if `has_result`."""
+        item = self._results.popleft()
+        value, result = item.value, item.result
+        item.value = item.result = None
+        assert result is not None
+        return value, result
+
+
+def _default_size(flow: Flow) -> int:
+    slots = flow.limits.max_concurrency or SLOTS_IF_UNLIMITED
+    return max(SMALLEST_DEFAULT_WINDOW, ITEMS_PER_SLOT * slots)

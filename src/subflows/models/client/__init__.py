@@ -1,0 +1,1 @@
+"""The stages of a call: slots, rates, budgets, retries and fallbacks."""

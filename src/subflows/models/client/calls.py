@@ -1,0 +1,382 @@
+"""One call's way through the client's stages, to one endpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+
+import anyio
+
+from subflows.core.errors import LimitError, ProviderError
+from subflows.core.scheduling.tasks import Signal
+from subflows.core.usage import NO_USAGE, Usage, unpriced
+from subflows.models.caching.prompt_cache import CachedCall
+from subflows.models.client import retries
+from subflows.models.client.callers import Caller
+from subflows.models.client.circuit_breaker import Trouble
+from subflows.models.client.endpoints import Endpoint
+from subflows.models.client.rate_limiter import Ticket
+from subflows.models.client.reservations import Needs, PriceUnknown, Reservation, UsageStats
+from subflows.models.pricing.prices import Price
+from subflows.models.protocol import ModelInfo, Reply, Request
+
+UNKNOWN_MODEL_CAP = 4096
+
+_request_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Request)))
+
+
+class Outage(ProviderError):
+    """The endpoint has answered nobody for `outage_timeout`."""
+
+
+class ModelCall:
+    """Sends a request until it is answered or given up.
+
+    Before each try it passes, in this order: its own back-off, the circuit breaker, the rate limiter, a sibling that is
+    writing to the prompt cache, a slot, and the budgets. Invariants:
+    - It holds a slot, and a copy of its attachments, only while it waits for none of the others.
+    - It reserves only when its turn has come, and holds no reservation while the breaker keeps it waiting.
+    - Its reservation counts against a crash only from just before the request is sent.
+    """
+
+    # Most calls never change these.
+    _reservation: Reservation | None = None
+    _decided: Signal | None = None  # exists once a reservation has had to wait
+    _cached: CachedCall | None = None
+    _input_tokens: int | None = None
+    _cut_at = 0  # the budget's cap that cut its last reply off
+    _not_before = -math.inf
+    _runner_price: Price | None = None
+    _price_share = 1.0  # of the model's price, that the call is billed at
+
+    def __init__(self, endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool) -> None:
+        self._endpoint = endpoint
+        self._breaker = endpoint.breaker
+        self._limiter = endpoint.limiter
+        self._request = request
+        self._caller = caller
+        self._has_fallback = has_fallback
+        self._answers_before = self._breaker.answers
+        if endpoint.traits.cache_rules is not None:
+            self._cached = caller.cached_call(request, endpoint)
+
+    @cached_property
+    def _retries(self) -> retries.Retries:
+        return retries.Retries(self._caller.limits, self._has_fallback, self._answers_before)
+
+    @cached_property
+    def _trouble(self) -> Trouble:
+        return self._caller.group.trouble(self._endpoint)
+
+    async def run(self) -> Reply:
+        caller, breaker = self._caller, self._breaker
+        if self._endpoint.traits.is_runner and (model := caller.runners_model()) is not None:
+            await model.info(self._request.resources)
+            self._runner_price = model.usual_price
+        while True:
+            try:
+                request = self._request if self._is_unhindered() else await self._wait_for_turn()
+                if self._cached is not None:
+                    request = self._cached.marked(request)
+                ticket = self._limiter.take(self._rate_tokens() if self._input_tokens else 0)
+                if self._reservation is not None and not await self._commit(self._reservation):
+                    continue
+                caller.on_turn()
+                breaker.in_flight += 1
+                try:
+                    reply = await caller.send(self._endpoint, request)
+                    if not isinstance(reply, Reply):
+                        raise TypeError(
+                            f"a model's `complete` must return a subflows.Reply, not {type(reply).__name__}"
+                        )
+                except BaseException as error:
+                    del request  # or the error's traceback would keep its attachments alive
+                    breaker.in_flight -= 1
+                    if not self._failed(error, ticket):
+                        raise
+                else:
+                    breaker.in_flight -= 1
+                    if (whole := self._answered(reply, ticket)) is not None:
+                        return whole
+            finally:
+                caller.slot.release()
+                if self._cached is not None:
+                    self._cached.release_siblings()
+                if self._reservation is not None:
+                    self._close_reservation(NO_USAGE)
+                if not breaker.is_clear:
+                    breaker.leave(self)
+
+    # Getting a turn
+
+    def _is_unhindered(self) -> bool:
+        """Whether there is nothing to wait for or to prepare, as for most first tries."""
+        caller = self._caller
+        if caller.ledgers or caller.has_attachments or self._cached or not caller.slot.is_held:
+            return False
+        return caller.limits.confirm_cost is None and self._is_endpoint_free()
+
+    def _is_endpoint_free(self) -> bool:
+        return self._breaker.is_clear and not self._limiter.limited and self._not_before == -math.inf
+
+    async def _wait_for_turn(self) -> Request:
+        """Returns the request to send. After any wait all is checked again, since any of it may have changed."""
+        caller, limiter = self._caller, self._limiter
+        expanded: Request | None = None
+        was_called = False  # by the limiter, so it need not queue there again
+        while True:
+            caller.check_stop()
+            if (held := caller.hold(self._endpoint, self._request)) is not None:
+                expanded = None
+                caller.slot.release()
+                self._close_reservation(NO_USAGE)
+                await held
+            elif not self._is_endpoint_free() and (wait := self._endpoint_wait(was_called)) is not None:
+                expanded = None
+                was_called |= await self._wait_unless_outage(wait)
+            elif self._cached is not None and (written := self._cached.sibling()) is not None:
+                expanded = None
+                self._close_reservation(NO_USAGE)
+                await self._cached.hold(written, caller.slot)
+            elif not caller.slot.is_held:
+                await caller.slot.acquire()
+            elif expanded is None:
+                expanded = await caller.expand_attachments(self._request, self._endpoint)
+                if self._input_tokens is None and (caller.ledgers or limiter.token_limit):
+                    self._input_tokens = await caller.estimate(expanded, self._endpoint)
+            elif not caller.ledgers:
+                return expanded
+            elif self._reservation is None:
+                reservation = self._reservation = await self._reserve(self._wake)
+                if reservation.is_waiting:
+                    expanded, self._decided = None, limiter.tasks.signal()
+                    caller.slot.release()
+                    await self._decided.wait()
+                reservation.check()
+            else:
+                if self._endpoint.traits.is_runner:
+                    self._check_runner_price()
+                return _with_cap(expanded, self._reservation.cap)
+
+    def _wake(self) -> None:
+        if self._decided is not None:
+            self._decided.set()
+
+    def _endpoint_wait(self, was_called: bool) -> Awaitable[object] | None:
+        """What the endpoint makes the call wait for now, if anything."""
+        breaker, limiter = self._breaker, self._limiter
+        if limiter.tasks.now() < self._not_before:
+            return anyio.sleep_until(self._not_before)
+        if not breaker.is_clear and not breaker.admits(self, self._trouble, queues=not self._retries.has_own_limit):
+            self._give_up_if_hopeless()
+            self._close_reservation(NO_USAGE)
+            return breaker.wait(self, self._trouble)
+        tokens = self._rate_tokens()
+        if limiter.must_wait(tokens, was_called):
+            goes_first = was_called or self._retries.failures > 0
+            return limiter.wait(self._caller.group, tokens, goes_first)
+        return None
+
+    def _give_up_if_hopeless(self) -> None:
+        """A call that the breaker keeps back fails unsent if it has a fallback, or its key is known to be bad."""
+        error = self._trouble.error
+        is_confirmed = self._breaker.is_permanent(self._trouble) and not self._breaker.in_flight
+        if is_confirmed or self._has_fallback:
+            unsent = error or ProviderError(f"{self._name} is answering no requests.", billed=False)
+            raise unsent.with_traceback(None)
+
+    async def _wait_unless_outage(self, wait: Awaitable[object]) -> bool:
+        """Release the slot and wait. Raises once the endpoint has answered nobody for `outage_timeout`."""
+        self._caller.slot.release()
+        with anyio.CancelScope(deadline=self._outage_deadline()):
+            return bool(await wait)
+        self._check_outage()
+        return False
+
+    def _outage_deadline(self) -> float:
+        breaker = self._breaker
+        since = self._retries.failing_since(breaker.answers)
+        if breaker.is_open or since < math.inf:
+            since = min(since, breaker.trouble_since(self._trouble))
+        return since + self._retries.outage_timeout
+
+    def _check_outage(self) -> None:
+        if self._limiter.tasks.now() < self._outage_deadline():
+            return
+        last = self._trouble.error
+        said = f"{self._name} answered no request for {self._retries.outage_timeout:g} s (outage_timeout)."
+        if last is None:
+            raise Outage(f"{said} Try again later.", billed=False)
+        raise Outage(f"{said} The last error: {last}", status=last.status, billed=False) from last
+
+    @property
+    def _name(self) -> str:
+        return self._endpoint.traits.name or type(self._endpoint.model).__name__
+
+    def _rate_tokens(self) -> int:
+        """What the request counts as against `tokens_per_minute`, as far as that is known yet."""
+        if self._input_tokens is None:
+            return 0
+        cap = self._request.max_output_tokens if self._reservation is None else self._reservation.cap
+        return self._input_tokens + (cap or 0)
+
+    async def _reserve(self, on_decided: Callable[[], object]) -> Reservation:
+        caller, endpoint, request = self._caller, self._endpoint, self._request
+        info = await endpoint.info(request.resources)
+        in_dollars = next((ledger for ledger in caller.ledgers if ledger.max_cost < math.inf), None)
+        if info.price is None and in_dollars is not None and not endpoint.traits.is_runner:
+            budget, other = "cost_budget", "token_budget"
+            if in_dollars.name is not None:
+                budget, other = f"the budget {in_dollars.name!r}", "a budget of tokens"
+            raise PriceUnknown(
+                f"{budget} needs the price of {self._name}, which is unknown. The host must give it "
+                f"price=(dollars per input token, per output token) or --price, or use {other}."
+            )
+        stats = caller.group.stats(endpoint, has_price=info.price is not None)
+        input_price, output_price = info.billing.rates(info.price or (0, 0), self._input_tokens or 0)
+        needs = Needs(
+            input_tokens=self._input_tokens or 0,
+            price=(input_price * self._price_share, output_price * self._price_share),
+            max_output=_max_output(request, info) or max(UNKNOWN_MODEL_CAP, 4 * self._cut_at, stats.longest or 0),
+            reasoning=request.reasoning,
+            cut_at=self._cut_at,
+            concurrency=caller.concurrency(),
+            billing=info.billing,
+        )
+        return Reservation(caller.ledgers, stats, needs, on_decided)
+
+    def _check_runner_price(self) -> None:
+        """Only a runner's first answer shows whether it reports its cost."""
+        is_in_dollars = any(ledger.max_cost < math.inf for ledger in self._caller.ledgers)
+        if is_in_dollars and self._runner_price is None and self._runner_stats.is_unpriced:
+            raise PriceUnknown(
+                f"a budget in dollars needs the cost of the runner of job {self._request.path!r}, which reports only "
+                "tokens. Have it report Usage(cost=...), give its profile a model that has a price, or budget tokens."
+            )
+
+    @property
+    def _runner_stats(self) -> UsageStats:
+        return self._caller.group.stats(self._endpoint, has_price=False)
+
+    async def _commit(self, reservation: Reservation) -> bool:
+        """Make the reservation durable. False if another process has taken its room."""
+        reservation.commit()
+        if any(ledger.name is None for ledger in reservation.ledgers):
+            await self._caller.commit()
+        return await reservation.is_granted()
+
+    def _close_reservation(self, usage: Usage | None, *, answered: bool = False) -> None:
+        reservation, self._reservation = self._reservation, None
+        if reservation is not None:
+            ahead, self._caller.charged_ahead = self._caller.charged_ahead, None
+            reservation.close(usage, answered=answered, charged_ahead=ahead)
+
+    # After a request
+
+    def _answered(self, reply: Reply, ticket: Ticket) -> Reply | None:
+        """Account for a reply. Returns it, unless it is to be asked for again with a larger cap."""
+        caller, usage = self._caller, reply.usage
+        if usage is not None and not usage.cost and (usage := self._with_cost(usage)) is not reply.usage:
+            reply = Reply(reply.text, reply.tool_calls, usage, reply.finish, reply.extra)
+        if self._cached is not None:
+            self._cached.answered(reply)
+        caller.on_outcome(reply)
+        if usage is not None:
+            caller.on_usage(usage)
+        self._breaker.succeeded()
+        self._limiter.answered(ticket, usage)
+        if self._reservation is None:
+            return reply
+        cap = self._reservation.cap
+        self._close_reservation(usage, answered=True)
+        if not self._was_cut_by_budget(reply, cap):
+            return reply
+        self._cut_at = cap
+        caller.on_cut_off(reply)
+        caller.on_retry(LimitError(f"cut off at the {cap:,} tokens that the budget allowed"), 0, None)
+        return None
+
+    def _with_cost(self, usage: Usage) -> Usage:
+        """For usage that names no cost."""
+        traits = self._endpoint.traits
+        if not traits.is_runner:
+            return usage if traits.reports_cost else _priced(usage, traits.price)
+        if not usage.cost_known or not (usage.input_tokens or usage.output_tokens):
+            return usage
+        price = traits.price or self._runner_price
+        self._runner_stats.is_unpriced |= price is None
+        return _priced(usage, price)
+
+    def _was_cut_by_budget(self, reply: Reply, cap: int) -> bool:
+        if reply.finish != "length" or self._endpoint.traits.is_runner:
+            return False
+        reached = reply.usage is None or reply.usage.output_tokens >= 0.9 * cap
+        return reached and cap < (_max_output(self._request, self._endpoint.known_info) or math.inf)
+
+    def _failed(self, error: BaseException, ticket: Ticket) -> bool:
+        """Account for a request that raised. True if it is to be sent again."""
+        self._caller.on_outcome(error)
+        is_free = isinstance(error, ProviderError) and not error.billed
+        usage = error.usage if isinstance(error, ProviderError) else None
+        if usage is not None:
+            if not usage.cost:
+                usage = self._with_cost(usage)
+            self._caller.on_usage(usage)
+        is_counted = usage is not None and usage.output_tokens > 0  # a stream that broke off may count only its input
+        self._close_reservation((usage or NO_USAGE) if is_counted or is_free else None)
+        if not isinstance(error, ProviderError) or not self._endpoint.traits.is_retried:
+            return False
+        if error.lasting:
+            self._breaker.refused(error, self._trouble)
+        if not retries.is_retryable(error):
+            return False
+        seconds = self._report(error, ticket)
+        if self._retries.are_used_up:
+            return False
+        self._check_outage()
+        self._caller.check_stop()
+        self._caller.on_retry(error, seconds, None)
+        return True
+
+    def _report(self, error: ProviderError, ticket: Ticket) -> float:
+        """Tell each stage of a passing fault. Returns the seconds until the next try."""
+        breaker, limiter, tries = self._breaker, self._limiter, self._retries
+        now, was_open = limiter.tasks.now(), breaker.is_open
+        is_first_in_streak = tries.failing_since(breaker.answers) == math.inf
+        tries.count(error, now, breaker.answers, in_outage=was_open)
+        if error.status == 429:
+            # The limiter deals with ordinary pressure. It is an outage only if its pauses bring no answer.
+            seconds = limiter.refused(ticket, error.retry_after)
+            breaker.failed(self, error, self._trouble, is_evidence=False)
+            may_have_accepted_some = breaker.in_flight > 0
+            if (limiter.is_stuck and not may_have_accepted_some) or seconds > tries.outage_timeout:
+                breaker.trip(error)
+        else:
+            seconds = max(error.retry_after or 0, retries.back_off(tries.failures))
+            self._not_before = now + seconds
+            breaker.failed(self, error, self._trouble, is_evidence=is_first_in_streak and not tries.fails_alone)
+        if breaker.is_open and not was_open:
+            limiter.wake_all()  # so that they wait at the breaker, and fail together
+        return seconds
+
+
+def _with_cap(request: Request, cap: int) -> Request:
+    """Several times as quick as `dataclasses.replace`."""
+    capped = Request(*_request_fields(request))
+    capped.max_output_tokens = cap
+    return capped
+
+
+def _priced(usage: Usage, price: Price | None) -> Usage:
+    if price is None:
+        return unpriced(usage)
+    cost = price.cost(usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
+    return dataclasses.replace(usage, cost=cost)
+
+
+def _max_output(request: Request, info: ModelInfo | None) -> int | None:
+    caps = (request.max_output_tokens, info.max_output_tokens if info else None)
+    return min(filter(None, caps), default=None)

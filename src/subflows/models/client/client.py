@@ -1,0 +1,73 @@
+"""The model client: one reply for one request, within slots, rates and budgets, through retries and fallbacks."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
+
+from subflows.core.errors import ProviderError
+from subflows.core.scheduling.tasks import Tasks
+from subflows.core.sessions.state import SessionState
+from subflows.models.caching.prompt_cache import PromptCache
+from subflows.models.client.callers import Caller
+from subflows.models.client.calls import ModelCall
+from subflows.models.client.endpoints import Endpoint, Endpoints
+from subflows.models.client.names import ModelNames
+from subflows.models.protocol import Model, Reply, Request, Resources
+from subflows.models.traits import ModelTraits
+
+
+class ModelClient:
+    """A root session's. It owns which model a name means, and all that is known of each endpoint.
+
+    It knows no job: what it needs of whoever it calls for is in a `Caller`.
+    """
+
+    def __init__(self, model: str | Model | None) -> None:
+        self._endpoints = Endpoints()
+        self.names = ModelNames(model, self._endpoints)
+        self.resources = Resources()
+        self._prompt_caches: weakref.WeakKeyDictionary[SessionState, PromptCache] = weakref.WeakKeyDictionary()
+
+    def open(self, tasks: Tasks) -> None:
+        self._endpoints.tasks = tasks
+
+    async def aclose(self) -> None:
+        self._prompt_caches.clear()
+        await self.resources.aclose()
+
+    def prompt_cache(self, session: SessionState) -> PromptCache:
+        """Each child session has its own, so that different owners' prompts are never compared."""
+        if session not in self._prompt_caches:
+            self._prompt_caches[session] = PromptCache(session.tasks, session.owner)
+        return self._prompt_caches[session]
+
+    def runner_endpoint(self, runner: Callable[[Request], Any]) -> Endpoint:
+        """A runner takes slots and budgets as a model does. Its caller calls it, since it has no `complete`."""
+        return Endpoint(cast(Model, runner), ModelTraits.of(runner, is_runner=True), self._endpoints)
+
+    def call(self, endpoint: Endpoint, request: Request, caller: Caller) -> Awaitable[Reply]:
+        """Raises the last model's error, `BudgetExceeded`, `PriceUnknown`, or whatever the caller's methods raise."""
+        if endpoint.traits.fallbacks:
+            return self._call_with_fallbacks(endpoint, request, caller)
+        return _call(endpoint, request, caller, False)
+
+    async def _call_with_fallbacks(self, endpoint: Endpoint, request: Request, caller: Caller) -> Reply:
+        fallbacks = self.names.fallbacks_of(endpoint)
+        names = [each.traits.name for each in fallbacks]
+        if caller.claimed_model not in (None, endpoint.traits.name) and caller.claimed_model in names:
+            endpoint, *fallbacks = fallbacks[names.index(caller.claimed_model) :]
+        while True:
+            try:
+                return await _call(endpoint, request, caller, bool(fallbacks))
+            except ProviderError as error:
+                if not fallbacks:
+                    raise
+                endpoint, fallbacks = fallbacks[0], fallbacks[1:]
+                caller.on_retry(error, 0, endpoint.traits.name)
+
+
+def _call(endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool) -> Awaitable[Reply]:
+    in_batch = caller.call_in_batch(endpoint, request, has_fallback)
+    return in_batch or ModelCall(endpoint, request, caller, has_fallback).run()

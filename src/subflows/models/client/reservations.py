@@ -1,0 +1,350 @@
+"""Budgets that hold under any concurrency: a request reserves the most that it can cost before it is sent."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from subflows.core.errors import LimitError, UsageError
+from subflows.core.scheduling.ledgers import Grant, Ledger
+from subflows.core.usage import NO_USAGE, Usage, unpriced
+from subflows.models.pricing.billing import Billing
+
+FIRST_GUESS = 512
+"""The smallest output cap worth sending while nothing is known of a run's answers, and others could make room."""
+ROOMY = 16384
+"""The largest cap that a request gets unasked, since one that is cancelled in flight keeps its whole reservation."""
+THINKING_ROOM = 4096
+"""The smallest cap worth waiting for if the model thinks. Until it has answered once, that is `ROOMY`."""
+_REPLIES_REMEMBERED = 32
+_MOSTLY_FRAMING = 1000  # tokens; what a shorter prompt was billed on top is taken to come with every request
+
+
+class BudgetExceeded(LimitError):
+    """No wait could make room for the request."""
+
+    def __init__(self, message: str, ledger: Ledger | None = None) -> None:
+        super().__init__(message)
+        self.ledger = ledger
+
+
+class PriceUnknown(UsageError):
+    """A cost budget can't be kept with this model."""
+
+
+class _Extra(NamedTuple):
+    """What is billed beyond a request's estimated input and its capped output."""
+
+    input_tokens: int = 0
+    cost: float = 0.0
+    """Beyond the price of the tokens."""
+    reasoning_tokens: int = 0
+
+
+_NO_EXTRA = _Extra()
+
+
+@dataclass(slots=True)
+class UsageStats:
+    """What a run's calls to one model have shown so far."""
+
+    shortest: int | None = None
+    longest: int | None = None
+    thinks: bool = False
+    reasons_past_cap: bool = False
+    surprises: deque[tuple[int, _Extra]] = field(default_factory=lambda: deque(maxlen=_REPLIES_REMEMBERED))
+    """For each of the latest bills, the request's input estimate and what came on top."""
+    was_surprised: bool = False
+    needs_probe: bool = False
+    """The model has no price and has not answered yet, so under a cost budget its calls go one at a time."""
+    probe: Reservation | None = None
+    """That one call."""
+    is_unpriced: bool = False
+    """It is a runner that has reported tokens with no price, so no cost budget can hold it."""
+
+    def learn(self, usage: Usage, needs: Needs, cap: int, *, answered: bool) -> None:
+        output, reasoning = usage.output_tokens, usage.reasoning_tokens
+        self.thinks |= reasoning > 0
+        self.reasons_past_cap |= needs.billing.reasons_past_cap or (reasoning > 0 and output > cap)
+        uncapped = reasoning if self.reasons_past_cap else 0
+        if answered:
+            capped = output - uncapped
+            self.shortest = capped if self.shortest is None else min(self.shortest, capped)
+            self.longest = max(self.longest or 0, capped)
+        listed = usage.input_tokens * needs.price[0] + output * needs.price[1] + needs.billing.fee
+        extra = _NO_EXTRA
+        if usage.input_tokens > needs.input_tokens or usage.cost > listed or uncapped:
+            extra = _Extra(max(0, usage.input_tokens - needs.input_tokens), max(0.0, usage.cost - listed), uncapped)
+            self.was_surprised = True
+        self.surprises.append((needs.input_tokens, extra))
+
+    def _scaled_surprises(self, needs: Needs) -> list[_Extra]:
+        return [_scaled(extra, size, needs.input_tokens) for size, extra in self.surprises if extra != _NO_EXTRA]
+
+    def extras(self, needs: Needs) -> tuple[_Extra, _Extra]:
+        """What a request must have room for, and what it holds beside others.
+
+        The first leaves out the largest of several surprises, so one odd request gets no other refused.
+        """
+        likely = most = _NO_EXTRA
+        if self.was_surprised and (seen := self._scaled_surprises(needs)):
+            tokens, cost, reasoning = map(sorted, zip(_NO_EXTRA, *seen, strict=True))
+            rank = -2 if len(self.surprises) > 1 else -1
+            likely = _Extra(tokens[rank], cost[rank], reasoning[-1])
+            most = _Extra(tokens[-1], cost[-1], reasoning[-1])
+        if self.reasons_past_cap or needs.billing.reasons_past_cap:
+            likely = likely._replace(reasoning_tokens=likely.reasoning_tokens if self.surprises else THINKING_ROOM)
+            most = most._replace(reasoning_tokens=max(ROOMY, 2 * most.reasoning_tokens))
+        return likely, most
+
+
+def _scaled(extra: _Extra, size: int, new_size: int) -> _Extra:
+    """What came on top of a long prompt, in proportion to another prompt. It grows to that prompt's size at most."""
+    if size < _MOSTLY_FRAMING:
+        return extra
+    ratio = new_size / size
+    tokens = min(math.ceil(extra.input_tokens * ratio), max(extra.input_tokens, new_size))
+    return _Extra(tokens, extra.cost * min(ratio, 1), extra.reasoning_tokens)
+
+
+@dataclass(slots=True)
+class Needs:
+    """What is known of a request before it is sent."""
+
+    input_tokens: int
+    """A high estimate."""
+    price: tuple[float, float]
+    max_output: int
+    reasoning: str | None
+    """The effort that it asks for."""
+    cut_at: int
+    """A cap that proved too small for this very request, or 0."""
+    concurrency: int
+    """How many requests should be able to fly together."""
+    billing: Billing = field(default_factory=Billing)
+
+
+class _State(enum.Enum):
+    """WAITING -> HELD, or WAITING -> REFUSED. Each may become CLOSED."""
+
+    WAITING = enum.auto()
+    HELD = enum.auto()
+    """It takes room in every ledger. A crash charges nothing for it until it is committed."""
+    REFUSED = enum.auto()
+    CLOSED = enum.auto()
+
+
+class Reservation:
+    """Picks a request's output cap, and holds its cost in every ledger above the job.
+
+    The cap is a fair share of what is left. It is never under twice the longest answer so far while waiting for other
+    requests could make that room, and only the last calls get the crumbs.
+    """
+
+    def __init__(self, ledgers: Sequence[Ledger], stats: UsageStats, needs: Needs, wake: Callable[[], object]) -> None:
+        """Holds the room at once if it can. `wake` is called when it is held or refused."""
+        self.ledgers = ledgers
+        self.cap = 0
+        self._stats = stats
+        self._needs = needs
+        self._wake = wake
+        self._state = _State.WAITING
+        self._refusal = ""
+        self._refused_by: Ledger | None = None
+        self._tokens, self._cost = 0, 0.0
+        self._extra = _NO_EXTRA
+        self._committed: dict[Ledger, Grant | None] = {}
+        blocker = next((ledger for ledger in ledgers if ledger.waiting), None) or self.attempt()
+        if blocker is not None:
+            blocker.enqueue(self)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._state is _State.WAITING
+
+    def check(self) -> None:
+        """Raise if it was refused."""
+        if self._state is _State.REFUSED:
+            cut = "the answer was cut off; " if self._needs.cut_at else ""
+            raise BudgetExceeded(f"budget exceeded: {cut}{self._refusal}", self._refused_by)
+
+    def attempt(self) -> Ledger | None:
+        """Hold the room or refuse the request, or else return the ledger to wait for."""
+        if self._state is not _State.WAITING:
+            return None
+        needs, stats = self._needs, self._stats
+        usual = FIRST_GUESS if stats.longest is None else 2 * stats.longest + 32
+        enough = min(needs.max_output, max(usual, self._room_to_think(), 4 * needs.cut_at))
+        least = min(needs.max_output, max(stats.shortest or 1, needs.cut_at + 1))
+        likely, most = stats.extras(needs)
+        cap = min(needs.max_output, max(ROOMY, enough))
+        shares = 2 * needs.concurrency + 2
+        self._extra = most
+        if stats.probe is None and self._has_plenty(cap, shares):
+            self._hold(cap)
+            return None
+        self._extra = likely
+        for ledger in self.ledgers:
+            ledger.renew()
+            if (refusal := self._refusal_by(ledger, least)) is not None:
+                if ledger.may_be_stale:
+                    return ledger
+                self._state, self._refusal, self._refused_by = _State.REFUSED, refusal, ledger
+                self._wake()
+                return None
+        self._extra = most
+        if most != likely and (short := self._short_of(enough)):
+            if busy := next((ledger for ledger in short if ledger.held.count), None):
+                return busy
+            self._extra = likely  # no wait could make room for more
+        for ledger in self.ledgers:
+            tokens, cost = _free_in(ledger)
+            free = self._affords(tokens, cost)
+            if free < enough and ledger.held.count:
+                return ledger
+            if stats.probe is not None and ledger.max_cost < math.inf and ledger in stats.probe.ledgers:
+                return ledger
+            share = self._affords(tokens / shares, cost / shares)
+            cap = int(min(cap, free, max(share, enough)))
+        self._hold(cap)
+        return None
+
+    def _has_plenty(self, cap: int, shares: int) -> bool:
+        """Whether a fair share of each ledger pays for this cap, as it does until a budget is nearly spent."""
+        tokens = (self._fixed_tokens + cap) * shares
+        cost = (self._fixed_cost + cap * self._needs.price[1]) * shares
+        for ledger in self.ledgers:
+            free_tokens, free_cost = _free_in(ledger)
+            if free_tokens < tokens or free_cost < cost:
+                return False
+        return True
+
+    def _room_to_think(self) -> int:
+        needs, stats = self._needs, self._stats
+        thinks = needs.reasoning not in (None, "none") or needs.billing.thinks or stats.thinks
+        if not thinks or needs.billing.reasons_past_cap:
+            return 0
+        return ROOMY if stats.longest is None else THINKING_ROOM
+
+    def _short_of(self, output_tokens: int) -> list[Ledger]:
+        return [ledger for ledger in self.ledgers if self._affords(*_free_in(ledger)) < output_tokens]
+
+    def _refusal_by(self, ledger: Ledger, least: int) -> str | None:
+        """Why the ledger could not pay for so many output tokens even with nothing else in flight, if so."""
+        tokens, cost = ledger.max_tokens - ledger.spent.tokens, ledger.max_cost - ledger.spent.cost
+        if self._affords(tokens, math.inf) < least:
+            return (
+                f"it needs {self._fixed_tokens + least:,} tokens or more, and {max(tokens, 0):,.0f} of "
+                f"{ledger.max_tokens:,} are left. {ledger.advice('token_budget')}"
+            )
+        if self._affords(tokens, cost) < least:
+            return (
+                f"it needs ${self._fixed_cost + least * self._needs.price[1]:.4g} or more, and "
+                f"${max(cost, 0):.4g} of ${ledger.max_cost:g} is left. {ledger.advice('cost_budget')}"
+            )
+        return None
+
+    def _hold(self, cap: int) -> None:
+        self._state, self.cap = _State.HELD, cap
+        self._tokens = self._fixed_tokens + cap
+        self._cost = self._fixed_cost + cap * self._needs.price[1]
+        for ledger in self.ledgers:
+            ledger.held.add(self._tokens, self._cost)
+        if self._stats.needs_probe and self._stats.probe is None:
+            self._stats.probe = self
+        self._wake()
+
+    @property
+    def _fixed_tokens(self) -> int:
+        """All that the cap does not bound."""
+        return self._needs.input_tokens + self._extra.input_tokens + self._extra.reasoning_tokens
+
+    @property
+    def _fixed_cost(self) -> float:
+        needs, extra = self._needs, self._extra
+        input_cost = (needs.input_tokens + extra.input_tokens) * needs.price[0]
+        return input_cost + extra.reasoning_tokens * needs.price[1] + needs.billing.fee + extra.cost
+
+    def _affords(self, tokens: float, cost: float) -> float:
+        """The output tokens that so much pays for, beside the input."""
+        tokens -= self._fixed_tokens
+        cost -= self._fixed_cost
+        if output_price := self._needs.price[1]:
+            return min(tokens, cost / output_price)
+        return tokens if cost >= 0 else -1
+
+    @property
+    def amount(self) -> tuple[int, float]:
+        """The tokens and dollars that it holds."""
+        return self._tokens, self._cost
+
+    def commit(self, *, only_named: bool = False) -> None:
+        """Its request is about to be sent, so from now on a crash charges all of it."""
+        assert self._state is _State.HELD
+        for ledger in self.ledgers:
+            if ledger not in self._committed and (ledger.name is not None or not only_named):
+                self._committed[ledger] = ledger.commit(self._tokens, self._cost)
+
+    async def is_granted(self) -> bool:
+        """Wait for the store's word on what was committed. False if another process has taken the room."""
+        for grant in self._committed.values():
+            if grant is not None:
+                await grant.decided.wait()
+                if grant.error is not None:
+                    raise grant.error
+                if not grant.is_given:
+                    return False
+        return True
+
+    def close(
+        self, usage: Usage | None = NO_USAGE, *, answered: bool = False, charged_ahead: Usage | None = None
+    ) -> None:
+        """Swap the reservation for what was spent. `None`, for a call that reported nothing, keeps all of it.
+
+        A call that reported its spend as it went, `charged_ahead`, is charged no more.
+        """
+        state, self._state = self._state, _State.CLOSED
+        if state is not _State.HELD:
+            return
+        if answered:
+            self._stats.needs_probe = False
+        if self._stats.probe is self:
+            self._stats.probe = None
+        if charged_ahead is not None:
+            self._stats.learn(charged_ahead, self._needs, self.cap, answered=answered)
+            usage = NO_USAGE if charged_ahead.cost else unpriced(NO_USAGE)
+        elif usage is None:
+            usage = Usage(self._tokens, 0, self._cost)
+        elif usage.input_tokens or usage.output_tokens or usage.cost:
+            self._stats.learn(usage, self._needs, self.cap, answered=answered)
+        for ledger in self.ledgers:
+            ledger.held.remove(self._tokens, self._cost)
+            if ledger in self._committed:
+                ledger.uncommit(self._tokens, self._cost, self._committed[ledger])
+            ledger.charge(usage)
+        for ledger in self.ledgers:
+            ledger.serve()
+
+
+def check_not_passed(ledgers: Sequence[Ledger]) -> None:
+    """For a call that no cap bounds, such as a coding agent's. Raises `BudgetExceeded`."""
+    for ledger in ledgers:
+        ledger.renew()
+        spent = ledger.spent
+        if spent.tokens > ledger.max_tokens:
+            said = f"{spent.tokens:,} of {ledger.max_tokens:,} tokens are spent. {ledger.advice('token_budget')}"
+        elif spent.cost > ledger.max_cost and not math.isclose(spent.cost, ledger.max_cost):
+            said = f"${spent.cost:.4g} of ${ledger.max_cost:g} is spent. {ledger.advice('cost_budget')}"
+        else:
+            continue
+        raise BudgetExceeded(f"budget exceeded: {said}", ledger)
+
+
+def _free_in(ledger: Ledger) -> tuple[float, float]:
+    """The tokens and the dollars that are neither spent nor held."""
+    spent, held = ledger.spent, ledger.held
+    return ledger.max_tokens - (spent.tokens + held.tokens), ledger.max_cost - (spent.cost + held.cost)

@@ -1,0 +1,1 @@
+"""The classes that speak each provider's API."""

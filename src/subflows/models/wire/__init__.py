@@ -1,0 +1,1 @@
+"""What all providers share between a request and its bytes."""

@@ -1,0 +1,1 @@
+"""What the processes that share a store agree on. All of it blocks."""

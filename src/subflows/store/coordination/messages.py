@@ -1,0 +1,74 @@
+"""The table `messages`: what was sent to a run's agents, and whom each message reached. All of it blocks.
+
+The run's driver decides whom a message reaches. While the run has none, the sender decides from the stored rows.
+"""
+
+from __future__ import annotations
+
+from subflows.core.errors import UsageError
+from subflows.core.jobs import messages
+from subflows.core.jobs.messages import Addressee, Letter
+from subflows.store.database import Transaction, repeated
+from subflows.store.format.codec import dumps, key, loads
+from subflows.store.format.job_rows import PATH, ids_of, read_jobs
+from subflows.store.format.tables import Tables
+from subflows.store.rows import ENDED, RunRow, id_of, number_of
+
+Outcome = list[str] | str
+"""The paths that a message has reached, or why it was refused."""
+
+
+class Letters:
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._database = tables.database
+
+    @repeated
+    def post(self, owner: str | None, id: str, letter: Letter) -> Letter:
+        """Gives the message with its number."""
+        run = number_of(id)
+        with self._database.write(run) as db:
+            row = self._tables.find(db, owner, run)
+            if row.status in ENDED:
+                raise messages.has_ended(id, row.status)
+            sql = "INSERT INTO messages (run, data) VALUES (?, ?) RETURNING number"
+            ((number,),) = db.execute(sql, (run, dumps(letter[1:]))).fetchall()
+            db.execute("UPDATE runs SET signals = signals + 1 WHERE number = ?", (run,))
+        return letter._replace(number=number)
+
+    @repeated
+    def outcome(self, owner: str | None, id: str, letter: Letter) -> Outcome | None:
+        """`None` while the run's driver has not decided."""
+        run = number_of(id)
+        with self._database.write(run) as db:
+            row = self._tables.find(db, owner, run)
+            (stored,) = db.execute("SELECT outcome FROM messages WHERE number = ?", (letter.number,)).fetchone()
+            if stored is not None:
+                return loads(stored)  # type: ignore[no-any-return]
+            if row.has_driver:
+                return None
+            outcome = _decide(db, row, letter)
+            db.execute("UPDATE messages SET outcome = ? WHERE number = ?", (dumps(outcome), letter.number))
+            return outcome
+
+    def of_run(self, number: int, *, only_undecided: bool) -> list[tuple[Letter, Outcome | None]]:
+        """For its driver, oldest first."""
+        where = "run = ? AND outcome IS NULL" if only_undecided else "run = ?"
+        rows = self._tables.all(f"SELECT number, data, outcome FROM messages WHERE {where} ORDER BY number", number)
+        return [(Letter(number, *loads(data)), outcome and loads(outcome)) for number, data, outcome in rows]
+
+
+def _decide(db: Transaction, run: RunRow, letter: Letter) -> Outcome:
+    id, (lowest, highest) = id_of(run.number), ids_of(run.number)
+    if run.status in ENDED:
+        return str(messages.has_ended(id, run.status))
+    if letter.cancels:
+        return f"no process is driving {id}, so none of its jobs is at work. Resume it first, or cancel the run."
+    where = f"jobs.id BETWEEN ? AND ? AND (jobs.status IN ('queued', 'running') OR {PATH} = ?)"
+    rows = read_jobs(db, where, (lowest + run.summary.first_serial, highest, key(letter.pattern)))
+    try:
+        return messages.choose(
+            id, letter, [Addressee.of_row(row) for row in rows if messages.fits(row.path, letter.pattern)]
+        )
+    except UsageError as refusal:
+        return str(refusal)

@@ -1,0 +1,1 @@
+"""SQLite and PostgreSQL, behind the seam in `store/database.py`."""

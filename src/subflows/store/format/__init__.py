@@ -1,0 +1,1 @@
+"""The tables, what their columns hold, and the migrations between formats."""

@@ -1,0 +1,1 @@
+"""Reading stored runs. All of it blocks."""

@@ -1,0 +1,521 @@
+"""Reading one stored run. Records, the command line and the inspector all show a `RunSnapshot`."""
+
+from __future__ import annotations
+
+import copy
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, cast
+
+from subflows.core.events.log import Event
+from subflows.core.kinds import JobKind
+from subflows.core.records import Question
+from subflows.core.results import ErrorKind, JobStatus, Result
+from subflows.core.rows import Answers, GivenAnswer, JobRow
+from subflows.core.usage import Usage
+from subflows.store.database import Transaction, chunks, marks, repeated
+from subflows.store.format.codec import ORIGIN_PATTERNS, events_pattern, key, loads, unpack_definition, unpack_events
+from subflows.store.format.drafts import Piece, read_drafts
+from subflows.store.format.job_rows import (
+    IN_LINEAGE,
+    JOINED,
+    PATH,
+    hash_of,
+    ids_of,
+    item_paths_of,
+    reference_key,
+)
+from subflows.store.format.lineages import SERIALS, Lineage, read_lineage
+from subflows.store.format.tables import IS_OPEN_QUESTION, Tables, is_answered
+from subflows.store.rows import ENDED, Definition, JobHeading, RunRow, StoredEvent, id_of, is_final, unknown_run
+
+PRELOADED_ROWS = 5000
+"""Runs and jobs that a listing reads ahead. It bounds the listing's time and memory, however large the store is."""
+
+LOADED_JOBS = 20_000
+"""A run with more is read a page at a time, whenever its jobs are used."""
+
+_PAGE = 500
+_FAILURES_AT_HAND = 50
+_LATEST = "jobs.id BETWEEN ? AND ?"
+_COMMITS_AT_ONCE = 8
+_COMMITS_SEARCHED_AT_ONCE = 32
+
+
+@dataclass(slots=True, eq=False)
+class StoredJob:
+    """The `JobView` of a stored job."""
+
+    name: str
+    path: str
+    kind: JobKind
+    status: JobStatus
+    usage: Usage
+    error: str | None
+    error_kind: ErrorKind | None
+    created_at: float
+    started_at: float | None
+    ended_at: float | None
+    id: str | None = None
+    shown: str | None = None
+    reused: bool = False
+    reason: str | None = None
+    cuts: tuple[str, ...] = ()
+    result: Result[Any] | None = None
+
+
+class RunSnapshot:
+    """A run as one look at the store found it. It is the `RunView` of a stored run.
+
+    The attributes come from that look, so listing runs costs nothing for their jobs. Each cached property reads the
+    store when it is first used, and each method whenever it is called. Both block, so code on an event loop has them
+    read through `AsyncStore.read`. Jobs are those of the latest attempt, unless a method says otherwise.
+    """
+
+    def __init__(self, tables: Tables, row: RunRow) -> None:
+        self._tables = tables
+        self._row = row
+        self.id = id_of(row.number)
+        self.number = row.number
+        self.owner = row.owner
+        self.status = row.status
+        self.attempt = row.attempt
+        self.live = row.live
+        self.updated_at = row.updated_at
+        self.summary = summary = row.summary
+        lowest, highest = ids_of(row.number)
+        self._first = lowest + summary.first_serial
+        self._latest = (self._first, highest)
+        self.tool_call_id = summary.tool_call_id
+        self.endings = Counter(summary.endings)
+        self.overview = summary.overview
+        self.has_earlier_jobs = False
+        self.savings = summary.savings
+        self.forecast = summary.forecast if row.status in ("running", "paused") else None
+        self.root = StoredJob(
+            summary.name, summary.name, "workflow", cast(JobStatus, row.status), summary.usage,
+            summary.error, summary.error_kind, summary.started_at, summary.started_at, summary.ended_at,
+        )  # fmt: skip
+
+    @property
+    def is_resumable(self) -> bool:
+        return not self.live and not is_final(self.status, self.endings)
+
+    def check_resumable(self) -> None:
+        self._row.check_resumable()
+
+    def with_earlier_jobs(self) -> RunSnapshot:
+        """If its latest attempt stopped short of what earlier ones had done, a snapshot that has those jobs too."""
+        summary = self.summary
+        fell_short = summary.jobs < max(summary.most_completed, 1) and self.status not in ("completed", "running")
+        if not fell_short or self.status == "paused" or not 0 < summary.first_serial <= LOADED_JOBS:
+            return self
+        whole = copy.copy(self)
+        whole.has_earlier_jobs, whole.overview = True, None
+        whole._latest = ids_of(self.number)  # noqa: SLF001 - a copy of itself
+        whole._first = whole._latest[0]  # noqa: SLF001
+        return whole
+
+    # What a record shows
+
+    def load(self, *, jobs: bool = True) -> Self:
+        """Read these parts now, so that a record never has to."""
+        _ = self.result, self.questions, self.artifacts
+        if jobs and not self.is_large:
+            _ = self.jobs, self.agents
+        return self
+
+    @property
+    def is_large(self) -> bool:
+        return self.summary.jobs > LOADED_JOBS
+
+    @cached_property
+    def started(self) -> Sequence[StoredJob]:
+        if self.is_large:
+            return _PagedJobs(self, None)
+        return [self.view_of(row) for row in self._tables.jobs(_LATEST, *self._latest, first=self._first)]
+
+    @cached_property
+    def jobs(self) -> Mapping[str, StoredJob]:
+        return _JobsByPath(self) if self.is_large else {job.path: job for job in self.started}
+
+    @cached_property
+    def agents(self) -> Sequence[StoredJob]:
+        return _PagedJobs(self, "agent") if self.is_large else [job for job in self.started if job.kind == "agent"]
+
+    @cached_property
+    def result(self) -> Any:
+        return _read_results(self._tables, [self]).get(self.number)
+
+    @cached_property
+    def questions(self) -> dict[str, Question]:
+        return _as_questions(self.question_rows())
+
+    @cached_property
+    def artifacts(self) -> dict[str, dict[str, Any]]:
+        return self.read_artifacts()
+
+    def read_artifacts(self) -> dict[str, dict[str, Any]]:
+        return _read_artifacts(self._tables, [self])[self.number]
+
+    @cached_property
+    def definition(self) -> Definition:
+        rows = self._tables.all("SELECT document FROM definitions WHERE run = ?", self.number)
+        if not rows:
+            raise unknown_run(self.id)
+        return unpack_definition(rows[0][0])
+
+    def count_jobs(self) -> tuple[Counter[str], int]:
+        """How many agents have each status, and how many jobs were served."""
+        agents: Counter[str] = Counter()
+        is_at_work = self.status in ("running", "paused")
+        for kind, status, count in self.job_counts():
+            if kind == "agent":
+                agents[status if status in ENDED or is_at_work else "cancelled"] += count
+        sql = f"SELECT count(*) FROM jobs WHERE {_LATEST} AND source IS NOT NULL AND kind <> 'workflow'"
+        return agents, self._tables.all(sql, *self._latest)[0][0]
+
+    def failed_jobs(self) -> Iterator[StoredJob]:
+        sql = f"SELECT id FROM jobs WHERE {_LATEST} AND status = 'failed' ORDER BY id LIMIT {_FAILURES_AT_HAND}"
+        return map(self.view_of, self._jobs_with([id for (id,) in self._tables.all(sql, *self._latest)]))
+
+    def view_of(self, row: JobRow) -> StoredJob:
+        """A job that was left unsettled counts as cancelled, but for a question or timer that a resume would find."""
+        status, error, error_kind = row.status, row.error, row.error_kind
+        still_waits = row.kind in ("ask", "sleep") and self.status not in ENDED
+        if status not in ENDED and not still_waits and self.status not in ("running", "paused"):
+            status, error, error_kind = "cancelled", f"its run was {self.status}", "cancelled"
+        has_conversation = row.kind == "agent" and not row.is_runner
+        id = f"{self.id}:{row.path}" if has_conversation else None
+        return StoredJob(
+            row.name, row.path, row.kind, cast(JobStatus, status), row.usage, error, error_kind,
+            row.created_at, row.started_at, row.ended_at, id, row.output, row.reused, row.reason, row.cuts,
+        )  # fmt: skip
+
+    # Some of its jobs
+
+    def job(self, path: str) -> JobRow | None:
+        """The latest row of any attempt, with its conversation."""
+        ids = self._latest_ids([path])
+        return next(iter(self._jobs_with(ids, conversations=True)), None)
+
+    def jobs_named(self, paths: Iterable[str]) -> list[JobRow]:
+        """The latest row of each, of any attempt, in start order and without its conversation."""
+        return self._jobs_with(self._latest_ids(paths))
+
+    def _latest_ids(self, paths: Iterable[str]) -> list[int]:
+        wanted = {key(path): path for path in paths}
+        own = [-hash_of(path) for path in wanted.values()]
+        items = list({hash_of(item) for path in wanted.values() for item in item_paths_of(path)})
+        all_among, runs = self._tables.all_among, [self.number, *self.sources]
+        sql = "SELECT id, path FROM jobs WHERE run = ? AND key < 0 AND key IN ({})"
+        found = [row for run in runs for row in all_among(sql, own, run)]
+        sql = f"SELECT id, path FROM jobs WHERE {IN_LINEAGE} AND key > 0 AND key IN ({{}})"
+        found += all_among(sql, items, self.number, self.number)
+        full = {id: path for id, path in found if path in wanted}
+        sql = "SELECT id, source FROM jobs WHERE run = ? AND key < 0 AND key IN ({})"
+        references = all_among(sql, list(set(map(reference_key, full))), self.number)
+        rows = [(id, path) for id, path in full.items() if id // SERIALS == self.number]
+        rows += [(id, full[source]) for id, source in references if source in full]
+        return sorted({path: id for id, path in sorted(rows)}.values())
+
+    def _jobs_with(self, ids: Sequence[int], *, conversations: bool = False) -> list[JobRow]:
+        rows = []
+        for some in chunks(ids):
+            where = f"jobs.id IN ({marks(len(some))})"
+            rows += self._tables.jobs(where, *some, first=self._first, conversations=conversations)
+        return rows
+
+    def jobs_at(self, positions: Sequence[int], *, conversations: bool = False) -> dict[int, JobRow]:
+        ids = [self._first + position for position in positions if 0 <= position <= self._latest[1] - self._first]
+        return {row.position: row for row in self._jobs_with(ids, conversations=conversations)}
+
+    def positions(self, kind: JobKind | None) -> Sequence[int]:
+        """Those of its jobs of this kind, or of all."""
+        found = array("q")
+        for start in range(self._first, self._first + self.next_position(), 50_000):
+            sql = f"SELECT id, kind FROM jobs WHERE {_LATEST} ORDER BY id"
+            rows = self._tables.all(sql, start, start + 49_999)
+            found.extend(id - self._first for id, its_kind in rows if kind in (None, its_kind))
+        return found
+
+    def question_rows(self) -> list[JobRow]:
+        """Those of the open questions."""
+        return _read_questions(self._tables, [self])[self.number]
+
+    @cached_property
+    def untaken_answers(self) -> dict[str, tuple[JobRow, GivenAnswer]]:
+        """By path, the questions whose answer is stored, and which no driver has got back to."""
+        if self.status in ENDED:
+            return {}
+        where = "jobs.run = ? AND jobs.kind = 'ask' AND jobs.status = 'running'"
+        rows = self._tables.jobs(where, self.number, first=self._first)
+        answers = read_answers(self._tables, self.number) if rows else {}
+        return {row.path: (row, answers[key]) for row in rows if (key := (row.path, row.fingerprint)) in answers}
+
+    def is_being_cancelled(self) -> bool:
+        sql = "SELECT 1 FROM runs WHERE number = ? AND cancel = 1"
+        return self.live and bool(self._tables.all(sql, self.number))
+
+    def draft_of(self, path: str) -> dict[str, str]:
+        """The `text` and `reasoning` of a job's reply, as far as it has arrived."""
+        draft: dict[str, str] = {}
+        for piece in self.news_after(2**62, 0)[1] or ():
+            if piece.path == path:
+                draft[piece.kind] = ("" if piece.is_first else draft.get(piece.kind, "")) + piece.data["text"]
+        return draft
+
+    @repeated
+    def is_pause_over(self) -> bool:
+        """Whether an answer is waiting for the run's driver, or may have been taken since this snapshot."""
+        with self._tables.database.read() as db:
+            latest = db.execute("SELECT updated FROM runs WHERE number = ?", (self.number,)).fetchall()
+            return latest != [(self._row.updated_at,)] or is_answered(db, self._row)
+
+    # All its jobs, without reading their JSON
+
+    def job_counts(self) -> list[tuple[JobKind, str, int]]:
+        """How many there are of each kind and stored status."""
+        sql = f"SELECT kind, status, count(*) FROM jobs WHERE {_LATEST} GROUP BY kind, status"
+        return self._tables.all(sql, *self._latest)
+
+    def next_position(self) -> int:
+        ((last,),) = self._tables.all(f"SELECT max(id) FROM jobs WHERE {_LATEST}", *self._latest)
+        return 0 if last is None else int(last + 1 - self._first)
+
+    def has_subflows(self) -> bool:
+        return bool(
+            self._tables.all(f"SELECT 1 FROM jobs WHERE {_LATEST} AND kind = 'workflow' LIMIT 1", *self._latest)
+        )
+
+    def headings(self, first: int = 0, end: int | None = None) -> list[JobHeading]:
+        """Those at these positions, in start order."""
+        sql = f"SELECT jobs.id - ?, {PATH}, jobs.kind, jobs.status FROM {JOINED} WHERE {_LATEST} ORDER BY jobs.id"
+        return list(map(JobHeading._make, self._tables.all(sql, self._first, *self._ids_at(first, end))))
+
+    def find_positions(
+        self,
+        first: int,
+        end: int | None,
+        statuses: Sequence[str] = (),
+        origin: str | None = None,
+        prefix: str = "",
+        part: str = "",
+        limit: int = 2**31 - 1,
+    ) -> list[int]:
+        """Of the jobs that fit, in start order.
+
+        Args:
+            origin: `"reused"`, or `"again"` for those that ran again.
+            prefix: Of their paths.
+            part: Of their paths, in any letter case.
+        """
+        conditions: list[str] = [_LATEST]
+        parameters: list[Any] = [*self._ids_at(first, end)]
+        if statuses:
+            conditions.append(f"jobs.status IN ({marks(len(statuses))})")
+            parameters += statuses
+        if origin is not None:
+            was_served = "jobs.source IS NOT NULL OR" if origin == "reused" else ""
+            conditions.append(f"jobs.kind <> 'workflow' AND ({was_served} jobs.data LIKE ?)")
+            parameters.append(ORIGIN_PATTERNS[origin])
+        if prefix:
+            conditions.append(f"substr({PATH}, 1, {len(key(prefix)):d}) = ?")
+            parameters.append(key(prefix))
+        if part:
+            conditions.append(f"replace(lower({PATH}), lower(?), '') <> lower({PATH})")
+            parameters.append(key(part))
+        sql = f"SELECT jobs.id FROM {JOINED} WHERE {' AND '.join(conditions)} ORDER BY jobs.id LIMIT ?"
+        return [id - self._first for (id,) in self._tables.all(sql, *parameters, limit)]
+
+    def _ids_at(self, first: int, end: int | None) -> tuple[int, int]:
+        highest = self._latest[1]
+        return self._first + first, highest if end is None else min(self._first + end - 1, highest)
+
+    # What the next attempt is served from
+
+    @cached_property
+    def sources(self) -> list[int]:
+        """The numbers of the other runs whose rows it may refer to."""
+        return [run for (run,) in self._tables.all("SELECT source FROM sources WHERE run = ?", self.number)]
+
+    @cached_property
+    @repeated
+    def lineage(self) -> Lineage:
+        with self._tables.database.read() as db:
+            return read_lineage(db, self.number)
+
+    # Events
+
+    def as_event(self, stored: StoredEvent) -> Event:
+        return Event(stored.type, self.id, stored.path, stored.time, stored.data, self.tool_call_id, stored.number)
+
+    @repeated
+    def events_after(self, after: int) -> list[StoredEvent]:
+        """Those of the next few commits. There are none only at the end."""
+        with self._tables.database.read() as db:
+            return self._next_events(db, after)[0]
+
+    @repeated
+    def news_after(self, event: int, draft: int) -> tuple[list[StoredEvent], list[Piece] | None]:
+        """The same, and the new pieces of the replies that are arriving. Those are `None` until the last events."""
+        with self._tables.database.read() as db:
+            events, are_last = self._next_events(db, event)
+            if not are_last:
+                return events, None
+            return events, read_drafts(db, self.number, draft) if self._row.has_driver else []
+
+    def _next_events(self, db: Transaction, after: int) -> tuple[list[StoredEvent], bool]:
+        sql = "SELECT upto, data FROM events WHERE run = ? AND upto > ? ORDER BY upto LIMIT ?"
+        commits = db.execute(sql, (self.number, after, _COMMITS_AT_ONCE)).fetchall()
+        events = [event for commit in commits for event in unpack_events(*commit) if event.number > after]
+        return events, len(commits) < _COMMITS_AT_ONCE
+
+    def find_events(self, types: Sequence[str], after: int = 0, limit: int | None = None) -> list[StoredEvent]:
+        """Those of these types, or of any type if none is given."""
+        # The patterns only spare the parsing of commits that can't hold one.
+        may_hold_one = " OR ".join(["types LIKE ?"] * len(types)) or "1 = 1"
+        patterns = list(map(events_pattern, types))
+        sql = f"SELECT upto, data FROM events WHERE run = ? AND upto > ? AND ({may_hold_one}) ORDER BY upto LIMIT ?"
+        found: list[StoredEvent] = []
+        while commits := self._tables.all(sql, self.number, after, *patterns, _COMMITS_SEARCHED_AT_ONCE):
+            for upto, data in commits:
+                later = [event for event in unpack_events(upto, data) if event.number > after]
+                found += [event for event in later if not types or event.type in types]
+                if limit is not None and len(found) >= limit:
+                    return found[:limit]
+                after = upto
+        return found
+
+
+class _PagedJobs(Sequence[StoredJob]):
+    """A large run's jobs, or those of one kind."""
+
+    def __init__(self, run: RunSnapshot, kind: JobKind | None) -> None:
+        self._run = run
+        self._kind = kind
+
+    @cached_property
+    def _positions(self) -> Sequence[int]:
+        return self._run.positions(self._kind)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(map(self._run.view_of, self._run.jobs_at(self._positions[index]).values()))
+        position = self._positions[index]
+        if (row := self._run.jobs_at([position]).get(position)) is None:
+            raise unknown_run(self._run.id)
+        return self._run.view_of(row)
+
+    def __iter__(self) -> Iterator[StoredJob]:
+        for positions in chunks(range(self._run.next_position()), _PAGE):
+            for row in self._run.jobs_at(positions).values():
+                if self._kind in (None, row.kind):
+                    yield self._run.view_of(row)
+
+
+class _JobsByPath(Mapping[str, StoredJob]):
+    """A large run's. It reads ahead while paths are asked for in start order."""
+
+    def __init__(self, run: RunSnapshot) -> None:
+        self._run = run
+        self._page: dict[str, StoredJob] = {}
+        self._next = 0
+
+    def __getitem__(self, path: str) -> StoredJob:
+        if path not in self._page:
+            rows = [row for row in self._run.jobs_named([path]) if row.position >= 0] if isinstance(path, str) else []
+            if not rows:
+                raise KeyError(path)
+            position = rows[0].position
+            if 0 <= position - self._next < _PAGE:
+                rows = list(self._run.jobs_at(range(position, position + _PAGE)).values())
+            self._page = {row.path: self._run.view_of(row) for row in rows}
+            self._next = position + len(rows)
+        return self._page[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return (job.path for job in self._run.started)
+
+    def __len__(self) -> int:
+        return len(self._run.started)
+
+
+def preload(tables: Tables, runs: Sequence[RunSnapshot]) -> None:
+    """Read every run's questions, and all the rest of each run in turn that still fits in `PRELOADED_ROWS`."""
+    questions = _read_questions(tables, runs)
+    room, small = PRELOADED_ROWS, []
+    for run in runs:
+        run.questions = _as_questions(questions[run.number])
+        if (size := 1 + run.summary.jobs) <= room:
+            room -= size
+            small.append(run)
+    results, artifacts, jobs = _read_results(tables, small), _read_artifacts(tables, small), _read_jobs(tables, small)
+    for run in small:
+        run.result = results.get(run.number)
+        run.artifacts = artifacts[run.number]
+        run.started = [run.view_of(row) for row in jobs[run.number]]
+
+
+def read_answers(tables: Tables, number: int) -> Answers:
+    answers = {}
+    for fingerprint, value in tables.all("SELECT request, value FROM answers WHERE run = ?", number):
+        path, *answer = loads(value)
+        answers[path, fingerprint] = GivenAnswer(*answer)
+    return answers
+
+
+# Each of these reads one part of several runs, and gives it by the run's number.
+
+
+def _read_results(tables: Tables, runs: Sequence[RunSnapshot]) -> dict[int, Any]:
+    completed = [run.number for run in runs if run.status == "completed"]
+    sql = "SELECT run, result FROM definitions WHERE result IS NOT NULL AND run IN ({})"
+    return {number: loads(result) for number, result in tables.all_among(sql, completed)}
+
+
+def _read_artifacts(tables: Tables, runs: Sequence[RunSnapshot]) -> defaultdict[int, dict[str, dict[str, Any]]]:
+    rows = tables.all_among("SELECT run, name, data FROM artifacts WHERE run IN ({})", [run.number for run in runs])
+    found: defaultdict[int, dict[str, dict[str, Any]]] = defaultdict(dict)
+    for number, _, data in sorted(rows):
+        reference = loads(data)
+        if not reference.get("attachment"):
+            found[number][reference["artifact"]] = reference
+    return found
+
+
+def _read_jobs(tables: Tables, runs: Sequence[RunSnapshot]) -> defaultdict[int, list[JobRow]]:
+    found: defaultdict[int, list[JobRow]] = defaultdict(list)
+    for some in chunks([run for run in runs if run.summary.jobs], 50):
+        where = " OR ".join([f"({_LATEST})"] * len(some))
+        bounds = [bound for run in some for bound in (_first_id(run), ids_of(run.number)[1])]
+        for row in tables.jobs(where, *bounds):
+            found[row.position // SERIALS].append(row)
+    return found
+
+
+def _first_id(run: RunSnapshot) -> int:
+    return ids_of(run.number)[0] + run.summary.first_serial
+
+
+def _read_questions(tables: Tables, runs: Sequence[RunSnapshot]) -> defaultdict[int, list[JobRow]]:
+    """An earlier attempt's questions count as open until the latest has got as far as a pause."""
+    unended = {run.number: run for run in runs if run.status not in ENDED}
+    found: defaultdict[int, list[JobRow]] = defaultdict(list)
+    for numbers in chunks(list(unended)):
+        for row in tables.jobs(f"{IS_OPEN_QUESTION} AND jobs.run IN ({marks(len(numbers))})", *numbers):
+            run = unended[row.position // SERIALS]
+            row.position -= _first_id(run)
+            if row.attempt == run.attempt or run.status != "paused":
+                found[run.number].append(row)
+    return found
+
+
+def _as_questions(rows: Iterable[JobRow]) -> dict[str, Question]:
+    return {row.path: Question(row.path, row.question or "", row.schema) for row in rows}

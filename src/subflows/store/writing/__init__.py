@@ -1,0 +1,1 @@
+"""From a live run to the store's tables."""

@@ -1,0 +1,1 @@
+"""Programs as tools, and their confinement."""

@@ -1,0 +1,1 @@
+"""Reading, searching and changing the files of one folder, within its rules."""
