@@ -54,7 +54,7 @@ async def test_a_budget_is_never_passed_and_mostly_used(provider, budget, anyio_
 async def test_when_one_call_in_five_fails_all_complete_and_no_text_is_doubled(provider, anyio_backend, monkeypatch):
     jobs = 300 if FULL or provider is Direct or (provider, anyio_backend[0]) == (Gemini, "asyncio") else 30
     if not FULL:
-        monkeypatch.setattr("subflows.models.client.retries.back_off", lambda tries: 0.01)
+        monkeypatch.setattr("subflows.models.client.retries.back_off", lambda tries, clock: 0.01)
     tries, faults, heard = Counter(), [], defaultdict(str)
 
     def answer(received):

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import anyio.to_thread
-
 from subflows.agents.factory import factory_of
 from subflows.agents.loop.agent import Agent
 from subflows.agents.loop.one_turn import OneTurn
@@ -73,7 +71,7 @@ async def tool_calls_of(handle: Handle[Any]) -> list[dict[str, Any]]:
     assert isinstance(agent, Agent)
     messages, archive = agent.messages, agent.run.session.services.archive
     if messages is None and agent.row_id is not None and archive is not None:
-        row = await anyio.to_thread.run_sync(archive.find_conversation(agent.row_id).result)
+        row = await agent.run.tasks.result_of(archive.find_conversation(agent.row_id))
         messages = None if row is None else row.messages
     results = {each["tool_call_id"]: each["content"] for each in messages or () if each["role"] == "tool"}
     calls = []

@@ -35,12 +35,12 @@ class Patience:
         self._renews_at = -1.0
 
     def wait_for(self, read: Future[Any]) -> None:
-        began = time.monotonic()
+        began = time.monotonic()  # noqa: TID251 - it blocks the loop
         if began >= self._renews_at:
             self._left, self._renews_at = PATIENCE_SECONDS, began + 1
         if self._left > 0:
             concurrent.futures.wait([read], self._left)
-            self._left -= time.monotonic() - began
+            self._left -= time.monotonic() - began  # noqa: TID251
 
 
 class StoreReads:
@@ -88,7 +88,4 @@ async def read_content(run: Run, sha256: str) -> bytes | None:
     held, archive = held_content(run, sha256), run.session.services.archive
     if held is not None or archive is None:
         return held
-    read, done = archive.find_blob(run.session.owner, sha256), run.tasks.signal()
-    read.add_done_callback(lambda _: run.tasks.from_thread(done.set))
-    await done.wait()
-    return read.result()
+    return await run.tasks.result_of(archive.find_blob(run.session.owner, sha256))

@@ -34,7 +34,7 @@ class LocalBackend(Backend):
         self._recent: dict[SessionState, RecentRuns] = {}
 
     async def open(self, tasks: Tasks) -> None:
-        return
+        self._tasks = tasks
 
     def admit(self, session: SessionState) -> None:
         return
@@ -89,7 +89,7 @@ class LocalBackend(Backend):
 
     def ledger_named(self, name: str) -> NamedLedger:
         if name not in self._ledgers:
-            self._ledgers[name] = MemoryLedger(name)
+            self._ledgers[name] = MemoryLedger(name, self._tasks)
         return self._ledgers[name]
 
     async def spent(self, budget: Budget) -> Usage:

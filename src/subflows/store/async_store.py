@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import threading
+import contextvars
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import Executor, Future
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import anyio
@@ -17,7 +16,7 @@ from subflows.core.jobs.messages import Letter
 from subflows.core.jobs.tree import Run
 from subflows.core.rows import JobRow
 from subflows.core.scheduling.budgets import Budget
-from subflows.core.scheduling.tasks import Signal, Tasks
+from subflows.core.scheduling.tasks import Tasks
 from subflows.core.usage import Usage
 from subflows.store.coordination.messages import Outcome
 from subflows.store.database import repeated
@@ -63,45 +62,41 @@ class AsyncStore:
         self.blocking = blocking
         self.tasks = tasks
         self.path = blocking.path
-        self._writer = ThreadPoolExecutor(1, "subflows-store")
-        self._reader = ThreadPoolExecutor(1, "subflows-store")  # so that no long read delays a commit
+        self._writer = tasks.worker("store-writer")
+        self._reader = tasks.worker("store-reader")  # so that no long read delays a commit
+        self._listener = tasks.worker("store-listener")  # and none delays an answer or a cancel
         self._committer = Committer(blocking, tasks, self._writer)
         self._journals: weakref.WeakValueDictionary[int, RunJournal] = weakref.WeakValueDictionary()
         self._ledgers: weakref.WeakValueDictionary[str, StoredLedger] = weakref.WeakValueDictionary()
-        self._closed = threading.Event()
-        self._listener: threading.Thread | None = None
+        self._is_closed = False
+        self._listening: anyio.CancelScope | None = None
 
     def _check_open(self) -> None:
-        if self._closed.is_set():
+        if self._is_closed:
             raise UsageError("the session is closed. Use its store inside its `async with` block.")
 
-    def _submit(self, thread: Executor, function: Callable[[*Args], T], *args: *Args) -> tuple[Future[T], Signal]:
+    def _submit(self, worker: Executor, function: Callable[[*Args], T], *args: *Args) -> Future[T]:
         self._check_open()
-        done = self.tasks.signal()
-        future = thread.submit(function, *args)
-        future.add_done_callback(lambda _: self.tasks.from_thread(done.set))
-        return future, done
+        return worker.submit(function, *args)
 
     async def read(self, function: Callable[[*Args], T], *args: *Args) -> T:
-        future, done = self._submit(self._reader, repeated(lambda: function(*args)))
-        await done.wait()
-        return future.result()
+        return await self.tasks.result_of(self._submit(self._reader, repeated(lambda: function(*args))))
 
     async def write(self, function: Callable[[*Args], T], *args: *Args) -> T:
         """A caller that is cancelled still waits for the write."""
-        future, done = self._submit(self._writer, function, *args)
-        await self.tasks.outlast(done)
-        return future.result()
+        call = self._submit(self._writer, function, *args)
+        await self.tasks.outlast(self.tasks.when_done(call))
+        return call.result()
 
     async def open(self) -> None:
         try:
-            await self.write(self.blocking.open)
+            await self.write(self.blocking.open, self.tasks)
         except BaseException:
             await self.aclose()
             raise
 
     async def aclose(self) -> None:
-        if self._closed.is_set():
+        if self._is_closed:
             return
         try:
             await self._committer.aclose()
@@ -109,23 +104,23 @@ class AsyncStore:
             await self._close()
 
     async def _close(self) -> None:
-        if self._closed.is_set():
+        if self._is_closed:
             return
+        self._is_closed = True
+        if self._listening is not None:
+            self._listening.cancel()
 
         def close() -> None:
-            self._closed.wait()
-            if self._listener is not None:
-                self._listener.join()
+            self._listener.shutdown()
             self._reader.shutdown()
             self.blocking.close()
 
-        future, done = self._submit(self._writer, close)
-        self._closed.set()
+        call = self._writer.submit(close)
         try:
-            await self.tasks.outlast(done)
+            await self.tasks.outlast(self.tasks.when_done(call))
         finally:
             self._writer.shutdown()
-        future.result()
+        call.result()
 
     # Attempts in this process
 
@@ -164,27 +159,31 @@ class AsyncStore:
         journal.receive(letters)
 
     def _start_listener(self) -> None:
-        if self._listener is None and not self._closed.is_set():
-            self._listener = threading.Thread(target=self._listen, name="subflows-store", daemon=True)
-            self._listener.start()
+        if self._listening is None and not self._is_closed:
+            self._listening = scope = self.tasks.scope()
+            self.tasks.spawn(lambda: self._listen(scope), contextvars.Context(), scope.cancel)
 
-    def _listen(self) -> None:
-        while not self._closed.wait(POLL_SECONDS):
-            with contextlib.suppress(StoreError):  # the next commit will meet it too, and has someone to tell
-                for signals in self.blocking.signals():
-                    self._pass_on(signals)
+    async def _listen(self, scope: anyio.CancelScope) -> None:
+        with scope, contextlib.suppress(UsageError):  # either comes with the store's closing
+            while True:
+                await anyio.sleep(POLL_SECONDS)
+                with contextlib.suppress(StoreError):  # the next commit will meet it too, and has someone to tell
+                    for signals in await self._hear(self.blocking.signals):
+                        await self._pass_on(signals)
 
-    def _pass_on(self, signals: Signals) -> None:
-        journal = self._journals.get(signals.number)
+    async def _hear(self, function: Callable[[], T]) -> T:
+        return await self.tasks.result_of(self._submit(self._listener, function))
+
+    async def _pass_on(self, signals: Signals) -> None:
+        number, journal = signals.number, self._journals.get(signals.number)
         if journal is None or (journal.signals == signals.count and not journal.wants_answers):
             return
         journal.signals, journal.wants_answers = -1, False  # a read that fails is then tried again
         if signals.cancel:
-            self.tasks.from_thread(journal.run.root.cancel)
+            journal.run.root.cancel()
         else:
-            self.tasks.from_thread(partial(journal.run.receive, self.blocking.answers(signals.number)))
-            if letters := self.blocking.letters.of_run(signals.number, only_undecided=True):
-                self.tasks.from_thread(partial(journal.receive, letters))
+            journal.run.receive(await self._hear(lambda: self.blocking.answers(number)))
+            journal.receive(await self._hear(lambda: self.blocking.letters.of_run(number, only_undecided=True)))
         journal.signals = signals.count
 
     def live(self, owner: str | None, id: str) -> Run | None:
@@ -275,13 +274,13 @@ class AsyncStore:
     # The `Archive` of a session's jobs
 
     def find_job(self, owner: str | None, run_id: str, path: str) -> Future[JobRow | None]:
-        return self._submit(self._reader, self.blocking.find_job, owner, run_id, path)[0]
+        return self._submit(self._reader, self.blocking.find_job, owner, run_id, path)
 
     def find_conversation(self, id: int) -> Future[JobRow | None]:
-        return self._submit(self._reader, self.blocking.conversation, id)[0]
+        return self._submit(self._reader, self.blocking.conversation, id)
 
     def find_blob(self, owner: str | None, sha256: str) -> Future[bytes | None]:
-        return self._submit(self._reader, self.blocking.blob, owner, sha256)[0]
+        return self._submit(self._reader, self.blocking.blob, owner, sha256)
 
     def forget_notification(self, run_id: str, question: str | None) -> None:
         self._committer.add_delivered(number_of(run_id), question)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from subflows.core.errors import StoreError
+from subflows.core.scheduling.tasks import Clock
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,7 +51,10 @@ class Transaction(Protocol):
 class Database(Protocol):
     """Every method blocks, may be called from any thread, and raises only `StoreError`."""
 
-    def open(self) -> None:
+    clock: Clock
+    """The one that it was opened with. All times in the store are by it."""
+
+    def open(self, clock: Clock = ...) -> None:
         """Create or migrate the tables."""
 
     def read(self) -> AbstractContextManager[Transaction]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from subflows.core.errors import UsageError
 from subflows.core.replay import Reuse
 from subflows.core.rows import Answers, GivenAnswer, JobRow
 from subflows.core.scheduling.budgets import Budget
+from subflows.core.scheduling.tasks import SYSTEM_CLOCK, Clock
 from subflows.core.usage import Usage
 from subflows.store.coordination import spend
 from subflows.store.coordination.leases import Leases, request_wake
@@ -79,8 +79,8 @@ class Store:
         self.letters = Letters(self._tables)
         self.orphans = Orphans(self._tables)
 
-    def open(self) -> None:
-        self._database.open()
+    def open(self, clock: Clock = SYSTEM_CLOCK) -> None:
+        self._database.open(clock)
 
     def close(self) -> None:
         self._database.close()
@@ -139,7 +139,7 @@ class Store:
     @repeated
     def spent(self, budget: Budget) -> Usage:
         with self._database.read() as db:
-            return spend.spent(db, budget, self._database.is_alive)
+            return spend.spent(db, budget, self._tables.time(), self._database.is_alive)
 
     def find_job(self, owner: str | None, id: str, path: str) -> JobRow | None:
         try:
@@ -199,7 +199,7 @@ class Store:
         With `notifies`, its notifications are stored until this process has delivered them. Every earlier run of
         `families` may serve it.
         """
-        now, driver = time.time(), self._database.driver()
+        now, driver = self._tables.time(), self._database.driver()
         summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease, origins=origins)
         summary = _as_taken(replace(summary, reuse=reuse_kind), driver if notifies else None)
         with self._database.write() as db:
@@ -251,7 +251,7 @@ class Store:
                 summary = replace(summary, tries=0)
             someone = None if summary.notifier is None else NOBODY
             summary = _as_taken(begin_attempt(db, number, summary), driver if notifies else someone)
-            row = RunRow(number, owner, "running", before.attempt + 1, True, time.time(), summary)
+            row = RunRow(number, owner, "running", before.attempt + 1, True, self._tables.time(), summary)
             db.execute(
                 "UPDATE runs SET status = 'running', attempt = ?, driver = ?, signals = 0, cancel = 0, wake = NULL, "
                 "updated = ?, data = ? WHERE number = ?",
@@ -265,12 +265,13 @@ class Store:
         """Write it all together."""
         driver, batches = self._database.driver(), commit.batches
         with self._database.write() as db:
+            now = self._tables.time()
             for number, question in commit.delivered:
                 db.execute("DELETE FROM notifications WHERE run = ? AND name = ?", (number, key(question or "")))
-            lost = {(batch.number, batch.attempt) for batch in batches if not _write_summary(db, batch, driver)}
+            lost = {(batch.number, batch.attempt) for batch in batches if not _write_summary(db, batch, driver, now)}
             write_batches(db, [batch for batch in batches if (batch.number, batch.attempt) not in lost])
             postings = sorted(commit.postings, key=lambda each: each.name)  # every process locks them in one order
-            balances = {each.name: spend.post(db, each, driver, self._database.is_alive) for each in postings}
+            balances = {each.name: spend.post(db, each, driver, now, self._database.is_alive) for each in postings}
         return Committed(lost, balances)
 
     def abandon(self, number: int, attempt: int) -> None:
@@ -313,7 +314,7 @@ class Store:
                 db.execute("UPDATE runs SET cancel = 1, signals = signals + 1 WHERE number = ?", (number,))
             elif row.status not in ENDED:
                 request_wake(db, row)
-                cancel_run(db, row)
+                cancel_run(db, row, self._tables.time())
         return not row.has_driver
 
     def prune(self, owner: str | None, before: float, statuses: Sequence[str]) -> list[str]:
@@ -342,14 +343,14 @@ def _as_taken(summary: RunSummary, notifier: str | None) -> RunSummary:
     return replace(summary, notifier=notifier, is_open=runs_here, tries=summary.tries + runs_here)
 
 
-def _write_summary(db: Transaction, batch: Batch, driver: str) -> bool:
+def _write_summary(db: Transaction, batch: Batch, driver: str, now: float) -> bool:
     """False if the run is no longer in this attempt, under this driver."""
     next_driver = None if batch.release else driver
     wake = 0 if batch.release and batch.status not in ENDED else None
     changed = db.execute(
         "UPDATE runs SET status = ?, driver = ?, wake = ?, updated = ?, data = ? "
         "WHERE number = ? AND attempt = ? AND driver = ?",
-        (batch.status, next_driver, wake, time.time(), batch.summary, batch.number, batch.attempt, driver),
+        (batch.status, next_driver, wake, now, batch.summary, batch.number, batch.attempt, driver),
     )
     return bool(changed.rowcount)
 

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import anyio
 import anyio.abc
-import anyio.to_thread
 
 from subflows.agents.acp.permissions import PATH_KINDS, is_in_bounds, paths_in
 from subflows.agents.tool_calls.sites import Asker, Idleness
 from subflows.core.errors import SubflowsError
 from subflows.core.jobs.states import Failure
 from subflows.core.jobs.tree import Job
+from subflows.core.scheduling.tasks import current_tasks
 from subflows.core.usage import NO_USAGE, Usage, unpriced
 from subflows.models.protocol import Message, Reply, Request
 from subflows.models.wire.loop import LoopThread
@@ -61,7 +61,7 @@ class Conversation:
         prompt = _news(request.messages[self._sent :]) if self._sent else _opening(request)
         self._sent, self._texts = len(request.messages) + 1, [""]
         if self._running is None:
-            module = await anyio.to_thread.run_sync(importlib.import_module, "subflows.agents.acp.processes")
+            module = await current_tasks().in_thread(importlib.import_module, "subflows.agents.acp.processes")
             worktree = self.files.worktree if self.files else None
             self._running = LoopThread(), module.Process(self._program, _root_of(request), worktree)
         thread, process = self._running
@@ -170,7 +170,7 @@ class Conversation:
     async def _decide(self, call: dict[str, Any], root: Path, verdict: Future[bool]) -> None:
         kind = call.get("kind", "other")
         try:
-            is_allowed = await anyio.to_thread.run_sync(self._is_covered, call, root)
+            is_allowed = await current_tasks().in_thread(self._is_covered, call, root)
             if not is_allowed and self.job is not None:
                 details = call.get("rawInput") or call.get("content") or call.get("locations") or {}
                 what = f"do this ({kind}): {self._as_json(call.get('title', ''))} with {self._as_json(details)}"

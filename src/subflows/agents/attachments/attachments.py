@@ -165,7 +165,7 @@ def _identify(path: str, given: str, room: int) -> object:
     if not stat.S_ISREG(found.st_mode):
         raise UsageError(f"can't attach {given!r}: it is a pipe or a device. Read it, and attach the bytes.")
     _check_size(given, found.st_size, room)
-    if time.time() - max(found.st_mtime, found.st_ctime) < _SETTLED_SECONDS:
+    if time.time() - max(found.st_mtime, found.st_ctime) < _SETTLED_SECONDS:  # noqa: TID251 - the file system's clock
         return None
     return os.path.abspath(path), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 

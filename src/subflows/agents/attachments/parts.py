@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import PurePosixPath
 from typing import Any
 
-import anyio.to_thread
+import anyio
 from anyio.lowlevel import RunVar
 
 from subflows.agents.attachments.office import from_office
@@ -185,7 +185,7 @@ async def _extract(run: Run, reference: dict[str, Any], beside_file: bool = Fals
             extract = from_text(content, encoding)
         else:
             async with turn:  # the readers hold the GIL, so this loses nothing, and a fan-out reads its file once
-                extract = extracts[key] = extracts.get(key) or await anyio.to_thread.run_sync(
+                extract = extracts[key] = extracts.get(key) or await run.tasks.in_thread(
                     _read, media_type, content, encoding, beside_file, abandon_on_cancel=True
                 )
     extracts.pop(key, None)

@@ -11,8 +11,6 @@ import contextvars
 import enum
 import json
 import logging
-import secrets
-import time
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -138,7 +136,7 @@ class Batches:
     def _submit(self, run: Run, gathering: _Gathering) -> None:
         entries = [entry for entry in gathering.entries if entry.job.interruption is None]
         if entries:
-            intent = BatchIntent(secrets.token_hex(16), gathering.model, len(entries), time.time())
+            intent = BatchIntent(run.tasks.token(16), gathering.model, len(entries), run.tasks.time())
             batch = self._batches[intent.token] = Batch(run, gathering.api, intent, gathering.resources)
             batch.begin(entries)
 
@@ -254,11 +252,11 @@ class Batch:
             return
         if retries.is_retryable(error):  # here, so that the requests stay together
             tries = max((entry.job.claim.tries for entry in self._entries if entry.job.claim), default=0)
-            await self._sleep_for(max(error.retry_after or 0, retries.back_off(tries + 1)))
+            await self._sleep_for(max(error.retry_after or 0, retries.back_off(tries + 1, self._run.tasks)))
         self._end_unsubmitted(error)
 
     def _seconds_to_submit(self) -> float:
-        return self._intent.at + SUBMIT_SECONDS - time.time()
+        return self._intent.at + SUBMIT_SECONDS - self._run.tasks.time()
 
     def _may_submit(self) -> bool:
         """A run that is parked, or whose store has failed, may not have the intent stored."""
@@ -312,7 +310,7 @@ class Batch:
 
     async def _wait(self) -> None:
         least, most = POLL_SECONDS
-        seconds = min(max((time.time() - self._intent.at) / 10, least), most)
+        seconds = min(max((self._run.tasks.time() - self._intent.at) / 10, least), most)
         if self._announced != self._title:
             self._announced = self._title
             unsure = "" if self._intent.id else ", which may not have been submitted"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import anyio.to_thread
-
 from subflows.agents.settings import Settings
 from subflows.core.jobs.tree import Job
 from subflows.core.rows import EACH_RUN, JobRow
@@ -83,5 +81,5 @@ async def read_conversation(job: Job, row: JobRow) -> None:
     """A store leaves it out of a row that is likely to be served."""
     archive = job.run.session.services.archive
     if row.messages is None and row.id is not None and archive is not None:
-        whole = await anyio.to_thread.run_sync(archive.find_conversation(row.id).result)
+        whole = await job.run.tasks.result_of(archive.find_conversation(row.id))
         row.messages = None if whole is None else whole.messages

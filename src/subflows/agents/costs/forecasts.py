@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import math
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -146,7 +145,7 @@ def _seconds(run: Run, rest: _Rest, durations: _Sample) -> float | None:
     if not durations.count:
         return None
     at_once = min(run.root.limits.max_concurrency or math.inf, max(rest.agents, 1))
-    return time.time() - run.root.created_at + rest.agents * durations.mean / at_once
+    return run.tasks.time() - run.root.created_at + rest.agents * durations.mean / at_once
 
 
 def _rest_of_agents(siblings: _Siblings, endpoint: Endpoint) -> _Rest:

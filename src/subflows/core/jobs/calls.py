@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import anyio
-import anyio.to_thread
 
 from subflows.core.jobs.states import STOPPED, Failure
 from subflows.core.jobs.tree import Job
@@ -65,7 +64,7 @@ async def _in_thread(job: Job, function: functools.partial[Any]) -> Any:
             tasks.from_thread(done.set)
 
     try:
-        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=tasks.threads)
+        return await tasks.in_thread(work, abandon_on_cancel=True, limiter=tasks.threads)
     except tasks.cancelled:
         if not claim.acquire(blocking=False):
             assert job.parent is not None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import time
 
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest, join_digests
@@ -88,7 +87,7 @@ class Timer(Wait):
     def seconds_left(self) -> float:
         if self.seconds is not None:
             return self.seconds
-        return max(self.deadline - time.time(), 0)
+        return max(self.deadline - self.run.tasks.time(), 0)
 
     def opened(self) -> None:
         self.cancel_timer = self.run.tasks.timer(self.seconds_left(), self.settle)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import math
-import time
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
@@ -13,6 +12,7 @@ from subflows.core.errors import UsageError, unknown
 from subflows.core.limits import Limits, check_number
 from subflows.core.rows import BatchClaim
 from subflows.core.scheduling.ledgers import Ledger, Tally
+from subflows.core.scheduling.tasks import Clock
 from subflows.core.usage import NO_USAGE, Usage
 
 Period = Literal["day", "month"] | None
@@ -49,9 +49,9 @@ class Budget:
             raise unknown("period", self.per, ["day", "month"])
 
 
-def today() -> int:
+def day_of(time: float) -> int:
     """Days since the epoch, in UTC."""
-    return int(time.time() // DAY)
+    return int(time // DAY)
 
 
 def first_day(per: Period, day: int) -> int:
@@ -116,27 +116,31 @@ class NamedLedger(Ledger):
 class MemoryLedger(NamedLedger):
     """For a root session with no store."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, clock: Clock) -> None:
         super().__init__(name)
+        self._clock = clock
         self._days: dict[int, usages.Tally] = {}
+
+    def _today(self) -> int:
+        return day_of(self._clock.time())
 
     def declare(self, budget: Budget) -> None:
         self._set_amounts(budget)
-        self._begin_period(today(), self.usage(self.per))
+        self._begin_period(self._today(), self.usage(self.per))
         self.serve()
 
     def renew(self) -> None:
-        if time.time() >= self._renews_at:
-            self._begin_period(today(), self.usage(self.per))
+        if self._clock.time() >= self._renews_at:
+            self._begin_period(self._today(), self.usage(self.per))
 
     def charge(self, usage: Usage) -> None:
         self.renew()
         super().charge(usage)
-        if (day := today()) not in self._days:
+        if (day := self._today()) not in self._days:
             self._days[day] = usages.Tally(NO_USAGE)
         self._days[day].add(usage)
 
     def usage(self, per: Period) -> Usage:
         """What has been spent in the current period of this kind."""
-        first = first_day(per, today())
+        first = first_day(per, self._today())
         return sum((tally.total() for day, tally in self._days.items() if day >= first), NO_USAGE)

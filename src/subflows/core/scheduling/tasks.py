@@ -1,4 +1,7 @@
-"""Tasks, timers and wake-ups on asyncio or trio.
+"""Tasks, timers, threads, the time and chance, on asyncio or trio.
+
+Whatever could make two runs of one program differ comes from here. So a test that puts its own `Tasks` in
+`replacement` decides all of it, and patches nothing.
 
 Jobs don't run in task groups. `ctx.agent` is synchronous, a job ends by other rules than a group's child does, and a
 child session may be closed from any task. So tasks are spawned free here, and the job tree bounds their lifetime:
@@ -9,19 +12,24 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import random
 import signal
 import sys
 import threading
+import time
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import anyio
 import anyio.lowlevel
+import anyio.to_thread
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 Callback = Callable[[], object]
 Body = Callable[[], Coroutine[Any, Any, None]]
 
@@ -58,11 +66,29 @@ ALREADY_SET: Signal = _AlreadySet()
 """To keep in place of a signal that has been set, which takes nearly a kilobyte."""
 
 
-class Tasks(ABC):
+class Clock:
+    """The date, and chance. It needs no event loop, so it is the part of `Tasks` that blocking code is given."""
+
+    random: random.Random = random.SystemRandom()
+
+    def time(self) -> float:
+        """Seconds since the epoch."""
+        return time.time()
+
+    def token(self, size: int) -> str:
+        """So many random bytes, in hexadecimal."""
+        return self.random.randbytes(size).hex()
+
+
+SYSTEM_CLOCK = Clock()
+
+
+class Tasks(Clock, ABC):
     """The event loop of a root session."""
 
     signal: Callable[[], Signal]
     now: Callable[[], float]
+    """The loop's own seconds, which never go back."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
@@ -93,6 +119,29 @@ class Tasks(ABC):
     @abstractmethod
     def interrupt(self) -> None:
         """Hand a `KeyboardInterrupt` that landed in one of our tasks back to the program."""
+
+    def in_thread(
+        self,
+        function: Callable[[*Args], T],
+        *args: *Args,
+        abandon_on_cancel: bool = False,
+        limiter: anyio.CapacityLimiter | None = None,
+    ) -> Awaitable[T]:
+        return anyio.to_thread.run_sync(function, *args, abandon_on_cancel=abandon_on_cancel, limiter=limiter)
+
+    def worker(self, name: str) -> Executor:
+        """A thread that makes calls one at a time, in the order in which they were submitted."""
+        return ThreadPoolExecutor(1, f"subflows-{name}")
+
+    def when_done(self, call: Future[Any]) -> Signal:
+        done = self.signal()
+        call.add_done_callback(lambda _: self.from_thread(done.set))
+        return done
+
+    async def result_of(self, call: Future[T]) -> T:
+        """Wait for a worker's call. It goes on if the caller is cancelled."""
+        await self.when_done(call).wait()
+        return call.result()
 
     def is_stray_cancellation(self, error: BaseException) -> bool:
         """Whether this is an `asyncio.CancelledError`, although nobody has cancelled the calling task."""
@@ -190,7 +239,7 @@ class TrioTasks(Tasks):
         self.trio = trio
         self.signal = trio.Event
         self.now = trio.current_time
-        self.token = trio.lowlevel.current_trio_token()
+        self.trio_token = trio.lowlevel.current_trio_token()
 
     def spawn(self, body: Body, context: contextvars.Context, lost: Callback) -> None:
         self.live.add(self.trio.lowlevel.spawn_system_task(self._run, body, context=context, name="subflows"))
@@ -223,7 +272,7 @@ class TrioTasks(Tasks):
 
     def from_thread(self, callback: Callback) -> None:
         with contextlib.suppress(self.trio.RunFinishedError):
-            self.token.run_sync_soon(callback)
+            self.trio_token.run_sync_soon(callback)
 
     def interrupt(self) -> None:
         signal.raise_signal(signal.SIGINT)  # in a system task, trio's handler passes it to the main task
@@ -236,6 +285,12 @@ async def _awaiting(work: Awaitable[T]) -> T:
     return await work
 
 
+replacement: contextvars.ContextVar[Callable[[], Tasks]] = contextvars.ContextVar("subflows_tasks")
+"""For tests: gives the `Tasks` of the sessions that open in this context."""
+
+
 def current_tasks() -> Tasks:
+    if (replaced := replacement.get(None)) is not None:
+        return replaced()
     trio = sys.modules.get("trio")
     return TrioTasks() if trio and anyio.get_cancelled_exc_class() is trio.Cancelled else AsyncioTasks()

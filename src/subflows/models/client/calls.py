@@ -355,7 +355,7 @@ class ModelCall:
             if (limiter.is_stuck and not may_have_accepted_some) or seconds > tries.outage_timeout:
                 breaker.trip(error)
         else:
-            seconds = max(error.retry_after or 0, retries.back_off(tries.failures))
+            seconds = max(error.retry_after or 0, retries.back_off(tries.failures, self._limiter.tasks))
             self._not_before = now + seconds
             breaker.failed(self, error, self._trouble, is_evidence=is_first_in_streak and not tries.fails_alone)
         if breaker.is_open and not was_open:

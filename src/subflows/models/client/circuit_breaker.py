@@ -7,7 +7,6 @@ own `Trouble`: it sends a request of its own before it waits, counts its own tim
 from __future__ import annotations
 
 import math
-import random
 from dataclasses import dataclass
 
 from subflows.core.errors import ProviderError
@@ -162,7 +161,7 @@ class CircuitBreaker:
 
     def _plan_probe(self, error: ProviderError) -> None:
         self._failed_probes += 1
-        self._next_probe = self._tasks.now() + max(error.retry_after or 0, back_off(self._failed_probes))
+        self._next_probe = self._tasks.now() + max(error.retry_after or 0, back_off(self._failed_probes, self._tasks))
         self._set_timer()
 
     def _set_timer(self) -> None:
@@ -177,7 +176,7 @@ class CircuitBreaker:
         self._cancel_timer = None
         trouble = next(iter(self._waiting))
         calls = self._waiting[trouble] = self._waiting.pop(trouble)
-        call = random.choice(list(calls))
+        call = self._tasks.random.choice(list(calls))
         calls[call].set()
         self._remove(call, trouble)
         self._begin_probe(call, trouble)

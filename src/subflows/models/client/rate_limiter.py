@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import random
 from collections import deque
 from dataclasses import dataclass
 
@@ -133,7 +132,7 @@ class RateLimiter:
             self._strikes += 1
             self._struck, self._paused = ticket.time, True
             if retry_after is None:
-                retry_after = min(0.5 * 2 ** min(self._strikes, 7), 30) * random.uniform(1, 1.1)
+                retry_after = min(0.5 * 2 ** min(self._strikes, 7), 30) * self.tasks.random.uniform(1, 1.1)
             self._asked = max(retry_after, 0.05)
         self.limited = True
         self._next = max(self._next, now + (retry_after or 0))

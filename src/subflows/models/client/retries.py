@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-import random
 
 from subflows.core.errors import ProviderError
 from subflows.core.limits import Limits, given
+from subflows.core.scheduling.tasks import Clock
 
 MAX_RETRY_AFTER = 900
 RETRIES_BEFORE_FALLBACK = 2
 
 
-def back_off(failures: int) -> float:
+def back_off(failures: int, clock: Clock) -> float:
     """Seconds to wait after so many failures: from a quarter of a second up to 16, with jitter."""
-    return min(0.25 * 2.0 ** min(failures, 8), 16) * random.uniform(0.5, 1)
+    return min(0.25 * 2.0 ** min(failures, 8), 16) * clock.random.uniform(0.5, 1)
 
 
 def is_retryable(error: ProviderError) -> bool:

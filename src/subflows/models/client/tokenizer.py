@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
-import anyio.to_thread
 from anyio.lowlevel import RunVar
+
+from subflows.core.scheduling.tasks import current_tasks
 
 if TYPE_CHECKING:
     from tiktoken import Encoding
@@ -78,7 +79,7 @@ async def count(texts: Sequence[str]) -> Count:
         return total(_tokenizer.count(texts))
     if (turns := _turns.get(None)) is None:
         _turns.set(turns := anyio.CapacityLimiter(1))  # so a text that many jobs share is counted by the first
-    return total(await anyio.to_thread.run_sync(_tokenizer.count, texts, abandon_on_cancel=True, limiter=turns))
+    return total(await current_tasks().in_thread(_tokenizer.count, texts, abandon_on_cancel=True, limiter=turns))
 
 
 def total(counts: Sequence[Count]) -> Count:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import anyio
-import anyio.to_thread
 
 from subflows.core.errors import UsageError, unknown
 from subflows.core.limits import check_number
+from subflows.core.scheduling.tasks import current_tasks
 from subflows.core.usage import UnpricedUsage, Usage
 from subflows.models.pricing.billing import (
     REGIONAL,
@@ -187,7 +187,7 @@ class Prices:
     async def _find(self) -> tuple[Provider, ModelInfo] | None:
         if self._row is None and self._may_be_listed:
             with anyio.CancelScope(shield=True):  # a reply that has been paid for may be waiting
-                self._row = await anyio.to_thread.run_sync(self._look_up)
+                self._row = await current_tasks().in_thread(self._look_up)
             self._may_be_listed = self._row is not None
         return self._row
 

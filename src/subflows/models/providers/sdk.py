@@ -14,10 +14,10 @@ from typing import Any, ClassVar, Generic
 from urllib.parse import urlsplit
 
 import anyio
-import anyio.to_thread
 
 from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.fingerprints import digest
+from subflows.core.scheduling.tasks import current_tasks
 from subflows.core.usage import Usage
 from subflows.models.pricing.prices import Prices
 from subflows.models.profiles.sdk_quirks import Q
@@ -385,7 +385,7 @@ class _Clients:
                     # A limiter of its own, since tools may hold all of the default one. A client that is abandoned
                     # here has opened nothing.
                     limiter = anyio.CapacityLimiter(1)
-                    client = await anyio.to_thread.run_sync(make, abandon_on_cancel=True, limiter=limiter)
+                    client = await current_tasks().in_thread(make, abandon_on_cancel=True, limiter=limiter)
                     self._clients[account] = client
         return self._clients[account]
 

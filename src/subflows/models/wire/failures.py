@@ -6,7 +6,6 @@ import json
 import math
 import os
 import re
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from subflows.core.errors import ProviderError
+from subflows.core.scheduling.tasks import SYSTEM_CLOCK
 from subflows.core.secrets.values import Secrets
 from subflows.models.wire.streams import MAX_REPLY, ErrorEvent, ReplyTooLarge, StreamError
 
@@ -219,7 +219,7 @@ def _retry_after(body: str, headers: Mapping[str, str]) -> float | None:
     with suppress(ValueError, OverflowError):
         if then := parsedate_tz(after):
             now = parsedate_tz(headers.get("date", ""))  # the server's clock, since ours may be off
-            return max(0.0, mktime_tz(then) - (mktime_tz(now) if now else time.time()))
+            return max(0.0, mktime_tz(then) - (mktime_tz(now) if now else SYSTEM_CLOCK.time()))
     return None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -42,7 +41,7 @@ class Leases:
             if found is None or found.lease.sent:  # a worker was quicker
                 return True
             if error is not None:
-                fail_run(db, found.row, error)
+                fail_run(db, found.row, self._tables.time(), error)
                 return False
             summary = replace(found.row.summary, lease=replace(found.lease, sent=True))
             db.execute("UPDATE runs SET driver = NULL, data = ? WHERE number = ?", (pack_summary(summary), number))
@@ -59,9 +58,9 @@ class Leases:
             if lease.turn is not None and turn < lease.turn:
                 return Parked(0)
             if found.must_cancel:
-                cancel_run(db, row)
+                cancel_run(db, row, self._tables.time())
                 return None
-            if (parked := still_parked(db, row)) is not None:
+            if (parked := still_parked(db, row, self._tables.time())) is not None:
                 return parked
 
             attempt = row.attempt
@@ -69,12 +68,12 @@ class Leases:
                 attempt += 1
             if row.summary.tries >= MAX_DEATHS:
                 why = f"{MAX_DEATHS} workers in a row died or froze on this run. See their logs, then resume it."
-                fail_run(db, row, LimitError(why))
+                fail_run(db, row, self._tables.time(), LimitError(why))
                 return None
             lease = replace(lease, sent=True, turn=turn, since=lease.since or attempt)
             summary = begin_attempt(db, number, row.summary)
             summary = replace(summary, lease=lease, is_open=True, tries=summary.tries + 1)
-            row = RunRow(number, row.owner, "running", attempt, True, time.time(), summary)
+            row = RunRow(number, row.owner, "running", attempt, True, self._tables.time(), summary)
             db.execute(
                 "UPDATE runs SET status = 'running', attempt = ?, driver = ?, signals = 0, wake = NULL, updated = ?, "
                 "data = ? WHERE number = ?",
@@ -88,7 +87,7 @@ class Leases:
         with self._database.write(taken.number) as db:
             found = _find(db, taken.number, ticket)
             if found is not None and found.row.attempt == taken.attempt:
-                fail_run(db, found.row, error)
+                fail_run(db, found.row, self._tables.time(), error)
 
     @repeated
     def give_up(self, taken: RunSnapshot, ticket: str, error: StoreError) -> bool:
@@ -97,7 +96,12 @@ class Leases:
             found = _find(db, taken.number, ticket)
             if found is None or found.row.attempt != taken.attempt or found.row.summary.tries < MAX_STORE_FAILURES:
                 return False
-            fail_run(db, found.row, StoreError(f"{MAX_STORE_FAILURES} attempts in a row got nowhere: {error}"))
+            fail_run(
+                db,
+                found.row,
+                self._tables.time(),
+                StoreError(f"{MAX_STORE_FAILURES} attempts in a row got nowhere: {error}"),
+            )
             return True
 
     def tickets(self, queue: str, after: int, limit: int) -> tuple[list[tuple[int, str]], int]:
@@ -116,7 +120,7 @@ class Leases:
                 return False
             summary = pack_summary(replace(found.row.summary, lease=None))
             change = "status = 'running', driver = NULL, wake = 0, updated = ?, data = ?"
-            db.execute(f"UPDATE runs SET {change} WHERE number = ?", (time.time(), summary, number))
+            db.execute(f"UPDATE runs SET {change} WHERE number = ?", (self._tables.time(), summary, number))
             return True
 
     def wakes(self, queue: str) -> list[tuple[int, str]]:
@@ -150,7 +154,7 @@ def _find(db: Transaction, number: int, ticket: str) -> _Leased | None:
     return _Leased(row, summary.lease, bool(cancel))
 
 
-def still_parked(db: Transaction, row: RunRow) -> Parked | None:
+def still_parked(db: Transaction, row: RunRow, now: float) -> Parked | None:
     if row.status != "paused" or row.has_driver or is_answered(db, row):
         return None
     lowest, highest = ids_of(row.number)
@@ -160,6 +164,6 @@ def still_parked(db: Transaction, row: RunRow) -> Parked | None:
     if row.summary.poll_seconds is not None:
         deadlines.append(row.updated_at + row.summary.poll_seconds)
     deadline = min(deadlines, default=None)
-    if deadline is not None and deadline <= time.time():
+    if deadline is not None and deadline <= now:
         return None
     return Parked(deadline)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -45,7 +44,7 @@ class Orphans:
     def leads(self, owners: list[str | None] | None) -> list[Lead]:
         mine, parameters = _among(owners)
         select = "SELECT number, owner, attempt, signals FROM runs"
-        rows = self._tables.all(f"{select} WHERE wake <= ? AND {mine}", time.time(), *parameters)
+        rows = self._tables.all(f"{select} WHERE wake <= ? AND {mine}", self._tables.time(), *parameters)
         rows += self._tables.all_among(f"{select} WHERE {mine} AND driver IN ({{}})", self._dead("runs"), *parameters)
         return [Lead(number, json.loads(owner), *rest) for number, owner, *rest in sorted(set(rows))]
 
@@ -60,8 +59,8 @@ class Orphans:
             if row.live or row.status in ENDED:
                 pass
             elif db.execute("SELECT 1 FROM runs WHERE number = ? AND cancel = 1", (row.number,)).fetchall():
-                cancel_run(db, row)
-            elif (parked := still_parked(db, row)) is not None:
+                cancel_run(db, row, self._tables.time())
+            elif (parked := still_parked(db, row, self._tables.time())) is not None:
                 wake = parked.deadline
             elif row.summary.tries >= MAX_TRIES:
                 summary = replace(row.summary, notifier=None if row.summary.notifier is None else NOBODY)
@@ -69,7 +68,7 @@ class Orphans:
                     f"{MAX_TRIES} attempts in a row died without completing a new job, so the run was given up. "
                     "See the logs of their processes, then resume it."
                 )
-                fail_run(db, replace(row, summary=summary), LimitError(why))
+                fail_run(db, replace(row, summary=summary), self._tables.time(), LimitError(why))
             else:
                 return RunSnapshot(self._tables, row)
             db.execute("UPDATE runs SET wake = ? WHERE number = ?", (wake, row.number))

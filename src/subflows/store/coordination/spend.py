@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from subflows.core.scheduling.budgets import Budget, Period, first_day, today
+from subflows.core.scheduling.budgets import Budget, Period, day_of, first_day
 from subflows.core.usage import NO_USAGE, UnpricedUsage, Usage
 from subflows.store.database import Transaction, marks
 from subflows.store.format.codec import key
@@ -61,8 +61,8 @@ class Balance:
     """The hold covers what was needed."""
 
 
-def post(db: Transaction, posting: Posting, driver: str, is_alive: Callable[[str], bool]) -> Balance:
-    name, day = key(posting.name), today()
+def post(db: Transaction, posting: Posting, driver: str, now: float, is_alive: Callable[[str], bool]) -> Balance:
+    name, day = key(posting.name), day_of(now)
     budget = _lock(db, posting)
     others = NOTHING
     for holder, tokens, cost in _holds(db, name):
@@ -87,11 +87,11 @@ def post(db: Transaction, posting: Posting, driver: str, is_alive: Callable[[str
     return Balance(budget, day, spent, others, hold, fitting is not None)
 
 
-def spent(db: Transaction, budget: Budget, is_alive: Callable[[str], bool]) -> Usage:
+def spent(db: Transaction, budget: Budget, now: float, is_alive: Callable[[str], bool]) -> Usage:
     """In the current period, with what dead drivers had in flight."""
     name = key(budget.name)
     lost = [Usage(tokens, 0, cost) for holder, tokens, cost in _holds(db, name) if not is_alive(holder)]
-    return sum(lost, _sum(db, name, budget.per, today()))
+    return sum(lost, _sum(db, name, budget.per, day_of(now)))
 
 
 def _lock(db: Transaction, posting: Posting) -> Budget:

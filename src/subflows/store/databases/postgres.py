@@ -16,6 +16,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from subflows.core.errors import StoreError, UsageError
+from subflows.core.scheduling.tasks import SYSTEM_CLOCK, Clock
 from subflows.core.secrets.values import Secrets
 from subflows.store.database import RolledBack
 from subflows.store.format.migrations import MIGRATIONS, migrate
@@ -86,7 +87,8 @@ class PostgreSQL:
         self._lock = threading.Lock()
         self._transactions: dict[int, Connection] = {}  # the open ones, by thread
 
-    def open(self) -> None:
+    def open(self, clock: Clock = SYSTEM_CLOCK) -> None:
+        self.clock = clock
         with self.read() as db:
             version = self._version(db)
             (now,) = db.execute("SELECT extract(epoch FROM now()) * 1000").fetchone()

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from subflows.core.errors import StoreError
+from subflows.core.scheduling.tasks import SYSTEM_CLOCK, Clock
 from subflows.store.databases.sqlite_liveness import Beacon, create_private, is_lit
 from subflows.store.databases.sqlite_locks import Locks, SturdyLocks, can_take_over, retry, side_file
 from subflows.store.format.migrations import MIGRATIONS, migrate
@@ -65,7 +66,8 @@ class SQLite:
         self._closed = False
         self._upgraded: sqlite3.Connection | None = None
 
-    def open(self) -> None:
+    def open(self, clock: Clock = SYSTEM_CLOCK) -> None:
+        self.clock = clock
         with self._translating():
             if self.path.is_dir():
                 raise self._error("is a folder. Name a file in it, such as runs.db")
@@ -192,7 +194,7 @@ class SQLite:
     def shrink(self) -> None:
         with self._connection() as db:
             while self._free_some_pages(db):
-                time.sleep(0.02)  # so that live runs can commit in between
+                time.sleep(0.02)  # noqa: TID251 - leaves the file's lock to live runs for a moment
             # A truncating checkpoint can't run under our writer's lock. The next commit cuts the WAL to its limit.
             db.execute("PRAGMA journal_size_limit = 0")
             try:
@@ -288,7 +290,7 @@ class SQLite:
     def driver(self) -> str:
         if not self._beacon.is_lit:
             with self._connection():  # refuses a store that is closed or gone
-                self._beacon.light(sturdy=isinstance(self._locks, SturdyLocks))
+                self._beacon.light(self.clock.token(8), sturdy=isinstance(self._locks, SturdyLocks))
         return self._beacon.driver
 
     def is_alive(self, driver: str) -> bool:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import sqlite3
 import threading
 from pathlib import Path
@@ -20,8 +19,8 @@ from subflows.store.databases.sqlite_locks import ALL_LOCKS, side_file
 
 class Beacon:
     def __init__(self, store: Path) -> None:
-        self.driver = secrets.token_hex(8)
-        self._path = side_file(store, f"driver-{self.driver}")
+        self.driver = ""  # until it is lit
+        self._store = store
         self._holder: LockFile | sqlite3.Connection | None = None
         self._lock = threading.Lock()
 
@@ -29,11 +28,16 @@ class Beacon:
     def is_lit(self) -> bool:
         return self._holder is not None
 
-    def light(self, sturdy: bool) -> None:
+    @property
+    def _path(self) -> Path:
+        return side_file(self._store, f"driver-{self.driver}")
+
+    def light(self, driver: str, sturdy: bool) -> None:
         """With `sturdy`, the lock survives a read of the file."""
         with self._lock, contextlib.ExitStack() as undo:
             if self._holder is not None:
                 return
+            self.driver = self.driver or driver
             create_private(self._path)
             holder: LockFile | sqlite3.Connection
             if sturdy:

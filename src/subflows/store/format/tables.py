@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import operator
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -40,6 +39,9 @@ class Tables:
         # An attempt stays here after its row has been handed back, because a reader may have read the row before that.
         self._abandoned: set[Attempt] = set()
         self._to_hand_back: set[Attempt] = set()
+
+    def time(self) -> float:
+        return self.database.clock.time()
 
     @repeated
     def all(self, sql: str, *parameters: Any) -> list[Any]:
@@ -137,17 +139,19 @@ def is_answered(db: Transaction, run: RunRow) -> bool:
 # Ending a run from outside. A driver that only seemed dead can then write no more.
 
 
-def cancel_run(db: Transaction, run: RunRow) -> None:
-    _end_run(db, run.number, run.summary, "cancelled", "cancelled", "cancelled")
+def cancel_run(db: Transaction, run: RunRow, now: float) -> None:
+    _end_run(db, run.number, run.summary, now, "cancelled", "cancelled", "cancelled")
 
 
-def fail_run(db: Transaction, run: RunRow, error: Exception) -> None:
+def fail_run(db: Transaction, run: RunRow, now: float, error: Exception) -> None:
     summary = replace(run.summary, raised=Raised.of(error))
-    _end_run(db, run.number, summary, "failed", error_text(error), "exception")
+    _end_run(db, run.number, summary, now, "failed", error_text(error), "exception")
 
 
-def _end_run(db: Transaction, number: int, summary: RunSummary, status: str, error: str, kind: ErrorKind) -> None:
-    now, summary = time.time(), _after_attempt(db, number, summary)
+def _end_run(
+    db: Transaction, number: int, summary: RunSummary, now: float, status: str, error: str, kind: ErrorKind
+) -> None:
+    summary = _after_attempt(db, number, summary)
     summary = replace(summary, error=error, error_kind=kind, ended_at=now, events=summary.events + 1)
     ended = {"status": status, "error": error, "error_kind": kind, "usage": usage_json(summary.usage, short=True)}
     write_events(db, [(number, pack_events(summary.events, [("run.ended", None, now, ended)]))])

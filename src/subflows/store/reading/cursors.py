@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,7 +33,7 @@ def read_on(run: RunSnapshot, cursor: Cursor, upto: int | None = None) -> tuple[
     shown, events = dict(cursor.shown), []
 
     def speak(kind: str, path: str, data: Mapping[str, Any]) -> None:
-        events.append(Event(kind, run.id, path, time.time(), dict(data), run.tool_call_id))
+        events.append(run.live_event(kind, path, dict(data)))
 
     for event in stored:
         if event.type == "run.started":

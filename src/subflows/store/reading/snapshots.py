@@ -353,6 +353,10 @@ class RunSnapshot:
     def as_event(self, stored: StoredEvent) -> Event:
         return Event(stored.type, self.id, stored.path, stored.time, stored.data, self.tool_call_id, stored.number)
 
+    def live_event(self, type: str, path: str, data: dict[str, Any]) -> Event:
+        """One that is not stored, so it has no number, and its time is now."""
+        return Event(type, self.id, path, self._tables.time(), data, self.tool_call_id)
+
     @repeated
     def events_after(self, after: int) -> list[StoredEvent]:
         """Those of the next few commits. There are none only at the end."""

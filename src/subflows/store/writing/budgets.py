@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
+import math
 from collections.abc import Callable
 
 from subflows.core import usage as usages
 from subflows.core.errors import StoreError
 from subflows.core.rows import BatchClaim
-from subflows.core.scheduling.budgets import Budget, NamedLedger, today
+from subflows.core.scheduling.budgets import Budget, NamedLedger, day_of
 from subflows.core.scheduling.ledgers import Claim, Grant, Tally
 from subflows.core.scheduling.tasks import Tasks
 from subflows.core.usage import NO_USAGE, Usage
@@ -43,8 +43,8 @@ class StoredLedger(NamedLedger):
         self._unwritten = usages.Tally(NO_USAGE)
         self._others = NOTHING
         self._allowance = Tally()
-        self._peak, self._peak_at = NOTHING, 0.0  # of `committed`
-        self._busy_at = 0.0
+        self._peak, self._peak_at = NOTHING, -math.inf  # of `committed`
+        self._busy_at = -math.inf
         self._grant: Grant | None = None  # the next commit's
         self._asked = Tally()  # the part of `committed` that waits for it
         self._sent: tuple[Posting, Grant | None] | None = None
@@ -55,8 +55,8 @@ class StoredLedger(NamedLedger):
         self._schedule(self, False)
 
     def renew(self) -> None:
-        if time.time() >= self._renews_at:
-            self._begin_period(today())
+        if self._tasks.time() >= self._renews_at:
+            self._begin_period(day_of(self._tasks.time()))
 
     def enqueue(self, claim: Claim) -> None:
         if not self.waiting:
@@ -104,7 +104,7 @@ class StoredLedger(NamedLedger):
         return self._grant
 
     def _note_peak(self) -> None:
-        now, committed, peak = time.monotonic(), self.committed, self._peak
+        now, committed, peak = self._tasks.now(), self.committed, self._peak
         if now - self._busy_at > IDLE_SECONDS or now - self._peak_at > PEAK_SECONDS:
             self._peak, self._peak_at = Amount(committed.tokens, committed.cost), now
         elif committed.tokens > peak.tokens or committed.cost > peak.cost:
@@ -116,7 +116,7 @@ class StoredLedger(NamedLedger):
     def take(self, *, is_last: bool) -> Posting:
         """With `is_last`, the process may be about to end, so it keeps no room for later requests."""
         committed = wanted = Amount(self.committed.tokens, self.committed.cost)
-        if not is_last and time.monotonic() - self._busy_at <= IDLE_SECONDS:
+        if not is_last and self._tasks.now() - self._busy_at <= IDLE_SECONDS:
             wanted = _larger(committed, self._peak)
         kept = NOTHING
         if not self._asked.count:

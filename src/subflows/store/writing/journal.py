@@ -6,7 +6,6 @@ import contextlib
 import copy
 import itertools
 import json
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -77,7 +76,7 @@ class RunJournal:
         self._is_setback = False
         run.root.carry(stored.summary.usage, stored.summary.charged)
         run.savings = replace(stored.summary.savings, reuse=0.0)  # each attempt is served again
-        self._forecast_due = time.monotonic() + FORECAST_SECONDS
+        self._forecast_due = run.tasks.now() + FORECAST_SECONDS
         run.root.watch(self._drop_requests)
 
     def _drop_requests(self, root: Job) -> None:
@@ -269,11 +268,11 @@ class RunJournal:
 
     def _forecast(self) -> Forecast | None:
         """For other processes. Making one reads every job in memory, so it gets a hundredth of the time at most."""
-        now = time.monotonic()
+        now = self.run.tasks.now()
         if now < self._forecast_due and not (self.run.questions and self.summary.forecast is None):
             return self.summary.forecast
         forecast = self.run.forecast
-        self._forecast_due = now + max(FORECAST_SECONDS, 100 * (time.monotonic() - now))
+        self._forecast_due = now + max(FORECAST_SECONDS, 100 * (self.run.tasks.now() - now))
         return forecast
 
     def _pack(self, job: Job, batch: Batch) -> None:
