@@ -23,7 +23,9 @@ GROUPS = {
         "load_profiles",
     ],
     "Scripts, graphs and the toolkit": ["Script", "Graph", "load", "Toolkit"],
-    "Models": ["Anthropic", "OpenAI", "LiteLLM", "OpenAICompatible", "Model", "Request", "Reply", "ToolCall"],
+    "Models": [
+        "Anthropic", "OpenAI", "LiteLLM", "OpenAICompatible", "Model", "WrapperModel", "Request", "Reply", "ToolCall",
+    ],
     "Errors": [
         "SubflowsError", "UsageError", "LimitError", "JobError", "RunCancelled", "ScriptError", "GraphError",
         "StoreError", "ProviderError",

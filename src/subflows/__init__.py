@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from subflows.core.usage import Usage as Usage
     from subflows.core.waiting.handles import Handle as Handle
     from subflows.graphs.graph import Graph as Graph
+    from subflows.models.client.wrappers import WrapperModel as WrapperModel
     from subflows.models.protocol import Model as Model
     from subflows.models.protocol import Reply as Reply
     from subflows.models.protocol import Request as Request
@@ -87,6 +88,7 @@ else:
         "models.providers.litellm.model": ["LiteLLM"],
         "models.providers.openai.model": ["OpenAI"],
         "models.providers.chat.model": ["OpenAICompatible"],
+        "models.client.wrappers": ["WrapperModel"],
         "models.protocol": ["Model", "Reply", "Request", "ToolCall"],
         "workflows.saved": ["load"],
         "scripts": ["Script"],

@@ -273,7 +273,7 @@ def test_only_the_makers_own_apis_take_batch_and_it_is_in_no_fingerprint():
         with pytest.raises(UsageError, match="can't be sent in batches"):
             make()
     model = subflows.Anthropic("claude-sonnet-4-5", batch=True)
-    assert (model.identity, model.recipe().options) == (
+    assert (model.identity, model.config().options) == (
         subflows.Anthropic("claude-sonnet-4-5").identity,
         {"batch": True},
     )

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from subflows.core.secrets.values import Secrets
-from subflows.models.recipes import storable
+from subflows.models.configs import storable
 
 SECRET = """OPENAI_API_KEY PGPASSWORD apiKey x-api-key STRIPE_KEY GITHUB_PAT AWS_SECRET_ACCESS_KEY Authorization Cookie
     APIKEY SSHPASS DB_PASS MYSQL_PWD npm_config__authToken clientSecret SECRET_KEY_BASE API_KEY_2 GH_TOKEN API_TOKENS

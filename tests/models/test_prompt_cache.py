@@ -243,7 +243,7 @@ def test_only_known_servers_get_marks_and_no_fingerprint_changes():
     assert [model.cache_rules for model in unknown] == [None] * 3
     off = subflows.Anthropic(CLAUDE, prompt_cache=False)
     assert off.identity == subflows.Anthropic(CLAUDE).identity
-    assert off.recipe().options == {"prompt_cache": False}
+    assert off.config().options == {"prompt_cache": False}
     with pytest.raises(subflows.UsageError, match="True or False"):
         subflows.Anthropic(CLAUDE, prompt_cache="no")
 

@@ -15,7 +15,7 @@ import pytest
 import subflows
 from subflows import LiteLLM, Profile, ProviderError, UsageError
 from subflows.agents.conversation import conversations
-from subflows.models.client.names import by_name, by_recipe
+from subflows.models.client.names import by_config, by_name
 from subflows.models.profiles import sdk_quirks
 from subflows.models.protocol import EMIT_RESULT, Resources
 from tests.models.clients import CLASSES, KEY, NAMES, QUESTION, ask, model_on, request
@@ -406,10 +406,10 @@ def test_a_name_leads_to_its_class_with_the_fingerprint_that_it_had(name, variab
     if variable:
         monkeypatch.setenv(variable, "http://127.0.0.1:1")
     model = by_name(name, temperature=0, api_key=KEY)
-    again = by_recipe(model.recipe())
+    again = by_config(model.config())
     assert type(model) is type(again) is getattr(subflows, kind)
     assert model.identity == again.identity == LiteLLM(name, temperature=0).identity
-    assert KEY not in repr(model.recipe())
+    assert KEY not in repr(model.config())
 
 
 def test_the_apis_own_options_count_in_a_fingerprint():

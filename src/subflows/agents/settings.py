@@ -90,12 +90,12 @@ class Settings:
         """Of the commands among its tools, of its model's class, and of its runner."""
         programs = {name: tool.program for name, tool in self.tools.items() if tool.program}
         endpoint = self.real_model or self.model
-        kind, model = None, endpoint.model
-        is_a_providers = type(model).__module__.startswith("subflows.") and not endpoint.traits.stands_in
-        if self.runner is None and not is_a_providers:  # then a name, if there is one, does not say who answers
-            kind = _known_as(type(model).__qualname__, getattr(model, "complete", type(model)))
+        kind: list[str] = []
+        if self.runner is None:
+            for model in endpoint.traits.answered_by:
+                kind += _known_as(type(model).__qualname__, model.complete)
         runner = self.runner and (getattr(self.runner, "identity", None) or _runner_known_as(self.runner))
-        return digest_value(programs or None), digest_value(kind), digest_value(runner)
+        return digest_value(programs or None), digest_value(kind or None), digest_value(runner)
 
     @cached_property
     def calls_again(self) -> bool:

@@ -26,9 +26,9 @@ from subflows.core.errors import UsageError
 from subflows.core.files import PROJECT_FOLDER
 from subflows.core.jobs.functions import Workflow
 from subflows.core.limits import Limits, given
-from subflows.models.client.names import by_name, by_recipe
+from subflows.models.client.names import by_config, by_name
+from subflows.models.configs import ModelConfig
 from subflows.models.protocol import Model
-from subflows.models.recipes import Recipe
 from subflows.session import Session, parts_of
 from subflows.store.rows import Definition, StoredModel
 from subflows.tools.commands.command import command
@@ -103,10 +103,10 @@ def model_again(args: argparse.Namespace, stored: StoredModel) -> str | Model | 
             f"that run called {stored.name} on a server of your choosing, whose address is not stored. "
             "Give `subflows resume` or `run` --base-url, or name a --model."
         )
-    if stored.recipe is None or not stored.recipe["options"]:
+    if stored.config is None or not stored.config["options"]:
         return stored.name
-    recipe = Recipe(**stored.recipe)
-    return by_recipe(replace(recipe, options=recipe.options | _model_options(args)), base_url)
+    config = ModelConfig(**stored.config)
+    return by_config(replace(config, options=config.options | _model_options(args)), base_url)
 
 
 def flags_to_resume(args: argparse.Namespace, stored: Definition) -> argparse.Namespace:

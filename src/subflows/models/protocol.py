@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -162,14 +161,3 @@ class Model(Protocol):
         Being cancelled must stop the call.
         """
         ...
-
-
-async def info_of(model: Model, resources: Resources) -> ModelInfo:
-    info = getattr(model, "info", None)
-    if inspect.iscoroutinefunction(info):
-        return cast(ModelInfo, await info(resources))
-    price = getattr(model, "price", None)
-    if isinstance(price, Mapping) and (rates := Price.of(price)):
-        price = rates.highest
-    billing = Billing.of(str(getattr(model, "name", "")), "", {})
-    return ModelInfo(price, images=bool(getattr(model, "stands_in", False)), billing=billing)

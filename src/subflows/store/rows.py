@@ -217,8 +217,8 @@ class StoredModel:
     name: str | None = None
     own_server: bool = False
     """Its name alone would lead to another server."""
-    recipe: dict[str, Any] | None = None
-    """The fields of its `Recipe`, if its name alone would not make it again."""
+    config: dict[str, Any] | None = None
+    """The fields of its `ModelConfig`, if its name alone would not make it again."""
     refusal: str | None = None
     """Why it can't be made again, if so."""
 

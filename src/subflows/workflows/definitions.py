@@ -14,7 +14,7 @@ from subflows.core.limits import Limits, merge
 from subflows.graphs.graph import Graph, restore_graph, saved_id_of
 from subflows.graphs.http_secrets import without_secrets
 from subflows.graphs.interpreted import Interpreted
-from subflows.models.recipes import NoRecipe
+from subflows.models.configs import NotStorable
 from subflows.scripts import Script
 from subflows.store.rows import Definition, StoredFunction, StoredGraph, StoredModel, StoredScript, StoredWorkflow
 from subflows.workflows.saved import SavedWorkflows
@@ -47,12 +47,12 @@ def model_of(registry: Registry) -> StoredModel:
     """The session's model. Its keys and addresses are not stored."""
     traits = registry.default.model.traits
     try:
-        recipe = traits.recipe()
-    except NoRecipe as reason:
+        config = traits.config()
+    except NotStorable as reason:
         return StoredModel(traits.name, traits.own_server, refusal=str(reason))
-    if recipe is None:
+    if config is None:
         return StoredModel(traits.name, traits.own_server)
-    return StoredModel(traits.name, traits.own_server, asdict(recipe))
+    return StoredModel(traits.name, traits.own_server, asdict(config))
 
 
 def _stored_form(workflow: Workflow, registry: Registry) -> StoredWorkflow:

@@ -27,8 +27,8 @@ from subflows.core.scheduling.tasks import Tasks
 from subflows.models.client.client import ModelClient
 from subflows.models.client.endpoints import Endpoint
 from subflows.models.client.estimates import rough_tokens
+from subflows.models.client.wrappers import WrapperModel
 from subflows.models.protocol import Model, Reply, Request
-from subflows.models.traits import ModelTraits
 from subflows.schemas.compiler import compile_schema
 from subflows.schemas.invent import invent
 from subflows.tools.commands.command import Ending
@@ -121,23 +121,19 @@ class DryRunFactory(JobFactory):
         return _InventedAnswer(flow, name, question, compiled(output_schema), self._inventor)
 
 
-class _StandIn:
+class _StandIn(WrapperModel):
     """Invents one real model's answers, under that model's fingerprints, and counts what it is sent."""
 
-    stands_in = True
-
     def __init__(self, inventor: Model, identity: object) -> None:
-        self._inventor = inventor
+        super().__init__(inventor)
         self.identity = identity
-        price = ModelTraits.of(inventor).price
-        self.price = None if price is None else price.highest
         self.input_tokens = 0
 
     async def complete(self, request: Request) -> Reply:
         texts = [request.system or "", json.dumps(list(request.tools)) if request.tools else ""]
         texts += [message["content"] for message in request.messages if isinstance(message["content"], str)]
         self.input_tokens += math.ceil(sum(map(rough_tokens, texts)))
-        return await self._inventor.complete(request)
+        return await super().complete(request)
 
 
 class _InventedStep(Step):

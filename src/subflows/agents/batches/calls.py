@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import anyio
 
 from subflows.agents.batches.batches import Batches, Entry, Uncollected, Unsent, encode
-from subflows.core.errors import LimitError, ProviderError
+from subflows.core.errors import LimitError, ProviderError, UsageError
 from subflows.core.jobs.tree import Job
 from subflows.core.rows import BatchClaim, BatchIntent
 from subflows.core.usage import NO_USAGE, Usage
@@ -17,15 +18,21 @@ from subflows.models.client.callers import Caller
 from subflows.models.client.calls import ModelCall
 from subflows.models.client.endpoints import Endpoint
 from subflows.models.client.reservations import Reservation
+from subflows.models.client.wrappers import complete_with
 from subflows.models.pricing.billing import BATCH_SHARE
 from subflows.models.protocol import Reply, Request
 from subflows.models.wire.batch_apis import BatchApi, Json
 
 
+class _SendAgain(Exception):
+    """The request is to join the next batch."""
+
+
 class BatchCall(ModelCall):
     """Passes no rate limiter or circuit breaker, and holds a slot only to read its attachments.
 
-    Invariant: from the dropping of the job's claim until the reply is in its conversation, there is no `await`.
+    Invariant: from the dropping of the job's claim until the reply is in its conversation, there is no `await`,
+    except in a `WrapperModel`'s own code.
     """
 
     _price_share = BATCH_SHARE
@@ -37,6 +44,7 @@ class BatchCall(ModelCall):
         self._job = job
         self._is_summary = is_summary
         self._tries = 0
+        self._was_sent = False  # in this try
         self._carried: tuple[int, float] | None = None  # an earlier attempt's reservation, while this one holds it
 
     async def run(self) -> Reply:
@@ -58,10 +66,27 @@ class BatchCall(ModelCall):
 
     async def _try(self, api: BatchApi) -> Reply | None:
         """`None` if the request is to join the next batch."""
-        job, caller, claim = self._job, self._caller, self._job.claim
+        claim = self._job.claim
         if claim is not None:
             self._carry(claim)
         request = await self._prepared(claim)
+        self._was_sent = False
+        try:
+            reply = await complete_with(self._endpoint.model, request, partial(self._send, api))
+        except _SendAgain:
+            return None
+        if not self._was_sent:  # a wrapper answered by itself
+            self._caller.on_sent(self._endpoint, request)
+            self._drop_claim(reply, reply.usage and self._with_cost(reply.usage))
+        return reply
+
+    async def _send(self, api: BatchApi, request: Request) -> Reply:
+        if self._was_sent:  # a job has one claim, so a resume could not tell which request it is for
+            raise UsageError(
+                f"a wrapper sent {self._name} a second request in one `complete`, which a batch can't take."
+            )
+        self._was_sent = True
+        job, caller, claim = self._job, self._caller, self._job.claim
         body, read = api.write(request)
         entry = Entry(job, job.run.tasks.signal(), encode(body), lambda *place: self._claim(request, *place))
         del body
@@ -76,13 +101,16 @@ class BatchCall(ModelCall):
             batches.rejoin(entry, claim, api, request.resources)
         try:
             await entry.done.wait()
-            return await self._take(entry, read)
+            reply = await self._take(entry, read)
         except BaseException as error:
             if job.claim is not None:
                 caller.on_outcome(error)
             raise
         finally:
             entry.leave()
+        if reply is None:
+            raise _SendAgain
+        return reply
 
     async def _prepared(self, claim: BatchClaim | None) -> Request:
         caller = self._caller
@@ -142,6 +170,7 @@ class BatchCall(ModelCall):
         except ProviderError as error:
             return self._retry_or_raise(error)
         if reply.usage is not None:
+            reply.usage = self._with_cost(reply.usage)
             reply.saved = reply.usage.cost / BATCH_SHARE - reply.usage.cost
         cap, had_budget = job.claim.cap, any(job.claim.reserved)
         self._drop_claim(reply, reply.usage)

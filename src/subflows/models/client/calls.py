@@ -26,6 +26,7 @@ from subflows.models.protocol import ModelInfo, Reply, Request
 UNKNOWN_MODEL_CAP = 4096
 
 _request_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Request)))
+_token_parts = operator.attrgetter("cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
 
 
 class Outage(ProviderError):
@@ -279,7 +280,7 @@ class ModelCall:
     def _answered(self, reply: Reply, ticket: Ticket) -> Reply | None:
         """Account for a reply. Returns it, unless it is to be asked for again with a larger cap."""
         caller, usage = self._caller, reply.usage
-        if usage is not None and not usage.cost and (usage := self._with_cost(usage)) is not reply.usage:
+        if usage is not None and (usage := self._with_cost(usage)) is not reply.usage:
             reply = Reply(reply.text, reply.tool_calls, usage, reply.finish, reply.extra)
         if self._cached is not None:
             self._cached.answered(reply)
@@ -300,8 +301,11 @@ class ModelCall:
         return None
 
     def _with_cost(self, usage: Usage) -> Usage:
-        """For usage that names no cost."""
         traits = self._endpoint.traits
+        if traits.overrides_cost:
+            return _priced(usage, traits.price, self._price_share)
+        if usage.cost:
+            return usage
         if not traits.is_runner:
             return usage if traits.reports_cost else _priced(usage, traits.price)
         if not usage.cost_known or not (usage.input_tokens or usage.output_tokens):
@@ -322,8 +326,7 @@ class ModelCall:
         is_free = isinstance(error, ProviderError) and not error.billed
         usage = error.usage if isinstance(error, ProviderError) else None
         if usage is not None:
-            if not usage.cost:
-                usage = self._with_cost(usage)
+            usage = self._with_cost(usage)
             self._caller.on_usage(usage)
         is_counted = usage is not None and usage.output_tokens > 0  # a stream that broke off may count only its input
         self._close_reservation((usage or NO_USAGE) if is_counted or is_free else None)
@@ -370,11 +373,11 @@ def _with_cap(request: Request, cap: int) -> Request:
     return capped
 
 
-def _priced(usage: Usage, price: Price | None) -> Usage:
+def _priced(usage: Usage, price: Price | None, share: float = 1) -> Usage:
     if price is None:
         return unpriced(usage)
     cost = price.cost(usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
-    return dataclasses.replace(usage, cost=cost)
+    return Usage(usage.input_tokens, usage.output_tokens, cost * share, *_token_parts(usage))
 
 
 def _max_output(request: Request, info: ModelInfo | None) -> int | None:

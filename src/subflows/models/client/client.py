@@ -14,6 +14,7 @@ from subflows.models.client.callers import Caller
 from subflows.models.client.calls import ModelCall
 from subflows.models.client.endpoints import Endpoint, Endpoints
 from subflows.models.client.names import ModelNames
+from subflows.models.client.wrappers import fallbacks_of
 from subflows.models.protocol import Model, Reply, Request, Resources
 from subflows.models.traits import ModelTraits
 
@@ -28,6 +29,7 @@ class ModelClient:
         self._endpoints = Endpoints()
         self.names = ModelNames(model, self._endpoints)
         self.resources = Resources()
+        self._fallbacks: weakref.WeakKeyDictionary[Endpoint, list[Endpoint]] = weakref.WeakKeyDictionary()
         self._prompt_caches: weakref.WeakKeyDictionary[SessionState, PromptCache] = weakref.WeakKeyDictionary()
 
     def open(self, tasks: Tasks) -> None:
@@ -49,12 +51,16 @@ class ModelClient:
 
     def call(self, endpoint: Endpoint, request: Request, caller: Caller) -> Awaitable[Reply]:
         """Raises the last model's error, `BudgetExceeded`, `PriceUnknown`, or whatever the caller's methods raise."""
+        if endpoint is self.names.default:
+            self.names.announce_default()
         if endpoint.traits.fallbacks:
             return self._call_with_fallbacks(endpoint, request, caller)
         return _call(endpoint, request, caller, False)
 
     async def _call_with_fallbacks(self, endpoint: Endpoint, request: Request, caller: Caller) -> Reply:
-        fallbacks = self.names.fallbacks_of(endpoint)
+        if endpoint not in self._fallbacks:
+            self._fallbacks[endpoint] = list(map(self._endpoints.get, fallbacks_of(endpoint.model, self.names)))
+        fallbacks = self._fallbacks[endpoint]
         names = [each.traits.name for each in fallbacks]
         if caller.claimed_model not in (None, endpoint.traits.name) and caller.claimed_model in names:
             endpoint, *fallbacks = fallbacks[names.index(caller.claimed_model) :]

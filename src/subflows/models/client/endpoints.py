@@ -9,7 +9,7 @@ from subflows.core.scheduling.tasks import Tasks
 from subflows.models.client.circuit_breaker import CircuitBreaker
 from subflows.models.client.rate_limiter import RateLimiter
 from subflows.models.pricing.prices import Price
-from subflows.models.protocol import Model, ModelInfo, Resources, info_of
+from subflows.models.protocol import Model, ModelInfo, Resources
 from subflows.models.traits import ModelTraits
 
 
@@ -38,7 +38,7 @@ class Endpoint:
 
     async def info(self, resources: Resources) -> ModelInfo:
         if self.known_info is None:
-            self.known_info = await info_of(self.model, resources)
+            self.known_info = await self.traits.info(resources)
         return self.known_info
 
 

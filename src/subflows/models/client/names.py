@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 import os
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from subflows.core.errors import UsageError
 from subflows.models.client.endpoints import Endpoint, Endpoints
-from subflows.models.protocol import Model, ModelInfo, Reply, Request, Resources, info_of
-from subflows.models.recipes import Recipe
+from subflows.models.configs import ModelConfig
+from subflows.models.protocol import Model
+from subflows.models.traits import is_model
 
 logger = logging.getLogger("subflows")
 
@@ -25,11 +25,11 @@ class ModelNames:
 
     def __init__(self, model: str | Model | None, endpoints: Endpoints) -> None:
         self._endpoints = endpoints
+        self._notice: str | None = None
         if model is None:
-            model = _Unchosen()
-        self.default = endpoints.get(by_name(model) if isinstance(model, str) else _checked(model))
+            model, self._notice = _default_model()
+        self.default = endpoints.get(as_model(model))
         self._named: dict[str | None, Endpoint] = {self.default.traits.name: self.default}
-        self._fallbacks: weakref.WeakKeyDictionary[Endpoint, list[Endpoint]] = weakref.WeakKeyDictionary()
 
     def define(self, model: str | Model) -> None:
         """Let a profile's model be found by its name, unless that name is taken."""
@@ -41,7 +41,7 @@ class ModelNames:
         """The endpoint to call, and the name to put in its requests."""
         is_faked = self.default.traits.stands_in  # under a fake, no name leads to a real model
         if not isinstance(model, str):
-            endpoint = self._endpoints.get(_checked(model))
+            endpoint = self._endpoints.get(as_model(model))
             name = endpoint.traits.name
             is_replayed = self.default.traits.play_back is not None  # a recording holds every model's replies
             if is_replayed or (is_faked and name and not endpoint.traits.stands_in):
@@ -53,10 +53,11 @@ class ModelNames:
             self._named[model] = self._endpoints.get(by_name(model))
         return self._named[model], model
 
-    def fallbacks_of(self, endpoint: Endpoint) -> list[Endpoint]:
-        if endpoint not in self._fallbacks:
-            self._fallbacks[endpoint] = [self.resolve(each)[0] for each in endpoint.traits.fallbacks]
-        return self._fallbacks[endpoint]
+    def announce_default(self) -> None:
+        """A session that named no model says which it has, when that is first called."""
+        if self._notice is not None:
+            logger.warning("%s", self._notice)
+            self._notice = None
 
 
 def by_name(name: str, **options: Any) -> Model:
@@ -100,61 +101,45 @@ def _is_litellm_set_up(provider: str) -> bool:
     return any(settings.get(setting) for setting in ("api_base", "api_key", f"{provider}_key"))
 
 
-def by_recipe(recipe: Recipe, base_url: str | None = None) -> Model:
+def by_config(config: ModelConfig, base_url: str | None = None) -> Model:
     """With `base_url`, it is the model of that name on a server that speaks OpenAI's chat completions."""
-    options = dict(recipe.options)
+    options = dict(config.options)
     if "fallbacks" in options:
         options["fallbacks"] = list(map(_stored_fallback, options["fallbacks"]))
     if base_url is not None:
         from subflows.models.providers.chat.model import OpenAICompatible
 
         options.pop("timeout", None)  # litellm's own
-        return OpenAICompatible(recipe.name, base_url=base_url, **options)
-    if recipe.kind == "Anthropic":
+        return OpenAICompatible(config.name, base_url=base_url, **options)
+    if config.kind == "Anthropic":
         from subflows.models.providers.anthropic.model import Anthropic
 
-        return Anthropic(recipe.name, **options)
-    if recipe.kind == "OpenAI":
+        return Anthropic(config.name, **options)
+    if config.kind == "OpenAI":
         from subflows.models.providers.openai.model import OpenAI
 
-        return OpenAI(recipe.name, **options)
-    if recipe.kind in ("LiteLLM", "OpenAICompatible"):  # without its address, the name is litellm's
+        return OpenAI(config.name, **options)
+    if config.kind in ("LiteLLM", "OpenAICompatible"):  # without its address, the name is litellm's
         from subflows.models.providers.litellm.model import LiteLLM
 
-        return LiteLLM(recipe.name, **options)
-    raise UsageError(f"this version of subflows can't make a {recipe.kind} from a stored run. Name a --model.")
+        return LiteLLM(config.name, **options)
+    raise UsageError(f"this version of subflows can't make a {config.kind} from a stored run. Name a --model.")
 
 
 def _stored_fallback(stored: str | dict[str, Any]) -> str | Model:
-    return stored if isinstance(stored, str) else by_recipe(Recipe(**stored))
+    return stored if isinstance(stored, str) else by_config(ModelConfig(**stored))
 
 
-def _checked(model: Model) -> Model:
-    if isinstance(model, type) or not callable(getattr(model, "complete", None)):
+def as_model(model: str | Model) -> Model:
+    if isinstance(model, str):
+        return by_name(model)
+    if not is_model(model):
         raise UsageError(f"a model is a name, or an object with `async def complete(request)`; got {model!r}.")
     return model
 
 
-class _Unchosen:
-    """The model of a session that named none. It says which it is when it is first needed."""
-
-    own_server = False
-
-    def __init__(self) -> None:
-        chosen = os.environ.get("SUBFLOWS_MODEL", "").strip()
-        self.name = chosen or "local"
-        self._model = by_name(self.name)
-        self._notice = (
-            f"Using the model {chosen} (from SUBFLOWS_MODEL)."
-            if chosen
-            else "Using the small embedded model (local). Name another with model=, --model or SUBFLOWS_MODEL."
-        )
-
-    async def info(self, resources: Resources) -> ModelInfo:
-        return await info_of(self._model, resources)
-
-    async def complete(self, request: Request) -> Reply:
-        if self._notice:
-            logger.warning("%s", self._notice)
-            self._notice = ""
-        return await self._model.complete(request)
+def _default_model() -> tuple[str, str]:
+    """Its name, and how the log says so."""
+    if name := os.environ.get("SUBFLOWS_MODEL", "").strip():
+        return name, f"Using the model {name} (from SUBFLOWS_MODEL)."
+    return "local", "Using the small embedded model (local). Name another with model=, --model or SUBFLOWS_MODEL."

@@ -11,10 +11,10 @@ from typing import Any, Self
 from subflows.core.errors import UsageError
 from subflows.core.limits import check_number
 from subflows.core.values import as_json
+from subflows.models.configs import ModelConfig, NotStorable, storable
 from subflows.models.pricing.prices import GivenPrice, Price
 from subflows.models.profiles.cache_marks import CacheRules, has_own_marks
 from subflows.models.protocol import Model
-from subflows.models.recipes import NoRecipe, Recipe, storable
 from subflows.models.traits import ModelTraits
 
 STALL_TIMEOUT = 600.0
@@ -92,8 +92,8 @@ class RemoteModel:
         """A digest that is equal for models that have the same name, address and account."""
         raise NotImplementedError
 
-    def recipe(self) -> Recipe:
-        """Raises `NoRecipe` if it can't be made again. Fallbacks that can't be are left out."""
+    def config(self) -> ModelConfig:
+        """Raises `NotStorable` if it can't be made again. Fallbacks that can't be are left out."""
         options = storable(self._options, SHAPING)
         if self.given_price is not None:
             options["price"] = dataclasses.asdict(self.given_price)
@@ -106,7 +106,7 @@ class RemoteModel:
             options["prompt_cache"] = False
         if fallbacks := list(filter(None, map(_stored_fallback, self.fallbacks))):
             options["fallbacks"] = fallbacks
-        return Recipe(type(self).__name__, self.name, options)
+        return ModelConfig(type(self).__name__, self.name, options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}{''.join(f', {option}=...' for option in self._options)})"
@@ -150,10 +150,10 @@ def _stored_fallback(model: str | Model) -> str | dict[str, Any] | None:
     if traits.own_server or traits.stands_in:
         return None
     try:
-        recipe = traits.recipe()
-    except NoRecipe:
+        config = traits.config()
+    except NotStorable:
         return None
-    return traits.name if recipe is None else dataclasses.asdict(recipe)
+    return traits.name if config is None else dataclasses.asdict(config)
 
 
 def _fallbacks(fallbacks: object) -> tuple[str | Model, ...]:

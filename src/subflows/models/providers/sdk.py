@@ -19,11 +19,11 @@ from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.fingerprints import digest
 from subflows.core.scheduling.tasks import current_tasks
 from subflows.core.usage import Usage
+from subflows.models.configs import ModelConfig
 from subflows.models.pricing.prices import Prices
 from subflows.models.profiles.sdk_quirks import Q
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources
 from subflows.models.providers.remote import CAPS, RemoteModel, no_batches
-from subflows.models.recipes import Recipe
 from subflows.models.wire.batch_apis import BatchApi, Json, Link
 from subflows.models.wire.endings import check_prompt_was_read
 from subflows.models.wire.failures import Failures
@@ -195,9 +195,9 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
         failure.usage = await self._usage_of_failure(whole, batch)
         raise failure
 
-    def recipe(self) -> Recipe:
-        recipe = super().recipe()
-        return replace(recipe, options={**recipe.options, "batch": True}) if self.batch else recipe
+    def config(self) -> ModelConfig:
+        config = super().config()
+        return replace(config, options={**config.options, "batch": True}) if self.batch else config
 
     # Batches
 

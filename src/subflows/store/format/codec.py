@@ -235,8 +235,8 @@ def pack_definition(definition: Definition) -> str:
         fields["untrusted"] = True
     if definition.budgets:
         fields["budgets"] = definition.budgets
-    if definition.model.recipe is not None:
-        fields["recipe"] = definition.model.recipe
+    if definition.model.config is not None:
+        fields["recipe"] = definition.model.config
     if definition.model.refusal is not None:
         fields["no_recipe"] = definition.model.refusal
     return json.dumps(fields)

@@ -15,32 +15,32 @@ _OF_A_MODELS_TOKENS = re.compile("token(?=.)", re.IGNORECASE)  # as in `max_toke
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class ModelConfig:
     kind: str
     """The name of one of our classes. No other class is ever found by it."""
     name: str
     options: dict[str, Any] = field(default_factory=dict)
-    """As JSON. Each of `fallbacks` is a name, or the fields of a recipe."""
+    """As JSON. Each of `fallbacks` is a name, or the fields of a `ModelConfig`."""
 
 
-class NoRecipe(Exception):
+class NotStorable(Exception):
     """The model can't be made again from what may be stored. The text says why."""
 
 
 def storable(options: Mapping[str, Any], shaping: tuple[str, ...]) -> dict[str, Any]:
-    """The options without keys and addresses. Raises `NoRecipe` if the model would then answer differently."""
+    """The options without keys and addresses. Raises `NotStorable` if the model would then answer differently."""
     kept = {}
     for name, value in options.items():
         try:
             plain = json.loads(json.dumps(value))
         except (TypeError, ValueError, RecursionError):
             if name in shaping:
-                raise NoRecipe(f"its option {name!r} is not JSON") from None
+                raise NotStorable(f"its option {name!r} is not JSON") from None
             continue
         if name == "stop" or not (_is_private({name: plain}) or Secrets({name: plain})):
             kept[name] = plain
         elif name in shaping:
-            raise NoRecipe(f"its option {name!r} may hold a key or an address")
+            raise NotStorable(f"its option {name!r} may hold a key or an address")
     return kept
 
 
