@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from subflows.core.errors import StoreError as StoreError
     from subflows.core.errors import SubflowsError as SubflowsError
     from subflows.core.errors import UsageError as UsageError
-    from subflows.core.events.log import Event as Event
+    from subflows.core.events.readers import Event as Event
     from subflows.core.limits import Limits as Limits
     from subflows.core.records import JobRecord as JobRecord
     from subflows.core.records import WorkflowRecord as WorkflowRecord
@@ -75,7 +75,7 @@ else:
             "GraphError", "LimitError", "ProviderError", "RunCancelled", "ScriptError", "StoreError",
             "SubflowsError", "UsageError",
         ],
-        "core.events.log": ["Event"],
+        "core.events.readers": ["Event"],
         "core.waiting.handles": ["Handle"],
         "core.limits": ["Limits"],
         "core.sessions.notifications": ["Notification"],

@@ -16,13 +16,12 @@ import anyio
 
 from subflows.agents.profiles.profile import Profile
 from subflows.core.errors import UsageError, unknown
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
 from subflows.core.jobs.functions import Workflow
-from subflows.core.jobs.tree import Run
+from subflows.core.jobs.tree import Run, Tracer
 from subflows.core.limits import Limits
 from subflows.core.scheduling.budgets import Budget
 from subflows.core.sessions.notifications import Notification
-from subflows.core.sessions.state import Tracer
 from subflows.models.protocol import Model
 from subflows.session import Session, SessionParts, parts_of
 

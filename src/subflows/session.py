@@ -18,17 +18,19 @@ from subflows.agents.profiles.profile import Profile
 from subflows.agents.registry import Registry
 from subflows.backends.local import LocalBackend
 from subflows.backends.protocol import Adopter, Backend, RunRequest
+from subflows.core.context import Context
 from subflows.core.errors import UsageError, unknown
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
 from subflows.core.files import checked_encoding
 from subflows.core.jobs.functions import Workflow
 from subflows.core.jobs.messages import check_letter
+from subflows.core.jobs.tree import Tracer
 from subflows.core.limits import Limits, check_number, merge
 from subflows.core.records import RunStatus, WorkflowRecord, WorkflowRecords
 from subflows.core.scheduling.budgets import Budget
 from subflows.core.scheduling.tasks import current_tasks
 from subflows.core.sessions.notifications import Notification
-from subflows.core.sessions.state import Services, SessionRun, SessionState, Tracer
+from subflows.core.sessions.state import Services, SessionRun, SessionState
 from subflows.core.usage import Usage
 from subflows.models.protocol import Model
 from subflows.tools.worktrees.worktrees import Workspace
@@ -216,7 +218,14 @@ class Session:
         await parts.backend.open(tasks)
         backend = parts.backend
         services = Services(
-            tasks, parts.factory, backend.store, self._traces, backend.ledger_named, self._suspends, parts.encoding
+            tasks,
+            parts.factory,
+            Context,
+            backend.store,
+            self._traces,
+            backend.ledger_named,
+            self._suspends,
+            parts.encoding,
         )
         state = SessionState(
             None, services, parts.limits, parts.owner, parts.notify, parts.on_event, budget=parts.budget

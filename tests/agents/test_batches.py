@@ -4,7 +4,7 @@ import pytest
 import subflows
 from subflows import Limits, Session, UsageError
 from subflows.agents.batches import batches
-from subflows.core.waiting import items
+from subflows.core.waiting import windows as items
 from subflows.models.client.names import by_name
 from subflows.models.wire.batch_apis import AnthropicBatches, OpenAIBatches
 from subflows.testing import FakeModel

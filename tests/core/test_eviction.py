@@ -12,6 +12,7 @@ from subflows.cli.display.progress import Progress
 from subflows.core.jobs.tree import Job
 from subflows.core.records import run_of
 from subflows.core.waiting import eviction
+from subflows.core.waiting.races import _Races
 from subflows.testing import FakeModel
 from subflows.toolkit.reports import last_logs, run_report
 
@@ -23,8 +24,9 @@ PATHS = {f"rows/{n}{below}" for n in range(ROWS) for below in ("", "/say")}
 
 @pytest.fixture(autouse=True)
 def little_is_kept(monkeypatch):
-    for name, value in {"JOBS_KEPT": 20, "JOBS_AT_ONCE": 10, "BACKLOG": 40, "RELAY_BACKLOG": 100}.items():
+    for name, value in {"JOBS_KEPT": 20, "JOBS_AT_ONCE": 10, "BACKLOG": 40}.items():
         monkeypatch.setattr(eviction, name, value)
+    monkeypatch.setattr("subflows.core.sessions.state.RELAY_BACKLOG", 100)
 
 
 @pytest.fixture
@@ -75,7 +77,8 @@ async def test_nothing_of_an_old_item_stays_in_memory(either, model):
         model.requests.clear()  # each refers to its job
         gc.collect()
         jobs = sum(type(each).__base__ is Job and each.run is run for each in gc.get_objects())
-        return jobs, len(run.races), len(run.winners), len(run.blobs), len(run.entries) // 20
+        races = len(run.local(_Races).counts), len(run.job_table.winners)
+        return jobs, *races, len(run.artifacts.blobs), (len(run.events) - run.events.trimmed) // 5
 
     id = await either.start(many)
     run = run_of(either.workflows[id])

@@ -74,8 +74,8 @@ async def test_a_winner_under_the_name_of_version_0_1_wins_again():
         await ctx.wait(handles)
         winners = [(await ctx.wait(handles, "first"))[0].name for _ in range(2)]
         run = ctx._flow.run
-        run.winners.clear()
-        run.winners[digest("a\0b\0c") + ".2"] = "c"
+        run.job_table.winners.clear()
+        run.job_table.winners[digest("a\0b\0c") + ".2"] = "c"
         return winners
 
     async with subflows.Session(model=FakeModel()) as session:

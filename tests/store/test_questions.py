@@ -8,7 +8,7 @@ import pytest
 import subflows
 from subflows import Session, UsageError
 from subflows.agents.questions import Ask
-from subflows.core.jobs.tree import Run
+from subflows.core.jobs.waits import receive_answers
 from subflows.store.async_store import AsyncStore
 from tests.stage import statuses
 
@@ -91,18 +91,17 @@ async def test_an_answer_that_arrives_before_the_driver_hears_of_its_own_commit_
     session, other, monkeypatch, refused
 ):
     openings, arrivals = anyio.create_memory_object_stream(9), anyio.create_memory_object_stream(9)
-    receive = Run.receive
 
     def commit_late(ask, then):
         ask.run.journal.commit(ask, then if ask.ending else lambda: openings[0].send_nowait(then))
 
     def note_arrival(run, answers):
-        receive(run, answers)
+        receive_answers(run, answers)
         for answer in answers.values():
             arrivals[0].send_nowait(answer.json)
 
     monkeypatch.setattr(Ask, "commit_then", commit_late)
-    monkeypatch.setattr(Run, "receive", note_arrival)
+    monkeypatch.setattr("subflows.store.async_store.receive_answers", note_arrival)
     with openings[0], openings[1], arrivals[0], arrivals[1], anyio.fail_after(30):
         id = await session.start(gate)
         for day in (*refused, "2030-01-02"):

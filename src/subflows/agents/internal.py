@@ -12,7 +12,7 @@ from subflows.agents.questions import Form
 from subflows.agents.registry import Registry
 from subflows.core.context import AgentOptions, Context, flow_of
 from subflows.core.rows import JobRow
-from subflows.core.sessions.state import SessionState
+from subflows.core.sessions.state import SessionState, session_of
 from subflows.core.waiting.handles import Handle, job_of
 from subflows.models.protocol import Closable, Message
 
@@ -33,12 +33,12 @@ C = TypeVar("C", bound=Closable)
 
 def registry_of(ctx: Context) -> Registry:
     """What the workflow's session offers."""
-    return factory_of(flow_of(ctx).run.session).registry
+    return factory_of(session_of(flow_of(ctx).run)).registry
 
 
 def is_dry_run(ctx: Context) -> bool:
     """Whether answers are invented, so that a loop which waits for a certain answer may never end."""
-    return factory_of(flow_of(ctx).run.session).invents_answers
+    return factory_of(session_of(flow_of(ctx).run)).invents_answers
 
 
 def restored_messages(handle: Handle[Any], failed_row: JobRow | None = None) -> list[Message]:
@@ -58,7 +58,7 @@ def start_one_turn(ctx: Context, name: str, prompt: str, options: AgentOptions) 
     """One request whose tools are offered and not run. Its output is JSON, with `content` and `tool_calls`."""
     flow = flow_of(ctx)
     flow.check(name)
-    made = factory_of(flow.run.session).make_agent(flow, name, prompt, None, options)
+    made = factory_of(session_of(flow.run)).make_agent(flow, name, prompt, None, options)
     assert isinstance(made, Agent)
     job = OneTurn(flow, name, prompt, None, made.settings, made.history, key="one-turn")
     flow.admit(job)
@@ -69,7 +69,7 @@ async def tool_calls_of(handle: Handle[Any]) -> list[dict[str, Any]]:
     """The calls that a settled agent made, each with its result. They are the same whether it ran or was served."""
     agent = job_of(handle)
     assert isinstance(agent, Agent)
-    messages, archive = agent.messages, agent.run.session.services.archive
+    messages, archive = agent.messages, session_of(agent.run).services.archive
     if messages is None and agent.row_id is not None and archive is not None:
         row = await agent.run.tasks.result_of(archive.find_conversation(agent.row_id))
         messages = None if row is None else row.messages
@@ -94,7 +94,7 @@ class RootSession:
 
     @classmethod
     def of(cls, ctx: Context) -> RootSession:
-        return cls(flow_of(ctx).run.session)
+        return cls(session_of(flow_of(ctx).run))
 
     @property
     def closed(self) -> bool:

@@ -8,9 +8,11 @@ from typing import Any
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest, join_digests
 from subflows.core.jobs.tree import Flow
-from subflows.core.jobs.waits import Wait
+from subflows.core.jobs.waits import StoredAnswers, Wait
 from subflows.core.records import Question
 from subflows.core.rows import GivenAnswer, JobRow
+from subflows.core.scheduling.tasks import Callback
+from subflows.core.sessions.state import session_of
 from subflows.schemas.answers import OutputError
 from subflows.schemas.compiler import Answer, Invalid, RemoteSchema, Schema, schema_digest
 
@@ -62,7 +64,7 @@ class Ask(Wait):
 
     def restore(self, row: JobRow) -> bool:
         self.is_new, self.refused = row.status != "running", row.refused
-        self.given = self.run.answers.pop((self.path, row.fingerprint), None)
+        self.given = self.stored_answers.pop((self.path, row.fingerprint), None)
         if self.given is None:
             return False
         if row.rank:
@@ -71,18 +73,22 @@ class Ask(Wait):
         return True
 
     @property
-    def is_untold(self) -> bool:
-        return self.is_new
+    def stored_answers(self) -> StoredAnswers:
+        return self.run.local(StoredAnswers)
+
+    def commit_then(self, then: Callback) -> None:
+        if self.is_new:  # this commit makes a notification due
+            session_of(self.run).outbox.expect(self.run.id, self.path)
+        super().commit_then(then)
 
     def opened(self) -> None:
         schema = None if self.schema is None else self.schema.json_schema
         self.run.questions[self.path] = Question(self.path, self.text, schema)
         if self.is_new:
             self.is_new = False
-            if self.run.answers.pop((self.path, self.fingerprint()), None) and self.run.journal is not None:
+            if self.stored_answers.pop((self.path, self.fingerprint()), None) and self.run.journal is not None:
                 self.run.journal.reread_answers()  # only the store knows whether it came before the commit or after
-            self.run.unasked.append(self.path)
-            self.run.activity.schedule_review()
+            self.run.activity.after_review(lambda: session_of(self.run).outbox.announce_question(self.run, self.path))
         self.run.emit("question", self, None, {"text": self.text, "schema": schema})
         self.check_answers()
 
@@ -95,8 +101,8 @@ class Ask(Wait):
     def check_answers(self) -> None:
         """Take an answer that another process stored. That one knew only the JSON Schema, and no validators."""
         key = (self.path, self.fingerprint())
-        if self.is_open and not self.has_task and not self.is_new and key in self.run.answers:
-            self.given = self.run.answers.pop(key)
+        if self.is_open and not self.has_task and not self.is_new and key in self.stored_answers:
+            self.given = self.stored_answers.pop(key)
             self.set_idle(False)
             self.spawn()
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from subflows.core.jobs.tree import Run
 from subflows.core.rows import JobRow
+from subflows.core.sessions.state import session_of
 
 T = TypeVar("T")
 
@@ -48,8 +49,8 @@ class StoreReads:
 
     def __init__(self, run: Run, patience: Patience) -> None:
         self._run = run
-        self._archive = run.session.services.archive
-        self._owner = run.session.owner
+        self._archive = session_of(run).services.archive
+        self._owner = session_of(run).owner
         self._patience = patience
         self._reads: dict[tuple[object, ...], Future[Any]] = {}
 
@@ -78,14 +79,14 @@ class StoreReads:
 
 def held_content(run: Run, sha256: str) -> bytes | None:
     """Bytes that this run or another of its session has in memory."""
-    if sha256 in run.blobs:
-        return run.blobs[sha256]
-    return next((each.blobs[sha256] for each in run.session.local_runs() if sha256 in each.blobs), None)
+    if sha256 in run.artifacts.blobs:
+        return run.artifacts.blobs[sha256]
+    return run.session.held_content(sha256)
 
 
 async def read_content(run: Run, sha256: str) -> bytes | None:
     """As `StoreReads.content`, for a job that has a task to wait in."""
-    held, archive = held_content(run, sha256), run.session.services.archive
+    held, archive = held_content(run, sha256), session_of(run).services.archive
     if held is not None or archive is None:
         return held
-    return await run.tasks.result_of(archive.find_blob(run.session.owner, sha256))
+    return await run.tasks.result_of(archive.find_blob(session_of(run).owner, sha256))

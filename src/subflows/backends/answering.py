@@ -10,6 +10,7 @@ from subflows.agents.questions import Ask, check_answer
 from subflows.core import values
 from subflows.core.errors import UsageError, unknown
 from subflows.core.jobs.tree import Run
+from subflows.core.jobs.waits import receive_answers
 from subflows.core.rows import GivenAnswer, JobRow
 from subflows.core.sessions.state import SessionState
 from subflows.core.waiting.handles import result_of
@@ -61,7 +62,7 @@ async def _answer_stored(
     await _check(session, row, given.json)
     await store.write(store.blocking.answer, session.owner, id, name, row.fingerprint, given)
     if run is not None:  # it has just been resumed, and has not got back to the question yet
-        run.receive({(name, row.fingerprint): given})
+        receive_answers(run, {(name, row.fingerprint): given})
 
 
 async def _check(session: SessionState, row: JobRow, text: str) -> None:

@@ -11,11 +11,11 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from subflows.backends.memory_replays import RecentRuns
 from subflows.backends.protocol import Adopter, Backend, RunRequest
 from subflows.core.errors import UsageError, unknown
-from subflows.core.events.log import Event, EventReader
+from subflows.core.events.readers import Event, EventReader
 from subflows.core.jobs import messages
-from subflows.core.jobs.tree import Run
+from subflows.core.jobs.replay import Replay
+from subflows.core.jobs.tree import Job, Run
 from subflows.core.records import WorkflowRecord
-from subflows.core.replay import Replay
 from subflows.core.scheduling.budgets import Budget, MemoryLedger, NamedLedger
 from subflows.core.scheduling.tasks import Tasks
 from subflows.core.sessions.state import SessionRun, SessionState
@@ -57,18 +57,18 @@ class LocalBackend(Backend):
         await checkpoint_if_cancelled()
         run = first_attempt(session, request)
         if request.reuse_kind is not None:
-            run.replay = self._replay(session, request)
+            run.serve_from(self._replay(session, request))
         session.launch(run, background=request.background)
         if session not in self._recent:
             self._recent[session] = RecentRuns(session)
         self._recent[session].add(run, request.origins)
         return run
 
-    async def dry_replay(self, session: SessionState, request: RunRequest) -> Replay:
+    async def dry_replay(self, session: SessionState, request: RunRequest) -> Replay[Job]:
         return self._replay(session, request)
 
-    def _replay(self, session: SessionState, request: RunRequest) -> Replay:
-        replay = Replay((), {}, ())
+    def _replay(self, session: SessionState, request: RunRequest) -> Replay[Job]:
+        replay: Replay[Job] = Replay((), {}, ())
         if request.reuse is not None:
             parent, latest = session.find_local(request.reuse), request.origins * (request.reuse_kind == "latest")
             replay = self._recent[session].replay(parent, request.rerun, latest)
@@ -121,7 +121,7 @@ class LocalBackend(Backend):
         run = session.find_local(id)
         if name not in run.artifacts:
             raise unknown("artifact", name, run.artifacts)
-        return run.blobs[run.artifacts[name]["sha256"]]
+        return run.artifacts.blobs[run.artifacts[name]["sha256"]]
 
     def events(self, session: SessionState, id: str, after: int) -> AsyncIterator[Event]:
         return EventReader(session.find_local(id), after=after)

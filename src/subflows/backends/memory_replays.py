@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from subflows.core.errors import UsageError
+from subflows.core.jobs.replay import Replay, is_decisive
 from subflows.core.jobs.tree import Job, Run
-from subflows.core.replay import SERVED_KINDS, Replay, is_decisive
+from subflows.core.kinds import KINDS
 from subflows.core.rows import JobRow
 from subflows.core.sessions.state import SessionState
 
@@ -67,7 +68,7 @@ class RecentRuns:
         self._unindexed &= self._taken
         self._by_origin = {key: runs & self._taken for key, runs in self._by_origin.items() if runs & self._taken}
 
-    def replay(self, parent: Run, rerun: Sequence[str], latest: Iterable[str]) -> Replay:
+    def replay(self, parent: Run, rerun: Sequence[str], latest: Iterable[str]) -> Replay[Job]:
         """`latest` are the keys of the workflow whose every run counts."""
         if parent.job_table.has_lost_results:
             raise UsageError(
@@ -80,15 +81,15 @@ class RecentRuns:
             among |= self._by_origin.get(key, 0)
         for bit in _bits_of(among & self._unindexed & ~kept.bit):
             self._index(self._by_bit[bit])
-        return MemoryReplay(self, among, self._index(kept), dict(parent.winners), rerun)
+        return MemoryReplay(self, among, self._index(kept), dict(parent.job_table.winners), rerun)
 
     def _index(self, kept: _Kept) -> list[JobRow]:
         run = self._session.runs.get(kept.id)
         if not isinstance(run, Run):
             return []
-        rows = [job.row(0) for job in run.jobs.values() if job.kind not in ("ask", "sleep")]
+        rows = [job.row(0) for job in run.jobs.values() if not KINDS[job.kind].only_waits]
         for row in rows:
-            if row.kind in SERVED_KINDS:
+            if KINDS[row.kind].is_reusable:
                 known = self._rows.setdefault((row.path, row.fingerprint), {})
                 if kept not in known:
                     kept.requests.append((row.path, row.fingerprint))
@@ -109,7 +110,7 @@ class RecentRuns:
         return rows[chosen], self._session.find_local(chosen.id)
 
 
-class MemoryReplay(Replay):
+class MemoryReplay(Replay[Job]):
     def __init__(
         self, recent: RecentRuns, among: int, rows: list[JobRow], winners: dict[str, str], rerun: Sequence[str]
     ) -> None:
@@ -126,7 +127,7 @@ class MemoryReplay(Replay):
             older, run = found
             if run.id not in self._met:
                 self._met.add(run.id)
-                self.winners = run.winners | self.winners
+                self.winners = run.job_table.winners | self.winners
         self.take_up(job, self.choose(job, row, older))
 
 

@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
+from subflows.core.jobs.replay import Replay, Reuse
+from subflows.core.jobs.tree import Job
 from subflows.core.limits import Limits
 from subflows.core.records import WorkflowRecord
-from subflows.core.replay import Replay, Reuse
 from subflows.core.scheduling.budgets import Budget, NamedLedger
 from subflows.core.scheduling.tasks import Tasks
 from subflows.core.sessions.state import SessionRun, SessionState
@@ -87,7 +88,7 @@ class Backend(Protocol):
     async def start(self, session: SessionState, request: RunRequest) -> SessionRun:
         """Returns before the run's first line. If the caller is cancelled instead, no run is left behind."""
 
-    async def dry_replay(self, session: SessionState, request: RunRequest) -> Replay:
+    async def dry_replay(self, session: SessionState, request: RunRequest) -> Replay[Job]:
         """What a run with this `reuse` would be served."""
 
     async def value(self, run: SessionRun, request: RunRequest) -> Any:

@@ -129,7 +129,7 @@ class Recovery:
     async def _deliver(self, found: Undelivered) -> None:
         store, id = self._store, id_of(found.number)
         session = await self._adopter.session_for(found.owner)
-        if session.notify is None:
+        if session.outbox.relay is None:
             self._not_before[found] = math.inf
             return
         async with self._delivering:  # another recovery may have sent it during these waits, so look again
@@ -137,31 +137,14 @@ class Recovery:
                 return
             notification = await store.read(_notification, await store.run(found.owner, id), found.question)
             if notification is None:
-                store.forget_notification(id, found.question)
+                session.outbox.discard(id, found.question)
             else:
                 session.check_open()
-                session.notify.send(notification)
+                session.outbox.resend(notification)
 
     def _is_on_its_way(self, found: Undelivered) -> bool:
         """Whether a session of this process is about to deliver it, or has just done so."""
-        root, id = self._session, id_of(found.number)
-        if self._store.is_forgetting(id, found.question):
-            return True
-        while root.parent is not None:
-            root = root.parent
-        for session in root.family():
-            if session.owner != found.owner or session.notify is None:
-                continue
-            queued = filter(None, [session.notify.current, *session.notify.waiting])
-            if any((each.id, each.question) == (id, found.question) for each in queued):
-                return True
-            if (run := session.runs.get(id)) is None:
-                continue
-            if found.question is None and (id in session.live or run.listeners):
-                return True
-            if found.question is not None and id in session.live and run.will_announce(found.question):
-                return True
-        return False
+        return self._session.outbox.claims.has(id_of(found.number), found.question)
 
 
 def _order(run: RunSnapshot) -> tuple[int, int]:

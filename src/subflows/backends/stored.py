@@ -16,11 +16,11 @@ from subflows.backends.protocol import Adopter, RunRequest
 from subflows.backends.recovery import Recovery
 from subflows.backends.stored_events import StoredEvents
 from subflows.core.errors import StoreError, UsageError, unknown
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
 from subflows.core.jobs.functions import Workflow
-from subflows.core.jobs.tree import Run
+from subflows.core.jobs.replay import Replay
+from subflows.core.jobs.tree import Job, Run
 from subflows.core.records import WorkflowRecord
-from subflows.core.replay import Replay
 from subflows.core.scheduling.budgets import Budget, NamedLedger
 from subflows.core.scheduling.tasks import Tasks
 from subflows.core.sessions.state import SessionRun, SessionState
@@ -45,7 +45,7 @@ class NextAttempt:
     def take(self, store: Store, lease: Lease | None = None) -> RunSnapshot:
         """Store it, with this process as its driver. This blocks."""
         owner, request = self.session.owner, self.request
-        notifies = request.background and self.session.notify is not None
+        notifies = request.background and self.session.outbox.relay is not None
         if self.earlier is not None:
             return store.claim(owner, self.earlier.id, self.definition, lease, notifies, request.recovers)
         call_id = request.tool_call_id
@@ -95,7 +95,7 @@ class StoredBackend(LocalBackend):
             await self.store.flush(request.reuse)
         return await self._begin(NextAttempt(session, request, definition, None))
 
-    async def dry_replay(self, session: SessionState, request: RunRequest) -> Replay:
+    async def dry_replay(self, session: SessionState, request: RunRequest) -> Replay[Job]:
         if request.reuse is None:
             return await super().dry_replay(session, request)
         earlier = await self.store.run(session.owner, request.reuse)

@@ -8,7 +8,7 @@ from typing import Self
 
 import anyio
 
-from subflows.core.events.log import Event, EventReader
+from subflows.core.events.readers import Event, EventReader
 from subflows.core.jobs.tree import Run
 from subflows.store.async_store import POLL_SECONDS, AsyncStore
 from subflows.store.reading.cursors import Cursor, read_on
@@ -76,9 +76,9 @@ class StoredEvents:
 
     async def _fetch_earlier(self, here: Run) -> None:
         """Read the next events of the attempts before this session's, or else go over to that one."""
-        if self._cursor.event < here.earlier_events:
+        if self._cursor.event < here.events.earlier:
             events = await self._read_stored(self._cursor.event)
-            self._ready.extend(event for event in events if (event.number or 0) <= here.earlier_events)
+            self._ready.extend(event for event in events if (event.number or 0) <= here.events.earlier)
         if self._ready:
             self._cursor = Cursor(self._ready[-1].number or 0)
         else:

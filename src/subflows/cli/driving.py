@@ -20,6 +20,7 @@ from subflows.cli.sessions import run_in
 from subflows.cli.stores import store_of
 from subflows.core.errors import StoreError
 from subflows.core.jobs.tree import Run
+from subflows.core.kinds import KINDS
 from subflows.core.records import JobView, RunView, WorkflowRecord, counted_run_of
 from subflows.core.results import cause_of
 from subflows.session import Session
@@ -64,7 +65,7 @@ async def follow(session: Session, id: str, progress: Progress) -> bool:
 
 
 def _agents_in_memory(run: RunView) -> list[JobView]:
-    return [job for job in run.jobs.values() if job.kind == "agent"] if isinstance(run, Run) else []
+    return [job for job in run.jobs.values() if KINDS[job.kind].calls_model] if isinstance(run, Run) else []
 
 
 def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress, unanswered: bool = False) -> int:

@@ -12,7 +12,7 @@ from subflows.cli.display import terminal
 from subflows.cli.questions import Attendant
 from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import LimitError, ProviderError, SubflowsError, UsageError
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
 from subflows.core.results import Result, cause_of
 from subflows.core.usage import Usage, unpriced
 from subflows.models.protocol import Message

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Typ
 from subflows.core import values
 from subflows.core.errors import UsageError, unknown
 from subflows.core.jobs import artifacts
+from subflows.core.jobs.functions import Workflow
 from subflows.core.jobs.tree import Flow, Job
 from subflows.core.limits import Limits
 from subflows.core.results import Settled
+from subflows.core.sessions.state import session_of
 from subflows.core.usage import Usage
 from subflows.core.waiting.handles import Completions, Handle, listed, wait_all
 from subflows.core.waiting.maps import Map
@@ -101,7 +103,7 @@ class Context(Generic[DepsT]):
         """
         flow = self._flow
         flow.check(name)
-        return self._admit(flow.run.session.services.factory.make_agent(flow, name, prompt, output_schema, options))
+        return self._admit(session_of(flow.run).services.factory.make_agent(flow, name, prompt, output_schema, options))
 
     @overload
     def workflow(
@@ -140,7 +142,7 @@ class Context(Generic[DepsT]):
             limits: They can only narrow this workflow's.
             worktree: Give it a copy of this workflow's files to work in. Its result's `diff` is what it changed.
         """
-        return self._admit(self._flow.make_subflow(name, workflow, input, limits, worktree=worktree))
+        return self._admit(make_subflow(self._flow, name, workflow, input, limits, worktree=worktree))
 
     def tool(
         self,
@@ -162,7 +164,7 @@ class Context(Generic[DepsT]):
         """
         flow = self._flow
         flow.check(name)
-        return self._admit(flow.run.session.services.factory.make_tool(flow, name, tool, arguments, key, timeout))
+        return self._admit(session_of(flow.run).services.factory.make_tool(flow, name, tool, arguments, key, timeout))
 
     def apply(self, name: str, diff: str | None) -> Handle[list[str]]:
         """Apply a patch to this workflow's files, whole or not at all. The output lists the paths in it.
@@ -175,7 +177,7 @@ class Context(Generic[DepsT]):
         """
         flow = self._flow
         flow.check(name)
-        return self._admit(flow.run.session.services.factory.make_apply(flow, name, diff))
+        return self._admit(session_of(flow.run).services.factory.make_apply(flow, name, diff))
 
     def map(
         self,
@@ -228,7 +230,7 @@ class Context(Generic[DepsT]):
         """
         flow = self._flow
         flow.check(name)
-        return self._admit(flow.run.session.services.factory.make_step(flow, name, fn, args, key, once))
+        return self._admit(session_of(flow.run).services.factory.make_step(flow, name, fn, args, key, once))
 
     @overload
     def ask(self, name: str, question: str, output_schema: None = None) -> Handle[str]: ...
@@ -246,7 +248,7 @@ class Context(Generic[DepsT]):
         """
         flow = self._flow
         flow.check(name)
-        return self._admit(flow.run.session.services.factory.make_question(flow, name, question, output_schema))
+        return self._admit(session_of(flow.run).services.factory.make_question(flow, name, question, output_schema))
 
     def sleep(self, name: str, seconds: float | None = None, *, until: datetime.datetime | None = None) -> Handle[None]:
         """Start a timer whose deadline survives restarts.
@@ -258,11 +260,11 @@ class Context(Generic[DepsT]):
         """
         flow = self._flow
         flow.check(name)
-        return self._admit(flow.run.session.services.factory.make_timer(flow, name, seconds, until))
+        return self._admit(session_of(flow.run).services.factory.make_timer(flow, name, seconds, until))
 
     def _admit(self, job: Job) -> Handle[Any]:
         caller = sys._getframe(2)  # noqa: SLF001 - it is documented, and `inspect` is slower
-        job.site = (caller.f_code.co_filename, caller.f_lineno)
+        job.note_site((caller.f_code.co_filename, caller.f_lineno))
         self._flow.admit(job)
         return Handle(job)
 
@@ -338,6 +340,22 @@ class Context(Generic[DepsT]):
     def deps(self) -> DepsT:
         """What the host passed as `deps`. Never stored, and never shown to a model."""
         return cast("DepsT", self._flow.run.deps)
+
+
+def make_subflow(
+    flow: Flow,
+    name: str,
+    workflow: Workflow,
+    input: Any,
+    limits: Limits | None,
+    *,
+    worktree: bool,
+    untrusted: bool = False,
+) -> Flow:
+    if not worktree:
+        return flow.make_subflow(name, workflow, input, limits, untrusted)
+    merged = flow.limits_for_subflow(name, limits)
+    return session_of(flow.run).services.factory.make_worktree(flow, name, workflow, input, merged, untrusted)
 
 
 def flow_of(ctx: Context) -> Flow:

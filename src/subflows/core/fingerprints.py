@@ -9,19 +9,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-PARTS = {
-    "agent": (
-        "prompt", "schema", "model", "system", "reasoning", "tools", "conversation", "key", "attachments", "sampling",
-        "command", "model class", "runner",
-    ),
-    "step": ("arguments", "key"),
-    "tool": ("tool", "arguments", "key", "command"),
-    "apply": ("patch",),
-    "ask": ("question", "schema"),
-    "sleep": ("time",),
-    "workflow": (),
-}  # fmt: skip
-"""A fingerprint is the digests of these, joined by dots. An absent part is empty, so new ones can go at the end."""
+from subflows.core.kinds import KINDS
+
 LATER_PARTS = ("command", "model class", "runner")
 """0.1.0 stored none of these, so its rows are compared by the others."""
 
@@ -58,7 +47,7 @@ def parts_of(fingerprint: str) -> dict[str, str]:
     """The digest of each part of the request, by the part's name."""
     kind, _, digests = fingerprint.partition(":")
     padded = itertools.chain(digests.split("."), itertools.repeat(""))
-    return dict(zip(PARTS[kind], padded, strict=False))
+    return dict(zip(KINDS[kind].parts, padded, strict=False))
 
 
 def without_later_parts(fingerprint: str) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from subflows.core.context import Context, flow_of
+from subflows.core.context import Context, flow_of, make_subflow
 from subflows.core.jobs import steps
 from subflows.core.jobs.functions import Workflow, arguments_for, input_type, typed_input
 from subflows.core.jobs.messages import BY_A_PERSON
@@ -18,10 +18,11 @@ from subflows.core.limits import Limits
 from subflows.core.records import WorkflowRecords
 from subflows.core.rows import JobRow
 from subflows.core.scheduling.tasks import Tasks
+from subflows.core.sessions.state import session_of
 from subflows.core.waiting import handles
 from subflows.core.waiting.handles import Handle, job_of
-from subflows.core.waiting.items import Window
 from subflows.core.waiting.maps import Map
+from subflows.core.waiting.windows import Window
 
 __all__ = [
     "Busy",
@@ -81,7 +82,7 @@ def once_of(ctx: Context, name: str, function: object, once: bool | None) -> boo
 
 def records_of(ctx: Context) -> WorkflowRecords:
     """The records of the runs of this workflow's session."""
-    return WorkflowRecords(flow_of(ctx).run.session.runs)
+    return WorkflowRecords(session_of(flow_of(ctx).run).runs)
 
 
 def path_of(ctx: Context, name: str) -> str:
@@ -120,7 +121,7 @@ def kind_of(handle: Handle[Any]) -> str:
 
 def set_site(handle: Handle[Any], source_name: str, line: int | None) -> None:
     """Say which line of the language's source started a job, for errors."""
-    job_of(handle).site = None if line is None else (source_name, line)
+    job_of(handle).note_site(None if line is None else (source_name, line))
 
 
 def suspend_requests(ctx: Context) -> None:
@@ -193,7 +194,7 @@ def confine(ctx: Context, host_jobs: int | None = None) -> int | None:
     """
     flow = flow_of(ctx)
     flow.confine(host_jobs)
-    return flow.max_others
+    return flow.quota.max_others
 
 
 def start_saved(
@@ -201,7 +202,7 @@ def start_saved(
 ) -> Handle[Any]:
     """Like `ctx.workflow`, for a saved workflow whose input a model's code wrote. That limits what it may attach."""
     flow = flow_of(ctx)
-    subflow = flow.make_subflow(name, workflow, input, limits, untrusted=True, worktree=worktree)
+    subflow = make_subflow(flow, name, workflow, input, limits, untrusted=True, worktree=worktree)
     flow.admit(subflow)
     return Handle(subflow)
 

@@ -1,7 +1,40 @@
-"""The kinds of job, and what each one is."""
+"""The kinds of job. Code that treats kinds differently asks this table, and names none of them."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Literal
 
 JobKind = Literal["agent", "workflow", "step", "ask", "sleep", "tool", "apply"]
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    parts: tuple[str, ...]
+    """Its fingerprint is the digests of these, joined by dots. An absent one is empty, so new ones go at the end."""
+    calls_model: bool = False
+    """It has a conversation and a bill, is one of `record.agents`, and counts against `max_jobs`."""
+    calls_function: bool = False
+    """It calls a function of the user's, which may have effects, and whose traceback may be shown."""
+    has_jobs: bool = False
+    """It is never served. It is entered again, and its jobs are."""
+    only_waits: bool = False
+    """It costs nothing, lets its run pause, and belongs to that run alone."""
+    is_reusable: bool = False
+    """Another run may be served its result."""
+
+
+_AGENT_PARTS = (
+    "prompt", "schema", "model", "system", "reasoning", "tools", "conversation", "key", "attachments", "sampling",
+    "command", "model class", "runner",
+)  # fmt: skip
+
+KINDS: dict[str, Kind] = {
+    "agent": Kind(_AGENT_PARTS, calls_model=True, is_reusable=True),
+    "workflow": Kind((), has_jobs=True),
+    "step": Kind(("arguments", "key"), calls_function=True, is_reusable=True),
+    "tool": Kind(("tool", "arguments", "key", "command"), calls_function=True, is_reusable=True),
+    "apply": Kind(("patch",)),
+    "ask": Kind(("question", "schema"), only_waits=True),
+    "sleep": Kind(("time",), only_waits=True),
+}

@@ -10,8 +10,7 @@ from types import MappingProxyType
 from typing import Any, Literal, Protocol, cast
 
 from subflows.core.bills import Forecast, Savings
-from subflows.core.jobs.table import JobList
-from subflows.core.kinds import JobKind
+from subflows.core.kinds import KINDS, JobKind
 from subflows.core.results import ErrorKind, JobStatus, Result
 from subflows.core.usage import Usage
 
@@ -65,6 +64,11 @@ class JobView(Protocol):
         """Only a job that ran in this process has one, and the root of a run that this session saw end."""
 
 
+def was_served(job: JobView) -> bool:
+    """A subflow is `reused` if it had completed before, but it has been entered again."""
+    return job.reused and not KINDS[job.kind].has_jobs
+
+
 class RunView(Protocol):
     """What a record shows of a run."""
 
@@ -92,6 +96,9 @@ class RunView(Protocol):
     def forecast(self) -> Forecast | None: ...
     @property
     def savings(self) -> Savings: ...
+
+    def find_job(self, path: str) -> JobView | None:
+        """This blocks if the job is only in a store."""
 
 
 class _Record:
@@ -170,7 +177,7 @@ class JobRecord(_Record):
     @property
     def reused(self) -> bool:
         """Whether its result was served from an earlier run or attempt, at no cost."""
-        return self._job.reused and self._job.kind != "workflow"
+        return was_served(self._job)
 
     @property
     def reason(self) -> str | None:
@@ -210,8 +217,8 @@ class JobRecords(Mapping[str, JobRecord]):
                 return JobRecord(self._jobs[key])
             except IndexError:
                 raise _NoSuchIndex(key) from None
-        job = self._jobs.job_table.find(key) if isinstance(self._jobs, JobList) else self._run.jobs[key]
-        if job is None or (self._only_agents and job.kind != "agent"):
+        job = self._run.find_job(key)
+        if job is None or (self._only_agents and not KINDS[job.kind].calls_model):
             raise KeyError(key)
         return JobRecord(job)
 

@@ -167,8 +167,3 @@ class JobRow:
 INVALID = "stored output no longer valid"
 EACH_RUN = "once=False"
 FORCED = "forced by rerun"
-
-
-def attachment_row(sha256: str) -> dict[str, Any]:
-    """Ties bytes to a run without listing them among its artifacts."""
-    return {"artifact": f"attachment:{sha256}", "sha256": sha256, "attachment": True}

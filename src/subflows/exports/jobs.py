@@ -10,6 +10,7 @@ from typing import Any
 
 from subflows.agents.conversation.conversations import essence
 from subflows.core.fingerprints import digest, digest_value, parts_of
+from subflows.core.kinds import KINDS
 from subflows.core.rows import JobRow
 from subflows.core.usage import usage_json
 from subflows.store.reading.snapshots import RunSnapshot
@@ -68,7 +69,7 @@ def output_of(row: JobRow) -> Any:
 def _is_structured(row: JobRow, output: str) -> bool:
     if row.kind in ("agent", "ask"):
         return bool(parts_of(row.fingerprint)["schema"])
-    if row.kind == "workflow":  # its row does not say, and the text "7" must not become a number
+    if KINDS[row.kind].has_jobs:  # its row does not say, and the text "7" must not become a number
         return output.startswith(("{", "[")) or output == "null"
     return not row.returns_text
 

@@ -19,6 +19,7 @@ from subflows.agents.conversation import conversations
 from subflows.core.errors import UsageError
 from subflows.core.files import read_text
 from subflows.core.fingerprints import digest, digest_value, parts_of
+from subflows.core.kinds import KINDS
 from subflows.core.results import ErrorKind
 from subflows.core.rows import JobRow
 from subflows.core.values import explain
@@ -46,7 +47,7 @@ def as_recording(run: RunSnapshot, rows: Iterable[JobRow]) -> Iterator[str]:
     systems: dict[str, str] = {}  # names, by the text's digest
     ended: dict[str, str] = {}  # paths, by the conversation's digest
     for row in rows:
-        if row.kind != "agent" or row.is_runner:
+        if not KINDS[row.kind].calls_model or row.is_runner:
             continue
         parts = parts_of(row.fingerprint)
         job: dict[str, Any] = {"job": row.path, "model": row.model, "reasoning": row.reasoning}

@@ -14,9 +14,11 @@ import anyio
 from subflows.core.errors import StoreError, UsageError
 from subflows.core.jobs.messages import Letter
 from subflows.core.jobs.tree import Run
+from subflows.core.jobs.waits import receive_answers
 from subflows.core.rows import JobRow
 from subflows.core.scheduling.budgets import Budget
 from subflows.core.scheduling.tasks import Tasks
+from subflows.core.sessions.state import session_of
 from subflows.core.usage import Usage
 from subflows.store.coordination.messages import Outcome
 from subflows.store.database import repeated
@@ -139,9 +141,9 @@ class AsyncStore:
             stored = take()
             _ = stored.lineage  # for its journal
             if replay:
-                run.replay = self.blocking.replay(stored, rerun, self)
-                run.answers = self.blocking.answers(stored.number)
-                run.artifacts = dict(stored.artifacts)
+                run.serve_from(self.blocking.replay(stored, rerun, self))
+                receive_answers(run, self.blocking.answers(stored.number))
+                run.artifacts.inherit(stored.artifacts)
                 letters.extend(self.blocking.letters.of_run(stored.number, only_undecided=False))
             return stored
 
@@ -149,13 +151,12 @@ class AsyncStore:
         try:
             await self.look_at(ledger.name for ledger in run.ledgers)
             stored = await self.write(load)
-            run.session.check_open()
+            session_of(run).check_open()
         except BaseException:
             if stored is not None:
                 self.blocking.abandon(stored.number, stored.attempt)
             raise
-        run.id = stored.id
-        run.journal = self._journals[stored.number] = journal = RunJournal(self._committer, run, stored)
+        self._journals[stored.number] = journal = RunJournal(self._committer, run, stored)
         journal.receive(letters)
 
     def _start_listener(self) -> None:
@@ -182,14 +183,14 @@ class AsyncStore:
         if signals.cancel:
             journal.run.root.cancel()
         else:
-            journal.run.receive(await self._hear(lambda: self.blocking.answers(number)))
+            receive_answers(journal.run, await self._hear(lambda: self.blocking.answers(number)))
             journal.receive(await self._hear(lambda: self.blocking.letters.of_run(number, only_undecided=True)))
         journal.signals = signals.count
 
     def live(self, owner: str | None, id: str) -> Run | None:
         """The run, if it is this owner's and any session of this root is running it."""
         journal = self._journals.get(number_of(id))
-        if journal is None or journal.closed or journal.run.session.owner != owner:
+        if journal is None or journal.closed or session_of(journal.run).owner != owner:
             return None
         return journal.run
 
@@ -204,7 +205,7 @@ class AsyncStore:
     async def catch_up(self, run: Run) -> None:
         """Let other processes see a pause, and take any answer that they have given."""
         await self.flush(run.id)
-        run.receive(await self.read(self.blocking.answers, number_of(run.id)))
+        receive_answers(run, await self.read(self.blocking.answers, number_of(run.id)))
 
     # Runs in any process
 
@@ -282,8 +283,5 @@ class AsyncStore:
     def find_blob(self, owner: str | None, sha256: str) -> Future[bytes | None]:
         return self._submit(self._reader, self.blocking.blob, owner, sha256)
 
-    def forget_notification(self, run_id: str, question: str | None) -> None:
-        self._committer.add_delivered(number_of(run_id), question)
-
-    def is_forgetting(self, run_id: str, question: str | None) -> bool:
-        return self._committer.will_delete(number_of(run_id), question)
+    def forget_notification(self, run_id: str, question: str | None, then: Callable[[], object]) -> None:
+        self._committer.add_delivered(number_of(run_id), question, then)

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from subflows.core.kinds import KINDS
+from subflows.core.records import was_served
 from subflows.core.usage import NO_USAGE, Tally
 
 if TYPE_CHECKING:
-    from subflows.core.events.log import Entry
+    from subflows.core.jobs.log import Entry
     from subflows.core.jobs.tree import Job
 
 # Every commit rewrites the overview, so each of its lists is bounded.
@@ -66,7 +68,7 @@ class Overseer:
         self._maps: dict[str, MapCount] = {}
         self._next = 0
 
-    def read(self, entries: Iterable[Entry]) -> None:
+    def read(self, entries: Iterable[Entry[Job]]) -> None:
         overview = self._overview
         for type, job, at, data in entries:
             if type == "job.queued":
@@ -93,7 +95,7 @@ class Overseer:
 
     def _queued(self, job: Job) -> None:
         overview, spans = self._overview, self._overview.spans
-        overview.agents += job.kind == "agent"
+        overview.agents += KINDS[job.kind].calls_model
         self._next = job.order + 1
         counted, is_item = self._map_of(job)
         if counted is not None:
@@ -107,7 +109,7 @@ class Overseer:
             overview.spans = None
 
     def _count_open(self, job: Job, change: int) -> None:
-        if job.kind in ("ask", "sleep"):
+        if KINDS[job.kind].only_waits:
             self._overview.waits += change
         else:
             self._overview.running += change
@@ -120,7 +122,7 @@ class Overseer:
             self._count_open(job, -1)
         else:
             overview.run_again += job.reason is not None
-        overview.reused += job.reused and job.kind != "workflow"
+        overview.reused += was_served(job)
         if (model := job.model_label) is not None and usage is not NO_USAGE:
             if model in overview.models:
                 overview.models[model].add(usage)
@@ -133,5 +135,5 @@ class Overseer:
             setattr(counted, status, getattr(counted, status) + 1)
             counted.spent.add(usage)
             counted.ended_at = at
-        elif status == "failed" and job.kind != "workflow":
+        elif status == "failed" and not KINDS[job.kind].has_jobs:
             counted.failed_jobs += 1

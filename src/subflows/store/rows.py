@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
 from subflows.core.errors import GraphError, LimitError, ScriptError, StoreError, SubflowsError, UsageError
+from subflows.core.jobs.replay import Reuse
 from subflows.core.kinds import JobKind
 from subflows.core.limits import Limits
 from subflows.core.records import RunStatus
-from subflows.core.replay import Reuse
 from subflows.core.results import ErrorKind, JobError
 from subflows.core.usage import NO_USAGE, Usage
 from subflows.store.overviews import Overview

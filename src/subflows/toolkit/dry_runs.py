@@ -41,7 +41,8 @@ async def dry_run(
         if replay is not None:  # for the conversations of the jobs that it serves
             parts.state.services = replace(parts.state.services, archive=real.backend.store)
         run = parts.state.prepare(workflow, input, limits, None, untrusted=untrusted)
-        run.replay = replay
+        if replay is not None:
+            run.serve_from(replay)
         parts.state.launch(run, background=True)
         record = await dry.wait(run.id)
         assert isinstance(parts.factory, DryRunFactory)

@@ -11,7 +11,7 @@ import anyio
 from subflows.agents.loop.agent import Agent
 from subflows.core.context import Context, flow_of
 from subflows.core.errors import UsageError
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
 from subflows.core.limits import Limits
 from subflows.core.results import Result
 from subflows.core.sessions.state import SessionState

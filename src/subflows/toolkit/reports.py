@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from subflows.core.errors import UsageError
-from subflows.core.events import log
+from subflows.core.jobs.log import LOGS_KEPT
 from subflows.core.jobs.tree import Run
 from subflows.core.records import JobRecord, Question, WorkflowRecord, counted_run_of, run_of
 from subflows.core.usage import Usage, usage_json
@@ -96,9 +96,9 @@ async def artifact_report(session: Session, id: str, name: str, offset: int) -> 
 async def last_logs(session: Session, id: str) -> list[str]:
     """The end of an ended run's log."""
     run = run_of(session.workflows[id]) if id in session.workflows else None
-    if isinstance(run, Run) and run.trimmed.count:  # it may have millions of events
-        return [clip(line, 200) for line in log.last_logs(run)]
-    lines: deque[str] = deque(maxlen=log.LOGS_KEPT)
+    if isinstance(run, Run) and run.events.trimmed:  # it may have millions of events
+        return [clip(line, 200) for line in run.events.last_logs()]
+    lines: deque[str] = deque(maxlen=LOGS_KEPT)
     async for event in session.events(id):
         if event.type == "log":
             lines.append(event.data["message"])
@@ -107,7 +107,7 @@ async def last_logs(session: Session, id: str) -> list[str]:
 
 def stored_logs(run: RunSnapshot) -> list[str]:
     """The same from a store. It blocks."""
-    return [clip(event.data["message"], 200) for event in run.find_events(["log"])[-log.LOGS_KEPT :]]
+    return [clip(event.data["message"], 200) for event in run.find_events(["log"])[-LOGS_KEPT:]]
 
 
 def listing(

@@ -13,6 +13,7 @@ import anyio
 
 from subflows.core.errors import UsageError
 from subflows.core.jobs.tree import Flow, Job
+from subflows.core.sessions.state import session_of
 from subflows.tools.files.folders import Folder
 from subflows.tools.files.footprints import FILE, Footprint
 from subflows.tools.files.views import look_again
@@ -32,7 +33,7 @@ class JobFiles:
         self._folders = folders
         self._job = job
         self.store = store_of(job)
-        self._encoding = job.run.session.services.encoding
+        self._encoding = session_of(job.run).services.encoding
         self.unseen: set[str] = set()
         """The files that the agent has read in this round of calls, whose results its model has yet to see."""
 

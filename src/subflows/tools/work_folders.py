@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from subflows.core.jobs.tree import Job
+from subflows.core.sessions.state import session_of
 from subflows.tools.files.rules import JOB_PREFIX
 
 
@@ -48,7 +49,7 @@ class WorkFolder:
 
 def store_of(job: Job) -> Path | None:
     """The file of its session's store, if that has one."""
-    archive = job.run.session.services.archive
+    archive = session_of(job.run).services.archive
     return None if archive is None else archive.path
 
 

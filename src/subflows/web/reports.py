@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from subflows.core.errors import UsageError
+from subflows.core.kinds import KINDS
 from subflows.core.limits import given
 from subflows.core.rows import BatchClaim, JobRow
 from subflows.core.usage import usage_json
@@ -245,7 +246,7 @@ def in_full(run: RunSnapshot, row: JobRow, retries: Sequence[StoredEvent]) -> Js
         "traceback": row.traceback,
         "diff": row.tree and row.tree.diff,
         "batch": _batch(row.claim) if row.claim is not None and is_open else None,
-        "draft": run.draft_of(row.path) if row.kind == "agent" and is_open and run.live else {},
+        "draft": run.draft_of(row.path) if KINDS[row.kind].calls_model and is_open and run.live else {},
         "takes_messages": row.takes_messages and is_open and run.status not in ENDED,
         "error": run.view_of(row).error,
         "system": row.system,

@@ -20,6 +20,7 @@ from subflows.agents.store_reads import StoreReads
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.files import NotText, decode
 from subflows.core.jobs.tree import Flow, Run
+from subflows.core.sessions.state import session_of
 
 MAX_COUNT = 20
 MAX_BYTES = 20 * 2**20  # of one job's together; in base64 that still fits the 32 MB that Anthropic allows a request
@@ -60,7 +61,7 @@ class _Known(dict[object, Reference]):
             del self._users[sha256]
             for key in self._keys.pop(sha256, ()):
                 self.pop(key, None)
-            run.let_go(sha256)
+            run.artifacts.detach(sha256)
 
 
 def listed(given: object) -> list[object]:
@@ -98,7 +99,7 @@ def gather(flow: Flow, items: Sequence[object], reads: StoreReads) -> list[Refer
             given = os.fsdecode(item)
             path = _file_for(flow, given)
             name, key = os.path.basename(given), _identify(path, given, room)
-            content = None if key in known else _read(path, given, room, flow.untrusted)
+            content = None if key in known else _read(path, given, room, flow.authorship.untrusted)
         else:
             raise UsageError(
                 f"an attachment is a path, bytes or what ctx.artifact returned; got {type(item).__name__}."
@@ -108,13 +109,13 @@ def gather(flow: Flow, items: Sequence[object], reads: StoreReads) -> list[Refer
             reference = {**known[key], "name": name}
         else:
             whole = _stored(reads, name, str(key)) if content is None else content
-            reference = _refer(name, whole, room, run.session.services.encoding)
+            reference = _refer(name, whole, room, session_of(run).services.encoding)
             fresh.append((key, reference, content))
         _check_size(name, reference["size"], room)
         references.append(reference)
     for key, reference, content in fresh:
         if content is not None:
-            run.hold(reference["sha256"], content)
+            run.artifacts.attach(reference["sha256"], content)
         if key is not None:
             known.learn(key, reference)
     for reference in references:
@@ -130,7 +131,7 @@ def _artifact(flow: Flow, item: Mapping[Any, Any]) -> tuple[str, str]:
         return name, sha256
     if flow.confined:
         raise UsageError(f"a script can attach only its own run's artifacts, and {name!r:.200} is not one of them.")
-    if flow.untrusted:
+    if flow.authorship.untrusted:
         raise UsageError(
             f"can't attach {name!r:.200}: a script or a model wrote this workflow's input, "
             "so it can attach only its own run's artifacts. Make one with ctx.artifact(name, content)."
@@ -141,7 +142,7 @@ def _artifact(flow: Flow, item: Mapping[Any, Any]) -> tuple[str, str]:
 def _file_for(flow: Flow, path: str) -> str:
     if re.match("https?://", path):
         raise UsageError("can't attach a URL. Download it in a ctx.step, and attach the file.")
-    return allowed_file(flow, path) if flow.untrusted else os.path.expanduser(path)
+    return allowed_file(flow, path) if flow.authorship.untrusted else os.path.expanduser(path)
 
 
 def _stored(reads: StoreReads, name: str, sha256: str) -> bytes:

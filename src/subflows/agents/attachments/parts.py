@@ -21,6 +21,7 @@ from subflows.agents.attachments.text import Extract, Reading, fair_share, from_
 from subflows.agents.store_reads import read_content
 from subflows.core.errors import UsageError
 from subflows.core.jobs.tree import Run
+from subflows.core.sessions.state import session_of
 from subflows.models.client.estimates import likely_tokens, most_text_tokens, most_tokens
 from subflows.models.profiles.pictures import PAGE, Size, picture_tokens, size_of
 from subflows.models.protocol import Message, ModelInfo, Request
@@ -175,7 +176,7 @@ async def _extract(run: Run, reference: dict[str, Any], beside_file: bool = Fals
     if (reader := _reader.get(None)) is None:
         _reader.set(reader := (anyio.Lock(), {}))
     turn, extracts = reader
-    encoding = run.session.services.encoding
+    encoding = session_of(run).services.encoding
     key = reference["sha256"], _suffix(reference), beside_file, encoding
     extract = extracts.get(key)
     if extract is None:

@@ -16,6 +16,7 @@ from subflows.agents.store_reads import NotReadYet
 from subflows.core.errors import UsageError
 from subflows.core.internal import LiteralPath
 from subflows.core.jobs.tree import Flow
+from subflows.core.sessions.state import session_of
 from subflows.tools.job_files import readable_file
 from subflows.tools.worktrees.flows import worktree_of
 from subflows.tools.worktrees.worktrees import Worktree
@@ -33,7 +34,7 @@ class _Rebuilds(weakref.WeakKeyDictionary[Worktree, Future[None]]):
 
 def allowed_file(flow: Flow, path: str) -> str:
     """The real path to read. The refusal is the same whether or not there is such a file."""
-    registry = cast(_Factory, flow.run.session.services.factory).registry
+    registry = cast(_Factory, session_of(flow.run).services.factory).registry
     homes = [tool.access.folder for tool in registry.tools.values() if tool.access]
     if homes:
         _wait_for_worktree(flow)

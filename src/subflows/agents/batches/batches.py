@@ -23,6 +23,7 @@ from subflows.core.jobs.waits import Wait
 from subflows.core.results import cause_of
 from subflows.core.rows import BatchClaim, BatchIntent
 from subflows.core.scheduling.tasks import Signal, Tasks
+from subflows.core.sessions.state import session_of
 from subflows.models.client import retries
 from subflows.models.protocol import Resources
 from subflows.models.wire.batch_apis import BatchApi, Json, Outcome, Undecided, Unknowable
@@ -332,7 +333,7 @@ class Batch:
         run, intent = self._run, self._intent
         name = f"#batch-{intent.token[:8]}-{intent.refusals + 1}"
         text = f"Can't collect {self._title}: {why}. It may have been billed. Send its unanswered requests again?"
-        question = run.session.services.factory.make_question(run.root, name, text, bool)
+        question = session_of(run).services.factory.make_question(run.root, name, text, bool)
         if isinstance(question, Wait):
             question.outlast_function()
         answered = run.tasks.signal()

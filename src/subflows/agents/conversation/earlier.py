@@ -5,6 +5,7 @@ from __future__ import annotations
 from subflows.agents.settings import Settings
 from subflows.core.jobs.tree import Job
 from subflows.core.rows import EACH_RUN, JobRow
+from subflows.core.sessions.state import session_of
 from subflows.tools.files.footprints import Footprint
 from subflows.tools.job_files import JobFiles
 from subflows.tools.worktrees.flows import worktree_of
@@ -79,7 +80,7 @@ class Doubt:
 
 async def read_conversation(job: Job, row: JobRow) -> None:
     """A store leaves it out of a row that is likely to be served."""
-    archive = job.run.session.services.archive
+    archive = session_of(job.run).services.archive
     if row.messages is None and row.id is not None and archive is not None:
         whole = await job.run.tasks.result_of(archive.find_conversation(row.id))
         row.messages = None if whole is None else whole.messages

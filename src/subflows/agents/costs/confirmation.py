@@ -45,7 +45,7 @@ class CostQuestion(Ask):
 
     def restore(self, row: JobRow) -> bool:
         if row.status != "running" and row.output != "true":  # a no has cancelled the run, which was then resumed
-            self.run.answers.pop((self.path, row.fingerprint), None)
+            self.stored_answers.pop((self.path, row.fingerprint), None)
             return False
         self.amount, self.text = row.amount or self.amount, row.question or self.text
         return super().restore(row)

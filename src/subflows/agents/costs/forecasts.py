@@ -15,9 +15,9 @@ from typing import Any, Protocol, cast
 
 from subflows.agents.settings import Settings
 from subflows.core.bills import Forecast
-from subflows.core.jobs.tree import Flow, Run
+from subflows.core.jobs.items import Item, ItemSource
+from subflows.core.jobs.tree import Flow, Job, Run
 from subflows.core.usage import Usage
-from subflows.core.waiting.items import Item, Window
 from subflows.models.client.endpoints import Endpoint
 from subflows.models.client.estimates import rough_tokens
 from subflows.models.pricing.billing import BATCH_SHARE
@@ -99,8 +99,8 @@ def unpriced_endpoints(run: Run) -> set[Endpoint]:
 
 
 def forecast_of(run: Run) -> Forecast | None:
-    groups: defaultdict[tuple[Window | None, object, Endpoint], _Siblings] = defaultdict(_Siblings)
-    items: defaultdict[Window, list[Item]] = defaultdict(list)
+    groups: defaultdict[tuple[ItemSource | None, object, Endpoint], _Siblings] = defaultdict(_Siblings)
+    items: defaultdict[ItemSource, list[Item[Job]]] = defaultdict(list)
     seconds = _Sample()
     for job in run.jobs.values():
         if job.kind == "agent":
@@ -116,7 +116,7 @@ def forecast_of(run: Run) -> Forecast | None:
     if not groups:
         return None
 
-    by_window: defaultdict[Window | None, _Rest] = defaultdict(_Rest)
+    by_window: defaultdict[ItemSource | None, _Rest] = defaultdict(_Rest)
     try:
         for (window, _, endpoint), siblings in groups.items():
             by_window[window].add(_rest_of_agents(siblings, endpoint))
@@ -130,7 +130,7 @@ def forecast_of(run: Run) -> Forecast | None:
     return Forecast(cost, cost + rest.unknown + DEVIATIONS * math.sqrt(rest.variance), _seconds(run, rest, seconds))
 
 
-def _outermost(item: Item) -> Item:
+def _outermost(item: Item[Job]) -> Item[Job]:
     while item.outer is not None:
         item = item.outer
     return item
@@ -178,7 +178,7 @@ def _left(expected: float, spent: float) -> float:
     return max(expected - spent, expected / 4, 0)
 
 
-def _rest_of_map(window: Window, items: list[Item], of_agents: _Rest) -> _Rest:
+def _rest_of_map(window: ItemSource, items: list[Item[Job]], of_agents: _Rest) -> _Rest:
     open = [item for item in items if item.jobs[0].ending is None]
     finished = [item for item in items if item.jobs[0].status in ("completed", "failed")]
     costs = [item.jobs[0].usage.cost for item in finished]

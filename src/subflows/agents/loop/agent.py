@@ -18,12 +18,13 @@ from subflows.agents.tool_calls.recovery import with_calls_as_meant
 from subflows.agents.tool_calls.rounds import Repeats, Round
 from subflows.core.fingerprints import digest, digest_value, join_digests, parts_of, without_later_parts
 from subflows.core.jobs.calls import call
-from subflows.core.jobs.messages import ONE_TURN, Letter
+from subflows.core.jobs.messages import ONE_TURN, Inboxes, Letter, Recipient
 from subflows.core.jobs.states import STOPPED, Failure, JobState
 from subflows.core.jobs.tree import Flow, Job
 from subflows.core.results import Result
 from subflows.core.rows import INVALID, JobRow
 from subflows.core.scheduling.slots import Slot
+from subflows.core.sessions.state import session_of
 from subflows.core.values import explain
 from subflows.models.protocol import EMIT_RESULT, Message, Reply, Request, ToolCall
 from subflows.schemas.answers import OutputError, read_answer
@@ -41,7 +42,7 @@ class _NoAnswer(OutputError):
     """A whole reply that is neither an answer nor a call."""
 
 
-class Agent(Job):
+class Agent(Recipient):
     """Has no task until its first slot, so a queued agent is only this object."""
 
     kind = "agent"
@@ -102,6 +103,10 @@ class Agent(Job):
             return f"profile {settings.profile}"
         return settings.model_name or settings.model.traits.name or type(settings.model.model).__name__
 
+    @property
+    def has_effects(self) -> bool:
+        return self.settings.has_own_tools
+
     # Messages
 
     @property
@@ -118,7 +123,7 @@ class Agent(Job):
         return ONE_TURN if self._has_one_turn else None
 
     def unread(self) -> list[Letter]:
-        return [letter for letter in self.run.mail.get(self.path, ()) if letter.number not in self.letters]
+        return [letter for letter in self.run.local(Inboxes).get(self.path, ()) if letter.number not in self.letters]
 
     def _read_letters(self, messages: list[Message]) -> None:
         while self.claim is None and (unread := self.unread()):  # a request that is in a batch must stay as it is
@@ -292,7 +297,7 @@ class Agent(Job):
         traits = self.settings.endpoint.traits
         if traits.cache_rules is not None:
             messages = self.messages or [*self.history, conversations.opening(self.prompt, self.attachments)]
-            self.settings.client.prompt_cache(self.run.session).expect(self, traits, self._next_request(messages))
+            self.settings.client.prompt_cache(session_of(self.run)).expect(self, traits, self._next_request(messages))
         self.parent.gate.request(self)
 
     @property
@@ -316,7 +321,7 @@ class Agent(Job):
     def on_task_done(self) -> None:
         caller, self.caller = self.caller, None
         if self.settings.endpoint.traits.cache_rules is not None or (caller is not None and caller.uses_cache):
-            self.settings.client.prompt_cache(self.run.session).leave(self, was_answered=self.text is not None)
+            self.settings.client.prompt_cache(session_of(self.run)).leave(self, was_answered=self.text is not None)
         if caller is not None:
             caller.slot.release()
             if self.failure is not None and caller.cut_off_text is not None:
@@ -395,10 +400,10 @@ class Agent(Job):
             self.messages = [*self.history, conversations.opening(self.prompt, self.attachments)]
         else:
             reply = await self._pick_up(self.messages)
-        messages, schema = self.messages, self.schema
+        messages, schema, inboxes = self.messages, self.schema, self.run.local(Inboxes)
         while True:
             if reply is None:
-                if self.run.mail:
+                if inboxes:
                     self._read_letters(messages)
                 if self.settings.compact:
                     await self._compact(messages)
@@ -414,7 +419,7 @@ class Agent(Job):
                     await self.commit()
                     await self._use_tools(messages)
                     continue
-                if self.run.mail and self.unread():
+                if inboxes and self.unread():
                     await self.commit()
                     continue
                 answer = await schema.read(text) if isinstance(schema, RemoteSchema) else self._read(text)
@@ -425,7 +430,7 @@ class Agent(Job):
                 self._ask_for_repair(error, messages)
                 await self.commit()
             else:
-                if self.run.mail and self.unread():  # it came while the answer was being checked
+                if inboxes and self.unread():  # it came while the answer was being checked
                     continue
                 self.shown = answer.json
                 if schema is None:

@@ -13,10 +13,11 @@ from subflows.agents.settings import Settings
 from subflows.core.errors import ProviderError, SetupError, error_text
 from subflows.core.events.streams import Deltas
 from subflows.core.jobs.calls import call
+from subflows.core.jobs.messages import Inboxes, Recipient
 from subflows.core.jobs.states import Failure, JobState
-from subflows.core.jobs.tree import Job
 from subflows.core.scheduling.slots import Slot
 from subflows.core.scheduling.tasks import StrayCancellation
+from subflows.core.sessions.state import session_of
 from subflows.core.usage import NO_USAGE, Usage
 from subflows.core.values import as_data, unbound
 from subflows.models.caching.prompt_cache import CachedCall
@@ -46,7 +47,9 @@ class JobCaller(Caller):
         "retrying", "runner", "uses_cache",
     )  # fmt: skip
 
-    def __init__(self, job: Job, settings: Settings, timeout: float | None, has_attachments: bool, slot: Slot) -> None:
+    def __init__(
+        self, job: Recipient, settings: Settings, timeout: float | None, has_attachments: bool, slot: Slot
+    ) -> None:
         assert job.parent is not None
         Caller.__init__(self, job.parent.limits, job.parent.ledgers, slot, job.run.local(CallGroup))
         self._job = job
@@ -202,7 +205,7 @@ class JobCaller(Caller):
         job = self._job
         self.uses_cache = True
         assert job.parent is not None
-        cache = self._settings.client.prompt_cache(job.run.session)
+        cache = self._settings.client.prompt_cache(session_of(job.run))
         return cache.call(job, endpoint.traits, request, may_be_continued=_continues_conversations(job.parent.function))
 
     async def commit(self) -> None:
@@ -211,7 +214,7 @@ class JobCaller(Caller):
     def on_turn(self) -> None:
         job = self._job
         job.check_stop()
-        if job.run.mail and job.claim is None and not self._is_quiet and job.unread():
+        if job.run.local(Inboxes) and job.claim is None and not self._is_quiet and job.unread():
             raise Outdated
         if job.state is _QUEUED:
             job.begin(self._timeout)
@@ -220,7 +223,7 @@ class JobCaller(Caller):
     def on_sent(self, endpoint: Endpoint, request: Request) -> None:
         self.in_flight = True
         run = self._job.run
-        if run.session.traces is not None:
+        if run.tracers:
             call = {"model": endpoint.traits.name, "provider": endpoint.traits.served_by, "request": request}
             run.trace("call.started", self._job, call)
 
@@ -245,7 +248,7 @@ class JobCaller(Caller):
     def on_outcome(self, outcome: Reply | BaseException) -> None:
         self.in_flight = False
         run = self._job.run
-        if run.session.traces is not None:
+        if run.tracers:
             reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
             run.trace("call.ended", self._job, {"reply": reply, "error": error})
 

@@ -11,9 +11,11 @@ from subflows.agents.registry import Registry
 from subflows.agents.settings import Settings
 from subflows.agents.store_reads import StoreReads
 from subflows.core.errors import UsageError
-from subflows.core.jobs.tree import Author, Flow, Run
+from subflows.core.jobs.quotas import Author
+from subflows.core.jobs.tree import Flow, Run
+from subflows.core.kinds import KINDS
 from subflows.core.rows import JobRow
-from subflows.core.sessions.state import SessionRun
+from subflows.core.sessions.state import SessionRun, session_of
 from subflows.models.protocol import Message
 
 
@@ -70,7 +72,7 @@ def _without_provider(name: str) -> str:
 
 def find_conversation(flow: Flow, id: object, reads: StoreReads) -> Conversation:
     """Raises `UsageError` unless `id` names a settled agent of this session, or of its owner's stored runs."""
-    session = flow.run.session
+    session = session_of(flow.run)
     run_id, _, path = id.partition(":") if isinstance(id, str) else ("", "", "")
     job = session.runs[run_id].jobs.get(path) if run_id in session.runs else None
     agent = job if isinstance(job, Agent) else None
@@ -87,7 +89,7 @@ def find_conversation(flow: Flow, id: object, reads: StoreReads) -> Conversation
         stored = reads.job(run_id, path)
         if row is None or (stored is not None and stored.status == "completed"):
             agent, row = None, stored
-    if row is None or row.kind != "agent" or row.is_runner:
+    if row is None or not KINDS[row.kind].calls_model or row.is_runner:
         raise UsageError(f"unknown conversation {id!r}. `resume` takes the `id` of one of your agents' results.")
     if row.status in ("queued", "running"):
         raise UsageError(f"job {row.path!r} is not resumable: it has not settled. Check `result.resumable` first.")
@@ -114,7 +116,7 @@ def _may_inherit_model(flow: Flow, earlier: Agent) -> bool:
     around_earlier = set(earlier.parent.lineage())
     for each in flow.lineage():
         if each.confined:
-            return each.author is Author.BOTH and earlier.parent is each
+            return each.authorship.author is Author.BOTH and earlier.parent is each
         if each in around_earlier:
             return True
     return True

@@ -16,6 +16,7 @@ from subflows.core.jobs.tree import Flow, Job
 from subflows.core.jobs.waits import Wait
 from subflows.core.results import JobError
 from subflows.core.scheduling.pauses import Countdown, Waiter
+from subflows.core.sessions.state import session_of
 from subflows.core.waiting.handles import result_of
 from subflows.tools.functions import BadArguments, TimedOut, Tool, ToolContext
 from subflows.tools.job_files import JobFiles
@@ -66,7 +67,7 @@ class Asker:
         return await self._see_through(self._question(what, question, schema))
 
     def _question(self, what: str, text: str, schema: Any) -> Job:
-        job = self._flow.run.session.services.factory.make_question(self._flow, self._job_name(what), text, schema)
+        job = session_of(self._flow.run).services.factory.make_question(self._flow, self._job_name(what), text, schema)
         if isinstance(job, Wait):
             job.outlast_function()
         return job
@@ -121,7 +122,7 @@ class ToolSite(Asker):
     async def call(self, arguments: str, timeout: float | None = None) -> Any:
         """The caller notes the outcome with no `await` after this, as `JobFiles.changing` needs."""
         job, run, tool = self._job, self._job.run, self._tool
-        context = ToolContext(run.id, job.path, run.session.owner, run.deps, self)
+        context = ToolContext(run.id, job.path, session_of(run).owner, run.deps, self)
         if tool.is_ready_made:  # it would take a slip as it stands
             arguments = tool.recover(arguments)
         try:
@@ -159,7 +160,7 @@ class ToolSite(Asker):
 
     async def run_subflow(self, workflow: Workflow, input: Any) -> Any:
         flow = self._flow
-        flow.check_depth()
+        flow.quota.check_depth()
         self.files.hand_out(self.tool_name)
         self.files.footprint.has_subflows |= self.files.worktree is not None
         subflow = Flow(flow.run, flow, self._job_name(self._tool.name), workflow, input, flow.limits, untrusted=True)

@@ -20,7 +20,7 @@ from subflows.core.errors import StoreError, UsageError, error_text
 from subflows.core.jobs.functions import Workflow, name_of
 from subflows.core.jobs.tree import Run
 from subflows.core.results import cause_of
-from subflows.core.sessions.state import SessionState
+from subflows.core.sessions.state import SessionState, session_of
 from subflows.store.async_store import AsyncStore, attempt_of, release
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import Parked, StoredFunction, StoredWorkflow, id_of
@@ -134,7 +134,7 @@ class Attempts:
         if not pulse.is_steady():  # the run may be another worker's by now
             self.store.blocking.abandon(taken.number, taken.attempt)
             raise TimeoutError("this worker was frozen while it took the run up")
-        run.session.launch(run, background=False)
+        session_of(run).launch(run, background=False)
         self.runs.add(run)
         pulse.run = run
         logger.info("%s taken up (%s)", run.id, run.root.name)
@@ -148,7 +148,7 @@ class Attempts:
         finally:
             _let_go(run, is_setback=not pulse.is_steady())
             self.runs.discard(run)
-            await run.session.aclose()
+            await session_of(run).aclose()
         if (error := attempt_of(run).error) is not None:
             raise error
         assert run.root.result is not None

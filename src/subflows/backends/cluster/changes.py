@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from subflows.core.errors import UsageError
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
 from subflows.store.reading.cursors import Cursor, read_on
 from subflows.store.reading.snapshots import RunSnapshot, StoredJob
 from subflows.store.rows import id_of

@@ -21,7 +21,7 @@ from subflows.backends.protocol import RunRequest
 from subflows.backends.stored import NextAttempt, StoredBackend
 from subflows.core import values
 from subflows.core.errors import StoreError, SubflowsError, UsageError
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
 from subflows.core.records import WorkflowRecord
 from subflows.core.scheduling.tasks import Signal, Tasks
 from subflows.core.sessions.state import SessionRun, SessionState
@@ -224,7 +224,7 @@ class ClusterBackend(StoredBackend):
                 await session.tasks.outlast(finished)
             remotes = [remote for each in family for remote in _live(each)]
             for remote in remotes:
-                remote.unannounced = False
+                remote.session.outbox.abandon(remote.id)
             with anyio.CancelScope(shield=True), contextlib.suppress(StoreError):
                 await self.follower.refresh(*remotes)
             if not session.services.suspends:  # else they simply go on

@@ -9,9 +9,10 @@ from typing import Any, cast
 
 from subflows.backends.cluster.changes import Bookmark, Change
 from subflows.backends.protocol import RunRequest
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
 from subflows.core.jobs.table import count_jobs
 from subflows.core.jobs.tree import output_of
+from subflows.core.kinds import KINDS
 from subflows.core.records import Question, RunStatus
 from subflows.core.results import Result, Status
 from subflows.core.scheduling.tasks import Signal
@@ -35,8 +36,6 @@ class RemoteRun:
         self.bookmark = Bookmark(stored.number, session.owner, Cursor(stored.summary.events))
         self.tool_call_id: str | None = stored.summary.tool_call_id
         self.detached = request.detach
-        self.unannounced = request.background
-        self.listeners = 0
         self.savings, self.forecast = stored.savings, stored.forecast
         self.status: RunStatus = "running"
         self.root = stored.root
@@ -49,11 +48,14 @@ class RemoteRun:
         self.result: Any = None
         self.questions: dict[str, Question] = {}
         self.asked = dict(asked)  # each attempt repeats the open ones, and the host is told only once
-        self.unasked: list[str] = []
         self.artifacts: dict[str, dict[str, Any]] = {}
         self.done = session.tasks.signal()
         self.news: Signal | None = None
         session.add(self)
+        if request.background:
+            session.outbox.expect(self.id)
+        if session.outbox.relay is not None:
+            session.outbox.claims.follow(self.id, self.asked)
 
     @property
     def jobs(self) -> Mapping[str, StoredJob]:
@@ -67,14 +69,14 @@ class RemoteRun:
     def agents(self) -> Sequence[StoredJob]:
         return self._agents if self._large is None else self._large.agents
 
+    def find_job(self, path: str) -> StoredJob | None:
+        return self.jobs.get(path)
+
     def count_jobs(self) -> tuple[Counter[str], int]:
         return count_jobs(self._started) if self._large is None else (+self._counts.agents, self._counts.reused)
 
     def failed_jobs(self) -> Iterator[StoredJob]:
         return (job for job in self._started if job.status == "failed")
-
-    def will_announce(self, question: str) -> bool:
-        return question in self.unasked or question not in self.asked
 
     async def changed(self) -> None:
         if self.news is None:
@@ -108,14 +110,16 @@ class RemoteRun:
             self._conclude(stored.summary.exception() if stored.status == "failed" else None)
         for event in change.events:
             self._notice(event)
-        self.session.announce_questions(self)
-        self.session.announce(self)
+        for path in self.questions:
+            self.session.outbox.announce_question(self, path)
+        if self.done.is_set():
+            self.session.announce(self)
         self._wake_readers()
 
     def _keep_only(self, jobs: Sequence[StoredJob]) -> None:
         self._mirror = {job.path: self._mirror[job.path] for job in jobs}
         self._started[:] = self._mirror.values()
-        self._agents[:] = [job for job in self._started if job.kind == "agent"]
+        self._agents[:] = [job for job in self._started if KINDS[job.kind].calls_model]
         self.bookmark.subflows.intersection_update(self._mirror)
 
     def _update(self, jobs: Iterable[StoredJob]) -> None:
@@ -123,12 +127,12 @@ class RemoteRun:
             if job.path not in self._mirror:
                 self._mirror[job.path] = job
                 self._started.append(job)
-                if job.kind == "agent":
+                if KINDS[job.kind].calls_model:
                     self._agents.append(job)
             _copy_into(self._mirror[job.path], job)
             if job.status in ENDED:
                 self.bookmark.subflows.discard(job.path)
-            elif job.kind == "workflow":
+            elif KINDS[job.kind].has_jobs:
                 self.bookmark.subflows.add(job.path)
 
     def _notice(self, event: Event) -> None:
@@ -139,7 +143,7 @@ class RemoteRun:
             question = Question(event.path, event.data["text"], event.data["schema"])
             if self.asked.get(event.path) != question:
                 self.asked[event.path] = question
-                self.unasked.append(event.path)
+                self.session.outbox.expect(self.id, event.path)
         elif event.path is not None and event.type in ("log", "job.ended"):  # a question logs a refused answer
             self.asked.pop(event.path, None)
         if self.session.on_event is not None:
@@ -155,6 +159,7 @@ class RemoteRun:
             self.endings = Counter(job.status for job in self._started)
         self.done.set()
         self.session.retire(self)
+        self.session.outbox.claims.unfollow(self.id)
 
     def drop(self, deleted: bool = False) -> None:
         """Stop following a run that has not been seen to end."""
@@ -162,6 +167,7 @@ class RemoteRun:
             self.status = "cancelled"
             self.root.error, self.root.error_kind = "it was deleted from the store", "cancelled"
         self._conclude(None)
+        self.session.outbox.abandon(self.id)
         self._wake_readers()
 
     async def value(self, cancel: Callable[[], Awaitable[None]]) -> Any:

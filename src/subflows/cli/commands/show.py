@@ -17,6 +17,7 @@ from subflows.cli.display.descriptions import describe, describe_job, result_tex
 from subflows.cli.stores import find_run, open_store
 from subflows.core.bills import cost_text
 from subflows.core.errors import UsageError
+from subflows.core.kinds import KINDS
 from subflows.core.records import JobRecord, WorkflowRecord, run_of
 from subflows.core.rows import JobRow
 from subflows.core.values import as_text
@@ -77,7 +78,7 @@ def _run_lines(record: WorkflowRecord, model: str | None) -> Iterator[str]:
 
 
 def _status(job: JobRecord) -> str:
-    return "waiting" if job.kind in ("ask", "sleep") and job.status == "running" else job.status
+    return "waiting" if KINDS[job.kind].only_waits and job.status == "running" else job.status
 
 
 def _note(job: JobRecord) -> str:

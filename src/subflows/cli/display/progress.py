@@ -12,7 +12,8 @@ from subflows.cli.display import terminal
 from subflows.cli.display.amounts import usage_text
 from subflows.cli.display.streams import Streams
 from subflows.core.errors import SetupError
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
+from subflows.core.kinds import KINDS
 from subflows.core.records import JobView, WorkflowRecord, run_of
 from subflows.core.results import cause_of
 from subflows.core.values import as_text
@@ -111,7 +112,7 @@ class Progress:
             line += f": {terminal.one_line(error, 400)}"
         if (setup_error := setup_error_of(job)) is None:
             terminal.say(line)
-        elif job.kind == "agent":  # that is said once, at the end
+        elif KINDS[job.kind].calls_model:  # that is said once, at the end
             self.setup_error = self.setup_error or setup_error
 
     def summary(self, record: WorkflowRecord) -> str:

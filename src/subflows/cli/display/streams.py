@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 
 from subflows.cli.display import terminal
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
 from subflows.core.values import as_text
 
 _MARGINS = {"text": "|", "reasoning": "~"}

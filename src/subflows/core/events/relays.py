@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import contextvars
 import inspect
+import itertools
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 
-if TYPE_CHECKING:
-    from subflows.core.scheduling.tasks import Signal
-    from subflows.core.sessions.state import SessionState
+from subflows.core.scheduling.tasks import Signal, Tasks
 
 T = TypeVar("T")
 
 logger = logging.getLogger("subflows")
 
 delivering: contextvars.ContextVar[object] = contextvars.ContextVar("subflows_relay", default=None)
-"""The session whose async callback the calling code is part of."""
+"""The relay whose async callback the calling code is part of."""
 
 
 class Relay(Generic[T]):
@@ -32,19 +31,19 @@ class Relay(Generic[T]):
 
     def __init__(
         self,
-        session: SessionState,
+        tasks: Tasks,
         name: str,
         callback: Callable[[Any], object],
         prepare: Callable[[T], Any],
-        on_delivered: Callable[[T], object] | None = None,
+        on_done: Callable[[T, bool], object] | None = None,
     ) -> None:
-        """`on_delivered` is called for each item whose callback has returned, and not raised."""
-        self.session = session
+        """`on_done` is called once for each item, with whether the callback has had it and returned."""
+        self.tasks = tasks
         self.name = name
         self.callback = callback
         self.prepare = prepare
-        self.on_delivered = on_delivered
-        self.current: T | None = None  # the item whose callback is being awaited
+        self.on_done = on_done
+        self.current: T | None = None  # the item that the callback has
         self.context = contextvars.copy_context()
         self.waiting: deque[T] = deque()
         self.busy = False
@@ -60,52 +59,62 @@ class Relay(Generic[T]):
             pending = self.context.run(self._deliver)
         except KeyboardInterrupt:
             pending = None
-            self.session.tasks.interrupt()
+            self._finish(False)
+            self.tasks.interrupt()
         if pending is None:
             self.busy = False
         else:
-            self.idle = self.session.tasks.signal()
-            self.session.tasks.spawn(lambda: self._follow(pending), self.context.copy(), self._set_idle)
+            self.idle = self.tasks.signal()
+            self.tasks.spawn(lambda: self._follow(pending), self.context.copy(), self._set_idle)
+
+    def discard(self, is_unwanted: Callable[[T], bool]) -> list[T]:
+        """Take these out of those that wait."""
+        unwanted = list(filter(is_unwanted, self.waiting))
+        self.waiting = deque(itertools.filterfalse(is_unwanted, self.waiting))
+        return unwanted
 
     def _deliver(self) -> Awaitable[object] | None:
         """Deliver until the callback has to be awaited."""
         while self.waiting:
-            item = self.waiting.popleft()
+            self.current = item = self.waiting.popleft()
             try:
                 returned = self.callback(self.prepare(item))
-            except (Exception, SystemExit, self.session.tasks.cancelled):
+            except (Exception, SystemExit, self.tasks.cancelled):
                 logger.exception("%s raised", self.name)
-            else:
-                if returned is not None and inspect.isawaitable(returned):
-                    self.current = item
-                    return returned
-                if self.on_delivered is not None:
-                    self.on_delivered(item)
+                self._finish(False)
+                continue
+            if returned is not None and inspect.isawaitable(returned):
+                return returned
+            self._finish(True)
         return None
 
     async def _follow(self, pending: Awaitable[object] | None) -> None:
-        delivering.set(self.session)
+        delivering.set(self)
         with anyio.CancelScope() as self.scope:
             while pending is not None:
                 try:
                     await pending
+                    self._finish(True)
                 except KeyboardInterrupt:
-                    self.session.tasks.interrupt()
+                    self.tasks.interrupt()
                 except (Exception, SystemExit):
                     logger.exception("%s raised", self.name)
-                except self.session.tasks.cancelled:
+                except self.tasks.cancelled:
                     if self.scope.cancel_called:
                         raise
-                else:
-                    if self.on_delivered is not None and self.current is not None:
-                        self.on_delivered(self.current)
-                self.current = None
+                self._finish(False)
                 pending = self._deliver()
         self._set_idle()
 
+    def _finish(self, was_delivered: bool) -> None:
+        item, self.current = self.current, None
+        if item is not None and self.on_done is not None:
+            self.on_done(item, was_delivered)
+
     def _set_idle(self) -> None:
         self.busy = False
-        self.scope = self.current = None
+        self.scope = None
+        self._finish(False)
         if self.idle is not None:
             self.idle.set()
             self.idle = None
@@ -114,7 +123,7 @@ class Relay(Generic[T]):
         """Give the callback `grace` seconds to catch up, then cancel it."""
         if self.idle is None:
             return
-        tasks = self.session.tasks
+        tasks = self.tasks
         cancel_timer = None if grace is None else tasks.timer(grace, self._give_up)
         try:
             await tasks.outlast(self.idle)
@@ -125,5 +134,8 @@ class Relay(Generic[T]):
     def _give_up(self) -> None:
         if self.scope is not None:
             logger.warning("%s was still running when its session closed, and was cancelled", self.name)
-            self.waiting.clear()
+            dropped, self.waiting = self.waiting, deque()
+            for item in dropped:
+                if self.on_done is not None:
+                    self.on_done(item, False)
             self.scope.cancel()

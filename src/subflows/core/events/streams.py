@@ -2,53 +2,13 @@
 
 from __future__ import annotations
 
-import time
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from subflows.core.jobs.tree import Job
+from subflows.core.jobs.log import Stream
+from subflows.core.jobs.tree import Job
 
 _BACKLOG = 256
-
-
-class Stream:
-    """One entry in the run's log, however many pieces it has. Each reader takes what is new to it when it looks.
-
-    So a reader that keeps up gets every piece, a slow one gets fewer and longer ones, and none loses any text.
-    """
-
-    __slots__ = ("closed_at", "job", "kind", "open", "pieces", "relayed", "reset")
-
-    def __init__(self, job: Job, kind: str, reset: bool) -> None:
-        self.job = job
-        self.kind = kind
-        self.reset = reset
-        self.pieces: list[str] = []
-        self.open = True
-        self.closed_at = 0  # the number of the run's latest event by then
-        self.relayed = Place(self)
-
-    def add(self, piece: str) -> None:
-        self.pieces.append(piece)
-        self.job.run.wake_readers()
-        if self.job.run.journal is not None:
-            self.job.run.journal.draft(self)
-        relay = self.job.run.session.on_event
-        if relay is not None and len(relay.waiting) < _BACKLOG:
-            self._relay()
-
-    def close(self) -> None:
-        self._relay()
-        self.open = False
-        self.closed_at = self.job.run.last_event
-        if self.job.run.journal is not None:
-            self.job.run.journal.draft(self)
-        self.pieces = ["".join(self.pieces)]
-
-    def _relay(self) -> None:
-        run = self.job.run
-        if run.session.on_event is not None and not run.parked and (data := self.relayed.advance()):
-            run.session.on_event.send((self.kind, self.job, time.time(), data, None))
+"""With so many events waiting for `on_event`, pieces are joined before it gets them."""
 
 
 class Place:
@@ -56,7 +16,7 @@ class Place:
 
     __slots__ = ("characters", "pieces", "reset", "stream")
 
-    def __init__(self, stream: Stream, reset: bool = False) -> None:
+    def __init__(self, stream: Stream[Any], reset: bool = False) -> None:
         self.stream = stream
         self.pieces = self.characters = 0
         self.reset = reset or stream.reset
@@ -76,18 +36,12 @@ class Place:
 class Deltas:
     """One kind of text from one turn, over all its tries. What a retry only repeats is not shown twice."""
 
-    __slots__ = ("matched", "shown", "stream")
+    __slots__ = ("_relayed", "matched", "shown", "stream")
 
     def __init__(self, job: Job, kind: str) -> None:
-        self.stream = self._begin(job, kind, reset=False)
+        self._begin(job, kind, reset=False)
         self.shown = ""  # by earlier tries
         self.matched = 0
-
-    @staticmethod
-    def _begin(job: Job, kind: str, reset: bool) -> Stream:
-        stream = Stream(job, kind, reset)
-        job.run.add_speech((kind, job, time.time(), stream))
-        return stream
 
     def add(self, piece: str) -> None:
         if self.matched < len(self.shown):
@@ -98,7 +52,7 @@ class Deltas:
             self.matched += len(expected)
             piece = piece[len(expected) :]
         if piece:
-            self.stream.add(piece)
+            self._add(piece)
 
     def rewind(self) -> None:
         """The request is tried again, so its text starts from the beginning."""
@@ -107,10 +61,37 @@ class Deltas:
     def close(self, complete: bool) -> None:
         if complete and self.matched < len(self.shown):
             self._restart("")
-        self.stream.close()
+        self._close()
 
     def _restart(self, piece: str) -> None:
-        self.stream.close()
-        self.stream = self._begin(self.stream.job, self.stream.kind, reset=True)
+        self._close()
+        self._begin(self.stream.job, self.stream.kind, reset=True)
         text, self.shown, self.matched = self.shown[: self.matched] + piece, "", 0
-        self.stream.add(text)
+        self._add(text)
+
+    def _begin(self, job: Job, kind: str, reset: bool) -> None:
+        self.stream = Stream(job, kind, reset)
+        self._relayed = Place(self.stream)
+        job.run.events.add_delta((kind, job, job.run.tasks.time(), self.stream))
+
+    def _add(self, piece: str) -> None:
+        run = self.stream.job.run
+        self.stream.add(piece)
+        run.events.wake_readers()
+        if run.journal is not None:
+            run.journal.draft(self.stream)
+        if run.session.has_listener and run.session.backlog < _BACKLOG:
+            self._relay()
+
+    def _close(self) -> None:
+        run = self.stream.job.run
+        if run.session.has_listener:
+            self._relay()
+        self.stream.close(run.events.last_number)
+        if run.journal is not None:
+            run.journal.draft(self.stream)
+
+    def _relay(self) -> None:
+        job, run = self.stream.job, self.stream.job.run
+        if not run.parked and (data := self._relayed.advance()):
+            run.session.relay((self.stream.kind, job, run.tasks.time(), data), None)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from subflows.core.jobs.tree import Job
+from subflows.core.jobs.log import Stream
+from subflows.core.records import JobView
 from subflows.core.rows import JobRow
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
     from pathlib import Path
 
-    from subflows.core.events.streams import Stream
-    from subflows.core.jobs.tree import Job
-    from subflows.core.records import JobView
+J = TypeVar("J")
+"""A job."""
 
 
 class StoredJobs(Protocol):
@@ -27,17 +27,20 @@ class StoredJobs(Protocol):
     def view_of(self, row: JobRow) -> JobView: ...
 
 
-class Journal(Protocol):
+class Journal(Protocol[J]):
     """Writes one attempt of one run. Whatever it was told is committed together, or before what it is told later."""
 
-    def note(self, job: Job) -> None:
+    def note(self, job: J) -> None:
         """The job has changed, or has logged an event. Write that soon."""
 
-    def commit(self, job: Job | None, then: Callable[[], object]) -> None:
+    def commit(self, job: J | None, then: Callable[[], object]) -> None:
         """Write the job now, and call back once that is durable. If it can't be, the job has failed by then.
 
         With no job, it calls back when all that the run has done so far is durable.
         """
+
+    def note_source(self, job: J, row: JobRow, *, is_foreign: bool) -> None:
+        """The job takes up this row, so its own can refer to that. A foreign one is another workflow's."""
 
     def snapshot(self) -> StoredJobs:
         """The jobs of this attempt that have been written."""
@@ -45,7 +48,7 @@ class Journal(Protocol):
     def park(self) -> None:
         """Keep the run as it is now, whatever happens to it in memory."""
 
-    def draft(self, stream: Stream) -> None:
+    def draft(self, stream: Stream[J]) -> None:
         """A reply has grown or is whole. Other processes may read it while it arrives."""
 
     def reread_answers(self) -> None:
@@ -73,5 +76,5 @@ class Archive(Protocol):
     def find_blob(self, owner: str | None, sha256: str) -> Future[bytes | None]:
         """The content of an artifact or an attachment."""
 
-    def forget_notification(self, run_id: str, question: str | None) -> None:
-        """It was delivered or is not wanted, so `recover` need not send it."""
+    def forget_notification(self, run_id: str, question: str | None, then: Callable[[], object]) -> None:
+        """It was delivered or is not wanted. Delete its row, and call back."""

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from subflows.core.errors import UsageError
+from subflows.core.jobs.tree import Job, Run
+from subflows.core.kinds import KINDS
 from subflows.core.rows import JobRow
-
-if TYPE_CHECKING:
-    from subflows.core.jobs.tree import Run
 
 MAX_LETTER = 1_000_000
 """Characters."""
@@ -42,13 +41,45 @@ class Addressee(NamedTuple):
         if row.status not in ("queued", "running"):
             refusal = f"it has settled as {row.status}"
         elif not row.takes_messages:
-            refusal = ONE_TURN if row.kind == "agent" else NO_AGENT
+            refusal = ONE_TURN if KINDS[row.kind].calls_model else NO_AGENT
         return Addressee(row.path, refusal, row.is_by_model)
 
 
 NO_AGENT = "it is not an agent"
 BY_A_PERSON = "cancelled from the inspector"
 ONE_TURN = "its runner takes only one turn"
+
+
+class Recipient(Job):
+    """A kind of job that takes messages."""
+
+    __slots__ = ()
+
+    def refuses_messages(self) -> str | None:
+        """Why a message can't reach it now, if so."""
+        raise NotImplementedError
+
+    def unread(self) -> list[Letter]:
+        """The messages that have reached it, and are not yet in its conversation."""
+        raise NotImplementedError
+
+    @property
+    def is_by_model(self) -> bool:
+        return self.parent is not None and self.parent.authorship.holds_model_code
+
+
+class Inboxes(dict[str, list[Letter]]):
+    """Every message that has reached each path of a run, read or not."""
+
+    def put(self, letter: Letter, paths: Iterable[str]) -> None:
+        for path in paths:
+            self.setdefault(path, []).append(letter)
+
+
+def _addressee(job: Job) -> Addressee:
+    if isinstance(job, Recipient):
+        return Addressee(job.path, job.refuses_messages(), job.is_by_model)
+    return Addressee(job.path, NO_AGENT, False)
 
 
 def check_letter(pattern: object, text: object) -> None:
@@ -93,13 +124,12 @@ def deliver(run: Run, letter: Letter) -> list[str]:
         job.cancel(BY_A_PERSON)
         return [job.path]
     jobs = [job for path, job in run.jobs.items() if fits(path, letter.pattern)]
-    fitting = [Addressee(job.path, job.refuses_messages(), job.is_by_model) for job in jobs]
+    fitting = list(map(_addressee, jobs))
     if run.replay is not None:  # a resumed workflow may not have got back to them yet
         rows = [run.replay.latest_row(path) for path in run.replay.rows if fits(path, letter.pattern)]
         fitting += [Addressee.of_row(row) for row in rows if row is not None and row.attempt]
     reached = choose(run.id, letter, fitting)
-    for path in reached:
-        run.mail.setdefault(path, []).append(letter)
+    run.local(Inboxes).put(letter, reached)
     return reached
 
 

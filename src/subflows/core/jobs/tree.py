@@ -1,61 +1,62 @@
-"""A job: named work that settles into one result, exactly once."""
+"""The tree of jobs: a `Job` is a node, a `Flow` is a job that has jobs, and a `Run` holds the root.
+
+They refer to each other, so they share this module. All that they are made of lies beside it and names none of them.
+A feature adds no field here: it is a kind of job, or it keeps its state in `Run.local`.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import dataclasses
-import enum
+import functools
 import inspect
 import itertools
 import logging
 import os
 import threading
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
 from subflows.core.errors import LimitError, RunCancelled, UsageError, traceback_text
-from subflows.core.events import debugging
-from subflows.core.events.log import WIDTH, Entry, Trimmed
+from subflows.core.jobs.artifact_table import Artifacts
 from subflows.core.jobs.functions import Workflow, arguments_for, name_of
-from subflows.core.jobs.messages import NO_AGENT, Letter
+from subflows.core.jobs.items import Item
+from subflows.core.jobs.journal import Journal
+from subflows.core.jobs.log import Entry, EventLog
+from subflows.core.jobs.quotas import BY_THE_HOST, Author, Authorship, Quota, Refusal
+from subflows.core.jobs.replay import Replay
 from subflows.core.jobs.states import STOPPED, Failure, Interruption, JobState
 from subflows.core.jobs.table import JobList, JobTable
-from subflows.core.kinds import JobKind
+from subflows.core.kinds import KINDS, JobKind
 from subflows.core.limits import EVERY_LIMIT, Limits, merge
-from subflows.core.records import JobView, Question, RunStatus
+from subflows.core.records import JobView, Question, RunStatus, was_served
 from subflows.core.results import ErrorKind, JobStatus, Result, Status, cause_of
-from subflows.core.rows import BatchClaim, JobRow, attachment_row
+from subflows.core.rows import BatchClaim, JobRow
 from subflows.core.scheduling.ledgers import Ledger, ledger_for
 from subflows.core.scheduling.pauses import Activity, Countdown
-from subflows.core.scheduling.slots import FlowGate
-from subflows.core.scheduling.tasks import ALREADY_SET
+from subflows.core.scheduling.slots import FlowGate, Gate
+from subflows.core.scheduling.tasks import ALREADY_SET, Callback, Tasks
 from subflows.core.usage import NO_USAGE, Tally, Usage
 from subflows.core.values import as_data, as_text
-from subflows.core.waiting.eviction import Eviction
 
 if TYPE_CHECKING:
     import anyio
 
-    from subflows.core.jobs.journal import Journal
-    from subflows.core.jobs.messages import Letter
-    from subflows.core.replay import Replay
-    from subflows.core.rows import Answers
-    from subflows.core.scheduling.ledgers import Ledger
-    from subflows.core.scheduling.tasks import Callback, Signal
-    from subflows.core.sessions.state import SessionState
-    from subflows.core.waiting.items import Item
-
+T = TypeVar("T")
+Closer = Callable[[], Awaitable[None]]
+Site = tuple[str, int]
+"""A file and a line."""
 
 _SHOWN_OF_A_FAILURE = 8000  # characters
 
 
 # On Python 3.11, looking a member up on its class costs several times as much as reading a global.
 _QUEUED, _RUNNING, _WAITING = JobState.QUEUED, JobState.RUNNING, JobState.WAITING
-_COMMITTING, _SETTLED, _HALT = JobState.COMMITTING, JobState.SETTLED, Interruption.HALT
+_LOADING, _COMMITTING, _SETTLED = JobState.LOADING, JobState.COMMITTING, JobState.SETTLED
+_HALT = Interruption.HALT
 
 
 class Job:
@@ -66,12 +67,13 @@ class Job:
 
     kind: ClassVar[JobKind]
     ends_with_function = False
+    """It is cancelled when the function that started it ends."""
     cuts: tuple[str, ...] = ()  # only an agent has any
 
     __slots__ = (
         "cancel_timer", "claim", "context", "created_at", "ended_at", "ending", "failure", "has_task", "interruption",
         "item", "name", "order", "output", "parent", "path", "rank", "reason", "result", "reused", "run", "scope",
-        "shown", "site", "started_at", "state", "usage", "watchers", "writing",
+        "shown", "site", "started_at", "state", "usage", "watchers",
     )  # fmt: skip
 
     def __init__(self, run: Run, parent: Flow | None, name: str) -> None:
@@ -79,13 +81,13 @@ class Job:
         self.parent = parent
         self.name = name
         self.path = name if parent is None else parent.prefix + name
-        self.item: Item | None = None if parent is None else parent.item  # the innermost that it is or lies under
-        self.site: tuple[str, int] | None = None  # the line that started it
+        self.item: Item[Job] | None = None if parent is None else parent.item  # the innermost that it is or is in
+        self.site: Site | None = None  # where it was started
         self.order = run.job_table.count
         self.rank = 0  # its place in the order of settling, from 1
         self.state = _QUEUED
         self.interruption: Interruption | None = None
-        self.created_at = time.time()
+        self.created_at = run.tasks.time()
         self.started_at: float | None = None
         self.ended_at: float | None = None
         self.usage = NO_USAGE
@@ -102,7 +104,6 @@ class Job:
         self.result: Result[Any] | None = None
         self.watchers: list[Callable[[Job], object]] | None = None
         self.claim: BatchClaim | None = None  # set while an agent's request is in a provider's batch
-        self.writing: Any = None  # the journal's own notes on its row
 
     # What records show
 
@@ -172,10 +173,10 @@ class Job:
             row.error, row.error_kind = ending.error, ending.error_kind
         if status == "completed" or self.reused:
             row.rank = self.rank
-        row.reused = self.reused and self.kind != "workflow"
+        row.reused = was_served(self)
         row.reason = self.reason
-        if self.path in self.run.artifacts_by_job:
-            row.artifacts = tuple(self.run.artifacts_by_job[self.path].values())
+        if (kept := self.run.artifacts.by_job.get(self.path)) is not None:
+            row.artifacts = tuple(kept.values())
         if self.item is not None:
             row.item = self.item.path
         return row
@@ -194,24 +195,9 @@ class Job:
             row.traceback = traceback_text(cause)[-_SHOWN_OF_A_FAILURE:]
 
     @property
-    def is_untold(self) -> bool:
-        """Whether it is a question that is announced once the store has it."""
+    def has_effects(self) -> bool:
+        """Whether its tool calls act on its workflow."""
         return False
-
-    def check_answers(self) -> None:
-        """The run has received answers from the store, and one may be this job's."""
-
-    def refuses_messages(self) -> str | None:
-        """Why a message can't reach it, if so."""
-        return NO_AGENT
-
-    def unread(self) -> list[Letter]:
-        """The messages that have reached it, and are not yet in its conversation."""
-        return []
-
-    @property
-    def is_by_model(self) -> bool:
-        return self.parent is not None and self.parent.holds_model_code
 
     @property
     def is_sending(self) -> bool:
@@ -232,10 +218,34 @@ class Job:
 
     # Starting
 
+    def note_site(self, site: Site | None) -> None:
+        self.site = site
+
+    def note_reason(self, reason: str | None) -> None:
+        """Why it runs again, although an earlier attempt or run had it."""
+        self.reason = reason
+
     def loaded(self) -> None:
-        assert self.parent is not None
         self.state = _QUEUED
-        self.parent.child_loaded(self)
+        if (replay := self.run.replay) is None:
+            self.launch()
+        else:
+            replay.launch(self, replay.look_up(self))
+
+    def take_up(self, row: JobRow) -> bool:
+        """`restore`, and what that means for every kind of job."""
+        self.run.job_table.rank_after(row.rank)
+        if row.artifacts and row.status == "completed":
+            self.watch(lambda _: self._take_over_artifacts(row) if self.reused else None)
+        elif row.artifacts and row.messages:  # it goes on from its turns
+            self._take_over_artifacts(row)
+        return self.restore(row)
+
+    def _take_over_artifacts(self, row: JobRow) -> None:
+        run = self.run
+        for reference in row.artifacts:
+            content = None if run.journal else run.session.held_content(reference["sha256"])
+            run.artifacts.add(reference, content, [self.path])
 
     def serve(self, row: JobRow, output: Any) -> None:
         """Settle with a stored result."""
@@ -260,7 +270,7 @@ class Job:
         if timeout is not None:
             self.cancel_timer = Countdown(self.run.activity, timeout, lambda: self._time_out(timeout)).cancel
         self.state = _RUNNING
-        self.started_at = now = time.time()
+        self.started_at = now = self.run.tasks.time()
         if self.parent is None:
             self.run.emit("run.started", self, now, {"name": self.name})
         else:
@@ -372,7 +382,7 @@ class Job:
             self.on_task_done()
 
     def _time_out(self, seconds: float) -> None:
-        what = "workflow" if self.kind == "workflow" else "job"
+        what = "workflow" if KINDS[self.kind].has_jobs else "job"
         self.fail(Failure.of(LimitError(f"{what} timed out after {seconds:g} s"), "timeout"))
 
     # Settling
@@ -396,11 +406,11 @@ class Job:
             self.cancel_timer()
         self.state = _COMMITTING
         self.ending = self.outcome()
-        self.ended_at = time.time()
-        self.context = self.cancel_timer = self.output = self.failure = None
         run = self.run
+        self.ended_at = run.tasks.time()
+        self.context = self.cancel_timer = self.output = self.failure = None
         if not self.reused:
-            self.rank = run.last_rank = run.last_rank + 1
+            self.rank = run.job_table.next_rank()
         if run.journal is not None and self._must_be_durable():
             run.journal.commit(self, self._publish)
         else:
@@ -431,10 +441,10 @@ class Job:
         if self.parent is None:
             run.end()
             return
-        run.endings[result.status] += 1
+        run.job_table.endings[result.status] += 1
         run.emit("job.ended", self, self.ended_at)
         if self.item is not None and self.item is not self.parent.item:
-            run.eviction.add(self.item)
+            self.item.window.retire(self.item)
         self.parent.child_settled(self)
         run.activity.add(-1)
 
@@ -449,12 +459,6 @@ class Job:
         if self.watchers is not None:
             self.watchers.remove(watcher)
 
-
-Closer = Callable[[], Awaitable[None]]
-
-OTHER_JOBS_PER_AGENT = 32
-
-_LOADING = JobState.LOADING
 
 _current: contextvars.ContextVar[tuple[object, str | None]] = contextvars.ContextVar("subflows", default=(None, None))
 """The `token` of the run that the calling code is part of, and the path of its subflow if it is in one."""
@@ -474,18 +478,6 @@ def calling_flow(run: Run) -> Flow | None:
     return flow if isinstance(flow, Flow) else None
 
 
-class Author(enum.Enum):
-    """Who wrote a flow's function."""
-
-    HOST = enum.auto()
-    BOTH = enum.auto()
-    """The host wrote it, and a model has changed it."""
-    MODEL = enum.auto()
-
-
-_HOST = Author.HOST
-
-
 class Flow(Job):
     """Settles when its function has ended and its last job has settled.
 
@@ -498,9 +490,8 @@ class Flow(Job):
     kind = "workflow"
 
     __slots__ = (
-        "agents", "arguments", "author", "closers", "depth", "function", "gate", "holds_model_code",
-        "ledger", "ledgers", "limits",
-        "max_agents", "max_others", "open", "others", "prefix", "scripts", "spent", "untrusted", "waits",
+        "arguments", "authorship", "closers", "function", "gate", "ledgers", "limits", "open", "prefix", "quota",
+        "spent", "waits",
     )  # fmt: skip
 
     def __init__(
@@ -515,25 +506,28 @@ class Flow(Job):
     ) -> None:
         super().__init__(run, parent, name)
         self.arguments = arguments_for(workflow, input)
-        self.function: Workflow | None = workflow
+        self.function: Workflow | None = workflow  # until it has ended
         self.limits = limits
-        self.prefix: str = "" if parent is None else self.path + "/"
-        self.depth: int = 0 if parent is None else parent.depth + 1
-        self.gate: FlowGate = FlowGate(parent.gate if parent else run.session.gate, limits.max_concurrency, self.order)
-        self.open: dict[Job, None] = {}
+        self.open: dict[Job, None] = {}  # its own jobs that have not settled
         self.closers: tuple[Closer, ...] = ()
         self.waits = 0  # its tasks that wait for jobs
-        own = ledger_for(limits, parent.limits if parent else None)
-        self.ledger = own[0] if own else None
-        self.ledgers: tuple[Ledger, ...] = (parent.ledgers if parent else run.ledgers) + own
-        self.author = _HOST
-        # The run is a script or a graph that a model wrote, and no saved workflow lies between that and this flow.
-        self.holds_model_code: bool = parent is not None and parent.holds_model_code and not untrusted
-        self.untrusted: bool = untrusted or (parent is not None and parent.untrusted)
-        self.agents = self.others = 0  # the jobs under it, its subflows' included
-        self.scripts: int | None = None  # if it runs the outermost script, the other scripts under it
-        self.max_agents = limits.max_jobs
-        self.max_others: int | None = None
+        self.prefix: str
+        self.gate: FlowGate
+        self.quota: Quota
+        self.ledgers: tuple[Ledger, ...]
+        self.authorship: Authorship
+        if parent is None:
+            self.prefix = ""
+            self.gate = FlowGate(run.session.gate, limits.max_concurrency, self.order)
+            self.quota = Quota(None, limits)
+            self.ledgers = run.ledgers + ledger_for(limits)
+            self.authorship = BY_THE_HOST.of_subflow(untrusted)
+        else:
+            self.prefix = self.path + "/"
+            self.gate = FlowGate(parent.gate, limits.max_concurrency, self.order)
+            self.quota = Quota(parent.quota, limits)
+            self.ledgers = parent.ledgers + ledger_for(limits, parent.limits)
+            self.authorship = parent.authorship.of_subflow(untrusted)
 
     @property
     def usage(self) -> Usage:
@@ -545,7 +539,13 @@ class Flow(Job):
 
     @property
     def confined(self) -> bool:
-        return self.author is not _HOST
+        return self.authorship.author is not Author.HOST
+
+    @property
+    def ledger(self) -> Ledger | None:
+        """Of its own budget, if it has one."""
+        above = self.run if self.parent is None else self.parent
+        return self.ledgers[-1] if len(self.ledgers) > len(above.ledgers) else None
 
     def lineage(self) -> Iterator[Flow]:
         flow: Flow | None = self
@@ -577,95 +577,54 @@ class Flow(Job):
 
         If the model only changed it, the jobs so far and the `host_jobs` that the host wrote come on top.
         """
-        self.author = Author.BOTH if host_jobs else Author.MODEL
-        if self.parent is None and host_jobs is None:
-            self.holds_model_code = True
-        cap = self.limits.max_script_jobs
-        if cap is None:
-            return
-        self.max_agents = cap
-        self.max_others = max(cap, 32) * OTHER_JOBS_PER_AGENT
-        if host_jobs is not None:
-            self.max_agents += self.agents + host_jobs
-            self.max_others += self.others + host_jobs
-        if self.limits.max_jobs is not None:
-            self.max_agents = min(self.max_agents, self.limits.max_jobs)
+        is_whole_run = self.parent is None and host_jobs is None
+        self.authorship = self.authorship._replace(
+            author=Author.BOTH if host_jobs else Author.MODEL,
+            holds_model_code=self.authorship.holds_model_code or is_whole_run,
+        )
+        self.quota.confine(host_jobs)
+
+    def become_item(self, item: Item[Job]) -> None:
+        self.item = item
 
     def count_script(self) -> None:
-        """Each script takes a process, so the scripts under one script are capped as its agents are."""
-        for flow in self.lineage():
-            if flow is self or flow.scripts is None:
-                continue
-            flow.scripts += 1
-            cap = self.limits.max_script_jobs
-            if cap is not None and flow.scripts > cap:
-                error = LimitError(f"a script can start {cap} other scripts; the host sets max_script_jobs.")
-                self.stop_maps(error, flow.depth)
-                raise error
-            return
-        self.scripts = 0
+        if (refusal := self.quota.count_script()) is not None:
+            self._refuse(refusal)
 
     def check_room(self, job: Job) -> None:
         """Raise if this flow, or one above it, has as many such jobs as it may."""
-        is_agent = job.kind == "agent"
-        error = None
-        flow: Flow | None = self
-        while flow is not None:
-            if is_agent and flow.max_agents is not None and flow.agents >= flow.max_agents:
-                limit = "max_jobs" if flow.max_agents == flow.limits.max_jobs else "max_script_jobs"
-                error = error or _too_many(flow.max_agents, "agents", limit)
-                self.stop_maps(error, flow.depth)
-            if not is_agent and flow.max_others is not None and flow.others >= flow.max_others:
-                error = error or _too_many(
-                    flow.max_others, "tool calls, subflows, questions and timers", "max_script_jobs"
-                )
-                self.stop_maps(error, flow.depth)
-            flow = flow.parent
-        if error is not None:
-            raise error
-
-    def stop_maps(self, error: Exception, depth: int = 0) -> None:
-        """A limit of the flow at this depth has refused work here. Stop each map between the two."""
-        for item in self.item.lineage() if self.item else ():
-            if item.window.flow.depth >= depth:
-                item.meet_limit(error)
-
-    def depth_of(self, ledger: Ledger | None) -> int:
-        """The depth of the flow that has this budget. A session's counts as the run's."""
-        return next((flow.depth for flow in self.lineage() if flow.ledger is ledger), 0)
+        if (refusal := self.quota.refusal(KINDS[job.kind].calls_model)) is not None:
+            self._refuse(refusal)
 
     def count(self, job: Job) -> None:
         """Count a job against this flow and those above it, or raise."""
         self.check_room(job)
-        is_agent = job.kind == "agent"
-        flow: Flow | None = self
-        while flow is not None:
-            flow.agents += is_agent
-            flow.others += not is_agent
-            flow = flow.parent
+        self.quota.count(KINDS[job.kind].calls_model)
 
-    def check_depth(self) -> None:
-        for flow in self.lineage():
-            if (cap := flow.limits.max_depth) is not None and self.depth - flow.depth >= cap:
-                raise LimitError(
-                    f"subflows are nested too deeply (max_depth is {cap}). Flatten them; the host sets it."
-                )
+    def _refuse(self, refusal: Refusal) -> None:
+        self.stop_maps(refusal.error, refusal.depth)
+        raise refusal.error
+
+    def stop_maps(self, error: Exception, depth: int = 0) -> None:
+        """A limit of the flow at this depth has refused work here. Stop each map between the two."""
+        for item in self.item.lineage() if self.item else ():
+            if item.window.depth >= depth:
+                item.meet_limit(error)
+
+    def depth_of(self, ledger: Ledger | None) -> int:
+        """The depth of the flow that has this budget. A session's counts as the run's."""
+        return next((flow.quota.depth for flow in self.lineage() if flow.ledger is ledger), 0)
+
+    def limits_for_subflow(self, name: str, own: Limits | None) -> Limits:
+        """Raises unless a subflow of this name may start now."""
+        self.check(name)
+        self.quota.check_depth()
+        return merge(self.limits, own, narrow_only=EVERY_LIMIT)
 
     def make_subflow(
-        self,
-        name: str,
-        workflow: Workflow,
-        input: Any,
-        limits: Limits | None,
-        untrusted: bool = False,
-        worktree: bool = False,
+        self, name: str, workflow: Workflow, input: Any, limits: Limits | None, untrusted: bool = False
     ) -> Flow:
-        self.check(name)
-        self.check_depth()
-        limits = merge(self.limits, limits, narrow_only=EVERY_LIMIT)
-        if worktree:
-            return self.run.session.services.factory.make_worktree(self, name, workflow, input, limits, untrusted)
-        return Flow(self.run, self, name, workflow, input, limits, untrusted)
+        return Flow(self.run, self, name, workflow, input, self.limits_for_subflow(name, limits), untrusted)
 
     def admit(self, job: Job, is_counted: bool = True) -> None:
         """Take a new job, and serve or launch it."""
@@ -686,16 +645,10 @@ class Flow(Job):
         else:
             replay.launch(job, row)
 
-    def child_loaded(self, job: Job) -> None:
-        if (replay := self.run.replay) is None:
-            job.launch()
-        else:
-            replay.launch(job, replay.look_up(job))
-
     def child_settled(self, job: Job) -> None:
         del self.open[job]
         if self.function is None and not self.open:
-            self.settle()
+            self.run.local(_Cascade).take([self.settle])
 
     def count_waits(self, change: int) -> None:
         self.waits += change
@@ -741,11 +694,9 @@ class Flow(Job):
         self.start(None if inherited else self.limits.timeout)
 
     async def work(self) -> Any:
-        from subflows.core.context import Context
-
         assert self.function is not None
         _current.set((self.run.token, None if self.parent is None else self.path))
-        call = self.function(Context(self), *self.arguments)
+        call = self.function(self.run.session.context_for(self), *self.arguments)
         if inspect.isasyncgen(call):
             raise UsageError(
                 f"workflow {name_of(self.function)!r} has a `yield`, which makes it an async generator. "
@@ -791,7 +742,7 @@ class Flow(Job):
             self._stop_jobs()
         elif self.failure is None and self.parent is not None:
             self.shown = as_text(self.output)
-        if self.others:  # so that a large fan-out of agents is not searched
+        if self.quota.others:  # so that a large fan-out of agents is not searched
             for job in [job for job in self.open if job.ends_with_function]:
                 job.cancel("cancelled because its workflow ended")
         if self.run.replay is not None:
@@ -799,9 +750,10 @@ class Flow(Job):
 
     def halt(self) -> None:
         self._halt_function()  # first, or it would wake to its jobs' results and carry on
-        timed_out = self.failure is not None and self.failure.kind == "timeout"
-        for job in list(self.open):
-            job.cancel("cancelled because its workflow timed out" if timed_out else "cancelled with its workflow")
+        why = "cancelled with its workflow"
+        if self.failure is not None and self.failure.kind == "timeout":
+            why = "cancelled because its workflow timed out"
+        self.run.local(_Cascade).take([functools.partial(job.cancel, why) for job in self.open])
 
     def stop(self) -> None:
         if self.function is not None and not self.halted:
@@ -814,8 +766,14 @@ class Flow(Job):
         self._update_idle()
 
     def _stop_jobs(self) -> None:
-        for job in list(self.open):
-            job.stop()
+        self.run.local(_Cascade).take([job.stop for job in self.open])
+
+    def give_up(self, failure: Failure) -> None:
+        """Fail as if its function had raised."""
+        failure = self.failure = self.failure or failure
+        self.stop()
+        if self.ending is None:
+            self.failure = failure
 
     def settle(self) -> None:
         self.gate.clear()
@@ -832,66 +790,65 @@ def _check_storable(result: Any) -> None:
         ) from None
 
 
-def _too_many(cap: int, what: str, limit: str) -> LimitError:
-    advice = ": give each several items in one prompt, and use ctx.tool for what needs no model" * (what == "agents")
-    return LimitError(f"workflow job limit exceeded (max {cap}). Start fewer {what}{advice}; the host sets {limit}.")
+class _Cascade:
+    """What passes down or up the tree, such as a cancel, goes through this loop, so no nesting overflows the stack."""
+
+    def __init__(self) -> None:
+        self._levels: list[Iterator[Callback]] = []
+
+    def take(self, steps: Iterable[Callback]) -> None:
+        """Take these steps now, or if a step is asking, as soon as that one returns."""
+        levels = self._levels
+        levels.append(iter(steps))
+        if len(levels) > 1:
+            return
+        try:
+            while levels:
+                if (step := next(levels[-1], None)) is None:
+                    levels.pop()
+                else:
+                    step()
+        finally:
+            levels.clear()
 
 
-T = TypeVar("T")
+class Tracer(Protocol):
+    def observe(self, type: str, job: Job, time: float, data: Any, /) -> None: ...
+
+
+class Host(Protocol):
+    """What a run needs of its session. `session_of`, in `core/sessions/state.py`, gives all of that."""
+
+    tasks: Tasks
+    gate: Gate
+    ledgers: tuple[Ledger, ...]
+    context_for: Callable[[Flow], object]
+    has_listener: bool
+    """Whether it wants `relay` to be called."""
+
+    @property
+    def backlog(self) -> int: ...
+    def thin_backlog(self, run: Run) -> None: ...
+    def tracers(self) -> tuple[Tracer, ...]: ...
+    def relay(self, entry: Entry[Job], number: int | None) -> None: ...
+    def held_content(self, sha256: str) -> bytes | None: ...
+    def forecast(self, run: Run) -> Forecast | None: ...
+    def retire(self, run: Run) -> None: ...
+    def announce(self, run: Run) -> None: ...
 
 
 class Run:
     """One attempt of a run, in this process."""
 
     __slots__ = (
-        "__weakref__",
-        "_is_logged",
-        "_locals",
-        "_speech",
-        "activity",
-        "agents",
-        "answers",
-        "artifacts",
-        "artifacts_by_job",
-        "attached",
-        "background",
-        "blobs",
-        "deps",
-        "done",
-        "earlier_events",
-        "endings",
-        "entries",
-        "eviction",
-        "id",
-        "interrupt",
-        "job_table",
-        "jobs",
-        "journal",
-        "last_rank",
-        "ledgers",
-        "left_as",
-        "listeners",
-        "mail",
-        "news",
-        "questions",
-        "races",
-        "replay",
-        "root",
-        "savings",
-        "session",
-        "started",
-        "tasks",
-        "token",
-        "tool_call_id",
-        "trimmed",
-        "unannounced",
-        "unasked",
-        "winners",
+        "__weakref__", "_interrupt", "_locals", "activity", "artifacts", "background", "deps", "done", "events", "id",
+        "job_table", "journal", "ledgers", "left_as", "questions", "replay", "root", "savings", "session", "tasks",
+        "token", "tool_call_id", "tracers",
     )  # fmt: skip
 
     def __init__(
         self,
-        session: SessionState,
+        session: Host,
         workflow: Workflow,
         input: Any,
         limits: Limits,
@@ -901,71 +858,53 @@ class Run:
         budgets: tuple[Ledger, ...] = (),
     ) -> None:
         self.session = session
-        self.ledgers = session.ledgers + tuple(budget for budget in budgets if budget not in session.ledgers)
         self.tasks = session.tasks
-        self.id = ""
+        self.tracers = session.tracers()
+        self.ledgers = session.ledgers + tuple(budget for budget in budgets if budget not in session.ledgers)
+        self.id = ""  # until it is stored or launched
         self.token = object()  # stands for the run in contexts, which may outlive it
         self.deps = deps
         self.tool_call_id = tool_call_id
         self.background = False
-        self.unannounced = False
-        self.listeners = 0
-        self.job_table = JobTable(self)
-        self.jobs = self.job_table.by_path  # only those in memory
-        self.started = JobList(self.job_table, only_agents=False)
-        self.agents = JobList(self.job_table, only_agents=True)
-        self.eviction = Eviction(self)
-        self.last_rank = 0
+        self.job_table: JobTable[Job] = JobTable()
+        self.events: EventLog[Job] = EventLog(self.tasks)
+        self.artifacts = Artifacts()
+        self.questions: dict[str, Question] = {}  # the open ones
         self.savings = NO_SAVINGS
-        self.races: Counter[str] = Counter()  # how often each set of jobs has raced
-        self.winners: dict[str, str] = {}
-        self.questions: dict[str, Question] = {}
-        self.answers: Answers = {}  # from the store
-        self.mail: dict[str, list[Letter]] = {}  # every message that has reached each path, read or not
-        self.unasked: list[str] = []
-        self.artifacts: dict[str, dict[str, Any]] = {}
-        self.artifacts_by_job: dict[str, dict[str, dict[str, Any]]] = {}  # by the path of the job that kept them
-        self.blobs: dict[str, bytes] = {}  # their contents and those of attachments, until a store has them
-        self.attached: set[str] = set()  # those of `blobs` that are no artifact's
-        self._locals: dict[Callable[[], Any], Any] = {}
-        self.journal: Journal | None = None
-        self.replay: Replay | None = None
+        self.journal: Journal[Job] | None = None
+        self.replay: Replay[Job] | None = None
         self.left_as: RunStatus | None = None  # set once it is parked: the status that the store keeps
-        self.activity = Activity(self)
-        self.endings: Counter[str] = Counter()
-        self.entries: list[Any] = []  # laid end to end: a tuple each would burden the garbage collector
-        self.trimmed = Trimmed()
-        self.earlier_events = 0  # the numbers of this attempt's events come after this
-        self._speech = 0  # entries that are streamed text, and so have no number
-        self._is_logged = debugging.is_debugging()
-        self.news: Signal | None = None  # exists while a reader waits
         self.done = self.tasks.signal()
-        self.interrupt: KeyboardInterrupt | None = None
+        self._locals: dict[Callable[..., Any], Any] = {}
+        self._interrupt: KeyboardInterrupt | None = None
         self.root = Flow(self, None, name_of(workflow), workflow, input, limits, untrusted)
+        self.activity: Activity[Job] = Activity(self.tasks, self.root, self._note_pause)
 
-    def add(self, job: Job) -> None:
-        self.job_table.add(job)
-        if job.item is not None:
-            job.item.jobs.append(job)
-        self.activity.add(1)
-        self.emit("job.queued", job, job.created_at, {"reason": job.reason} if job.reason else None)
-
-    def count_jobs(self) -> tuple[Counter[str], int]:
-        return self.job_table.counts()
-
-    def failed_jobs(self) -> Iterator[JobView]:
-        jobs: Iterable[JobView] = itertools.chain(self.job_table.failures.values(), self.jobs.values())
-        return (job for job in jobs if job.status == "failed")
-
-    def has_path(self, path: str) -> bool:
-        return path in self.jobs or path in self.job_table.taken
-
-    def local(self, factory: Callable[[], T]) -> T:
-        """The run's one `factory()`: state that a higher layer keeps until the run ends."""
+    def local(self, factory: Callable[..., T], *args: Any) -> T:
+        """The run's one `factory(*args)`: state that a feature keeps until the run ends."""
         if factory not in self._locals:
-            self._locals[factory] = factory()
+            self._locals[factory] = factory(*args)
         found: T = self._locals[factory]
         return found
+
+    # What records show
+
+    @property
+    def jobs(self) -> Mapping[str, Job]:
+        """Only those in memory."""
+        return self.job_table.by_path
+
+    @property
+    def started(self) -> JobList:
+        return JobList(self.job_table, only_agents=False)
+
+    @property
+    def agents(self) -> JobList:
+        return JobList(self.job_table, only_agents=True)
+
+    @property
+    def endings(self) -> Counter[str]:
+        return self.job_table.endings
 
     @property
     def parked(self) -> bool:
@@ -981,127 +920,113 @@ class Run:
         return "running" if self.root.result is None else self.root.result.status
 
     @property
+    def result(self) -> Any:
+        return None if self.root.result is None else self.root.result.output
+
+    @property
     def forecast(self) -> Forecast | None:
-        return None if self.root.ending is not None else self.session.services.factory.forecast(self)
+        return None if self.root.ending is not None else self.session.forecast(self)
+
+    def find_job(self, path: str) -> JobView | None:
+        return self.job_table.find(path)
+
+    def count_jobs(self) -> tuple[Counter[str], int]:
+        return self.job_table.counts()
+
+    def failed_jobs(self) -> Iterator[JobView]:
+        jobs: Iterable[JobView] = itertools.chain(self.job_table.failures.values(), self.jobs.values())
+        return (job for job in jobs if job.status == "failed")
+
+    # Starting
+
+    def serve_from(self, replay: Replay[Job]) -> None:
+        self.replay = replay
+        self.job_table.rank_after(replay.last_rank)
+        self.root.watch(lambda _: replay.close())
+
+    def store_in(self, id: str, journal: Journal[Job], events: int, savings: Savings) -> None:
+        """It continues a stored run, which has so many events and has saved so much."""
+        self.id = id
+        self.journal = journal
+        self.savings = savings
+        self.events.continue_after(events)
+        self.job_table.read_back_from(journal.snapshot())
+        self.artifacts.store_with(journal.keep)
+
+    def identify(self, id: str, *, background: bool) -> None:
+        self.id = id
+        self.background = background
+
+    def add(self, job: Job) -> None:
+        self.job_table.add(job)
+        if job.item is not None:
+            job.item.jobs.append(job)
+        self.activity.add(1)
+        self.emit("job.queued", job, job.created_at, {"reason": job.reason} if job.reason else None)
+
+    def has_path(self, path: str) -> bool:
+        return path in self.job_table.by_path or path in self.job_table.taken
 
     def save(self, *, caching: float = 0, batches: float = 0, reuse: float = 0) -> None:
         old = self.savings
         self.savings = Savings(old.caching + caching, old.batches + batches, old.reuse + reuse)
 
-    @property
-    def result(self) -> Any:
-        return None if self.root.result is None else self.root.result.output
-
-    def choose(self, race: str, winner: Job) -> None:
-        self.winners[race] = winner.path
-        if winner.item is not None:
-            winner.item.on_release(lambda: self._forget_race(race))
-        if self.journal is not None:
-            self.journal.choose(race, winner.path)
-
-    def _forget_race(self, race: str) -> None:
-        self.winners.pop(race, None)
-        self.races.pop(race.rpartition(".")[0], None)
-
-    def will_announce(self, question: str) -> bool:
-        job = self.jobs.get(question)
-        return question in self.unasked or (job is not None and job.is_untold)
-
-    def receive(self, answers: Answers) -> None:
-        self.answers.update(answers)
-        for path, _ in answers:
-            if (job := self.jobs.get(path)) is not None:
-                job.check_answers()
-
-    def fail(self, error: Exception) -> None:
-        """End the run at once, for a reason that is not the workflow's."""
-        self.root.fail(Failure.of(error))
-
-    def give_up(self, error: Exception) -> None:
-        """Fail the run as if its workflow had raised, so that what is already paid for finishes."""
-        failure = self.root.failure = self.root.failure or Failure.of(error)
-        self.root.stop()
-        if self.root.ending is None:
-            self.root.failure = failure
+    # Events
 
     def emit(self, type: str, job: Job, at: float | None = None, data: Mapping[str, Any] | None = None) -> None:
-        if self.news is not None:
-            self.wake_readers()
         if self.left_as is not None:  # it unwinds in memory, but nothing has happened to it
+            self.events.wake_readers()
             return
-        entry = (type, job, at or time.time(), data)
-        self.entries += entry
+        entry = (type, job, at or self.tasks.time(), data)
+        self.events.add(entry)
         if self.journal is not None:
             self.journal.note(job)
-        if self.session.traces is not None:
+        if self.tracers:
             self.trace(type, job, data)
-        if self._is_logged:
-            debugging.tell(type, job, data)
-        if self.session.on_event is not None:
-            self.session.on_event.send((*entry, self.last_event))
+        if self.session.has_listener:
+            self.session.relay(entry, self.events.last_number)
 
     def emit_text(self, job: Job, text: str) -> None:
         """A reply that came whole. Like streamed text, it is not stored as an event."""
-        entry = ("text", job, time.time(), text)
-        self.add_speech(entry)
-        if self.news is not None:
-            self.wake_readers()
-        if self.session.on_event is not None:
-            self.session.on_event.send((*entry, None))
-
-    def add_speech(self, entry: Entry) -> None:
-        self.entries += entry
-        self._speech += 1
-
-    @property
-    def last_event(self) -> int:
-        """The number of the latest event."""
-        return self.earlier_events + self.log_length - self._speech
-
-    @property
-    def log_length(self) -> int:
-        """How many entries the log has ever had."""
-        return self.trimmed.count + len(self.entries) // WIDTH
-
-    def trim_log(self, upto: int) -> None:
-        """Drop the entries before this position."""
-        end = max(upto - self.trimmed.count, 0) * WIDTH
-        self.trimmed.add(self.entries[:end])
-        del self.entries[:end]
-
-    def wake_readers(self) -> None:
-        if self.news is not None:
-            self.news.set()
-            self.news = None
-
-    def trace(self, type: str, job: Job, data: Any) -> None:
-        if self.session.traces is not None and not self.parked:
-            try:
-                self.session.traces.observe(type, job, time.time(), data)
-            except Exception:
-                logging.getLogger("subflows").exception("tracing failed")
-
-    def hold(self, sha256: str, content: bytes) -> None:
-        """Keep an attachment's bytes, once however many jobs attach them."""
-        if sha256 not in self.blobs:
-            self.blobs[sha256] = content
-            self.attached.add(sha256)
-            if self.journal is not None:
-                self.journal.keep(attachment_row(sha256), content)
-
-    def let_go(self, sha256: str) -> None:
-        """No job in memory needs this attachment any more."""
-        if sha256 in self.attached:
-            self.attached.remove(sha256)
-            self.blobs.pop(sha256, None)
-
-    def log(self, job: Job, message: str) -> None:
-        self.report("log", job, {"message": message})
+        entry = ("text", job, self.tasks.time(), text)
+        self.events.add_delta(entry)
+        if self.session.has_listener:
+            self.session.relay(entry, None)
 
     def report(self, type: str, job: Job, data: Mapping[str, Any]) -> None:
         """An event of the workflow's own. A thread that outlasts the run adds nothing."""
         if self.root.ending is None:
             self.emit(type, job, None, data)
+
+    def log(self, job: Job, message: str) -> None:
+        self.report("log", job, {"message": message})
+
+    def trace(self, type: str, job: Job, data: Any) -> None:
+        if self.parked:
+            return
+        for tracer in self.tracers:
+            try:
+                tracer.observe(type, job, self.tasks.time(), data)
+            except Exception:
+                logging.getLogger("subflows").exception("tracing failed")
+
+    async def changed(self) -> None:
+        """Wait for the next event."""
+        await self.events.changed()
+
+    def _note_pause(self, is_paused: bool) -> None:
+        self.emit("run.paused" if is_paused else "run.continued", self.root)
+
+    # Ending
+
+    def fail(self, error: Exception) -> None:
+        """End the run at once, for a reason that is not the workflow's."""
+        self.root.fail(Failure.of(error))
+
+    def leave_as(self, status: RunStatus) -> None:
+        """Its journal has parked it."""
+        self.trace("run.parked", self.root, None)
+        self.left_as = status
 
     def interrupted(self, interrupt: KeyboardInterrupt) -> None:
         """Ctrl-C landed in one of this run's tasks."""
@@ -1109,25 +1034,19 @@ class Run:
         if self.background:
             self.tasks.interrupt()
         else:
-            self.interrupt = interrupt
+            self._interrupt = interrupt
 
     def end(self) -> None:
         self.deps = None
         self._locals.clear()
         if self.journal is not None:  # without a store, a later `reuse` finds them only here
-            self.blobs, self.replay = {}, None
-        self.eviction.close()
+            self.artifacts.unload_all()
+            self.replay = None
         self.done.set()
         self.done = ALREADY_SET
         self.session.retire(self)
         self.emit("run.ended", self.root, self.root.ended_at)
         self.session.announce(self)
-
-    async def changed(self) -> None:
-        """Wait for the next event."""
-        if self.news is None:
-            self.news = self.tasks.signal()
-        await self.news.wait()
 
     async def value(self) -> Any:
         """Wait in the foreground: return the workflow's value or raise. The run ends before the caller leaves."""
@@ -1141,8 +1060,8 @@ class Run:
             raise
         result = self.root.result
         assert result is not None
-        if self.interrupt is not None:
-            raise self.interrupt
+        if self._interrupt is not None:
+            raise self._interrupt
         return output_of(self.id, result, "parked, and can be resumed" if self.parked else "cancelled")
 
 

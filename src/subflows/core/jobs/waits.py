@@ -6,9 +6,9 @@ import datetime
 
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest, join_digests
-from subflows.core.jobs.tree import Flow, Job
+from subflows.core.jobs.tree import Flow, Job, Run
 from subflows.core.limits import check_number
-from subflows.core.rows import JobRow
+from subflows.core.rows import Answers, GivenAnswer, JobRow
 
 
 class Wait(Job):
@@ -32,7 +32,7 @@ class Wait(Job):
     def _open(self) -> None:
         if self.ending is None:
             self.is_open = True
-            self.run.activity.open_waits += 1
+            self.run.activity.count_open_waits(1)
             self.opened()
         if not self.has_task:
             self.set_idle(True)
@@ -40,12 +40,26 @@ class Wait(Job):
     def opened(self) -> None:
         """Called once the store has it, so that from now on it survives a crash."""
 
+    def check_answers(self) -> None:
+        """The run has received answers from the store, and one may be this job's."""
+
     def settle(self) -> None:
         if self.is_open:
             self.is_open = False
             self.set_idle(False)
-            self.run.activity.open_waits -= 1
+            self.run.activity.count_open_waits(-1)
         super().settle()
+
+
+class StoredAnswers(dict[tuple[str, str], GivenAnswer]):
+    """Those that a run has received and no question has taken yet, by path and fingerprint."""
+
+
+def receive_answers(run: Run, answers: Answers) -> None:
+    run.local(StoredAnswers).update(answers)
+    for path, _ in answers:
+        if isinstance(job := run.jobs.get(path), Wait):
+            job.check_answers()
 
 
 class Timer(Wait):

@@ -6,11 +6,18 @@ A run is paused when a question, a timer or a batch is open, no job is working, 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from subflows.core.jobs.tree import Job, Run
-    from subflows.core.scheduling.tasks import Callback, Tasks
+from subflows.core.scheduling.tasks import Callback, Tasks
+
+J = TypeVar("J")
+"""A job."""
+
+
+class _Root(Protocol):
+    @property
+    def halted(self) -> bool: ...
 
 
 class Waiter(Protocol):
@@ -55,20 +62,23 @@ class Wakeup:
             waiter.count_waits(-1)
 
 
-class Activity:
+class Activity(Generic[J]):
     """Counts a run's working jobs, and turns the run from running to paused and back.
 
     A workflow with several tasks is idle as soon as one of them waits, even if another has just been woken. So a pause
     begins only once the count has stayed at zero while every woken task had its turn.
     """
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, tasks: Tasks, root: _Root, on_change: Callable[[bool], object]) -> None:
+        self.tasks = tasks
+        self._root = root
+        self._on_change = on_change  # of `paused`
+        self._after_review: list[Callback] = []
         self.working = 1  # the root flow
         self.open_waits = 0  # questions, timers and batches
         self.polls: dict[object, float] = {}  # the seconds between two looks at each of those batches
         self.paused = False
-        self.calls: dict[Job, int] = {}  # how many calls of the user's functions each job has under way
+        self.calls: dict[J, int] = {}  # how many calls of the user's functions each job has under way
         self.is_draining = False  # its session is closing, so no more calls may begin
         self.countdowns: dict[Countdown, None] = {}
         self._moves = 0
@@ -77,7 +87,7 @@ class Activity:
     @property
     def still(self) -> bool:
         """Nothing is working at this moment. It is a pause once it has lasted."""
-        return not self.working and self.open_waits > 0 and not self.run.root.halted
+        return not self.working and self.open_waits > 0 and not self._root.halted
 
     def add(self, change: int) -> None:
         self.working += change
@@ -87,7 +97,13 @@ class Activity:
                 self._set_paused(False)
             self.schedule_review()
 
-    def count_calls(self, job: Job, change: int) -> None:
+    def count_open_waits(self, change: int) -> None:
+        self.open_waits += change
+
+    def drain(self) -> None:
+        self.is_draining = True
+
+    def count_calls(self, job: J, change: int) -> None:
         if count := self.calls.pop(job, 0) + change:
             self.calls[job] = count
 
@@ -95,13 +111,18 @@ class Activity:
         """A task of the workflow has moved on, so a pause may not begin yet."""
         self._moves += 1
 
+    def after_review(self, callback: Callback) -> None:
+        """Call back soon, once it is known whether the run pauses here."""
+        self._after_review.append(callback)
+        self.schedule_review()
+
     def schedule_review(self) -> None:
-        """Soon, begin a pause if the run is still, and tell the session of new questions."""
+        """Soon, begin a pause if the run is still."""
         may_pause = self.still and not self.paused
-        if not self._review_is_due and (may_pause or self.run.unasked):
+        if not self._review_is_due and (may_pause or self._after_review):
             self._review_is_due = True
             moves = self._moves
-            self.run.tasks.later(lambda: self._review(moves))
+            self.tasks.later(lambda: self._review(moves))
 
     def _review(self, moves: int) -> None:
         self._review_is_due = False
@@ -110,7 +131,9 @@ class Activity:
             return
         if self.still and not self.paused:
             self._set_paused(True)
-        self.run.session.announce_questions(self.run)
+        callbacks, self._after_review = self._after_review, []
+        for callback in callbacks:
+            callback()
 
     def _set_paused(self, paused: bool) -> None:
         self.paused = paused
@@ -119,15 +142,15 @@ class Activity:
                 countdown.suspend()
             else:
                 countdown.resume()
-        self.run.emit("run.paused" if paused else "run.continued", self.run.root)
+        self._on_change(paused)
 
 
 class Countdown:
     """Calls back after so many seconds, not counting those in which the run is paused."""
 
-    def __init__(self, activity: Activity, seconds: float, callback: Callback) -> None:
+    def __init__(self, activity: Activity[Any], seconds: float, callback: Callback) -> None:
         self._activity = activity
-        self._tasks = activity.run.tasks
+        self._tasks = activity.tasks
         self._left = seconds
         self._callback = callback
         activity.countdowns[self] = None

@@ -81,11 +81,13 @@ class Gate:
 
     def refresh(self) -> None:
         """There may be a taker here now."""
-        assert self.parent is not None
-        if not self.listed:
-            self.listed = True
-            self.parent.add(self)
-        self.parent.refresh()
+        gate = self
+        while (parent := gate.parent) is not None:
+            if not gate.listed:
+                gate.listed = True
+                parent.add(gate)
+            gate = parent
+        gate.refresh()  # the root's own
 
     def release(self) -> None:
         gate: Gate | None = self
@@ -135,25 +137,35 @@ class FlowGate(Gate):
         heappush(self.waiting, (gate.order, gate))
 
     def take(self) -> Taker | None:
+        path = [self]  # a loop, since subflows may be nested deeper than the stack allows
+        while True:
+            found = path[-1].next_in_turn()
+            if isinstance(found, FlowGate):
+                path.append(found)
+            elif found is not None:
+                for gate in path:
+                    gate.used += 1
+                return found
+            elif len(path) == 1:
+                return None
+            else:
+                path.pop().listed = False
+                heappop(path[-1].waiting)
+
+    def next_in_turn(self) -> Taker | FlowGate | None:
+        """Whose turn it is. A taker leaves the queue, and a subflow's gate stays until it is found empty."""
         fresh, waiting = self.fresh, self.waiting
         while self.used < self.cap and not self.is_suspended:
-            taker: Taker | None
             if fresh and (not waiting or fresh[0].order < waiting[0][0]):
                 taker = fresh.popleft()
             elif not waiting:
                 break
             elif isinstance(first := waiting[0][1], FlowGate):
-                if (taker := first.take()) is not None:
-                    self.used += 1
-                    return taker
-                heappop(waiting)
-                first.listed = False
-                continue
+                return first
             else:
                 heappop(waiting)
                 taker = first
             if taker.wants_slot:
-                self.used += 1
                 return taker
         return None
 

@@ -17,7 +17,7 @@ def suspend(run: Run, why: str) -> None:
     """Give the run's requests, steps and tool calls `cancel_grace` to finish. Then leave it in the store."""
     if run.activity.is_draining:
         return
-    run.activity.is_draining = True
+    run.activity.drain()
     run.root.gate.close()
     grace = run.root.limits.cancel_grace
     deadline = run.tasks.now() + (math.inf if grace is None else grace)

@@ -9,45 +9,40 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol, cast
 
 import anyio
 
 from subflows.core.bills import Forecast
 from subflows.core.errors import UsageError
-from subflows.core.events.log import Event, Numbered, as_event
+from subflows.core.events.debugging import DebugLog
+from subflows.core.events.readers import SKIPPED, Event, Numbered, as_event
 from subflows.core.events.relays import Relay, delivering
 from subflows.core.jobs.functions import Workflow
 from subflows.core.jobs.journal import Archive
-from subflows.core.jobs.tree import Flow, Job, Run, is_part_of
+from subflows.core.jobs.log import Entry
+from subflows.core.jobs.tree import Flow, Job, Run, Tracer, is_part_of
 from subflows.core.limits import SHARED_SLOTS, Limits, merge
 from subflows.core.records import CountedRun
 from subflows.core.scheduling.budgets import Budget, NamedLedger
 from subflows.core.scheduling.ledgers import Ledger, ledger_for
 from subflows.core.scheduling.slots import Gate, RootGate, SessionGate
-from subflows.core.scheduling.tasks import Tasks
+from subflows.core.scheduling.tasks import Signal, Tasks
 from subflows.core.sessions.closing import suspend
-from subflows.core.sessions.notifications import NOTIFIED, Notification, ending_notification, question_notification
+from subflows.core.sessions.outbox import Claims, Outbox
+from subflows.core.waiting.eviction import evict_all
 
-if TYPE_CHECKING:
-    import anyio
-
-    from subflows.core.context import AgentOptions
-    from subflows.core.scheduling.ledgers import Ledger
-    from subflows.core.scheduling.tasks import Signal
-
+RELAY_BACKLOG = 50_000
+"""Events that may wait for an async `on_event`. Each holds its job."""
+_NEVER_SKIPPED = ("run.", "question", SKIPPED)
 ENDED_RUNS_KEPT = 1000
 _CLOSED = "cancelled because its session closed"
-
-
-class Tracer(Protocol):
-    def observe(self, type: str, job: Job, time: float, data: Any, /) -> None: ...
 
 
 class Factory(Protocol):
     """Checks the calls of `ctx`, and makes their jobs without starting them."""
 
-    def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Job: ...
+    def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: Any) -> Job: ...
 
     def forecast(self, run: Run) -> Forecast | None: ...
 
@@ -76,6 +71,8 @@ class Services:
 
     tasks: Tasks
     factory: Factory
+    context: Callable[[Flow], object]
+    """Makes a workflow's `ctx`."""
     archive: Archive | None
     traces: Tracer | None
     ledger_named: Callable[[str], NamedLedger]
@@ -111,16 +108,16 @@ class SessionState:
             ledger.declare(budget)
             if ledger not in self.ledgers:
                 self.ledgers += (ledger,)
-        self.traces = services.traces
+        self.context_for = services.context
         self.numbers: Iterator[int] = parent.numbers if parent else itertools.count(1)
         cap = limits.max_concurrency
         self.gate: Gate = SessionGate(parent.gate, cap) if parent else RootGate(self.tasks, cap)
-        self.notify: Relay[Notification] | None = None
-        if notify is not None:
-            self.notify = Relay(self, "notify", notify, lambda each: each, self._forget)
+        claims = parent.outbox.claims if parent else Claims()
+        self.outbox: Outbox = Outbox(self.tasks, notify, services.archive, claims)
+        self.has_listener = on_event is not None
         self.on_event: Relay[Numbered | Event] | None = None
         if on_event is not None:
-            self.on_event = Relay(self, "on_event", on_event, as_event)
+            self.on_event = Relay(self.tasks, "on_event", on_event, as_event)
         self.runs: dict[str, SessionRun] = {}
         self.live: dict[str, SessionRun] = {}
         self.ended: deque[str] = deque()
@@ -172,10 +169,9 @@ class SessionState:
         return Run(self, workflow, input, self.limits_for(limits), deps, tool_call_id, untrusted, ledgers)
 
     def launch(self, run: Run, *, background: bool) -> None:
-        run.id = run.id or f"workflow-{next(self.numbers)}"
-        run.background = run.unannounced = background
-        if run.replay is not None:
-            run.last_rank = run.replay.last_rank
+        run.identify(run.id or f"workflow-{next(self.numbers)}", background=background)
+        if background:
+            self.outbox.expect(run.id)
         self.add(run)
         run.root.launch()
 
@@ -210,49 +206,63 @@ class SessionState:
         if isinstance(run, Run) and run.journal is not None and run.status == "completed":
             self.whole.append(weakref.ref(run))
             if len(self.whole) > ENDED_RUNS_KEPT and (oldest := self.whole.popleft()()):
-                oldest.eviction.evict_all()
+                evict_all(oldest)
 
     def forget(self, id: str) -> None:
         """Keep no record of this ended run."""
         del self.runs[id]
         self.ended.remove(id)
 
+    def held_content(self, sha256: str) -> bytes | None:
+        """An artifact's or an attachment's, if one of its runs has that in memory."""
+        held = (run.artifacts.blobs for run in self.local_runs())
+        return next((blobs[sha256] for blobs in held if sha256 in blobs), None)
+
+    def forecast(self, run: Run) -> Forecast | None:
+        return self.services.factory.forecast(run)
+
+    # Telling the host
+
+    def tracers(self) -> tuple[Tracer, ...]:
+        wanted = (self.services.traces, DebugLog() if DebugLog.is_wanted() else None)
+        return tuple(tracer for tracer in wanted if tracer is not None)
+
+    def relay(self, entry: Entry[Job], number: int | None) -> None:
+        assert self.on_event is not None
+        self.on_event.send((*entry, number))
+
+    @property
+    def backlog(self) -> int:
+        """How many events wait for `on_event`."""
+        return 0 if self.on_event is None else len(self.on_event.waiting)
+
+    def thin_backlog(self, run: Run) -> None:
+        """If it is too long, skip this run's events, so that its finished jobs can leave memory."""
+
+        def may_be_skipped(item: Numbered | Event) -> bool:
+            return not isinstance(item, Event) and item[1].run is run and not item[0].startswith(_NEVER_SKIPPED)
+
+        if self.on_event is None or self.backlog <= RELAY_BACKLOG:
+            return
+        if skipped := self.on_event.discard(may_be_skipped):
+            self.relay((SKIPPED, run.root, self.tasks.time(), {"count": len(skipped)}), None)
+
     def announce(self, run: SessionRun) -> None:
-        if self.notify is not None and run.unannounced and not run.listeners and run.status in NOTIFIED:
-            run.unannounced = False
-            self.notify.send(ending_notification(run, is_stored=self.services.archive is not None))
-
-    def announce_questions(self, run: SessionRun) -> None:
-        paths, run.unasked = run.unasked, []
-        for path in paths:
-            if self.notify is not None and path in run.questions:
-                self.notify.send(question_notification(run, run.questions[path]))
-
-    def _forget(self, notification: Notification) -> None:
-        self._forget_notification(notification.id, notification.question)
-
-    def _forget_notification(self, id: str, question: str | None) -> None:
-        if self.services.archive is not None and self.notify is not None:
-            self.services.archive.forget_notification(id, question)
-
-    def _withdraw_ending(self, run: SessionRun) -> None:
-        if run.unannounced:
-            run.unannounced = False
-            self._forget_notification(run.id, None)
+        self.outbox.announce_ending(run)
 
     async def listen(self, run: SessionRun, seconds: float) -> None:
         """Wait a while for a run to end or ask. The caller reports an ending, so no notification is sent for it."""
-        run.listeners += 1
         try:
-            with anyio.move_on_after(seconds):
+            with self.outbox.held_back(run.id), anyio.move_on_after(seconds):
                 while not run.done.is_set() and not (run.status == "paused" and run.questions):
                     await run.changed()
             if run.done.is_set():
-                self._withdraw_ending(run)
+                self.outbox.withdraw_ending(run.id)
         finally:
-            run.listeners -= 1
             if run.done.is_set():
                 self.announce(run)
+
+    # Ending
 
     async def cancel(self, runs: list[Run]) -> None:
         for run in runs:
@@ -262,10 +272,9 @@ class SessionState:
                 await run.done.wait()
 
     def drop_notifications(self) -> None:
-        while self.notify is not None and self.notify.waiting:
-            self._forget(self.notify.waiting.pop())
-        for run in self.live.values():  # one whose ending is being committed is past cancelling
-            self._withdraw_ending(run)
+        self.outbox.withdraw_waiting()
+        for id in self.live:  # one whose ending is being committed is past cancelling
+            self.outbox.withdraw_ending(id)
 
     def family(self) -> Iterator[SessionState]:
         yield self
@@ -293,12 +302,17 @@ class SessionState:
         if any(map(is_part_of, runs)):
             return
         # A callback waits for no callback, or two that both close the session would wait for each other.
-        in_callback = any(session is delivering.get() for session in family)
+        relays = {
+            relay: session.limits.cancel_grace
+            for session in family
+            for relay in (session.outbox.relay, session.on_event)
+            if relay is not None
+        }
+        if delivering.get() in relays:
+            relays = {}
         async with contextlib.AsyncExitStack() as stack:  # last in, first out; each runs whatever the others raise
-            for session in () if in_callback else family:
-                for relay in (session.notify, session.on_event):
-                    if relay is not None:
-                        stack.push_async_callback(relay.aclose, session.limits.cancel_grace)
+            for relay, grace in relays.items():
+                stack.push_async_callback(relay.aclose, grace)
             for run in runs:
                 stack.push_async_callback(self.tasks.outlast, run.done)
 
@@ -307,15 +321,10 @@ class SessionRun(CountedRun, Protocol):
     """What a session needs of each of its runs: a `Run` in this process, or one that it follows on a worker."""
 
     done: Signal
-    unannounced: bool
-    """A notification of its ending is still due."""
-    listeners: int
-    """Callers that wait to report its ending themselves. No notification is sent while there are any."""
-    unasked: list[str]
-    """The paths of the questions that `notify` has not been told of."""
-
-    def will_announce(self, question: str) -> bool:
-        """Whether it is yet to tell `notify` of a question that the store has."""
 
     async def changed(self) -> None:
         """Wait for the next event."""
+
+
+def session_of(run: Run) -> SessionState:
+    return cast("SessionState", run.session)

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
-from typing import TYPE_CHECKING
 
-from subflows.core.events.log import SKIPPED, Event
-
-if TYPE_CHECKING:
-    from subflows.core.jobs.tree import Run
-    from subflows.core.scheduling.tasks import Signal
-    from subflows.core.waiting.items import Item
+from subflows.core.jobs.items import Item
+from subflows.core.jobs.tree import Job, Run
+from subflows.core.scheduling.tasks import Signal
 
 JOBS_KEPT = 1000
 """Those of the newest finished items. So a small map stays whole, and a reader of events may lag a little."""
@@ -20,11 +15,6 @@ BYTES_AS_A_JOB = 50_000
 JOBS_AT_ONCE = 250
 BACKLOG = 750
 """Finished jobs beyond `JOBS_KEPT`, past which maps wait for the store. Served jobs would outrun it otherwise."""
-RELAY_BACKLOG = 50_000
-"""Events that may wait for an async `on_event`. Each holds its job."""
-
-_NEVER_SKIPPED = ("run.", "question", SKIPPED)
-_NO_ITEMS: deque[tuple[Item, int, int]] = deque(maxlen=0)
 
 
 class Eviction:
@@ -32,15 +22,16 @@ class Eviction:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._finished: deque[tuple[Item, int, int]] = deque()  # each with its jobs, and the log's length at its end
+        self._finished: deque[tuple[Item[Job], int, int]] = deque()  # each with its jobs, and the log's length by then
         self._jobs = 0  # of those items
         self._commit: Signal | None = None  # exists while one is waited for
+        run.root.watch(self._close)
 
-    def add(self, item: Item) -> None:
+    def add(self, item: Item[Job]) -> None:
         """The item has settled, and its last event is in the log."""
         run = self._run
         jobs = sum(1 + job.size() // BYTES_AS_A_JOB for job in item.jobs)
-        self._finished.append((item, jobs, run.log_length))
+        self._finished.append((item, jobs, len(run.events)))
         self._jobs += jobs
         for job in item.jobs:
             job.drop_cause()  # the result that the map gives has it
@@ -48,19 +39,11 @@ class Eviction:
             item.release()
         self._plan()
 
-    def close(self) -> None:
+    def _close(self, root: Job) -> None:
         """The run has ended, so its last items stay. Their values need not."""
-        for item, _, _ in self._finished:
-            item.value = None
-        self._finished = _NO_ITEMS
-
-    def evict_all(self) -> None:
-        """For a run that has completed, and whose store has it."""
-        run = self._run
-        for job in list(run.jobs.values()):
-            run.job_table.remove(job)
-        run.job_table.shrink()
-        run.trim_log(run.log_length - 1)  # but for its ending
+        while self._finished:
+            item, _, _ = self._finished.pop()
+            item.drop_value()
 
     async def wait_for_room(self) -> None:
         while self._commit is not None and self._jobs > JOBS_KEPT + BACKLOG:
@@ -103,18 +86,13 @@ class Eviction:
                 run.job_table.remove(job)
             item.jobs.clear()
             item.release()
-        run.trim_log(log_length)
-        self._trim_relay()
+        run.events.trim(log_length)
+        run.session.thin_backlog(run)
 
-    def _trim_relay(self) -> None:
-        run = self._run
-        relay = run.session.on_event
-        if relay is None or len(relay.waiting) <= RELAY_BACKLOG:
-            return
-        kept = [
-            entry
-            for entry in relay.waiting
-            if isinstance(entry, Event) or entry[1].run is not run or entry[0].startswith(_NEVER_SKIPPED)
-        ]
-        if skipped := len(relay.waiting) - len(kept):
-            relay.waiting = deque([*kept, (SKIPPED, run.root, time.time(), {"count": skipped}, None)])
+
+def evict_all(run: Run) -> None:
+    """For a run that has completed, and whose store has it."""
+    for job in list(run.jobs.values()):
+        run.job_table.remove(job)
+    run.job_table.shrink()
+    run.events.trim(len(run.events) - 1)  # but for its ending

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import inspect
-import time
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
 from typing import Any, Generic, Self, TypeVar
@@ -18,7 +17,7 @@ from subflows.core.jobs.tree import Flow, calling_flow
 from subflows.core.results import Result
 from subflows.core.scheduling.pauses import Wakeup
 from subflows.core.scheduling.tasks import StrayCancellation
-from subflows.core.waiting.items import Window
+from subflows.core.waiting.windows import Window
 
 ItemT = TypeVar("ItemT")
 T = TypeVar("T")
@@ -78,7 +77,7 @@ class Map(Generic[ItemT, T]):
             self._run.activity.note_move()
             await checkpoint_if_cancelled()
             while not self._is_closed:
-                if self._started_in_turn >= GROUP or time.perf_counter() > self._turn_ends:
+                if self._started_in_turn >= GROUP or self._run.tasks.now() > self._turn_ends:
                     await checkpoint()
                     self._begin_turn()
                 await self._refill()
@@ -132,7 +131,7 @@ class Map(Generic[ItemT, T]):
         try:
             for item in source:
                 self.add(item)
-                is_turn_over = len(self._unstarted) >= GROUP or time.perf_counter() > self._turn_ends
+                is_turn_over = len(self._unstarted) >= GROUP or self._run.tasks.now() > self._turn_ends
                 if is_turn_over or not self.wants_item:
                     return
         except Exception as error:
@@ -163,7 +162,7 @@ class Map(Generic[ItemT, T]):
                 continue
             _, item = unstarted.popleft()
             if (flow := self._window.start(name, self._workflow, item, item)) is not None:
-                flow.site = self._site
+                flow.note_site(self._site)
         self._started_in_turn += len(names)
 
     # Waiting
@@ -181,7 +180,7 @@ class Map(Generic[ItemT, T]):
             self._wakeups.pop().set()
 
     def _begin_turn(self) -> None:
-        self._turn_ends = time.perf_counter() + TURN_SECONDS
+        self._turn_ends = self._run.tasks.now() + TURN_SECONDS
         self._started_in_turn = 0
 
 
@@ -244,15 +243,15 @@ class _Reader(Generic[ItemT]):
 
     async def _read(self) -> None:
         map, source = self._map, self._source
-        turn_ends = time.perf_counter() + TURN_SECONDS
+        turn_ends = self._tasks.now() + TURN_SECONDS
         try:
             async for item in source:
                 map.add(item)
-                if time.perf_counter() > turn_ends or not (map.callers and map.wants_item):
+                if self._tasks.now() > turn_ends or not (map.callers and map.wants_item):
                     self._asked = self._tasks.signal()
                     if not self._is_closed:
                         await self._asked.wait()
-                    turn_ends = time.perf_counter() + TURN_SECONDS
+                    turn_ends = self._tasks.now() + TURN_SECONDS
                 if self._is_closed:
                     return
         finally:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import hashlib
 import heapq
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -66,16 +67,31 @@ class Race:
         """Wait for the winner, record it, and take it out of the race."""
         run = self.run
         among = f"{_MARK}{self._sum % 2**96:x}"
-        run.races[among] += 1
-        count = run.races[among]
+        counts = run.local(_Races).counts
+        counts[among] += 1
+        count = counts[among]
         name = f"{among}.{count}"  # the same in every attempt of the run
         winner = await self._earlier_winner(name, count) or await self._first_to_settle()
-        run.choose(name, winner)
+        self._record(name, winner)
         for place in self._jobs.pop(winner):
             index = bisect.bisect_left(self._places, place)
             del self.handles[index], self._places[index]
             self._sum -= _hash(winner)
         return winner
+
+    def _record(self, name: str, winner: Job) -> None:
+        run = self.run
+        winners, counts = run.job_table.winners, run.local(_Races).counts
+        winners[name] = winner.path
+        if run.journal is not None:
+            run.journal.choose(name, winner.path)
+
+        def forget() -> None:
+            winners.pop(name, None)
+            counts.pop(name.rpartition(".")[0], None)
+
+        if winner.item is not None:
+            winner.item.on_release(forget)
 
     async def _earlier_winner(self, name: str, count: int) -> Job | None:
         """The job that won this race in an earlier attempt, if it is served and completes again."""
@@ -125,6 +141,7 @@ class _Races:
     """A run's races that may go on, by their first handle. The one that was used last is last."""
 
     def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()  # how often each set of jobs has raced
         self._kept: dict[Handle[Any], Race] = {}
         self._has_old_names: bool | None = None
 

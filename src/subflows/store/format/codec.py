@@ -16,7 +16,7 @@ from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
-from subflows.core.kinds import JobKind
+from subflows.core.kinds import KINDS, JobKind
 from subflows.core.limits import from_given, given
 from subflows.core.rows import BatchClaim, BatchIntent, JobRow, TreeState
 from subflows.core.usage import NO_USAGE, Tally, UnpricedUsage, Usage
@@ -341,7 +341,7 @@ ORIGIN_PATTERNS = {"reused": '%"reused":true%', "again": '%,"reason":"%'}
 
 def pack_reference(row: JobRow) -> str | None:
     """The `data` of a served job: for a subflow, the microseconds to its start and its end, and what it carries."""
-    if row.kind != "workflow":
+    if not KINDS[row.kind].has_jobs:
         return None
     times = [None if at is None else round((at - row.created_at) * 1e6) for at in (row.started_at, row.ended_at)]
     return dumps(times if row.usage == NO_USAGE else [*times, _usage_numbers(row.usage)])
@@ -353,7 +353,7 @@ def apply_reference(row: JobRow, created: float, data: str | None) -> None:
     row.created_at = created
     row.started_at, row.ended_at = (None if at is None else created + at / 1e6 for at in (started, ended))
     row.usage = _usage_from(usage[0]) if usage else NO_USAGE
-    row.reused = row.kind != "workflow"
+    row.reused = not KINDS[row.kind].has_jobs
     row.reason = row.error = row.error_kind = None
     if row.status != "completed":
         row.output = None

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from subflows.core.events.streams import Place, Stream
+from subflows.core.events.streams import Place
+from subflows.core.jobs.log import Stream
+from subflows.core.jobs.tree import Job
 from subflows.store.database import Transaction, chunks, marks
 from subflows.store.format.codec import dumps, loads
 
@@ -34,11 +36,11 @@ class DraftWriter:
 
     def __init__(self, attempt: int) -> None:
         self._last = attempt << 32
-        self._grown: dict[Stream, None] = {}
-        self._written: dict[Stream, tuple[int, Place]] = {}
+        self._grown: dict[Stream[Job], None] = {}
+        self._written: dict[Stream[Job], tuple[int, Place]] = {}
         self._columns = DraftColumns()
 
-    def note(self, stream: Stream) -> None:
+    def note(self, stream: Stream[Job]) -> None:
         if stream.open:
             self._grown[stream] = None
             return

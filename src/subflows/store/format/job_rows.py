@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from subflows.core.kinds import KINDS
 from subflows.core.rows import JobRow
 from subflows.core.usage import NO_USAGE, Usage
 from subflows.store.database import Transaction, chunks, marks
@@ -129,7 +130,7 @@ class JobWriter:
             reference = (origin.id, row.created_at, None, None, codec.pack_reference(row), None, mark)
             self._columns.jobs.append((id, self._run, row.attempt, key, row.kind, row.status, *reference))
             return
-        if writing and origin and row.kind in ("ask", "sleep"):
+        if writing and origin and KINDS[row.kind].only_waits:
             self._columns.replaced.append(origin.id)
             writing.origin = None
         path, before = codec.key(row.path), self._texts.characters
@@ -182,9 +183,9 @@ def _repeats(row: JobRow, origin: Origin, run: int) -> bool:
     has_the_same_files = origin.id // SERIALS == run and hash(row.footprint) == origin.footprint
     if row.tree is not None or (row.footprint is not None and not has_the_same_files):
         return False
-    if row.kind == "workflow":
+    if KINDS[row.kind].has_jobs:
         return row.status in ("running", "completed") and row.usage == origin.carried and row.charged is None
-    return row.kind not in ("ask", "sleep") and row.status == "completed"
+    return not KINDS[row.kind].only_waits and row.status == "completed"
 
 
 def _shortened(value: Any, text: str | None, shorten: Callable[[str], Any]) -> Any:

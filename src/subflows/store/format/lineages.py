@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from subflows.core.fingerprints import digest
-from subflows.core.replay import SERVED_KINDS, is_decisive
+from subflows.core.jobs.replay import is_decisive
+from subflows.core.kinds import KINDS
 from subflows.store.database import Transaction, chunks, marks
 
 SERIALS = 1 << 32
@@ -61,7 +62,7 @@ def mark_of(family: str, stored_path: str, fingerprint: str, *, decisive: bool) 
 
 
 def mark_for(family: str, stored_path: str, fingerprint: str, kind: str, status: str, reason: str | None) -> int | None:
-    if kind not in SERVED_KINDS:
+    if not KINDS[kind].is_reusable:
         return None
     return mark_of(family, stored_path, fingerprint, decisive=is_decisive(status, reason))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from subflows.core.events.log import Event
+from subflows.core.events.readers import Event
 from subflows.store.reading.snapshots import RunSnapshot
 
 _AFTER_A_REPLY = ("tool.started", "job.ended", "output.rejected", "message")

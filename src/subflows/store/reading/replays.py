@@ -11,13 +11,15 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from subflows.core.errors import UsageError
+from subflows.core.jobs.replay import Replay
+from subflows.core.jobs.states import Failure
 from subflows.core.jobs.tree import Job, Run
-from subflows.core.replay import Replay
+from subflows.core.kinds import KINDS
 from subflows.core.rows import FORCED, JobRow
 from subflows.core.scheduling.tasks import Signal
 from subflows.store.database import Transaction, chunks, marks, repeated
 from subflows.store.format import codec
-from subflows.store.format.job_rows import KEYS, JobWriting, hash_of, ids_of, origin_of, read_jobs
+from subflows.store.format.job_rows import KEYS, hash_of, ids_of, read_jobs
 from subflows.store.format.lineages import SERIALS, Finder, Lineage
 from subflows.store.format.tables import Tables
 from subflows.store.reading.snapshots import RunSnapshot
@@ -31,7 +33,6 @@ READ_AT_ONCE = 5000
 _MOST_SOURCES = 8
 """Of the runs that the reused run refers to, how many are read ahead for a map's items. The rest are searched."""
 
-_EFFECTS = ("step", "tool")
 _REFERRED = "SELECT source FROM jobs WHERE id BETWEEN ? AND ? AND source < ?"
 _IS_REFERRED = (
     "EXISTS (SELECT 1 FROM jobs AS served WHERE served.run = ? AND served.key < 0 "
@@ -63,7 +64,7 @@ def _add_source(db: Transaction, run: int, source: int) -> None:
     db.execute(f"INSERT INTO artifacts {inherited} ON CONFLICT DO NOTHING", (run, source))
 
 
-class StoredReplay(Replay):
+class StoredReplay(Replay[Job]):
     """Making one blocks. It reads a conversation only where the job will need it.
 
     A cluster makes many attempts of a run. `rerun` forces each job once, in whichever attempt comes to it.
@@ -91,7 +92,6 @@ class StoredReplay(Replay):
         self._is_dry = is_dry
         self._run = stored.number
         self._since = stored.summary.lease and stored.summary.lease.since
-        self._redone: set[str] = set()
         self._finished: set[str] = set()  # the paths of effects that have happened in this run
         self._fetched: dict[str, list[str]] = {}
         self._has_everything = False
@@ -172,11 +172,11 @@ class StoredReplay(Replay):
         rows = []
         for row in read_jobs(db, where, parameters):
             if _run_of(row) != self._run:
-                if row.kind in ("ask", "sleep"):
+                if KINDS[row.kind].only_waits:
                     continue
                 row.attempt = 0
             rows.append(row)
-        latest = {(row.path, row.fingerprint): row for row in rows if row.kind == "agent"}.values()
+        latest = {(row.path, row.fingerprint): row for row in rows if KINDS[row.kind].calls_model}.values()
         needed = {row.id: row for row in latest if _needs_conversation(row)}
         for ids in chunks(list(needed)):
             for whole in read_jobs(db, f"jobs.id IN ({marks(len(ids))})", ids, conversations=True):
@@ -187,7 +187,7 @@ class StoredReplay(Replay):
         """They come oldest first. Each path's are kept newest first, one for each fingerprint."""
         for run, row in rows:
             known = self.rows.get(row.path)
-            if run == self._run and row.kind in _EFFECTS:
+            if run == self._run and KINDS[row.kind].calls_function:
                 if row.status == "completed":
                     self._finished.add(row.path)
                 elif row.started_at is not None or row.reason == FORCED:
@@ -197,7 +197,7 @@ class StoredReplay(Replay):
             others = [each for each in known if each.fingerprint != row.fingerprint] if known else ()
             self.rows[row.path] = [row, *others]
             self.last_rank = max(self.last_rank, row.rank)
-            if self.rerun and self._since and row.attempt >= self._since and row.kind != "workflow":
+            if self.rerun and self._since and row.attempt >= self._since and not KINDS[row.kind].has_jobs:
                 self._redone.add(row.path)
 
     async def fetch(self, items: Sequence[str]) -> None:
@@ -298,7 +298,7 @@ class StoredReplay(Replay):
         found, winners, artifacts = await self._threads.read(read)
         self._sources.update(sources)
         self.winners = winners | self.winners
-        run.artifacts = artifacts | run.artifacts
+        run.artifacts.inherit(artifacts)
         return found
 
     async def searched(self) -> None:
@@ -316,22 +316,19 @@ class StoredReplay(Replay):
     # Serving
 
     def take_up(self, job: Job, row: JobRow | None) -> None:
-        if row is not None:
-            job.writing = JobWriting(origin_of(row, is_foreign=_run_of(row) not in self._kin))
+        if row is not None and job.run.journal is not None:
+            job.run.journal.note_source(job, row, is_foreign=_run_of(row) not in self._kin)
         super().take_up(job, row)
 
     def run_again(self, job: Job, row: JobRow | None) -> None:
         if self.completed_in and job.path in self._finished and job.reason != FORCED and not job.may_repeat:
-            job.run.give_up(_would_repeat(job))
+            job.run.root.give_up(Failure.of(_would_repeat(job)))
         else:
             super().run_again(job, row)
 
     def starts_afresh(self, subflow: Job, row: JobRow) -> bool:
         has_done_so = bool(self._since and row.attempt >= self._since)
         return not has_done_so and super().starts_afresh(subflow, row)
-
-    def forces(self, job: Job) -> bool:
-        return job.path not in self._redone and super().forces(job)
 
 
 def _would_repeat(job: Job) -> UsageError:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, cast
 
-from subflows.core.events.log import Event
-from subflows.core.kinds import JobKind
+from subflows.core.events.readers import Event
+from subflows.core.kinds import KINDS, JobKind
 from subflows.core.records import Question
 from subflows.core.results import ErrorKind, JobStatus, Result
 from subflows.core.rows import Answers, GivenAnswer, JobRow
@@ -144,7 +144,9 @@ class RunSnapshot:
 
     @cached_property
     def agents(self) -> Sequence[StoredJob]:
-        return _PagedJobs(self, "agent") if self.is_large else [job for job in self.started if job.kind == "agent"]
+        return (
+            _PagedJobs(self, "agent") if self.is_large else [job for job in self.started if KINDS[job.kind].calls_model]
+        )
 
     @cached_property
     def result(self) -> Any:
@@ -168,6 +170,9 @@ class RunSnapshot:
             raise unknown_run(self.id)
         return unpack_definition(rows[0][0])
 
+    def find_job(self, path: str) -> StoredJob | None:
+        return self.jobs.get(path)
+
     def count_jobs(self) -> tuple[Counter[str], int]:
         """How many agents have each status, and how many jobs were served."""
         agents: Counter[str] = Counter()
@@ -185,10 +190,10 @@ class RunSnapshot:
     def view_of(self, row: JobRow) -> StoredJob:
         """A job that was left unsettled counts as cancelled, but for a question or timer that a resume would find."""
         status, error, error_kind = row.status, row.error, row.error_kind
-        still_waits = row.kind in ("ask", "sleep") and self.status not in ENDED
+        still_waits = KINDS[row.kind].only_waits and self.status not in ENDED
         if status not in ENDED and not still_waits and self.status not in ("running", "paused"):
             status, error, error_kind = "cancelled", f"its run was {self.status}", "cancelled"
-        has_conversation = row.kind == "agent" and not row.is_runner
+        has_conversation = KINDS[row.kind].calls_model and not row.is_runner
         id = f"{self.id}:{row.path}" if has_conversation else None
         return StoredJob(
             row.name, row.path, row.kind, cast(JobStatus, status), row.usage, error, error_kind,

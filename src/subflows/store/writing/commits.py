@@ -30,6 +30,7 @@ class Committer:
         self.dirty: dict[RunJournal, None] = {}
         self._ledgers: dict[StoredLedger, None] = {}
         self._delivered: list[tuple[int, str | None]] = []  # notifications, by run and question
+        self._once_sent: list[Callback] = []
         self._is_due = False
         self._is_urgent = False
         self._is_only_for_ledgers = True  # then the runs' rows, which may be many, don't delay it
@@ -47,13 +48,11 @@ class Committer:
             self._ledgers[ledger] = None
             self._request(urgent)
 
-    def add_delivered(self, number: int, question: str | None) -> None:
+    def add_delivered(self, number: int, question: str | None, then: Callback) -> None:
+        """Call back once the notification's deletion is on its way, and no other write can overtake it."""
         self._delivered.append((number, question))
+        self._once_sent.append(then)
         self._request(True)  # until it is written, a crash would repeat the notification
-
-    def will_delete(self, number: int, question: str | None) -> bool:
-        """Whether this notification's deletion waits for the next commit. Any other write would overtake that."""
-        return (number, question) in self._delivered
 
     async def aclose(self) -> None:
         """Write what is left, and nothing after that."""
@@ -106,6 +105,8 @@ class Committer:
                     StoreError(f"{journal.run.id} holds a value that can't be stored ({error_text(error)}).")
                 )
         ledgers, self._ledgers, self._delivered = list(self._ledgers), {}, []
+        while self._once_sent:
+            self._once_sent.pop()()
         is_last = self._closed is not None or any(batch.release for batch in commit.batches)
         commit.postings = [ledger.take(is_last=is_last) for ledger in ledgers]
         if not (commit.batches or commit.postings or commit.delivered):  # so the store may be closed by now

@@ -13,20 +13,22 @@ from typing import Any
 from subflows.core import values
 from subflows.core.bills import Forecast
 from subflows.core.errors import StoreError, UsageError
-from subflows.core.events.log import SPEECH, entries_from, flatten
-from subflows.core.events.streams import Stream
+from subflows.core.events.readers import flatten
 from subflows.core.jobs import messages
+from subflows.core.jobs.log import DELTAS, Stream
 from subflows.core.jobs.messages import Letter
 from subflows.core.jobs.states import JobState
 from subflows.core.jobs.tree import Job, Run
+from subflows.core.kinds import KINDS
 from subflows.core.results import Result, cause_of
 from subflows.core.rows import JobRow
 from subflows.core.scheduling.tasks import Callback
 from subflows.core.sessions.notifications import NOTIFIED
+from subflows.core.sessions.state import session_of
 from subflows.store.coordination.messages import Outcome
 from subflows.store.format import codec
 from subflows.store.format.drafts import DRAFT_SECONDS, DraftWriter
-from subflows.store.format.job_rows import JobWriter, JobWriting, ids_of
+from subflows.store.format.job_rows import JobWriter, JobWriting, ids_of, origin_of
 from subflows.store.format.tables import Batch
 from subflows.store.overviews import Overseer, Overview
 from subflows.store.reading.snapshots import RunSnapshot
@@ -39,8 +41,6 @@ JOBS_AT_ONCE = 1000
 
 _NO_WRITER = JobWriter(0, "")  # for a journal that has closed
 _NO_OVERSEER = Overseer(Overview())
-_WRITTEN = JobWriting()
-"""The `writing` of a job whose row is final."""
 
 
 class RunJournal:
@@ -55,11 +55,11 @@ class RunJournal:
         overview = copy.deepcopy(stored.summary.overview) or Overview()
         self.summary = replace(stored.summary, forecast=None, overview=overview)  # as of the last batch
         self._overseer = Overseer(overview)
-        run.earlier_events = stored.summary.events
         self.entries = 0  # of this attempt's log, read so far
         self.signals = 0  # seen so far
         self.wants_answers = False  # even with no new signal
-        self.jobs: dict[Job, None] = {}
+        self.jobs: dict[Job, None] = {}  # that have changed
+        self._unfinished: dict[Job, JobWriting | None] = {}  # whose rows are not final
         self.races: dict[str, str] = {}
         self.artifacts: list[tuple[dict[str, Any], bytes | None]] = []
         self.waiting: list[tuple[Job | None, Callback]] = []
@@ -75,13 +75,15 @@ class RunJournal:
         self._outcomes: list[tuple[str, int]] = []  # those that are not yet written
         self._is_setback = False
         run.root.carry(stored.summary.usage, stored.summary.charged)
-        run.savings = replace(stored.summary.savings, reuse=0.0)  # each attempt is served again
+        savings = replace(stored.summary.savings, reuse=0.0)  # each attempt is served again
+        run.store_in(stored.id, self, stored.summary.events, savings)
         self._forecast_due = run.tasks.now() + FORECAST_SECONDS
         run.root.watch(self._drop_requests)
 
     def _drop_requests(self, root: Job) -> None:
         """A session keeps its ended runs for their records, and the store has the rest."""
         self._writer, self._drafts, self._overseer = _NO_WRITER, None, _NO_OVERSEER
+        self._unfinished = {}
         if self._cancel_drafts_timer is not None:
             self._cancel_drafts_timer()
         if self.error is None:
@@ -91,7 +93,9 @@ class RunJournal:
 
     def note(self, job: Job) -> None:
         if not self.closed:
-            if job.writing is not _WRITTEN:
+            if job.ending is None and job not in self._unfinished:
+                self._unfinished[job] = None
+            if job in self._unfinished:
                 self.jobs[job] = None
             if self not in self.committer.dirty:
                 self.committer.add(self, False)
@@ -107,6 +111,9 @@ class RunJournal:
             self.jobs[job] = None
         self.committer.add(self, True)
 
+    def note_source(self, job: Job, row: JobRow, *, is_foreign: bool) -> None:
+        self._unfinished[job] = JobWriting(origin_of(row, is_foreign=is_foreign))
+
     def snapshot(self) -> RunSnapshot:
         return self._stored
 
@@ -120,7 +127,7 @@ class RunJournal:
     def keep(self, reference: dict[str, Any], data: bytes | None) -> None:
         self.artifacts.append((reference, data))
 
-    def draft(self, stream: Stream) -> None:
+    def draft(self, stream: Stream[Job]) -> None:
         if self.closed:
             return
         if self._drafts is None:
@@ -148,8 +155,7 @@ class RunJournal:
                 self._outcomes.append((codec.dumps(outcome), letter.number))
                 self.committer.add(self, True)
             elif isinstance(outcome, list) and not letter.cancels:
-                for path in outcome:
-                    self.run.mail.setdefault(path, []).append(letter)
+                self.run.local(messages.Inboxes).put(letter, outcome)
 
     def park(self, *, is_setback: bool = False) -> None:
         """Leave the run in the store as it is now, with no driver. A setback counts among its tries."""
@@ -158,11 +164,11 @@ class RunJournal:
         run, status = self.run, "paused" if self.run.activity.still else "running"
         if status == "paused" and not run.activity.paused:
             run.emit("run.paused", run.root)
-        self.jobs.update((job, None) for job in run.jobs.values() if job.has_task and job.kind == "agent")
+        self.jobs.update((job, None) for job in run.jobs.values() if job.has_task and KINDS[job.kind].calls_model)
         self._is_setback = is_setback
         self.last = self._batch(status, release=True)
-        run.trace("run.parked", run.root, None)
-        self.closed, run.left_as = True, "paused" if status == "paused" else "interrupted"
+        self.closed = True
+        run.leave_as("paused" if status == "paused" else "interrupted")
         self.committer.add(self, True)
 
     def take(self) -> Batch | None:
@@ -181,7 +187,7 @@ class RunJournal:
         waiting, self.waiting, self.sent = self.waiting, [], []
         jobs = dict.fromkeys(itertools.islice(self.jobs, JOBS_AT_ONCE))
         for job, then in waiting:
-            if job is not None and job.kind == "agent":
+            if job is not None and KINDS[job.kind].calls_model:
                 jobs[job] = None
                 self.sent.append((job, then))
             else:
@@ -201,7 +207,7 @@ class RunJournal:
             jobs.update(dict.fromkeys(parent.lineage() if parent else ()))
         jobs.pop(self.run.root, None)
         for job in jobs:
-            if job.writing is not _WRITTEN and job.state is not JobState.LOADING:
+            if job in self._unfinished and job.state is not JobState.LOADING:
                 self._pack(job, batch)
         batch.jobs = self._writer.take()
         batch.races = [(self.number, race, codec.dumps(winner)) for race, winner in self.races.items()]
@@ -213,14 +219,14 @@ class RunJournal:
         run, root = self.run, self.run.root
         jobs, self.jobs = self.jobs, {}
         batch = self._rows(jobs, status, release)
-        entries = list(entries_from(run, self.entries))
+        entries = list(run.events.since(self.entries))
         self.entries += len(entries)
         self._overseer.read(entries)
-        events = [flatten(entry) for entry in entries if entry[0] not in SPEECH]  # the conversation has that
+        events = [flatten(entry) for entry in entries if entry[0] not in DELTAS]  # the conversation has that
         if root.ending is not None:
             events.append(flatten(("run.ended", root, root.ended_at or 0, None)))
             batch.result = _as_json(root.ending.output) if root.ending.ok else None
-            is_wanted = run.unannounced or self.summary.lease is not None  # a worker can't know
+            is_wanted = session_of(run).outbox.expects(run.id) or self.summary.lease is not None  # a worker can't know
             if is_wanted and status in NOTIFIED:
                 self._notify(batch, None)
         batch.drafts = None if self._drafts is None else self._drafts.take()
@@ -250,9 +256,9 @@ class RunJournal:
             usage=root.usage,
             charged=self.summary.charged if root.ledger is None else root.ledger.charged,
             events=self.summary.events + new_events,
-            jobs=len(run.started),
+            jobs=run.job_table.count,
             endings=dict(run.endings),
-            last_rank=run.last_rank,
+            last_rank=run.job_table.last_rank,
             savings=run.savings,
             forecast=self._forecast(),
             poll_seconds=min(run.activity.polls.values(), default=None),
@@ -280,10 +286,11 @@ class RunJournal:
         if row.newly_asked:
             batch.unanswered.append((self.number, codec.key(row.path), row.fingerprint))
             self._notify(batch, row.path)
-        if job.writing is None and job.ending is None and row.messages is not None:
-            job.writing = JobWriting()
+        writing = self._unfinished[job]
+        if writing is None and job.ending is None and row.messages is not None:
+            writing = self._unfinished[job] = JobWriting()
         try:
-            self._writer.add(id, row, job.writing, is_served=job.reused)
+            self._writer.add(id, row, writing, is_served=job.reused)
         except ValueError as reason:
             error = StoreError(f"job {job.path!r} can't be stored: {reason}.")
             job.commit_failed(error)
@@ -294,7 +301,7 @@ class RunJournal:
             )  # fmt: skip
             self._writer.add(id, bare, None)
         if job.ending is not None:
-            job.writing = _WRITTEN
+            del self._unfinished[job]
 
     def written(self, error: StoreError | None) -> None:
         done, self.sent = self.sent, []

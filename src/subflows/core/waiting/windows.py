@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import numbers
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.fingerprints import digest, item_digest, short_digest
+from subflows.core.jobs.functions import Workflow
+from subflows.core.jobs.items import Item
+from subflows.core.jobs.tree import Flow, Job
 from subflows.core.results import Result
 from subflows.core.values import explain
+from subflows.core.waiting.eviction import Eviction
 from subflows.core.waiting.handles import want
-
-if TYPE_CHECKING:
-    from subflows.core.jobs.functions import Workflow
-    from subflows.core.jobs.tree import Flow, Job
 
 SMALLEST_DEFAULT_WINDOW = 128
 """A larger one saved no CPU time with a store, and held the loop longer when all its items ended at once."""
@@ -29,45 +29,6 @@ _COPIES_OF_A_REQUEST = 4  # the item, the prompt, the body, and the upload
 
 _COUNTED_REPEATS = 8
 """An item that has come this often gets a counter. Rarer repeats are counted by trying names, and take no memory."""
-
-
-class Item:
-    """One item's subflow, and all that lies under it. The items of a map inside it are items of their own."""
-
-    __slots__ = ("_releases", "jobs", "met_limit", "outer", "path", "result", "value", "window")
-
-    def __init__(self, window: Window, path: str, value: Any) -> None:
-        self.window = window
-        self.path = path
-        self.outer = window.flow.item
-        self.value = value
-        self.met_limit = False
-        self.result: Result[Any] | None = None
-        self.jobs: list[Job] = []  # until they leave memory
-        self._releases: list[Callable[[], object]] = []
-
-    def on_release(self, callback: Callable[[], object]) -> None:
-        """Call back when what was kept for the item may go: as it settles, or with no store as it leaves memory."""
-        self._releases.append(callback)
-
-    def release(self) -> None:
-        while self._releases:
-            self._releases.pop()()
-
-    def lineage(self) -> Iterator[Item]:
-        item: Item | None = self
-        while item is not None:
-            yield item
-            item = item.outer
-
-    def make_room_for_batch(self, request_bytes: int, max_requests: int) -> None:
-        for item in self.lineage():
-            item.window.widen(request_bytes, max_requests)
-
-    def meet_limit(self, error: Exception) -> None:
-        """A limit that the whole map shares has refused some of this item's work."""
-        self.met_limit = True
-        self.window.stop(error)
 
 
 class Window:
@@ -85,12 +46,14 @@ class Window:
         self, flow: Flow, name: str, size: int | None, ordered: bool, total: int | None, on_change: Callable[[], object]
     ) -> None:
         flow.check(name)
-        flow.check_depth()
+        flow.quota.check_depth()
         if size is not None and (type(size) is not int or size < 1):
             raise UsageError(f"the window of map {name!r} must be a whole number above 0, or None; got {size!r}.")
         self.flow = flow
         self.name = name
         self.path = flow.prefix + name
+        self.depth = flow.quota.depth
+        self._eviction = flow.run.local(Eviction, flow.run)
         self.size = size or _default_size(flow)
         self._is_default = size is None
         self._requests = self._request_bytes = 0  # that its items have put in batches
@@ -102,7 +65,7 @@ class Window:
         self._on_change = on_change
         self._named: set[str] = set()  # and not yet started
         self._repeats: dict[str, int] = {}
-        self._results: deque[Item] = deque()  # settled items; if ordered, every started one
+        self._results: deque[Item[Job]] = deque()  # settled items; if ordered, every started one
         flow.run.job_table.taken.add(flow.prefix + name)
         flow.run.emit("map.started", flow, None, {"name": flow.prefix + name, "total": total})
 
@@ -172,7 +135,7 @@ class Window:
 
     async def fetch(self, names: Sequence[str]) -> None:
         """Read what earlier runs have of these items, in one query. It must come before their `start`."""
-        await self.flow.run.eviction.wait_for_room()
+        await self._eviction.wait_for_room()
         if (replay := self.flow.run.replay) is not None:
             await replay.fetch([self.flow.prefix + name for name in names])
 
@@ -187,11 +150,12 @@ class Window:
         except LimitError as error:
             self.stop(error)
             return None
-        flow.item = Item(self, flow.path, value)
+        item = Item(self, self.flow.item, flow.path, value)
+        flow.become_item(item)
         self.running += 1
         self._unstarted -= 1
         if self._ordered:
-            self._results.append(flow.item)
+            self._results.append(item)
         flow.watch(self._settled)
         self.flow.admit(flow)
         want(flow.run, (flow,))
@@ -199,6 +163,10 @@ class Window:
 
     def stop(self, limit: Exception) -> None:
         self.limit = self.limit or limit
+
+    def retire(self, item: Item[Job]) -> None:
+        """The item has settled, and its last event is in the log."""
+        self._eviction.add(item)
 
     def check_limit(self) -> None:
         """Raise if a limit has stopped the map. Call it once nothing is `running`, and `take` gives no more."""
@@ -209,7 +177,7 @@ class Window:
         item = job.item
         assert item is not None
         self.running -= 1
-        item.result = job.result
+        item.settle(job.result)
         if not self._ordered and not item.met_limit:
             self._results.append(item)
         if job.run.replay is not None:
@@ -226,11 +194,7 @@ class Window:
 
     def take(self) -> tuple[Any, Result[Any]]:
         """The next item's value and result. Call it only if `has_result`."""
-        item = self._results.popleft()
-        value, result = item.value, item.result
-        item.value = item.result = None
-        assert result is not None
-        return value, result
+        return self._results.popleft().take()
 
 
 def _default_size(flow: Flow) -> int:

@@ -4,23 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Literal
+from typing import Generic, Literal, Protocol, TypeVar
 
 from subflows.core.fingerprints import difference
-from subflows.core.jobs.artifacts import take_over_artifacts
 from subflows.core.jobs.states import Failure
-from subflows.core.jobs.tree import Job
+from subflows.core.kinds import KINDS, JobKind
 from subflows.core.rows import FORCED, JobRow
-
-if TYPE_CHECKING:
-    from subflows.core.jobs.tree import Run
+from subflows.core.scheduling.tasks import Callback, Tasks
 
 Reuse = Literal["latest", "run"]
 
 QUIET = 0.25
-
-SERVED_KINDS = ("agent", "step", "tool")
-"""The jobs that another run may be served."""
 
 _WHY = {"failed": "failed before", "cancelled": "cancelled before", "running": "interrupted"}
 
@@ -30,7 +24,39 @@ def is_decisive(status: str, reason: str | None) -> bool:
     return status == "completed" or reason == FORCED
 
 
-class Replay:
+class _Run(Protocol):
+    @property
+    def tasks(self) -> Tasks: ...
+
+
+class _Replayed(Protocol):
+    """A `Job`, which describes each member."""
+
+    path: str
+    reason: str | None
+
+    @property
+    def kind(self) -> JobKind: ...
+    @property
+    def run(self) -> _Run: ...
+    @property
+    def parent(self) -> _Replayed | None: ...
+    @property
+    def ending(self) -> object: ...
+    @property
+    def has_effects(self) -> bool: ...
+    def fingerprint(self) -> str: ...
+    def matches(self, row: JobRow) -> bool: ...
+    def note_reason(self, reason: str | None) -> None: ...
+    def take_up(self, row: JobRow) -> bool: ...
+    def launch(self) -> None: ...
+    def fail(self, failure: Failure) -> None: ...
+
+
+J = TypeVar("J", bound=_Replayed)
+
+
+class Replay(Generic[J]):
     """Rows are found by path and fingerprint, never by position, so the order in which jobs start doesn't matter.
 
     `rows` are those of the run itself and of the one that it reuses. Older runs are searched one request at a time.
@@ -53,10 +79,11 @@ class Replay:
             self.last_rank = max(self.last_rank, row.rank)
         self.winners = winners
         self.rerun = rerun
-        self.held: dict[Job, None] = {}
-        self.checking: set[Job] = set()  # stored outputs that are being validated in another process
+        self.held: dict[J, None] = {}
+        self.checking: set[J] = set()  # stored outputs that are being validated in another process
         self._served = 0
-        self._ticking = False
+        self._redone: set[str] = set()  # paths that `rerun` has forced in an earlier attempt on a cluster
+        self._cancel_tick: Callback | None = None
 
     async def fetch(self, items: Sequence[str]) -> None:
         """Have the rows of these items of a map ready, by their paths. Call it before they start."""
@@ -64,19 +91,19 @@ class Replay:
     def forget(self, item: str) -> None:
         """The item has settled, so the rows that were fetched for it and not used may go."""
 
-    def look_up(self, job: Job) -> JobRow | None:
+    def look_up(self, job: J) -> JobRow | None:
         """The row that this job continues. Notes on the job why it runs again, if it does."""
         rows = self.rows.pop(job.path, [])
         row = next(filter(job.matches, rows), None)
-        if job.kind == "workflow":
+        if KINDS[job.kind].has_jobs:
             return row
         if self.forces(job):
-            job.reason = FORCED if rows or self.has_older_runs else None
+            job.note_reason(FORCED if rows or self.has_older_runs else None)
             return None
         if row is None and rows:
-            job.reason = difference(_latest(rows).fingerprint, job.fingerprint())
-        elif row is not None and job.kind not in ("ask", "sleep"):
-            job.reason = _WHY.get(row.status)
+            job.note_reason(difference(_latest(rows).fingerprint, job.fingerprint()))
+        elif row is not None and not KINDS[job.kind].only_waits:
+            job.note_reason(_WHY.get(row.status))
         return row
 
     def latest_row(self, path: str) -> JobRow | None:
@@ -84,86 +111,89 @@ class Replay:
         rows = self.rows.get(path)
         return _latest(rows) if rows else None
 
-    def repeat_failure(self, job: Job, row: JobRow) -> bool:
+    def repeat_failure(self, job: J, row: JobRow) -> bool:
         """Fail the job as this row did. Returns False if it must run again instead."""
         if row.attempt <= self.completed_in or not job.matches(row) or self.forces(job):
             return False
-        job.reason = None
+        job.note_reason(None)
         job.fail(Failure(row.error_kind or "exception", row.error or ""))
         return True
 
-    def forces(self, job: Job) -> bool:
+    def forces(self, job: J) -> bool:
         """A glob that fits a subflow covers its jobs."""
-        if not self.rerun or job.parent is None:
-            return False
-        return any(glob == job.path or fnmatchcase(job.path, glob) for glob in self.rerun) or self.forces(job.parent)
+        each: _Replayed = job
+        while self.rerun and each.parent is not None and each.path not in self._redone:
+            if any(glob == each.path or fnmatchcase(each.path, glob) for glob in self.rerun):
+                return True
+            each = each.parent
+        return False
 
-    def starts_afresh(self, subflow: Job, row: JobRow) -> bool:
+    def starts_afresh(self, subflow: J, row: JobRow) -> bool:
         """Whether `rerun` takes back what this subflow has done to its worktree."""
         return self.forces(subflow)
 
-    def launch(self, job: Job, row: JobRow | None) -> None:
+    def launch(self, job: J, row: JobRow | None) -> None:
         is_settled = row is not None and (row.status == "completed" or bool(row.attempt and row.started_at))
-        if self.has_older_runs and not is_settled and job.kind in SERVED_KINDS and job.reason != FORCED:
+        if self.has_older_runs and not is_settled and KINDS[job.kind].is_reusable and job.reason != FORCED:
             self.search(job, row)
         else:
             self.take_up(job, row)
 
-    def search(self, job: Job, row: JobRow | None) -> None:
+    def search(self, job: J, row: JobRow | None) -> None:
         """Look for the job's request in older runs, and then call `take_up`, now or later."""
         raise NotImplementedError
 
     async def searched(self) -> None:
         """Wait until each job that has been started so far is served, held back or launched."""
 
-    def choose(self, job: Job, row: JobRow | None, older: JobRow | None) -> JobRow | None:
+    def choose(self, job: J, row: JobRow | None, older: JobRow | None) -> JobRow | None:
         """Between the row that was at hand and the one that `search` found."""
         if older is None or older.path != job.path or not job.matches(older):
             return row
         if row is not None and older.status != "completed":
             return row
-        if older.has_effects and job.row(0).has_effects:  # its workflow repeats those, and has not been told of them
+        if older.has_effects and job.has_effects:  # its workflow repeats those, and has not been told of them
             return row
-        job.reason = _WHY.get(older.status)
-        job.run.last_rank = max(job.run.last_rank, older.rank)
+        job.note_reason(_WHY.get(older.status))
         return older
 
-    def take_up(self, job: Job, row: JobRow | None) -> None:
-        if row is not None and row.artifacts:
-            take_over_artifacts(job, row)
-        if row is not None and job.restore(row):
+    def take_up(self, job: J, row: JobRow | None) -> None:
+        if row is not None and job.take_up(row):
             self._served += 1
         else:
             self.run_again(job, row)
 
-    def run_again(self, job: Job, row: JobRow | None) -> None:
-        if row is None or row.status in ("completed", "failed") or job.kind in ("ask", "sleep"):
+    def run_again(self, job: J, row: JobRow | None) -> None:
+        if row is None or row.status in ("completed", "failed") or KINDS[job.kind].only_waits:
             job.launch()
         else:
             self.held[job] = None
-            self._tick(job.run)
+            self._tick(job.run.tasks)
 
-    def release(self, jobs: Iterable[Job]) -> None:
+    def release(self, jobs: Iterable[J]) -> None:
         for job in [job for job in jobs if job in self.held]:
             self.held.pop(job, None)
             if job.ending is None:
                 job.launch()
 
-    def _tick(self, run: Run) -> None:
-        if self._ticking:
+    def close(self) -> None:
+        """Its run has ended."""
+        if self._cancel_tick is not None:
+            self._cancel_tick()
+
+    def _tick(self, tasks: Tasks) -> None:
+        if self._cancel_tick is not None:
             return
-        self._ticking = True
         served = self._served
 
         def check() -> None:
-            self._ticking = False
+            self._cancel_tick = None
             if self._served == served and all(job.ending for job in self.checking):
                 self.release(self.held)
             elif self.held:
-                self._tick(run)
+                self._tick(tasks)
 
-        cancel_timer = run.tasks.timer(QUIET, check)
-        run.root.watch(lambda _: cancel_timer())
+        self._cancel_tick = tasks.timer(QUIET, check)
 
 
 def _latest(rows: list[JobRow]) -> JobRow:

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import copy
-import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from anyio.lowlevel import checkpoint
 
-from subflows.core.events.streams import Place, Stream
+from subflows.core.events.streams import Place
+from subflows.core.jobs.log import DELTAS, Entry, Stream
+from subflows.core.jobs.tree import Job, Run
+from subflows.core.records import was_served
 from subflows.core.usage import usage_json
 
-if TYPE_CHECKING:
-    from subflows.core.jobs.tree import Job, Run
-
-Entry = tuple[str, "Job", float, Mapping[str, Any] | str | Stream | None]
-"""An event as a run keeps it: type, job, time, and the data that the job doesn't hold. Most are never read."""
-WIDTH = 4
-Numbered = tuple[str, "Job", float, Mapping[str, Any] | str | Stream | None, int | None]
+Numbered = tuple[str, Job, float, Mapping[str, Any] | str | Stream[Job] | None, int | None]
 """An entry on its way to a reader, with its `Event.number`."""
 
-SPEECH = ("text", "reasoning")
 SKIPPED = "events.skipped"
-LOGS_KEPT = 10
 
 _EVENTS_IN_A_TURN = 2048
 """About 10 ms. It is more than a map logs in one turn of the loop, so a reader that never waits keeps up."""
@@ -51,7 +45,7 @@ class Event:
     """A cursor for `session.events(id, after=)`. It rises through all attempts, with gaps. Streamed text has none."""
 
 
-def flatten(entry: Entry) -> tuple[str, str | None, float, dict[str, Any]]:
+def flatten(entry: Entry[Job]) -> tuple[str, str | None, float, dict[str, Any]]:
     """An event's type, path, time and data."""
     type, job, at, extra = entry
     assert not isinstance(extra, Stream)
@@ -64,7 +58,7 @@ def flatten(entry: Entry) -> tuple[str, str | None, float, dict[str, Any]]:
         data["error"] = job.ending.error
         data["error_kind"] = job.ending.error_kind
         data["usage"] = usage_json(job.ending.usage, short=True)
-        if job.reused and job.kind != "workflow":
+        if was_served(job):
             data["reused"] = True
     return type, None if job.parent is None else job.path, at, data
 
@@ -76,36 +70,6 @@ def as_event(item: Numbered | Event) -> Event:
     type, path, at, data = flatten(item[:4])
     run = item[1].run
     return Event(type, run.id, path, at, copy.deepcopy(data) if item[3] else data, run.tool_call_id, item[4])
-
-
-def entries_from(run: Run, position: int) -> Iterator[Entry]:
-    """The entries from the `position`th on. None of them may have been trimmed."""
-    fields = iter(run.entries[(position - run.trimmed.count) * WIDTH :])
-    return zip(fields, fields, fields, fields, strict=True)
-
-
-class Trimmed:
-    """What is known of the entries that were dropped from the front of a run's log."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.speech = 0  # a store has all the others
-        self.last_logs: list[str] = []
-
-    def add(self, fields: list[Any]) -> None:
-        types = fields[::WIDTH]
-        self.count += len(types)
-        self.speech += sum(map(types.count, SPEECH))
-        if "log" in types:
-            data = fields[WIDTH - 1 :: WIDTH]
-            self.last_logs.extend(each["message"] for type, each in zip(types, data, strict=True) if type == "log")
-            del self.last_logs[:-LOGS_KEPT]
-
-
-def last_logs(run: Run) -> list[str]:
-    logs = deque(run.trimmed.last_logs, LOGS_KEPT)
-    logs.extend(flatten(entry)[3]["message"] for entry in entries_from(run, run.trimmed.count) if entry[0] == "log")
-    return list(logs)
 
 
 class EventReader:
@@ -125,7 +89,7 @@ class EventReader:
         self._after = after
         self._read_stored = read_stored
         self._stored = 0  # entries passed, of the types that a store keeps
-        self._speech = 0  # and of the others
+        self._deltas = 0  # and of the others
         self._streams: dict[Job, list[Place]] = {}  # those that it has met and not yet read to their end
         self._ready: deque[Numbered | Event] = deque()
         self._given = 0
@@ -142,13 +106,13 @@ class EventReader:
             if self._ready:
                 self._given += 1
                 return as_event(self._ready.popleft())
-            start = (self._stored + self._speech - run.trimmed.count) * WIDTH
-            if 0 <= start < len(run.entries):
-                self._read(tuple(run.entries[start : start + WIDTH]))
+            position = self._stored + self._deltas
+            if run.events.trimmed <= position < len(run.events):
+                self._read(run.events.at(position))
                 continue
             for job in list(self._streams):
                 self._catch_up(job)
-            if start < 0:
+            if position < run.events.trimmed:
                 await self._read_trimmed()
             elif not self._ready:
                 if run.done.is_set():
@@ -158,37 +122,37 @@ class EventReader:
 
     async def _read_trimmed(self) -> None:
         run = self._run
-        speech = run.trimmed.speech
-        stored = run.trimmed.count - speech
-        if self._after >= run.earlier_events + stored:
-            self._stored, self._speech = stored, speech
+        deltas = run.events.trimmed_deltas
+        stored = run.events.trimmed - deltas
+        if self._after >= run.events.earlier + stored:
+            self._stored, self._deltas = stored, deltas
             return
-        self._stored = max(self._stored, self._after - run.earlier_events)
+        self._stored = max(self._stored, self._after - run.events.earlier)
         if self._read_stored is not None and self._stored < stored:
-            events = (await self._read_stored(run.earlier_events + self._stored))[: stored - self._stored]
+            events = (await self._read_stored(run.events.earlier + self._stored))[: stored - self._stored]
             self._ready.extend(events)
             self._stored += len(events)
             if events and self._stored < stored:
                 return
-        if skipped := stored - self._stored + speech - self._speech:
-            self._ready.append((SKIPPED, run.root, time.time(), {"count": skipped}, None))
-        self._stored, self._speech = stored, speech
+        if skipped := stored - self._stored + deltas - self._deltas:
+            self._ready.append((SKIPPED, run.root, run.tasks.time(), {"count": skipped}, None))
+        self._stored, self._deltas = stored, deltas
 
-    def _read(self, entry: Entry) -> None:
+    def _read(self, entry: Entry[Job]) -> None:
         type, job, at, data = entry
-        if type in SPEECH:
-            self._speech += 1
-            self._read_speech(type, job, at, data)
+        if type in DELTAS:
+            self._deltas += 1
+            self._read_delta(type, job, at, data)
             return
         self._stored += 1
-        number = self._run.earlier_events + self._stored
+        number = self._run.events.earlier + self._stored
         if number > self._after:
             if job in self._streams:
                 self._catch_up(job)
             self._ready.append((*entry, number))
 
-    def _read_speech(self, type: str, job: Job, at: float, data: Mapping[str, Any] | str | Stream | None) -> None:
-        began = self._run.earlier_events + self._stored
+    def _read_delta(self, type: str, job: Job, at: float, data: Mapping[str, Any] | str | Stream[Job] | None) -> None:
+        began = self._run.events.earlier + self._stored
         may_be_known = 0 < self._after >= began
         if isinstance(data, Stream):
             if data.open or data.closed_at >= self._after:
@@ -203,7 +167,7 @@ class EventReader:
         places = self._streams.pop(job)
         for place in places:
             if data := place.advance():
-                self._ready.append((place.stream.kind, job, time.time(), data, None))
+                self._ready.append((place.stream.kind, job, job.run.tasks.time(), data, None))
         if still_open := [place for place in places if place.stream.open]:
             self._streams[job] = still_open
 

@@ -1,0 +1,76 @@
+"""One item of a map, as the jobs under it know it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Protocol, TypeVar
+
+from subflows.core.results import Result
+
+J = TypeVar("J")
+"""A job."""
+
+
+class ItemSource(Protocol):
+    """The map. `core/waiting/windows.py` describes each member."""
+
+    path: str
+    depth: int
+
+    @property
+    def unread(self) -> int: ...
+    def widen(self, request_bytes: int, max_requests: int) -> None: ...
+    def stop(self, limit: Exception) -> None: ...
+    def retire(self, item: Item[Any]) -> None: ...
+
+
+class Item(Generic[J]):
+    """One item's subflow, and all that lies under it. The items of a map inside it are items of their own."""
+
+    __slots__ = ("_releases", "_value", "jobs", "met_limit", "outer", "path", "result", "window")
+
+    def __init__(self, window: ItemSource, outer: Item[J] | None, path: str, value: Any) -> None:
+        self.window = window
+        self.outer = outer
+        self.path = path
+        self.met_limit = False
+        self.result: Result[Any] | None = None
+        self.jobs: list[J] = []  # until they leave memory
+        self._value = value
+        self._releases: list[Callable[[], object]] = []
+
+    def lineage(self) -> Iterator[Item[J]]:
+        item: Item[J] | None = self
+        while item is not None:
+            yield item
+            item = item.outer
+
+    def make_room_for_batch(self, request_bytes: int, max_requests: int) -> None:
+        for item in self.lineage():
+            item.window.widen(request_bytes, max_requests)
+
+    def meet_limit(self, error: Exception) -> None:
+        """A limit that the whole map shares has refused some of this item's work."""
+        self.met_limit = True
+        self.window.stop(error)
+
+    def settle(self, result: Result[Any] | None) -> None:
+        self.result = result
+
+    def take(self) -> tuple[Any, Result[Any]]:
+        """Its value and its result, which it then lets go of."""
+        value, result = self._value, self.result
+        assert result is not None
+        self._value = self.result = None
+        return value, result
+
+    def drop_value(self) -> None:
+        self._value = None
+
+    def on_release(self, callback: Callable[[], object]) -> None:
+        """Call back when what was kept for the item may go: as it settles, or with no store as it leaves memory."""
+        self._releases.append(callback)
+
+    def release(self) -> None:
+        while self._releases:
+            self._releases.pop()()
