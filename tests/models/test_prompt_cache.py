@@ -84,8 +84,8 @@ async def test_a_tool_loop_reads_all_of_its_last_turn(server, kind):
 @each_model
 async def test_agents_that_continue_one_conversation_read_it(server, kind):
     await run(server, work.continued, 30, kind)
-    assert server.read >= 30 * 9000
-    assert server.bill < 1.11 * server.least_bill()
+    assert server.read >= 29 * 9000  # nothing showed that the first would be continued, so one of them writes it
+    assert server.written < 2 * 9000 + 30 * 200
 
 
 @each_model
@@ -93,7 +93,7 @@ async def test_a_continued_conversation_is_written_once_and_so_are_its_first_two
     await run(server, work.continued, 5, kind, limits=subflows.Limits(max_concurrency=1))
     shared = 9000 if kind == "openai" else 9200  # there, a reply can't carry a mark
     assert server.written == shared + 2 * (9600 - shared)
-    assert server.read == 9000 + 4 * shared
+    assert server.read == 4 * shared
 
 
 async def chat(ctx, turns):
@@ -103,18 +103,19 @@ async def chat(ctx, turns):
 
 
 @each_model
-async def test_each_turn_of_a_conversation_reads_the_one_before(server, kind):
+async def test_from_its_third_turn_a_conversation_reads_the_turn_before(server, kind):
     await run(server, chat, 8, kind)
     sizes = [sum(len(block.text.split()) for block in blocks) for blocks in server.prompts]
-    assert (server.read, server.written) == (sum(sizes[:-1]), sizes[-1])
+    assert (server.read, server.written) == (sum(sizes[1:-1]), sizes[-1])
 
 
-async def test_a_conversation_is_cached_once_it_has_been_continued_though_its_code_does_not_show_that(server):
+async def test_once_a_session_has_continued_a_conversation_it_writes_the_first_turn_of_the_next(server):
     async def main(ctx):
-        await chat(ctx, 4)
+        await chat(ctx, 2)
+        await ctx.agent("other", words("other", 2000))
 
     await run(server, main)
-    assert ["cache_control" in json.dumps(body) for body in server.bodies] == [False, True, True, True]
+    assert ["cache_control" in json.dumps(body) for body in server.bodies] == [False, True, True]
 
 
 async def test_a_lone_request_is_not_written(server):
@@ -122,14 +123,14 @@ async def test_a_lone_request_is_not_written(server):
     assert (len(server.bodies), server.written) == (1, 0)
 
 
-async def test_conversations_that_are_never_continued_soon_stop_being_a_reason_to_write(server):
+async def test_code_that_could_continue_a_conversation_is_no_reason_to_write(server):
     async def main(ctx):
         for result in await ctx.wait([ctx.agent(f"job-{i}", words(i, 2000)) for i in range(10)]):
             if not result.ok:
                 await ctx.agent("again", "Try again.", resume=result.id)
 
     await run(server, main)
-    assert (len(server.bodies), server.written) == (10, 2 * 2000)
+    assert (len(server.bodies), server.written) == (10, 0)
 
 
 async def test_second_turns_are_not_all_written_because_first_turns_were_continued(server):

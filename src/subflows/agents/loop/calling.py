@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from types import CodeType, FunctionType
 from typing import Any
 
 import anyio
@@ -19,7 +18,7 @@ from subflows.core.scheduling.slots import Slot
 from subflows.core.scheduling.tasks import StrayCancellation
 from subflows.core.sessions.state import session_of
 from subflows.core.usage import NO_USAGE, Usage
-from subflows.core.values import as_data, unbound
+from subflows.core.values import as_data
 from subflows.models.caching.prompt_cache import CachedCall
 from subflows.models.client.callers import Caller, CallGroup
 from subflows.models.client.calls import Outage
@@ -204,9 +203,8 @@ class JobCaller(Caller):
     def cached_call(self, request: Request, endpoint: Endpoint) -> CachedCall | None:
         job = self._job
         self.uses_cache = True
-        assert job.parent is not None
         cache = self._settings.client.prompt_cache(session_of(job.run))
-        return cache.call(job, endpoint.traits, request, may_be_continued=_continues_conversations(job.parent.function))
+        return cache.call(job, endpoint.traits, request)
 
     async def commit(self) -> None:
         await self._job.commit()
@@ -285,16 +283,3 @@ def _refusal(cuts: list[tuple[str, str]], model: str) -> str:
         f"{model} can't be shown all that is attached. {notes} Attach the missing part in another form, or use a "
         "model that takes it. To go on without it, pass allow_cuts=True, or --allow-cuts."
     )
-
-
-def _continues_conversations(workflow: object) -> bool:
-    """Whether its own code passes `resume=`. Before a conversation is first continued, nothing else shows that."""
-    workflow = unbound(workflow)
-    return isinstance(workflow, FunctionType) and _passes_resume(workflow.__code__)
-
-
-def _passes_resume(constant: object) -> bool:
-    """The keywords of each call are a tuple among the constants of its code."""
-    if isinstance(constant, CodeType):
-        return any(map(_passes_resume, constant.co_consts))
-    return isinstance(constant, tuple) and "resume" in constant

@@ -85,13 +85,12 @@ class PromptCache:
             earlier.was_continued = True
             self.continued[_length_of(messages[: earlier.part.place])] += 1
 
-    def call(
-        self, job: Hashable, traits: ModelTraits, request: Request, *, may_be_continued: bool = False
-    ) -> CachedCall | None:
-        """`may_be_continued` says that the job's workflow is known to continue conversations."""
+    def call(self, job: Hashable, traits: ModelTraits, request: Request) -> CachedCall | None:
         assert traits.cache_rules is not None
         end = self.expect(job, traits, request)
-        return None if end is None else CachedCall(self, traits.cache_rules, request, end, may_be_continued)
+        if end is None:
+            return None
+        return CachedCall(self, traits.cache_rules, request, end)
 
     def leave(self, job: Hashable, *, was_answered: bool) -> None:
         if (end := self._latest.pop(job, None)) is None:
@@ -130,14 +129,11 @@ class PromptCache:
 class CachedCall:
     """One call's use of the cache. Invariant: it is held at most once, and `_writing` is empty between its tries."""
 
-    def __init__(
-        self, cache: PromptCache, rules: CacheRules, request: Request, end: Prefix, may_be_continued: bool
-    ) -> None:
+    def __init__(self, cache: PromptCache, rules: CacheRules, request: Request, end: Prefix) -> None:
         self._cache = cache
         self._rules = rules
         self._request = request
         self._end = end
-        self._may_be_continued = may_be_continued
         self._was_held = False
         self._marked: list[Prefix] = []
         self._writing: list[Prefix] = []
@@ -258,8 +254,9 @@ class CachedCall:
         cache = self._cache
         if self._request.tools:
             return _pays(cache.replies_with_calls[self._turn], cache.replies[self._turn])
-        has_reason = bool(cache.continued) or (self._may_be_continued and self._length == 0)
-        return has_reason and _pays(cache.continued[self._length], cache.conversations[self._length])
+        if not cache.continued:  # most sessions never continue one
+            return False
+        return _pays(cache.continued[self._length], cache.conversations[self._length])
 
     # After it is sent
 
