@@ -6,13 +6,17 @@ import contextvars
 import functools
 import logging
 import os
+import selectors
+import stat
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 import anyio
+import anyio.to_thread
 
 from subflows.agents.profiles.profile import Profile
 from subflows.core.errors import UsageError, unknown
@@ -23,13 +27,16 @@ from subflows.core.limits import Limits
 from subflows.core.scheduling.budgets import Budget
 from subflows.core.sessions.notifications import Notification
 from subflows.models.protocol import Model
-from subflows.session import Session, SessionParts, parts_of
+from subflows.session import Session, parts_of
+
+if TYPE_CHECKING:
+    import asyncio
 
 T = TypeVar("T")
 
 logger = logging.getLogger("subflows")
 
-_STUCK_SECONDS = 1
+_THREAD_POLL_SECONDS = 0.1  # nothing tells the event loop that a thread has ended
 _NOBODY = "Nothing can answer under run_sync with no store. Use a Session and its `answer`, or `subflows run`."
 
 
@@ -80,58 +87,95 @@ def run_sync(workflow: Callable[..., Awaitable[T]], input: Any = None, **options
     The caller is blocked, and can't answer a question. So each question is logged as a warning, and a run that could
     never go on raises `UsageError`.
     """
-    main = functools.partial(_run_unattended, workflow, input, options)
-    value: T = _in_thread(main) if _loop_is_running() else anyio.run(main)
-    return value
+    watch = _DeadlockWatch()
+    main = functools.partial(_run_unattended, workflow, input, options, watch)
+    if _loop_is_running():
+        return _in_thread(main, watch.new_loop)
+    return anyio.run(main, backend_options={"loop_factory": watch.new_loop})
 
 
-async def _run_unattended(workflow: Callable[..., Awaitable[T]], input: Any, options: Options) -> T:
+async def _run_unattended(
+    workflow: Callable[..., Awaitable[T]], input: Any, options: Options, watch: _DeadlockWatch
+) -> T:
     for_session, for_run = _split(options)
-    if for_session.get("notify") is not None and for_session.get("store") is not None:
-        return await run(workflow, input, **options)  # the host hears of each question, and can answer it elsewhere
     notify = for_session.get("notify")
+    if notify is not None and for_session.get("store") is not None:
+        return await run(workflow, input, **options)  # the host hears of each question, and can answer it elsewhere
 
-    def on_question(notification: Notification) -> object:
-        _warn_of(notification, parts_of(session))
-        return None if notify is None else notify(notification)
+    def on_question(question: Notification) -> object:
+        parts = parts_of(session)
+        if parts.backend.store is not None:
+            logger.warning("%s Answer it from another process, with `subflows answer`.", question.text)
+        else:
+            logger.warning("%s %s", question.text, _NOBODY)
+            watch.run = parts.state.find_local(question.id)
+        return None if notify is None else notify(question)
 
     if notify is None or callable(notify):
         for_session["notify"] = on_question
     async with Session(**for_session) as session:
+        watch.begin()
         return await session.run(workflow, input, **for_run)
 
 
-def _warn_of(question: Notification, parts: SessionParts) -> None:
-    if parts.backend.store is not None:
-        logger.warning("%s Answer it from another process, with `subflows answer`.", question.text)
-        return
-    logger.warning("%s %s", question.text, _NOBODY)
-    run = parts.state.find_local(question.id)
-    run.local(_Watch).look_soon(run)
+class _DeadlockWatch(selectors.DefaultSelector):
+    """Fails a run that waits for an answer when nothing is left that could make its workflow give the question up.
 
+    It is the event loop's selector, so it sees when the loop has no timer and is about to sleep for good.
+    """
 
-class _Watch:
-    """A workflow may give a question up by a timeout of its own, so its run is stuck only once no timer is left."""
+    run: Run | None = None
+    """Set once it has asked a question."""
 
-    def __init__(self) -> None:
-        self._cancel_timer: Callable[[], object] = lambda: None
-
-    def look_soon(self, run: Run) -> None:
-        self._cancel_timer()
-        self._cancel_timer = run.tasks.timer(_STUCK_SECONDS, lambda: self._look(run))
-
-    def _look(self, run: Run) -> None:
+    def new_loop(self) -> asyncio.AbstractEventLoop:
         import asyncio
 
-        loop = asyncio.get_running_loop()
-        timers = getattr(loop, "_scheduled", None)  # asyncio has no public view of them
-        due = getattr(loop, "_ready", ())  # a timer moves here before it fires
-        if not run.questions or timers is None:
-            return
-        if run.status == "paused" and all(timer.cancelled() for timer in (*timers, *due)):
-            run.fail(UsageError(f"{run.id} waits for an answer to {next(iter(run.questions))!r}. {_NOBODY}"))
+        if sys.platform == "win32":  # a loop with a selector can't start processes there
+            self._loop = asyncio.new_event_loop()
         else:
-            self.look_soon(run)
+            self._loop = asyncio.SelectorEventLoop(self)
+        self._new_thread_pool()
+        return self._loop
+
+    def begin(self) -> None:
+        """Threads and sockets that exist now are not the workflow's."""
+        self._earlier_threads = set(threading.enumerate())
+        self._earlier_sockets = self._sockets()
+        self._anyio_threads = anyio.to_thread.current_default_thread_limiter()
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        run = self.run
+        if timeout is not None or run is None or run.status != "paused" or not run.questions:
+            return super().select(timeout)
+        if self._anyio_threads.borrowed_tokens or self._sockets() - self._earlier_sockets:
+            return super().select(None)
+        if self._has_working_threads():
+            return super().select(_THREAD_POLL_SECONDS)
+        events = super().select(0)
+        if not events:
+            error = UsageError(f"{run.id} waits for an answer to {next(iter(run.questions))!r}. {_NOBODY}")
+            self._loop.call_soon(run.fail, error)
+        return events
+
+    def _sockets(self) -> set[int]:
+        return {key.fd for key in self.get_map().values() if _is_socket(key.fd)}
+
+    def _has_working_threads(self) -> bool:
+        """As at Python's exit, nothing waits for a daemon."""
+        self._thread_pool.shutdown(wait=False)  # each of its threads ends as soon as it is idle
+        self._new_thread_pool()
+        return any(not thread.daemon for thread in set(threading.enumerate()) - self._earlier_threads)
+
+    def _new_thread_pool(self) -> None:
+        self._thread_pool = ThreadPoolExecutor(thread_name_prefix="asyncio")
+        self._loop.set_default_executor(self._thread_pool)
+
+
+def _is_socket(descriptor: int) -> bool:
+    try:
+        return stat.S_ISSOCK(os.fstat(descriptor).st_mode)
+    except OSError:  # it was closed while the loop still watched it
+        return False
 
 
 def _loop_is_running() -> bool:
@@ -143,10 +187,10 @@ def _loop_is_running() -> bool:
     return trio is not None and bool(trio.lowlevel.in_trio_run())
 
 
-def _in_thread(main: Callable[[], Any]) -> Any:
+def _in_thread(main: Callable[[], Coroutine[Any, Any, T]], new_loop: Callable[[], asyncio.AbstractEventLoop]) -> T:
     import asyncio
 
-    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    runner = asyncio.Runner(loop_factory=new_loop)
     loop = runner.get_loop()
     context = contextvars.copy_context()
     if sniffio := sys.modules.get("sniffio"):

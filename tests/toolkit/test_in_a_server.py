@@ -3,6 +3,9 @@
 import asyncio
 import json
 import logging
+import socket
+import threading
+import time
 
 import anyio
 import pytest
@@ -103,17 +106,69 @@ async def test_an_async_generator_is_told_what_it_is(model):
         await subflows.run(flow, model=model)
 
 
-def test_run_sync_says_that_nothing_can_answer(caplog, monkeypatch):
-    monkeypatch.setattr("subflows.running._STUCK_SECONDS", 0.01)
-
+def test_run_sync_says_that_nothing_can_answer(caplog):
     async def patient(ctx):
         winner, _ = await ctx.wait([ctx.ask("q", "Well?"), ctx.sleep("timer", 0.1)], "first")
         return winner.name
 
     assert subflows.run_sync(patient, model=FakeModel()) == "timer"
     assert "Nothing can answer" in caplog.text
+
+
+async def after_threads(ctx):
+    await asyncio.to_thread(int)
+    await anyio.to_thread.run_sync(int)
+    threading.Timer(0.02, int).start()
+    await asyncio.gather(ctx.ask("q", "Well?"), ctx.ask("other", "And?"))
+
+
+@pytest.mark.parametrize(
+    "workflow",
+    [
+        lambda ctx: ctx.ask("q", "Well?"),
+        after_threads,
+        subflows.Script("await ctx.ask('q', 'Well?')"),
+        subflows.Graph({"nodes": [{"id": "q", "type": "ask", "config": {"prompt": "Well?"}}]}),
+    ],
+)
+def test_run_sync_fails_a_run_that_could_never_go_on(workflow):
     with pytest.raises(subflows.UsageError, match="waits for an answer to 'q'"):
-        subflows.run_sync(lambda ctx: ctx.ask("q", "Well?"), model=FakeModel())
+        subflows.run_sync(workflow, model=FakeModel())
+
+
+async def from_a_thread():
+    done = asyncio.Event()
+    threading.Timer(0.05, asyncio.get_running_loop().call_soon_threadsafe, [done.set]).start()
+    await done.wait()
+
+
+async def from_a_socket():
+    near, far = socket.socketpair()
+    with near, far:
+        peer = threading.Timer(0.05, far.send, [b"x"])
+        peer.daemon = True
+        peer.start()
+        await anyio.wait_readable(near)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda: asyncio.sleep(0.05),
+        lambda: asyncio.to_thread(time.sleep, 0.05),
+        lambda: anyio.to_thread.run_sync(time.sleep, 0.05),
+        from_a_thread,
+        from_a_socket,
+    ],
+)
+def test_run_sync_waits_for_the_workflows_own_work(work):
+    async def flow(ctx):
+        question = ctx.ask("q", "Well?")
+        task = asyncio.create_task(work())
+        task.add_done_callback(lambda _: question.cancel())
+        return (await question).status
+
+    assert subflows.run_sync(flow, model=FakeModel()) == "cancelled"
 
 
 def test_run_sync_sees_a_timer_that_is_due_together_with_its_check(monkeypatch):
