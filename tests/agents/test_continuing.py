@@ -74,19 +74,30 @@ class Reads:
 
 
 async def test_the_store_is_never_read_on_the_event_loop(model, earlier, tmp_path, monkeypatch):
-    monkeypatch.setattr("subflows.agents.store_reads.PATIENCE_SECONDS", 60)
     id, notes = earlier
 
     async def flow(ctx):
-        for options in ({"resume": "workflow-1:b"}, {"attachments": notes | {"sha256": "0" * 64}}):
-            with pytest.raises(UsageError, match="unknown"):
-                ctx.agent("b", "two", **options)
+        assert "unknown" in (await ctx.agent("id", "two", resume="workflow-1:b")).error
+        assert "unknown" in (await ctx.agent("artifact", "two", attachments=notes | {"sha256": "0" * 64})).error
         return await ctx.agent("b", "two", resume=id, attachments=notes)
 
     reads = Reads(monkeypatch)
     assert (await subflows.run(flow, model=model, store=tmp_path / "runs.db")).ok
     assert "the notes" in model.requests[-1].messages[2]["content"]
     assert (bool(reads.threads), threading.get_ident() in reads.threads) == (True, False)
+
+
+async def test_a_job_that_waits_for_the_store_has_its_files_as_they_were_at_the_call(model, earlier, tmp_path):
+    (id, notes), page = earlier, tmp_path / "page.txt"
+
+    async def flow(ctx):
+        page.write_text("at the call")
+        handles = [ctx.agent("a", "two", resume=id, attachments=page), ctx.agent("b", "two", attachments=[notes, page])]
+        page.write_text("afterwards")
+        return [result.ok for result in await ctx.wait(handles)]
+
+    assert await subflows.run(flow, model=model, store=tmp_path / "runs.db") == [True, True]
+    assert all("at the call" in request.messages[-1]["content"] for request in model.requests[-2:])
 
 
 async def test_a_slow_store_holds_up_only_the_jobs_that_need_it(model, earlier, tmp_path, monkeypatch):
@@ -114,7 +125,6 @@ async def test_a_slow_store_holds_up_only_the_jobs_that_need_it(model, earlier, 
         assert list((await session.inspect("workflow-2")).jobs) == ["found", "missing", "dropped", "plain"]
 
         paid = len(model.requests)
-        monkeypatch.setattr("subflows.agents.store_reads.Patience.wait_for", lambda self, read: None)
         found, *_ = await session.child().run(flow, reuse="workflow-2")
         assert (found.ok, len(model.requests)) == (True, paid)
 

@@ -15,7 +15,7 @@ from subflows.agents.profiles.options import checked_history, checked_sampling
 from subflows.agents.questions import Ask, Form
 from subflows.agents.registry import Registry
 from subflows.agents.settings import RecentSettings, Settings
-from subflows.agents.store_reads import NotReadYet, Patience, StoreReads
+from subflows.agents.store_reads import NotReadYet, StoreReads
 from subflows.agents.tool_calls.jobs import Apply, ToolJob
 from subflows.core.bills import Forecast
 from subflows.core.context import AgentOptions
@@ -45,7 +45,6 @@ class JobFactory:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
         self.client = registry.client
-        self._patience = Patience()
 
     async def open(self, tasks: Tasks, stack: AsyncExitStack) -> None:
         self.client.open(tasks)
@@ -111,8 +110,8 @@ class JobFactory:
         given_history = () if options.get("history") is None else checked_history(options["history"])
         if given_history and options.get("resume") is not None:
             raise UsageError("give `history` or `resume`, not both: each is the conversation so far.")
-        reads = StoreReads(flow.run, self._patience)
-        attached: Sequence[object] = ()
+        reads = StoreReads(flow.run)
+        attached: list[object] = []
         if options.get("attachments") is not None:
             from subflows.agents.attachments import attachments
 
@@ -122,7 +121,12 @@ class JobFactory:
             settings = profile or registry.default
             history: Sequence[Message] = given_history
             if (resume := options.get("resume")) is not None:
-                conversation = find_conversation(flow, resume, reads)
+                try:
+                    conversation = find_conversation(flow, resume, reads)
+                except NotReadYet:
+                    if attached:  # files are attached as they are at the call
+                        attachments.gather(flow, attached, reads)
+                    raise
                 history = conversation.history
                 if profile is None:
                     settings = conversation.settings(flow, registry, keeps_model="model" not in changes)

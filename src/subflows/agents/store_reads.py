@@ -1,14 +1,11 @@
 """What `ctx.agent` needs from the store: a conversation to continue, or an artifact to attach.
 
-`ctx.agent` is synchronous and refuses an unknown id at the call, but a slow store must not hold the event loop. So the
-read runs on the store's thread, and the call waits for it only briefly. Past that, the job is made LOADING, and an
-unknown id becomes its failure.
+`ctx.agent` is synchronous, and the event loop never waits for the store. So a job that needs a read is made LOADING,
+and an id that the store doesn't know becomes its failure.
 """
 
 from __future__ import annotations
 
-import concurrent.futures
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -19,39 +16,19 @@ from subflows.core.sessions.state import session_of
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 0.1
-"""Of each second, how much the event loop may spend waiting for reads. A healthy store answers in about 1 ms."""
-
 
 class NotReadYet(Exception):
     def __init__(self, read: Future[Any]) -> None:
         self.read = read
 
 
-class Patience:
-    """A root session's allowance of waiting."""
-
-    def __init__(self) -> None:
-        self._left = 0.0
-        self._renews_at = -1.0
-
-    def wait_for(self, read: Future[Any]) -> None:
-        began = time.monotonic()  # noqa: TID251 - it blocks the loop
-        if began >= self._renews_at:
-            self._left, self._renews_at = PATIENCE_SECONDS, began + 1
-        if self._left > 0:
-            concurrent.futures.wait([read], self._left)
-            self._left -= time.monotonic() - began  # noqa: TID251
-
-
 class StoreReads:
     """The reads of one call. Each is made once, and raises `NotReadYet` until it has been answered."""
 
-    def __init__(self, run: Run, patience: Patience) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self._archive = session_of(run).services.archive
         self._owner = session_of(run).owner
-        self._patience = patience
         self._reads: dict[tuple[object, ...], Future[Any]] = {}
 
     def job(self, run_id: str, path: str) -> JobRow | None:
@@ -70,7 +47,7 @@ class StoreReads:
     def _read(self, find: Callable[..., Future[T]], *key: object) -> T:
         if key not in self._reads:
             self._reads[key] = find(*key)
-            self._patience.wait_for(self._reads[key])
+            raise NotReadYet(self._reads[key])  # even if it is done, so that no race decides what the call does
         read: Future[T] = self._reads[key]
         if not read.done():
             raise NotReadYet(read)
@@ -81,7 +58,7 @@ def held_content(run: Run, sha256: str) -> bytes | None:
     """Bytes that this run or another of its session has in memory."""
     if sha256 in run.artifacts.blobs:
         return run.artifacts.blobs[sha256]
-    return run.session.held_content(sha256)
+    return session_of(run).held_content(sha256)
 
 
 async def read_content(run: Run, sha256: str) -> bytes | None:

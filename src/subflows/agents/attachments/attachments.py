@@ -9,14 +9,14 @@ import re
 import stat
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from subflows.agents.attachments import office
 from subflows.agents.attachments.parts import PDF
 from subflows.agents.attachments.paths import allowed_file, open_without_links
-from subflows.agents.store_reads import StoreReads
+from subflows.agents.store_reads import NotReadYet, StoreReads
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.files import NotText, decode
 from subflows.core.jobs.tree import Flow, Run
@@ -35,6 +35,10 @@ _SIGNATURES = {
 }
 
 Reference = dict[str, Any]
+
+
+class _Gathered(NamedTuple):
+    reference: Reference
 
 
 class _Known(dict[object, Reference]):
@@ -77,14 +81,23 @@ def listed(given: object) -> list[object]:
     return items
 
 
-def gather(flow: Flow, items: Sequence[object], reads: StoreReads) -> list[Reference]:
-    """One reference for each path, bytes or artifact. If any is refused, nothing is kept."""
+def gather(flow: Flow, items: list[object], reads: StoreReads) -> list[Reference]:
+    """One reference for each path, bytes or artifact. If any is refused, nothing is kept.
+
+    If it raises `NotReadYet`, call it again with the same list. No file is read twice: its reference takes its place.
+    """
     run = flow.run
     known = run.local(_Known)
     references: list[Reference] = []
     fresh: list[tuple[object, Reference, bytes | None]] = []
+    gathered: dict[int, Reference] = {}  # by number, in this call
+    pending: NotReadYet | None = None
     for number, item in enumerate(items, 1):
         room = MAX_BYTES - sum(reference["size"] for reference in references)
+        if isinstance(item, _Gathered):
+            _check_size(item.reference["name"], item.reference["size"], room)
+            references.append(item.reference)
+            continue
         key: object = None
         content: bytes | None = None
         if isinstance(item, Mapping):
@@ -108,18 +121,26 @@ def gather(flow: Flow, items: Sequence[object], reads: StoreReads) -> list[Refer
         if key in known:
             reference = {**known[key], "name": name}
         else:
-            whole = _stored(reads, name, str(key)) if content is None else content
+            try:
+                whole = _stored(reads, name, str(key)) if content is None else content
+            except NotReadYet as error:
+                pending = error
+                continue
             reference = _refer(name, whole, room, session_of(run).services.encoding)
             fresh.append((key, reference, content))
         _check_size(name, reference["size"], room)
         references.append(reference)
+        gathered[number] = reference
     for key, reference, content in fresh:
         if content is not None:
             run.artifacts.attach(reference["sha256"], content)
         if key is not None:
             known.learn(key, reference)
-    for reference in references:
+    for number, reference in gathered.items():
         known.use(flow, reference["sha256"])
+        items[number - 1] = _Gathered(reference)
+    if pending is not None:
+        raise pending
     return references
 
 

@@ -85,7 +85,7 @@ def find_conversation(flow: Flow, id: object, reads: StoreReads) -> Conversation
         raise UsageError(
             f"job {path!r} has left memory with its map's item. Continue it in the item, or give the session a store."
         )
-    if has_left or (may_be_outdated and sees_the_store):
+    if has_left or (path and may_be_outdated and sees_the_store):
         stored = reads.job(run_id, path)
         if row is None or (stored is not None and stored.status == "completed"):
             agent, row = None, stored
