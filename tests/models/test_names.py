@@ -3,7 +3,7 @@
 import pytest
 
 import subflows
-from subflows import LiteLLM, OpenAICompatible, Profile, Session, UsageError
+from subflows import LiteLLM, OpenAICompatible, Profile, Session
 from subflows.models.client.endpoints import Endpoints
 from subflows.testing import FakeModel
 from tests.models.provider import Provider
@@ -72,8 +72,8 @@ async def test_a_private_conversation_never_goes_to_the_public_provider_of_that_
         profiles=[Profile("p", model=mine)],
         store=store,
     )
-    with pytest.raises(UsageError, match=f"talked to {name} on a server of your choosing"):
-        await subflows.run(ask(resume=first.id), model=NAME, store=store)
+    refused = await subflows.run(ask(resume=first.id), model=NAME, store=store)
+    assert f"talked to {name} on a server of your choosing" in refused.error
     assert public.sent == []
 
     again = private(name)

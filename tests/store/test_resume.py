@@ -274,10 +274,10 @@ async def test_conversations_continue_across_resumes_and_processes(store):
 
     await subflows.run(lambda ctx: ctx.agent("later", "x", resume=record.agents["second"].id), model=model, store=store)
     assert (len(model.requests[-1].messages), model.requests[-1].system) == (5, "s")
-    with pytest.raises(UsageError, match="unknown conversation"):
-        await subflows.run(
-            lambda ctx: ctx.agent("a", "x", resume=record.agents[0].id), model=model, store=store, owner="o"
-        )
+    refused = await subflows.run(
+        lambda ctx: ctx.agent("a", "x", resume=record.agents[0].id), model=model, store=store, owner="o"
+    )
+    assert "unknown conversation" in refused.error
 
 
 @pytest.mark.parametrize("as_subflows", [False, True])
