@@ -75,6 +75,56 @@ async def test_queued_jobs_are_priced_from_their_prompts_and_then_from_their_sib
     assert after.seconds > 0
 
 
+RULES = "Follow the handbook. " * 100
+STAGES = {
+    "by their beginnings": lambda task, text: {"prompt": f"{task} {text}"},
+    "after a number": lambda task, text: {"prompt": f"{len(text)}. {task}: {text}"},
+    "after a shared text": lambda task, text: {"prompt": f"{RULES}{task}: {text}"},
+    "by their endings": lambda task, text: {"prompt": f"{text} {task}. Be polite."},
+    "by the system prompt": lambda task, text: {"prompt": text, "system": f"{task} for {text}"},
+    "by an option": lambda task, text: {"prompt": text, "reasoning": "high" if task == "Essay" else "low"},
+}
+
+
+@pytest.mark.parametrize("options_for", STAGES.values(), ids=STAGES)
+@pytest.mark.parametrize(("first", "second"), [("Label", "Essay"), ("Essay", "Label")])
+async def test_stages_that_one_line_starts_are_told_apart_by_their_requests(options_for, first, second):
+    chance = random.Random(0)
+
+    def start(ctx, task, count):
+        texts = ["".join(chance.choices("abcdefgh", k=chance.randint(20, 99))) for _ in range(count)]
+        return [ctx.agent(f"{task}-{i}", **options_for(task, text)) for i, text in enumerate(texts)]
+
+    async def flow(ctx):
+        await ctx.wait(start(ctx, first, 200))
+        handles = start(ctx, second, 30)
+        before = session.workflows["workflow-1"].forecast
+        await ctx.wait(handles[:4])
+        return before, session.workflows["workflow-1"].forecast
+
+    model = FakeModel(lambda request: PAGE if "Essay" in request.name else "ok")
+    async with Session(model, limits=Limits(max_concurrency=2)) as session:
+        before, after = await session.run(flow)
+        bill = session.workflows["workflow-1"].usage.cost
+    assert before.cost <= bill <= before.cost_high
+    assert after.cost == pytest.approx(bill, rel=0.01)
+
+
+async def test_jobs_whose_prompts_have_no_template_are_priced_from_each_other():
+    chance = random.Random(0)
+    words = [f"{first}{second}" for first in "abcdefghij" for second in "klmnopqrst"]
+    weights = [1 / rank for rank in range(1, 101)]
+
+    async def flow(ctx):
+        handles = [ctx.agent(str(i), " ".join(chance.choices(words, weights, k=30))) for i in range(300)]
+        await ctx.wait(handles[:10])
+        return session.workflows["workflow-1"].forecast
+
+    async with Session(FakeModel(lambda request: PAGE), limits=Limits(max_concurrency=2)) as session:
+        forecast = await session.run(flow)
+        assert forecast.cost == pytest.approx(session.workflows["workflow-1"].usage.cost, rel=0.01)
+
+
 @pytest.mark.parametrize(
     "workflow",
     [

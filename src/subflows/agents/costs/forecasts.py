@@ -1,18 +1,20 @@
 """Forecasting a run's cost from the jobs that it has in memory. No job does any work for it until it is asked for.
 
-An open agent is priced from its prompt and its finished siblings: those that the same line started on the same model.
-A map's items are priced from those of them that have finished, or else from their agents.
+An open agent is priced from its prompt and its finished siblings: those with the same model and options, whose prompts
+have the same template. A map's items are priced from those of them that have finished, or else from their agents.
 """
 
 from __future__ import annotations
 
 import json
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
+from subflows.agents.costs.templates import by_template
 from subflows.agents.settings import Settings
 from subflows.core.bills import Forecast
 from subflows.core.jobs.items import Item, ItemSource
@@ -29,6 +31,8 @@ DEVIATIONS = 3
 """Of `cost_high` above `cost`. A normal spread would need fewer, but a few long jobs make much of a bill."""
 DRIFT = 0.1
 """By how much more unread items may cost. The first items of an input are no random sample of it."""
+ENOUGH_TEMPLATES = 3
+"""Once so many have finished jobs, the middle one stands for a template that has none."""
 ATTACHMENT_TOKENS = 1500  # for an image, and for each 50 KB of another file that is not text
 
 
@@ -37,11 +41,13 @@ class Agent(Protocol):
 
     parent: Flow
     prompt: str
+    schema: object
     settings: Settings
     history: Sequence[Message]
     attachments: Sequence[dict[str, Any]]
     usage: Usage
     status: str
+    ending: object
 
 
 @dataclass(slots=True)
@@ -82,12 +88,6 @@ class _Rest:
         self.agents += other.agents * times
 
 
-@dataclass(slots=True)
-class _Siblings:
-    finished: list[Agent] = field(default_factory=list)
-    open: list[Agent] = field(default_factory=list)
-
-
 class _NoPrice(Exception):
     pass
 
@@ -99,17 +99,17 @@ def unpriced_endpoints(run: Run) -> set[Endpoint]:
 
 
 def forecast_of(run: Run) -> Forecast | None:
-    groups: defaultdict[tuple[ItemSource | None, object, Endpoint], _Siblings] = defaultdict(_Siblings)
+    groups: defaultdict[tuple[ItemSource | None, Endpoint], list[Agent]] = defaultdict(list)
     items: defaultdict[ItemSource, list[Item[Job]]] = defaultdict(list)
     seconds = _Sample()
     for job in run.jobs.values():
         if job.kind == "agent":
             agent = cast(Agent, job)
-            key = (None if job.item is None else _outermost(job.item).window, job.site, agent.settings.endpoint)
+            key = (None if job.item is None else _outermost(job.item).window, agent.settings.endpoint)
             if job.ending is None and not job.reused:
-                groups[key].open.append(agent)
+                groups[key].append(agent)
             elif job.started_at and job.ended_at and _has_paid(agent):
-                groups[key].finished.append(agent)
+                groups[key].append(agent)
                 seconds.add(job.ended_at - job.started_at)
         elif job.item is not None and job.item.outer is None and job.item.path == job.path:
             items[job.item.window].append(job.item)
@@ -118,8 +118,8 @@ def forecast_of(run: Run) -> Forecast | None:
 
     by_window: defaultdict[ItemSource | None, _Rest] = defaultdict(_Rest)
     try:
-        for (window, _, endpoint), siblings in groups.items():
-            by_window[window].add(_rest_of_agents(siblings, endpoint))
+        for (window, endpoint), agents in groups.items():
+            by_window[window].add(_rest_of_agents(agents, endpoint))
     except _NoPrice:
         return None
     rest = by_window[None]
@@ -148,28 +148,56 @@ def _seconds(run: Run, rest: _Rest, durations: _Sample) -> float | None:
     return run.tasks.time() - run.root.created_at + rest.agents * durations.mean / at_once
 
 
-def _rest_of_agents(siblings: _Siblings, endpoint: Endpoint) -> _Rest:
-    if not siblings.open:
-        return _Rest()
-    input_price, output_price = _price_of(endpoint, siblings.finished)
-    rest = _Rest(agents=len(siblings.open))
-    if not siblings.finished:
-        shared: dict[int, float] = {}
-        for agent in siblings.open:
-            if id(agent.settings) not in shared:
-                shared[id(agent.settings)] = _shared_tokens(agent.settings)
-            tokens = shared[id(agent.settings)] + _own_tokens(agent)
-            rest.cost += max(tokens * input_price - agent.usage.cost, 0)
-            rest.unknown += (agent.parent.limits.max_output_tokens or LONG_ANSWER) * output_price
-        rest.unknown += rest.cost / 2  # tokenizers differ
+def _rest_of_agents(agents: list[Agent], endpoint: Endpoint) -> _Rest:
+    rest = _Rest()
+    finished = [agent for agent in agents if agent.ending is not None]
+    if len(finished) == len(agents):
         return rest
+    input_price, output_price = _price_of(endpoint, finished)
+    means, unseen = [], []
+    for siblings in _as_siblings(agents):
+        open = [agent for agent in siblings if agent.ending is None]
+        beyond_prompt = _Sample()  # answers, tool turns and the system prompt, less what a cache saved
+        for agent in siblings:
+            if agent.ending is not None:
+                beyond_prompt.add(agent.usage.cost - _own_tokens(agent) * input_price)
+        if not beyond_prompt.count:
+            unseen += open
+            continue
+        means.append(beyond_prompt.mean)
+        if open:
+            rest.add(_rest_of_seen(open, beyond_prompt, input_price))
+    usual = statistics.median_low(means) if len(means) >= ENOUGH_TEMPLATES else 0
+    rest.add(_rest_of_unseen(unseen, usual, input_price, output_price))
+    return rest
 
-    beyond_prompt = _Sample()  # answers, tool turns and the system prompt, less what a cache saved
-    for agent in siblings.finished:
-        beyond_prompt.add(agent.usage.cost - _own_tokens(agent) * input_price)
-    for agent in siblings.open:
-        rest.cost += _left(_own_tokens(agent) * input_price + beyond_prompt.mean, agent.usage.cost)
-    rest.variance = beyond_prompt.variance_of_sum(len(siblings.open), rest.cost / len(siblings.open))
+
+def _as_siblings(agents: list[Agent]) -> Iterable[list[Agent]]:
+    by_options = defaultdict(list)
+    for agent in agents:
+        settings = agent.settings
+        options = (id(agent.schema), settings.reasoning, bool(agent.history), bool(agent.attachments), *settings.tools)
+        by_options[options].append(agent)
+    by_system = by_template(by_options.values(), lambda agent: agent.settings.system or "")
+    return by_template(by_system, lambda agent: agent.prompt)
+
+
+def _rest_of_seen(open: list[Agent], beyond_prompt: _Sample, input_price: float) -> _Rest:
+    cost = sum(_left(_own_tokens(agent) * input_price + beyond_prompt.mean, agent.usage.cost) for agent in open)
+    return _Rest(cost, beyond_prompt.variance_of_sum(len(open), cost / len(open)), agents=len(open))
+
+
+def _rest_of_unseen(open: list[Agent], usual_beyond_prompt: float, input_price: float, output_price: float) -> _Rest:
+    """Of agents with no finished sibling."""
+    rest = _Rest(agents=len(open))
+    shared: dict[int, float] = {}
+    for agent in open:
+        if id(agent.settings) not in shared:
+            shared[id(agent.settings)] = _shared_tokens(agent.settings)
+        beyond_prompt = max(shared[id(agent.settings)] * input_price, usual_beyond_prompt)
+        rest.cost += max(_own_tokens(agent) * input_price + beyond_prompt - agent.usage.cost, 0)
+        rest.unknown += (agent.parent.limits.max_output_tokens or LONG_ANSWER) * output_price
+    rest.unknown += rest.cost / 2  # tokenizers differ
     return rest
 
 
