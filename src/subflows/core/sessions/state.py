@@ -125,9 +125,9 @@ class SessionState:
         self.whole: deque[weakref.ref[Run]] = parent.whole if parent else deque()
         self.closed = False
         # Weak, so that a child that was dropped without being closed is freed. Its live runs keep it alive.
-        self.children: weakref.WeakSet[SessionState] = weakref.WeakSet()
+        self.children: weakref.WeakKeyDictionary[SessionState, None] = weakref.WeakKeyDictionary()  # oldest first
         if parent is not None:
-            parent.children.add(self)
+            parent.children[self] = None
 
     def check_open(self) -> None:
         if self.closed:

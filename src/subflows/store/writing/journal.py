@@ -203,7 +203,7 @@ class RunJournal:
 
     def _rows(self, jobs: dict[Job, None], status: str, release: bool) -> Batch:
         batch = Batch(self.number, self.attempt, status, "", release)
-        for parent in {job.parent for job in jobs}:  # for what they have spent
+        for parent in dict.fromkeys(job.parent for job in jobs):  # for what they have spent
             jobs.update(dict.fromkeys(parent.lineage() if parent else ()))
         jobs.pop(self.run.root, None)
         for job in jobs:
