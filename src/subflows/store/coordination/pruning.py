@@ -19,8 +19,8 @@ from subflows.store.format.texts import ids_in
 
 _SLICE_SECONDS = 0.05
 _ROWS_AT_ONCE = 200
-_LOCKED = ("sources", "texts", "blobs")
-"""Whoever begins to refer to a row, a text or a blob writes to one of these first."""
+_LOCKED = ("sources", "texts", "blobs", "origins")
+"""Whoever begins to refer to a row, a text, a blob or a family writes to one of these first."""
 
 
 class _Slices:

@@ -91,9 +91,12 @@ def write_lineage(db: Transaction, lineage: Lineage, owner: str | None, origins:
 
 
 def delete_lineage(db: Transaction, run: int) -> None:
-    """Its children get its parent."""
-    db.execute("UPDATE lineages SET parent = ? WHERE parent = ?", (read_lineage(db, run).parent, run))
+    """Its children get its parent. With the last of a family, the ways to that go too."""
+    lineage = read_lineage(db, run)
+    db.execute("UPDATE lineages SET parent = ? WHERE parent = ?", (lineage.parent, run))
     db.execute("DELETE FROM lineages WHERE run = ?", (run,))
+    if not db.execute("SELECT 1 FROM lineages WHERE family = ? LIMIT 1", (lineage.family,)).fetchall():
+        db.execute("DELETE FROM origins WHERE family = ?", (lineage.family,))
 
 
 def newest_runs(db: Transaction, owner: str | None, origins: Sequence[str]) -> dict[str, int]:
