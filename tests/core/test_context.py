@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import sys
 
 import anyio
 import pytest
@@ -260,6 +261,32 @@ async def test_max_depth_stops_endless_recursion(session):
 
     depth, message = await session.run(deeper, 0)
     assert (depth, "max_depth" in message) == (8, True)
+
+
+@pytest.mark.parametrize("ending", ["completed", "failed", "cancelled"])
+async def test_subflows_nest_deeper_than_the_stack_allows(model, ending):
+    async def nest(ctx, left):
+        if left:
+            ctx.workflow("n", nest, left - 1)  # the function ends first, so each flow settles with its last job
+            return
+        await ctx.agent("a", "x")
+        reached.set()
+        if ending != "completed":
+            await anyio.sleep_forever()
+
+    async def flow(ctx):
+        await nest(ctx, sys.getrecursionlimit())
+        await reached.wait()
+        if ending == "failed":
+            raise KeyError
+
+    reached = anyio.Event()
+    async with subflows.Session(model, limits=subflows.Limits(max_depth=None)) as session:
+        id = await session.start(flow)
+        await reached.wait()
+        if ending == "cancelled":
+            await session.cancel(id)
+        assert (await session.wait(id)).status == ending
 
 
 async def test_usage_adds_up_through_subflows_and_deps_reach_them():

@@ -61,7 +61,7 @@ async def test_a_result_is_reused_only_for_the_same_key(session, model):
     "race", ['(await ctx.wait(handles, "first"))[0]', "await anext(ctx.as_completed(handles))"], ids=["first", "next"]
 )
 async def test_a_parked_script_resumes_with_the_same_winner_and_sends_no_loser(tmp_path, monkeypatch, race):
-    monkeypatch.setattr("subflows.core.jobs.replay.QUIET", 1000)
+    monkeypatch.setattr("subflows.core.jobs.replay.HOLD_SECONDS", 1000)
     source = f"""
         handles, unfinished = [ctx.agent("held", "x"), ctx.agent("quick", "x")], ctx.agent("held-too", "x")
         winner = {race}

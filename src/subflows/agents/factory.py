@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
@@ -22,9 +21,7 @@ from subflows.core.context import AgentOptions
 from subflows.core.errors import UsageError, unknown
 from subflows.core.fingerprints import digest_value
 from subflows.core.jobs.functions import Workflow
-from subflows.core.jobs.steps import Step
 from subflows.core.jobs.tree import Flow, Job, Run
-from subflows.core.jobs.waits import Timer
 from subflows.core.limits import Limits, check_flag, check_number
 from subflows.core.scheduling.tasks import Tasks
 from subflows.core.sessions.state import SessionState
@@ -37,8 +34,7 @@ _OPTIONS = AgentOptions.__optional_keys__
 
 
 class JobFactory:
-    invents_answers = False
-    """True in a dry run, where a loop that waits for a certain answer may never end."""
+    invent: Callable[[Any], Any] | None = None
     _tool_job = ToolJob
     _apply_job = Apply
 
@@ -53,11 +49,6 @@ class JobFactory:
     def forecast(self, run: Run) -> Forecast | None:
         return forecast_of(run)
 
-    def make_step(
-        self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any, once: bool | None
-    ) -> Job:
-        return Step(flow, name, function, args, key, once)
-
     def make_tool(self, flow: Flow, name: str, tool: object, arguments: object, key: Any, timeout: float | None) -> Job:
         check_number("timeout", timeout)
         return self._tool_job(flow, name, self.registry, self.registry.tool(tool), arguments, key, timeout)
@@ -69,9 +60,6 @@ class JobFactory:
         self, flow: Flow, name: str, workflow: Workflow, input: Any, limits: Limits, untrusted: bool
     ) -> Flow:
         return WorktreeFlow(flow, name, workflow, input, limits, untrusted, self.registry.require_workspace())
-
-    def make_timer(self, flow: Flow, name: str, seconds: float | None, until: datetime.datetime | None) -> Job:
-        return Timer(flow, name, seconds, until)
 
     def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Job:
         return Ask(flow, name, question, compiled(output_schema))

@@ -38,7 +38,7 @@ def registry_of(ctx: Context) -> Registry:
 
 def is_dry_run(ctx: Context) -> bool:
     """Whether answers are invented, so that a loop which waits for a certain answer may never end."""
-    return factory_of(session_of(flow_of(ctx).run)).invents_answers
+    return flow_of(ctx).run.session.invent is not None
 
 
 def restored_messages(handle: Handle[Any], failed_row: JobRow | None = None) -> list[Message]:

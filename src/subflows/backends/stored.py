@@ -76,8 +76,7 @@ class StoredBackend(LocalBackend):
         if not self._recoveries:
             return
         family = list(session.family())
-        for each in family:
-            each.closed = True
+        session.refuse_runs()
         for recovery in [self._recoveries.pop(each) for each in family if each in self._recoveries]:
             await recovery.aclose()
 

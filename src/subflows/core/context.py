@@ -12,7 +12,9 @@ from subflows.core import values
 from subflows.core.errors import UsageError, unknown
 from subflows.core.jobs import artifacts
 from subflows.core.jobs.functions import Workflow
+from subflows.core.jobs.steps import Step
 from subflows.core.jobs.tree import Flow, Job
+from subflows.core.jobs.waits import Timer
 from subflows.core.limits import Limits
 from subflows.core.results import Settled
 from subflows.core.sessions.state import session_of
@@ -230,7 +232,7 @@ class Context(Generic[DepsT]):
         """
         flow = self._flow
         flow.check(name)
-        return self._admit(session_of(flow.run).services.factory.make_step(flow, name, fn, args, key, once))
+        return self._admit(Step(flow, name, fn, args, key, once))
 
     @overload
     def ask(self, name: str, question: str, output_schema: None = None) -> Handle[str]: ...
@@ -260,7 +262,7 @@ class Context(Generic[DepsT]):
         """
         flow = self._flow
         flow.check(name)
-        return self._admit(session_of(flow.run).services.factory.make_timer(flow, name, seconds, until))
+        return self._admit(Timer(flow, name, seconds, until))
 
     def _admit(self, job: Job) -> Handle[Any]:
         caller = sys._getframe(2)  # noqa: SLF001 - it is documented, and `inspect` is slower

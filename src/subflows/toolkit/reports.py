@@ -126,12 +126,19 @@ def listing(
 
 
 def job_line(job: JobRecord) -> str:
-    detail = job.error if job.status == "failed" else job.output
     path = job.path if len(job.path) <= 200 else f"{job.path[:200]}..."
-    note = " (reused)" if job.reused else f" (ran again: {job.reason})" if job.reason else ""
+    line = f"{path}: {job.status}"
+    if job.reused:
+        line += " (reused)"
+    elif job.reason:
+        line += f" (ran again: {job.reason})"
     if job.cuts:
-        note += f" ({clip(' '.join(job.cuts), 200)})"
-    return f"{path}: {job.status}{note}" + (f": {clip(detail, 300 if job.error else 60)}" if detail else "")
+        line += f" ({clip(' '.join(job.cuts), 200)})"
+    if job.status == "failed" and job.error:
+        line += f": {clip(job.error, 300)}"
+    elif job.output:
+        line += f": {clip(job.output, 60)}"
+    return line
 
 
 def _page(key: str, value: Any, offset: int) -> dict[str, Any]:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import datetime
 import json
 import math
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -18,9 +16,7 @@ from subflows.agents.settings import Settings
 from subflows.agents.tool_calls.jobs import Apply, ToolJob
 from subflows.core.errors import SetupError
 from subflows.core.jobs.functions import Workflow
-from subflows.core.jobs.steps import Step
 from subflows.core.jobs.tree import Flow, Job
-from subflows.core.jobs.waits import Timer
 from subflows.core.limits import Limits
 from subflows.core.results import Result
 from subflows.core.scheduling.tasks import Tasks
@@ -58,13 +54,13 @@ class _FlowWithNoChanges(Flow):
 class DryRunFactory(JobFactory):
     """Checks each call against a real session's registry, and makes a job that invents its result."""
 
-    invents_answers = True
     _tool_job = _InventedTool
     _apply_job = _InventedApply
 
     def __init__(self, registry: Registry, inventor: Model) -> None:
         super().__init__(registry)
         self.client = ModelClient(inventor)
+        self.invent = _invented
         self._inventor = inventor
         self._stand_ins: dict[Endpoint, _StandIn] = {}
 
@@ -103,19 +99,11 @@ class DryRunFactory(JobFactory):
                 is_known &= price is not None
         return tokens, cost if is_known else None
 
-    def make_step(
-        self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any, once: bool | None
-    ) -> Job:
-        return _InventedStep(flow, name, function, args, key, once)
-
     def make_worktree(
         self, flow: Flow, name: str, workflow: Workflow, input: Any, limits: Limits, untrusted: bool
     ) -> Flow:
         self.registry.require_workspace()
         return _FlowWithNoChanges(flow.run, flow, name, workflow, input, limits, untrusted)
-
-    def make_timer(self, flow: Flow, name: str, seconds: float | None, until: datetime.datetime | None) -> Job:
-        return _InstantTimer(flow, name, seconds, until)
 
     def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Job:
         return _InventedAnswer(flow, name, question, compiled(output_schema), self._inventor)
@@ -136,21 +124,11 @@ class _StandIn(WrapperModel):
         return await super().complete(request)
 
 
-class _InventedStep(Step):
-    async def compute(self, returns: Any) -> Any:
-        return _invented(returns)
-
-
 def _invented(returns: Any) -> Any:
     if returns is Any or returns is type(None):
         return None
     schema = compile_schema(returns)
     return schema.validate(json.dumps(invent(schema.json_schema))).value
-
-
-class _InstantTimer(Timer):
-    def seconds_left(self) -> float:
-        return 0
 
 
 class _InventedAnswer(Ask):

@@ -129,4 +129,7 @@ def respell_scalar(text: str) -> str:
 
 def _escape(match: re.Match[str]) -> str:
     piece = match[0]
-    return "'" if piece == "\\'" else piece if len(piece) == 2 else dumps(piece)[1:-1]
+    if piece == "\\'":
+        return "'"
+    is_escaped = len(piece) == 2
+    return piece if is_escaped else dumps(piece)[1:-1]

@@ -177,7 +177,8 @@ class _Inventor:
                 required += [other for other in needs.get(key, ()) if other not in required]
         least, most = _sizes(parts, "Properties")
         is_mapping = not named and any(map(_is_schema, _all(parts, "additionalProperties", "patternProperties")))
-        wanted = least if sparse else max(least, ITEMS if is_mapping else len({*named, *required}))
+        usual = ITEMS if is_mapping else len({*named, *required})
+        wanted = least if sparse else max(least, usual)
         spare = [self._key(parts, number, above) for number in range(wanted)] if is_mapping or least else []
         members: dict[str, Any] = {}
         for position, key in enumerate(dict.fromkeys([*named, *required, *spare])):

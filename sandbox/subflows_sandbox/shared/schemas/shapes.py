@@ -119,7 +119,11 @@ class Shape:
     def child(self, step: str | int) -> Shape:
         """The shape of a property or an item."""
         # Keys come from answers, so all unnamed ones share an entry, as do all items past the positional ones.
-        key = min(step, self._positions) if isinstance(step, int) else step if step in self.names else None
+        key: str | int | None = None
+        if isinstance(step, int):
+            key = min(step, self._positions)
+        elif step in self.names:
+            key = step
         if key not in self._children:
             schemas = [schema for part in self._parts for schema in _member(part, key)]
             identity = frozenset(map(id, schemas))
@@ -142,7 +146,9 @@ def _choices(node: dict[str, Any]) -> list[Any]:
 def _member(part: dict[str, Any], key: str | int | None) -> list[Any]:
     if isinstance(key, int):
         first, rest = positional_items(part)
-        return [first[key]] if key < len(first) else [rest] if "items" in part else []
+        if key < len(first):
+            return [first[key]]
+        return [rest] if "items" in part else []
     if key in part.get("properties", ()):
         return [part["properties"][key]]
     others = [part["additionalProperties"]] if "additionalProperties" in part else []

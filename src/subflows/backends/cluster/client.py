@@ -216,8 +216,7 @@ class ClusterBackend(StoredBackend):
 
     async def leave(self, session: SessionState) -> None:
         family = list(session.family())
-        for each in family:
-            each.closed = True
+        session.refuse_runs()
         try:
             await self._stop_recovering(session)
             for finished in list(self.starting):

@@ -22,9 +22,12 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        # PyYAML would leave bare a few spellings, such as tRUE, that are read back as something else.
-        bare = text.lower() not in ("true", "false", "null") and not text.lstrip("+-")[:1].isdigit()
-        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None if bare else "'")
+        style = None
+        if "\n" in text:
+            style = "|"
+        elif text.lower() in ("true", "false", "null") or text.lstrip("+-")[:1].isdigit():
+            style = "'"  # PyYAML would leave bare a few spellings, such as tRUE, that are read back as something else
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)

@@ -71,7 +71,11 @@ class Tree:
         return branch(None, 0)
 
     def _line(self, job: Json, depth: int, within: str) -> str:
-        state = "retrying" if job["retrying"] else "reused" if job["reused"] else job["status"]
+        state = job["status"]
+        if job["retrying"]:
+            state = "retrying"
+        elif job["reused"]:
+            state = "reused"
         timed = job["started_at"] is not None and not job["reused"]
         took = _duration((job["ended_at"] or self.now) - job["started_at"]) if timed else ""
         cost = f"${job['usage']['cost']:.4f}" if job["usage"]["cost"] else ""

@@ -14,7 +14,8 @@ from subflows.core.scheduling.tasks import Callback, Tasks
 
 Reuse = Literal["latest", "run"]
 
-QUIET = 0.25
+HOLD_SECONDS = 0.25
+"""A workflow may await what no run can see, even an effect of the held job, so no event says that it has caught up."""
 
 _WHY = {"failed": "failed before", "cancelled": "cancelled before", "running": "interrupted"}
 
@@ -62,7 +63,7 @@ class Replay(Generic[J]):
     `rows` are those of the run itself and of the one that it reuses. Older runs are searched one request at a time.
 
     A job that was left unfinished may be the loser of a race, which the workflow is about to cancel again. So it is
-    held back until someone waits for it, its workflow ends, or nothing has been served for `QUIET` seconds.
+    held back until someone waits for it, its workflow ends, or nothing has been served for `HOLD_SECONDS`.
     """
 
     reuse: Reuse | None = None
@@ -193,7 +194,7 @@ class Replay(Generic[J]):
             elif self.held:
                 self._tick(tasks)
 
-        self._cancel_tick = tasks.timer(QUIET, check)
+        self._cancel_tick = tasks.timer(HOLD_SECONDS, check)
 
 
 def _latest(rows: list[JobRow]) -> JobRow:

@@ -77,15 +77,14 @@ class Step(Job):
         self.serve(row, value)
         return True
 
-    async def compute(self, returns: Any) -> Any:
-        """The value, which should be of the type `returns`."""
-        return await call(self, self.function, *self.args)
-
     async def work(self) -> Any:
         if self.args and hash(values.encode(self.args)) != self._given:  # its result would be kept for the old ones
             raise UsageError(f"the arguments of step {self.name!r} were changed before it began. Pass it a copy.")
         returns = values.annotation_of(self.function, "return")
-        value = await self.compute(returns)
+        if (invent := self.run.session.invent) is not None:
+            value = invent(returns)
+        else:
+            value = await call(self, self.function, *self.args)
         try:
             text = values.encode(value, returns)
             value = values.decode(text, returns)

@@ -823,6 +823,8 @@ class Host(Protocol):
     gate: Gate
     ledgers: tuple[Ledger, ...]
     context_for: Callable[[Flow], object]
+    invent: Callable[[Any], Any] | None
+    """Set in a dry run, where no job may act on the world or wait. It makes up a value of the given type."""
     has_listener: bool
     """Whether it wants `relay` to be called."""
 

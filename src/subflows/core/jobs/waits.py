@@ -99,6 +99,8 @@ class Timer(Wait):
         return True
 
     def seconds_left(self) -> float:
+        if self.run.session.invent is not None:
+            return 0
         if self.seconds is not None:
             return self.seconds
         return max(self.deadline - self.run.tasks.time(), 0)

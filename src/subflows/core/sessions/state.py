@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import itertools
 import weakref
 from collections import deque
@@ -42,15 +41,14 @@ _CLOSED = "cancelled because its session closed"
 class Factory(Protocol):
     """Checks the calls of `ctx`, and makes their jobs without starting them."""
 
+    invent: Callable[[Any], Any] | None
+    """As `Host.invent`."""
+
     def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: Any) -> Job: ...
 
     def forecast(self, run: Run) -> Forecast | None: ...
 
     def make_question(self, flow: Flow, name: str, question: str, output_schema: Any) -> Job: ...
-
-    def make_step(
-        self, flow: Flow, name: str, function: Callable[..., Any], args: tuple[Any, ...], key: Any, once: bool | None
-    ) -> Job: ...
 
     def make_tool(
         self, flow: Flow, name: str, tool: object, arguments: object, key: Any, timeout: float | None
@@ -61,8 +59,6 @@ class Factory(Protocol):
     def make_worktree(
         self, flow: Flow, name: str, workflow: Workflow, input: Any, limits: Limits, untrusted: bool
     ) -> Flow: ...
-
-    def make_timer(self, flow: Flow, name: str, seconds: float | None, until: datetime.datetime | None) -> Job: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +105,7 @@ class SessionState:
             if ledger not in self.ledgers:
                 self.ledgers += (ledger,)
         self.context_for = services.context
+        self.invent = services.factory.invent
         self.numbers: Iterator[int] = parent.numbers if parent else itertools.count(1)
         cap = limits.max_concurrency
         self.gate: Gate = SessionGate(parent.gate, cap) if parent else RootGate(self.tasks, cap)
@@ -281,6 +278,12 @@ class SessionState:
         for child in list(self.children):
             yield from child.family()
 
+    def refuse_runs(self) -> None:
+        """Here and in its children. It is the first step of closing."""
+        self.closed = True
+        for child in list(self.children):
+            child.refuse_runs()
+
     @property
     def is_caller(self) -> bool:
         """Whether the calling code is part of a live run, here or in a child session."""
@@ -290,8 +293,7 @@ class SessionState:
         """Park, suspend or cancel the runs here and in child sessions. Wait for them, even if it is cancelled."""
         family = list(self.family())
         runs = [run for session in family for run in session.local_runs(live=True)]
-        for session in family:
-            session.closed = True
+        self.refuse_runs()
         for run in runs:
             if run.journal is not None and run.activity.still:
                 run.journal.park()

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from concurrent.futures import Executor, Future
-from typing import TYPE_CHECKING
 
 from subflows.core.errors import StoreError, error_text
 from subflows.core.scheduling.tasks import Callback, Signal, Tasks
 from subflows.store.store import Commit, Committed, Store
 from subflows.store.writing.budgets import StoredLedger
-
-if TYPE_CHECKING:
-    from subflows.store.writing.journal import RunJournal
+from subflows.store.writing.journal import RunJournal
 
 LAZY_SECONDS = 0.05
 
@@ -42,6 +39,10 @@ class Committer:
         self.dirty[journal] = None
         self._is_only_for_ledgers &= not urgent
         self._request(urgent)
+
+    def abandon(self, journal: RunJournal) -> None:
+        """It could not be written, so its run is handed back to the store."""
+        self.store.abandon(journal.number, journal.attempt)
 
     def add_ledger(self, ledger: StoredLedger, urgent: bool) -> None:
         if urgent or not self._is_due or ledger not in self._ledgers:

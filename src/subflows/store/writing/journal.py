@@ -8,7 +8,7 @@ import itertools
 import json
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from subflows.core import values
 from subflows.core.bills import Forecast
@@ -33,7 +33,6 @@ from subflows.store.format.tables import Batch
 from subflows.store.overviews import Overseer, Overview
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import Raised
-from subflows.store.writing.commits import Committer
 
 FORECAST_SECONDS = 1
 JOBS_AT_ONCE = 1000
@@ -43,10 +42,19 @@ _NO_WRITER = JobWriter(0, "")  # for a journal that has closed
 _NO_OVERSEER = Overseer(Overview())
 
 
+class _Committer(Protocol):
+    """The group commit, in `commits.py`."""
+
+    dirty: dict[RunJournal, None]
+
+    def add(self, journal: RunJournal, urgent: bool) -> None: ...
+    def abandon(self, journal: RunJournal) -> None: ...
+
+
 class RunJournal:
     """The `Journal` of one attempt of one run."""
 
-    def __init__(self, committer: Committer, run: Run, stored: RunSnapshot) -> None:
+    def __init__(self, committer: _Committer, run: Run, stored: RunSnapshot) -> None:
         self.committer = committer
         self.run = run
         self._stored = stored
@@ -203,7 +211,8 @@ class RunJournal:
 
     def _rows(self, jobs: dict[Job, None], status: str, release: bool) -> Batch:
         batch = Batch(self.number, self.attempt, status, "", release)
-        for parent in dict.fromkeys(job.parent for job in jobs):  # for what they have spent
+        spenders = [job for job in jobs if not KINDS[job.kind].has_jobs]
+        for parent in dict.fromkeys(job.parent for job in spenders):  # their usage counts in every flow above
             jobs.update(dict.fromkeys(parent.lineage() if parent else ()))
         jobs.pop(self.run.root, None)
         for job in jobs:
@@ -308,7 +317,7 @@ class RunJournal:
         if error is not None and self.error is None:
             # Nothing more may be paid for that can't be kept.
             self.error, self.closed = error, True
-            self.committer.store.abandon(self.number, self.attempt)
+            self.committer.abandon(self)
             done, self.waiting = done + self.waiting, []
             self.run.fail(error)
             for job, _ in done:

@@ -59,7 +59,7 @@ def functions_of(
     once: bool | set[str] | None,
 ) -> list[Function]:
     names = _names([tool.name for tool in tools], prefix)
-    guarded = set(names if approval else ()) if isinstance(approval, bool) else approval
+    guarded = set(names) if approval is True else approval or set()
     for name in guarded - {*names, *names.values()}:  # a slip here would let the tool run unasked
         raise unknown("tool to approve", name, names, f"{connection.label} offers no tools.")
     lasting = once if isinstance(once, set) else set()

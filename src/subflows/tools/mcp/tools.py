@@ -55,8 +55,8 @@ class MCPTools:
         self._env = _strings("env", env, r"[^\0]*")
         self._headers = {name: value.strip() for name, value in _strings("headers", headers, r"\s*[ -~]*\s*").items()}
         self._prefix = prefix
-        self._approval = approval is True or set([approval] if isinstance(approval, str) else approval or ())
-        self._once = once if isinstance(once, bool | None) else set([once] if isinstance(once, str) else once)
+        self._approval = approval is True or _tool_names(approval or ())
+        self._once = once if isinstance(once, bool | None) else _tool_names(once)
         self._start_timeout = start_timeout
         self._remote = re.match(r"[A-Za-z]+://", self._server) is not None
         if self._remote:
@@ -80,6 +80,10 @@ class MCPTools:
         connection = Connection(self._label, self._server, self._remote, self._args, self._env, self._headers)
         async with connection.open(self._start_timeout) as tools:
             yield functions_of(connection, tools, self._prefix, self._approval, self._once)
+
+
+def _tool_names(given: str | Iterable[str]) -> set[str]:
+    return {given} if isinstance(given, str) else set(given)
 
 
 def _strings(what: str, given: Any, pattern: str) -> dict[str, str]:
