@@ -1,5 +1,6 @@
 """Stores that earlier releases wrote are served whole."""
 
+import json
 import shutil
 
 import pytest
@@ -25,20 +26,19 @@ async def test_a_store_of_every_released_format_opens_whole(fixture, file, model
     assert (record.result, model.paths) == (["re: tides", "timer", 1, "two"], [])
 
 
-async def test_jobs_with_tools_profiles_and_hosted_models_are_served_from_format_1(file, tmp_path, monkeypatch):
+async def test_agents_of_format_1_whose_tools_are_now_described_in_full_run_again(file, tmp_path, monkeypatch):
     shutil.copy(audit.FIXTURE, file)
-    with Anthropic(Say("Ordered.")) as claude, OpenAI(Say("unused")) as gpt:
+    count = json.dumps({"part": "bolt", "left": 8})
+    with Anthropic(Say("Enough bolts.")) as claude, OpenAI(Say(count)) as gpt:
         for name, value in audit.environment(claude, gpt).items():
             monkeypatch.setenv(name, value)
         async with audit.session_in(tmp_path, file) as session:
-            record = await session.wait(await session.resume("workflow-1", audit.audit), until="paused")
-            assert [path for path, job in record.agents.items() if job.reused] == ["notes", "count", "brief"]
-            assert (list(record.questions), claude.requests, gpt.requests) == (["buy/approve-1"], [], [])
-
-            await session.answer("workflow-1", "buy/approve-1", True)
-            record = await session.wait("workflow-1")
-    assert record.result == ["Bolts run low.", 7, "Low.", "Ordered."]
-    assert (len(claude.requests), "order 12" in str(claude.requests[0].body), gpt.requests) == (1, True, [])
+            stored = await session.inspect("workflow-1")
+            outputs = [job.output for job in stored.agents.values()]
+            assert outputs == ["Bolts run low.", '{"part":"bolt","left":7}', "Low.", None]
+            assert list(stored.questions) == ["buy/approve-1"]
+            record = await session.wait(await session.resume("workflow-1", audit.audit))
+    assert (record.status, record.result[1], record.agents["count"].reason) == ("completed", 8, "tools changed")
 
 
 async def test_a_worktree_of_format_3_is_rebuilt(file, tmp_path):

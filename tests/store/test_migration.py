@@ -63,7 +63,8 @@ async def test_a_migration_that_is_killed_leaves_the_old_store(old, sql, model):
     before = contents(sql)
     program = f"""
 import os, signal
-from subflows.store import migrations, store
+from subflows.store import store
+from subflows.store.format import migrations
 migrations.MIGRATIONS[1].append(lambda db, is_alive: os.kill(os.getpid(), signal.SIGKILL))
 store.Store({str(old)!r}).open()
 """

@@ -85,7 +85,7 @@ def prune(store):
 def stored_job(store, id, path):
     with contextlib.closing(Store(store)) as opened:
         opened.open()
-        return opened.run(None, id).job(path)
+        return opened.run(None, id).job(path).details
 
 
 @pytest.mark.parametrize("template", ["{rules}\n{row}", "{row}\n{rules}", "{rules}"])

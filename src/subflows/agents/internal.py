@@ -50,7 +50,7 @@ def restored_messages(handle: Handle[Any], failed_row: JobRow | None = None) -> 
     agent = job_of(handle)
     assert isinstance(agent, Agent)
     row = agent.stored or failed_row
-    messages = agent.messages if row is None else row.messages
+    messages = agent.messages if row is None else row.details.messages
     return list(messages or ())[len(agent.history) :]
 
 
@@ -72,7 +72,7 @@ async def tool_calls_of(handle: Handle[Any]) -> list[dict[str, Any]]:
     messages, archive = agent.messages, session_of(agent.run).services.archive
     if messages is None and agent.row_id is not None and archive is not None:
         row = await agent.run.tasks.result_of(archive.find_conversation(agent.row_id))
-        messages = None if row is None else row.messages
+        messages = None if row is None else row.details.messages
     results = {each["tool_call_id"]: each["content"] for each in messages or () if each["role"] == "tool"}
     calls = []
     for call in [call for message in messages or () for call in message.get("tool_calls", ())]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from subflows.core.details import QuestionDetails
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest, join_digests
 from subflows.core.jobs.tree import Flow
@@ -52,18 +53,21 @@ class Ask(Wait):
     def fingerprint(self) -> str:
         return join_digests("ask", digest(self.text), schema_digest(self.schema))
 
-    def row(self, attempt: int) -> JobRow:
-        row = super().row(attempt)
-        row.question = self.text
-        row.schema = None if self.schema is None else self.schema.json_schema
-        row.untrusted_schema = isinstance(self.schema, RemoteSchema)
-        row.checks_formats = isinstance(self.schema, Schema) and not self.schema.is_type
-        row.refused = self.refused if self.ending is None else None
-        row.newly_asked = self.is_new and self.given is None and self.ending is None
-        return row
+    def details(self) -> QuestionDetails:
+        return QuestionDetails(
+            self.text,
+            None if self.schema is None else self.schema.json_schema,
+            refused=self.refused if self.ending is None else None,
+            checks_formats=isinstance(self.schema, Schema) and not self.schema.is_type,
+            untrusted_schema=isinstance(self.schema, RemoteSchema),
+        )
+
+    @property
+    def is_newly_asked(self) -> bool:
+        return self.is_new and self.given is None and self.ending is None
 
     def restore(self, row: JobRow) -> bool:
-        self.is_new, self.refused = row.status != "running", row.refused
+        self.is_new, self.refused = row.status != "running", QuestionDetails.of(row).refused
         self.given = self.stored_answers.pop((self.path, row.fingerprint), None)
         if self.given is None:
             return False

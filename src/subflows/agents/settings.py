@@ -70,7 +70,7 @@ class Settings:
 
     @cached_property
     def private_model(self) -> str | None:
-        """As `JobRow.private_model`."""
+        """As `AgentDetails.private_model`."""
         traits = self.model.traits
         if self.runner is not None or not traits.own_server:
             return None
@@ -101,13 +101,6 @@ class Settings:
     def calls_again(self) -> bool:
         """Whether each new run calls one of its tools again."""
         return any(tool.once is False for tool in self.tools.values())
-
-    @cached_property
-    def first_tool_digests(self) -> set[str]:
-        """What the first release made of the same tools. It had no `edit_file` for a profile's `"*"` to bring in."""
-        tools = {name: tool.first_definition for name, tool in self.tools.items()}
-        older = {name: tools[name] for name, tool in self.tools.items() if not (tool.access and name == "edit_file")}
-        return {digest_value(tools or None), digest_value(older or None)}
 
 
 def _runner_known_as(runner: Any) -> list[str]:

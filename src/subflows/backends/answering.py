@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from subflows.agents.questions import Ask, check_answer
 from subflows.core import values
+from subflows.core.details import QuestionDetails
 from subflows.core.errors import UsageError, unknown
 from subflows.core.jobs.tree import Run
 from subflows.core.jobs.waits import receive_answers
@@ -66,14 +67,15 @@ async def _answer_stored(
 
 
 async def _check(session: SessionState, row: JobRow, text: str) -> None:
-    schema = row.schema
-    if row.untrusted_schema:
+    asked = QuestionDetails.of(row)
+    schema = asked.schema
+    if asked.untrusted_schema:
         source = json.dumps(schema)
         with contextlib.closing(Schemas(session.tasks, session.limits)) as schemas:
             await schemas.check(source)
             await check_answer(row.path, schemas.checked[source], text)
     else:
-        form = None if schema is None else compile_schema(schema, checks_formats=row.checks_formats)
+        form = None if schema is None else compile_schema(schema, checks_formats=asked.checks_formats)
         await check_answer(row.path, form, text)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from subflows.core.kinds import KINDS
 
 LATER_PARTS = ("command", "model class", "runner")
-"""0.1.0 stored none of these, so its rows are compared by the others."""
+"""Rows of format 3 have none of these, so they are compared by the others."""
 
 
 def digest(text: str | None) -> str:
@@ -50,9 +50,15 @@ def parts_of(fingerprint: str) -> dict[str, str]:
     return dict(zip(KINDS[kind].parts, padded, strict=False))
 
 
-def without_later_parts(fingerprint: str) -> str:
-    parts = parts_of(fingerprint)
-    return join_digests(fingerprint.partition(":")[0], *(parts[name] for name in parts if name not in LATER_PARTS))
+def stored_forms(fingerprint: str) -> set[str]:
+    """The fingerprints that a row of this request may have."""
+    kind = fingerprint.partition(":")[0]
+    earlier_parts = [part for name, part in parts_of(fingerprint).items() if name not in LATER_PARTS]
+    return {fingerprint, join_digests(kind, *earlier_parts)}
+
+
+def is_same_request(stored: str, fingerprint: str) -> bool:
+    return stored == fingerprint or stored in stored_forms(fingerprint)
 
 
 def changed_parts(old: str, new: str) -> list[str]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from subflows.core.details import AgentDetails, CallDetails, Details, FlowDetails, QuestionDetails, TimerDetails
+
 JobKind = Literal["agent", "workflow", "step", "ask", "sleep", "tool", "apply"]
 
 
@@ -12,6 +14,8 @@ JobKind = Literal["agent", "workflow", "step", "ask", "sleep", "tool", "apply"]
 class Kind:
     parts: tuple[str, ...]
     """Its fingerprint is the digests of these, joined by dots. An absent one is empty, so new ones go at the end."""
+    details: type[Details]
+    """What its row keeps."""
     calls_model: bool = False
     """It has a conversation and a bill, is one of `record.agents`, and counts against `max_jobs`."""
     calls_function: bool = False
@@ -30,11 +34,11 @@ _AGENT_PARTS = (
 )  # fmt: skip
 
 KINDS: dict[str, Kind] = {
-    "agent": Kind(_AGENT_PARTS, calls_model=True, is_reusable=True),
-    "workflow": Kind((), has_jobs=True),
-    "step": Kind(("arguments", "key"), calls_function=True, is_reusable=True),
-    "tool": Kind(("tool", "arguments", "key", "command"), calls_function=True, is_reusable=True),
-    "apply": Kind(("patch",)),
-    "ask": Kind(("question", "schema"), only_waits=True),
-    "sleep": Kind(("time",), only_waits=True),
+    "agent": Kind(_AGENT_PARTS, AgentDetails, calls_model=True, is_reusable=True),
+    "workflow": Kind((), FlowDetails, has_jobs=True),
+    "step": Kind(("arguments", "key"), CallDetails, calls_function=True, is_reusable=True),
+    "tool": Kind(("tool", "arguments", "key", "command"), CallDetails, calls_function=True, is_reusable=True),
+    "apply": Kind(("patch",), CallDetails),
+    "ask": Kind(("question", "schema"), QuestionDetails, only_waits=True),
+    "sleep": Kind(("time",), TimerDetails, only_waits=True),
 }

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from subflows.core.details import AgentDetails, QuestionDetails
 from subflows.core.fingerprints import changed_parts
 from subflows.core.rows import JobRow
 from subflows.exports.differences import changed_lines
@@ -65,11 +66,16 @@ def _request_differences(before: JobRow, after: JobRow) -> dict[str, list[str]]:
 
 def _request(row: JobRow) -> dict[str, str]:
     """The parts of its request that are stored as text."""
-    texts = {"model": row.model or "(the run's model)", "system": row.system or "", "reasoning": row.reasoning or ""}
-    if row.question is not None:
-        texts["question"] = row.question
-    if row.messages:
-        attached = row.messages[prompt_place(row)].get("attachments", ())
+    agent, question = AgentDetails.of(row), QuestionDetails.of(row).question
+    texts = {
+        "model": agent.model or "(the run's model)",
+        "system": agent.system or "",
+        "reasoning": agent.reasoning or "",
+    }
+    if question is not None:
+        texts["question"] = question
+    if row.details.messages:
+        attached = row.details.messages[prompt_place(row)].get("attachments", ())
         texts["prompt"] = prompt_of(row) or ""
         texts["attachments"] = "\n".join(f"{each['name']} {each['sha256'][:12]}" for each in attached)
     return texts

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from subflows.agents.conversation.conversations import essence
+from subflows.core.details import CallDetails, QuestionDetails
 from subflows.core.fingerprints import digest, digest_value, parts_of
 from subflows.core.kinds import KINDS
 from subflows.core.rows import JobRow
@@ -38,7 +39,7 @@ def matching(run: RunSnapshot, glob: str | None) -> Iterator[JobRow]:
 
 def prompt_place(row: JobRow) -> int:
     """Where an agent's own prompt stands among its messages. Those before it are the conversation that it continued."""
-    parts, messages = parts_of(row.fingerprint), row.messages or ()
+    parts, messages = parts_of(row.fingerprint), row.details.messages or ()
     if not parts.get("conversation"):
         return 0
     for place, message in enumerate(messages):
@@ -50,9 +51,9 @@ def prompt_place(row: JobRow) -> int:
 
 def prompt_of(row: JobRow) -> str | None:
     """A question's text counts as its prompt. An agent that never began has none stored."""
-    if not row.messages:
-        return row.question
-    prompt: str = row.messages[prompt_place(row)]["content"]
+    if not row.details.messages:
+        return QuestionDetails.of(row).question
+    prompt: str = row.details.messages[prompt_place(row)]["content"]
     return prompt
 
 
@@ -67,11 +68,11 @@ def output_of(row: JobRow) -> Any:
 
 
 def _is_structured(row: JobRow, output: str) -> bool:
-    if row.kind in ("agent", "ask"):
+    if "schema" in KINDS[row.kind].parts:
         return bool(parts_of(row.fingerprint)["schema"])
     if KINDS[row.kind].has_jobs:  # its row does not say, and the text "7" must not become a number
         return output.startswith(("{", "[")) or output == "null"
-    return not row.returns_text
+    return not CallDetails.of(row).returns_text
 
 
 def _finite(text: str) -> float | str:

@@ -16,10 +16,10 @@ import pydantic
 import yaml
 
 from subflows.agents.conversation import conversations
+from subflows.core.details import AgentDetails
 from subflows.core.errors import UsageError
 from subflows.core.files import read_text
 from subflows.core.fingerprints import digest, digest_value, parts_of
-from subflows.core.kinds import KINDS
 from subflows.core.results import ErrorKind
 from subflows.core.rows import JobRow
 from subflows.core.values import explain
@@ -47,29 +47,29 @@ def as_recording(run: RunSnapshot, rows: Iterable[JobRow]) -> Iterator[str]:
     systems: dict[str, str] = {}  # names, by the text's digest
     ended: dict[str, str] = {}  # paths, by the conversation's digest
     for row in rows:
-        if not KINDS[row.kind].calls_model or row.is_runner:
+        if not row.details.has_conversation:
             continue
-        parts = parts_of(row.fingerprint)
-        job: dict[str, Any] = {"job": row.path, "model": row.model, "reasoning": row.reasoning}
-        if row.system and len(row.system) > _SHORT_SYSTEM:
-            if (key := digest(row.system)) not in systems:
+        parts, agent = parts_of(row.fingerprint), AgentDetails.of(row)
+        job: dict[str, Any] = {"job": row.path, "model": agent.model, "reasoning": agent.reasoning}
+        if agent.system and len(agent.system) > _SHORT_SYSTEM:
+            if (key := digest(agent.system)) not in systems:
                 systems[key] = f"system-{len(systems) + 1}"
-                yield "---\n" + _dump({"name": systems[key], "text": row.system})
+                yield "---\n" + _dump({"name": systems[key], "text": agent.system})
             job["system from"] = systems[key]
         else:
-            job["system"] = row.system
+            job["system"] = agent.system
         job |= {part: parts[part] for part in DIGESTED}
         job |= _conversation(row, ended.get(parts["conversation"]))
         job["ended"] = _unanswered_ending(run, row)
         yield "---\n" + _dump({name: value for name, value in job.items() if value})
-        if row.messages:
-            ended[digest_value(conversations.essence(conversations.continued(row.messages)))] = row.path
+        if row.details.messages:
+            ended[digest_value(conversations.essence(conversations.continued(row.details.messages)))] = row.path
             if len(ended) > _CONVERSATIONS_KEPT:
                 del ended[next(iter(ended))]
 
 
 def _conversation(row: JobRow, continues: str | None) -> dict[str, Any]:
-    messages, own = row.messages or [], prompt_place(row)
+    messages, own = row.details.messages or [], prompt_place(row)
     written = [written_form(message) for message in messages]
     for place, message in enumerate(messages):
         if "summary" in message:

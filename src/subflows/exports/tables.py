@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from subflows.core.details import AgentDetails
 from subflows.core.rows import JobRow
 from subflows.core.values import as_text
 from subflows.exports.jobs import outcome_of, prompt_of
@@ -57,7 +58,13 @@ class _Echo:
 
 
 def _record(run: RunSnapshot, row: JobRow) -> dict[str, Any]:
-    return {"path": row.path, "kind": row.kind, **outcome_of(run, row), "model": row.model, "prompt": prompt_of(row)}
+    return {
+        "path": row.path,
+        "kind": row.kind,
+        **outcome_of(run, row),
+        "model": AgentDetails.of(row).model,
+        "prompt": prompt_of(row),
+    }
 
 
 def _output_cells(output: Any, known: dict[str, None]) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class Patches:
         """On resume, the nodes that must wait for these jobs' patches, since no edge makes them."""
         if any(map(can_patch, self._base.nodes.values())):
             for row in internal.earlier_rows(engine.ctx):
-                for id in _changed_beside(row.messages or []):
+                for id in _changed_beside(row.details.messages or []):
                     self.awaited[id].add(row.path)
 
     def patcher(self, node_try: NodeTry) -> Patcher:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from subflows.core.details import AgentDetails
 from subflows.core.errors import UsageError
 from subflows.core.jobs.replay import Reuse
-from subflows.core.kinds import KINDS
 from subflows.core.rows import Answers, GivenAnswer, JobRow
 from subflows.core.scheduling.budgets import Budget
 from subflows.core.scheduling.tasks import SYSTEM_CLOCK, Clock
@@ -146,10 +146,10 @@ class Store:
         try:
             run = self.run(owner, id)
             row = run.job(path)
-            if row is not None and row.private_model is None and KINDS[row.kind].calls_model:
+            if row is not None and isinstance(agent := row.details, AgentDetails) and agent.private_model is None:
                 model = run.definition.model  # the first release noted a private server only here
-                if model.own_server and row.model in (None, model.name):
-                    row.private_model = model.name or ""
+                if model.own_server and agent.model in (None, model.name):
+                    agent.private_model = model.name or ""
         except UsageError:
             return None
         return row

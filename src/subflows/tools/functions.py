@@ -193,17 +193,12 @@ class Tool:
                 f"{self.name!r} can't name a tool. Use a function whose name has at most 64 ASCII letters, digits "
                 f"and underscores, and is not {EMIT_RESULT!r}."
             )
-        self.definition = {"type": "function", "function": ready if self.is_ready_made else self._define(whole=True)}
+        self.definition = {"type": "function", "function": ready if self.is_ready_made else self._define()}
 
     @property
     def works_on_files(self) -> bool:
         """It is a file tool or a command, so a look at the files tells whether its result still holds."""
         return self.access is not None or self.program is not None
-
-    @functools.cached_property
-    def first_definition(self) -> dict[str, Any]:
-        """As the first release wrote it, which left out all but a docstring's opening and its arguments."""
-        return self.definition if self.is_ready_made else {"type": "function", "function": self._define(whole=False)}
 
     @functools.cached_property
     def turns(self) -> anyio.Semaphore | None:
@@ -224,7 +219,7 @@ class Tool:
         is_lazy = getattr(typing.get_origin(annotation) or annotation, "__name__", "").endswith(_YIELDING)
         return Any if is_lazy else annotation
 
-    def _define(self, *, whole: bool) -> dict[str, Any]:
+    def _define(self) -> dict[str, Any]:
         import docstring_parser
         import pydantic
 
@@ -252,7 +247,7 @@ class Tool:
                 continue
             # Fields are aliased because pydantic reserves names that are fine for a parameter.
             described_as = pydantic.Field(alias=parameter.name)
-            texts = [*(_texts_in(annotation) if whole else ()), notes.get(parameter.name)]
+            texts = [*_texts_in(annotation), notes.get(parameter.name)]
             if note := " ".join(dict.fromkeys(filter(None, texts))):
                 described_as = pydantic.Field(alias=parameter.name, description=note)
             default = ... if parameter.default is parameter.empty else parameter.default
@@ -269,7 +264,7 @@ class Tool:
             titled.pop("title", None)
         description = doc.description or ""
         about_parameters = [f"{each.arg_name} {each.type_name} {each.description}" for each in doc.params]
-        if whole and _words(docstring) - _words(" ".join([description, _HEADINGS, *about_parameters])):
+        if _words(docstring) - _words(" ".join([description, _HEADINGS, *about_parameters])):
             description = docstring
         return {"name": self.name, "description": description.strip(), "parameters": schema}
 

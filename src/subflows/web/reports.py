@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from subflows.core.details import AgentDetails, BatchClaim, CallDetails, FlowDetails, QuestionDetails, TimerDetails
 from subflows.core.errors import UsageError
 from subflows.core.kinds import KINDS
 from subflows.core.limits import given
-from subflows.core.rows import BatchClaim, JobRow
+from subflows.core.rows import JobRow
 from subflows.core.usage import usage_json
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import ENDED, StoredEvent, StoredGraph, id_of
@@ -72,7 +73,7 @@ def summary(run: RunSnapshot) -> Json:
             dataclasses.asdict(each) for name, each in run.questions.items() if name not in run.untaken_answers
         ],
         "answered": [
-            {"name": path, "text": row.question, "json": answer.json, "reason": answer.reason}
+            {"name": path, "text": QuestionDetails.of(row).question, "json": answer.json, "reason": answer.reason}
             for path, (row, answer) in run.untaken_answers.items()
         ],
         "waits_for_batch": stored.poll_seconds is not None and run.status not in ENDED,
@@ -119,7 +120,8 @@ def _batches(run: RunSnapshot) -> list[Json]:
     if run.summary.poll_seconds is None or run.status in ENDED:
         return []
     rows = run.jobs_at(run.find_positions(0, None, ["running"], limit=500)).values()
-    return list({row.claim.intent.token: _batch(row.claim) for row in rows if row.claim is not None}.values())
+    claims = filter(None, (AgentDetails.of(row).claim for row in rows))
+    return list({claim.intent.token: _batch(claim) for claim in claims}.values())
 
 
 def _batch(claim: BatchClaim) -> Json:
@@ -131,7 +133,7 @@ def details(run: RunSnapshot) -> Json:
     definition, shown = run.definition, run.with_earlier_jobs()
     counts, states = _counts(shown)
     first = run.jobs_at([0]) if run.attempt > 1 and not shown.has_earlier_jobs else {}
-    refused = {row.path: row.refused for row in run.question_rows() if row.refused is not None}
+    refused = {row.path: why for row in run.question_rows() if (why := QuestionDetails.of(row).refused)}
     line = re.match(r"(?:\w+: )?line (\d+)", run.summary.error or "")
     return summary(run) | {
         "jobs": counts,
@@ -223,11 +225,11 @@ def brief(run: RunSnapshot, row: JobRow) -> Json:
         "kind": row.kind,
         "status": status,
         "state": state,
-        "in_batch": state in ("running", "waiting") and row.claim is not None,
+        "in_batch": state in ("running", "waiting") and AgentDetails.of(row).claim is not None,
         "reused": row.reused,
-        "retrying": status in ("queued", "running") and row.retrying,
+        "retrying": status in ("queued", "running") and AgentDetails.of(row).retrying,
         "reason": row.reason,
-        "cuts": list(row.cuts),
+        "cuts": list(row.details.cuts),
         "error": view.error and view.error[:_PREVIEW],
         "error_kind": view.error_kind,
         "usage": usage_json(row.usage),
@@ -240,25 +242,26 @@ def brief(run: RunSnapshot, row: JobRow) -> Json:
 def in_full(run: RunSnapshot, row: JobRow, retries: Sequence[StoredEvent]) -> Json:
     """Of the retries at its path, those from before it was made are an earlier attempt's."""
     is_open, answered = row.status not in ENDED, run.untaken_answers.get(row.path) if row.kind == "ask" else None
+    agent, call, tree = AgentDetails.of(row), CallDetails.of(row), FlowDetails.of(row).tree
     return brief(run, row) | {
         "answer": answered and answered[1].json,
-        "arguments": row.arguments,
-        "traceback": row.traceback,
-        "diff": row.tree and row.tree.diff,
-        "batch": _batch(row.claim) if row.claim is not None and is_open else None,
+        "arguments": call.arguments,
+        "traceback": call.traceback,
+        "diff": tree and tree.diff,
+        "batch": _batch(agent.claim) if agent.claim is not None and is_open else None,
         "draft": run.draft_of(row.path) if KINDS[row.kind].calls_model and is_open and run.live else {},
-        "takes_messages": row.takes_messages and is_open and run.status not in ENDED,
+        "takes_messages": KINDS[row.kind].calls_model and agent.takes_messages and is_open and run.status not in ENDED,
         "error": run.view_of(row).error,
-        "system": row.system,
-        "model": row.model,
-        "reasoning": row.reasoning,
-        "runner": row.is_runner,
-        "messages": list(map(_message, row.messages or ())),
+        "system": agent.system,
+        "model": agent.model,
+        "reasoning": agent.reasoning,
+        "runner": agent.is_runner,
+        "messages": list(map(_message, agent.messages or ())),
         "retries": [{"time": event.time, **event.data} for event in retries if event.time >= row.created_at],
         "output": row.output,
-        "question": row.question,
-        "schema": row.schema,
-        "deadline": row.deadline,
+        "question": QuestionDetails.of(row).question,
+        "schema": QuestionDetails.of(row).schema,
+        "deadline": TimerDetails.of(row).deadline,
     }
 
 

@@ -17,11 +17,11 @@ from functools import partial
 
 import anyio
 
+from subflows.core.details import BatchClaim, BatchIntent
 from subflows.core.errors import ProviderError, StoreError, SubflowsError, error_text
 from subflows.core.jobs.tree import Job, Run
 from subflows.core.jobs.waits import Wait
 from subflows.core.results import cause_of
-from subflows.core.rows import BatchClaim, BatchIntent
 from subflows.core.scheduling.tasks import Signal, Tasks
 from subflows.core.sessions.state import session_of
 from subflows.models.client import retries

@@ -10,9 +10,9 @@ from functools import partial
 import anyio
 
 from subflows.agents.batches.batches import Batches, Entry, Uncollected, Unsent, encode
+from subflows.core.details import BatchClaim, BatchIntent
 from subflows.core.errors import LimitError, ProviderError, UsageError
 from subflows.core.jobs.tree import Job
-from subflows.core.rows import BatchClaim, BatchIntent
 from subflows.core.usage import NO_USAGE, Usage
 from subflows.models.client.callers import Caller
 from subflows.models.client.calls import ModelCall

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from subflows.agents.settings import Settings
+from subflows.core.details import AgentDetails
 from subflows.core.jobs.tree import Job
 from subflows.core.rows import EACH_RUN, JobRow
 from subflows.core.sessions.state import session_of
@@ -16,7 +17,7 @@ def why_never_served(row: JobRow, settings: Settings) -> str | None:
     """Why a completed row is of no use, whatever the files and tools now give."""
     if row.attempt:
         return None
-    if row.cuts and not settings.allow_cuts:
+    if row.details.cuts and not settings.allow_cuts:
         return "its attachments were cut"
     if settings.runner is not None:
         return EACH_RUN if settings.once is False else None
@@ -38,8 +39,8 @@ class Doubt:
     def about(job: Job, settings: Settings, row: JobRow) -> Doubt | None:
         """Call it as the job is started, since what came before it decides."""
         if not row.attempt:
-            return Doubt(job, settings, row) if row.footprint is not None or settings.calls_again else None
-        if row.footprint is None or (footprint := Footprint.unpack(row.footprint)).is_blank:
+            return Doubt(job, settings, row) if row.details.footprint is not None or settings.calls_again else None
+        if row.details.footprint is None or (footprint := Footprint.unpack(row.details.footprint)).is_blank:
             return None
         if (worktree := worktree_of(job.parent)) is not None:
             return Doubt(job, settings, row, worktree.trail.offer(footprint)) if worktree.is_replayed else None
@@ -67,20 +68,20 @@ class Doubt:
     async def settle(self) -> str | None:
         """For a completed row: `None` if it is served, else a reason, which is empty if only its calls can tell."""
         row, settings = self._row, self._settings
-        if row.footprint is None or (settings.calls_again and not row.attempt):
+        if row.details.footprint is None or (settings.calls_again and not row.attempt):
             return ""
         if await self.follow():
             return None
-        footprint = Footprint.unpack(row.footprint)
+        footprint = Footprint.unpack(row.details.footprint)
         reason = await JobFiles(self._job, settings.workspace, settings.folders).take_over(footprint)
         if reason is None:
-            row.footprint = footprint.as_json()
+            AgentDetails.of(row).footprint = footprint.as_json()
         return reason
 
 
 async def read_conversation(job: Job, row: JobRow) -> None:
     """A store leaves it out of a row that is likely to be served."""
     archive = session_of(job.run).services.archive
-    if row.messages is None and row.id is not None and archive is not None:
+    if row.details.messages is None and row.id is not None and archive is not None:
         whole = await job.run.tasks.result_of(archive.find_conversation(row.id))
-        row.messages = None if whole is None else whole.messages
+        AgentDetails.of(row).messages = None if whole is None else whole.details.messages

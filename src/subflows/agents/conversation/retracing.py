@@ -27,8 +27,8 @@ def start(row: JobRow, own: int, *, keeps_turns: bool) -> tuple[list[Message], F
 
     Without `keeps_turns`, that is only what the agent was sent.
     """
-    old = Footprint() if row.footprint is None else Footprint.unpack(row.footprint)
-    messages = list(row.messages or ())
+    old = Footprint() if row.details.footprint is None else Footprint.unpack(row.details.footprint)
+    messages = list(row.details.messages or ())
     made_here = 0 if not row.attempt else max(len(messages), old.made_here)
     while old.ahead and old.ahead[0]["role"] == messages[-1]["role"] == "tool":
         messages.pop()

@@ -7,6 +7,7 @@ from collections.abc import Awaitable
 from subflows.agents.costs.forecasts import forecast_of, unpriced_endpoints
 from subflows.agents.questions import Ask
 from subflows.core.bills import Forecast
+from subflows.core.details import QuestionDetails
 from subflows.core.jobs.tree import Flow, Job, Run
 from subflows.core.rows import JobRow
 from subflows.core.scheduling.tasks import Signal
@@ -38,16 +39,17 @@ class CostQuestion(Ask):
     def fingerprint(self) -> str:
         return "ask:cost"
 
-    def row(self, attempt: int) -> JobRow:
-        row = super().row(attempt)
-        row.amount = self.amount
-        return row
+    def details(self) -> QuestionDetails:
+        details = super().details()
+        details.amount = self.amount
+        return details
 
     def restore(self, row: JobRow) -> bool:
         if row.status != "running" and row.output != "true":  # a no has cancelled the run, which was then resumed
             self.stored_answers.pop((self.path, row.fingerprint), None)
             return False
-        self.amount, self.text = row.amount or self.amount, row.question or self.text
+        asked = QuestionDetails.of(row)
+        self.amount, self.text = asked.amount or self.amount, asked.question or self.text
         return super().restore(row)
 
 

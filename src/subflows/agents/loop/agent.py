@@ -16,7 +16,8 @@ from subflows.agents.loop.calling import JobCaller, Outdated
 from subflows.agents.settings import Settings
 from subflows.agents.tool_calls.recovery import with_calls_as_meant
 from subflows.agents.tool_calls.rounds import Repeats, Round
-from subflows.core.fingerprints import digest, digest_value, join_digests, parts_of, without_later_parts
+from subflows.core.details import AgentDetails
+from subflows.core.fingerprints import digest, digest_value, join_digests
 from subflows.core.jobs.calls import call
 from subflows.core.jobs.messages import ONE_TURN, Inboxes, Letter, Recipient
 from subflows.core.jobs.states import STOPPED, Failure, JobState
@@ -145,52 +146,43 @@ class Agent(Recipient):
             self._fingerprint = join_digests("agent", *parts, *rare, *self.settings.later_digests)
         return self._fingerprint
 
-    def earlier_fingerprints(self) -> Sequence[str]:
-        settings = self.settings
-        if not settings.tools and not any(settings.later_digests):
-            return ()
-        parts = parts_of(without_later_parts(self.fingerprint()))
-        spellings = {parts["tools"], *(settings.first_tool_digests if settings.tools else ())}
-        return sorted(
-            {join_digests("agent", *(parts | {"tools": each}).values()) for each in spellings} - {self._fingerprint}
-        )
-
-    def matches(self, row: JobRow) -> bool:
-        if row.fingerprint == self.fingerprint():
-            return True
-        if row.is_from_first_release:
-            return row.fingerprint in self.earlier_fingerprints()
-        return any(self.settings.later_digests) and row.fingerprint == without_later_parts(self.fingerprint())
-
     def row(self, attempt: int) -> JobRow:
-        if self.stored is not None:  # with no footprint it is only a reference, which nothing is served from
-            footprint = None if attempt else self.stored.footprint
-            return dataclasses.replace(
-                self.stored, attempt=attempt, position=self.order, created_at=self.created_at, footprint=footprint
-            )
-        row, settings = super().row(attempt), self.settings
-        row.messages, row.text = self.messages, self.text
-        row.has_effects = settings.has_own_tools
-        row.system, row.model, row.reasoning = settings.system, settings.model_name, settings.reasoning
-        row.private_model = settings.private_model
-        row.is_runner = settings.runner is not None
-        row.cuts, row.claim = self.cuts, self.claim
-        row.footprint = self.footprint if self.files is None else self.files.footprint.pack()
-        row.retrying = self.caller is not None and self.caller.retrying
-        row.letters = self.letters
+        if self.stored is None:
+            return Job.row(self, attempt)
+        row = dataclasses.replace(self.stored, attempt=attempt, position=self.order, created_at=self.created_at)
+        # With no footprint it is only a reference, which nothing is served from.
+        return row.with_details(footprint=None if attempt else row.details.footprint)
+
+    def details(self) -> AgentDetails:
+        settings = self.settings
+        details = AgentDetails(
+            self.messages,
+            settings.system,
+            settings.model_name,
+            settings.reasoning,
+            settings.private_model,
+            self.text,
+            has_effects=settings.has_own_tools,
+            is_runner=settings.runner is not None,
+            retrying=self.caller is not None and self.caller.retrying,
+            cuts=self.cuts,
+            claim=self.claim,
+            letters=self.letters,
+            footprint=self.footprint if self.files is None else self.files.footprint.pack(),
+        )
         if self.ending is None:
-            row.takes_messages, row.is_by_model = not self._has_one_turn, self.is_by_model
-        return row
+            details.note_inbox(takes_messages=not self._has_one_turn, is_by_model=self.is_by_model)
+        return details
 
     def restore(self, row: JobRow) -> bool:
         if row.status != "completed":
             self._restore_turns(row)
             return False
         self.reason = why_never_served(row, self.settings)
-        if self.reason is not None and not row.letters:
+        if self.reason is not None and not AgentDetails.of(row).letters:
             return False
         self._doubt = Doubt.about(self, self.settings, row)
-        must_check = self._doubt is not None or (row.letters and not row.attempt)
+        must_check = self._doubt is not None or (AgentDetails.of(row).letters and not row.attempt)
         if must_check or isinstance(self.schema, RemoteSchema) or self.settings.validate:  # that takes a task
             assert self.run.replay is not None
             self.stored, self.reused, self.rank = row, True, row.rank
@@ -208,9 +200,10 @@ class Agent(Recipient):
         return True
 
     def _take_over(self, row: JobRow) -> None:
-        self.messages, self.text, self.cuts, self.footprint = row.messages, row.text, row.cuts, row.footprint
+        kept = row.details
+        self.messages, self.text, self.cuts, self.footprint = kept.messages, kept.text, kept.cuts, kept.footprint
         self.letters = _letters_of(row)
-        if row.messages is None:
+        if row.details.messages is None:
             self.row_id = row.id
         if row.attempt == 0 and row.usage.cost:
             self.run.save(reuse=row.usage.cost)
@@ -229,22 +222,22 @@ class Agent(Recipient):
 
     def _restore_turns(self, row: JobRow) -> None:
         """An unfinished agent goes on from its last finished turn."""
-        if not row.messages or self.settings.real_model is not None:  # a dry run must not make its open calls
+        if not row.details.messages or self.settings.real_model is not None:  # a dry run must not make its open calls
             return
         if row.error_kind in _DEAD_ENDS or self.settings.runner:
             self._go_back(row, keeps_turns=False)
             return
         if row.error_kind == "provider":
-            row = dataclasses.replace(row, messages=conversations.unfinished(row.messages))
+            row = row.with_details(messages=conversations.unfinished(row.details.messages))
         doubt = Doubt.about(self, self.settings, row)
         if doubt is not None and not doubt.may_be_followed:
             self._go_back(row, keeps_turns=retracing.can_retrace(self.settings))
         else:
-            self.messages, self.footprint, self.letters = row.messages, row.footprint, _letters_of(row)
+            self.messages, self.footprint, self.letters = row.details.messages, row.details.footprint, _letters_of(row)
             self._doubt = doubt
         if self.messages is None:
             return
-        self.cuts, self.claim = row.cuts, row.claim
+        self.cuts, self.claim = row.details.cuts, AgentDetails.of(row).claim
         if self.claim is not None and not row.attempt:  # only the run that was charged for it gets that back
             self.claim = dataclasses.replace(self.claim, budgets=())
         self.text = conversations.last_text(self.messages[len(self.history) :])
@@ -252,7 +245,7 @@ class Agent(Recipient):
     def _go_back(self, row: JobRow, *, keeps_turns: bool) -> None:
         """Start again from its prompt, with the row's turns ahead of it, or only the messages that it was sent."""
         self.messages = self.footprint = None
-        if row.messages and (keeps_turns or row.letters):
+        if row.details.messages and (keeps_turns or AgentDetails.of(row).letters):
             self.messages, footprint = retracing.start(row, len(self.history), keeps_turns=keeps_turns)
             self.footprint, self.letters = footprint.pack(), _letters_of(row)
 
@@ -269,11 +262,11 @@ class Agent(Recipient):
     async def _check_stored(self, row: JobRow) -> tuple[Answer[Any] | None, bool]:
         """Its answer if that may stand, and whether it does. If not yet, the job is set to go back."""
         assert self.run.replay is not None
-        doubt, self._doubt, footprint = self._doubt, None, row.footprint
+        doubt, self._doubt, footprint = self._doubt, None, row.details.footprint
         try:
             answer = None if self.reason else await self._read_stored(row)
             reason = self.reason if answer is None or doubt is None else await doubt.settle()
-            if reason is not None or row.footprint != footprint:
+            if reason is not None or row.details.footprint != footprint:
                 await read_conversation(self, row)
         finally:
             self.run.replay.checking.discard(self)
@@ -352,7 +345,7 @@ class Agent(Recipient):
         if row is not None and answer is not None and is_the_same and not self.unread():
             self._begin_without_slot()
             self.reused, self.rank, self.reason, self.shown = True, row.rank, None, answer.json
-            self._take_over(dataclasses.replace(row, messages=self.messages))
+            self._take_over(row.with_details(messages=self.messages))
             value = answer.value
         else:
             async with runners.at_work(self, self.caller, settings.runner, files):
@@ -572,7 +565,8 @@ class Agent(Recipient):
 
 def _letters_of(row: JobRow) -> tuple[int, ...]:
     """Another run's get numbers that none of this run's can have."""
-    return row.letters if row.attempt else tuple(range(-len(row.letters), 0))
+    letters = AgentDetails.of(row).letters
+    return letters if row.attempt else tuple(range(-len(letters), 0))
 
 
 def _reached(count: int, cap: int | None) -> bool:

@@ -10,10 +10,10 @@ from subflows.agents.loop.agent import Agent
 from subflows.agents.registry import Registry
 from subflows.agents.settings import Settings
 from subflows.agents.store_reads import StoreReads
+from subflows.core.details import AgentDetails
 from subflows.core.errors import UsageError
 from subflows.core.jobs.quotas import Author
 from subflows.core.jobs.tree import Flow, Run
-from subflows.core.kinds import KINDS
 from subflows.core.rows import JobRow
 from subflows.core.sessions.state import SessionRun, session_of
 from subflows.models.protocol import Message
@@ -27,27 +27,28 @@ class Conversation:
 
     @property
     def history(self) -> list[Message]:
-        return conversations.continued(self.row.messages or ())
+        return conversations.continued(self.row.details.messages or ())
 
     def settings(self, flow: Flow, registry: Registry, keeps_model: bool) -> Settings:
         """Those of the earlier agent, without its tools. Raises if it `keeps_model`, and that is not allowed."""
-        row = self.row
+        row, earlier = self.row, AgentDetails.of(self.row)
         if self.agent is not None:
             settings = dataclasses.replace(
-                self.agent.settings, system=row.system, tools={}, sampling=None, max_turns=None, validate=None
+                self.agent.settings, system=earlier.system, tools={}, sampling=None, max_turns=None, validate=None
             )
             is_offered = registry.offers_model(settings.real_model or settings.model)
             if keeps_model and not is_offered and not _may_inherit_model(flow, self.agent):
                 raise self._not_offered()
             return settings
-        model = row.model if keeps_model else None
-        settings = dataclasses.replace(registry.default, **registry.changes(row.system, model, row.reasoning, None))
+        model = earlier.model if keeps_model else None
+        changes = registry.changes(earlier.system, model, earlier.reasoning, None)
+        settings = dataclasses.replace(registry.default, **changes)
         is_confined = any(each.confined for each in flow.lineage())
         if keeps_model and is_confined and not registry.offers_model(settings.model):
             raise self._not_offered()
         if keeps_model and self._would_leak_to(settings):
             raise UsageError(
-                f"job {row.path!r} talked to {row.private_model or 'a model'} on a server of your choosing, whose "
+                f"job {row.path!r} talked to {earlier.private_model or 'a model'} on a server of your choosing, whose "
                 "address is not stored. Give that model as `model`, or to the session or a profile."
             )
         return settings
@@ -60,7 +61,7 @@ class Conversation:
 
     def _would_leak_to(self, settings: Settings) -> bool:
         """Whether only a name leads from a private model to a public one. A session's other model is its own choice."""
-        private_name, target = self.row.private_model, settings.model.traits
+        private_name, target = AgentDetails.of(self.row).private_model, settings.model.traits
         if private_name is None or target.own_server or target.stands_in:
             return False
         return _without_provider(private_name) == _without_provider(target.name or "")
@@ -89,11 +90,11 @@ def find_conversation(flow: Flow, id: object, reads: StoreReads) -> Conversation
         stored = reads.job(run_id, path)
         if row is None or (stored is not None and stored.status == "completed"):
             agent, row = None, stored
-    if row is None or not KINDS[row.kind].calls_model or row.is_runner:
+    if row is None or not row.details.has_conversation:
         raise UsageError(f"unknown conversation {id!r}. `resume` takes the `id` of one of your agents' results.")
     if row.status in ("queued", "running"):
         raise UsageError(f"job {row.path!r} is not resumable: it has not settled. Check `result.resumable` first.")
-    if not conversations.has_reply(row.messages or ()):
+    if not conversations.has_reply(row.details.messages or ()):
         raise UsageError(
             f"job {row.path!r} is not resumable: its model never answered. Check `result.resumable` first."
         )

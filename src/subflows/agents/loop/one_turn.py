@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from subflows.agents.loop.agent import Agent
+from subflows.core.details import AgentDetails
 from subflows.core.rows import JobRow
 from subflows.models.protocol import Message, Reply, ToolCall
 
@@ -16,7 +17,7 @@ class OneTurn(Agent):
 
     def _restore_turns(self, row: JobRow) -> None:
         """A stored turn's calls would be run, so only the place in a batch is kept."""
-        self.claim = row.claim if row.attempt else None
+        self.claim = AgentDetails.of(row).claim if row.attempt else None
 
     def _take(self, reply: Reply, messages: list[Message]) -> tuple[str, Sequence[ToolCall]]:
         text, _ = super()._take(reply, messages)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from subflows.agents.registry import Registry
 from subflows.agents.tool_calls.sites import Asker, Idleness, ToolSite
 from subflows.core import values
+from subflows.core.details import CallDetails
 from subflows.core.errors import UsageError
-from subflows.core.fingerprints import digest, digest_value, join_digests, without_later_parts
+from subflows.core.fingerprints import digest, digest_value, join_digests
 from subflows.core.jobs.states import Failure, kind_of
 from subflows.core.jobs.tree import Flow, Job
 from subflows.core.rows import JobRow
@@ -50,16 +51,17 @@ class _Action(Job):
     def row(self, attempt: int) -> JobRow:
         if self._stored is not None:
             return dataclasses.replace(self._stored, attempt=attempt, position=self.order, created_at=self.created_at)
-        row = super().row(attempt)
-        row.returns_text, row.footprint = self.returns_text, self._footprint
-        return row
+        return super().row(attempt)
+
+    def details(self) -> CallDetails:
+        return CallDetails(self.returns_text, footprint=self._footprint)
 
     def restore(self, row: JobRow) -> bool:
         if row.status != "completed" or row.output is None or not (row.attempt or self.is_once):
             return False
-        worktree = worktree_of(self.parent)
-        if worktree is not None and worktree.is_replayed and row.footprint is not None:
-            self._offer = worktree.trail.offer(Footprint.unpack(row.footprint))
+        worktree, details = worktree_of(self.parent), CallDetails.of(row)
+        if worktree is not None and worktree.is_replayed and details.footprint is not None:
+            self._offer = worktree.trail.offer(Footprint.unpack(details.footprint))
             self._stored, self.reused, self.rank = row, True, row.rank
             self.launch()
             return True
@@ -69,7 +71,7 @@ class _Action(Job):
         elif worktree is None and self.reads and not self.is_once and writes.outdate(self, row.attempt):
             self.reason = FILES_CHANGED
             return False
-        self.returns_text = row.returns_text
+        self.returns_text = details.returns_text
         self.serve(row, self._value_of(row.output))
         return True
 
@@ -79,7 +81,8 @@ class _Action(Job):
             is_served = await files.worktree.follow(self._offer)
             self._stored = self._offer = None
             if is_served:
-                self.returns_text, self.shown, self._footprint = row.returns_text, row.output or "", row.footprint
+                self.returns_text, self._footprint = CallDetails.of(row).returns_text, row.details.footprint
+                self.shown = row.output or ""
                 return self._value_of(self.shown)
             self.reused, self.rank, self.reason = False, 0, FILES_CHANGED
         try:
@@ -143,12 +146,6 @@ class ToolJob(_Action):
         self.tool = tool
         self._timeout = timeout
 
-    def earlier_fingerprints(self) -> Sequence[str]:
-        return [without_later_parts(self._fingerprint)] if self.tool.program else ()
-
-    def matches(self, row: JobRow) -> bool:
-        return row.fingerprint == self._fingerprint or row.fingerprint in self.earlier_fingerprints()
-
     @property
     def is_once(self) -> bool:
         return self.tool.once is True
@@ -179,10 +176,10 @@ class ToolJob(_Action):
                 pass
         return super()._value_of(shown)
 
-    def row(self, attempt: int) -> JobRow:
-        row = super().row(attempt)
-        self.note_failure(row, self._arguments)
-        return row
+    def details(self) -> CallDetails:
+        details = super().details()
+        self.note_failure(details, self._arguments)
+        return details
 
     def settle(self) -> None:
         if self.failure is None:
@@ -212,14 +209,14 @@ class Apply(_Action):
     def _homes(self) -> set[Folder]:
         return {tool.access.folder for tool in self._writers if tool.access}
 
-    def row(self, attempt: int) -> JobRow:
-        row = super().row(attempt)
-        if row.status != "completed":
-            row.footprint = self._replacement
-        return row
+    def details(self) -> CallDetails:
+        details = super().details()
+        if self.ending is None or not self.ending.ok:
+            details.footprint = self._replacement
+        return details
 
     def restore(self, row: JobRow) -> bool:
-        self._replacement = row.footprint if row.attempt and row.status != "completed" else None
+        self._replacement = row.details.footprint if row.attempt and row.status != "completed" else None
         return super().restore(row)
 
     async def act(self, files: JobFiles) -> list[str]:

@@ -16,6 +16,7 @@ from subflows.cli.display.amounts import usage_text
 from subflows.cli.display.descriptions import describe, describe_job, result_text
 from subflows.cli.stores import find_run, open_store
 from subflows.core.bills import cost_text
+from subflows.core.details import AgentDetails, QuestionDetails, TimerDetails
 from subflows.core.errors import UsageError
 from subflows.core.kinds import KINDS
 from subflows.core.records import JobRecord, WorkflowRecord, run_of
@@ -93,9 +94,14 @@ def _show_job(args: argparse.Namespace, run: RunSnapshot) -> None:
         fix = f"Did you mean {', '.join(map(repr, close))}?" if close else "Leave out JOB to list them."
         raise UsageError(f"{run.id} has no job {args.job!r}. {fix}")
     job = JobRecord(run.view_of(row))
-    system = row.system
+    system = AgentDetails.of(row).system
     if args.json:
-        more = {"output": job.output, "system": system, "messages": row.messages, "question": row.question}
+        more = {
+            "output": job.output,
+            "system": system,
+            "messages": row.details.messages,
+            "question": QuestionDetails.of(row).question,
+        }
         terminal.output(json.dumps(describe_job(job) | more, indent=2))
     else:
         terminal.output(terminal.harmless("\n".join(_job_lines(job, row, system))))
@@ -105,11 +111,12 @@ def _job_lines(job: JobRecord, row: JobRow, system: str | None) -> Iterator[str]
     about = [job.path, f"{job.kind} {_status(job)}", usage_text(job.usage), _note(job)]
     yield " | ".join(terminal.one_line(part) for part in about if part)
     yield from _section("not shown to the model", "\n".join(job.cuts))
-    yield from _section("question", row.question)
-    yield from _section("deadline", None if row.deadline is None else when(row.deadline))
+    yield from _section("question", QuestionDetails.of(row).question)
+    if (deadline := TimerDetails.of(row).deadline) is not None:
+        yield from _section("deadline", when(deadline))
     yield from _section("system", system)
     said = None
-    for message in row.messages or ():
+    for message in row.details.messages or ():
         said = _content(message.get("content"))
         yield from _section(message["role"], said)
         for call in message.get("tool_calls", ()):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from subflows.core.details import AgentDetails
 from subflows.core.errors import UsageError
 from subflows.core.jobs.tree import Job, Run
 from subflows.core.kinds import KINDS
@@ -37,12 +38,14 @@ class Addressee(NamedTuple):
 
     @staticmethod
     def of_row(row: JobRow) -> Addressee:
-        refusal = None
+        refusal, details = None, AgentDetails.of(row)
         if row.status not in ("queued", "running"):
             refusal = f"it has settled as {row.status}"
-        elif not row.takes_messages:
-            refusal = ONE_TURN if KINDS[row.kind].calls_model else NO_AGENT
-        return Addressee(row.path, refusal, row.is_by_model)
+        elif not KINDS[row.kind].calls_model:
+            refusal = NO_AGENT
+        elif not details.takes_messages:
+            refusal = ONE_TURN
+        return Addressee(row.path, refusal, details.is_by_model)
 
 
 NO_AGENT = "it is not an agent"

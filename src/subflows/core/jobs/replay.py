@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Generic, Literal, Protocol, TypeVar
 
-from subflows.core.fingerprints import difference
+from subflows.core.fingerprints import difference, is_same_request
 from subflows.core.jobs.states import Failure
 from subflows.core.kinds import KINDS, JobKind
 from subflows.core.rows import FORCED, JobRow
@@ -47,7 +47,6 @@ class _Replayed(Protocol):
     @property
     def has_effects(self) -> bool: ...
     def fingerprint(self) -> str: ...
-    def matches(self, row: JobRow) -> bool: ...
     def note_reason(self, reason: str | None) -> None: ...
     def take_up(self, row: JobRow) -> bool: ...
     def launch(self) -> None: ...
@@ -95,7 +94,7 @@ class Replay(Generic[J]):
     def look_up(self, job: J) -> JobRow | None:
         """The row that this job continues. Notes on the job why it runs again, if it does."""
         rows = self.rows.pop(job.path, [])
-        row = next(filter(job.matches, rows), None)
+        row = next((row for row in rows if _is_of(job, row)), None)
         if KINDS[job.kind].has_jobs:
             return row
         if self.forces(job):
@@ -114,7 +113,7 @@ class Replay(Generic[J]):
 
     def repeat_failure(self, job: J, row: JobRow) -> bool:
         """Fail the job as this row did. Returns False if it must run again instead."""
-        if row.attempt <= self.completed_in or not job.matches(row) or self.forces(job):
+        if row.attempt <= self.completed_in or not _is_of(job, row) or self.forces(job):
             return False
         job.note_reason(None)
         job.fail(Failure(row.error_kind or "exception", row.error or ""))
@@ -149,11 +148,11 @@ class Replay(Generic[J]):
 
     def choose(self, job: J, row: JobRow | None, older: JobRow | None) -> JobRow | None:
         """Between the row that was at hand and the one that `search` found."""
-        if older is None or older.path != job.path or not job.matches(older):
+        if older is None or older.path != job.path or not _is_of(job, older):
             return row
         if row is not None and older.status != "completed":
             return row
-        if older.has_effects and job.has_effects:  # its workflow repeats those, and has not been told of them
+        if older.details.has_effects and job.has_effects:  # its workflow repeats those, and was not told of them
             return row
         job.note_reason(_WHY.get(older.status))
         return older
@@ -195,6 +194,10 @@ class Replay(Generic[J]):
                 self._tick(tasks)
 
         self._cancel_tick = tasks.timer(HOLD_SECONDS, check)
+
+
+def _is_of(job: _Replayed, row: JobRow) -> bool:
+    return is_same_request(row.fingerprint, job.fingerprint())
 
 
 def _latest(rows: list[JobRow]) -> JobRow:

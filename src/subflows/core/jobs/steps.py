@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from subflows.core import values
+from subflows.core.details import CallDetails
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest_value, join_digests
 from subflows.core.jobs.calls import call
@@ -54,12 +55,10 @@ class Step(Job):
     def drop_request(self, row_id: int) -> None:
         self.args = ()
 
-    def row(self, attempt: int) -> JobRow:
-        row = super().row(attempt)
-        row.returns_text = self.returns_text
-        if row.status == "failed":
-            self.note_failure(row, self._failed_arguments)
-        return row
+    def details(self) -> CallDetails:
+        details = CallDetails(self.returns_text)
+        self.note_failure(details, self._failed_arguments)
+        return details
 
     def restore(self, row: JobRow) -> bool:
         if row.status != "completed" or row.output is None:
@@ -67,13 +66,14 @@ class Step(Job):
         if self.once is False and not row.attempt:
             self.reason = EACH_RUN
             return False
-        text = json.dumps(row.output) if row.returns_text else row.output
+        returns_text = CallDetails.of(row).returns_text
+        text = json.dumps(row.output) if returns_text else row.output
         try:
             value = values.decode(text, values.annotation_of(self.function, "return"))
         except Exception:
             self.reason = INVALID
             return False
-        self.returns_text = row.returns_text
+        self.returns_text = returns_text
         self.serve(row, value)
         return True
 

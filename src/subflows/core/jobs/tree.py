@@ -16,10 +16,11 @@ import logging
 import os
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
+from subflows.core.details import BatchClaim, CallDetails, Details, FlowDetails
 from subflows.core.errors import LimitError, RunCancelled, UsageError, traceback_text
 from subflows.core.jobs.artifact_table import Artifacts
 from subflows.core.jobs.functions import Workflow, arguments_for, name_of
@@ -34,7 +35,7 @@ from subflows.core.kinds import KINDS, JobKind
 from subflows.core.limits import EVERY_LIMIT, Limits, merge
 from subflows.core.records import JobView, Question, RunStatus, was_served
 from subflows.core.results import ErrorKind, JobStatus, Result, Status, cause_of
-from subflows.core.rows import BatchClaim, JobRow
+from subflows.core.rows import JobRow
 from subflows.core.scheduling.ledgers import Ledger, ledger_for
 from subflows.core.scheduling.pauses import Activity, Countdown
 from subflows.core.scheduling.slots import FlowGate, Gate
@@ -134,13 +135,9 @@ class Job:
         """A digest of all that shapes its result."""
         raise NotImplementedError
 
-    def earlier_fingerprints(self) -> Sequence[str]:
-        """What earlier releases made of the same request. `matches` decides about a row that has one."""
-        return ()
-
-    def matches(self, row: JobRow) -> bool:
-        """Whether the row is of this request."""
-        return row.fingerprint == self.fingerprint()
+    def details(self) -> Details:
+        """What its `restore` will need, and what people are shown."""
+        raise NotImplementedError
 
     def restore(self, row: JobRow) -> bool:
         """Take up a row with this job's path and fingerprint. True if it is served from it, and needs no `launch`."""
@@ -160,12 +157,12 @@ class Job:
         self.start()
 
     def row(self, attempt: int) -> JobRow:
-        """The job as the store keeps it. Subclasses add what their `restore` will need."""
+        """The job as the store keeps it."""
         ending = self.ending
         status = self.status if ending is None else ending.status
         row = JobRow(
             self.path, self.fingerprint(), attempt, self.order, self.kind, status, self.name,
-            self.created_at, self.started_at, self.ended_at, self.usage,
+            self.created_at, self.started_at, self.ended_at, self.details(), self.usage,
         )  # fmt: skip
         if status == "completed":
             row.output = self.shown
@@ -186,13 +183,13 @@ class Job:
         """What a bill calls its model, if it has one."""
         return None
 
-    def note_failure(self, row: JobRow, arguments: str | None) -> None:
+    def note_failure(self, details: CallDetails, arguments: str | None) -> None:
         """For a job that called the user's function: keep what a person needs to see why that failed."""
         if self.ending is None or self.ending.status != "failed":
             return
-        row.arguments = arguments and arguments[:_SHOWN_OF_A_FAILURE]
+        details.arguments = arguments and arguments[:_SHOWN_OF_A_FAILURE]
         if (cause := cause_of(self.ending)) is not None:
-            row.traceback = traceback_text(cause)[-_SHOWN_OF_A_FAILURE:]
+            details.traceback = traceback_text(cause)[-_SHOWN_OF_A_FAILURE:]
 
     @property
     def has_effects(self) -> bool:
@@ -237,7 +234,7 @@ class Job:
         self.run.job_table.rank_after(row.rank)
         if row.artifacts and row.status == "completed":
             self.watch(lambda _: self._take_over_artifacts(row) if self.reused else None)
-        elif row.artifacts and row.messages:  # it goes on from its turns
+        elif row.artifacts and row.details.messages:  # it goes on from its turns
             self._take_over_artifacts(row)
         return self.restore(row)
 
@@ -666,11 +663,8 @@ class Flow(Job):
     def fingerprint(self) -> str:
         return "workflow:"
 
-    def row(self, attempt: int) -> JobRow:
-        row = super().row(attempt)
-        if self.ledger is not None:
-            row.charged = self.ledger.charged
-        return row
+    def details(self) -> FlowDetails:
+        return FlowDetails(charged=None if self.ledger is None else self.ledger.charged)
 
     def carry(self, usage: Usage, charged: tuple[int, float] | None) -> None:
         """Start from what its earlier attempts spent."""
@@ -681,7 +675,7 @@ class Flow(Job):
     def restore(self, row: JobRow) -> bool:
         """A subflow is always entered again. It keeps its spend, and its place among its siblings' results."""
         if row.attempt:
-            self.carry(row.usage, row.charged)
+            self.carry(row.usage, FlowDetails.of(row).charged)
         if not row.rank:
             return False
         self.reused, self.rank = True, row.rank

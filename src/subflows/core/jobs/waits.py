@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 
+from subflows.core.details import TimerDetails
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest, join_digests
 from subflows.core.jobs.tree import Flow, Job, Run
@@ -36,6 +37,11 @@ class Wait(Job):
             self.opened()
         if not self.has_task:
             self.set_idle(True)
+
+    @property
+    def is_newly_asked(self) -> bool:
+        """Writing its row now deletes any answer that was stored before, and makes a notification due."""
+        return False
 
     def opened(self) -> None:
         """Called once the store has it, so that from now on it survives a crash."""
@@ -85,14 +91,13 @@ class Timer(Wait):
     def fingerprint(self) -> str:
         return self._fingerprint
 
-    def row(self, attempt: int) -> JobRow:
-        row = super().row(attempt)
-        row.deadline = self.deadline
-        return row
+    def details(self) -> TimerDetails:
+        return TimerDetails(self.deadline)
 
     def restore(self, row: JobRow) -> bool:
-        assert row.deadline is not None
-        self.deadline, self.seconds = row.deadline, None
+        deadline = TimerDetails.of(row).deadline
+        assert deadline is not None
+        self.deadline, self.seconds = deadline, None
         if row.status != "completed":
             return False
         self.serve(row, None)

@@ -8,9 +8,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from subflows.core import usage as usages
+from subflows.core.details import BatchClaim
 from subflows.core.errors import UsageError, unknown
 from subflows.core.limits import Limits, check_number
-from subflows.core.rows import BatchClaim
 from subflows.core.scheduling.ledgers import Ledger, Tally
 from subflows.core.scheduling.tasks import Clock
 from subflows.core.usage import NO_USAGE, Usage

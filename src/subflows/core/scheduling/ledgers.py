@@ -6,9 +6,9 @@ import math
 from collections import deque
 from typing import TYPE_CHECKING, Protocol
 
+from subflows.core.details import BatchClaim
 from subflows.core.errors import StoreError
 from subflows.core.limits import Limits
-from subflows.core.rows import BatchClaim
 from subflows.core.usage import Usage
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from datetime import datetime
 from typing import Any, ClassVar
 from urllib.parse import quote
 
+from subflows.core.details import BatchIntent
 from subflows.core.errors import ProviderError
-from subflows.core.rows import BatchIntent
 from subflows.models.protocol import Reply, Request, Resources
 from subflows.models.wire.failures import Failures
 

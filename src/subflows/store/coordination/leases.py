@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from subflows.core.details import TimerDetails
 from subflows.core.errors import LimitError, StoreError
 from subflows.store.database import Transaction, marks, repeated
 from subflows.store.format.codec import pack_summary, unpack_summary
@@ -160,7 +161,7 @@ def still_parked(db: Transaction, row: RunRow, now: float) -> Parked | None:
     lowest, highest = ids_of(row.number)
     where = "jobs.id BETWEEN ? AND ? AND jobs.kind = 'sleep' AND jobs.status = 'running'"
     timers = read_jobs(db, where, (lowest + row.summary.first_serial, highest))
-    deadlines = [timer.deadline for timer in timers if timer.deadline is not None]
+    deadlines = [at for timer in timers if (at := TimerDetails.of(timer).deadline) is not None]
     if row.summary.poll_seconds is not None:
         deadlines.append(row.updated_at + row.summary.poll_seconds)
     deadline = min(deadlines, default=None)

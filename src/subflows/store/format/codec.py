@@ -1,10 +1,12 @@
-"""The way between typed rows and the store's columns and JSON keys. No other module names such a key.
+"""The way between typed rows and the store's columns and JSON keys. A job's `Details` declare their own keys.
 
 This reads what every release has written. So a key keeps its name, and a new one is optional.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import hashlib
 import json
 import operator
@@ -16,9 +18,10 @@ from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
+from subflows.core.details import Details, Stored
 from subflows.core.kinds import KINDS, JobKind
 from subflows.core.limits import from_given, given
-from subflows.core.rows import BatchClaim, BatchIntent, JobRow, TreeState
+from subflows.core.rows import JobRow
 from subflows.core.usage import NO_USAGE, Tally, UnpricedUsage, Usage
 from subflows.store.database import chunks
 from subflows.store.format.texts import MARK, TextReader, damaged, unzipped
@@ -335,6 +338,9 @@ def events_pattern(type: str) -> str:
 
 # Jobs
 
+Shorten = Callable[[str], Any]
+"""Gives what stands for a text that is kept once for the whole store."""
+
 ORIGIN_PATTERNS = {"reused": '%"reused":true%', "again": '%,"reason":"%'}
 """LIKE patterns for the column `data`. Inside a text each quote has a backslash, so no text fits them."""
 
@@ -359,7 +365,7 @@ def apply_reference(row: JobRow, created: float, data: str | None) -> None:
         row.output = None
 
 
-def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
+def job_fields(row: JobRow, shorten: Shorten) -> dict[str, Any]:
     """The JSON of the `data` column. A field that has its default is left out."""
     fields: dict[str, Any] = {"name": row.name, "times": (row.created_at, row.started_at, row.ended_at)}
     usage = row.usage
@@ -377,70 +383,8 @@ def job_fields(row: JobRow, shorten: Callable[[str], Any]) -> dict[str, Any]:
         fields["reason"] = row.reason
     if row.artifacts:
         fields["artifacts"] = row.artifacts
-    if row.kind == "agent":
-        if row.system or row.model or row.reasoning:
-            fields["settings"] = (row.system and shorten(row.system), row.model, row.reasoning)
-        if row.private_model is not None:
-            fields["private_model"] = row.private_model
-        if row.text != row.output:
-            fields["said"] = row.text and shorten(row.text)
-        if row.has_effects:
-            fields["effects"] = True
-        if row.is_runner:
-            fields["runner"] = True
-        if row.retrying:
-            fields["retrying"] = True
-        if row.cuts:
-            fields["cuts"] = row.cuts
-        if row.claim is not None:
-            fields["batch"] = _claim_fields(row.claim)
-        if row.is_from_first_release:
-            fields["first"] = True
-        if row.letters:
-            fields["letters"] = row.letters
-        if row.is_by_model or (row.is_runner and row.takes_messages):
-            fields["mail"] = (row.takes_messages, row.is_by_model)
-    elif row.kind == "ask":
-        fields["question"], fields["schema"] = row.question, row.schema
-        if row.amount is not None:
-            fields["amount"] = row.amount
-        if row.refused is not None:
-            fields["refused"] = row.refused
-        if row.checks_formats:
-            fields["formats"] = True
-        if row.untrusted_schema:
-            fields["untrusted"] = True
-    elif row.kind == "sleep":
-        fields["deadline"] = row.deadline
-    elif row.returns_text:
-        fields["text"] = True
-    elif row.charged is not None:
-        fields["charged"] = row.charged
-    if row.arguments or row.traceback:
-        fields["failure"] = (row.arguments, row.traceback and shorten(row.traceback))
-    if row.footprint is not None:
-        fields["footprint"] = shorten(row.footprint)
-    if row.tree is not None:
-        fields["tree"] = [part and shorten(part) for part in astuple(row.tree)]
+    _layout_of(row.kind).write(row.details, row.output, fields, shorten)
     return fields
-
-
-def _claim_fields(claim: BatchClaim) -> dict[str, Any]:
-    intent = claim.intent
-    return {
-        "intent": (intent.token, intent.model, intent.size, intent.at, intent.id, intent.refusals),
-        "request": (claim.index, claim.is_summary, claim.cap),
-        "reserved": claim.reserved,
-        "tries": claim.tries,
-        "budgets": claim.budgets,
-    }
-
-
-def _claim_from(fields: dict[str, Any]) -> BatchClaim:
-    index, is_summary, cap = fields["request"]
-    tokens, cost = fields["reserved"]
-    intent, budgets = BatchIntent(*fields["intent"]), tuple(fields.get("budgets", ()))
-    return BatchClaim(intent, index, is_summary, cap, (tokens, cost), fields["tries"], budgets)
 
 
 def job_from(
@@ -448,14 +392,9 @@ def job_from(
 ) -> JobRow:
     get = fields.get
     created_at, started_at, ended_at = fields["times"]
-    system, model, reasoning = get("settings", (None, None, None))
-    charged = get("charged")
-    arguments, traceback = get("failure", (None, None))
-    refused = get("refused")
-    takes_messages, is_by_model = get("mail", (kind == "agent" and "runner" not in fields, False))
     return JobRow(
         get("path", path), fingerprint, attempt, position, kind, status, fields["name"],
-        created_at, started_at, ended_at,
+        created_at, started_at, ended_at, _layout_of(kind).read(fields),
         usage=_usage_from(get("usage", ())),
         output=get("output"),
         error=get("error"),
@@ -464,31 +403,54 @@ def job_from(
         reused="reused" in fields,
         reason=get("reason"),
         artifacts=tuple(get("artifacts", ())),
-        text=get("said", get("output")),
-        has_effects="effects" in fields,
-        system=system,
-        model=model,
-        reasoning=reasoning,
-        private_model=get("private_model"),
-        is_runner="runner" in fields,
-        retrying="retrying" in fields,
-        cuts=tuple(get("cuts", ())),
-        claim=_claim_from(fields["batch"]) if "batch" in fields else None,
-        footprint=get("footprint"),
-        is_from_first_release="first" in fields,
-        letters=tuple(get("letters", ())),
-        takes_messages=takes_messages,
-        is_by_model=is_by_model,
-        tree=TreeState(*fields["tree"]) if "tree" in fields else None,
-        charged=charged and tuple(charged),
-        returns_text="text" in fields,
-        arguments=arguments,
-        traceback=traceback,
-        refused=refused and tuple(refused),
-        question=get("question"),
-        schema=get("schema"),
-        amount=get("amount"),
-        checks_formats="formats" in fields,
-        untrusted_schema="untrusted" in fields,
-        deadline=get("deadline"),
     )  # fmt: skip
+
+
+class _Layout:
+    """Writes and reads one type of `Details`, as its fields declare."""
+
+    def __init__(self, details: type[Any]) -> None:
+        self._details = details
+        declared = [each for each in dataclasses.fields(details) if Stored in each.metadata]
+        self._by_key: dict[str, list[tuple[str, Stored]]] = {}
+        for each in declared:
+            self._by_key.setdefault(each.metadata[Stored].key, []).append((each.name, each.metadata[Stored]))
+        self._like_output = [each.name for each in declared if each.metadata[Stored].like_output]
+        self._defaults = [(each.name, each.default, each.metadata[Stored]) for each in declared]
+
+    def write(self, details: Details, output: str | None, fields: dict[str, Any], shorten: Shorten) -> None:
+        for name, default, how in self._defaults:
+            value = getattr(details, name)
+            if value == (output if how.like_output else default) and not how.always:
+                continue
+            members = self._by_key[how.key]
+            if len(members) == 1:
+                fields[how.key] = _written(value, how, shorten)
+            elif value and how.key not in fields:
+                fields[how.key] = [_written(getattr(details, name), how, shorten) for name, how in members]
+
+    def read(self, fields: dict[str, Any]) -> Details:
+        details: Details = self._details()
+        for name in self._like_output:
+            setattr(details, name, fields.get("output"))
+        for stored_key in fields.keys() & self._by_key.keys():
+            members, stored = self._by_key[stored_key], fields[stored_key]
+            values = [stored] if len(members) == 1 else stored
+            for (name, how), value in zip(members, values, strict=False):
+                setattr(details, name, value if how.read is None else how.read(value))
+        return details
+
+
+@functools.cache
+def _layout_of(kind: JobKind) -> _Layout:
+    return _Layout(KINDS[kind].details)
+
+
+def _written(value: Any, how: Stored, shorten: Shorten) -> Any:
+    if how.write is not None:
+        value = how.write(value)
+    if not how.shared or not value:
+        return value
+    if isinstance(value, str):
+        return shorten(value)
+    return [part and shorten(part) for part in value]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from subflows.core.details import AgentDetails
 from subflows.core.errors import StoreError
 from subflows.core.rows import JobRow
 from subflows.store.database import Transaction
@@ -62,12 +63,12 @@ def _old_rows(db: Transaction, run: int, attempt: int, start: int) -> list[JobRo
     for columns in db.execute(sql, (run, attempt, start, start + _ROWS_AT_ONCE)).fetchall():
         path, fingerprint, position, kind, status, data, messages = columns
         row = codec.job_from(codec.loads(data), path, fingerprint, attempt, position, kind, status)
-        row.is_from_first_release = True
         if messages is not None:
-            row.messages = conversation = codec.loads(messages)
+            agent = AgentDetails.of(row)
+            agent.messages = conversation = codec.loads(messages)
             said = [message["content"] for message in conversation if message["role"] == "assistant"]
-            row.text = next(filter(None, reversed(said)), "") if said else None
-            row.has_effects = any("tool_calls" in message for message in conversation)  # format 1 does not say
+            agent.text = next(filter(None, reversed(said)), "") if said else None
+            agent.has_effects = any("tool_calls" in each for each in conversation)  # format 1 does not say
         rows.append(row)
     return rows
 

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from subflows.core.details import AgentDetails
 from subflows.core.kinds import KINDS
 from subflows.core.rows import JobRow
 from subflows.core.usage import NO_USAGE, Usage
@@ -135,7 +136,7 @@ class JobWriter:
             writing.origin = None
         path, before = codec.key(row.path), self._texts.characters
         try:
-            messages = None if row.messages is None else self._segment(id, row, writing)
+            messages = None if row.details.messages is None else self._segment(id, row, writing)
             fields = codec.job_fields(row, self._texts.shorten)
             if writing and writing.segments:
                 fields["turns"] = writing.segments
@@ -156,15 +157,15 @@ class JobWriter:
 
     def _segment(self, id: int, row: JobRow, writing: JobWriting | None) -> str:
         """The last segment of its conversation. Any before it goes to `turns`."""
-        assert row.messages is not None
-        messages, start = row.messages, 0
+        assert row.details.messages is not None
+        messages, start = row.details.messages, 0
         if writing is not None:
             most = min(len(messages), len(writing.moved))
             while start < most and messages[start] is writing.moved[start]:
                 start += 1
         goes_on = writing is not None and row.ended_at is None and len(messages) - start > 1
         if writing is None or not goes_on:
-            return codec.dumps([start, self._shortened_all(messages[start:], row.text)])
+            return codec.dumps([start, self._shortened_all(messages[start:], row.details.text)])
         segment = codec.dumps([start, self._shortened_all(messages[start:], None)])
         self._columns.turns.append((id, writing.segments, segment))
         writing.moved = list(messages)
@@ -180,12 +181,13 @@ class JobWriter:
 
 def _repeats(row: JobRow, origin: Origin, run: int) -> bool:
     """Whether the origin says all that the row does, but for its times."""
-    has_the_same_files = origin.id // SERIALS == run and hash(row.footprint) == origin.footprint
-    if row.tree is not None or (row.footprint is not None and not has_the_same_files):
+    details, kind = row.details, KINDS[row.kind]
+    has_the_same_files = origin.id // SERIALS == run and hash(details.footprint) == origin.footprint
+    if details.is_of_one_attempt or (details.footprint is not None and not has_the_same_files):
         return False
-    if KINDS[row.kind].has_jobs:
-        return row.status in ("running", "completed") and row.usage == origin.carried and row.charged is None
-    return not KINDS[row.kind].only_waits and row.status == "completed"
+    if kind.has_jobs:
+        return row.status in ("running", "completed") and row.usage == origin.carried
+    return not kind.only_waits and row.status == "completed"
 
 
 def _shortened(value: Any, text: str | None, shorten: Callable[[str], Any]) -> Any:
@@ -222,7 +224,7 @@ def read_jobs(
         if source is not None:
             codec.apply_reference(row, created, data)
         if last is not None:
-            row.messages = _conversation([*turns.get(row.id, ()), last], texts, row.text)
+            AgentDetails.of(row).messages = _conversation([*turns.get(row.id, ()), last], texts, row.details.text)
         rows.append(row)
     return rows
 
@@ -246,4 +248,4 @@ def _conversation(segments: list[str], texts: TextReader, text: str | None) -> l
 
 def origin_of(row: JobRow, *, is_foreign: bool) -> Origin:
     assert row.id is not None
-    return Origin(row.id, row.usage if row.attempt else NO_USAGE, is_foreign, hash(row.footprint))
+    return Origin(row.id, row.usage if row.attempt else NO_USAGE, is_foreign, hash(row.details.footprint))

@@ -41,7 +41,7 @@ def read_on(run: RunSnapshot, cursor: Cursor, upto: int | None = None) -> tuple[
         elif event.path in shown and event.type in _AFTER_A_REPLY:
             # The draft has gone before its last pieces were written, and the job's row has them.
             start = shown.pop(event.path)
-            whole = next((row.text or "" for row in run.jobs_named([event.path])), "")
+            whole = next((row.details.text or "" for row in run.jobs_named([event.path])), "")
             if len(whole) > len(start) and whole.startswith(start):
                 speak("text", event.path, {"text": whole[len(start) :]})
         events.append(run.as_event(event))

@@ -10,7 +10,9 @@ import contextvars
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
+from subflows.core.details import AgentDetails
 from subflows.core.errors import UsageError
+from subflows.core.fingerprints import stored_forms
 from subflows.core.jobs.replay import Replay
 from subflows.core.jobs.states import Failure
 from subflows.core.jobs.tree import Job, Run
@@ -180,7 +182,7 @@ class StoredReplay(Replay[Job]):
         needed = {row.id: row for row in latest if _needs_conversation(row)}
         for ids in chunks(list(needed)):
             for whole in read_jobs(db, f"jobs.id IN ({marks(len(ids))})", ids, conversations=True):
-                needed[whole.id].messages = whole.messages
+                AgentDetails.of(needed[whole.id]).messages = whole.details.messages
         return rows
 
     def _add(self, rows: list[tuple[int, JobRow]]) -> None:
@@ -244,7 +246,7 @@ class StoredReplay(Replay[Job]):
 
     async def _search(self, run: Run) -> None:
         jobs = list(self._searching)
-        requests = [(codec.key(job.path), [job.fingerprint(), *job.earlier_fingerprints()]) for job in jobs]
+        requests = [(codec.key(job.path), list(stored_forms(job.fingerprint()))) for job in jobs]
         ids, rows = await self._threads.read(self._find, requests)
         if rows is None:
             rows = await self._meet(run, ids)
@@ -342,7 +344,8 @@ def _would_repeat(job: Job) -> UsageError:
 
 def _needs_conversation(row: JobRow) -> bool:
     """Another run's agent with a footprint gets a full row of its own, which a resume then serves unchecked."""
-    return row.status != "completed" or row.has_effects or (row.footprint is not None and not row.attempt)
+    details = row.details
+    return row.status != "completed" or details.has_effects or (details.footprint is not None and not row.attempt)
 
 
 def _has_its_artifacts(db: Transaction, row: JobRow) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, cast
 
+from subflows.core.details import QuestionDetails
 from subflows.core.events.readers import Event
 from subflows.core.kinds import KINDS, JobKind
 from subflows.core.records import Question
@@ -193,11 +194,10 @@ class RunSnapshot:
         still_waits = KINDS[row.kind].only_waits and self.status not in ENDED
         if status not in ENDED and not still_waits and self.status not in ("running", "paused"):
             status, error, error_kind = "cancelled", f"its run was {self.status}", "cancelled"
-        has_conversation = KINDS[row.kind].calls_model and not row.is_runner
-        id = f"{self.id}:{row.path}" if has_conversation else None
+        id = f"{self.id}:{row.path}" if row.details.has_conversation else None
         return StoredJob(
             row.name, row.path, row.kind, cast(JobStatus, status), row.usage, error, error_kind,
-            row.created_at, row.started_at, row.ended_at, id, row.output, row.reused, row.reason, row.cuts,
+            row.created_at, row.started_at, row.ended_at, id, row.output, row.reused, row.reason, row.details.cuts,
         )  # fmt: skip
 
     # Some of its jobs
@@ -527,4 +527,5 @@ def _read_questions(tables: Tables, runs: Sequence[RunSnapshot]) -> defaultdict[
 
 
 def _as_questions(rows: Iterable[JobRow]) -> dict[str, Question]:
-    return {row.path: Question(row.path, row.question or "", row.schema) for row in rows}
+    asked = {row.path: QuestionDetails.of(row) for row in rows}
+    return {path: Question(path, each.question or "", each.schema) for path, each in asked.items()}

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 
 from subflows.core import usage as usages
+from subflows.core.details import BatchClaim
 from subflows.core.errors import StoreError
-from subflows.core.rows import BatchClaim
 from subflows.core.scheduling.budgets import Budget, NamedLedger, day_of
 from subflows.core.scheduling.ledgers import Claim, Grant, Tally
 from subflows.core.scheduling.tasks import Tasks

@@ -19,6 +19,7 @@ from subflows.core.jobs.log import DELTAS, Stream
 from subflows.core.jobs.messages import Letter
 from subflows.core.jobs.states import JobState
 from subflows.core.jobs.tree import Job, Run
+from subflows.core.jobs.waits import Wait
 from subflows.core.kinds import KINDS
 from subflows.core.results import Result, cause_of
 from subflows.core.rows import JobRow
@@ -292,11 +293,11 @@ class RunJournal:
 
     def _pack(self, job: Job, batch: Batch) -> None:
         row, id = job.row(self.attempt), self._first_id + job.order
-        if row.newly_asked:
+        if isinstance(job, Wait) and job.is_newly_asked:
             batch.unanswered.append((self.number, codec.key(row.path), row.fingerprint))
             self._notify(batch, row.path)
         writing = self._unfinished[job]
-        if writing is None and job.ending is None and row.messages is not None:
+        if writing is None and job.ending is None and row.details.messages is not None:
             writing = self._unfinished[job] = JobWriting()
         try:
             self._writer.add(id, row, writing, is_served=job.reused)
@@ -305,8 +306,8 @@ class RunJournal:
             job.commit_failed(error)
             bare = JobRow(
                 row.path, row.fingerprint, row.attempt, row.position, row.kind, "failed", row.name,
-                row.created_at, row.started_at, row.ended_at,
-                error=str(error), error_kind="exception", item=row.item, deadline=row.deadline, claim=row.claim,
+                row.created_at, row.started_at, row.ended_at, row.details.essentials(),
+                error=str(error), error_kind="exception", item=row.item,
             )  # fmt: skip
             self._writer.add(id, bare, None)
         if job.ending is not None:

@@ -8,12 +8,13 @@ from typing import Any
 
 import anyio
 
+from subflows.core.details import FlowDetails, TreeState
 from subflows.core.jobs.functions import Workflow
 from subflows.core.jobs.states import Failure
 from subflows.core.jobs.tree import Flow
 from subflows.core.limits import Limits
 from subflows.core.results import Result
-from subflows.core.rows import JobRow, TreeState
+from subflows.core.rows import JobRow
 from subflows.tools.worktrees.trails import WorkspaceWrites
 from subflows.tools.worktrees.worktrees import Bases, Workspace, Worktree
 
@@ -34,17 +35,19 @@ class WorktreeFlow(Flow):
     def diff(self) -> str | None:
         return None if self.worktree.state is None else self.worktree.state.diff
 
-    def row(self, attempt: int) -> JobRow:
-        row = super().row(attempt)
-        row.tree = self.worktree.to_store
-        return row
+    def details(self) -> FlowDetails:
+        details = super().details()
+        details.tree = self.worktree.to_store
+        return details
 
     def restore(self, row: JobRow) -> bool:
         """A resume starts from the stored base, unless a job before it has since changed the original."""
         assert self.run.replay is not None
-        is_stored = row.tree is not None and row.attempt and not self.run.replay.starts_afresh(self, row)
-        if is_stored and row.tree is not None and (not row.tree.base or self._has_the_same_base(row.tree, row.attempt)):
-            self.worktree.resume(row.tree)
+        tree = FlowDetails.of(row).tree
+        if tree is None or not row.attempt or self.run.replay.starts_afresh(self, row):
+            return super().restore(row)
+        if not tree.base or self._has_the_same_base(tree, row.attempt):
+            self.worktree.resume(tree)
         return super().restore(row)
 
     def _has_the_same_base(self, earlier: TreeState, attempt: int) -> bool:

@@ -18,8 +18,8 @@ from typing import TypeVar, TypeVarTuple
 import anyio
 import anyio.to_thread
 
+from subflows.core.details import TreeState
 from subflows.core.errors import UsageError
-from subflows.core.rows import TreeState
 from subflows.tools.files.folders import MAX_BYTES, WRITING, Folder
 from subflows.tools.files.rules import Rules, Survey, is_environment
 from subflows.tools.git import Checkout, GitError, Repository, names_in
