@@ -1,11 +1,15 @@
 """The core's tests of `ctx`, as scripts. A script can't reach the stage, so a job named `release PATH` does."""
 
+import inspect
+
 import pydantic
 import pytest
 
 import subflows
 from subflows import JobError, LimitError, Limits, Profile, Script, UsageError
 from subflows.testing import FakeModel, call, reply
+from subflows_sandbox.child.script.stubs import with_stubs
+from subflows_sandbox.shared.operations import OPERATIONS
 from tests.stage import Stage, echo, statuses
 
 pytestmark = pytest.mark.anyio
@@ -20,6 +24,15 @@ def model():
 
     stage = Stage(answer)
     return stage
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_scripts_method_takes_what_the_hosts_does(name):
+    def parameters(context):
+        signature = inspect.signature(getattr(context, name))
+        return [(each.name, each.kind, each.default) for each in signature.parameters.values()]
+
+    assert parameters(with_stubs(type("Stubs", (), {}))) == parameters(subflows.Context)
 
 
 async def test_all_gives_results_in_input_order(run):

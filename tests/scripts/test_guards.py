@@ -12,6 +12,7 @@ import pytest
 import subflows
 from subflows import LimitError, Limits, Script
 from subflows_sandbox.child.language import sealing
+from subflows_sandbox.shared.operations import OPERATIONS
 
 pytestmark = pytest.mark.anyio
 
@@ -80,6 +81,7 @@ def test_every_class_that_a_script_can_hold_is_sealed():
 async def test_handles_and_tasks_show_only_their_documented_attributes(run):
     modules = [importlib.import_module(f"subflows_sandbox.child.script.{name}") for name in ("context", "scheduler")]
     names = {word for module in modules for word in re.findall(r"\b(?!__)\w+", inspect.getsource(module))}
+    names |= OPERATIONS.keys()
     source = """
         import asyncio
         def readable(value, name):

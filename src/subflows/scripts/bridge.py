@@ -17,7 +17,7 @@ from subflows.core import internal
 from subflows.core.context import Context
 from subflows.core.errors import LimitError, SubflowsError, UsageError, error_text
 from subflows.core.waiting.handles import Handle
-from subflows.scripts import values
+from subflows.scripts import messages, values
 from subflows.scripts.children import Child, Fatal, passed
 from subflows.scripts.messages import BadMessage
 from subflows.scripts.schemas import Schemas
@@ -30,6 +30,7 @@ _WAIT_BYTES = 4000
 _HANDLE_BYTES = 100
 _RACE_BYTES = 200
 _POINTER_BYTES = 8
+_SHORTEST_LOG = 20  # what a shorter line counts as, since its event takes room however short it is
 _UNSEEN = 65536  # a thread may have written this much that the loop has not yet heard of
 
 Receiver = Callable[["Bridge", str, list[Any]], Awaitable[None] | None]
@@ -70,7 +71,7 @@ class Bridge:
         self.next_number = 0
         self.maps: dict[int, object] = {}
         """The open ones, each a `ScriptMap`."""
-        self.logged = 0
+        self._logged = 0  # characters
         self.credits: dict[int, anyio.Semaphore] = {}
         """For each `as_completed` that must not look ahead, the results that the script has asked for."""
         self.races: dict[int, list[Handle[Any]]] = {}
@@ -156,6 +157,15 @@ class Bridge:
         if cap is not None and self._worktrees >= cap:
             raise LimitError(f"a script can have {cap} worktrees. Do more in each; the host sets max_script_jobs.")
         self._worktrees += 1
+
+    def count_log(self, characters: int, line: int | None) -> None:
+        self._logged += max(characters, _SHORTEST_LOG)
+        if (cap := self.limits.max_script_logs) is not None and self._logged > cap:
+            raise Fatal(passed("max_script_logs", self.limits, line))
+
+    def check_nesting(self, value: Any) -> None:
+        if (cap := self.limits.max_script_nesting) is not None:
+            messages.check_nesting(value, cap)
 
     def _keep_output(self, number: int) -> None:
         """A tool's value is as large as the script chooses, and the run's record holds it."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from subflows.core import internal
 from subflows.core.context import Context
-from subflows.scripts import messages, values
+from subflows.scripts import values
 from subflows.scripts.bridge import Bridge
 from subflows.scripts.messages import BadMessage
 
@@ -59,8 +59,7 @@ class ScriptMap:
         if self._saved is None:
             handle = internal.start_item(self.window, name, bridge.subflow(), None, bridge.next_number)
         else:
-            if (cap := bridge.limits.max_script_nesting) is not None:
-                messages.check_nesting(input, cap)
+            bridge.check_nesting(input)
             typed = values.input_for(*self._saved, input)
             handle = internal.start_item(self.window, name, self._saved[0], typed, bridge.next_number, untrusted=True)
         if handle is None:

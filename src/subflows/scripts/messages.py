@@ -97,9 +97,8 @@ def check_nesting(value: Any, max_nesting: int) -> None:
 def check(kind: str, arguments: list[Any], signature: Signature) -> None:
     if len(arguments) != len(signature):
         raise BadMessage(f"{kind!r} takes {len(signature)} arguments")
-    for argument, wanted in zip(arguments, signature, strict=True):
-        found = type(argument)
-        if found is wanted or wanted is object:
+    for index, wanted in enumerate(signature):
+        if wanted is object or (found := type(arguments[index])) is wanted:
             continue
         if not isinstance(wanted, tuple) or found not in wanted:
             raise BadMessage(f"{kind!r} has an argument of the wrong type")

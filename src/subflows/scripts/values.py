@@ -83,6 +83,8 @@ def argument(value: Any) -> Any:
 
 def weight(value: Any) -> int:
     """About as many bytes as this JSON value takes in memory, where one emoji makes each character of a text 4."""
+    if type(value) is str:  # `getsizeof` takes several times as long
+        return value.__sizeof__()
     if isinstance(value, dict):
         return 200 + sum(50 + weight(key) + weight(member) for key, member in value.items())
     if isinstance(value, list):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import binascii
-import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from types import GenericAlias
 from typing import Any, Self
 
@@ -16,7 +14,7 @@ from subflows_sandbox.child.script.jobs import ROOT, Job, Subflow, Waiting, argu
 from subflows_sandbox.child.script.link import link, plain
 from subflows_sandbox.child.script.maps import Items, Map
 from subflows_sandbox.child.script.scheduler import Checkpoint, Waiters
-from subflows_sandbox.child.script.schemas import schema_text
+from subflows_sandbox.child.script.stubs import with_stubs
 from subflows_sandbox.child.script.values import Limits, Result, Usage
 
 
@@ -118,6 +116,7 @@ class Completions:
 
 
 @sealed
+@with_stubs
 class Context:
     __slots__ = ("_job", "_limits", "_number")
 
@@ -125,12 +124,6 @@ class Context:
         self._job = job
         self._number = ROOT if job is None else job.number
         self._limits = Limits(**limits)
-
-    def agent(self, name: str, prompt: str, output_schema: Any = None, **options: Any) -> Handle:
-        if (tools := options.get("tools")) and isinstance(tools, Iterable) and not isinstance(tools, str):
-            options["tools"] = list(tools)
-        given = {option: _OPTIONS.get(option, plain)(value) for option, value in options.items()}
-        return self._start("agent", name, plain(prompt), schema_text(output_schema), given)
 
     def workflow(
         self, name: str, workflow: Any, input: Any = None, *, limits: Any = None, worktree: bool = False
@@ -146,32 +139,13 @@ class Context:
         subflow = Subflow(workflow, arguments_for(workflow, input), timed)
         return self._start("subflow", name, limits, bool(worktree), subflow=subflow)
 
-    def tool(self, name: str, tool: str, arguments: Any = None, *, key: Any = None, timeout: Any = None) -> Handle:
-        return self._start("tool", name, plain(tool), arguments, key, plain(timeout))
-
-    def apply(self, name: str, diff: str) -> Handle:
-        return self._start("apply", name, plain(diff))
-
     def map(
         self, name: str, workflow: Any, items: Any, *, key: Any = None, window: int | None = None, ordered: bool = False
     ) -> Map:
         return Map(Items(self._number, name, workflow, items, key, window, bool(ordered)))
 
-    def ask(self, name: str, question: str, output_schema: Any = None) -> Handle:
-        return self._start("ask", name, plain(question), schema_text(output_schema))
-
-    def sleep(self, name: str, seconds: float | None = None, *, until: Any = None) -> Handle:
-        datetime = sys.modules.get("datetime")  # only a script that has imported it can have one
-        if datetime is not None and isinstance(until, datetime.datetime):
-            return self._start("sleep", name, plain(seconds), until.timestamp(), None)
-        return self._start("sleep", name, plain(seconds), None, plain(until))
-
-    def artifact(self, name: str, data: str | bytes, media_type: str | None = None) -> Any:
-        if isinstance(data, bytes | bytearray | memoryview):
-            content, binary = binascii.b2a_base64(data, newline=False).decode(), True
-        else:
-            content, binary = plain(data), False
-        return link.call("artifact", self._number, plain(name), content, binary, plain(media_type))
+    def _call(self, operation: str, *arguments: Any) -> Any:
+        return link.call(operation, self._number, link.line(), *arguments)
 
     def _start(self, operation: str, name: str, *arguments: Any, subflow: Subflow | None = None) -> Handle:
         link.holding = True
@@ -202,9 +176,6 @@ class Context:
         # One character over the cap is enough for the host to end the script.
         link.note("log", self._number, link.line(), text if cap is None else text[: cap + 1])
 
-    def emit(self, name: str, value: Any = None) -> None:
-        link.call("emit", self._number, link.line(), plain(name), value)
-
     @property
     def usage(self) -> Usage:
         return Usage(*link.call("usage", self._number))
@@ -215,18 +186,6 @@ class Context:
 
     def __repr__(self) -> str:
         return "<Context>"
-
-
-def _attachments(given: Any) -> Any:
-    """Send an artifact's reference as it is, and anything else as its repr, for the host to refuse."""
-    if isinstance(given, Iterable) and not isinstance(given, str | bytes | bytearray | memoryview | dict):
-        return [item if isinstance(item, dict) else repr(item)[:200] for item in given]
-    return given if given is None or isinstance(given, dict) else repr(given)[:200]
-
-
-_OPTIONS: dict[str, Callable[[Any], Any]] = {"attachments": _attachments} | dict.fromkeys(
-    ("key", "history", "sampling"), lambda value: value
-)
 
 
 async def _wait_for_first(given: Any) -> tuple[Result | None, list[object]]:
