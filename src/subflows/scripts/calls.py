@@ -157,4 +157,8 @@ def _emit(bridge: Bridge, ctx: Context, line: int | None, arguments: dict[str, A
     ctx.emit(name, value)
 
 
-_GUARDED = {"agent": _agent, "artifact": _artifact, "emit": _emit}
+_GUARDED: dict[str, Callable[[Bridge, Context, int | None, dict[str, Any]], Any]] = {
+    "agent": _agent,
+    "artifact": _artifact,
+    "emit": _emit,
+}

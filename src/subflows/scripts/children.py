@@ -215,7 +215,7 @@ class Child:
             return fatal.error
         except SubflowsError as error:
             return error
-        return await self._exit_error()
+        return self._exit_error()
 
     def _take_turn(self) -> Awaitable[None] | None:
         """Handle messages until there are no more, one has to wait, or the turn is over."""
@@ -242,12 +242,8 @@ class Child:
             raise BadMessage("there is no such limit")
         return passed(arguments[0], self._limits, arguments[1], self._subject)
 
-    async def _exit_error(self) -> SubflowsError:
-        # A process closes its pipes as it ends. One that closed them and keeps running is killed.
-        for _ in range(100):
-            if self._process.poll() is not None:
-                break
-            await anyio.sleep(0.002)
+    def _exit_error(self) -> SubflowsError:
+        # A process closes its pipes as it ends, when its exit code is settled. So the kill stops only one that runs on.
         self._process.kill()
         code = self._process.wait()
         if code in _EXITS:
