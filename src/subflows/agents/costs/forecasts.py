@@ -155,7 +155,7 @@ def _rest_of_agents(agents: list[Agent], endpoint: Endpoint) -> _Rest:
         return rest
     input_price, output_price = _price_of(endpoint, finished)
     means, unseen = [], []
-    for siblings in _as_siblings(agents):
+    for siblings in _as_siblings(agents) if finished else [agents]:
         open = [agent for agent in siblings if agent.ending is None]
         beyond_prompt = _Sample()  # answers, tool turns and the system prompt, less what a cache saved
         for agent in siblings:

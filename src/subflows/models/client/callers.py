@@ -9,7 +9,7 @@ from subflows.core.scheduling.ledgers import Ledger
 from subflows.core.scheduling.slots import Slot
 from subflows.core.usage import Usage
 from subflows.models.caching.prompt_cache import CachedCall
-from subflows.models.client.circuit_breaker import CircuitBreaker, Trouble
+from subflows.models.client.circuit_breaker import CircuitBreaker, ErrorStreak
 from subflows.models.client.endpoints import Endpoint
 from subflows.models.client.estimates import most_tokens, request_tokens
 from subflows.models.client.reservations import UsageStats
@@ -27,15 +27,15 @@ class CallGroup:
     def __init__(self) -> None:
         # By breaker, which model objects with the same account have in common.
         self._stats: dict[CircuitBreaker, UsageStats] = {}
-        self._troubles: dict[CircuitBreaker, Trouble] = {}
+        self._streaks: dict[CircuitBreaker, ErrorStreak] = {}
 
     def stats(self, endpoint: Endpoint, *, has_price: bool) -> UsageStats:
         if endpoint.breaker not in self._stats:
             self._stats[endpoint.breaker] = UsageStats(needs_probe=not has_price)
         return self._stats[endpoint.breaker]
 
-    def trouble(self, endpoint: Endpoint) -> Trouble:
-        return self._troubles.setdefault(endpoint.breaker, Trouble())
+    def streak(self, endpoint: Endpoint) -> ErrorStreak:
+        return self._streaks.setdefault(endpoint.breaker, ErrorStreak())
 
 
 class Caller:

@@ -16,7 +16,7 @@ from subflows.core.usage import NO_USAGE, Usage, unpriced
 from subflows.models.caching.prompt_cache import CachedCall
 from subflows.models.client import retries
 from subflows.models.client.callers import Caller
-from subflows.models.client.circuit_breaker import Trouble
+from subflows.models.client.circuit_breaker import ErrorStreak
 from subflows.models.client.endpoints import Endpoint
 from subflows.models.client.rate_limiter import Ticket
 from subflows.models.client.reservations import Needs, PriceUnknown, Reservation, UsageStats
@@ -69,8 +69,8 @@ class ModelCall:
         return retries.Retries(self._caller.limits, self._has_fallback, self._answers_before)
 
     @cached_property
-    def _trouble(self) -> Trouble:
-        return self._caller.group.trouble(self._endpoint)
+    def _streak(self) -> ErrorStreak:
+        return self._caller.group.streak(self._endpoint)
 
     async def run(self) -> Reply:
         caller, breaker = self._caller, self._breaker
@@ -171,10 +171,10 @@ class ModelCall:
         breaker, limiter = self._breaker, self._limiter
         if limiter.tasks.now() < self._not_before:
             return anyio.sleep_until(self._not_before)
-        if not breaker.is_clear and not breaker.admits(self, self._trouble, queues=not self._retries.has_own_limit):
+        if not breaker.is_clear and not breaker.admits(self, self._streak, queues=not self._retries.has_own_limit):
             self._give_up_if_hopeless()
             self._close_reservation(NO_USAGE)
-            return breaker.wait(self, self._trouble)
+            return breaker.wait(self, self._streak)
         tokens = self._rate_tokens()
         if limiter.must_wait(tokens, was_called):
             goes_first = was_called or self._retries.failures > 0
@@ -183,8 +183,8 @@ class ModelCall:
 
     def _give_up_if_hopeless(self) -> None:
         """A call that the breaker keeps back fails unsent if it has a fallback, or its key is known to be bad."""
-        error = self._trouble.error
-        is_confirmed = self._breaker.is_permanent(self._trouble) and not self._breaker.in_flight
+        error = self._streak.error
+        is_confirmed = self._breaker.is_permanent(self._streak) and not self._breaker.in_flight
         if is_confirmed or self._has_fallback:
             unsent = error or ProviderError(f"{self._name} is answering no requests.", billed=False)
             raise unsent.with_traceback(None)
@@ -201,13 +201,13 @@ class ModelCall:
         breaker = self._breaker
         since = self._retries.failing_since(breaker.answers)
         if breaker.is_open or since < math.inf:
-            since = min(since, breaker.trouble_since(self._trouble))
+            since = min(since, breaker.streak_began(self._streak))
         return since + self._retries.outage_timeout
 
     def _check_outage(self) -> None:
         if self._limiter.tasks.now() < self._outage_deadline():
             return
-        last = self._trouble.error
+        last = self._streak.error
         said = f"{self._name} answered no request for {self._retries.outage_timeout:g} s (outage_timeout)."
         if last is None:
             raise Outage(f"{said} Try again later.", billed=False)
@@ -333,7 +333,7 @@ class ModelCall:
         if not isinstance(error, ProviderError) or not self._endpoint.traits.is_retried:
             return False
         if error.lasting:
-            self._breaker.refused(error, self._trouble)
+            self._breaker.refused(error, self._streak)
         if not retries.is_retryable(error):
             return False
         seconds = self._report(error, ticket)
@@ -353,14 +353,14 @@ class ModelCall:
         if error.status == 429:
             # The limiter deals with ordinary pressure. It is an outage only if its pauses bring no answer.
             seconds = limiter.refused(ticket, error.retry_after)
-            breaker.failed(self, error, self._trouble, is_evidence=False)
+            breaker.failed(self, error, self._streak, is_evidence=False)
             may_have_accepted_some = breaker.in_flight > 0
             if (limiter.is_stuck and not may_have_accepted_some) or seconds > tries.outage_timeout:
                 breaker.trip(error)
         else:
             seconds = max(error.retry_after or 0, retries.back_off(tries.failures, self._limiter.tasks))
             self._not_before = now + seconds
-            breaker.failed(self, error, self._trouble, is_evidence=is_first_in_streak and not tries.fails_alone)
+            breaker.failed(self, error, self._streak, is_evidence=is_first_in_streak and not tries.fails_alone)
         if breaker.is_open and not was_open:
             limiter.wake_all()  # so that they wait at the breaker, and fail together
         return seconds

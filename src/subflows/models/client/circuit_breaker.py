@@ -1,7 +1,7 @@
 """An endpoint's circuit breaker: while it answers nobody, one request probes it and the others wait.
 
 The breaker is shared by every run that calls the endpoint, but no run is failed on another's evidence. Each has its
-own `Trouble`: it sends a request of its own before it waits, counts its own time, and is shown only its own errors.
+own `ErrorStreak`: it sends a request of its own before it waits, counts its own time, and is shown only its own errors.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ FORGET_SECONDS = 60.0
 
 
 @dataclass(slots=True, eq=False)
-class Trouble:
-    """What one run has met at one endpoint. It holds only while `streak` is the breaker's."""
+class ErrorStreak:
+    """One run's errors at one endpoint since its last answer. It holds only while `epoch` is the breaker's."""
 
-    streak: int = -1
+    epoch: int = -1
     since: float = math.inf
     error: ProviderError | None = None
     """The latest of its own."""
@@ -38,7 +38,7 @@ class Trouble:
 
 
 class CircuitBreaker:
-    """Closed, or open. Any success closes it, and ends every run's trouble.
+    """Closed, or open. Any success closes it, and ends every run's streak.
 
     Invariants:
     - `is_clear` means that no request has failed since the last success. It is then closed, and nobody waits.
@@ -51,46 +51,46 @@ class CircuitBreaker:
         self.is_open = False
         self.answers = 0
         self.in_flight = 0
-        self._streak = 0  # goes up whenever it becomes clear
+        self._epoch = 0  # goes up whenever it becomes clear
         self._failing = 0
         self._failed_probes = 0
         self._next_probe = self._forget_at = 0.0
         self._probes: set[object] = set()
-        self._waiting: dict[Trouble, dict[object, Signal]] = {}
+        self._waiting: dict[ErrorStreak, dict[object, Signal]] = {}
         self._cancel_timer: Callback | None = None
 
     # Before a request
 
-    def admits(self, call: object, trouble: Trouble, *, queues: bool) -> bool:
+    def admits(self, call: object, streak: ErrorStreak, *, queues: bool) -> bool:
         """Whether the call may send now. If it `queues`, it sends to an open breaker only as the probe."""
         now = self._tasks.now()
         if now > self._forget_at and not self._waiting and not self.in_flight:
             self._close()
-        if self.is_permanent(trouble):
+        if self.is_permanent(streak):
             return False
         if not self.is_open or not queues or call in self._probes:
             return True
-        self._join(trouble)
-        if trouble.has_probed and now < self._next_probe:
+        self._join(streak)
+        if streak.has_probed and now < self._next_probe:
             return False
-        self._begin_probe(call, trouble)
+        self._begin_probe(call, streak)
         return True
 
-    def is_permanent(self, trouble: Trouble) -> bool:
-        return trouble.streak == self._streak and trouble.is_permanent
+    def is_permanent(self, streak: ErrorStreak) -> bool:
+        return streak.epoch == self._epoch and streak.is_permanent
 
-    def trouble_since(self, trouble: Trouble) -> float:
-        return trouble.since if trouble.streak == self._streak else math.inf
+    def streak_began(self, streak: ErrorStreak) -> float:
+        return streak.since if streak.epoch == self._epoch else math.inf
 
-    async def wait(self, call: object, trouble: Trouble) -> None:
+    async def wait(self, call: object, streak: ErrorStreak) -> None:
         """Until the breaker closes, the call is picked to probe, or a permanent error is confirmed."""
-        woken = self._waiting.setdefault(trouble, {})[call] = self._tasks.signal()
+        woken = self._waiting.setdefault(streak, {})[call] = self._tasks.signal()
         if self._cancel_timer is None:
             self._set_timer()
         try:
             await woken.wait()
         finally:
-            self._remove(call, trouble)
+            self._remove(call, streak)
 
     # After a request
 
@@ -99,18 +99,18 @@ class CircuitBreaker:
         if not self.is_clear:
             self._close()
 
-    def refused(self, error: ProviderError, trouble: Trouble) -> None:
+    def refused(self, error: ProviderError, streak: ErrorStreak) -> None:
         """The provider says that no request can succeed for now."""
-        self._note(error, trouble)
+        self._note(error, streak)
         if error.status == 403:
-            trouble.forbidden += 1
-            trouble.is_permanent |= not self.answers and trouble.forbidden >= FORBIDDEN_TO_GIVE_UP
+            streak.forbidden += 1
+            streak.is_permanent |= not self.answers and streak.forbidden >= FORBIDDEN_TO_GIVE_UP
         else:
-            trouble.is_permanent = True
+            streak.is_permanent = True
 
-    def failed(self, call: object, error: ProviderError, trouble: Trouble, *, is_evidence: bool) -> None:
+    def failed(self, call: object, error: ProviderError, streak: ErrorStreak, *, is_evidence: bool) -> None:
         """A passing fault. `is_evidence` if it is a further request to fail, and may not be failing on its own."""
-        self._note(error, trouble)
+        self._note(error, streak)
         self._failing += is_evidence
         if call in self._probes:
             self._probes.remove(call)
@@ -130,32 +130,32 @@ class CircuitBreaker:
             self._next_probe = self._tasks.now()
             self._set_timer()
         if not self.in_flight:  # so no success can overturn a permanent error any more
-            self._wake([trouble for trouble in self._waiting if trouble.is_permanent])
+            self._wake([streak for streak in self._waiting if streak.is_permanent])
 
-    def _note(self, error: ProviderError, trouble: Trouble) -> None:
+    def _note(self, error: ProviderError, streak: ErrorStreak) -> None:
         self.is_clear = False
         self._forget_at = max(self._forget_at, self._tasks.now() + (error.retry_after or 0) + FORGET_SECONDS)
-        self._join(trouble)
-        trouble.error, trouble.has_probed = error, True
+        self._join(streak)
+        streak.error, streak.has_probed = error, True
 
-    def _join(self, trouble: Trouble) -> None:
-        if trouble.streak != self._streak:
-            trouble.streak, trouble.since = self._streak, self._tasks.now()
-            trouble.error, trouble.forbidden = None, 0
-            trouble.has_probed = trouble.is_permanent = False
+    def _join(self, streak: ErrorStreak) -> None:
+        if streak.epoch != self._epoch:
+            streak.epoch, streak.since = self._epoch, self._tasks.now()
+            streak.error, streak.forbidden = None, 0
+            streak.has_probed = streak.is_permanent = False
 
     def _close(self) -> None:
         self.is_clear, self.is_open = True, False
-        self._streak += 1
+        self._epoch += 1
         self._failing = self._failed_probes = 0
         self._probes.clear()
         self._wake(list(self._waiting))
 
     # Probes
 
-    def _begin_probe(self, call: object, trouble: Trouble) -> None:
+    def _begin_probe(self, call: object, streak: ErrorStreak) -> None:
         self._probes.add(call)
-        trouble.has_probed = True
+        streak.has_probed = True
         self._next_probe = self._tasks.now() + PROBE_SECONDS
         self._set_timer()
 
@@ -174,24 +174,24 @@ class CircuitBreaker:
     def _pick_probe(self) -> None:
         """Runs take turns. Within one the pick is random, so that a stretch of bad requests can't hold up the rest."""
         self._cancel_timer = None
-        trouble = next(iter(self._waiting))
-        calls = self._waiting[trouble] = self._waiting.pop(trouble)
+        streak = next(iter(self._waiting))
+        calls = self._waiting[streak] = self._waiting.pop(streak)
         call = self._tasks.random.choice(list(calls))
         calls[call].set()
-        self._remove(call, trouble)
-        self._begin_probe(call, trouble)
+        self._remove(call, streak)
+        self._begin_probe(call, streak)
 
-    def _wake(self, troubles: list[Trouble]) -> None:
-        for trouble in troubles:
-            for woken in self._waiting.pop(trouble).values():
+    def _wake(self, streaks: list[ErrorStreak]) -> None:
+        for streak in streaks:
+            for woken in self._waiting.pop(streak).values():
                 woken.set()
-        if troubles:
+        if streaks:
             self._set_timer()
 
-    def _remove(self, call: object, trouble: Trouble) -> None:
-        calls = self._waiting.get(trouble)
+    def _remove(self, call: object, streak: ErrorStreak) -> None:
+        calls = self._waiting.get(streak)
         if calls is not None:
             calls.pop(call, None)
             if not calls:
-                del self._waiting[trouble]
+                del self._waiting[streak]
                 self._set_timer()

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from subflows.core.scheduling.tasks import Callback, Signal, Tasks
 from subflows.core.usage import Usage
+from subflows.models.client.learnt_rate import SHORTEST_SPAN, LearntRate, Wave
 
 _SAMPLE = 10.0  # seconds of history that a rate is measured over
 _FORGET = 120.0  # seconds without a 429, after which there is no learnt rate
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0  # seconds
 _CALL_SECONDS = 0.01  # how long a woken job has to take its turn before the next is woken too
 
 
@@ -33,9 +35,7 @@ class RateLimiter:
     """Free until the first 429. That stops every job for `Retry-After`, and from then on requests are spaced.
 
     It spaces requests and does not count those in flight, because providers limit a rate, which few quick calls can
-    pass as easily as many slow ones. The rate starts from what the provider just accepted and grows with the cube of
-    the time since: slowly near the known limit, where a miss costs a whole pause, and quickly once that is old news.
-    The factors were tuned against the simulated providers of `tests/models/test_retries.py`.
+    pass as easily as many slow ones.
     """
 
     def __init__(self, tasks: Tasks, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
@@ -48,15 +48,13 @@ class RateLimiter:
         self._minute: deque[Ticket] = deque()
         self._minute_tokens = 0.0
         self._next = -math.inf  # when the next request may go
-        self._struck = -math.inf  # when the request was sent whose 429 began the last pause
-        self._since = -math.inf  # when the last pause ended
-        self._rate: float | None = None  # requests a second, as learnt then
-        self._searching = False  # too few requests were accepted to tell the limit from, so the rate grows fast
-        self._hope = 0.0  # a higher rate that the first wave leaves possible, to be reached sooner
+        self._refused_at = -math.inf  # when the request was sent whose 429 began the last pause
+        self._resumed_at = -math.inf  # when the last pause ended
+        self._rate: LearntRate | None = None  # as learnt then
         self._paused = False
-        self._strikes = 0  # pauses since the last answer
-        self._first_strike = 0.0
-        self._asked = 0.0  # the seconds that the 429 which began the pause asked for
+        self._pauses = 0  # pauses since the last answer
+        self._first_paused_at = 0.0
+        self._retry_after = 0.0  # the seconds that the 429 which began the pause asked for
         self._waiting: dict[object, deque[_Waiter]] = {}
         self._cancel_timer: Callback | None = None
 
@@ -84,7 +82,7 @@ class RateLimiter:
     @property
     def is_stuck(self) -> bool:
         """Whether a whole pause has brought no answer."""
-        return self._strikes > 1
+        return self._pauses > 1
 
     def take(self, tokens: int) -> Ticket:
         """A request goes now. Returns its ticket."""
@@ -92,85 +90,68 @@ class RateLimiter:
         ticket = Ticket(now, tokens)
         if self.limited:
             if self._paused:
-                self._measure(now)
-            rate = self._rate_at(now)
+                self._end_pause(now)
             # The learnt rate may make up for one late wake-up. One that the user set is strict.
-            if rate is None:
+            if self._rate is None:
                 self._next = now + self.spacing
             else:
-                due = max(self._next, now - 1 / rate, self._since)
-                self._next = max(due + 1 / rate, now + self.spacing)
+                gap = 1 / self._rate.after(now - self._resumed_at)
+                due = max(self._next, now - gap, self._resumed_at)
+                self._next = max(due + gap, now + self.spacing)
             if self.token_limit is not None:
                 self._minute.append(ticket)
                 self._minute_tokens += tokens
-            if now - self._since > _FORGET and not self._waiting:
+            if now - self._resumed_at > _FORGET and not self._waiting:
                 self._rate, self.limited = None, bool(self.spacing or self.token_limit)
-            self._arm(0)
+            self._set_timer(0)
         self._sent.append(now)
         return ticket
 
     def answered(self, ticket: Ticket, usage: Usage | None) -> None:
-        if self._strikes:
-            self._strikes = 0
-            if self.tasks.now() - self._first_strike > _FORGET:  # that was a usage limit, and says nothing of a rate
+        if self._pauses:
+            self._pauses = 0
+            if self.tasks.now() - self._first_paused_at > _FORGET:  # that was a usage limit, and says nothing of a rate
                 self._rate, self._next = None, ticket.time + self.spacing
-                self._arm(0)
+                self._set_timer(0)
         if usage is not None and self._minute and ticket.time >= self._minute[0].time:
             tokens = usage.input_tokens + usage.output_tokens
             self._minute_tokens += tokens - ticket.tokens
             ticket.tokens = tokens
-            self._arm(0)
+            self._set_timer(0)
 
     def refused(self, ticket: Ticket, retry_after: float | None) -> float:
         """The request got a 429. Returns the seconds for which all are stopped."""
         now = self.tasks.now()
         self._refused.append(ticket.time)
-        is_straggler = self._paused or ticket.time < self._since  # it was sent before the last pause
+        is_straggler = self._paused or ticket.time < self._resumed_at  # it was sent before the last pause
         if not is_straggler:
-            if not self._strikes:
-                self._first_strike = now
-            self._strikes += 1
-            self._struck, self._paused = ticket.time, True
+            if not self._pauses:
+                self._first_paused_at = now
+            self._pauses += 1
+            self._refused_at, self._paused = ticket.time, True
             if retry_after is None:
-                retry_after = min(0.5 * 2 ** min(self._strikes, 7), 30) * self.tasks.random.uniform(1, 1.1)
-            self._asked = max(retry_after, 0.05)
+                retry_after = self._back_off()
+            self._retry_after = max(retry_after, SHORTEST_SPAN)
         self.limited = True
         self._next = max(self._next, now + (retry_after or 0))
         return self._next - now
 
-    def _rate_at(self, now: float) -> float | None:
-        if self._rate is None:
-            return None
-        age = max(now - self._since, 0)
-        growth = 3 ** min(age, 20) if self._searching else 1 + (age / 36) ** 3
-        toward_hope = min(self._hope, self._rate * (1 + 0.8 * age))
-        return max(self._rate * growth, toward_hope)
+    def _back_off(self) -> float:
+        """For a 429 that names no time."""
+        doubled: float = _FIRST_PAUSE * 2 ** min(self._pauses - 1, 6)
+        return min(doubled, _LONGEST_PAUSE) * self.tasks.random.uniform(1, 1.1)
 
-    def _measure(self, now: float) -> None:
-        """The pause is over, and the answers to all that was sent before it are likely in."""
-        start = max(self._since, self._struck - _SAMPLE)
-        sent = [time for time in self._sent if time >= start] or [self._struck]
+    def _end_pause(self, now: float) -> None:
+        """The answers to all that was sent before it are likely in, so the rate is measured."""
+        start = max(self._resumed_at, self._refused_at - _SAMPLE)
+        sent = [time for time in self._sent if time >= start] or [self._refused_at]
         accepted = len(sent) - sum(time >= start for time in self._refused)
-        pause = now - self._struck
-        measured = max(accepted, 1) / max(now - sent[0], 0.05)
-        failed_at = self._rate_at(self._struck)
-        self._hope = 0.0
-        if failed_at is None:
-            # A busy client is slow to send its first wave and to read the 429s, which stretches the pause. What went
-            # before the first 429 fitted one window, and the rest at least the whole windows since.
-            early, before = min(accepted, sum(time < self._struck for time in sent)), self._struck - sent[0]
-            windows = max(1, pause // self._asked)
-            fitted = max(early / (before + self._asked), accepted / (before + windows * self._asked))
-            self._rate = max(measured, 0.92 * fitted)
-            self._hope = 0.94 * max(early, accepted / windows) / max(before, self._asked)
-        elif not accepted:  # the pause was too short, which says little about the rate
-            self._rate = 0.8 * failed_at
-        elif self._struck - sent[0] >= pause / 2:  # it held for a while, so it was not far out
-            self._rate = failed_at * (0.55 if self._searching else 0.9)
+        wave = Wave(sent, accepted, self._refused_at, self._retry_after, now)
+        if self._rate is None:
+            self._rate = LearntRate.first(wave)
         else:
-            self._rate = max(measured, math.sqrt(measured * failed_at) if pause > 0.5 else 0)
-        self._searching = accepted < 8 and failed_at is None
-        self._since, self._paused = now, False
+            self._rate = self._rate.lowered(wave, max(self._refused_at - self._resumed_at, 0))
+        self._resumed_at, self._paused = now, False
 
     async def wait(self, group: object, tokens: int, goes_first: bool) -> bool:
         """Queue until called. Groups take turns, so that no run's backlog holds up another run."""
@@ -181,7 +162,7 @@ class RateLimiter:
         else:
             queue.append(waiter)
         if self._cancel_timer is None:
-            self._arm(0)
+            self._set_timer(0)
         try:
             await waiter.called.wait()
         finally:
@@ -201,9 +182,9 @@ class RateLimiter:
         if queue is not None and not queue:
             del self._waiting[group]
             if not self._waiting:
-                self._arm(0)
+                self._set_timer(0)
 
-    def _arm(self, at_least: float) -> None:
+    def _set_timer(self, at_least: float) -> None:
         if self._cancel_timer is not None:
             self._cancel_timer()
             self._cancel_timer = None
@@ -216,9 +197,9 @@ class RateLimiter:
         group = next(iter(self._waiting))
         waiter = self._waiting[group][0]
         if self.delay(waiter.tokens):
-            self._arm(0)
+            self._set_timer(0)
             return
         self._waiting[group] = self._waiting.pop(group)
         self._leave(group, waiter)
         waiter.called.set()
-        self._arm(_CALL_SECONDS)
+        self._set_timer(_CALL_SECONDS)
