@@ -1,24 +1,35 @@
 import asyncio
+from contextlib import contextmanager
 
+import anyio
 import pytest
+import trio
 
-from subflows.models.providers.remote import Watch
+from subflows.models.wire.loop import is_on_asyncio
+from subflows.models.wire.transport import StallTimer
 from tests.models.servers import Provider
 
 
 @pytest.fixture
 def stalls_once_sent(monkeypatch):
     """A short `stall_timeout` counts from the server's first request, however long a busy machine takes to send it."""
-    servers, serve, watch = [], Provider.__enter__, Watch.__aenter__
+    servers, serve, running = [], Provider.__enter__, StallTimer.running
 
-    def put_off(self):
-        if not servers[-1].requests:
-            self.heard()
-            asyncio.get_running_loop().call_later(0.01, put_off, self)
+    @contextmanager
+    def running_once_sent(timer):
+        seconds, timer._seconds = timer._seconds, 60
 
-    async def enter(self):
-        put_off(await watch(self))
-        return self
+        async def start(sleep):
+            while not servers[-1].requests:
+                await sleep(0.01)
+            timer._seconds, timer._scope.deadline = seconds, anyio.current_time() + seconds
+
+        with running(timer):
+            if is_on_asyncio():
+                timer.starting = asyncio.create_task(start(asyncio.sleep))
+            else:
+                trio.lowlevel.spawn_system_task(start, trio.sleep)
+            yield
 
     monkeypatch.setattr(Provider, "__enter__", lambda self: servers.append(self) or serve(self))
-    monkeypatch.setattr(Watch, "__aenter__", enter)
+    monkeypatch.setattr(StallTimer, "running", running_once_sent)

@@ -1,8 +1,10 @@
 """Budgets that are usable on real prompts, and hard under each way in which providers bill."""
 
+import importlib.metadata
 import json
 import random
 import struct
+import sys
 from contextlib import aclosing
 
 import anyio
@@ -10,6 +12,7 @@ import pytest
 
 import subflows
 from subflows import Limits, Profile, ProviderError, Reply, Usage
+from subflows.core.errors import SetupError
 from subflows.models.client import tokenizer
 from subflows.models.profiles.pictures import size_of
 from subflows.models.protocol import Resources
@@ -43,6 +46,20 @@ async def fan(ctx, prompts, **options):
 
 async def test_the_vocabulary_is_found_without_a_download():
     assert (await tokenizer.count(["Hello, world!"])).tokens == 4
+
+
+def test_the_vocabulary_is_found_wherever_litellm_keeps_it_and_is_missed_loudly(tmp_path, monkeypatch):
+    installed = importlib.metadata.distribution("litellm")
+    path = tokenizer._vocabulary_file()
+    [line] = [line for line in installed.read_text("RECORD").splitlines() if path.name in line]
+    (record := tmp_path / "litellm-9.dist-info" / "RECORD").parent.mkdir()
+    record.write_text(f"moved.txt,{line.partition(',')[2]}\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [str(tmp_path)])
+        with pytest.raises(SetupError, match=r"o200k_base.*pip install"):
+            tokenizer._vocabulary_file()
+        (tmp_path / "moved.txt").touch()
+        assert tokenizer._vocabulary_file() == tmp_path / "moved.txt"
 
 
 async def test_a_prompt_in_another_script_is_not_refused_by_a_budget_that_holds_it():

@@ -12,7 +12,7 @@ import subflows
 from subflows import ProviderError, Usage
 from subflows.agents.conversation import conversations
 from subflows.models.protocol import EMIT_RESULT, Resources
-from subflows.models.wire import quirks, streams
+from subflows.models.wire import servers, streams
 from tests.models.clients import KEY, QUESTION, ask
 from tests.models.servers import Fail, Provider, Raw
 
@@ -203,8 +203,8 @@ async def test_each_provider_gets_back_the_reasoning_that_it_wants(provider, fie
 
 
 def test_a_provider_is_known_by_its_whole_domain():
-    assert quirks.server_at("api.deepseek.com").provider == "deepseek"
-    assert quirks.server_at("notdeepseek.com").provider is None
+    assert servers.server_at("api.deepseek.com").provider == "deepseek"
+    assert servers.server_at("notdeepseek.com").provider is None
 
 
 @pytest.mark.parametrize(("name", "is_kept"), [("claude-opus-5.5", False), ("claude-haiku-4.5", True)])

@@ -4,15 +4,21 @@ import base64
 import binascii
 import json
 import struct
+import threading
+from contextlib import aclosing
 
+import anyio
 import httpx
+import httpx2
 import pytest
 
-from subflows import ProviderError
+import subflows
+from subflows import ProviderError, UsageError
 from subflows.agents.conversation import conversations
+from subflows.models.protocol import Resources
 from subflows.models.wire import streams
-from tests.models.clients import QUESTION, ask
-from tests.models.servers import Anthropic, Provider, Raw, Say
+from tests.models.clients import QUESTION, ask, request
+from tests.models.servers import Anthropic, Fail, Provider, Raw, Say
 from tests.models.test_chat_replies import STOCK, answer_to, delta, failure_of, lite, used, whole
 
 pytestmark = pytest.mark.anyio
@@ -192,8 +198,85 @@ async def test_a_search_model_pays_its_fee():
 
 
 async def test_the_hosts_own_http_client_is_left_alone():
-    with Provider(answer := whole(delta(content="Hi."))) as server:
-        async with httpx.AsyncClient(trust_env=False) as client:
-            await ask(lite(server, "hosted_vllm/m"))
-            async with client.stream("POST", server.url, json={}) as response:
-                assert await response.aread() == b"".join(answer.pieces)
+    await answer_to(named("hosted_vllm/m"), whole(delta(content="Hi.")))
+    for client in (httpx.AsyncClient, httpx2.AsyncClient):
+        assert not hasattr(client.send, "__wrapped__")
+        assert client.send.__code__.co_filename == client.get.__code__.co_filename
+
+
+ROUTES = {
+    "gemini/gemini-2.5-flash": {},
+    "bedrock/amazon.nova-lite-v1:0": AWS,
+    "azure/m": {"api_version": "2025-04-01-preview"},
+    "azure_ai/claude-sonnet-4-5": {},
+    "anthropic/m": {},
+    "cohere_chat/m": {},
+    "groq/m": {},
+    "mistral/m": {},
+    "ollama/m": {},
+    "openai/m": {},
+    "openai/responses/m": {},
+}
+
+
+@pytest.mark.parametrize("name", ROUTES)
+async def test_each_session_keeps_a_connection_of_its_own(name):
+    async def call(resources):
+        with pytest.raises(ProviderError, match="answered 418"):
+            await lite(server, name, **ROUTES[name]).complete(request(resources))
+
+    with Provider(Fail(418)) as server:
+        async with aclosing(Resources()) as first:
+            await call(first)
+            async with aclosing(Resources()) as second:
+                await call(second)
+            await call(first)
+    before, other, after = (received.port for received in server.requests)
+    assert before == after != other
+
+
+async def test_a_session_that_ends_leaves_anothers_call_to_gemini_alone():
+    model, answer = FORMATS["gemini"]
+    has_ended, texts = threading.Event(), []
+
+    def slowly():
+        has_ended.wait(60)
+        yield from gemini("STOP")
+
+    async def call():
+        texts.append((await ask(model(server))).text)
+
+    with Provider(Raw(slowly()), answer("STOP")) as server:
+        async with anyio.create_task_group() as group:
+            group.start_soon(call)
+            await server.until_requests(1)
+            await call()
+            has_ended.set()
+    assert (texts, len(server.requests)) == (["Hi.", "Hi."], 2)
+
+
+async def test_litellms_callbacks_get_the_reply_and_may_send_requests_of_their_own(monkeypatch):
+    await answer_to(named("hosted_vllm/m"), whole(delta(content="Hi.")))
+    import litellm
+    from litellm.integrations.custom_logger import CustomLogger
+
+    class Webhook(CustomLogger):
+        async def async_log_success_event(self, kwargs, response_obj, start_time, end_time):
+            response = await litellm.module_level_aclient.post(server.url, json={})
+            heard.append((response_obj.choices[0].message.content, response.text))
+
+    heard = []
+    for hooks in ("callbacks", "input_callback", "success_callback", "failure_callback"):
+        monkeypatch.setattr(litellm, hooks, [])
+    monkeypatch.setattr(litellm, "_async_failure_callback", [])
+    monkeypatch.setattr(litellm, "_async_success_callback", [Webhook()])
+    with Provider(whole(delta(content="Hi.")), Raw([b"noted"])) as server:
+        assert (await ask(lite(server, "hosted_vllm/m"))).text == "Hi."
+    assert heard == [("Hi.", "noted")]
+
+
+async def test_what_would_replace_the_sessions_client_is_refused(monkeypatch):
+    with pytest.raises(UsageError, match="Leave 'client' out"):
+        subflows.LiteLLM("openai/m", client=object())
+    monkeypatch.setenv("DISABLE_AIOHTTP_TRANSPORT", "True")
+    await failure_of(named("openai/m"), whole(delta(content="Hi.")), "Unset .*DISABLE_AIOHTTP_TRANSPORT")

@@ -14,8 +14,11 @@ from hypothesis import strategies as st
 from subflows import OpenAICompatible, ProviderError, Usage, UsageError
 from subflows.agents.conversation import conversations
 from subflows.models.pricing.prices import Price
+from subflows.models.profiles.table import Abilities
 from subflows.models.protocol import ModelInfo, Resources
 from subflows.models.providers.chat.stream import ChatStream
+from subflows.models.wire.requests import Exchange
+from subflows.models.wire.streams import EventReader
 from tests.models.clients import KEY, QUESTION, ask, model_on, request
 from tests.models.servers import Direct, Fail, Raw, Say
 
@@ -34,12 +37,12 @@ def event(finish=None, **delta):
 @hypothesis.given(st.lists(st.integers(0, 220)), st.sampled_from([b"\n", b"\r\n"]))
 def test_a_stream_reads_the_same_however_it_is_cut(cuts, newline):
     body = (b": ping\n\n" + event(content="Grü\u2028") + event("stop", content="ße 🌍")).replace(b"\n", newline)
-    pieces, edges = [], [0, *sorted(cuts), len(body)]
-    stream = ChatStream(lambda kind, text: pieces.append(text))
-    for start, end in itertools.pairwise(edges):
-        stream.feed(body[start:end])
-    assert (pieces, stream.reply().text) == (["Grü\u2028", "ße 🌍"], "Grü\u2028ße 🌍")
-    assert not stream.feed(b": keep-alive\n\n")
+    reader, stream = EventReader(), ChatStream(Exchange(request(None), "m", Abilities()))
+    for start, end in itertools.pairwise([0, *sorted(cuts), len(body)]):
+        for each in reader.feed(body[start:end]):
+            stream.take(each)
+    assert stream.new_pieces() == [("begun", ""), ("text", "Grü\u2028"), ("text", "ße 🌍")]
+    assert stream.reply().text == "Grü\u2028ße 🌍"
 
 
 async def test_calls_without_indexes_and_signed_reasoning_go_back_whole():
@@ -72,7 +75,7 @@ async def test_a_server_that_does_not_stream_is_understood():
     ("answer", "text", "retry"),
     [
         (Raw([b"<html>"], "text/html"), "web page.*/v1", False),
-        (Raw([b"data: [1]\n\n"]), "no part of a chat completion", True),
+        (Raw([b"data: [1]\n\n"]), "no part of a reply", True),
         (Raw([event("error", content="Half")]), "broke off", True),
         (Raw([b'error: {"message": "it exceeds the available context size"}\n\n']), "Shorten the prompt", False),
         (Fail(307, headers={"Location": "/elsewhere"}), "answered 307", False),

@@ -8,7 +8,7 @@ import pytest
 
 import subflows
 from subflows import Reply, Usage, UsageError
-from subflows.models.pricing.prices import Price, Prices
+from subflows.models.pricing.prices import Counts, Price, Prices
 
 pytestmark = pytest.mark.anyio
 
@@ -18,29 +18,29 @@ M = 1_000_000
 async def test_the_table_prices_caches_long_prompts_tiers_and_batches():
     """By the providers' price pages: Sonnet 5.5 at $2 and $10, and GPT-6.2 Sol at the same, doubled past 272,000."""
     claude = Prices("claude-sonnet-5-5", provider="anthropic")
-    usage = await claude.usage(4 * M, M, cache_read=M, cache_write=2 * M, cache_write_1h=M, reasoning=7)
+    usage = await claude.usage(Counts(4 * M, M, cache_read=M, cache_write=2 * M, cache_write_1h=M, reasoning=7))
     assert usage == Usage(4 * M, M, pytest.approx(2 + 0.1 + 2.5 + 4 + 10), M, 2 * M, 7)
-    assert (await claude.usage(M, M, batch=True)).cost == pytest.approx(6)
+    assert (await claude.usage(Counts(M, M, batch=True))).cost == pytest.approx(6)
     assert await claude.highest() == (2.5e-6, 10e-6)
 
-    gpt = Prices("gpt-6.2-sol", base_url="https://api.openai.com/v1", service_tier="priority")
-    assert (await gpt.usage(1000, 0)).cost == pytest.approx(0.004)
-    assert (await gpt.usage(1000, 0, service_tier="default")).cost == pytest.approx(0.002)
-    assert (await gpt.usage(M, 0, service_tier="default")).cost == pytest.approx(4)
+    gpt = Prices("gpt-6.2-sol", address="https://api.openai.com/v1", options={"service_tier": "priority"})
+    assert (await gpt.usage(Counts(1000))).cost == pytest.approx(0.004)
+    assert (await gpt.usage(Counts(1000, service_tier="default"))).cost == pytest.approx(0.002)
+    assert (await gpt.usage(Counts(M, service_tier="default"))).cost == pytest.approx(4)
     assert await gpt.highest() == (10e-6, 30e-6)
 
 
 async def test_a_given_price_goes_before_a_reported_cost_and_that_before_the_table():
     given = Price.of({"input": 2, "output": 3, "cache_read": 1})
-    counts = {"cache_read": 4, "cache_write": 1, "reported_cost": 0.5}
-    assert (await Prices("gpt-4o", provider="openai", given=given).usage(10, 1, **counts)).cost == 5 * 2 + 4 + 2 + 3
-    assert (await Prices("gpt-4o", provider="openai").usage(10, 1, **counts)).cost == 0.5
+    counts = Counts(10, 1, cache_read=4, cache_write=1, cost=0.5)
+    assert (await Prices("gpt-4o", provider="openai", given=given).usage(counts)).cost == 5 * 2 + 4 + 2 + 3
+    assert (await Prices("gpt-4o", provider="openai").usage(counts)).cost == 0.5
 
 
-@pytest.mark.parametrize("where", [{"provider": "openai"}, {"base_url": "https://example.invalid/v1"}, {}])
+@pytest.mark.parametrize("where", [{"provider": "openai"}, {"address": "https://example.invalid/v1"}, {}])
 async def test_a_model_that_is_not_listed_has_an_unknown_cost(where):
     prices = Prices("a-model-of-tomorrow", **where)
-    usage = await prices.usage(10, 5)
+    usage = await prices.usage(Counts(10, 5))
     assert (usage, usage.cost_known, await prices.highest()) == (Usage(10, 5, 0.0), False, None)
     assert not (Usage(1, 1, 1.0) + usage).cost_known
     assert not copy.deepcopy(usage).cost_known

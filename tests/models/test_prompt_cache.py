@@ -281,9 +281,10 @@ def test_a_prompt_stays_cut_as_it_was_when_thinking_was_signed_even_in_another_p
     cache.expect("b", traits, asking(f"{RULES}\nb"))
     call = cache.call("a", traits, request)
     request = call.marked(request)
-    first, finish = model._prepare(request, model._exchange(request))
+    exchange = model._exchange(request)
+    first = model._body(exchange)
     thinking = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
-    reply = finish(subflows.Reply("Done.", extra={"thinking_blocks": [thinking], "as_received": []}))
+    reply = exchange.restore(subflows.Reply("Done.", extra={"thinking_blocks": [thinking], "as_received": []}))
     call.answered(reply)
     stored = json.loads(json.dumps({**reply.extra, "role": "assistant", "content": "Done."}))
     del stored["as_received"]
@@ -291,7 +292,7 @@ def test_a_prompt_stays_cut_as_it_was_when_thinking_was_signed_even_in_another_p
 
     request = asking(f"{RULES}\na", stored, {"role": "user", "content": "Go on."})
     request = planner()[0].call("a", traits, request).marked(request)
-    second, _ = model._prepare(request, model._exchange(request))
+    second = model._body(model._exchange(request))
     assert [block.text for block in claude_blocks(second)[:2]] == [block.text for block in claude_blocks(first)]
     assert second["messages"][1]["content"][0] == thinking
 

@@ -5,6 +5,7 @@ import copy
 import gc
 import json
 import logging
+import os
 import threading
 import traceback
 from contextlib import aclosing
@@ -366,7 +367,7 @@ async def test_info_has_the_dearest_price_and_needs_no_key():
         async def info(name, **options):
             return await LiteLLM(name, **options).info(resources)
 
-        assert astuple(await info(NAMES[Anthropic]))[:5] == ((3.75e-6, 15e-6), 64_000, 200_000, True, True)
+        assert astuple(await info(NAMES[Anthropic]))[:5] == ((7.5e-6, 22.5e-6), 64_000, 200_000, True, True)
         assert (await info("gemini/gemini-2.5-pro")).price == (2.5e-6, 15e-6)
         assert (await info(NAMES[OpenAI], service_tier="priority")).price == (0.25e-6, 1e-6)
         assert (await info(NAMES[OpenAI], input_cost_per_token=1, output_cost_per_token=2)).price == (1, 2)
@@ -463,6 +464,18 @@ async def test_a_server_that_is_down_is_said_to_be(provider, kind, text):
     with pytest.raises(kind, match=text) as caught:
         await ask(model)
     assert (caught.value.retry, caught.value.billed) == (kind is ProviderError, False)
+
+
+@pytest.mark.parametrize("provider", HOSTED)
+async def test_the_environments_proxy_is_used(provider, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with provider(Say("Hi.")) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        port = int(proxy.url.rpartition(":")[2])
+        # Nothing listens there. The host is new each time, since litellm remembers the proxy of each.
+        monkeypatch.setattr(proxy, "url", f"http://127.1.{port // 256}.{port % 256}:{port}")
+        assert (await ask(model_on(proxy))).text == "Hi."
 
 
 async def test_a_model_that_ollama_lacks_is_to_be_pulled():

@@ -6,6 +6,7 @@ import os
 import struct
 import subprocess
 import sys
+import types
 import zlib
 from contextlib import aclosing
 
@@ -16,7 +17,7 @@ import subflows
 from subflows import LiteLLM, Profile, ProviderError, UsageError
 from subflows.agents.conversation import conversations
 from subflows.models.client.names import by_config, by_name
-from subflows.models.profiles import sdk_quirks
+from subflows.models.profiles.table import profile_of
 from subflows.models.protocol import EMIT_RESULT, Resources
 from tests.models.clients import CLASSES, KEY, NAMES, QUESTION, ask, model_on, request
 from tests.models.servers import Anthropic, Direct, Fail, Messages, Raw, Responses, Say
@@ -194,7 +195,7 @@ async def test_reasoning_that_litellm_stored_goes_back_if_it_can_be_read(encrypt
         (Messages, message(text("{"), reason="schema_enforcement_failed"), "schema_enforcement_failed"),
         (Messages, message(text("So far"), reason="pause_turn"), "pause_turn"),
         (Messages, message(text("I will look."), reason="tool_use"), "no call came"),
-        (Messages, message({"type": "text"}), "not in the format"),
+        (Messages, message({"type": "text"}), "no part of a reply"),
         (Messages, events({"type": "content_block_delta", "index": 3}), "no part of a reply"),
         (Responses, response(status="failed", error={"code": "server_error", "message": "Oops"}), "Oops"),
         (Responses, response(status="incomplete", incomplete_details={"reason": "max_messages"}), "max_messages"),
@@ -221,7 +222,7 @@ async def test_a_past_call_that_is_no_json_goes_back_as_an_object():
 
 
 @both
-async def test_a_drip_of_empty_deltas_is_a_stall(provider):
+async def test_a_drip_of_empty_deltas_is_a_stall(provider, stalls_once_sent):
     blank = {"type": "content_block_start", "index": 0, "content_block": text("")}
     if provider is Responses:
         blank = {"type": "response.output_text.delta", "delta": ""}
@@ -293,7 +294,7 @@ def test_the_tables_agree_with_litellms_on_the_models_that_both_list():
     checked = 0
     for name, row in litellm.model_cost.items():
         if row.get("litellm_provider") == "anthropic" and name.startswith("claude") and "mythos" not in name:
-            ours = sdk_quirks.quirks_of(name, sdk_quirks.CLAUDE)
+            ours = profile_of(name)
             assert ours.max_output_tokens <= row["max_output_tokens"], name
             assert ours.takes_sampling <= row.get("supports_sampling_params", True), name
             assert ours.can_be_forced <= row.get("supports_forced_tool_use", True), name
@@ -380,7 +381,15 @@ async def test_bedrocks_client_and_its_binary_stream_are_understood():
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"client": object()}, {"base_url": "localhost"}, {"api_key": "a\nb"}, {"timeout": 5}, {"extra_body": 1}]
+    "wrong",
+    [
+        {"client": object()},
+        {"base_url": "localhost"},
+        {"api_key": "a\nb"},
+        {"timeout": 5},
+        {"extra_body": 1},
+        {"api_base": "http://127.0.0.1:1"},
+    ],
 )
 @pytest.mark.parametrize("kind", ["Anthropic", "OpenAI"])
 def test_a_wrong_option_is_refused_by_name(kind, wrong):
@@ -392,17 +401,15 @@ def test_a_wrong_option_is_refused_by_name(kind, wrong):
     ("name", "variable", "kind"),
     [
         ("anthropic/claude-sonnet-5-5", None, "Anthropic"),
-        ("anthropic/claude-sonnet-5-5", "ANTHROPIC_API_BASE", "Anthropic"),
+        ("anthropic/claude-sonnet-5-5", "ANTHROPIC_BASE_URL", "Anthropic"),
         ("openai/gpt-6.2-sol", None, "OpenAI"),
-        ("openai/gpt-6.2-sol", "OPENAI_API_BASE", "LiteLLM"),
         ("openai/gpt-6.2-sol", "OPENAI_BASE_URL", "LiteLLM"),
         ("openai/gpt-5-search-api", None, "LiteLLM"),
         ("openai/responses/gpt-6.2-sol", None, "LiteLLM"),
     ],
 )
 def test_a_name_leads_to_its_class_with_the_fingerprint_that_it_had(name, variable, kind, monkeypatch):
-    for each in subflows.OpenAI.address_variables:
-        monkeypatch.delenv(each, raising=False)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
     if variable:
         monkeypatch.setenv(variable, "http://127.0.0.1:1")
     model = by_name(name, temperature=0, api_key=KEY)
@@ -417,13 +424,50 @@ def test_the_apis_own_options_count_in_a_fingerprint():
     assert efforts[0] != efforts[1]
 
 
-@pytest.mark.parametrize(("variable", "path"), [("ANTHROPIC_API_BASE", "/v1/messages"), ("ANTHROPIC_BASE_URL", "")])
-def test_the_command_reaches_claude_without_litellm(tmp_path, variable, path):
+@pytest.mark.parametrize(
+    ("name", "unread", "variable"),
+    [
+        ("anthropic/claude-sonnet-5-5", "ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL"),
+        ("openai/gpt-6.2-sol", "OPENAI_API_BASE", "OPENAI_BASE_URL"),
+        ("openai/gpt-6.2-sol", "OPENAI_ORGANIZATION", "OPENAI_ORG_ID"),
+    ],
+)
+def test_a_variable_that_only_litellm_reads_is_refused_until_the_sdks_own_agrees(name, unread, variable, monkeypatch):
+    monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv(unread, "http://127.0.0.1:1")
+    with pytest.raises(UsageError, match=f"{unread}.*Rename it to {variable}"):
+        by_name(name)
+    monkeypatch.setenv(variable, "http://127.0.0.1:1/")
+    assert by_name(name).name == name
+
+
+@pytest.mark.parametrize("setting", ["api_base", "api_key", "anthropic_key"])
+def test_a_name_is_refused_while_litellm_has_a_setting_that_it_would_miss(setting, monkeypatch):
+    monkeypatch.setitem(sys.modules, "litellm", types.SimpleNamespace(**{setting: KEY}))
+    with pytest.raises(UsageError, match=rf"litellm.{setting} is set.*subflows.LiteLLM") as caught:
+        by_name("anthropic/claude-sonnet-5-5")
+    assert KEY not in str(caught.value)
+
+
+def test_httpx_is_whole_before_openais_sdk_sends_a_request():
+    """The SDK takes it from `sys.modules` for each request, also while another thread is still importing it."""
+    program = f"""
+import subflows, sys
+async def main(ctx):
+    return (await ctx.agent("a", "Hi?")).unwrap()
+subflows.run_sync(main, model=subflows.OpenAI("gpt-6-luna", base_url=sys.argv[1], api_key="{KEY}", price=(1, 1)))
+assert sys.modules["httpx"].Timeout and "litellm" not in sys.modules
+"""
+    with Responses(Say("Hello.")) as server:
+        subprocess.run([sys.executable, "-c", program, server.url], check=True)
+
+
+def test_the_command_reaches_claude_without_litellm(tmp_path):
     (tmp_path / "flow.py").write_text("async def main(ctx):\n    return (await ctx.agent('a', 'Hi?')).unwrap()\n")
     command = [sys.executable, "-X", "importtime", "-m", "subflows", "run", "flow.py"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("ANTHROPIC")}
     with Messages(Say("Hello.")) as server:
-        environment |= {variable: server.url + path, "ANTHROPIC_API_KEY": KEY}
+        environment |= {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
         command += ["--model", "anthropic/claude-sonnet-5-5"]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}

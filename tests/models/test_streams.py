@@ -6,7 +6,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from subflows.models.wire import streams
-from subflows.models.wire.streams import Event, EventReader, ReplyTooLarge, ToolCallAssembler
+from subflows.models.wire.failures import ReplyTooLarge
+from subflows.models.wire.streams import Event, EventReader
+from subflows.models.wire.tool_calls import ToolCallAssembler
 
 NAMES = ("stock", "stock_level", "order", "ping")
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import ipaddress
 import re
 from collections.abc import Callable, Coroutine, Iterable
@@ -15,6 +14,7 @@ import anyio.to_thread
 from pydantic import BaseModel, RootModel, model_serializer
 
 from subflows.core.errors import UsageError
+from subflows.core.imports import load
 from subflows.core.secrets.values import HIDDEN, Secrets
 from subflows.models.wire.loop import LoopThread, is_on_asyncio
 
@@ -84,7 +84,7 @@ class Hosts:
             raise UsageError(f"the request has {HIDDEN} in place of a secret. Write the secret in the node itself.")
         checked = self.check(url)
         # The first import reads certificates, which would block the event loop.
-        await anyio.to_thread.run_sync(importlib.import_module, "subflows.graphs.http_client")
+        await anyio.to_thread.run_sync(load, "subflows.graphs.http_client")
         from subflows.graphs.http_client import Request, follow
 
         request = Request.build(method, checked, headers, body)

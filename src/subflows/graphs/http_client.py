@@ -15,7 +15,7 @@ import aiohttp
 from yarl import URL
 
 from subflows.core.errors import UsageError
-from subflows.models.wire.proxies import proxy_for
+from subflows.models.wire.connections import proxy_for
 
 MAX_BODY = 10 * 2**20
 MAX_REDIRECTS = 10

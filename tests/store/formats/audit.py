@@ -77,8 +77,8 @@ def session_in(folder, store):
 def environment(anthropic, openai):
     """Sends the hosted names to these loopback servers."""
     return {
-        "ANTHROPIC_API_BASE": anthropic.url,
-        "OPENAI_API_BASE": openai.url,
+        "ANTHROPIC_BASE_URL": anthropic.url,
+        "OPENAI_BASE_URL": openai.url,
         "ANTHROPIC_API_KEY": "test-key",
         "OPENAI_API_KEY": "test-key",
     }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import json
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ import anyio.abc
 from subflows.agents.acp.permissions import PATH_KINDS, is_in_bounds, paths_in
 from subflows.agents.tool_calls.sites import Asker, Idleness
 from subflows.core.errors import SubflowsError
+from subflows.core.imports import load
 from subflows.core.jobs.states import Failure
 from subflows.core.jobs.tree import Job
 from subflows.core.scheduling.tasks import current_tasks
@@ -61,7 +61,7 @@ class Conversation:
         prompt = _news(request.messages[self._sent :]) if self._sent else _opening(request)
         self._sent, self._texts = len(request.messages) + 1, [""]
         if self._running is None:
-            module = await current_tasks().in_thread(importlib.import_module, "subflows.agents.acp.processes")
+            module = await current_tasks().in_thread(load, "subflows.agents.acp.processes")
             worktree = self.files.worktree if self.files else None
             self._running = LoopThread(), module.Process(self._program, _root_of(request), worktree)
         thread, process = self._running

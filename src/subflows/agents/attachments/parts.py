@@ -6,6 +6,7 @@ import base64
 import dataclasses
 import json
 import logging
+import math
 import re
 import weakref
 from collections.abc import Sequence
@@ -23,7 +24,8 @@ from subflows.core.errors import UsageError
 from subflows.core.jobs.tree import Run
 from subflows.core.sessions.state import session_of
 from subflows.models.client.estimates import likely_tokens, most_text_tokens, most_tokens
-from subflows.models.profiles.pictures import PAGE, Size, picture_tokens, size_of
+from subflows.models.profiles.pictures import PAGE, Size, size_of
+from subflows.models.profiles.table import profile_of
 from subflows.models.protocol import Message, ModelInfo, Request
 
 PDF = "application/pdf"
@@ -95,7 +97,7 @@ async def tokens(messages: Sequence[Message], model: str | None, run: Run | None
     total = 0
     for part in parts:
         if isinstance(part, _Native):
-            total += part.pictures * picture_tokens(part.size, model)
+            total += part.pictures * math.ceil(profile_of(model or "").image_tokens(part.size))
             if part.pdf is not None and run is not None:
                 extract = await _extract(run, part.pdf)
                 total += await most_text_tokens([extract.text], model)

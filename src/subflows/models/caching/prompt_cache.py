@@ -22,7 +22,7 @@ from subflows.models.caching.prefixes import Part, Prefix
 from subflows.models.profiles.cache_marks import SYSTEM, TOOLS, CachePlan, CacheRules, Mark
 from subflows.models.protocol import Message, Reply, Request
 from subflows.models.traits import ModelTraits
-from subflows.models.wire.bound_thinking import BOUND_TO
+from subflows.models.wire.thinking import BOUND_TO
 
 SPLIT_AT = "split_at"
 """On an assistant message whose thinking is bound to what came before: how that was cut into blocks. Never sent."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from subflows.core.errors import UsageError
 from subflows.models.client.endpoints import Endpoint, Endpoints
@@ -15,6 +15,23 @@ from subflows.models.protocol import Model
 from subflows.models.traits import is_model
 
 logger = logging.getLogger("subflows")
+
+
+class _Provider(NamedTuple):
+    module: str
+    """Under `providers`. It is imported when it is first needed."""
+    prefix: str | None = None
+    """Of the names that lead to it. Any other prefix is litellm's."""
+
+
+_PROVIDERS = {
+    "Anthropic": _Provider("anthropic.model", "anthropic"),
+    "OpenAI": _Provider("openai.model", "openai"),
+    "OpenAICompatible": _Provider("chat.model"),
+    "LiteLLM": _Provider("litellm.model"),
+}
+"""By the name of the class, which stored runs hold."""
+_BY_PREFIX = {provider.prefix: kind for kind, provider in _PROVIDERS.items()}
 
 
 class ModelNames:
@@ -73,57 +90,44 @@ def by_name(name: str, **options: Any) -> Model:
         if options.get("batch"):
             raise no_batches(name)
         return Local(source or None)
-    if native := _native_class(name):
-        return native(name, **options)
-    from subflows.models.providers.litellm.model import LiteLLM
-
-    return LiteLLM(name, **options)
-
-
-def _native_class(name: str) -> Callable[..., Model] | None:
-    """Our class for the maker's own API, if the name leads there."""
     provider, _, model = name.partition("/")
-    if provider not in ("anthropic", "openai") or not model or _is_litellm_set_up(provider):
-        return None
-    if provider == "anthropic":
-        from subflows.models.providers.anthropic.model import Anthropic
-
-        return Anthropic
-    from subflows.models.providers.openai.model import OpenAI
-
-    # Few of the servers that stand in for OpenAI have its Responses API.
-    return OpenAI if OpenAI.serves(model) and not OpenAI.address_in_environment() else None
+    if model and provider in _BY_PREFIX:
+        native = _class_named(_BY_PREFIX[provider])
+        if native.serves(model):
+            _refuse_litellms_settings(name, provider)
+            return cast(Model, native(name, **options))
+    return cast(Model, _class_named("LiteLLM")(name, **options))
 
 
-def _is_litellm_set_up(provider: str) -> bool:
-    """Whether the program gave litellm itself an address or a key, which only litellm would use."""
+def _class_named(kind: str) -> Any:
+    return getattr(importlib.import_module(f"subflows.models.providers.{_PROVIDERS[kind].module}"), kind)
+
+
+def _refuse_litellms_settings(name: str, provider: str) -> None:
+    """The request would go to another address or account than the program means."""
     settings = vars(sys.modules["litellm"]) if "litellm" in sys.modules else {}
-    return any(settings.get(setting) for setting in ("api_base", "api_key", f"{provider}_key"))
+    for setting in ("api_base", "api_key", f"{provider}_key"):
+        if settings.get(setting):
+            raise UsageError(
+                f"litellm.{setting} is set, but the name {name!r} doesn't go through litellm. Use "
+                f"subflows.LiteLLM({name!r}) to keep that setting, or subflows.{_BY_PREFIX[provider]}({name!r}) with "
+                "base_url= and api_key=."
+            )
 
 
 def by_config(config: ModelConfig, base_url: str | None = None) -> Model:
     """With `base_url`, it is the model of that name on a server that speaks OpenAI's chat completions."""
-    options = dict(config.options)
+    kind, options = config.kind, dict(config.options)
     if "fallbacks" in options:
         options["fallbacks"] = list(map(_stored_fallback, options["fallbacks"]))
     if base_url is not None:
-        from subflows.models.providers.chat.model import OpenAICompatible
-
-        options.pop("timeout", None)  # litellm's own
-        return OpenAICompatible(config.name, base_url=base_url, **options)
-    if config.kind == "Anthropic":
-        from subflows.models.providers.anthropic.model import Anthropic
-
-        return Anthropic(config.name, **options)
-    if config.kind == "OpenAI":
-        from subflows.models.providers.openai.model import OpenAI
-
-        return OpenAI(config.name, **options)
-    if config.kind in ("LiteLLM", "OpenAICompatible"):  # without its address, the name is litellm's
-        from subflows.models.providers.litellm.model import LiteLLM
-
-        return LiteLLM(config.name, **options)
-    raise UsageError(f"this version of subflows can't make a {config.kind} from a stored run. Name a --model.")
+        kind, options["base_url"] = "OpenAICompatible", base_url
+        options.pop("timeout", None)  # a stored LiteLLM may have it
+    elif kind == "OpenAICompatible":
+        kind = "LiteLLM"  # without its address, the name is litellm's
+    if kind not in _PROVIDERS:
+        raise UsageError(f"this version of subflows can't make a {kind} from a stored run. Name a --model.")
+    return cast(Model, _class_named(kind)(config.name, **options))
 
 
 def _stored_fallback(stored: str | dict[str, Any]) -> str | Model:

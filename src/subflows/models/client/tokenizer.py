@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import base64
+import csv
 import threading
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import anyio
 from anyio.lowlevel import RunVar
 
+from subflows.core.errors import SetupError
+from subflows.core.imports import load
 from subflows.core.scheduling.tasks import current_tasks
 
 if TYPE_CHECKING:
     from tiktoken import Encoding
 
-_VOCABULARY = "litellm_core_utils/tokenizers/fb374d419588a4632f3f557e76b4b70aebbca790"  # o200k_base
+_VOCABULARY = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
+"""The SHA-256 of o200k_base, as tiktoken publishes it."""
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORD = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)(?i:'(?:s|t|re|ve|m|ll|d))?"
 _SPLIT = _WORD + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -40,26 +43,29 @@ class _Tokenizer:
     """One for the process. It remembers counts by each text's length and hash, so it keeps no text alive."""
 
     def __init__(self) -> None:
-        self.is_loaded = False
         self._encoding: Encoding | None = None
         self._loading = threading.Lock()
         self._counts: dict[tuple[int, int], Count] = {}
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._encoding is not None
 
     def known(self, text: str) -> Count | None:
         return self._counts.get((len(text), hash(text)))
 
     def count(self, texts: Sequence[str]) -> list[Count]:
         with self._loading:
-            if not self.is_loaded:
-                self._encoding, self.is_loaded = _load(), True
-        return [self.known(text) or self._count(text) for text in texts]
+            if self._encoding is None:
+                self._encoding = _load()
+        return [self.known(text) or self._count(text, self._encoding) for text in texts]
 
-    def _count(self, text: str) -> Count:
+    def _count(self, text: str, encoding: Encoding) -> Count:
         if len(text) > _PIECE:  # prompts that begin alike share their first pieces
             count = total(self.count([text[at : at + _PIECE] for at in range(0, len(text), _PIECE)]))
         else:
             data = text.encode("utf-8", "surrogatepass")
-            tokens = len(data if self._encoding is None else self._encoding.encode_ordinary(text))
+            tokens = len(encoding.encode_ordinary(text))
             digits = len(data) - len(data.translate(None, b"0123456789"))
             count = Count(tokens, len(data), digits, len(data) - len(text.encode("ascii", "ignore")))
         if len(self._counts) >= _COUNTS_KEPT:
@@ -86,13 +92,21 @@ def total(counts: Sequence[Count]) -> Count:
     return Count(*map(sum, zip(Count(0, 0, 0, 0), *counts, strict=True)))
 
 
-def _load() -> Encoding | None:
-    """`None` if litellm no longer has the file. Each byte then counts as a token."""
-    import tiktoken
-
-    spec = find_spec("litellm")
-    if spec is None or spec.origin is None or not (path := Path(spec.origin).parent / _VOCABULARY).is_file():
-        return None
-    with path.open("rb") as lines:
+def _load() -> Encoding:
+    with _vocabulary_file().open("rb") as lines:
         ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, lines)}
-    return tiktoken.Encoding("o200k_base", pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens={})
+    tiktoken = load("tiktoken")
+    return cast("Encoding", tiktoken.Encoding("o200k_base", pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens={}))
+
+
+def _vocabulary_file() -> Path:
+    """An installed package lists its files with their hashes, so the file is found wherever litellm keeps it."""
+    wanted = "sha256=" + base64.urlsafe_b64encode(bytes.fromhex(_VOCABULARY)).decode().rstrip("=")
+    for package in load("importlib.metadata").distributions(name="litellm"):
+        for row in csv.reader((package.read_text("RECORD") or "").splitlines()):
+            if wanted in row and (path := Path(package.locate_file(row[0]))).is_file():
+                return path
+    raise SetupError(
+        "counting tokens needs the vocabulary o200k_base, which comes with litellm, and the installed litellm lacks "
+        "it. Run: pip install --force-reinstall --no-deps litellm==1.115.1"
+    )

@@ -1,34 +1,56 @@
-"""What a reply cost: by the price that the user gave, the cost that the server reported, or genai-prices' table."""
+"""What a reply cost: by the price that the user gave, the cost that the server reported, or the list price."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
 
 from subflows.core.errors import UsageError, unknown
+from subflows.core.imports import load
 from subflows.core.limits import check_number
 from subflows.core.scheduling.tasks import current_tasks
 from subflows.core.usage import UnpricedUsage, Usage
-from subflows.models.pricing.billing import (
-    REGIONAL,
-    SHORT_PROMPT,
-    Billing,
-    asks_for_long_cache,
-    is_regional,
-    search_fee,
-)
-
-if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo, Provider
+from subflows.models.pricing.billing import BATCH_SHARE, REGIONAL, SHORT_PROMPT, Billing
+from subflows.models.profiles.table import profile_of
 
 GivenPrice = tuple[float, float] | Mapping[str, float]
 
 _RATES = ("input", "output", "cache_read", "cache_write")
 _PAST_EVERY_TIER = 10**8  # tokens
+_ORDINARY_PROMPT = 1000
+_REGIONAL_HOST = re.compile(r"[a-z]+\.api\.openai\.com")
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """What a provider says that a reply used, in any API."""
+
+    input: int
+    output: int = 0
+    cache_read: int = 0
+    """Part of `input`, as `cache_write` is."""
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    """Part of `cache_write`."""
+    reasoning: int = 0
+    """Part of `output`."""
+    cost: float | None = None
+    """In US dollars, if the server states it."""
+    service_tier: str | None = None
+    speed: str | None = None
+    region: str | None = None
+    batch: bool = False
+
+
+ListPrice = Callable[[Counts], float]
+"""The US dollars that a price list asks for these counts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,158 +90,138 @@ class Price:
         cached_cost = cache_read * self.cache_read + cache_write * self.cache_write
         return uncached * self.input + cached_cost + output_tokens * self.output
 
+    def cost_of(self, counts: Counts) -> float:
+        cost = self.cost(counts.input, counts.output, counts.cache_read, counts.cache_write)
+        return cost * BATCH_SHARE if counts.batch else cost
+
 
 class Prices:
-    """One model's. The table is loaded in a thread when it is first needed, and nothing is ever fetched.
+    """One model's. The list is genai-prices', which is loaded in a thread when it is first needed and never fetched.
 
     Args:
-        provider: Its id in the table. Without one, the table knows it by `base_url` or not at all.
-        service_tier: The tier that requests ask for.
-        options: What else is in each request. Fast mode, a region and a long-lived cache cost more.
-        address: Where requests go, if `provider` is given too.
+        provider: Its id in that list. Without one, the list knows it by `address` or not at all.
+        options: What is in each request. A service tier, fast mode, a region and a long-lived cache cost more.
+        otherwise: Its list price if genai-prices has none.
     """
 
     def __init__(
         self,
-        name: str,
+        model: str,
         *,
         provider: str | None = None,
-        base_url: str | None = None,
-        given: Price | None = None,
-        service_tier: str | None = None,
-        options: Mapping[str, Any] | None = None,
         address: str | None = None,
+        given: Price | None = None,
+        options: Mapping[str, Any] | None = None,
+        otherwise: ListPrice | None = None,
     ) -> None:
-        self._name = name
+        self._model = model
+        self._profile = profile_of(model)
         self._options = options or {}
-        self._is_regional = is_regional(name, urlsplit(address or base_url or "").hostname)
-        self._provider = provider = provider or ("openai" if self._is_regional else None)
-        self._base_url = None if provider else base_url
         self._given = given
-        self._service_tier = service_tier
-        self._row: tuple[Provider, ModelInfo] | None = None
-        self._may_be_listed = bool(provider) or (base_url or "").startswith("https:")
+        url = urlsplit(address or "")
+        is_regional_host = bool(_REGIONAL_HOST.fullmatch(url.hostname or ""))
+        self._is_regional = is_regional_host and self._profile.is_dearer_in_a_region
+        self._provider = "openai" if is_regional_host else provider
+        self._address = f"https://{url.hostname}{url.path}" if url.scheme == "https" else None
+        self._is_looked_up = not (self._provider or self._address)
+        self._list_price = otherwise
+        self._context_tokens: int | None = None
 
     async def highest(self) -> tuple[float, float] | None:
         """The most that an input token and an output token can cost."""
         if self._given is not None:
             return self._given.highest
-        if await self._find() is None:
+        if not await self._is_listed():
             return None
-        return self._rates_at(_PAST_EVERY_TIER)
-
-    async def billing(self) -> Billing:
-        if self._given is not None or (row := await self._find()) is None:
-            return Billing.of(self._name, "", self._options)
-        return Billing.of(self._name, row[0].id, self._options, self._rates_at(SHORT_PROMPT))
-
-    def _rates_at(self, size: int) -> tuple[float, float]:
-        """The dearest rates for a prompt of so many tokens."""
-        for_an_hour = size if asks_for_long_cache(self._options) else 0
-        plain = self._listed_cost({"input_tokens": size})
-        written = self._listed_cost(
-            {"input_tokens": size, "cache_write_tokens": size, "cache_write_1h_tokens": for_an_hour}
-        )
-        with_output = self._listed_cost({"input_tokens": size, "output_tokens": size})
-        uplift = self._uplift(self._options.get("inference_geo"))
-        return _per_token(uplift * max(plain, written), size), _per_token(uplift * (with_output - plain), size)
-
-    def _uplift(self, region: object) -> float:
-        return REGIONAL if self._is_regional or region == "us" else 1.0
+        return self._dearest_rates(_PAST_EVERY_TIER)
 
     async def usual(self) -> Price | None:
         """The rates for a prompt of ordinary length."""
-        if self._given is not None or await self._find() is None:
+        if self._given is not None or not await self._is_listed():
             return self._given
-        few = 1000
-        plain = self._listed_cost({"input_tokens": few})
-        output = self._listed_cost({"input_tokens": few, "output_tokens": few}) - plain
-        read = self._listed_cost({"input_tokens": few, "cache_read_tokens": few})
-        written = self._listed_cost({"input_tokens": few, "cache_write_tokens": few})
-        return Price(plain / few, output / few, read / few, written / few)
+        size = _ORDINARY_PROMPT
+        plain = self._listed_cost(Counts(size))
+        output = self._listed_cost(Counts(size, output=size)) - plain
+        read = self._listed_cost(Counts(size, cache_read=size))
+        written = self._listed_cost(Counts(size, cache_write=size))
+        return Price(plain / size, output / size, read / size, written / size)
+
+    async def billing(self, served_by: str) -> Billing:
+        if self._given is not None or not await self._is_listed():
+            return Billing.of(self._model, served_by, self._options)
+        return Billing.of(self._model, served_by, self._options, self._dearest_rates(SHORT_PROMPT))
 
     async def context_tokens(self) -> int | None:
-        row = await self._find()
-        return None if row is None else row[1].context_window
+        await self._is_listed()
+        return self._context_tokens
 
-    async def usage(
-        self,
-        input_tokens: int,
-        output_tokens: int,
-        *,
-        cache_read: int = 0,
-        cache_write: int = 0,
-        cache_write_1h: int = 0,
-        reasoning: int = 0,
-        reported_cost: float | None = None,
-        service_tier: str | None = None,
-        speed: str | None = None,
-        region: str | None = None,
-        batch: bool = False,
-    ) -> Usage:
-        """The cached tokens are part of `input_tokens`, and `cache_write_1h` is part of `cache_write`.
-
-        Args:
-            service_tier: The tier that the reply says it was served in. `speed` and `region` are the reply's too.
-            batch: It came from a batch. A price that was given is halved then, as every provider's is.
-        """
-        cache_read = min(cache_read, input_tokens)
-        cache_write = min(cache_write, input_tokens - cache_read)
-        parts = (cache_read, cache_write, min(reasoning, output_tokens))
+    async def usage(self, counts: Counts) -> Usage:
+        cache_read = min(counts.cache_read, counts.input)
+        cache_write = min(counts.cache_write, counts.input - cache_read)
+        if (cache_read, cache_write) != (counts.cache_read, counts.cache_write):
+            counts = replace(counts, cache_read=cache_read, cache_write=cache_write)
+        parts = (cache_read, cache_write, min(counts.reasoning, counts.output))
         if self._given is not None:
-            cost = self._given.cost(input_tokens, output_tokens, cache_read, cache_write)
-            return Usage(input_tokens, output_tokens, cost / 2 if batch else cost, *parts)
-        if reported_cost is not None:
-            return Usage(input_tokens, output_tokens, reported_cost, *parts)
-        if await self._find() is None:
-            return UnpricedUsage(input_tokens, output_tokens, 0.0, *parts)
-        counts = {
-            "input_tokens": input_tokens,
-            "output_tokens": output_tokens,
-            "cache_read_tokens": cache_read,
-            "cache_write_tokens": cache_write,
-            "cache_write_1h_tokens": min(cache_write_1h, cache_write),
-        }
-        uplift = self._uplift(region or self._options.get("inference_geo"))
-        cost = uplift * self._listed_cost(counts, service_tier, batch, speed) + search_fee(self._name)
-        return Usage(input_tokens, output_tokens, cost, *parts)
+            cost = self._given.cost_of(counts)
+        elif counts.cost is not None:
+            cost = counts.cost
+        elif await self._is_listed():
+            cost = self._listed_cost(counts) + self._profile.search_fee
+        else:
+            return UnpricedUsage(counts.input, counts.output, 0.0, *parts)
+        return Usage(counts.input, counts.output, cost, *parts)
 
-    async def _find(self) -> tuple[Provider, ModelInfo] | None:
-        if self._row is None and self._may_be_listed:
+    def _dearest_rates(self, size: int) -> tuple[float, float]:
+        """For a prompt of so many tokens."""
+        keeps_for_hours = re.search(r"'ttl': '\d+h", repr(dict(self._options)))  # at any depth
+        plain = self._listed_cost(Counts(size))
+        written = self._listed_cost(Counts(size, cache_write=size, cache_write_1h=size if keeps_for_hours else 0))
+        output = self._listed_cost(Counts(size, output=size)) - plain
+        return _rounded(max(plain, written) / size), _rounded(output / size)
+
+    def _listed_cost(self, counts: Counts) -> float:
+        """What the reply doesn't say of its tier, speed and region is as the request asked."""
+        assert self._list_price is not None
+        tier = counts.service_tier or self._options.get("service_tier")
+        speed = counts.speed or self._options.get("speed")
+        cost = self._list_price(replace(counts, service_tier=tier, speed=speed))
+        if self._is_regional or (counts.region or self._options.get("inference_geo")) == "us":
+            return cost * REGIONAL
+        return cost
+
+    async def _is_listed(self) -> bool:
+        if not self._is_looked_up:
             with anyio.CancelScope(shield=True):  # a reply that has been paid for may be waiting
-                self._row = await current_tasks().in_thread(self._look_up)
-            self._may_be_listed = self._row is not None
-        return self._row
+                await current_tasks().in_thread(self._look_up)
+        return self._list_price is not None
 
-    def _look_up(self) -> tuple[Provider, ModelInfo] | None:
-        import genai_prices
-
-        nothing = genai_prices.Usage()
-        try:
-            if self._provider is None:
-                found = genai_prices.calc_price(nothing, self._name, provider_api_url=self._base_url)
-            else:
-                found = genai_prices.calc_price(nothing, self._name, provider_id=self._provider)
-        except LookupError:
-            return None
-        return found.provider, found.model
-
-    def _listed_cost(
-        self, counts: dict[str, int], service_tier: str | None = None, batch: bool = False, speed: str | None = None
-    ) -> float:
-        import genai_prices
-
-        assert self._row is not None
-        provider, model = self._row
-        context = {}
-        if batch:
-            context["processing"] = "batch"
-        elif tier := service_tier or self._service_tier:
-            context["service_tier"] = tier
-        if not batch and (speed or self._options.get("speed")) == "fast":
-            context["speed"] = "fast"
-        return float(model.calc_price(genai_prices.Usage(**counts), provider, price_context=context).total_price)
+    def _look_up(self) -> None:
+        genai_prices = load("genai_prices")
+        where = {"provider_id": self._provider} if self._provider else {"provider_api_url": self._address}
+        with suppress(LookupError):
+            found = genai_prices.calc_price(genai_prices.Usage(), self._model, **where)
+            self._list_price = partial(_genai_cost, found)
+            self._context_tokens = found.model.context_window
+        self._is_looked_up = True
 
 
-def _per_token(cost: float, tokens: int = _PAST_EVERY_TIER) -> float:
-    return float(f"{cost / tokens:.6g}")
+def _genai_cost(found: Any, counts: Counts) -> float:
+    context = {}
+    if counts.batch:
+        context["processing"] = "batch"
+    elif counts.service_tier:
+        context["service_tier"] = counts.service_tier
+    if counts.speed == "fast" and not counts.batch:
+        context["speed"] = "fast"
+    usage = load("genai_prices").Usage(
+        input_tokens=counts.input,
+        output_tokens=counts.output,
+        cache_read_tokens=counts.cache_read,
+        cache_write_tokens=counts.cache_write,
+        cache_write_1h_tokens=min(counts.cache_write_1h, counts.cache_write),
+    )
+    return float(found.model.calc_price(usage, found.provider, price_context=context).total_price)
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.6g}")

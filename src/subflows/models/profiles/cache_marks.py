@@ -1,10 +1,9 @@
-"""Which models take marks for their prompt cache, and how marks are written into a request."""
+"""How marks for a provider's prompt cache are written into a request."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
@@ -26,26 +25,6 @@ class CacheRules:
     """Seconds for which an entry lasts after its last use."""
     unmarkable: tuple[str, ...] = ()
     """The roles that can't carry a mark."""
-
-
-_CLAUDE = CacheRules(1024, 300)
-_CLAUDE_RULES = (
-    (r"claude-(instant|v?2|3-(5-)?(haiku|sonnet|opus))", None),  # the clouds refuse a mark for some of these
-    (r"claude-(haiku-4|opus-4[-.][56]\b)", replace(_CLAUDE, least_tokens=4096)),
-    (r"claude-opus-4[-.]7\b", replace(_CLAUDE, least_tokens=2048)),
-    (r"claude-(fable|mythos|opus-5|\w+-5[-.]5\b)", replace(_CLAUDE, least_tokens=512)),
-    (r"", _CLAUDE),
-)
-_GPT = CacheRules(1024, 1800, unmarkable=("tools", "assistant"))
-_HAS_BREAKPOINTS = r"gpt-(5\.[6-9]|[6-9])|daybreak"  # earlier models cache by themselves, and writes are free
-
-
-def claude_rules(model: str) -> CacheRules | None:
-    return next(rules for pattern, rules in _CLAUDE_RULES if re.search(pattern, model, re.IGNORECASE))
-
-
-def gpt_rules(model: str) -> CacheRules | None:
-    return _GPT if re.search(_HAS_BREAKPOINTS, model, re.IGNORECASE) else None
 
 
 def has_own_marks(options: Mapping[str, Any]) -> bool:
@@ -118,13 +97,3 @@ def with_mark_in_content(message: Message, field: str) -> Message:
         *parts, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
         message["content"] = [*parts, {**last, field: value}]
     return message
-
-
-def mark_for_litellm(arguments: dict[str, Any], plan: CachePlan) -> None:
-    """litellm wants a tool result's mark on the message, and any other on a part."""
-    arguments["messages"] = [
-        message if message["role"] == "tool" else with_mark_in_content(message, "cache_control")
-        for message in plan.messages(arguments["messages"], "cache_control", dict(EPHEMERAL))
-    ]
-    if Mark(TOOLS) in plan.marks and arguments.get("tools"):
-        arguments["tools"][-1]["cache_control"] = dict(EPHEMERAL)

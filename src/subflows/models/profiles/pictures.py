@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import re
 import struct
-from collections.abc import Callable, Sequence
 
 Size = tuple[int, int]
 
@@ -26,22 +24,36 @@ def _tiles(size: Size) -> int:
     return _patches((math.ceil(size[0] * scale), math.ceil(size[1] * scale)), 512)
 
 
-_RULES: Sequence[tuple[str, Callable[[Size], float]]] = (
-    (r"gpt-4o-mini", lambda size: 2833 + 5667 * _tiles(size)),
-    (r"(gpt-4\.1|gpt-5|o4)-(mini|nano)", lambda size: 2.46 * min(_patches(size, 32), 1536)),
-    (r"gpt-4|gpt-5(?!\.)|(^|/)o[13]\b", lambda size: 85 + 170 * _tiles(size)),
-    # The later models don't scale an image down.
-    (r"gpt-\d.*-(mini|nano)", lambda size: 2.46 * _patches(size, 32)),
-    (r"gpt-\d", lambda size: max(1.2 * _patches(size, 32), 85 + 170 * _tiles(size))),
-    (r"claude", lambda size: min(1.05 * _patches(size, 28), 4800)),
-    (r"gemini", lambda size: 4200),
-    (r"", lambda size: max(6000, min(_patches(size, 28), 16_384))),
-)
+def gpt(size: Size) -> float:
+    return 85 + 170 * _tiles(size)
 
 
-def picture_tokens(size: Size, model: str | None) -> int:
-    rule = next(rule for names, rule in _RULES if re.search(names, model or "", re.IGNORECASE))
-    return math.ceil(rule(size))
+def gpt_4o_mini(size: Size) -> float:
+    return 2833 + 5667 * _tiles(size)
+
+
+def small_gpt(size: Size) -> float:
+    return 2.46 * min(_patches(size, 32), 1536)
+
+
+def unscaled_gpt(size: Size) -> float:
+    return max(1.2 * _patches(size, 32), gpt(size))
+
+
+def unscaled_small_gpt(size: Size) -> float:
+    return 2.46 * _patches(size, 32)
+
+
+def claude(size: Size) -> float:
+    return min(1.05 * _patches(size, 28), 4800)
+
+
+def gemini(size: Size) -> float:
+    return 4200
+
+
+def any_model(size: Size) -> float:
+    return max(6000, min(_patches(size, 28), 16_384))
 
 
 def size_of(image: bytes) -> Size:

@@ -1,21 +1,27 @@
-"""What every model behind HTTP has: a name, a price, rates, fallbacks, and options for the provider."""
+"""What every model behind HTTP has: its options, its profile and prices, and the steps of a call."""
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
-from subflows.core.errors import UsageError
+from subflows.core.errors import ProviderError, UsageError
 from subflows.core.limits import check_number
 from subflows.core.values import as_json
 from subflows.models.configs import ModelConfig, NotStorable, storable
-from subflows.models.pricing.prices import GivenPrice, Price
+from subflows.models.pricing.prices import GivenPrice, Price, Prices
 from subflows.models.profiles.cache_marks import CacheRules, has_own_marks
-from subflows.models.protocol import Model
-from subflows.models.traits import ModelTraits
+from subflows.models.profiles.table import Abilities, ModelProfile, profile_of
+from subflows.models.protocol import Model, ModelInfo, Reply, Request, Resources
+from subflows.models.traits import ModelTraits, is_model
+from subflows.models.wire import endings
+from subflows.models.wire.failures import Failures, WireError
+from subflows.models.wire.requests import Exchange
+from subflows.models.wire.streams import ReplyStream
+from subflows.models.wire.transport import Transfer
 
 STALL_TIMEOUT = 600.0
 """Some reasoning models send nothing at all while they think."""
@@ -28,7 +34,11 @@ SHAPING = (
 )  # fmt: skip
 
 
-class RemoteModel:
+class RemoteModel(ABC):
+    _model: str
+    """Its id at the provider."""
+    _prices: Prices
+
     def __init__(
         self,
         name: str,
@@ -65,6 +75,15 @@ class RemoteModel:
         self.fallbacks = _fallbacks(fallbacks)
         self.stall_timeout = stall_timeout
         self._options = options
+        self._take_options()
+
+    @abstractmethod
+    def _take_options(self) -> None:
+        """Check the options that are the class's own, and set `_model`."""
+
+    @property
+    def profile(self) -> ModelProfile:
+        return profile_of(self._model)
 
     @property
     def identity(self) -> object:
@@ -83,14 +102,28 @@ class RemoteModel:
         return None
 
     @property
+    @abstractmethod
     def own_server(self) -> bool:
         """Whether its name alone would lead to another server."""
-        raise NotImplementedError
 
     @property
+    @abstractmethod
     def quota_id(self) -> str:
         """A digest that is equal for models that have the same name, address and account."""
-        raise NotImplementedError
+
+    @abstractmethod
+    async def info(self, resources: Resources) -> ModelInfo: ...
+
+    async def _info(self, abilities: Abilities, cap: int | None, served_by: str) -> ModelInfo:
+        return ModelInfo(
+            price=await self._prices.highest(),
+            max_output_tokens=cap,
+            context_tokens=abilities.context_tokens,
+            images=abilities.images,
+            pdfs=abilities.pdfs,
+            usual_price=await self._prices.usual(),
+            billing=await self._prices.billing(served_by),
+        )
 
     def config(self) -> ModelConfig:
         """Raises `NotStorable` if it can't be made again. Fallbacks that can't be are left out."""
@@ -111,24 +144,56 @@ class RemoteModel:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}{''.join(f', {option}=...' for option in self._options)})"
 
+    # A call
 
-class Watch:
-    """On asyncio, raises `TimeoutError` from its block when `heard` has not been called for `seconds`."""
+    async def complete(self, request: Request) -> Reply:
+        exchange = self._exchange(request)
+        transfer = self._transfer(exchange)
+        try:
+            await self._send(exchange, transfer)
+        except WireError as error:
+            transfer.fail(error)
+        reply = await self._read(exchange, transfer)
+        self._check_reply(request, reply, transfer.stream)
+        return reply
 
-    def __init__(self, seconds: float | None) -> None:
-        self._seconds = seconds
-        self._timeout = asyncio.timeout(seconds)
+    async def _read(self, exchange: Exchange, transfer: Transfer) -> Reply:
+        counts = transfer.counts()
+        usage = None if counts is None else await self._prices.usage(counts)
+        try:
+            reply = transfer.reply()
+        except WireError as error:
+            failure = self._explain(error, exchange, transfer.stream)
+        else:
+            reply.usage = usage
+            return self._restore(exchange, reply)
+        if failure.billed:
+            failure.usage = usage
+        raise failure  # out here it has no `__context__`, whose text may quote a key
 
-    async def __aenter__(self) -> Self:
-        await self._timeout.__aenter__()
-        return self
+    @abstractmethod
+    def _exchange(self, request: Request) -> Exchange:
+        """How the request's schema and tools travel."""
 
-    async def __aexit__(self, *exc_info: Any) -> None:
-        await self._timeout.__aexit__(*exc_info)
+    @abstractmethod
+    def _transfer(self, exchange: Exchange) -> Transfer: ...
 
-    def heard(self) -> None:
-        if self._seconds is not None and not self._timeout.expired():
-            self._timeout.reschedule(asyncio.get_running_loop().time() + self._seconds)
+    @abstractmethod
+    async def _send(self, exchange: Exchange, transfer: Transfer) -> None:
+        """Write the request, send it, and give its response to `transfer`."""
+
+    @abstractmethod
+    def _failures(self) -> Failures: ...
+
+    def _explain(self, error: WireError, exchange: Exchange, stream: ReplyStream) -> ProviderError:
+        return self._failures().explain(error, began=stream.has_begun)
+
+    def _restore(self, exchange: Exchange, reply: Reply) -> Reply:
+        """The reply, ready for the conversation."""
+        return exchange.restore(reply)
+
+    def _check_reply(self, request: Request, reply: Reply, stream: ReplyStream) -> None:
+        endings.check_prompt_was_read(request, reply.usage, self.name, is_ollama=stream.is_ollama)
 
 
 def no_batches(name: str) -> UsageError:
@@ -157,14 +222,14 @@ def _stored_fallback(model: str | Model) -> str | dict[str, Any] | None:
 
 
 def _fallbacks(fallbacks: object) -> tuple[str | Model, ...]:
-    def is_model(model: object) -> bool:
+    def is_one(model: object) -> bool:
         if isinstance(model, str):
             return bool(model.strip())
-        return not isinstance(model, type) and callable(getattr(model, "complete", None))
+        return is_model(model)
 
     if fallbacks is None:
         return ()
-    if not isinstance(fallbacks, tuple | list) or not all(map(is_model, fallbacks)):
+    if not isinstance(fallbacks, tuple | list) or not all(map(is_one, fallbacks)):
         # The value is not shown: litellm's own form of this option holds keys.
         raise UsageError("fallbacks is a list of models or their names, such as ['openai/gpt-6-luna'].")
     return tuple(fallbacks)

@@ -1,45 +1,43 @@
-"""What `Anthropic` and `OpenAI` share: their options, a session's SDK clients, and one streamed call."""
+"""What `Anthropic` and `OpenAI` share: a session's SDK clients, which sign and send their requests, and batches."""
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 import anyio
 
-from subflows.core.errors import ProviderError, SetupError, UsageError
+from subflows.core.errors import ProviderError, UsageError
 from subflows.core.fingerprints import digest
+from subflows.core.imports import load
 from subflows.core.scheduling.tasks import current_tasks
-from subflows.core.usage import Usage
 from subflows.models.configs import ModelConfig
-from subflows.models.pricing.prices import Prices
-from subflows.models.profiles.sdk_quirks import Q
-from subflows.models.protocol import ModelInfo, Reply, Request, Resources
-from subflows.models.providers.remote import CAPS, RemoteModel, no_batches
+from subflows.models.protocol import Reply, Request, Resources
+from subflows.models.providers.native import NativeModel
+from subflows.models.providers.remote import CAPS, no_batches
+from subflows.models.wire import endings
 from subflows.models.wire.batch_apis import BatchApi, Json, Link
-from subflows.models.wire.endings import check_prompt_was_read
-from subflows.models.wire.failures import Failures
+from subflows.models.wire.failures import WireError
 from subflows.models.wire.requests import Exchange
-from subflows.models.wire.sdk_stream import BrokenReply, ErrorEvent, SdkStream
-from subflows.models.wire.streams import ReplyTooLarge
+from subflows.models.wire.streams import ReplyStream
+from subflows.models.wire.transport import (
+    CONNECT_SECONDS,
+    IDLE_SECONDS,
+    BatchOutcome,
+    Response,
+    Transfer,
+    deliver,
+    sending,
+)
 
-_INSTEAD = {"timeout": "stall_timeout", "input_cost_per_token": "price", "output_cost_per_token": "price"}
-_MODEL_INFO = {
-    "max_input_tokens": "context_tokens",
-    "max_output_tokens": "max_output_tokens",
-    "supports_vision": "images",
-    "supports_pdf_input": "pdfs",
-    "supports_response_schema": "takes_schema",
-    "supports_function_calling": "takes_tools",
-}
 _CLOUDS = {
     "Bedrock": ("bedrock", "aws"),
     "Vertex": ("vertex_ai", "google"),
@@ -49,23 +47,19 @@ _CLOUDS = {
 """By a word in the name of a client's class: the prefix of its models' names, and its id in the price table."""
 _OWN_SHAPING = ("output_config", "reasoning", "stop_sequences", "text")
 _OLLAMA_PORT = 11434
-_CONNECT_SECONDS = 30
-_IDLE_SECONDS = 4  # uvicorn and llama.cpp hang up after 5, and a request sent just then would be lost
 
 
-class SdkModel(RemoteModel, ABC, Generic[Q]):
-    """A model on its maker's SDK. The SDK signs and sends each request, and the reply is read here as plain JSON.
+class SdkModel(NativeModel):
+    """A model on its maker's SDK, whose package is named as `provider` is. The reply is read here, as plain JSON.
 
     The SDK's typed methods are not used: they build an object for every event, which takes most of a call's CPU.
     """
 
-    provider: ClassVar[str]
-    """The SDK's package."""
-    address_variables: ClassVar[tuple[str, ...]]
     _path: ClassVar[str]
     _batch_api: ClassVar[type[BatchApi]]
-    _set_per_request: ClassVar[tuple[str, ...]]
     _request_options: ClassVar[Mapping[str, Any]] = {}
+    _litellms_variables: ClassVar[Mapping[str, str]]
+    """Those that only litellm reads, each with the SDK's own."""
 
     def __init__(
         self,
@@ -77,75 +71,54 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
         batch: bool = False,
         **options: Any,
     ) -> None:
-        base_url = options.pop("api_base", None) or base_url
-        super().__init__(name, **options)
-        self._check(api_key, base_url, client)
-        self._host, priced_as = _cloud_of(client) or (self.provider, self.provider)
-        self._model = name.strip().removeprefix(f"{self.provider}/").removeprefix(f"{self._host}/")
-        self.name = f"{self._host}/{self._model}"  # as litellm names it, so that stored jobs and turns are found
+        if client is not None:
+            self._check_client(client, api_key, base_url)
+        self._client = client
+        self._cloud = _cloud_of(client)
+        super().__init__(name, api_key=api_key, base_url=base_url, **options)
         if not isinstance(batch, bool):
             raise UsageError(f"batch must be True or False, not {type(batch).__name__}.")
-        if batch and self._host != self.provider:
+        if batch and self._cloud:
             raise no_batches(self.name)
         self.batch = batch
-        self._api_key = api_key.strip() if api_key else None
-        self._base_url = base_url
-        self._client = client
-
-        fields = {option: value for option, value in self._options.items() if value is not None}
-        info = _pop_mapping(fields, "model_info")
-        known = {quirk: info[key] for key, quirk in _MODEL_INFO.items() if key in info}
-        self._quirks = replace(self._quirks_of(self._model), **known)
-        self._headers = {str(key): str(value) for key, value in _pop_mapping(fields, "extra_headers").items()}
-        if not all(text.isascii() and text.isprintable() for text in (self._api_key or "", *self._headers.values())):
-            raise UsageError("api_key and extra_headers must each be one line of ASCII. Copy the key again.")
         if client is not None and self._headers:  # the SDK would log the headers of a single request
             self._client = client.with_options(default_headers=self._headers)
-        self._drops_params = bool(fields.pop("drop_params", False))
-        fields |= _pop_mapping(fields, "extra_body")
-        caps = [fields.pop(option, None) for option in (*CAPS, "max_output_tokens")]
-        self._own_cap: int | None = min(filter(None, caps), default=None)
-        try:
-            self._fields: dict[str, Any] = json.loads(json.dumps(fields))
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"a model's options are sent as JSON, and one can't be: {error}.") from None
-        tier = self._fields.get("service_tier")
-        address = str(client.base_url) if client else base_url or self.address_in_environment()
-        self._prices = Prices(
-            self._model,
-            provider=priced_as,
-            given=self.given_price,
-            service_tier=tier,
-            options=self._fields,
-            address=address,
-        )
+        self._client_id = None if client is None else id(self._client)
 
-    def _check(self, api_key: object, base_url: object, client: object) -> None:
-        kind = type(self).__name__
-        for option in self._options:
-            if option in _INSTEAD:
-                raise UsageError(f"{kind} has no option {option!r}. Use {_INSTEAD[option]}.")
-            if option in self._set_per_request:
-                raise UsageError(f"{kind} sets {option!r} itself for each request. Leave it out.")
-        if not isinstance(api_key, str | None):
-            raise UsageError(f"api_key must be text, not {type(api_key).__name__}.")
-        if base_url is not None and not _is_address(base_url):  # the value is not shown: it may hold a password
-            raise UsageError("base_url must be an http or https address, such as 'http://localhost:8000'.")
-        if client is None:
-            return
+    def _check_client(self, client: object, api_key: object, base_url: object) -> None:
         if api_key is not None or base_url is not None:
             raise UsageError("a client has its own key and address. Leave out api_key and base_url, or the client.")
         bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(client).__mro__}
         if (self.provider, "AsyncAPIClient") not in bases:
             raise UsageError(
                 f"client must be an async client of the {self.provider} package, such as "
-                f"{self.provider}.Async{kind}(), not {type(client).__name__}."
+                f"{self.provider}.Async{type(self).__name__}(), not {type(client).__name__}."
             )
 
-    @classmethod
-    def address_in_environment(cls) -> str | None:
-        addresses = (os.environ.get(variable, "").strip() for variable in cls.address_variables)
-        return next(filter(None, addresses), None)
+    def _names(self, name: str) -> tuple[str, str, str]:
+        host, model, _ = super()._names(name)
+        if self._cloud:
+            host = self._cloud[0]
+            model = model.removeprefix(f"{host}/")
+        return host, model, f"{host}/{model}"
+
+    def _price_list_id(self) -> str:
+        return self._cloud[1] if self._cloud else self.provider
+
+    def _address(self) -> str | None:
+        if self._client is not None:
+            return str(self._client.base_url)
+        for unread, variable in self._litellms_variables.items():
+            is_overridden = self._base_url is not None and variable.endswith("_BASE_URL")
+            if not is_overridden and _variable(unread) not in ("", _variable(variable)):
+                raise UsageError(
+                    f"{unread} is litellm's variable, which {self.name} doesn't read. "
+                    f"Rename it to {variable}, or give both the same value."
+                )
+        return super()._address()
+
+    def _secrets(self) -> dict[str, Any]:
+        return {**super()._secrets(), "client": {} if self._client is None else vars(self._client)}
 
     @property
     def identity(self) -> object:
@@ -154,113 +127,31 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
 
     @property
     def own_server(self) -> bool:
-        return self._base_url is not None or self._client is not None
+        return super().own_server or self._client is not None
 
     @property
     def quota_id(self) -> str:
-        client = None if self._client is None else id(self._client)
-        return digest(repr((self.name, self._api_key, self._base_url, client, sorted(self._headers.items()))))
-
-    async def info(self, resources: Resources) -> ModelInfo:
-        quirks = self._quirks
-        return ModelInfo(
-            await self._prices.highest(),
-            self._cap(),
-            quirks.context_tokens,
-            quirks.images,
-            quirks.pdfs,
-            await self._prices.usual(),
-            billing=await self._prices.billing(),
-        )
-
-    async def complete(self, request: Request) -> Reply:
-        exchange = self._exchange(request)
-        body, finish = self._prepare(request, exchange)
-        client = await self._client_in(request.resources)
-        whole = await self._send(client, {**body, "stream": True}, self._stream(request))
-        reply = await self._read(whole, finish, client)
-        if client.base_url.scheme == "http":  # a server of one's own, such as Ollama, which has these APIs too
-            check_prompt_was_read(request, reply.usage, self._model, is_ollama=client.base_url.port == _OLLAMA_PORT)
-        return reply
-
-    async def _read(self, whole: Json, finish: Callable[[Reply], Reply], client: Any, *, batch: bool = False) -> Reply:
-        try:
-            return finish(await self._reply(whole, batch))
-        except BrokenReply as error:
-            failure = self._failures(client).broken(str(error), began=True)
-        except ErrorEvent as error:
-            failure = self._failures(client).inside(error.event, began=True)
-        except (AttributeError, LookupError, TypeError, ValueError):
-            failure = self._failures(client).broken("its reply is not in the format of this API", began=True)
-        failure.usage = await self._usage_of_failure(whole, batch)
-        raise failure
+        return digest(repr((super().quota_id, self._client_id)))
 
     def config(self) -> ModelConfig:
         config = super().config()
         return replace(config, options={**config.options, "batch": True}) if self.batch else config
 
-    # Batches
-
-    def batch_api(self, resources: Resources) -> BatchApi:
-        resources.get(_Clients)  # now, so that they are closed only after whatever waits for a batch
-        link = Link(self._send_for_batch, partial(self._failures, self._client), self._write_for_batch)
-        return self._batch_api(link, resources)
-
-    def _write_for_batch(self, request: Request) -> tuple[Json, Callable[[Json], Awaitable[Reply]]]:
-        body, finish = self._prepare(request, self._exchange(request))
-        return body, partial(self._read, finish=finish, client=self._client, batch=True)
-
-    async def _send_for_batch(self, resources: Resources, method: str, path: str, **given: Any) -> Any:
-        client = await self._client_in(resources)
-        sdk = importlib.import_module(self.provider)
-        import httpx2
-
-        # The SDK must not retry, since a batch whose response was lost would be created twice.
-        options = {**self._request_options, "max_retries": 0}
-        options["timeout"] = httpx2.Timeout(self.stall_timeout, connect=_CONNECT_SECONDS)
-        options |= {name: given.pop(name) for name in ("headers", "params") if name in given}
-        try:
-            return await getattr(client, method)(path, cast_to=httpx2.Response, options=options, **given)
-        except Exception as error:
-            failure = _explain(error, sdk, self._failures(client))
-        raise failure
-
     # What each API does in its own way
-
-    @abstractmethod
-    def _quirks_of(self, model: str) -> Q: ...
 
     @abstractmethod
     def _new_client(self, sdk: ModuleType, address: str | None, **options: Any) -> Any:
         """Raises `SetupError` if there is no key."""
 
     @abstractmethod
-    def _exchange(self, request: Request) -> Exchange: ...
-
-    @abstractmethod
-    def _prepare(self, request: Request, exchange: Exchange) -> tuple[dict[str, Any], Callable[[Reply], Reply]]:
-        """The request's body, and a function that makes its reply ready for the conversation."""
-
-    @abstractmethod
-    def _stream(self, request: Request) -> SdkStream: ...
-
-    @abstractmethod
-    async def _reply(self, whole: Mapping[str, Any], batch: bool = False) -> Reply:
-        """From the API's whole final object, streamed or not. Raises `BrokenReply` or `ErrorEvent` if it failed."""
-
-    @abstractmethod
-    async def _usage(self, whole: Mapping[str, Any], batch: bool = False) -> Usage | None: ...
-
-    async def _usage_of_failure(self, whole: Mapping[str, Any], batch: bool = False) -> Usage | None:
-        try:
-            return await self._usage(whole, batch)
-        except (AttributeError, TypeError, ValueError):
-            return None
+    def _body(self, exchange: Exchange) -> dict[str, Any]: ...
 
     # For writing a body
 
-    def _cap(self, request_cap: int | None = None) -> int | None:
-        return min(filter(None, (self._own_cap, request_cap, self._quirks.max_output_tokens)), default=None)
+    def _options_for(self, request: Request) -> dict[str, Any]:
+        """Without any output cap, which each API names in its own way."""
+        fields = {name: value for name, value in self._fields.items() if name not in (*CAPS, "max_output_tokens")}
+        return {**fields, **(request.sampling or {}), "model": self._model}
 
     def _leave_out(self, fields: dict[str, Any], options: tuple[str, ...], when: str = "") -> None:
         """Refuse options that the model does not take, unless `drop_params` allows it to go without them."""
@@ -273,126 +164,129 @@ class SdkModel(RemoteModel, ABC, Generic[Q]):
                     billed=False,
                 )
 
-    def _missing_key(self) -> SetupError:
-        variable, kind = f"{self.provider.upper()}_API_KEY", type(self).__name__
-        return SetupError(f"{self.name} needs an API key: set {variable}, or pass api_key= to {kind}.")
-
     # Sending
 
+    async def _send(self, exchange: Exchange, transfer: Transfer) -> None:
+        body = {**self._body(exchange), "stream": True}
+        client = await self._client_in(exchange.request.resources)
+        with transfer.running(partial(deliver, exchange.request)):
+            with sending():
+                events = await self._post(client, body)
+            chunks = events.response.aiter_bytes()
+            try:
+                await transfer.receive(Response(events.response.status_code, events.response.headers, chunks))
+            finally:
+                await _close(events, chunks)
+
+    async def _post(self, client: Any, body: dict[str, Any]) -> Any:
+        """The SDK's stream, once the response has begun."""
+        options = self._sdk_options(read_seconds=None)  # `stall_timeout` decides
+        stream_class = load(self.provider).AsyncStream[object]
+        post = partial(client.post, self._path, options=options, cast_to=object, stream=True, stream_cls=stream_class)
+        try:
+            return await post(body=body)
+        except UnicodeEncodeError:  # half a surrogate pair, as in an undecodable file name; nothing was sent
+            return await post(body=json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace")))
+
+    def _sdk_options(self, read_seconds: float | None) -> dict[str, Any]:
+        """The SDK must not retry: each try is paid for, and a batch whose response was lost would be created twice."""
+        timeout = load("httpx2").Timeout(read_seconds, connect=CONNECT_SECONDS)
+        return {**self._request_options, "max_retries": 0, "timeout": timeout}
+
+    def _check_reply(self, request: Request, reply: Reply, stream: ReplyStream) -> None:
+        if reply.usage is None or not endings.may_be_cut(reply.usage):
+            return
+        address = urlsplit(self._address() or "")
+        if address.scheme == "http":  # a server of one's own, such as Ollama, which has these APIs too
+            endings.check_prompt_was_read(request, reply.usage, self._model, is_ollama=address.port == _OLLAMA_PORT)
+
     async def _client_in(self, resources: Resources) -> Any:
-        if self._client is not None:
-            return self._client
-        account = (type(self), self._api_key, self._base_url, *self._headers.items())
-        return await resources.get(_Clients).get(account, self._make_client)
+        account = (type(self), self._client_id, self._api_key, self._base_url, *self._headers.items())
+        return await resources.get(_Clients).get(account, self._make_client, is_owned=self._client is None)
+
+    def _load_sdk(self) -> ModuleType:
+        load("httpx2")
+        return load(self.provider)
 
     def _make_client(self) -> Any:
         """Runs in a thread: the import takes a second or more, and loading certificates blocks too."""
-        sdk = importlib.import_module(self.provider)
-        import httpx2
-
-        http = sdk.DefaultAsyncHttpxClient(
-            # `max_concurrency` limits the connections.
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=_IDLE_SECONDS),
-            follow_redirects=False,  # a key in a header of the provider's own would go along
+        sdk = self._load_sdk()
+        if self._client is not None:
+            return self._client
+        # `max_concurrency` limits the connections.
+        limits = load("httpx2").Limits(
+            max_connections=None, max_keepalive_connections=None, keepalive_expiry=IDLE_SECONDS
         )
-        address = self._base_url or self.address_in_environment()
-        options = {"http_client": http, "max_retries": 0, "default_headers": self._headers}
+        address = self._address()
         try:
-            return self._new_client(sdk, address and address.strip().rstrip("/"), **options)
+            # With a redirect, a key in a header of the provider's own would go along.
+            http = sdk.DefaultAsyncHttpxClient(limits=limits, follow_redirects=False)
+            return self._new_client(sdk, address, http_client=http, max_retries=0, default_headers=self._headers)
         except ProviderError:
             raise
         except Exception as error:
-            failure = self._failures(None).unsent(str(error))
+            failure = self._failures().unsent(str(error))
         raise failure
 
-    async def _send(self, client: Any, body: dict[str, Any], stream: SdkStream) -> Mapping[str, Any]:
-        sdk = importlib.import_module(self.provider)
+    # Batches
+
+    def batch_api(self, resources: Resources) -> BatchApi:
+        resources.get(_Clients)  # now, so that they are closed only after whatever waits for a batch
+        return self._batch_api(Link(self._send_for_batch, self._failures, self._write_for_batch), resources)
+
+    def _write_for_batch(self, request: Request) -> tuple[Json, Callable[[Json], Awaitable[Reply]]]:
+        exchange = self._exchange(request)
+        return self._body(exchange), lambda whole: self._read(exchange, BatchOutcome(self._stream(exchange), whole))
+
+    async def _send_for_batch(self, resources: Resources, method: str, path: str, **given: Any) -> Any:
+        client = await self._client_in(resources)
+        options = self._sdk_options(self.stall_timeout)
+        options |= {name: given.pop(name) for name in ("headers", "params") if name in given}
         try:
-            with stream.watch(self.stall_timeout):
-                try:
-                    events = await self._post(sdk, client, body)
-                except Exception as error:
-                    raise _Unanswered from error
-                await stream.read(events)
-            return stream.whole()
-        except _Unanswered as error:
-            failure = _explain(error.__cause__, sdk, self._failures(client))
-        except ErrorEvent as error:
-            failure = self._failures(client).inside(error.event, began=stream.has_begun)
-        except BrokenReply as error:
-            failure = self._failures(client).broken(str(error), began=stream.has_begun)
-        except ReplyTooLarge:
-            failure = self._failures(client).too_large()
-        except TimeoutError:
-            failure = self._failures(client).stalled()
-        failure.usage = await self._usage_of_failure(stream.so_far()) if failure.billed else None
-        raise failure  # out here it has no `__context__`, whose text may quote a key
-
-    async def _post(self, sdk: ModuleType, client: Any, body: dict[str, Any]) -> Any:
-        """The SDK's stream of plain events, once the response has begun."""
-        import httpx2
-
-        timeout = httpx2.Timeout(None, connect=_CONNECT_SECONDS)  # `stall_timeout` decides the rest
-        options = {**self._request_options, "max_retries": 0, "timeout": timeout}
-        post = partial(client.post, options=options, cast_to=object, stream=True, stream_cls=sdk.AsyncStream[object])
-        try:
-            return await post(self._path, body=body)
-        except UnicodeEncodeError:  # half a surrogate pair, as in an undecodable file name; nothing was sent
-            return await post(
-                self._path, body=json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
-            )
-
-    def _failures(self, client: Any) -> Failures:
-        held = {} if client is None else vars(client)
-        secrets = {**self._options, "api_key": self._api_key, "base_url": self._base_url, "client": held}
-        return Failures(self._host, self._model, secrets)
-
-
-class _Unanswered(Exception):
-    """The SDK raised this error's cause before any reply began."""
-
-
-def _explain(error: BaseException | None, sdk: ModuleType, failures: Failures) -> ProviderError:
-    import httpx2
-
-    if isinstance(error, sdk.APIStatusError):
-        response = error.response
-        try:
-            body = response.text
-        except httpx2.ResponseNotRead:
-            body = str(error)
-        return failures.rejected(response.status_code, body, response.headers)
-    cause = error.__cause__ if isinstance(error, sdk.APIConnectionError) else error
-    why = str(cause or error) or type(cause).__name__
-    if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
-        return failures.unreachable(why)
-    if isinstance(cause, httpx2.NetworkError | httpx2.RemoteProtocolError | httpx2.TimeoutException):
-        return failures.broken(why)
-    return failures.unsent(why)
+            with sending():
+                return await getattr(client, method)(path, cast_to=load("httpx2").Response, options=options, **given)
+        except WireError as error:
+            failure = self._failures().explain(error, began=False)
+        raise failure
 
 
 class _Clients:
-    """A session's SDK clients, one for each key, address and set of headers. A user's own client is not among them."""
+    """A session's SDK clients, one for each key, address and set of headers. A user's own client is left open."""
 
     def __init__(self) -> None:
         self._clients: dict[object, Any] = {}
+        self._owned: list[Any] = []
         self._making = anyio.Lock()
 
-    async def get(self, account: object, make: Callable[[], Any]) -> Any:
-        if account not in self._clients:
-            async with self._making:
-                if account not in self._clients:
-                    # A limiter of its own, since tools may hold all of the default one. A client that is abandoned
-                    # here has opened nothing.
-                    limiter = anyio.CapacityLimiter(1)
-                    client = await current_tasks().in_thread(make, abandon_on_cancel=True, limiter=limiter)
-                    self._clients[account] = client
+    async def get(self, account: object, make: Callable[[], Any], *, is_owned: bool) -> Any:
+        if account in self._clients:
+            return self._clients[account]
+        async with self._making:
+            if account not in self._clients:
+                # A limiter of its own, since tools may hold all of the default one. A client that is abandoned here
+                # has opened nothing.
+                limiter = anyio.CapacityLimiter(1)
+                self._clients[account] = await current_tasks().in_thread(make, abandon_on_cancel=True, limiter=limiter)
+                if is_owned:
+                    self._owned.append(self._clients[account])
         return self._clients[account]
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
-            while self._clients:
-                await self._clients.popitem()[1].close()
+            while self._owned:
+                await self._owned.pop().close()
+
+
+async def _close(events: Any, chunks: AsyncIterator[bytes]) -> None:
+    if events.response.is_closed:
+        return
+    # Merely closing a body that is half read would leave httpcore's inner generators to the garbage collector.
+    with anyio.CancelScope(shield=True) as scope, suppress(Exception):
+        scope.cancel()
+        async for _ in chunks:
+            pass
+    with anyio.CancelScope(shield=True):
+        await events.close()
 
 
 def _cloud_of(client: object) -> tuple[str, str] | None:
@@ -400,16 +294,5 @@ def _cloud_of(client: object) -> tuple[str, str] | None:
     return next((cloud for word, cloud in _CLOUDS.items() if word in classes), None)
 
 
-def _is_address(base_url: object) -> bool:
-    try:
-        address = urlsplit(base_url.strip() if isinstance(base_url, str) else "")
-        return address.scheme in ("http", "https") and bool(address.hostname) and address.port != 0
-    except ValueError:
-        return False
-
-
-def _pop_mapping(fields: dict[str, Any], option: str) -> Mapping[str, Any]:
-    value = fields.pop(option, {})
-    if not isinstance(value, Mapping):
-        raise UsageError(f"{option} must be a dict, not {type(value).__name__}.")
-    return value
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip().rstrip("/")

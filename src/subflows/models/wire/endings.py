@@ -7,10 +7,13 @@ from typing import Literal
 
 from subflows.core.errors import ProviderError
 from subflows.core.usage import Usage
+from subflows.models.pricing.prices import Counts
 from subflows.models.protocol import Reply, Request
-from subflows.models.wire.streams import StreamError, is_json_object
+from subflows.models.wire.failures import StreamError
+from subflows.models.wire.tool_calls import is_json_object
 
 ENDED_EARLY = "the stream ended before the model did"
+NO_CALL_CAME = "the model stopped to call a tool, and no call came"
 
 # Every provider's finish reasons, in lower case.
 _STOPS = {"stop", "end_turn", "stop_sequence", "tool_use", "tool_call", "tool_calls", "complete", "completed"}
@@ -49,7 +52,7 @@ def is_plain_stop(reason: str) -> bool:
     return word not in _REFUSALS and word not in _LENGTHS and not _FAILURES.search(word)
 
 
-def recover_answer(reply: Reply, request: Request, reasoning: str) -> None:
+def recover_answer(reply: Reply, request: Request, reasoning: str, counts: Counts | None) -> None:
     """Deal with a reply that reasoned and then said nothing.
 
     A server that holds the model to a schema from its first token may file all of the JSON under reasoning.
@@ -58,13 +61,17 @@ def recover_answer(reply: Reply, request: Request, reasoning: str) -> None:
         return
     if request.output_schema is not None and is_json_object(reasoning):
         reply.text, reply.extra = reasoning.strip(), None
-    elif reasoning or reply.extra or (reply.usage and reply.usage.reasoning_tokens):
+    elif reasoning or reply.extra or (counts and counts.reasoning):
         reply.finish = "empty"
+
+
+def may_be_cut(usage: Usage) -> bool:
+    return usage.input_tokens >= _CONTEXT_STEP - _CONTEXT_SLACK
 
 
 def check_prompt_was_read(request: Request, usage: Usage | None, model: str, *, is_ollama: bool) -> None:
     """Ollama cuts a prompt to its context and answers anyway. That shows as fewer tokens than the prompt has words."""
-    if usage is None or usage.input_tokens < _CONTEXT_STEP - _CONTEXT_SLACK:
+    if usage is None or not may_be_cut(usage):
         return
     fills_a_context = (usage.input_tokens + _CONTEXT_SLACK) % _CONTEXT_STEP <= 2 * _CONTEXT_SLACK
     if not is_ollama and (usage.cache_read_tokens or not fills_a_context):

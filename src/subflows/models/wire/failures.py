@@ -1,4 +1,4 @@
-"""A failed call as an error that names the provider, the status and the fix, and holds no key."""
+"""What can go wrong with a call, as errors that name the provider, the status and the fix, and hold no key."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
@@ -15,7 +15,6 @@ from typing import Any
 from subflows.core.errors import ProviderError
 from subflows.core.scheduling.tasks import SYSTEM_CLOCK
 from subflows.core.secrets.values import Secrets
-from subflows.models.wire.streams import MAX_REPLY, ErrorEvent, ReplyTooLarge, StreamError
 
 _LONGEST_DETAIL = 500
 
@@ -95,6 +94,50 @@ _STATUSES = {
 }  # fmt: skip
 _STATUS_OF = {name: status for status, names in _STATUSES.items() for name in names}
 _RETRY_DELAY = re.compile(r'"retryDelay": *"(\d+(?:\.\d+)?)s"')
+# Exceptions by the names of their classes, in aiohttp, httpx and httpx2. Importing all three would take long.
+_UNREACHABLE = {
+    "ClientConnectorError", "ClientHttpProxyError", "ConnectError", "ConnectionTimeoutError", "ConnectTimeout",
+    "ProxyError",
+}  # fmt: skip
+_BROKEN = {
+    "ClientError", "ConnectionError", "HttpProcessingError", "NetworkError", "RemoteProtocolError", "TimeoutError",
+    "TimeoutException",
+}  # fmt: skip
+
+
+class WireError(Exception):
+    """A call failed. The text may be someone else's and quote a key, so only `Failures.explain` shows it."""
+
+
+class Unanswered(WireError):
+    """No response came. Its cause is the error of the library that was to send the request."""
+
+
+class Rejected(WireError):
+    def __init__(self, status: int, body: str, headers: Mapping[str, str]) -> None:
+        self.status = status
+        self.body = body
+        self.headers = headers
+
+
+class WebPage(WireError):
+    """The address leads to no API."""
+
+
+class Stalled(WireError):
+    """The reply did not grow for the model's `stall_timeout`."""
+
+
+class ReplyTooLarge(WireError):
+    """Its one argument is the cap."""
+
+
+class StreamError(WireError):
+    """The response held no whole reply."""
+
+
+class ErrorEvent(StreamError):
+    """The server sent an error in place of the rest. Its one argument is that event's data."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -104,6 +147,42 @@ class Failures:
     provider: str
     model: str
     options: Mapping[str, Any]
+
+    def explain(self, error: WireError, *, began: bool) -> ProviderError:
+        """`began` says that some of the reply came before the error."""
+        match error:
+            case Unanswered():
+                return self._unanswered(error)
+            case Rejected():
+                return self.rejected(error.status, error.body, error.headers)
+            case WebPage():
+                fix = "Check its address, which usually ends in /v1."
+                return ProviderError(f"{self.provider} answered with a web page. {fix}", lasting=True)
+            case Stalled():
+                fix = "Try again; the host sets the model's stall_timeout."
+                return ProviderError(f"{self.provider} timed out on {self.model}: it went silent. {fix}", retry=True)
+            case ReplyTooLarge():
+                cap = f"the size cap of {error.args[0] >> 20} MiB"
+                said = f"{self.provider} sent a reply for {self.model} that passed {cap}."
+                return ProviderError(f"{said} Check that the server honours max_output_tokens.", retry=False)
+            case ErrorEvent():
+                return self.inside(error.args[0], began=began)
+        return self._broken(str(error), began=began)
+
+    def _unanswered(self, error: Unanswered) -> ProviderError:
+        causes = list(_causes(error.__cause__))
+        if response := next(filter(None, map(_rejection_in, causes)), None):
+            return self.rejected(response.status, response.body, response.headers)
+        why = reason_for(error)
+        if is_unreachable(error):
+            said = f"{self.provider} could not be reached for {self.model}: {self._clause(why)}."
+            fix = "Check the network, and the address if you set one."
+            return ProviderError(f"{said} {fix}", retry="CERTIFICATE_VERIFY_FAILED" not in why, billed=False)
+        if "InvalidURL" in _class_names(error):  # its text is the address, which may hold a password
+            return self.unsent("its address, or the proxy's, is not valid")
+        if _class_names(error) & _BROKEN:
+            return self._broken(why)
+        return self.unsent(why)
 
     def rejected(self, status: int, body: str, headers: Mapping[str, str]) -> ProviderError:
         """An HTTP error. `headers` ignores letter case."""
@@ -115,37 +194,17 @@ class Failures:
         body = error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
         status = _status_in(body)
         if status is None and not _GARBLED.search(body):
-            return self.broken(body, began=began)
+            return self._broken(body, began=began)
         code = status or "an error"
         said = f"{self.provider} broke off its reply for {self.model} with {code}: {self._clause(body)}."
         return _classed(said, status, body, {}, billed=began)
 
-    def of_stream(self, error: StreamError | ReplyTooLarge, *, began: bool) -> ProviderError:
-        if isinstance(error, ReplyTooLarge):
-            return self.too_large()
-        if isinstance(error, ErrorEvent):
-            return self.inside(error.args[0], began=began)
-        return self.broken(str(error), began=began)
-
-    def too_large(self) -> ProviderError:
-        said = f"{self.provider} sent a reply for {self.model} that passed the size cap of {MAX_REPLY >> 20} MiB."
-        return ProviderError(f"{said} Check that the server honours max_output_tokens.", retry=False)
-
-    def broken(self, why: str, *, began: bool = False) -> ProviderError:
+    def _broken(self, why: str, *, began: bool = False) -> ProviderError:
         """A connection that dropped, or a stream that ended early or with an error."""
         said = f"{self.provider} broke off its reply for {self.model}: {self._clause(why)}."
         if cause := _cause(why):
             return ProviderError(f"{said} {cause[0]}", lasting=cause[1], billed=began)
         return ProviderError(f"{said} Try again.", retry=True)
-
-    def stalled(self) -> ProviderError:
-        fix = "Try again; the host sets the model's stall_timeout."
-        return ProviderError(f"{self.provider} timed out on {self.model}: it went silent. {fix}", retry=True)
-
-    def unreachable(self, why: str) -> ProviderError:
-        said = f"{self.provider} could not be reached for {self.model}: {self._clause(why)}."
-        retry = "CERTIFICATE_VERIFY_FAILED" not in why
-        return ProviderError(f"{said} Check the network, and the address if you set one.", retry=retry, billed=False)
 
     def unsent(self, why: str) -> ProviderError:
         said = f"{self.provider} could not be called for {self.model}: {self._clause(why)}."
@@ -156,6 +215,41 @@ class Failures:
         text = Secrets(self.options, os.environ, wary=True).hide(_message_in(text))
         text = " ".join(text.split()).rstrip(".") or "no reason given"
         return text if len(text) <= _LONGEST_DETAIL else text[:_LONGEST_DETAIL] + "…"
+
+
+def is_unreachable(error: WireError) -> bool:
+    return isinstance(error, Unanswered) and bool(_class_names(error) & _UNREACHABLE)
+
+
+def reason_for(error: BaseException) -> str:
+    """The text of the innermost error that has one. Libraries wrap each other's."""
+    causes = list(_causes(error))
+    return next(filter(None, map(str, reversed(causes))), type(causes[-1]).__name__)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while isinstance(error, Exception) and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _class_names(error: BaseException) -> set[str]:
+    return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
+
+
+def _rejection_in(error: BaseException) -> Rejected | None:
+    """The response that an SDK or httpx raised an error for. litellm's own errors carry a made-up one."""
+    kind = type(error)
+    is_real = kind.__name__.endswith("HTTPStatusError") or kind.__module__.startswith(("anthropic", "openai"))
+    response = getattr(error, "response", None)
+    if not is_real or response is None:
+        return None
+    try:
+        return Rejected(response.status_code, response.text, response.headers)
+    except RuntimeError:  # a streamed body that was never read
+        return Rejected(response.status_code, str(error), response.headers)
 
 
 def worth_another_try(refusal: ProviderError) -> ProviderError:

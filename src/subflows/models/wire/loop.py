@@ -20,6 +20,8 @@ import anyio.to_thread
 T = TypeVar("T")
 Piece = TypeVar("Piece")
 
+_MAIN = "subflows-main"
+
 on_loop_thread = contextvars.ContextVar("on_loop_thread", default=False)
 """True in a `LoopThread`'s tasks, and in the worker threads that they use."""
 
@@ -27,6 +29,11 @@ on_loop_thread = contextvars.ContextVar("on_loop_thread", default=False)
 def is_on_asyncio() -> bool:
     """Whether the calling task can use an asyncio library directly, with no `LoopThread`."""
     return isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop)
+
+
+def other_work() -> set[asyncio.Task[Any]]:
+    """On a `LoopThread`: its tasks, but for the calling one and the one that keeps it alive."""
+    return {task for task in asyncio.all_tasks() if task.get_name() != _MAIN} - {asyncio.current_task()}
 
 
 class LoopThread:
@@ -70,19 +77,14 @@ class LoopThread:
             # A limiter of its own, since abandoned tools may hold all of the default one.
             await anyio.to_thread.run_sync(self._thread.join, limiter=anyio.CapacityLimiter(1))
 
-    async def wind_down(self) -> None:
-        """A subclass's last work on the loop, before the remaining tasks are cancelled."""
-
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._main())
 
     async def _main(self) -> None:
+        if task := asyncio.current_task():
+            task.set_name(_MAIN)
         await self._closing.wait()
-        try:
-            await self.wind_down()
-        except Exception as error:
-            _log_stray(self._loop, {"exception": error})
         for connection in list(self._loop.connections):
             if not connection.is_closing():
                 connection.abort()

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from subflows.models.protocol import EMIT_RESULT, Message, Request
-from subflows.models.wire.bound_thinking import BOUND_TO
 from subflows.models.wire.requests import AUTHOR
-from subflows.models.wire.sdk_stream import Item
+from subflows.models.wire.streams import Item
+from subflows.models.wire.thinking import BOUND_TO
 
 INVALID_JSON = "invalid_json"
 AS_RECEIVED = "as_received"

@@ -8,10 +8,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+from subflows.models.profiles.table import Abilities
 from subflows.models.protocol import EMIT_RESULT, Message, Reply, Request
-from subflows.models.wire.bound_thinking import BOUND_TO, THINKING, BoundThinking
 from subflows.models.wire.dialects import Dialect, Form, form
-from subflows.models.wire.quirks import Server
+from subflows.models.wire.servers import Server
+from subflows.models.wire.thinking import BOUND_TO, DETAILS, REASONING, THINKING, BoundThinking
 
 Mode = Literal["native", "tool", "instruction"]
 """How a structured answer is asked for: in JSON Schema mode, as a call to `emit_result`, or in words."""
@@ -21,10 +22,6 @@ AUTHOR = "written_by"
 CALL_EXTRAS = "call_extras"
 """On an assistant message: more fields for its tool calls, by their ids."""
 
-REASONING = ("reasoning_content", "reasoning")
-"""On an assistant message or a delta: the two names that servers have for the model's reasoning."""
-
-_DETAILS = "reasoning_details"
 _FOR_LITELLM = (THINKING, "reasoning_items")
 _AS_JSON = "Give your final answer as JSON alone, fitting this JSON Schema:\n"
 _NO_PARAMETERS = {"type": "object", "properties": {}}
@@ -32,10 +29,12 @@ _PUBLIC = ("role", "content", "tool_calls")
 
 
 class Exchange:
-    """One request to `model`.
+    """One request to `model`. Formats other than the chat format are written from its `body` too.
 
     Args:
         dialect: That of its JSON Schema mode, as `tool_dialect` is that of its tools.
+        beside_tools: That mode works together with tools. Most servers hold the whole reply to the schema, which rules
+            out calling a tool first.
         server: Decides which fields of reasoning are sent back.
         translated: The body is not sent as it is, so it may hold the signed reasoning of other formats.
         binds_thinking: Signed reasoning is left out once anything before it has changed.
@@ -45,21 +44,22 @@ class Exchange:
         self,
         request: Request,
         model: str,
-        mode: Mode,
-        dialect: Dialect,
-        tool_dialect: Dialect,
+        abilities: Abilities,
+        dialect: Dialect = "plain",
+        tool_dialect: Dialect = "plain",
         *,
+        beside_tools: bool = False,
         server: Server = Server(),  # noqa: B008  (it is frozen)
-        translated: bool = True,
+        translated: bool = False,
         binds_thinking: bool = False,
     ) -> None:
-        self._server = server
+        self.request = request
+        self.server = server
+        self.mode = mode = _mode(request, abilities, dialect, beside_tools, server)
+        self._model = model
         self._translated = translated
         self._binds_thinking = binds_thinking
         self._bound: BoundThinking | None = None
-        self.mode = mode
-        self._request = request
-        self._model = model
         self._says_strict = tool_dialect == "openai"
         self._answer: Form | None = None
         self._tools: dict[str, tuple[str, Form]] = {}
@@ -76,9 +76,14 @@ class Exchange:
     def tool_names(self) -> Collection[str]:
         return self._tools.keys()
 
-    def body(self, *, show_schema: bool = False) -> dict[str, Any]:
-        """`messages`, `tools` and `response_format`. `show_schema` is for servers that enforce a schema unseen."""
-        request, answer = self._request, self._answer
+    def body(self, *, show_schema: bool = False, is_final: bool = True) -> dict[str, Any]:
+        """`messages`, `tools` and `response_format`.
+
+        Args:
+            show_schema: For servers that enforce a schema unseen.
+            is_final: Otherwise the caller rewrites the messages, and then passes them to `without_stale_thinking`.
+        """
+        request, answer = self.request, self._answer
         fields: dict[str, Any] = {}
         system = [request.system]
         if answer and self.mode == "native":
@@ -93,10 +98,17 @@ class Exchange:
         if self._tools:
             fields["tools"] = [self._definition(name, *tool) for name, tool in self._tools.items()]
         messages = self._messages()
-        if self._binds_thinking:
-            messages = self._without_stale_thinking([opening, fields.get("tools")], messages)
+        if is_final:
+            messages = self.without_stale_thinking([opening, fields.get("tools")], messages)
         fields["messages"] = ([{"role": "system", "content": opening}] if opening else []) + messages
         return fields
+
+    def without_stale_thinking(self, opening: object, messages: list[Message]) -> list[Message]:
+        """`opening` is what is sent before the messages. The reply's thinking is bound to both."""
+        if not self._binds_thinking:
+            return messages
+        self._bound = BoundThinking(opening, messages)
+        return self._bound.messages
 
     def restore(self, reply: Reply) -> Reply:
         """The reply with its answer and its calls in the shapes of the request's own schemas."""
@@ -108,11 +120,8 @@ class Exchange:
         ]
         if reply.extra and not self._tools:  # plain reasoning is wanted back only while a model has tools
             reply.extra = {field: value for field, value in reply.extra.items() if field not in REASONING} or None
-        if self._bound is not None and reply.extra:
-            signed = Reply(extra={THINKING: reply.extra.get(THINKING) or reply.extra.get(_DETAILS)})
-            self._bound.mark(signed)
-            if signed.extra and BOUND_TO in signed.extra:
-                reply.extra = {**reply.extra, BOUND_TO: signed.extra[BOUND_TO]}
+        if self._bound is not None:
+            self._bound.mark(reply)
         if reply.extra or reply.tool_calls:
             reply.extra = {**(reply.extra or {}), AUTHOR: self._model}
         return reply
@@ -128,7 +137,7 @@ class Exchange:
     def _messages(self) -> list[Message]:
         messages = []
         ids: dict[str, str] = {}
-        for message in self._request.messages:
+        for message in self.request.messages:
             if message["role"] == "assistant":
                 message = self._assistant(message, ids)
             elif message["role"] == "tool":
@@ -141,8 +150,8 @@ class Exchange:
         sent = {field: message[field] for field in _PUBLIC if field in message}
         if own:
             sent |= self._reasoning(message)
-        if self._server.needs_reasoning and self._server.reasoning and self._tools:
-            sent.setdefault(self._server.reasoning, " ")
+        if self.server.needs_reasoning and self.server.reasoning and self._tools:
+            sent.setdefault(self.server.reasoning, " ")
         extras = message.get(CALL_EXTRAS, {}) if own else {}
         calls = []
         for call in sent.pop("tool_calls", None) or ():
@@ -154,10 +163,10 @@ class Exchange:
 
     def _reasoning(self, message: Message) -> Message:
         """The fields of the model's own past message that this server wants back."""
-        server = self._server
+        server = self.server
         wanted = [*_FOR_LITELLM] if self._translated else []
         if server.takes_details:
-            wanted.append(_DETAILS)
+            wanted.append(DETAILS)
         if self._binds_thinking:
             wanted.append(BOUND_TO)
         fields = {field: message[field] for field in wanted if field in message}
@@ -165,18 +174,6 @@ class Exchange:
         if received and server.reasoning:
             fields[received if server.reasoning == "as received" else server.reasoning] = message[received]
         return fields
-
-    def _without_stale_thinking(self, opening: object, messages: list[Message]) -> list[Message]:
-        """A gateway carries the same signed blocks in `reasoning_details`, so those are checked as thinking too."""
-        as_thinking = [{**each, THINKING: each[_DETAILS]} if _DETAILS in each else each for each in messages]
-        self._bound = BoundThinking(opening, as_thinking)
-        kept = []
-        for message in self._bound.messages:
-            if _DETAILS in message:
-                left_out = (THINKING,) if THINKING in message else (_DETAILS, *REASONING)
-                message = {field: value for field, value in message.items() if field not in left_out}
-            kept.append(message)
-        return kept
 
     def _arguments(self, function: Mapping[str, Any]) -> str:
         """Providers refuse a past call whose arguments are no object, as an unwrapped answer or a model's slip is."""
@@ -187,3 +184,13 @@ class Exchange:
             return json.dumps({"invalid_json": arguments})
         wrapped = function["name"] in self._tools and self._tools[function["name"]][1].wrapped
         return arguments if is_object and not wrapped else f'{{"result": {arguments}}}'
+
+
+def _mode(request: Request, abilities: Abilities, dialect: Dialect, beside_tools: bool, server: Server) -> Mode:
+    schema = request.output_schema
+    has_mode = abilities.takes_schema and server.takes_schema and (beside_tools or not request.tools)
+    if schema is not None and has_mode and (dialect != "claude" or form(schema, dialect).strict):
+        return "native"
+    if abilities.takes_tools or request.tools:
+        return "tool"
+    return "instruction"

@@ -1,14 +1,24 @@
-"""What every provider's streamed reply needs: server-sent events, a size cap, and tool calls put together."""
+"""A streamed response: its bytes as events, and the base of the classes that make a `Reply` of those."""
 
 from __future__ import annotations
 
+import base64
+import importlib
 import json
-import re
-from collections.abc import Collection, Iterator, Mapping
-from itertools import pairwise
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
-from subflows.models.protocol import ToolCall
+from subflows.models.pricing.prices import Counts
+from subflows.models.protocol import Reply, ToolCall
+from subflows.models.wire.failures import ErrorEvent, ReplyTooLarge, StreamError
+from subflows.models.wire.requests import Exchange
+from subflows.models.wire.tool_calls import ToolCallAssembler
+
+Item = dict[str, Any]
+"""A content block of the Messages API, or an item of the Responses API."""
+Piece = tuple[Literal["text", "reasoning", "begun"], str]
+"""`begun` has no text, and says that the provider has read the prompt."""
 
 MAX_REPLY = 16 << 20
 """The most characters in a reply, and the most bytes in one event. A million tokens are about a quarter of it."""
@@ -16,21 +26,8 @@ MAX_STREAM = 256 << 20
 """The most bytes in a stream, where each token comes in about 250 bytes of framing."""
 
 _BOM = b"\xef\xbb\xbf"
-_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
-_SPACE = re.compile(r"\s*")
-_PLACEHOLDERS = ("", "{}", "null", '""')
-
-
-class ReplyTooLarge(Exception):
-    """A reply passed `MAX_REPLY`, or its stream passed `MAX_STREAM`."""
-
-
-class StreamError(Exception):
-    """The stream held no whole reply. The text may be the server's, and may quote a key."""
-
-
-class ErrorEvent(StreamError):
-    """The server sent an error in place of the rest. Its one argument is that event's data."""
+_BEFORE_THE_PROMPT_IS_READ = ("ping", "keepalive", "response.created", "response.queued", "response.in_progress")
+_MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class Event(NamedTuple):
@@ -48,20 +45,12 @@ class EventReader:
     """
 
     def __init__(self) -> None:
-        self.kept = 0
-        """Characters of the reply so far. A stream in which this does not grow has stalled, whatever else it sends."""
         self._received = 0
         self._line = bytearray()
         self._after_cr = False
         self._name = ""
         self._data = bytearray()
         self._is_bare: bool | None = None  # the first line decides
-
-    def keep(self, size: int) -> None:
-        """Count characters of text, reasoning or arguments that the caller holds on to."""
-        self.kept += size
-        if self.kept > MAX_REPLY:
-            raise ReplyTooLarge
 
     def feed(self, data: bytes) -> list[Event]:
         """The events that these bytes complete."""
@@ -79,7 +68,7 @@ class EventReader:
                 self._read_line(line, events)
         self._line += data[end:]
         if len(self._line) + len(self._data) > MAX_REPLY or self._received > MAX_STREAM:
-            raise ReplyTooLarge
+            raise ReplyTooLarge(MAX_REPLY)
         return events
 
     def end(self) -> list[Event]:
@@ -128,276 +117,122 @@ def _json_or_text(data: bytes) -> Any:
         return text.strip()
 
 
-class ToolCallAssembler:
-    """Puts tool calls together from their deltas, in linear time.
+class FrameReader:
+    """Reads Bedrock's binary frames. Each holds one event, or the base64 of one in the model's own format."""
 
-    Servers leave out, repeat and change ids and indexes, and send names and arguments in pieces, repeated or
-    cumulatively. A slip is repaired where it has one valid reading. Otherwise the text stays as it came, and the agent
-    loop tells the model what is wrong with it.
+    def __init__(self) -> None:
+        self._frames = importlib.import_module("botocore.eventstream").EventStreamBuffer()
+
+    def feed(self, data: bytes) -> list[Event]:
+        self._frames.add_data(data)
+        try:
+            return [self._event_in(frame) for frame in self._frames]
+        except Exception as error:  # botocore has several, for lengths and checksums
+            raise StreamError(f"a frame can't be read: {error}") from None
+
+    def end(self) -> list[Event]:
+        return []
+
+    def _event_in(self, frame: Any) -> Event:
+        payload = json.loads(frame.payload or b"{}")
+        if kind := frame.headers.get(":exception-type") or frame.headers.get(":error-code"):
+            return Event("error", {"error": {**payload, "type": kind}})
+        if "bytes" in payload:
+            payload = json.loads(base64.b64decode(payload["bytes"]))
+        return Event(frame.headers.get(":event-type", ""), payload)
+
+
+class ReplyStream(ABC):
+    """One reply, as its events come. Each API's format has a subclass, whichever model class sent the request.
+
+    The whole reply of a server that doesn't stream, or of a batch, is one event.
     """
 
-    def __init__(self, names: Collection[str] = ()) -> None:
-        self._names = names  # of the request's tools
-        self._drafts: list[_Draft] = []
-        self._by_index: dict[str, _Draft] = {}
-        self._by_id: dict[str, _Draft] = {}
+    is_ollama = False
+    """The reply shows that it is Ollama's."""
 
-    def add(
-        self,
-        *,
-        index: object = None,
-        id: object = None,
-        name: object = None,
-        arguments: object = None,
-        extra: Mapping[str, Any] | None = None,
-    ) -> int:
-        """Take one delta, as the server sent it. Returns how many characters it adds, for `EventReader.keep`."""
-        index = "" if index is None else str(index)
-        id, name = str(id or ""), str(name or "")
-        if not isinstance(arguments, str):
-            arguments = "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
-        size = len(arguments)
-
-        draft = self._nearest(index, id)
-        if draft is None or not self._continues(draft, index, id, name, arguments):
-            draft = _Draft(index, follows=draft)
-            self._drafts.append(draft)
-        if index and (name or index == draft.index):
-            self._by_index[index] = draft
-        if id:
-            self._by_id[id] = draft
-            draft.id = draft.id or id
-        if name and name != draft.last_name:
-            draft.names.append(name)
-            size += len(name)
-        if arguments:
-            draft.pieces.append(arguments)
-        if extra:
-            draft.extra |= extra
-        return size
-
-    def calls(self) -> list[ToolCall]:
-        """The calls, in the order in which they began. Ask once the stream has ended."""
-        return [call for call, _ in self.calls_with_extras()]
-
-    def calls_with_extras(self) -> list[tuple[ToolCall, dict[str, Any]]]:
-        """Each call, with the `extra` fields of its deltas."""
-        self._drafts = [draft for draft in self._drafts if not self._fold(draft)]
-        return [
-            (ToolCall(self._name(draft), draft.arguments(), draft.id), draft.extra)
-            for draft in self._drafts
-            if draft.names or draft.pieces
-        ]
-
-    def _nearest(self, index: str, id: str) -> _Draft | None:
-        """The one call that a delta may belong to."""
-        at_index = self._by_index.get(index)
-        if at_index is not None and at_index.id == id:
-            return at_index
-        return self._by_id.get(id) or at_index or (self._drafts[-1] if self._drafts else None)
-
-    def _continues(self, draft: _Draft, index: str, id: str, name: str, piece: str) -> bool:
-        is_new_index = bool(index and draft.index) and index not in self._by_index
-        is_new_id = bool(id and draft.id) and id not in self._by_id
-        if not name:
-            if is_new_id:
-                return not is_new_index and not draft.is_whole()
-            return not is_new_index or id in self._by_id or not draft.is_whole()
-        if not draft.names:
-            return not is_new_index and not is_new_id
-        if name != draft.last_name:
-            if is_new_index or draft.is_whole():
-                return False
-            if is_new_id:
-                return not draft.pieces and any(known.startswith(draft.last_name + name) for known in self._names)
-            return not self._are_two_tools(draft, name)
-        if is_new_index:
-            if draft.pieces:
-                return bool(piece) and not piece.lstrip().startswith("{") and not draft.is_whole()
-            return bool(piece) and id in self._by_id
-        if is_new_id and not draft.pieces and (not piece or is_json_object(piece)):
-            return False
-        return not draft.is_whole()
-
-    def _are_two_tools(self, draft: _Draft, name: str) -> bool:
-        """Whether a second name is another tool's, and not the rest of the first."""
-        first = draft.last_name
-        if first not in self._names or name not in self._names or first + name in self._names:
-            return False
-        return bool(draft.pieces) or not name.startswith(first)
-
-    def _fold(self, draft: _Draft) -> bool:
-        """Merge a draft into the one that it follows, if it turned out to be no call of its own."""
-        earlier, draft.follows = draft.follows, None
-        if earlier is None:
-            return False
-        earlier = earlier.folded_into or earlier
-        if not draft.names and not earlier.is_whole():
-            earlier.pieces += draft.pieces
-        elif not self._repeats(draft, earlier):
-            return False
-        elif earlier.is_blank() and draft.pieces:
-            earlier.replace_arguments(draft.arguments())
-        earlier.extra |= draft.extra
-        draft.folded_into = earlier
-        return True
-
-    def _repeats(self, draft: _Draft, earlier: _Draft) -> bool:
-        if draft.names and self._name(draft) != self._name(earlier):
-            return False
-        is_same_place = draft.index == earlier.index or not draft.names
-        if is_same_place and not draft.pieces and earlier.pieces:
-            return True
-        if not draft.names:
-            has_same_identity = True
-        elif draft.id:
-            has_same_identity = draft.id == earlier.id
-        else:
-            has_same_identity = is_same_place and bool(earlier.id or earlier.index)
-        if not has_same_identity:
-            return False
-        if is_same_place and (earlier.is_blank() or draft.is_blank()):
-            return True
-        return draft.canonical() == earlier.canonical()
-
-    def _name(self, draft: _Draft) -> str:
-        joined = "".join(draft.names)
-        if joined in self._names:
-            return joined
-        return draft.last_name if _is_cumulative(draft.names) else joined
-
-
-class _Draft:
-    """The deltas of what may be one call. `pieces` only grows, so each piece is scanned at most once."""
-
-    def __init__(self, index: str, follows: _Draft | None) -> None:
-        self.index = index
-        self.id = ""
-        self.names: list[str] = []
-        self.pieces: list[str] = []
-        self.extra: dict[str, Any] = {}
-        self.follows = follows
-        self.folded_into: _Draft | None = None
-        self._forget()
-
-    def _forget(self) -> None:
-        self._scanned = 0
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
-        self._cumulative = True
-        self._whole = False
-        self._read: tuple[int, str, str | None] = (0, "", "")  # of so many pieces: the arguments, and `canonical`
+    def __init__(self, exchange: Exchange) -> None:
+        self.size = 0
+        """Characters of the reply so far. A stream in which this does not grow has stalled, whatever else it sends."""
+        self.has_ended = False
+        """Its last event has come."""
+        self._exchange = exchange
+        self._calls = ToolCallAssembler(exchange.tool_names)
+        self._pieces: list[Piece] = []
+        self._was_prompt_read = False
 
     @property
-    def last_name(self) -> str:
-        return self.names[-1] if self.names else ""
+    def has_begun(self) -> bool:
+        """Whether the model got to work, so that a failure is paid for."""
+        return self.size > 0 or self.has_ended
 
-    def replace_arguments(self, arguments: str) -> None:
-        self.pieces = [arguments]
-        self._forget()
-
-    def is_whole(self) -> bool:
-        """Whether the arguments so far end with the end of a JSON object."""
-        for at in range(self._scanned, len(self.pieces)):
-            piece = self.pieces[at]
-            self._scan(piece)
-            self._cumulative &= at == 0 or piece.startswith(self.pieces[at - 1])
-            if self._cumulative and at:
-                self._whole = is_json_object(piece)
-            elif not piece.isspace():
-                self._whole = self._depth == 0 and not self._in_string and piece.rstrip().endswith("}")
-        self._scanned = len(self.pieces)
-        return self._whole
-
-    def _scan(self, piece: str) -> None:
-        start, self._escaped = int(self._escaped), False
-        for token in _STRUCTURE.findall(piece, start):
-            if token == "\\":
-                self._escaped = True
-            elif token == '"':
-                self._in_string = not self._in_string
-            elif token in "{}" and not self._in_string:
-                self._depth += 1 if token == "{" else -1
-
-    def arguments(self) -> str:
-        if self._read[0] != len(self.pieces):
-            self._read = (len(self.pieces), _read_arguments(self.pieces), None)
-        return self._read[1]
-
-    def canonical(self) -> str:
-        """The arguments in a form that is the same however they are spaced or ordered."""
-        arguments = self.arguments()
-        count, _, canonical = self._read
-        if canonical is None:
-            values = _values(arguments)
-            canonical = " ".join(_canonical(value) for _, value in values) if values else arguments.strip()
-            self._read = (count, arguments, canonical)
-        return canonical
-
-    def is_blank(self) -> bool:
-        return self.canonical() in _PLACEHOLDERS
-
-
-def _read_arguments(pieces: list[str]) -> str:
-    """The pieces joined, if that is JSON. Otherwise their one valid reading, if they have exactly one."""
-    joined = "".join(pieces)
-    values = _values(joined)
-    if len(values) == 1:
-        return joined
-    readings = {_canonical(value): text for text, value in _readings(pieces, values)}
-    return readings.popitem()[1] if len(readings) == 1 else joined
-
-
-def _readings(pieces: list[str], values: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    # Whole objects in a row, of which one holds all the others: repeats, placeholders or snapshots.
-    objects = [(text, value) for text, value in values if text not in ("null", '""')]
-    if objects and all(isinstance(value, dict) for _, value in objects):
-        text, fullest = max(objects, key=lambda found: len(found[1]))
-        members = {key: _canonical(item) for key, item in fullest.items()}
-        if all(members.get(key) == _canonical(item) for _, value in objects for key, item in value.items()):
-            yield text, fullest
-    if values:
-        return
-    if pieces and pieces[0].strip() == "{}":
-        pieces = pieces[1:]
-    candidates = []
-    if pieces and (_is_cumulative(pieces) or pieces[-1].startswith("".join(pieces[:-1]))):
-        candidates.append(pieces[-1])
-    if pieces[::2] == pieces[1::2]:  # each delta came twice
-        candidates.append("".join(pieces[::2]))
-    yield from ((text, json.loads(text)) for text in candidates if is_json_object(text))
-
-
-def _values(text: str) -> list[tuple[str, Any]]:
-    """The JSON values that `text` consists of, each with its own text. Empty if it holds anything else."""
-    decoder, values = json.JSONDecoder(), []
-    start = _skip_space(text, 0)
-    while start < len(text):
+    def take(self, event: Event) -> None:
+        data = event.data
+        if self.has_ended or event.name == "ping":
+            return
+        if data == "[DONE]":
+            self.has_ended = True
+            return
+        fields = data if isinstance(data, dict) else {}
+        if fields.get("error") or "error" in (event.name, fields.get("type"), fields.get("object")):
+            raise ErrorEvent(data)
+        if not self._was_prompt_read and fields.get("type") not in _BEFORE_THE_PROMPT_IS_READ:
+            self._was_prompt_read = True
+            self._pieces.append(("begun", ""))
         try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError):
-            return []
-        values.append((text[start:end], value))
-        start = _skip_space(text, end)
-    return values
+            self._take(event)
+        except _MALFORMED:
+            raise StreamError(f"this is no part of a reply: {str(data)[:10_000]}") from None
 
+    def new_pieces(self) -> list[Piece]:
+        """Those that have come since the last call."""
+        pieces, self._pieces = self._pieces, []
+        return pieces
 
-def _skip_space(text: str, start: int) -> int:
-    space = _SPACE.match(text, start)
-    return space.end() if space else start
+    def reply(self) -> Reply:
+        """Without its usage. Raises `StreamError` if there is no whole one."""
+        try:
+            return self._reply()
+        except _MALFORMED:
+            raise StreamError("its reply is not in the format of this API") from None
 
+    def counts(self) -> Counts | None:
+        """What the provider has counted so far, also of a reply that failed."""
+        try:
+            return self._counts()
+        except _MALFORMED:
+            return None
 
-def is_json_object(text: str) -> bool:
-    try:
-        return isinstance(json.loads(text), dict)
-    except (ValueError, RecursionError):
-        return False
+    # What a format defines. On JSON of the wrong shape these may raise whatever Python does.
 
+    @abstractmethod
+    def _take(self, event: Event) -> None:
+        """Calls `_say` or `_count` for all that it keeps, and sets `has_ended` at the format's last event."""
 
-def _is_cumulative(pieces: list[str]) -> bool:
-    return all(later.startswith(earlier) for earlier, later in pairwise(pieces))
+    @abstractmethod
+    def _reply(self) -> Reply: ...
 
+    @abstractmethod
+    def _counts(self) -> Counts | None: ...
 
-def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)
+    def _say(self, kind: Literal["text", "reasoning"], piece: str) -> None:
+        """Pass a piece on to whoever follows the reply."""
+        if not isinstance(piece, str):
+            raise TypeError
+        if piece:
+            self._count(len(piece))
+            self._pieces.append((kind, piece))
+
+    def _count(self, characters: int) -> None:
+        self.size += characters
+        if self.size > MAX_REPLY:
+            raise ReplyTooLarge(MAX_REPLY)
+
+    def _with_calls(self, items: Sequence[Item], kind: str) -> Iterator[tuple[Item, ToolCall | None]]:
+        """The items in order, each of type `kind` with its assembled call. Calls that were repaired go last."""
+        calls = self._calls.calls()
+        if len(calls) != sum(item["type"] == kind for item in items):
+            items = [*(item for item in items if item["type"] != kind), *({"type": kind} for _ in calls)]
+        waiting = iter(calls)
+        for item in items:
+            yield item, next(waiting) if item["type"] == kind else None

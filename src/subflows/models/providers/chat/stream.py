@@ -1,129 +1,104 @@
-"""OpenAI's stream of chat completion chunks, from bytes to a `Reply`."""
+"""OpenAI's stream of chat completion chunks."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
+from subflows.models.pricing.prices import Counts
 from subflows.models.protocol import Reply, ToolCall
-from subflows.models.wire import endings, requests
-from subflows.models.wire.streams import ErrorEvent, Event, EventReader, StreamError, ToolCallAssembler, is_json_object
-
-Send = Callable[[Literal["text", "reasoning"], str], None]
-Piece = tuple[Literal["text", "reasoning"], str]
+from subflows.models.wire import endings
+from subflows.models.wire.failures import ErrorEvent, StreamError
+from subflows.models.wire.requests import CALL_EXTRAS, Exchange
+from subflows.models.wire.streams import Event, ReplyStream
+from subflows.models.wire.thinking import DETAILS, REASONING
+from subflows.models.wire.tool_calls import is_json_object
 
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
+_BLANK_CHUNK = {"id": "chatcmpl", "object": "chat.completion.chunk", "created": 0, "model": ""}
 
 
-@dataclass(frozen=True, slots=True)
-class Counts:
-    """What a chat completion's `usage` says."""
-
-    input: int
-    output: int
-    cache_read: int
-    cache_write: int
-    reasoning: int
-    cost: float | None
-
-    @staticmethod
-    def of(usage: object) -> Counts | None:
-        match usage:
-            case {"prompt_tokens": int(read), "completion_tokens": int(written)} if read > 0 and written >= 0:
-                pass
-            case _:
-                return None
-        uncounted = max(0, _number(usage, "total_tokens") - read - written)  # some count reasoning only in the total
-        cached = ("prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens", "cached_tokens")
-        writes = ("prompt_tokens_details.cache_write_tokens", "cache_creation_input_tokens")
-        reasoning = _number(usage, "completion_tokens_details.reasoning_tokens", "reasoning_tokens") or uncounted
-        return Counts(
-            read, written + uncounted, _number(usage, *cached), _number(usage, *writes), reasoning, _cost(usage)
-        )
-
-
-class ChatStream:
-    """One reply. `feed` it the body's bytes, or `take` the events of `reader`."""
-
-    def __init__(self, send: Send, tools: Collection[str] = (), reader: EventReader | None = None) -> None:
-        self.reader = reader or EventReader()
-        self.done = False
-        self.usage: Any = None
-        self.service_tier: str | None = None
-        self.is_ollama = False
-        self._send = send
+class ChatStream(ReplyStream):
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._first_chunk: Mapping[str, Any] = {}
+        self._usage: Any = None
+        self._service_tier: str | None = None
         self._text: list[str] = []
         self._refusal: list[str] = []
         self._reasoning: dict[str, list[str]] = {}
         self._details: list[tuple[dict[str, Any], list[str]]] = []  # each with the pieces of its text
-        self._calls = ToolCallAssembler(tools)
         self._finish: str | None = None
-        self._counted_at = -1  # how much of the reply had come when its usage did
+        self._was_counted = False  # the usage came after all of the reply
 
-    def feed(self, data: bytes) -> bool:
-        """Take more of the body, and say whether the reply grew."""
-        before = self.reader.kept
-        for event in self.reader.feed(data):
-            self.take(event)
-        return self.reader.kept > before
+    def _take(self, event: Event) -> None:
+        chunk, size = event.data, self.size
+        self._first_chunk = self._first_chunk or chunk
+        if chunk.get("choices"):
+            self._take_choice(chunk["choices"][0])
+        has_grown = self.size > size
+        if has_grown:
+            self._was_counted = False
+        if usage := chunk.get("usage") or chunk.get("x_groq", {}).get("usage"):
+            self._usage = usage
+            self._was_counted = not has_grown
+            self._service_tier = chunk.get("service_tier")
+            self.is_ollama = chunk.get("system_fingerprint") == "fp_ollama"
 
-    def end(self) -> None:
-        for event in self.reader.end():
-            self.take(event)
+    def _counts(self) -> Counts | None:
+        return counts_in(self._usage, self._service_tier)
 
-    def take(self, event: Event) -> None:
-        """One chunk, or the whole reply of a server that doesn't stream."""
-        chunk = event.data
-        if chunk == "[DONE]":
-            self.done = True
-        if self.done or event.name == "ping":
-            return
-        try:
-            if event.name == "error" or chunk.get("error") or chunk.get("object") == "error":
-                raise ErrorEvent(chunk)
-            pieces = self._choice(chunk["choices"][0]) if chunk.get("choices") else []
-            if usage := chunk.get("usage") or chunk.get("x_groq", {}).get("usage"):
-                self.usage, self._counted_at = usage, self.reader.kept - bool(pieces)
-                self.service_tier = chunk.get("service_tier")
-                self.is_ollama = chunk.get("system_fingerprint") == "fp_ollama"
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-            raise StreamError(f"this is no part of a chat completion: {str(chunk)[:10_000]}") from None
-        for kind, piece in pieces:
-            self._send(kind, piece)
-
-    @property
-    def reasoning(self) -> str:
-        return "".join(next(iter(self._reasoning.values()), ()))
-
-    def reply(self) -> Reply:
-        """The reply, without its usage. Raises `StreamError` if there is no whole one."""
+    def _reply(self) -> Reply:
         text = "".join(self._text or self._refusal)
         signed_calls = self._calls.calls_with_extras()
         calls = [call for call, _ in signed_calls]
         if self._finish is None and not self._ended_without_a_reason(text, calls):
             raise StreamError(endings.ENDED_EARLY)
         if self._finish == "tool_calls" and not calls and not any(mark in text for mark in "{<("):
-            raise StreamError("the model stopped to call a tool, and no call came")
+            raise StreamError(endings.NO_CALL_CAME)
 
         extra: dict[str, Any] = {field: "".join(pieces) for field, pieces in self._reasoning.items()}
+        reasoning = next(iter(extra.values()), "")
         if self._details:
-            extra["reasoning_details"] = [_whole_detail(*each) for each in self._details]
+            extra[DETAILS] = [_whole_detail(*each) for each in self._details]
         if call_extras := {call.id: fields for call, fields in signed_calls if fields}:
-            extra[requests.CALL_EXTRAS] = call_extras
+            extra[CALL_EXTRAS] = call_extras
         finish = "refusal" if self._refusal else endings.finish(self._finish or "stop")
-        return Reply(text, calls, None, finish, extra or None)
+        reply = Reply(text, calls, None, finish, extra or None)
+        endings.recover_answer(reply, self._exchange.request, reasoning, self.counts())
+        return reply
+
+    def shortest_form(self) -> bytes:
+        """The reply as the shortest stream, which has none of a server's slips."""
+        reply = self.reply()
+        delta: dict[str, Any] = {"role": "assistant", "content": reply.text}
+        for index, call in enumerate(reply.tool_calls):
+            function = {"name": call.name, "arguments": call.arguments}
+            part = {"index": index, "id": call.id, "type": "function", "function": function}
+            delta.setdefault("tool_calls", []).append(part)
+        reason = {"length": "length", "refusal": "content_filter"}.get(reply.finish, "stop")
+        chunks: list[dict[str, Any]] = [
+            {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
+            {"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]},
+        ]
+        if self._usage:
+            chunks.append({"choices": [], "usage": self._usage})
+        head = {field: self._first_chunk.get(field) or blank for field, blank in _BLANK_CHUNK.items()}
+        if self._service_tier:
+            head["service_tier"] = self._service_tier
+        events = [json.dumps(head | chunk) for chunk in chunks]
+        return "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]).encode()
 
     def _ended_without_a_reason(self, text: str, calls: list[ToolCall]) -> bool:
         """A gateway also sends `[DONE]` when its provider broke off, so something else must show a whole reply."""
-        if not self.done or not (text or calls):
+        if not self.has_ended or not (text or calls):
             return False
-        if self._counted_at == self.reader.kept:
+        if self._was_counted:
             return True
         return all(map(is_json_object, [call.arguments for call in calls] or [text]))
 
-    def _choice(self, choice: Any) -> list[Piece]:
+    def _take_choice(self, choice: Any) -> None:
         if choice.get("error"):
             raise ErrorEvent({"error": choice["error"]})
         self._note_finish(choice.get("finish_reason"))
@@ -131,25 +106,24 @@ class ChatStream:
             self._note_finish(native)  # a gateway calls some of its provider's failures "stop"
         delta = choice.get("delta") or choice.get("message") or {}
         thought, text = _split_content(delta.get("content") or choice.get("text") or "")
-        pieces: list[Piece] = []
-        field = next((field for field in requests.REASONING if delta.get(field)), None)  # some send both, alike
-        if thought := _text_of(delta[field]) if field else thought:
-            self._reasoning.setdefault(field or requests.REASONING[0], []).append(thought)
-            pieces.append(("reasoning", thought))
+        field = next((field for field in REASONING if delta.get(field)), None)  # some send both, alike
+        if field:
+            thought = _text_of(delta[field])
+        if thought:
+            self._say("reasoning", thought)
+            self._reasoning.setdefault(field or REASONING[0], []).append(thought)
         if text:
+            self._say("text", text)
             self._text.append(text)
-            pieces.append(("text", text))
         if refusal := _text_of(delta.get("refusal") or ""):
+            self._count(len(refusal))
             self._refusal.append(refusal)
-        size = len(thought) + len(text) + len(refusal)
-        for detail in delta.get("reasoning_details") or ():
-            size += self._add_detail(detail)
+        for detail in delta.get(DETAILS) or ():
+            self._count(self._add_detail(detail))
         for part in delta.get("tool_calls") or ():
-            size += self._add_to_call(part, part.get("function") or {})
+            self._count(self._add_to_call(part, part.get("function") or {}))
         if function := delta.get("function_call"):  # the older form
-            size += self._add_to_call({}, function)
-        self.reader.keep(size)
-        return pieces
+            self._count(self._add_to_call({}, function))
 
     def _note_finish(self, reason: object) -> None:
         """A later "stop" does not undo an earlier reason."""
@@ -180,27 +154,23 @@ class ChatStream:
         )
 
 
-def as_stream(reply: Reply, usage: object, head: Mapping[str, Any]) -> bytes:
-    """A whole reply as the shortest stream that has none of a server's slips. `head` has its id and model."""
-    delta: dict[str, Any] = {"role": "assistant", "content": reply.text}
-    if reply.tool_calls:
-        delta["tool_calls"] = [
-            {
-                "index": at,
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments},
-            }
-            for at, call in enumerate(reply.tool_calls)
-        ]
-    reason = {"length": "length", "refusal": "content_filter"}.get(reply.finish, "stop")
-    chunks: list[dict[str, Any]] = [
-        {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
-        {"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]},
-    ]
-    if usage:
-        chunks.append({"choices": [], "usage": usage})
-    return "".join([*(f"data: {json.dumps({**head, **chunk})}\n\n" for chunk in chunks), "data: [DONE]\n\n"]).encode()
+def counts_in(usage: object, service_tier: str | None = None) -> Counts | None:
+    """What a chat completion's `usage` says."""
+    match usage:
+        case {"prompt_tokens": int(read), "completion_tokens": int(written)} if read > 0 and written >= 0:
+            pass
+        case _:
+            return None
+    uncounted = max(0, _number(usage, "total_tokens") - read - written)  # some count reasoning only in the total
+    return Counts(
+        read,
+        written + uncounted,
+        cache_read=_number(usage, "prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens", "cached_tokens"),
+        cache_write=_number(usage, "prompt_tokens_details.cache_write_tokens", "cache_creation_input_tokens"),
+        reasoning=_number(usage, "completion_tokens_details.reasoning_tokens", "reasoning_tokens") or uncounted,
+        cost=_cost(usage),
+        service_tier=service_tier,
+    )
 
 
 def _whole_detail(detail: dict[str, Any], pieces: list[str]) -> dict[str, Any]:

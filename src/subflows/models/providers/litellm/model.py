@@ -3,38 +3,36 @@
 from __future__ import annotations
 
 import copy
-import math
-import os
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
-from urllib.parse import urlsplit
 
-from subflows.core.errors import ProviderError, SetupError, error_text
+from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.fingerprints import digest
-from subflows.core.usage import UnpricedUsage, Usage
-from subflows.models.pricing.billing import REGIONAL, SHORT_PROMPT, Billing, asks_for_long_cache, is_regional
-from subflows.models.pricing.prices import Price
-from subflows.models.profiles.cache_marks import CacheRules, claude_rules, mark_for_litellm
+from subflows.models.pricing.prices import Prices
+from subflows.models.profiles.cache_marks import EPHEMERAL, TOOLS, CachePlan, CacheRules, Mark, with_mark_in_content
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources
-from subflows.models.providers.chat.stream import Counts, Piece
-from subflows.models.providers.litellm.runtime import Runtime, listener
-from subflows.models.providers.litellm.stream import ImageDropped, LiteLLMStream
-from subflows.models.providers.remote import CAPS, SHAPING, RemoteModel, Watch, lowest_cap
-from subflows.models.wire import endings, quirks, requests
-from subflows.models.wire.dialects import Dialect, form
-from subflows.models.wire.failures import Failures, worth_another_try
-from subflows.models.wire.streams import ReplyTooLarge, StreamError
+from subflows.models.providers.litellm.relay import ImageDropped, Relay
+from subflows.models.providers.litellm.routes import OLLAMA, Route, find_route, list_price_in
+from subflows.models.providers.litellm.runtime import Runtime
+from subflows.models.providers.remote import CAPS, SHAPING, RemoteModel, lowest_cap
+from subflows.models.wire import endings, servers
+from subflows.models.wire.dialects import Dialect
+from subflows.models.wire.failures import Failures, Rejected, WireError, is_unreachable, worth_another_try
+from subflows.models.wire.received import AS_RECEIVED
+from subflows.models.wire.requests import Exchange
+from subflows.models.wire.streams import ReplyStream
+from subflows.models.wire.thinking import THINKING, fit_budget
+from subflows.models.wire.transport import Send, Transfer, deliver
 
-_OLLAMA = "ollama_chat"
 _PLACEHOLDER_TOOL = {"name": "unused", "description": "Never call this.", "parameters": {"type": "object"}}
-_LEAST_THINKING = 1024
 _A_DAY = 86_400
 _TAKE_CACHE_MARKS = ("anthropic", "azure_ai", "bedrock", "openrouter", "vertex_ai")
-_BEGUN: Piece = ("text", "")
+_HAVE_OWN_CLASSES = ("anthropic", "openai")
+_CLIENT_OPTIONS = ("client", "shared_session", "keepalive_timeout")
+_ANSWER_TOOL = "json_tool_call"  # litellm's stand-in for a JSON Schema mode
 
 
 class LiteLLM(RemoteModel):
@@ -42,7 +40,7 @@ class LiteLLM(RemoteModel):
 
     Args:
         name: The provider and the model, with a slash between them.
-        price: US dollars per input token and per output token, in place of litellm's table.
+        price: US dollars per input token and per output token, in place of the list price.
         requests_per_minute: A pace that a session keeps to, as is `tokens_per_minute`.
         fallbacks: Models, or their names, to turn to when this one keeps failing.
         stall_timeout: Seconds of silence after which a call counts as broken.
@@ -51,7 +49,14 @@ class LiteLLM(RemoteModel):
             doesn't know, `model_info={"supports_response_schema": True}` turns on JSON Schema mode.
     """
 
-    _route: _Route | None = None
+    _route: Route
+    _is_routed = False
+
+    def _take_options(self) -> None:
+        for option in _CLIENT_OPTIONS:
+            if option in self._options:
+                raise UsageError(f"subflows gives litellm an HTTP client for each session. Leave {option!r} out.")
+        self._model = self._options.get("base_model") or self.name.partition("/")[2] or self.name
 
     @property
     def own_server(self) -> bool:
@@ -66,223 +71,194 @@ class LiteLLM(RemoteModel):
     def _cache_rules(self) -> CacheRules | None:
         prefix = "anthropic" if self.name.startswith("claude") else self.name.partition("/")[0]
         provider = self._options.get("custom_llm_provider") or prefix
-        model = self._options.get("base_model") or self.name
-        return claude_rules(model) if provider in _TAKE_CACHE_MARKS and "claude" in model else None
+        takes_marks = provider in _TAKE_CACHE_MARKS and self.profile.family == "claude"
+        return self.profile.cache if takes_marks else None
 
     async def info(self, resources: Resources) -> ModelInfo:
-        if self._route is not None:
-            return self._route.facts
-        runtime = resources.get(Runtime)
-
-        async def look_up(send: object) -> ModelInfo:
-            return self._find_route(await runtime.litellm()).facts
-
-        return await runtime.run(look_up, lambda piece: None)
+        route = await self._routed(resources)
+        cap = lowest_cap(self._options, route.abilities.max_output_tokens)
+        info = await self._info(route.abilities, cap, route.provider)
+        billing, row = info.billing, route.row
+        if row.get("thinking_always_on") or row.get("thinking_on_by_default"):
+            billing = replace(billing, thinks=True)
+        if billing.short_price is not None:  # it is at its list price
+            billing = replace(billing, markup=max(billing.markup, row.get("regional_endpoint_uplift_multiplier") or 1))
+            if "web_search_options" in self._options:
+                fees = row.get("search_context_cost_per_query") or {}
+                billing = replace(billing, fee=max([billing.fee, *fees.values()]))
+        return replace(info, billing=billing)
 
     async def complete(self, request: Request) -> Reply:
-        runtime = request.resources.get(Runtime)
+        await self._routed(request.resources)
+        return await super().complete(request)
 
-        async def call(send: Callable[[Piece], None]) -> Reply:
-            return await self._call(await runtime.litellm(), request, send)
+    async def _routed(self, resources: Resources) -> Route:
+        if self._is_routed:
+            return self._route
+        runtime = resources.get(Runtime)
 
-        def receive(piece: Piece) -> None:
-            if request.cache is not None and piece == _BEGUN:
-                request.cache.on_begun()
-            else:
-                request.stream(*piece)
+        async def look_up(send: Send) -> Route:
+            return find_route(await runtime.litellm(), self.name, self._options)
 
-        return await runtime.run(call, receive)
-
-    def _find_route(self, litellm: Any) -> _Route:
-        self._route = self._route or _route(litellm, self.name, self._options, self.price)
+        route = await runtime.run(look_up)
+        if not self._is_routed:
+            self._take_route(route)
         return self._route
 
-    async def _call(self, litellm: Any, request: Request, send: Callable[[Piece], None]) -> Reply:
-        route = self._find_route(litellm)
-        if not route.has_key:
-            _require_key(litellm, route.provider, f"{route.provider}/{route.model}")
-        exchange = route.exchange(request, self.name)
-        watch = Watch(self.stall_timeout)
-        stream = LiteLLMStream(request, exchange.tool_names, lambda kind, text: send((kind, text)), watch)
-        chunks = None
-        listener.set(stream)
-        try:
-            async with watch:
-                chunks = await litellm.acompletion(**route.arguments(litellm, request, exchange))
-                if request.cache is not None:
-                    send(_BEGUN)
-                reply = await stream.read(litellm, chunks)
-        except Exception as error:
-            failure = _explain(stream.failure or error, route, streaming=chunks is not None, began=stream.began)
-        else:
-            reply.usage = route.usage(litellm, stream, self.given_price)
-            is_ollama = route.provider == _OLLAMA
-            endings.check_prompt_was_read(request, reply.usage, self.name, is_ollama=is_ollama)
-            endings.recover_answer(reply, request, stream.reasoning)
-            return exchange.restore(reply)
-        finally:
-            listener.set(None)
-            for response in stream.responses:
-                await response.aclose()
-            if hasattr(chunks, "aclose"):
-                await chunks.aclose()  # type: ignore[union-attr]
-        # Out here a failure has no `__context__`, whose text may quote a key.
-        if stream.responses and (
-            adapted := quirks.adapted(route.server, failure, sent_schema=exchange.mode == "native")
-        ):
-            self._route = replace(route, server=adapted)
-            raise worth_another_try(failure)
-        failure.usage = route.usage(litellm, stream, self.given_price)
-        raise failure
+    def _take_route(self, route: Route) -> None:
+        """A model that one of our own classes serves too has that class's prices, and Claude its limits as well."""
+        self._model = self._options.get("base_model") or route.model  # litellm resolves aliases
+        model_info = self._options.get("model_info") or {}
+        if route.provider == "anthropic" and self.profile.family == "claude":
+            abilities = replace(self.profile, takes_schema=route.abilities.takes_schema).corrected(model_info)
+            route = replace(route, abilities=abilities)
+        own_rates = list_price_in(self._options) or list_price_in(model_info)
+        has_our_prices = route.provider in _HAVE_OWN_CLASSES and own_rates is None
+        self._prices = Prices(
+            self._model,
+            provider=route.provider if has_our_prices else None,
+            address=route.address if has_our_prices else None,
+            given=self.given_price,
+            options={**self._options, **(self._options.get("extra_body") or {})},
+            otherwise=own_rates or list_price_in(route.row),
+        )
+        # litellm knows the fees for the searches that its option asks for, but not those of a model's own.
+        searches_on_request = "web_search_options" in self._options
+        self._takes_litellms_cost = (searches_on_request or not has_our_prices) and not self.profile.search_fee
+        self._route, self._is_routed = route, True
 
+    # A call
 
-@dataclass(frozen=True, slots=True, repr=False)
-class _Route:
-    """Who serves a model, and what it can do."""
-
-    provider: str
-    model: str
-    options: Mapping[str, Any]
-    info: Mapping[str, Any]
-    """The model's row in litellm's table; empty for a model that it doesn't know."""
-    facts: ModelInfo
-    takes_tools: bool
-    has_key: bool
-    server: quirks.Server
-    family: quirks.Family
-
-    @property
-    def is_listed(self) -> bool:
-        """Whether it is in litellm's own table. Giving a price adds a row too, but one that knows of no abilities."""
-        return "supports_function_calling" in self.info and "litellm_provider" in self.info
-
-    def exchange(self, request: Request, name: str) -> requests.Exchange:
-        dialect = self._dialect()
-        mode: requests.Mode = "tool" if self.takes_tools or request.tools else "instruction"
-        if self._takes_schema(request, dialect):
-            mode = "native"
-        tool_dialect = "plain" if dialect == "claude" else dialect
-        binds = self.family.binds_thinking
-        return requests.Exchange(request, name, mode, dialect, tool_dialect, server=self.server, binds_thinking=binds)
-
-    def usage(self, litellm: Any, stream: LiteLLMStream, given: Price | None) -> Usage | None:
-        if (counts := stream.counts) is None:
-            return None
-        cache_read = min(counts.cache_read, counts.input)
-        cache_write = min(counts.cache_write, counts.input - cache_read)
-        cost = counts.cost
-        if given is not None:
-            cost = given.cost(counts.input, counts.output, cache_read, cache_write)
-        elif cost is None:
-            cost = self._listed_cost(litellm, counts, getattr(stream.usage, "cost", None))
-        kind = UnpricedUsage if cost is None else Usage
-        return kind(
-            counts.input, counts.output, cost or 0.0, cache_read, cache_write, min(counts.reasoning, counts.output)
+    def _exchange(self, request: Request) -> Exchange:
+        route, dialect = self._route, self._dialect()
+        abilities = route.abilities
+        if dialect == "claude" and not route.row.get("supports_native_structured_output"):
+            abilities = replace(abilities, takes_schema=False)  # litellm would imitate it with a forced tool
+        return Exchange(
+            request,
+            self.name,
+            abilities,
+            dialect,
+            tool_dialect="plain" if dialect == "claude" else dialect,
+            beside_tools=dialect in ("claude", "openai"),
+            server=route.server,
+            translated=True,
+            binds_thinking=self.profile.binds_thinking,
         )
 
-    def _listed_cost(self, litellm: Any, counts: Counts, computed: object) -> float | None:
-        """`computed` is the cost that litellm put on its last chunk, as its newer versions do."""
-        if isinstance(computed, float) and computed > 0 and not self.family.always_searches:
-            return computed
-        if self.facts.price is None:
-            return None
-        cost = counts.input * self.facts.price[0] + counts.output * self.facts.price[1]
-        if cost and "input_cost_per_token" not in self.options:
-            usage = litellm.Usage(
-                counts.input,
-                counts.output,
-                counts.input + counts.output,
-                prompt_tokens_details={"cached_tokens": counts.cache_read, "cache_creation_tokens": counts.cache_write},
-            )
-            listed_as = self.options.get("base_model") or f"{self.provider}/{self.model}"
-            tier = self.options.get("service_tier")
-            with suppress(Exception):  # it raises a bare one for a model that it has no row for
-                parts = litellm.cost_per_token(
-                    listed_as, counts.input, counts.output, usage_object=usage, service_tier=tier
-                )
-                cost = sum(parts) or cost
-        if self.family.always_searches:
-            size = (self.options.get("web_search_options") or {}).get("search_context_size", "medium")
-            cost += self.info.get("search_context_cost_per_query", {}).get(f"search_context_size_{size}", 0)
-        return cost
-
     def _dialect(self) -> Dialect:
-        if self.family.dialect is not None:
-            return self.family.dialect
-        return "openai" if self.info.get("litellm_provider") in ("openai", "azure") and self.is_listed else "plain"
+        if self.profile.family == "claude":
+            return "claude"
+        if self.profile.family == "gemini":
+            return "gemini"
+        if self._route.row.get("litellm_provider") in ("openai", "azure") and self._route.is_listed:
+            return "openai"
+        return "plain"
 
-    def _takes_schema(self, request: Request, dialect: Dialect) -> bool:
-        if request.output_schema is None or not self.server.takes_schema:
-            return False
-        if not self.info.get("supports_response_schema", self.provider == _OLLAMA):
-            return False
-        if dialect == "claude":
-            native = self.info.get("supports_native_structured_output")
-            return bool(native) and form(request.output_schema, dialect).strict
-        # Most servers hold the whole reply to the schema, which rules out calling a tool first.
-        return not request.tools or dialect == "openai"
+    def _transfer(self, exchange: Exchange) -> Relay:
+        return Relay(exchange, self.stall_timeout, takes_litellms_cost=self._takes_litellms_cost)
 
-    def arguments(self, litellm: Any, request: Request, exchange: requests.Exchange) -> dict[str, Any]:
-        unseen = self.provider == _OLLAMA or not self.is_listed
+    async def _send(self, exchange: Exchange, transfer: Transfer) -> None:
+        assert isinstance(transfer, Relay)
+        runtime = exchange.request.resources.get(Runtime)
+
+        async def call(send: Send) -> None:
+            litellm = await runtime.litellm()
+            self._route.require_key(litellm)
+            with transfer.running(send):
+                await runtime.call(partial(self._arguments, litellm, exchange), transfer)
+
+        await runtime.run(call, partial(deliver, exchange.request))
+
+    def _failures(self) -> Failures:
+        provider = "Ollama" if self._route.provider == OLLAMA else self._route.provider
+        return Failures(provider, self._route.model, self._options)
+
+    def _explain(self, error: WireError, exchange: Exchange, stream: ReplyStream) -> ProviderError:
+        provider, model = self._route.provider, self._route.model
+        if isinstance(error, ImageDropped):
+            said = f"litellm leaves images out of a request to {provider}/{model}, so it was not sent."
+            return ProviderError(f"{said} Choose a model that can see images, or use OpenAICompatible.", billed=False)
+        if provider == OLLAMA and is_unreachable(error):
+            fix = "start it with `ollama serve`, or set OLLAMA_API_BASE to its address."
+            return SetupError(f"Ollama is not running: {fix}")
+        if provider == OLLAMA and isinstance(error, Rejected) and error.status == 404 and model in error.body:
+            return SetupError(f"Ollama has no model {model!r}: run `ollama pull {model}`.", status=404)
+        failure = super()._explain(error, exchange, stream)
+        if adapted := servers.adapted(exchange.server, failure, sent_schema=exchange.mode == "native"):
+            self._route = replace(self._route, server=adapted)
+            return worth_another_try(failure)
+        return failure
+
+    def _restore(self, exchange: Exchange, reply: Reply) -> Reply:
+        if [call.name for call in reply.tool_calls] == [_ANSWER_TOOL] and _ANSWER_TOOL not in exchange.tool_names:
+            reply.text, reply.tool_calls = reply.tool_calls[0].arguments, ()
+        if reply.extra:  # litellm can't send a reply back as it came
+            reply.extra = {field: value for field, value in reply.extra.items() if field != AS_RECEIVED} or None
+        return exchange.restore(reply)
+
+    def _check_reply(self, request: Request, reply: Reply, stream: ReplyStream) -> None:
+        is_ollama = stream.is_ollama or self._route.provider == OLLAMA
+        endings.check_prompt_was_read(request, reply.usage, self.name, is_ollama=is_ollama)
+
+    # Writing a request
+
+    def _arguments(self, litellm: Any, exchange: Exchange) -> dict[str, Any]:
+        route, request = self._route, exchange.request
+        enforces_unseen = route.provider == OLLAMA or not route.is_listed
         arguments = {
             "max_retries": 0,
             "num_retries": 0,
             "timeout": _A_DAY,  # `stall_timeout` decides
             "stream_options": {"include_usage": True},
-            **self.options,
+            **self._options,
             # litellm edits messages and schemas in place, and requests share them.
-            **copy.deepcopy(exchange.body(show_schema=unseen)),
+            **copy.deepcopy(exchange.body(show_schema=enforces_unseen)),
+            "model": route.target,
             "stream": True,
         }
+        self._set_sampling(arguments, request.sampling or {})
+        if request.reasoning is not None:
+            arguments["reasoning_effort"] = request.reasoning
+        cap = None
+        if request.max_output_tokens is not None:
+            cap = lowest_cap(arguments, request.max_output_tokens, route.abilities.max_output_tokens)
+            arguments.pop("max_tokens", None)
+            arguments["max_completion_tokens" if "max_completion_tokens" in arguments else "max_tokens"] = cap
+        if self.profile.family == "claude":
+            self._fit_thinking(litellm, arguments, cap)
+        self._set_tools(arguments, exchange)
+        if request.cache is not None:
+            _mark_for_cache(arguments, request.cache)
+        return arguments
+
+    def _set_sampling(self, arguments: dict[str, Any], sampling: Mapping[str, Any]) -> None:
         extra_body = dict(arguments.get("extra_body") or {})
-        for name, value in (request.sampling or {}).items():
-            (extra_body if name in extra_body else arguments)[name] = value
-        if self.provider == _OLLAMA:  # or it cuts a long prompt, and answers what is left
+        for name, value in sampling.items():
+            if name in extra_body:
+                extra_body[name] = value
+            else:
+                arguments[name] = value
+        if self._route.provider == OLLAMA:  # or it cuts a long prompt, and answers what is left
             extra_body = {"truncate": False, "shift": False, **extra_body}
-        if "top_k" in arguments and self.provider in ("openai", "azure"):
+        if "top_k" in arguments and self._route.provider in ("openai", "azure"):
             extra_body["top_k"] = arguments.pop("top_k")
         if extra_body:
             arguments["extra_body"] = extra_body
-        if request.reasoning is not None:
-            arguments["reasoning_effort"] = request.reasoning
-        if request.max_output_tokens is not None:
-            cap = lowest_cap(arguments, request.max_output_tokens, self.facts.max_output_tokens)
-            arguments.pop("max_tokens", None)
-            arguments["max_completion_tokens" if "max_completion_tokens" in arguments else "max_tokens"] = cap
-        if self.family.has_thinking_budget:
-            self._fit_thinking(litellm, arguments, capped=request.max_output_tokens is not None)
-        thinks = "reasoning_effort" in arguments or "thinking" in arguments
-        can_be_forced = self.info.get("supports_tool_choice") and self.info.get("supports_forced_tool_use", True)
-        if exchange.mode == "tool" and "tools" in arguments and not request.tools and can_be_forced and not thinks:
-            arguments.setdefault("tool_choice", "required")
-        if "tools" not in arguments:
-            arguments.pop("tool_choice", None)
-            arguments.pop("parallel_tool_calls", None)
-        elif self.provider in ("gemini", "vertex_ai") and self.family.dialect == "gemini":
-            _declare_in_json_schema(arguments)
-        if self.provider == "bedrock" and any(message.get("tool_calls") for message in request.messages):
-            # Past calls need some tool to be defined. litellm adds one by itself only for Anthropic's own API.
-            arguments.setdefault("tools", [{"type": "function", "function": copy.deepcopy(_PLACEHOLDER_TOOL)}])
-        if request.cache is not None:
-            mark_for_litellm(arguments, request.cache)
-        return arguments
 
-    def _fit_thinking(self, litellm: Any, arguments: dict[str, Any], *, capped: bool) -> None:
-        """Claude's thinking budget must be under the output cap and at least 1,024, and can't begin in mid-turn."""
-        thinking = arguments.get("thinking")
-        if isinstance(effort := arguments.get("reasoning_effort"), str):
-            mapped = litellm.get_optional_params(
-                model=self.model, custom_llm_provider=self.provider, reasoning_effort=effort, drop_params=True
+    def _fit_thinking(self, litellm: Any, arguments: dict[str, Any], cap: int | None) -> None:
+        thinking, effort = arguments.get("thinking"), arguments.get("reasoning_effort")
+        if isinstance(effort, str):
+            model, provider = self._route.model, self._route.provider
+            sent = litellm.get_optional_params(
+                model=model, custom_llm_provider=provider, reasoning_effort=effort, drop_params=True
             )
-            thinking = mapped.get("thinking")
+            thinking = sent.get("thinking")
         if not thinking or not (wanted := thinking.get("budget_tokens")):
             return
-        budget = wanted
-        if capped and (cap := lowest_cap(arguments)):
-            budget = min(wanted, max(_LEAST_THINKING, cap * 3 // 4)) if cap > _LEAST_THINKING else 0
-        turn = [*takewhile(lambda message: message["role"] != "user", reversed(arguments["messages"]))]
-        if turn and not turn[-1].get("thinking_blocks"):
-            budget = 0
+        turn = list(takewhile(lambda message: message["role"] != "user", reversed(arguments["messages"])))
+        began_without = bool(turn) and not turn[-1].get(THINKING)
+        budget = fit_budget(wanted, cap, is_users_own=not effort, began_without=began_without)
         if budget == wanted:
             return
         arguments.pop("reasoning_effort", None)
@@ -290,7 +266,33 @@ class _Route:
         if not budget:
             del arguments["thinking"]
             for message in arguments["messages"]:
-                message.pop("thinking_blocks", None)
+                message.pop(THINKING, None)
+
+    def _set_tools(self, arguments: dict[str, Any], exchange: Exchange) -> None:
+        route, request = self._route, exchange.request
+        if "tools" not in arguments:
+            arguments.pop("tool_choice", None)
+            arguments.pop("parallel_tool_calls", None)
+            if route.provider == "bedrock" and any(message.get("tool_calls") for message in request.messages):
+                # Past calls need some tool to be defined. litellm adds one by itself only for Anthropic's own API.
+                arguments["tools"] = [{"type": "function", "function": copy.deepcopy(_PLACEHOLDER_TOOL)}]
+            return
+        thinks = "reasoning_effort" in arguments or "thinking" in arguments
+        has_choice = route.row.get("supports_tool_choice") and route.row.get("supports_forced_tool_use", True)
+        if exchange.mode == "tool" and not request.tools and has_choice and self.profile.can_be_forced and not thinks:
+            arguments.setdefault("tool_choice", "required")
+        if route.provider in ("gemini", "vertex_ai") and self.profile.family == "gemini":
+            _declare_in_json_schema(arguments)
+
+
+def _mark_for_cache(arguments: dict[str, Any], plan: CachePlan) -> None:
+    """litellm wants a tool result's mark on the message, and any other on a part."""
+    arguments["messages"] = [
+        message if message["role"] == "tool" else with_mark_in_content(message, "cache_control")
+        for message in plan.messages(arguments["messages"], "cache_control", dict(EPHEMERAL))
+    ]
+    if Mark(TOOLS) in plan.marks and arguments.get("tools"):
+        arguments["tools"][-1]["cache_control"] = dict(EPHEMERAL)
 
 
 def _declare_in_json_schema(arguments: dict[str, Any]) -> None:
@@ -304,156 +306,3 @@ def _declare_in_json_schema(arguments: dict[str, Any]) -> None:
         declarations.append({**function, "parametersJsonSchema": schema})
     extra = arguments.get("extra_body") or {}
     arguments["extra_body"] = {**extra, "tools": [{"function_declarations": declarations}, *extra.get("tools", ())]}
-
-
-def _route(litellm: Any, name: str, options: Mapping[str, Any], price: tuple[float, float] | None) -> _Route:
-    # litellm's `ollama/` flattens the conversation into one prompt and imitates tools; the chat endpoint has both.
-    target = f"{_OLLAMA}/{name.removeprefix('ollama/')}" if name.startswith("ollama/") else name
-    api_base = options.get("api_base") or options.get("base_url")
-    try:
-        model, provider, key, _ = litellm.get_llm_provider(target, options.get("custom_llm_provider"), api_base)
-    except litellm.BadRequestError:
-        provider = None
-    if provider is None:
-        raise SetupError(
-            f"no provider is known for the model {name!r}: write it as provider/model, such as "
-            "'anthropic/claude-sonnet-5-5' or 'ollama/llama3.2' (see https://docs.litellm.ai/docs/providers)."
-        )
-    full_name = f"{provider}/{model}"
-    if provider == _OLLAMA:
-        # For a model with no row, litellm blocks the loop to ask the default address about it, whatever `api_base` is.
-        row = {"litellm_provider": provider, "mode": "chat", "input_cost_per_token": 0, "output_cost_per_token": 0}
-        litellm.model_cost.setdefault(full_name, row | {"supports_function_calling": True})
-
-    base_model = options.get("base_model") or ""  # the model behind a deployment's name
-    names = (base_model, f"{provider}/{base_model}", base_model.partition("/")[2], full_name, model)
-    known: Mapping[str, Any] = next(filter(None, map(litellm.model_cost.get, names)), {})
-    family = quirks.family_of(base_model or model)
-    info = {**known, **(options.get("model_info") or {})}
-    takes_tools = info.get("supports_function_calling", "max_input_tokens" not in known) and "tools" in (
-        litellm.get_supported_openai_params(model, provider) or ()
-    )
-    address = api_base or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
-    host = urlsplit(address).hostname if address else None
-    own_price = price or _highest_price(options, {})
-    facts = ModelInfo(
-        own_price or _highest_price(info, options),
-        lowest_cap(options, info.get("max_output_tokens")),
-        info.get("max_input_tokens"),
-        bool(info.get("supports_vision", provider == _OLLAMA or "max_input_tokens" not in known)),  # or it will say so
-        bool(info.get("supports_pdf_input")),
-        None if price else _usual_price({**info, **options}),
-        billing=_billing(base_model or model, provider, host, {} if own_price else info, options),
-    )
-    has_key = provider == _OLLAMA or bool(key or options.get("api_key"))
-    server = quirks.server_of(provider, host)
-    return _Route(provider, model, {**options, "model": target}, info, facts, takes_tools, has_key, server, family)
-
-
-def _usual_price(row: Mapping[str, Any]) -> Price | None:
-    names = (
-        "input_cost_per_token",
-        "output_cost_per_token",
-        "cache_read_input_token_cost",
-        "cache_creation_input_token_cost",
-    )
-    input, output, read, written = map(row.get, names)
-    if input is None or output is None:
-        return None
-    return Price(input, output, input if read is None else read, written or input)
-
-
-def _highest_price(
-    row: Mapping[str, Any], options: Mapping[str, Any], prompt_tokens: float = math.inf
-) -> tuple[float, float] | None:
-    """The dearest rates that a prompt can meet with these options: for its length, its tier and writing to a cache."""
-    options = {**options, **(options.get("extra_body") or {})}
-    tier_name = "priority" if options.get("service_tier") == "fast" else options.get("service_tier") or ""
-
-    def highest(names: str) -> float | None:
-        pattern = re.compile(rf"(?:{names})(?:_above_(\d+)k_tokens)?(?:_{re.escape(tier_name)})?")
-        rates = [
-            rate
-            for tier in (row, *row.get("tiered_pricing", ()))
-            for name, rate in tier.items()
-            if rate is not None and (match := pattern.fullmatch(name)) and 1000 * int(match[1] or 0) <= prompt_tokens
-        ]
-        return max(rates, default=None)
-
-    hours = r"(?:_above_\d+hr)?" if asks_for_long_cache(options) else ""
-    read = highest(f"input_cost_per_token|cache_creation_input_token_cost{hours}")
-    written = highest("output_cost_per_(?:reasoning_)?token")
-    if read is None or written is None:
-        return None
-    surcharges = row.get("provider_specific_entry") or {}
-    factor = math.prod(surcharges.get(options.get(option), 1) for option in ("speed", "inference_geo"))
-    return read * factor, written * factor
-
-
-def _billing(
-    model: str, provider: str, host: str | None, row: Mapping[str, Any], options: Mapping[str, Any]
-) -> Billing:
-    billing = Billing.of(model, provider, options, _highest_price(row, options, SHORT_PROMPT))
-    markup = max(billing.markup, row.get("regional_endpoint_uplift_multiplier") or 1)
-    if row and is_regional(model, host):
-        markup = REGIONAL
-    fee = billing.fee
-    if "web_search_options" in options:
-        fee = max([fee, *(row.get("search_context_cost_per_query") or {}).values()])
-    thinks = billing.thinks or bool(row.get("thinking_always_on") or row.get("thinking_on_by_default"))
-    return replace(billing, thinks=thinks, markup=markup, fee=fee)
-
-
-def _require_key(litellm: Any, provider: str, full_name: str) -> None:
-    if provider.startswith("azure") or litellm.api_key or getattr(litellm, f"{provider}_key", None):
-        return  # Azure also signs in without a key
-    missing = litellm.validate_environment(full_name)["missing_keys"]
-    if variables := [variable for variable in missing if variable.endswith("_API_KEY")]:
-        raise SetupError(f"{full_name} needs an API key: set {' or '.join(variables)}, or pass api_key= to LiteLLM.")
-
-
-def _explain(error: Exception, route: _Route, *, streaming: bool, began: bool) -> ProviderError:
-    ollama = route.provider == _OLLAMA
-    failures = Failures("Ollama" if ollama else route.provider, route.model, route.options)
-    if isinstance(error, ReplyTooLarge | StreamError):
-        return failures.of_stream(error, began=began)
-    if isinstance(error, ImageDropped):
-        said = f"litellm leaves images out of a request to {route.provider}/{route.model}, so it was not sent."
-        return ProviderError(f"{said} Choose a model that can see images, or use OpenAICompatible.", billed=False)
-    chain = list(_chain(error))
-    kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
-    why = str(chain[-1]) or error_text(error)
-
-    if response := _http_response(chain):
-        status, body, headers = response
-        if ollama and status == 404 and route.model in body:
-            return SetupError(f"Ollama has no model {route.model!r}: run `ollama pull {route.model}`.", status=status)
-        return failures.rejected(status, body or error_text(error), headers)
-    if "ConnectError" in kinds and ollama:
-        return SetupError("Ollama is not running: start it with `ollama serve`, or set OLLAMA_API_BASE to its address.")
-    if kinds & {"ConnectError", "ConnectTimeout", "ConnectionTimeoutError"}:
-        return failures.unreachable(why)
-    if kinds & {"Timeout", "TimeoutException", "TimeoutError"}:
-        return failures.stalled()
-    return failures.broken(why) if streaming or "TransportError" in kinds else failures.unsent(why)
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def _http_response(chain: list[BaseException]) -> tuple[int, str, Mapping[str, str]] | None:
-    """The status, body and headers that the server really sent. litellm's own errors carry a made-up response."""
-    for link in chain:
-        kind = type(link)
-        from_a_client = kind.__name__.endswith("HTTPStatusError") or kind.__module__.partition(".")[0] == "openai"
-        if from_a_client and (response := getattr(link, "response", None)) is not None:
-            try:
-                return response.status_code, response.text, response.headers
-            except RuntimeError:  # a streamed body that was never read
-                return response.status_code, "", response.headers
-    return None

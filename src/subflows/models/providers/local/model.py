@@ -161,12 +161,12 @@ class _Child:
         return not self._broken and self._process.returncode is None
 
     async def generate(self, request: Request) -> Reply:
-        order = _order(request)
+        message = _message_for(request)
         pieces: list[str] = []
         await anyio.lowlevel.checkpoint_if_cancelled()
         self._replying = True
         try:
-            await self._send(order)
+            await self._send(message)
             while True:
                 kind, value = await self._receive()
                 if kind == "error":
@@ -200,12 +200,12 @@ class _Child:
             kind, value = json.loads(await self._output.receive_until(b"\n", sys.maxsize))
         except _PIPE_ERRORS:
             self._broken = True
-            raise ProviderError(await self._obituary()) from None
+            raise ProviderError(await self._why_it_ended()) from None
         if kind in ("done", "error"):
             self._replying = False
         return kind, value
 
-    async def _obituary(self) -> str:
+    async def _why_it_ended(self) -> str:
         code = await self._process.wait()
         self._log.seek(0)
         last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
@@ -219,7 +219,7 @@ class _Child:
             await self._process.aclose()
 
 
-def _order(request: Request) -> dict[str, Any]:
+def _message_for(request: Request) -> dict[str, Any]:
     system = [{"role": "system", "content": request.system}] if request.system else []
     schema = request.output_schema
     return {

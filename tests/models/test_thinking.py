@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from subflows.models.protocol import Reply
-from subflows.models.wire.bound_thinking import BoundThinking
+from subflows.models.wire.thinking import BoundThinking
 
 
 @settings(derandomize=True, max_examples=100)

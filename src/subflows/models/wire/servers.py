@@ -1,4 +1,4 @@
-"""How servers of the chat format, and the families of models behind them, differ. Shared code names none of them."""
+"""How servers of the chat format differ. Shared code names none of them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from subflows.core.errors import ProviderError
-from subflows.models.wire.dialects import Dialect
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,29 +71,3 @@ def adapted(server: Server, error: ProviderError, *, sent_schema: bool) -> Serve
     if server.takes_schema and sent_schema and is_about_mode:
         return replace(server, takes_schema=False)
     return None
-
-
-@dataclass(frozen=True, slots=True)
-class Family:
-    """Models that behave alike, whoever serves them."""
-
-    names: str = ""
-    """A pattern that is found in their names."""
-    dialect: Dialect | None = None
-    has_thinking_budget: bool = False
-    binds_thinking: bool = False
-    """It refuses its signed thinking once the system prompt, the tools or an earlier message has changed."""
-    always_searches: bool = False
-    """Each call pays the fee for a web search."""
-
-
-_FAMILIES = (
-    Family(r"claude-([a-z]+-)?[34]\b", "claude", has_thinking_budget=True),
-    Family(r"claude", "claude", has_thinking_budget=True, binds_thinking=True),
-    Family(r"gemini", "gemini"),
-    Family(r"gpt-.*-search-(api|preview)", always_searches=True),
-)
-
-
-def family_of(model: str) -> Family:
-    return next((family for family in _FAMILIES if re.search(family.names, model)), Family())

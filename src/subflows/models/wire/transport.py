@@ -1,0 +1,176 @@
+"""The one way that a response takes, whichever library sent its request: one stall timer, and one set of errors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import anyio
+
+from subflows.models.pricing.prices import Counts
+from subflows.models.protocol import Reply, Request
+from subflows.models.wire.failures import Rejected, Stalled, StreamError, Unanswered, WebPage, WireError, reason_for
+from subflows.models.wire.streams import Event, EventReader, FrameReader, Piece, ReplyStream
+
+Send = Callable[[Piece], None]
+
+CONNECT_SECONDS = 30
+IDLE_SECONDS = 4  # uvicorn and llama.cpp hang up after 5, and a request sent just then would be lost
+
+_LONGEST_ERROR = 1 << 20
+_SECONDS_AFTER_END = 1
+_SLACK = 0.02  # a stall is noticed this much late, so that the timer need not be set again for each delta
+
+
+class Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    """It ignores letter case."""
+    body: AsyncIterator[bytes]
+
+
+class StallTimer:
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = math.inf if seconds is None else seconds
+        self._scope = anyio.CancelScope()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Raises `Stalled` from its block when `restart` has not been called in time."""
+        self._scope.deadline = anyio.current_time() + self._seconds * (1 + _SLACK)
+        with self._scope:
+            yield
+        if self._scope.cancelled_caught:
+            raise Stalled
+
+    def restart(self) -> None:
+        deadline = anyio.current_time() + self._seconds
+        if deadline > self._scope.deadline:
+            self._scope.deadline = deadline + self._seconds * _SLACK
+
+
+class Transfer:
+    """One call's response, on its way into `stream`. Whatever goes wrong with it is raised as a `WireError`."""
+
+    _send: Send
+    _timer: StallTimer
+    _reader: EventReader | FrameReader
+
+    def __init__(self, stream: ReplyStream, stall_timeout: float | None = None) -> None:
+        self.stream = stream
+        self._failure: WireError | None = None
+        self._stall_timeout = stall_timeout
+        self._size = 0  # of the reply, when the timer was last restarted
+
+    @contextmanager
+    def running(self, send: Send) -> Iterator[None]:
+        """The block that sends the request and receives its response. `send` gets the reply's pieces."""
+        self._send = send
+        self._timer = StallTimer(self._stall_timeout)
+        try:
+            with self._timer.running():
+                yield
+        except Stalled:
+            if not self.stream.has_ended:
+                raise
+
+    async def receive(self, response: Response) -> None:
+        await self._begin(response)
+        while await self._read(response):
+            pass
+
+    def fail(self, error: WireError) -> None:
+        """Note why there is no reply, for `reply` to raise."""
+        self._failure = error
+
+    def reply(self) -> Reply:
+        if self._failure is not None:
+            raise self._failure
+        return self.stream.reply()
+
+    def counts(self) -> Counts | None:
+        return self.stream.counts()
+
+    async def _begin(self, response: Response) -> None:
+        kind = response.headers.get("content-type", "").lower()
+        if response.status >= 300:
+            raise Rejected(response.status, await _error_text(response), response.headers)
+        if kind.startswith("text/html"):
+            raise WebPage
+        self._reader = FrameReader() if "amazon.eventstream" in kind else EventReader()
+
+    async def _read(self, response: Response) -> bytes:
+        """Take the body's next bytes, and return them. There are none at its end."""
+        if self.stream.has_ended:
+            await _drain(response)
+            return b""
+        try:
+            data = await anext(response.body, b"")
+        except Exception as error:
+            raise StreamError(reason_for(error)) from None
+        try:
+            for event in self._reader.feed(data) if data else self._reader.end():
+                self._take(event)
+        finally:
+            self._pass_on()
+        return data
+
+    def _take(self, event: Event) -> None:
+        self.stream.take(event)
+
+    def _pass_on(self) -> None:
+        for piece in self.stream.new_pieces():
+            self._send(piece)
+        if self.stream.size > self._size:
+            self._size = self.stream.size
+            self._timer.restart()
+
+
+class BatchOutcome(Transfer):
+    """The API's whole final object, as a batch gives it."""
+
+    def __init__(self, stream: ReplyStream, whole: Mapping[str, Any]) -> None:
+        super().__init__(stream)
+        try:
+            stream.take(Event("", whole))
+        except WireError as error:
+            self.fail(error)
+
+    def counts(self) -> Counts | None:
+        counts = super().counts()
+        return counts and replace(counts, batch=True)
+
+
+@contextmanager
+def sending() -> Iterator[None]:
+    """The block in which a library sends a request, up to the start of its response."""
+    try:
+        yield
+    except Exception as error:
+        raise Unanswered from error
+
+
+def deliver(request: Request, piece: Piece) -> None:
+    kind, text = piece
+    if kind != "begun":
+        request.stream(kind, text)
+    elif request.cache is not None:
+        request.cache.on_begun()
+
+
+async def _error_text(response: Response) -> str:
+    body = bytearray()
+    with suppress(Exception):  # the status is what counts
+        while len(body) < _LONGEST_ERROR and (data := await anext(response.body, b"")):
+            body += data
+    return body.decode(errors="replace")
+
+
+async def _drain(response: Response) -> None:
+    """Only a connection that was read to its end can be used again."""
+    with anyio.move_on_after(_SECONDS_AFTER_END), suppress(Exception):
+        async for _ in response.body:
+            pass
