@@ -193,3 +193,14 @@ async def test_a_dead_process_is_charged_for_its_request_in_flight_and_no_more(s
 def test_a_wrong_budget_is_refused(wrong):
     with pytest.raises(subflows.UsageError):
         Budget(**{"name": "b"} | wrong)
+
+
+async def test_a_dead_process_is_charged_on_the_day_of_its_death(store, clock):
+    await anyio.to_thread.run_sync(subprocess.run, [sys.executable, "-c", KILLED, str(store)])
+    clock(2100, 1, 1)
+    daily = Budget("b", tokens=10**6, per="day")
+    async with Session(FakeModel(), store=store) as session:
+        assert await session.spent(daily) == subflows.Usage()
+    async with Session(FakeModel(), store=store, budget=daily) as session:
+        assert await session.spent(daily) == subflows.Usage()
+        assert tokens(await session.spent(Budget("b"))) >= 600

@@ -110,6 +110,10 @@ class BatchClaim:
     budgets: tuple[str, ...] = ()
     """The names of the `Budget`s among those."""
 
+    @property
+    def request_id(self) -> str:
+        return self.intent.request_id(self.index)
+
     def as_json(self) -> dict[str, Any]:
         return {
             "intent": astuple(self.intent),

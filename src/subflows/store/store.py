@@ -56,7 +56,7 @@ class Signals:
 @dataclass(slots=True)
 class Commit:
     batches: list[Batch] = field(default_factory=list)
-    postings: list[spend.Posting] = field(default_factory=list)
+    budgets: list[spend.BudgetUpdate] = field(default_factory=list)
     delivered: list[tuple[int, str | None]] = field(default_factory=list)
     """Notifications to forget, by run and question."""
 
@@ -271,8 +271,8 @@ class Store:
                 db.execute("DELETE FROM notifications WHERE run = ? AND name = ?", (number, key(question or "")))
             lost = {(batch.number, batch.attempt) for batch in batches if not _write_summary(db, batch, driver, now)}
             write_batches(db, [batch for batch in batches if (batch.number, batch.attempt) not in lost])
-            postings = sorted(commit.postings, key=lambda each: each.name)  # every process locks them in one order
-            balances = {each.name: spend.post(db, each, driver, now, self._database.is_alive) for each in postings}
+            updates = sorted(commit.budgets, key=lambda each: each.name)  # every process locks them in one order
+            balances = {each.name: spend.apply(db, each, driver, now, self._database.is_alive) for each in updates}
         return Committed(lost, balances)
 
     def abandon(self, number: int, attempt: int) -> None:

@@ -13,6 +13,7 @@ from subflows.agents.batches.batches import Batches, Entry, Uncollected, Unsent,
 from subflows.core.details import BatchClaim, BatchIntent
 from subflows.core.errors import LimitError, ProviderError, UsageError
 from subflows.core.jobs.tree import Job
+from subflows.core.scheduling.ledgers import Hold
 from subflows.core.usage import NO_USAGE, Usage
 from subflows.models.client.callers import Caller
 from subflows.models.client.calls import ModelCall
@@ -45,7 +46,7 @@ class BatchCall(ModelCall):
         self._is_summary = is_summary
         self._tries = 0
         self._was_sent = False  # in this try
-        self._carried: tuple[int, float] | None = None  # an earlier attempt's reservation, while this one holds it
+        self._rejoined: Hold | None = None  # in place of a reservation, if an earlier attempt has sent the request
 
     async def run(self) -> Reply:
         job, batch_api = self._job, self._endpoint.traits.batch_api
@@ -62,13 +63,17 @@ class BatchCall(ModelCall):
                     return reply
             finally:
                 self._caller.slot.release()
-                self._close(NO_USAGE if job.claim is None else None)
+                if job.claim is None:
+                    self._close(NO_USAGE)
+                else:
+                    self._park()
 
     async def _try(self, api: BatchApi) -> Reply | None:
         """`None` if the request is to join the next batch."""
         claim = self._job.claim
         if claim is not None:
-            self._carry(claim)
+            self._tries = claim.tries
+            self._rejoined = Hold.rejoin(self._caller.ledgers, claim, is_of_this_run=True)
         request = await self._prepared(claim)
         self._was_sent = False
         try:
@@ -127,7 +132,7 @@ class BatchCall(ModelCall):
         if not caller.ledgers:
             return request
         self._input_tokens = await caller.estimate(request, self._endpoint)
-        while not await (reservation := await self._wait_for_room()).is_granted():
+        while not await (reservation := await self._wait_for_room()).hold.is_granted():
             self._close_reservation(NO_USAGE)
         return dataclasses.replace(request, max_output_tokens=reservation.cap)
 
@@ -143,17 +148,17 @@ class BatchCall(ModelCall):
             self._job.set_idle(True)  # only the end of another request makes room
             await decided.wait()
         reservation.check()
-        reservation.commit(only_named=True)  # the store may refuse that, and a batch takes no request back
+        reservation.hold.commit(only_named=True)  # the store may refuse that, and a batch takes no request back
         return reservation
 
     def _claim(self, request: Request, intent: BatchIntent, index: int) -> None:
-        reserved = (0, 0.0)
-        if self._reservation is not None:
-            self._reservation.commit()
-            reserved = self._reservation.amount
+        hold = None if self._reservation is None else self._reservation.hold
+        reserved = (0, 0.0) if hold is None else (hold.amount.tokens, hold.amount.cost)
         budgets = tuple(ledger.name for ledger in self._caller.ledgers if ledger.name is not None)
         cap = request.max_output_tokens
         self._job.claim = BatchClaim(intent, index, self._is_summary, cap, reserved, self._tries, budgets)
+        if hold is not None:
+            hold.join_batch(self._job.claim)
         self._caller.on_sent(self._endpoint, request)
 
     async def _take(self, entry: Entry, read: Callable[[Json], Awaitable[Reply]]) -> Reply | None:
@@ -204,21 +209,15 @@ class BatchCall(ModelCall):
 
     # Budgets
 
-    def _carry(self, claim: BatchClaim) -> None:
-        self._tries, self._carried = claim.tries, claim.reserved
-        for ledger in self._caller.ledgers:
-            ledger.hold_again(claim)
-
     def _close(self, usage: Usage | None, *, answered: bool = False) -> None:
-        """Swap the reservation for what was spent. `None` keeps all of it."""
+        """Swap the request's room for what was spent. `None` keeps all of it."""
         self._close_reservation(usage, answered=answered)
-        carried, self._carried = self._carried, None
-        if carried is None:
-            return
-        spent = Usage(carried[0], 0, carried[1]) if usage is None else usage
-        for ledger in self._caller.ledgers:
-            ledger.held.remove(*carried)
-            ledger.uncommit(*carried, None)
-            ledger.charge(spent)
-        for ledger in self._caller.ledgers:
-            ledger.serve()
+        rejoined, self._rejoined = self._rejoined, None
+        if rejoined is not None:
+            rejoined.close(usage)
+
+    def _park(self) -> None:
+        room = self._rejoined or self._reservation
+        self._rejoined = self._reservation = None
+        if room is not None:
+            room.park()

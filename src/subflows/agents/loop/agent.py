@@ -238,8 +238,6 @@ class Agent(Recipient):
         if self.messages is None:
             return
         self.cuts, self.claim = row.details.cuts, AgentDetails.of(row).claim
-        if self.claim is not None and not row.attempt:  # only the run that was charged for it gets that back
-            self.claim = dataclasses.replace(self.claim, budgets=())
         self.text = conversations.last_text(self.messages[len(self.history) :])
 
     def _go_back(self, row: JobRow, *, keeps_turns: bool) -> None:

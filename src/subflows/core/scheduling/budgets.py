@@ -7,17 +7,14 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from subflows.core import usage as usages
-from subflows.core.details import BatchClaim
 from subflows.core.errors import UsageError, unknown
 from subflows.core.limits import Limits, check_number
-from subflows.core.scheduling.ledgers import Ledger, Tally
+from subflows.core.scheduling.ledgers import DAY, Amount, BatchEntry, Hold, Ledger, Total, day_of
 from subflows.core.scheduling.tasks import Clock
-from subflows.core.usage import NO_USAGE, Usage
+from subflows.core.usage import NO_USAGE, Tally, Usage
 
 Period = Literal["day", "month"] | None
 
-DAY = 86_400
 _LONGEST_NAME = 500
 _EPOCH = datetime.date(1970, 1, 1)
 
@@ -49,11 +46,6 @@ class Budget:
             raise unknown("period", self.per, ["day", "month"])
 
 
-def day_of(time: float) -> int:
-    """Days since the epoch, in UTC."""
-    return int(time // DAY)
-
-
 def first_day(per: Period, day: int) -> int:
     """Where the period that holds this day begins."""
     if per is None:
@@ -72,7 +64,10 @@ def _next_period(per: Period, day: int) -> float:
 
 
 class NamedLedger(Ledger):
-    """The ledger of a `Budget`. A root session has one for each name, and `spent` covers only the current period."""
+    """The ledger of a `Budget`. A root session has one for each name.
+
+    `spent` and `held` cover only the current period. Requests in batches are not among `committed`.
+    """
 
     name: str
 
@@ -82,18 +77,11 @@ class NamedLedger(Ledger):
         self.per: Period = None
         self._first_day = 0
         self._renews_at = math.inf
+        self._batched: dict[Hold, int] = {}  # those of `held` that are in batches, each with its day
 
     def declare(self, budget: Budget) -> None:
         """A session was given these amounts."""
         raise NotImplementedError
-
-    def hold_again(self, claim: BatchClaim) -> None:
-        tokens, cost = claim.reserved
-        self.renew()
-        if self.name in claim.budgets and claim.intent.at >= self._first_day * DAY:  # else this period has not paid it
-            self.charge(Usage(-tokens, 0, -cost))
-        self.held.add(tokens, cost)
-        self.committed.add(tokens, cost)
 
     def advice(self, limit: str) -> str:
         if self.per is None:
@@ -101,16 +89,43 @@ class NamedLedger(Ledger):
         renewal = datetime.datetime.fromtimestamp(self._renews_at, datetime.UTC)
         return f"The budget {self.name!r} renews at {renewal:%Y-%m-%d %H:%M} UTC."
 
+    def join_batch(self, hold: Hold, entry: BatchEntry) -> None:
+        self.committed.remove(*hold.amount)
+        self._batched[hold] = entry.day
+        self._book(entry)
+
+    def rejoin_batch(self, hold: Hold, entry: BatchEntry, is_of_this_run: bool) -> None:
+        if entry.day >= self._first_day:
+            self._batched[hold] = entry.day
+        else:
+            self.release(hold.amount)
+        self._book(entry)
+
+    def leave_batch(self, hold: Hold, entry: BatchEntry) -> None:
+        self._release_batched(hold)
+        self._book(entry)
+
+    def _release_batched(self, hold: Hold) -> None:
+        if self._batched.pop(hold, None) is not None:
+            self.release(hold.amount)
+
+    def _charge_to(self, day: int, usage: Usage) -> None:
+        if day >= self._first_day:
+            super()._charge_to(day, usage)
+
     def _set_amounts(self, budget: Budget) -> None:
         self.max_tokens = math.inf if budget.tokens is None else budget.tokens
         self.max_cost = math.inf if budget.cost is None else budget.cost
         self.per = budget.per
 
-    def _begin_period(self, day: int, *spent: Usage) -> None:
-        self._first_day, self._renews_at = first_day(self.per, day), _next_period(self.per, day)
-        self.spent = Tally()
-        for usage in spent:
-            self.spent.add(usage.input_tokens + usage.output_tokens, usage.cost)
+    def _begin_period(self, day: int, spent: Usage) -> None:
+        first, self._renews_at = first_day(self.per, day), _next_period(self.per, day)
+        if first > self._first_day:
+            for hold in [hold for hold, its_day in self._batched.items() if its_day < first]:
+                self._release_batched(hold)
+        self._first_day = first
+        self.spent = Total()
+        self.spent.add(*Amount.of(spent))
 
 
 class MemoryLedger(NamedLedger):
@@ -119,7 +134,7 @@ class MemoryLedger(NamedLedger):
     def __init__(self, name: str, clock: Clock) -> None:
         super().__init__(name)
         self._clock = clock
-        self._days: dict[int, usages.Tally] = {}
+        self._days: dict[int, Tally] = {}
 
     def _today(self) -> int:
         return day_of(self._clock.time())
@@ -135,9 +150,12 @@ class MemoryLedger(NamedLedger):
 
     def charge(self, usage: Usage) -> None:
         self.renew()
-        super().charge(usage)
-        if (day := self._today()) not in self._days:
-            self._days[day] = usages.Tally(NO_USAGE)
+        self._charge_to(self._today(), usage)
+
+    def _charge_to(self, day: int, usage: Usage) -> None:
+        super()._charge_to(day, usage)
+        if day not in self._days:
+            self._days[day] = Tally(NO_USAGE)
         self._days[day].add(usage)
 
     def usage(self, per: Period) -> Usage:

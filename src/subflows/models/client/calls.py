@@ -264,10 +264,11 @@ class ModelCall:
 
     async def _commit(self, reservation: Reservation) -> bool:
         """Make the reservation durable. False if another process has taken its room."""
-        reservation.commit()
+        hold = reservation.hold
+        hold.commit()
         if any(ledger.name is None for ledger in reservation.ledgers):
             await self._caller.commit()
-        return await reservation.is_granted()
+        return await hold.is_granted()
 
     def _close_reservation(self, usage: Usage | None, *, answered: bool = False) -> None:
         reservation, self._reservation = self._reservation, None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from subflows.core.errors import LimitError, UsageError
-from subflows.core.scheduling.ledgers import Grant, Ledger
+from subflows.core.scheduling.ledgers import Amount, Hold, Ledger
 from subflows.core.usage import NO_USAGE, Usage, unpriced
 from subflows.models.pricing.billing import Billing
 
@@ -128,18 +127,8 @@ class Needs:
     billing: Billing = field(default_factory=Billing)
 
 
-class _State(enum.Enum):
-    """WAITING -> HELD, or WAITING -> REFUSED. Each may become CLOSED."""
-
-    WAITING = enum.auto()
-    HELD = enum.auto()
-    """It takes room in every ledger. A crash charges nothing for it until it is committed."""
-    REFUSED = enum.auto()
-    CLOSED = enum.auto()
-
-
 class Reservation:
-    """Picks a request's output cap, and holds its cost in every ledger above the job.
+    """Picks a request's output cap, and takes a `Hold` on its cost in every ledger above the job.
 
     The cap is a fair share of what is left. It is never under twice the longest answer so far while waiting for other
     requests could make that room, and only the last calls get the crumbs.
@@ -152,29 +141,29 @@ class Reservation:
         self._stats = stats
         self._needs = needs
         self._wake = wake
-        self._state = _State.WAITING
-        self._refusal = ""
-        self._refused_by: Ledger | None = None
-        self._tokens, self._cost = 0, 0.0
+        self.is_waiting = True
+        self._held: Hold | None = None  # from when it has room until it is closed
+        self._refusal: tuple[str, Ledger] | None = None
         self._extra = _NO_EXTRA
-        self._committed: dict[Ledger, Grant | None] = {}
         blocker = next((ledger for ledger in ledgers if ledger.waiting), None) or self.attempt()
         if blocker is not None:
             blocker.enqueue(self)
 
     @property
-    def is_waiting(self) -> bool:
-        return self._state is _State.WAITING
+    def hold(self) -> Hold:
+        assert self._held is not None
+        return self._held
 
     def check(self) -> None:
         """Raise if it was refused."""
-        if self._state is _State.REFUSED:
+        if self._refusal is not None:
+            why, ledger = self._refusal
             cut = "the answer was cut off; " if self._needs.cut_at else ""
-            raise BudgetExceeded(f"budget exceeded: {cut}{self._refusal}", self._refused_by)
+            raise BudgetExceeded(f"budget exceeded: {cut}{why}", ledger)
 
     def attempt(self) -> Ledger | None:
         """Hold the room or refuse the request, or else return the ledger to wait for."""
-        if self._state is not _State.WAITING:
+        if not self.is_waiting:
             return None
         needs, stats = self._needs, self._stats
         usual = FIRST_GUESS if stats.longest is None else 2 * stats.longest + 32
@@ -193,7 +182,7 @@ class Reservation:
             if (refusal := self._refusal_by(ledger, least)) is not None:
                 if ledger.may_be_stale:
                     return ledger
-                self._state, self._refusal, self._refused_by = _State.REFUSED, refusal, ledger
+                self.is_waiting, self._refusal = False, (refusal, ledger)
                 self._wake()
                 return None
         self._extra = most
@@ -249,11 +238,9 @@ class Reservation:
         return None
 
     def _hold(self, cap: int) -> None:
-        self._state, self.cap = _State.HELD, cap
-        self._tokens = self._fixed_tokens + cap
-        self._cost = self._fixed_cost + cap * self._needs.price[1]
-        for ledger in self.ledgers:
-            ledger.held.add(self._tokens, self._cost)
+        self.is_waiting, self.cap = False, cap
+        amount = Amount(self._fixed_tokens + cap, self._fixed_cost + cap * self._needs.price[1])
+        self._held = Hold(self.ledgers, amount)
         if self._stats.needs_probe and self._stats.probe is None:
             self._stats.probe = self
         self._wake()
@@ -277,28 +264,11 @@ class Reservation:
             return min(tokens, cost / output_price)
         return tokens if cost >= 0 else -1
 
-    @property
-    def amount(self) -> tuple[int, float]:
-        """The tokens and dollars that it holds."""
-        return self._tokens, self._cost
-
-    def commit(self, *, only_named: bool = False) -> None:
-        """Its request is about to be sent, so from now on a crash charges all of it."""
-        assert self._state is _State.HELD
-        for ledger in self.ledgers:
-            if ledger not in self._committed and (ledger.name is not None or not only_named):
-                self._committed[ledger] = ledger.commit(self._tokens, self._cost)
-
-    async def is_granted(self) -> bool:
-        """Wait for the store's word on what was committed. False if another process has taken the room."""
-        for grant in self._committed.values():
-            if grant is not None:
-                await grant.decided.wait()
-                if grant.error is not None:
-                    raise grant.error
-                if not grant.is_given:
-                    return False
-        return True
+    def park(self) -> None:
+        """Its request stays in a batch."""
+        hold, self._held = self.hold, None
+        self._end_probe()
+        hold.park()
 
     def close(
         self, usage: Usage | None = NO_USAGE, *, answered: bool = False, charged_ahead: Usage | None = None
@@ -307,27 +277,22 @@ class Reservation:
 
         A call that reported its spend as it went, `charged_ahead`, is charged no more.
         """
-        state, self._state = self._state, _State.CLOSED
-        if state is not _State.HELD:
+        hold, self._held, self.is_waiting = self._held, None, False
+        if hold is None:
             return
         if answered:
             self._stats.needs_probe = False
-        if self._stats.probe is self:
-            self._stats.probe = None
+        self._end_probe()
         if charged_ahead is not None:
             self._stats.learn(charged_ahead, self._needs, self.cap, answered=answered)
             usage = NO_USAGE if charged_ahead.cost else unpriced(NO_USAGE)
-        elif usage is None:
-            usage = Usage(self._tokens, 0, self._cost)
-        elif usage.input_tokens or usage.output_tokens or usage.cost:
+        elif usage is not None and (usage.input_tokens or usage.output_tokens or usage.cost):
             self._stats.learn(usage, self._needs, self.cap, answered=answered)
-        for ledger in self.ledgers:
-            ledger.held.remove(self._tokens, self._cost)
-            if ledger in self._committed:
-                ledger.uncommit(self._tokens, self._cost, self._committed[ledger])
-            ledger.charge(usage)
-        for ledger in self.ledgers:
-            ledger.serve()
+        hold.close(usage)
+
+    def _end_probe(self) -> None:
+        if self._stats.probe is self:
+            self._stats.probe = None
 
 
 def check_not_passed(ledgers: Sequence[Ledger]) -> None:

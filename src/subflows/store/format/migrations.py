@@ -161,5 +161,12 @@ MIGRATIONS: list[list[Step]] = [
         "CREATE INDEX jobs_by_request ON jobs (mark{then_id}) WHERE mark IS NOT NULL",
         # Earlier formats did not say which job kept an artifact, so those go to every run that reuses theirs.
         "ALTER TABLE artifacts ADD COLUMN inherited INTEGER NOT NULL DEFAULT 1",
+        # `spend.py` says what these hold.
+        "ALTER TABLE holds ADD COLUMN day INTEGER",
+        """CREATE TABLE batch_holds (
+            budget TEXT NOT NULL, day INTEGER NOT NULL, request TEXT NOT NULL, driver TEXT,
+            tokens BIGINT NOT NULL, cost DOUBLE PRECISION NOT NULL,
+            PRIMARY KEY (budget, day, request)
+        ){only_a_key}""",
     ],
 ]

@@ -5,14 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from subflows.core import usage as usages
-from subflows.core.details import BatchClaim
 from subflows.core.errors import StoreError
-from subflows.core.scheduling.budgets import Budget, NamedLedger, day_of
-from subflows.core.scheduling.ledgers import Claim, Grant, Tally
+from subflows.core.scheduling.budgets import Budget, NamedLedger
+from subflows.core.scheduling.ledgers import (
+    NOTHING,
+    Amount,
+    BatchEntry,
+    Grant,
+    HoldState,
+    Total,
+    WaitingRequest,
+    day_of,
+)
 from subflows.core.scheduling.tasks import Tasks
-from subflows.core.usage import NO_USAGE, Usage
-from subflows.store.coordination.spend import NOTHING, Amount, Balance, Posting
+from subflows.core.usage import NO_USAGE, Tally, Usage
+from subflows.store.coordination.spend import Balance, BudgetUpdate
 
 IDLE_SECONDS = 0.05
 """While requests follow each other within this, the room of one that has ended is kept, and saves the next a commit."""
@@ -24,7 +31,8 @@ class StoredLedger(NamedLedger):
     """Reservations are sized by its last look at the store, which has the last word on each before it is sent.
 
     Invariants:
-    - This driver's stored hold covers its unwritten spend, its requests that may be sent, and `_allowance`.
+    - This driver's stored hold covers its unwritten spend, its requests that may be sent, and `_allowance`. A request
+      in a batch has a row of its own in its place.
     - `spent` is the store's total at the last commit, and all that was spent here since.
     - `held` includes, as one request, what other drivers held then.
 
@@ -40,14 +48,15 @@ class StoredLedger(NamedLedger):
         self._schedule = schedule
         self._declared: Budget | None = None  # until the store has it
         self.has_looked = False  # since the amounts were last declared
-        self._unwritten = usages.Tally(NO_USAGE)
+        self._unwritten = Tally(NO_USAGE)
+        self._entries: list[BatchEntry] = []  # unwritten too
         self._others = NOTHING
-        self._allowance = Tally()
+        self._allowance = Total()
         self._peak, self._peak_at = NOTHING, -math.inf  # of `committed`
         self._busy_at = -math.inf
         self._grant: Grant | None = None  # the next commit's
-        self._asked = Tally()  # the part of `committed` that waits for it
-        self._sent: tuple[Posting, Grant | None] | None = None
+        self._asked = Total()  # the part of `committed` that waits for it
+        self._sent: tuple[BudgetUpdate, Grant | None] | None = None
 
     def declare(self, budget: Budget) -> None:
         self._set_amounts(budget)
@@ -56,14 +65,15 @@ class StoredLedger(NamedLedger):
 
     def renew(self) -> None:
         if self._tasks.time() >= self._renews_at:
-            self._begin_period(day_of(self._tasks.time()))
+            self._begin_period(day_of(self._tasks.time()), NO_USAGE)
 
-    def enqueue(self, claim: Claim) -> None:
+    def enqueue(self, request: WaitingRequest) -> None:
         if not self.waiting:
             self._schedule(self, True)
-        super().enqueue(claim)
+        super().enqueue(request)
 
-    def commit(self, tokens: int, cost: float) -> Grant | None:
+    def commit(self, amount: Amount) -> Grant | None:
+        tokens, cost = amount
         self.committed.add(tokens, cost)
         self._note_peak()
         if tokens <= self._allowance.tokens and cost <= self._allowance.cost + 1e-12:
@@ -72,12 +82,12 @@ class StoredLedger(NamedLedger):
         self._asked.add(tokens, cost)
         return self._next_grant()
 
-    def uncommit(self, tokens: int, cost: float, grant: Grant | None) -> None:
-        self.committed.remove(tokens, cost)
+    def uncommit(self, amount: Amount, grant: Grant | None) -> None:
+        self.committed.remove(*amount)
         if grant is None or grant.is_given:
-            self._allowance.add(tokens, cost)
+            self._allowance.add(*amount)
         elif grant is self._grant:
-            self._asked.remove(tokens, cost)
+            self._asked.remove(*amount)
 
     def charge(self, usage: Usage) -> None:
         super().charge(usage)
@@ -85,17 +95,17 @@ class StoredLedger(NamedLedger):
         self._allowance.add(-usage.input_tokens - usage.output_tokens, -usage.cost)
         self._schedule(self, False)
 
-    def hold_again(self, claim: BatchClaim) -> None:
-        super().hold_again(claim)
-        self._allowance.add(-claim.reserved[0], -claim.reserved[1])
+    def _book(self, entry: BatchEntry) -> None:
+        """Only the store knows what the request has been charged so far, so the next look takes that back."""
+        if entry.state is HoldState.JOINED:
+            self._peak = NOTHING  # no request follows it at once
+        self._entries.append(entry)
+        self._charge_to(entry.day, entry.charge)
         self._schedule(self, False)
 
     async def flush(self) -> None:
         """Write all that is unwritten, and look at the store."""
-        grant = self._next_grant()
-        await grant.decided.wait()
-        if grant.error is not None:
-            raise grant.error
+        await self._next_grant().wait()
 
     def _next_grant(self) -> Grant:
         if self._grant is None:
@@ -106,67 +116,70 @@ class StoredLedger(NamedLedger):
     def _note_peak(self) -> None:
         now, committed, peak = self._tasks.now(), self.committed, self._peak
         if now - self._busy_at > IDLE_SECONDS or now - self._peak_at > PEAK_SECONDS:
-            self._peak, self._peak_at = Amount(committed.tokens, committed.cost), now
+            self._peak, self._peak_at = committed.amount, now
         elif committed.tokens > peak.tokens or committed.cost > peak.cost:
-            self._peak = _larger(peak, Amount(committed.tokens, committed.cost))
+            self._peak = peak.at_least(committed.amount)
         self._busy_at = now
 
     # Commits
 
-    def take(self, *, is_last: bool) -> Posting:
+    def take(self, *, is_last: bool) -> BudgetUpdate:
         """With `is_last`, the process may be about to end, so it keeps no room for later requests."""
-        committed = wanted = Amount(self.committed.tokens, self.committed.cost)
+        committed = wanted = self.committed.amount
         if not is_last and self._tasks.now() - self._busy_at <= IDLE_SECONDS:
-            wanted = _larger(committed, self._peak)
+            wanted = committed.at_least(self._peak)
         kept = NOTHING
         if not self._asked.count:
-            spare = wanted.plus(-committed.tokens, -committed.cost)
-            kept = _larger(NOTHING, _smaller(Amount(self._allowance.tokens, self._allowance.cost), spare))
-        needed = committed.plus(*kept)
-        least = _larger(NOTHING, needed.plus(-self._asked.tokens, -self._asked.cost))
-        posting = Posting(self.name, self._declared, self._unwritten.total(), least, needed, wanted)
-        self._sent = posting, self._grant
-        self._allowance, self._asked, self._grant = Tally(), Tally(), None
+            spare = wanted.minus(committed)
+            kept = self._allowance.amount.at_most(spare).at_least(NOTHING)
+        needed = committed.plus(kept)
+        least = needed.minus(self._asked.amount).at_least(NOTHING)
+        update = BudgetUpdate(self.name, self._declared, self._unwritten.total(), self._entries, least, needed, wanted)
+        self._sent = update, self._grant
+        self._allowance, self._asked, self._grant = Total(), Total(), None
         self._allowance.add(*kept)
-        self._declared, self._unwritten = None, usages.Tally(NO_USAGE)
-        return posting
+        self._declared, self._unwritten, self._entries = None, Tally(NO_USAGE), []
+        return update
 
     def written(self, outcome: Balance | StoreError) -> None:
         assert self._sent is not None
-        (posting, grant), self._sent = self._sent, None
+        (update, grant), self._sent = self._sent, None
         if isinstance(outcome, StoreError):
-            self._declared = self._declared or posting.declared
-            self._unwritten.add(posting.spent)
+            self._take_back(update)
+            if grant is not None:
+                grant.fail(outcome)
+            self._serve_after_look(is_outdated=False)  # no other look would do better
         else:
-            self._see(outcome, posting)
-        if grant is not None:
-            grant.error = outcome if isinstance(outcome, StoreError) else None
-            grant.is_given = isinstance(outcome, Balance) and outcome.is_granted
-            grant.decided.set()
-        self.may_be_stale = False
-        self.serve()
-        self.may_be_stale = True
+            self._see(outcome, update)
+            if grant is not None:
+                grant.decide(outcome.is_granted)
+            # Room that has been taken up again meanwhile is still among what the store counts as spent.
+            self._serve_after_look(is_outdated=any(entry.state is HoldState.REJOINED for entry in self._entries))
         holds_spare = isinstance(outcome, Balance) and outcome.hold.tokens > self.committed.tokens
         if holds_spare or (self.waiting and self._others != NOTHING):
             self._schedule(self, False)
 
-    def _see(self, balance: Balance, posting: Posting) -> None:
+    def _serve_after_look(self, *, is_outdated: bool) -> None:
+        self.may_be_stale = is_outdated
+        self.serve()
+        self.may_be_stale = True
+
+    def _take_back(self, update: BudgetUpdate) -> None:
+        self._declared = self._declared or update.declared
+        self._unwritten.add(update.spent)
+        self._entries[:0] = update.entries
+
+    def _see(self, balance: Balance, update: BudgetUpdate) -> None:
         if self._declared is None:
             self._set_amounts(balance.budget)
             self.has_looked = True
-        self._begin_period(balance.day, balance.spent, self._unwritten.total())
+        self._begin_period(balance.day, balance.spent + self._unwritten.total())
+        for entry in self._entries:
+            self._charge_to(entry.day, entry.charge)
         if self._others != NOTHING:
-            self.held.remove(*self._others)
+            self.release(self._others)
         self._others = balance.others
         if self._others != NOTHING:
-            self.held.add(*self._others)
+            self.hold(self._others)
         if balance.is_granted:
-            self._allowance.add(*balance.hold.plus(-posting.needed.tokens, -posting.needed.cost))
-
-
-def _larger(one: Amount, other: Amount) -> Amount:
-    return Amount(max(one.tokens, other.tokens), max(one.cost, other.cost))
-
-
-def _smaller(one: Amount, other: Amount) -> Amount:
-    return Amount(min(one.tokens, other.tokens), min(one.cost, other.cost))
+            self._allowance.add(*balance.hold.minus(update.needed))

@@ -109,8 +109,8 @@ class Committer:
         while self._once_sent:
             self._once_sent.pop()()
         is_last = self._closed is not None or any(batch.release for batch in commit.batches)
-        commit.postings = [ledger.take(is_last=is_last) for ledger in ledgers]
-        if not (commit.batches or commit.postings or commit.delivered):  # so the store may be closed by now
+        commit.budgets = [ledger.take(is_last=is_last) for ledger in ledgers]
+        if not (commit.batches or commit.budgets or commit.delivered):  # so the store may be closed by now
             self._report(journals, ledgers, Committed())
             return
         future = self.thread.submit(self.store.commit, commit)
