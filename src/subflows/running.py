@@ -85,7 +85,7 @@ def run_sync(workflow: Callable[..., Awaitable[T]], input: Any = None, **options
     """Like `run`, from sync code. If this thread already has an event loop, as in a notebook, it uses another thread.
 
     The caller is blocked, and can't answer a question. So each question is logged as a warning, and a run that could
-    never go on raises `UsageError`.
+    never go on raises `UsageError`: one with no store, and no timer, thread or connection of its own.
     """
     watch = _DeadlockWatch()
     main = functools.partial(_run_unattended, workflow, input, options, watch)

@@ -111,6 +111,14 @@ async def test_the_wrapped_models_fallbacks_go_through_the_wrapper_and_its_own_d
     assert await subflows.run(text, model=wrapper) == "re: a secret"
 
 
+async def test_a_recording_answers_inside_its_wrapper():
+    class Recording(FakeModel):
+        async def play_back(self, request, fingerprint):
+            return Reply(f"{fingerprint.partition(':')[0]}: {request.messages[-1]['content']}")
+
+    assert await subflows.run(text, model=Redact(Redact(Recording()))) == "agent: a x!!"
+
+
 async def test_a_wrappers_price_goes_before_the_cost_that_its_model_reports(server):
     for model, share in (Echo(), 1), (FakeModel(), 1), (server.model(), 0.5):
         usage = (await subflows.run(ask, model=Redact(Cheap(model)), limits=Limits(cost_budget=1e-5))).usage

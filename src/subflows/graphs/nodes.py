@@ -300,7 +300,9 @@ class Nodes:
                 return {key: await fill(item) for key, item in value.items()}
             if isinstance(value, list):
                 return [await fill(item) for item in value]
-            return await self._evaluate(node_try, field, "template", value) if isinstance(value, str) else value
+            if isinstance(value, str):
+                return await self._evaluate(node_try, field, "template", value)
+            return value
 
         if isinstance(given, str):
             return await self._evaluate(node_try, field, "expression", given)

@@ -199,7 +199,9 @@ def _map(bridge: Bridge, number: int) -> ScriptMap:
 
 
 def _limits(fields: dict[str, Any] | None) -> Limits | None:
-    return None if fields is None else Limits(**{name: argument(value) for name, value in fields.items()})
+    if fields is None:
+        return None
+    return Limits(**{name: argument(value) for name, value in fields.items()})
 
 
 @_handler(str)

@@ -103,7 +103,9 @@ class VisualFlow(Interpreted):
         if "request" in given and "prompt" not in given and (self.is_agent or "history" in given):
             context = {"task": given["request"], "messages": given.pop("history", [])}
             return {"prompt": given["request"], "tools": tools, "context": context} | given
-        return {"request": given["prompt"]} | given if self.is_agent and "prompt" in given else given
+        if self.is_agent and "prompt" in given:
+            return {"request": given["prompt"]} | given
+        return given
 
     def reply_in(self, result: Any) -> str:
         for path in ("response", "result.response", "result"):

@@ -137,7 +137,9 @@ def _fill_template(given: Given) -> Pins:
             name, _, argument = each.removesuffix(")").partition("(")
             if name in _FILTERS:
                 value = _FILTERS[name](value, unescaped(argument.strip().strip("\"'")))
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else text_of(value)
+        if isinstance(value, dict | list):
+            return json.dumps(value, ensure_ascii=False)
+        return text_of(value)
 
     return {"result": re.sub(r"\{\{([^{}]*)\}\}", filled, text_of(given.pins.get("template")))}
 
@@ -168,7 +170,9 @@ def _split(pins: Pins) -> list[str]:
 
 def _replace(pins: Pins) -> str:
     text, pattern, replacement = (text_of(pins.get(name)) for name in ("text", "pattern", "replacement"))
-    return text.replace(pattern, replacement, 1 if pins.get("mode") == "first" else -1) if pattern else text
+    if pattern:
+        return text.replace(pattern, replacement, 1 if pins.get("mode") == "first" else -1)
+    return text
 
 
 def _contains(pins: Pins) -> bool:

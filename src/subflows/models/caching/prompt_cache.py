@@ -230,7 +230,9 @@ class CachedCall:
             return None
         if prefix.kind == "header":
             return Mark(part.place, 0) if part.header_size else None
-        return Mark(part.place, _break_before(part.text, prefix.offset)) if prefix.offset > _LEAST_GAIN else None
+        if prefix.offset > _LEAST_GAIN:
+            return Mark(part.place, _break_before(part.text, prefix.offset))
+        return None
 
     def _allowed(self, marks: list[Mark]) -> tuple[Mark, ...]:
         """The splits for these marks. What signed thinking is bound to stays cut exactly as it was."""
@@ -247,7 +249,9 @@ class CachedCall:
         if place == SYSTEM:
             return self._request.system or ""
         messages = self._request.messages
-        return messages[place]["content"] if place < len(messages) and messages[place]["role"] == "user" else ""
+        if place < len(messages) and messages[place]["role"] == "user":
+            return messages[place]["content"]
+        return ""
 
     def _is_likely_to_go_on(self) -> bool:
         """By how often replies at this turn have called a tool, or conversations of this length were continued."""

@@ -68,8 +68,12 @@ class Endpoints:
         rates = traits.requests_per_minute, traits.tokens_per_minute
         limiter = RateLimiter(self.tasks, *rates)
         shared_as = traits.account or (traits.name if any(rates) else None)
-        return limiter if shared_as is None else self._limiters.setdefault((shared_as, *rates), limiter)
+        if shared_as is None:
+            return limiter
+        return self._limiters.setdefault((shared_as, *rates), limiter)
 
     def breaker_for(self, traits: ModelTraits) -> CircuitBreaker:
         breaker = CircuitBreaker(self.tasks)
-        return breaker if traits.account is None else self._breakers.setdefault(traits.account, breaker)
+        if traits.account is None:
+            return breaker
+        return self._breakers.setdefault(traits.account, breaker)
