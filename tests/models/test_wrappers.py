@@ -65,7 +65,7 @@ def test_a_wrapper_has_the_traits_of_its_model(batch):
     model = subflows.Anthropic("claude-sonnet-5-5", api_key="key", batch=batch, **options)
     assert ModelTraits.of(WrapperModel(WrapperModel(model))).config() == model.config()
     own, wrapped = ModelTraits.of(model), ModelTraits.of(Redact(WrapperModel(model)))
-    assert dataclasses.replace(wrapped, answered_by=(), config=own.config) == own
+    assert dataclasses.replace(wrapped, answered_by=(), own_server=False, config=own.config) == own
     with pytest.raises(NotStorable, match="Redact"):
         wrapped.config()
 
@@ -137,6 +137,17 @@ async def test_stored_results_are_served_unless_the_wrapper_may_change_them(tmp_
         model.calls = 0
         await subflows.run(text, model=wrapper(model), store=store, reuse=first)
         assert model.calls == calls
+
+
+async def test_a_stored_conversation_is_not_continued_past_its_wrapper(tmp_path):
+    public, store = Echo(own_server=False), tmp_path / "runs.db"
+    first = await subflows.run(ask, model=Redact(public), store=store)
+
+    async def go_on(ctx):
+        return await ctx.agent("b", "more", resume=first.id)
+
+    assert "Give that model" in (await subflows.run(go_on, model=public, store=store)).error
+    assert (await subflows.run(go_on, model=Redact(public), store=store)).ok
 
 
 def test_a_model_that_the_environment_names_is_that_model(monkeypatch):

@@ -250,7 +250,7 @@ class CachedCall:
             return self._request.system or ""
         messages = self._request.messages
         if place < len(messages) and messages[place]["role"] == "user":
-            return messages[place]["content"]
+            return str(messages[place]["content"])
         return ""
 
     def _is_likely_to_go_on(self) -> bool:

@@ -49,15 +49,15 @@ class WrapperModel(DerivesTraits):
 
     def _derive_traits(self, stated: ModelTraits) -> ModelTraits:
         inner = ModelTraits.of(self._wrapped)
-        traits = replace(stated, answered_by=inner.answered_by)
+        traits = replace(stated, answered_by=inner.answered_by, own_server=inner.own_server)
         if type(self) is WrapperModel:
             traits = replace(traits, config=inner.config)
-        if type(self).complete is not WrapperModel.complete:
-            traits = replace(traits, answered_by=(self, *inner.answered_by))
+        if type(self).complete is not WrapperModel.complete:  # its name alone would lead past it
+            traits = replace(traits, answered_by=(self, *inner.answered_by), own_server=not inner.stands_in)
         if stated.name != inner.name:
             traits = replace(traits, identity=[stated.name, inner.identity], own_server=not inner.stands_in)
         elif not _overrides(self, "identity"):
-            traits = replace(traits, identity=inner.identity, own_server=inner.own_server)
+            traits = replace(traits, identity=inner.identity)
         if inner.play_back is not None:
             traits = replace(traits, play_back=partial(_play_back, self, inner.play_back))
         if _overrides(self, "price") and (price := Price.of(self.price)) is not None:
