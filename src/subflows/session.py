@@ -17,7 +17,7 @@ from subflows.agents.factory import JobFactory
 from subflows.agents.profiles.profile import Profile
 from subflows.agents.registry import Registry
 from subflows.backends.local import LocalBackend
-from subflows.backends.protocol import Adopter, Backend, RunRequest
+from subflows.backends.requests import Adopter, RunRequest
 from subflows.core.context import Context
 from subflows.core.errors import UsageError, unknown
 from subflows.core.events.readers import Event
@@ -49,7 +49,7 @@ class SessionParts:
     # A root session and its children share these.
     registry: Registry
     factory: JobFactory
-    backend: Backend
+    backend: LocalBackend
 
     limits: Limits
     owner: str | None
@@ -184,12 +184,12 @@ class Session:
         home = None if workspace is None else Workspace(workspace, store)
         registry = Registry(model, profiles, tools, SavedWorkflows(saved, encoding), home)
         backend = _backend_for(registry, store, cluster)
+        merged, encoding = merge(Limits(), limits), checked_encoding(encoding)
         self._parts = SessionParts(
-            registry, JobFactory(registry), backend, merge(Limits(), limits), owner, notify, on_event, budget
+            registry, JobFactory(registry), backend, merged, owner, notify, on_event, budget, encoding
         )
         self._suspends = on_close == "suspend"
         self._traces = traces
-        self._parts.encoding = checked_encoding(encoding)
         self._opened = AsyncExitStack()
 
     @property
@@ -197,7 +197,7 @@ class Session:
         return self._parts.state
 
     @property
-    def _backend(self) -> Backend:
+    def _backend(self) -> LocalBackend:
         return self._parts.backend
 
     async def __aenter__(self) -> Self:
@@ -517,7 +517,7 @@ def dry_session(like: Session) -> Session:
     return dry
 
 
-def _backend_for(registry: Registry, store: str | os.PathLike[str] | None, cluster: str | None) -> Backend:
+def _backend_for(registry: Registry, store: str | os.PathLike[str] | None, cluster: str | None) -> LocalBackend:
     if store is None and cluster is None:
         return LocalBackend()
     from subflows.backends.stored import StoredBackend

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from subflows.backends.memory_replays import RecentRuns
-from subflows.backends.protocol import Adopter, Backend, RunRequest
+from subflows.backends.requests import Adopter, RunRequest
 from subflows.core.errors import UsageError, unknown
 from subflows.core.events.readers import Event, EventReader
 from subflows.core.jobs import messages
@@ -25,8 +25,14 @@ if TYPE_CHECKING:
     from subflows.store.async_store import AsyncStore
 
 
-class LocalBackend(Backend):
+class LocalBackend:
+    """One serves a root session and its children, so each method is told whose call it is.
+
+    A run of another owner is unknown to a session, in every method.
+    """
+
     store: AsyncStore | None = None
+    """Known once it is open."""
 
     def __init__(self) -> None:
         self._ledgers: dict[str, MemoryLedger] = {}
@@ -34,26 +40,30 @@ class LocalBackend(Backend):
         self._recent: dict[SessionState, RecentRuns] = {}
 
     async def open(self, tasks: Tasks) -> None:
+        """Called before any other method."""
         self._tasks = tasks
 
     def admit(self, session: SessionState) -> None:
-        return
+        """A session has opened. Raises if this backend can't keep its promises."""
 
     async def leave(self, session: SessionState) -> None:
+        """A session is closing, with its children."""
         for each in session.family():
             self._recent.pop(each, None)
         await session.aclose()
 
     async def aclose(self) -> None:
-        return
+        """Called after the root has left, or `open` has failed. It may be called twice."""
 
     # Starting
 
     def check(self, request: RunRequest) -> None:
+        """Raises for an argument that this backend can't honour."""
         if request.detach:
             raise UsageError("detach hands a run to a cluster, and this session has none. Give Session(cluster=...).")
 
     async def start(self, session: SessionState, request: RunRequest) -> SessionRun:
+        """Returns before the run's first line. If the caller is cancelled instead, no run is left behind."""
         await checkpoint_if_cancelled()
         run = first_attempt(session, request)
         if request.reuse_kind is not None:
@@ -65,6 +75,7 @@ class LocalBackend(Backend):
         return run
 
     async def dry_replay(self, session: SessionState, request: RunRequest) -> Replay[Job]:
+        """What a run with this `reuse` would be served."""
         return self._replay(session, request)
 
     def _replay(self, session: SessionState, request: RunRequest) -> Replay[Job]:
@@ -76,6 +87,7 @@ class LocalBackend(Backend):
         return replay
 
     async def value(self, run: SessionRun, request: RunRequest) -> Any:
+        """Wait for a foreground run's value. The run ends before the caller leaves."""
         assert isinstance(run, Run)
         return await run.value()
 
@@ -148,7 +160,7 @@ class LocalBackend(Backend):
         await session.cancel(session.local_runs(live=True))
 
     async def cancel_stored(self, session: SessionState, suppress_notification: bool) -> None:
-        return
+        """Cancel all of the owner's runs that have not ended, wherever they are."""
 
 
 def first_attempt(session: SessionState, request: RunRequest) -> Run:

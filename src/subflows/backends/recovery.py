@@ -11,7 +11,7 @@ from typing import Any
 
 import anyio
 
-from subflows.backends.protocol import Adopter, RunRequest
+from subflows.backends.requests import Adopter, RunRequest
 from subflows.core.errors import StoreError, UsageError, error_text
 from subflows.core.scheduling.tasks import Signal
 from subflows.core.sessions.notifications import NOTIFIED, Notification, ending_notification, question_notification

@@ -12,8 +12,8 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from subflows.agents.registry import Registry
 from subflows.backends.local import LocalBackend, first_attempt
-from subflows.backends.protocol import Adopter, RunRequest
 from subflows.backends.recovery import Recovery
+from subflows.backends.requests import Adopter, RunRequest
 from subflows.backends.stored_events import StoredEvents
 from subflows.core.errors import StoreError, UsageError, unknown
 from subflows.core.events.readers import Event

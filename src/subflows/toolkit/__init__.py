@@ -11,7 +11,7 @@ import anyio
 
 from subflows.agents.profiles.options import checked_history
 from subflows.backends.local import LocalBackend
-from subflows.backends.protocol import RunRequest
+from subflows.backends.requests import RunRequest
 from subflows.core.errors import SubflowsError, UsageError, unknown
 from subflows.core.jobs.functions import Workflow, typed_input
 from subflows.core.records import WorkflowRecord

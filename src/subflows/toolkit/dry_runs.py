@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from subflows.backends.protocol import RunRequest
+from subflows.backends.requests import RunRequest
 from subflows.core.jobs.functions import Workflow
 from subflows.core.limits import Limits
 from subflows.session import Session, dry_session, parts_of

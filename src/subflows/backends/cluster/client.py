@@ -17,7 +17,7 @@ from subflows.agents.registry import Registry
 from subflows.backends.cluster.addresses import CONNECT_SECONDS, address_of, check_store, queue_of
 from subflows.backends.cluster.following import FollowedEvents, Follower
 from subflows.backends.cluster.remote_runs import RemoteRun
-from subflows.backends.protocol import RunRequest
+from subflows.backends.requests import RunRequest
 from subflows.backends.stored import NextAttempt, StoredBackend
 from subflows.core import values
 from subflows.core.errors import StoreError, SubflowsError, UsageError

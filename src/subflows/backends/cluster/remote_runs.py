@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any, cast
 
 from subflows.backends.cluster.changes import Bookmark, Change
-from subflows.backends.protocol import RunRequest
+from subflows.backends.requests import RunRequest
 from subflows.core.events.readers import Event
 from subflows.core.jobs.table import count_jobs
 from subflows.core.jobs.tree import output_of

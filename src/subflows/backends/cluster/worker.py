@@ -37,8 +37,8 @@ async def serve(address: Address, attempts: Attempts, max_runs: int, drain: floa
     )
     logging.getLogger("temporalio.activity").setLevel(logging.ERROR)  # an attempt logs its own failure
     working = asyncio.create_task(worker.run())
-    chores = _pass_on_wakes(client, address, attempts), audit(client, queue_of(client, address), attempts.store)
-    others = [asyncio.create_task(each) for each in (stop.wait(), *chores)]
+    upkeep = _pass_on_wakes(client, address, attempts), audit(client, queue_of(client, address), attempts.store)
+    others = [asyncio.create_task(each) for each in (stop.wait(), *upkeep)]
     try:
         while not worker.is_running and not working.done():  # it checks the namespace first
             await asyncio.wait([working], timeout=0.02)
