@@ -3,7 +3,6 @@ import random
 import pytest
 
 import subflows
-from subflows.core.fingerprints import digest
 from subflows.core.waiting import races
 from subflows.testing import FakeModel
 
@@ -66,18 +65,3 @@ async def test_a_loop_looks_at_each_job_twice_however_many_there_are(load, monke
     names = await subflows.run(load(LOOP), model=FakeModel(), limits=ROOMY)
     assert len(names) == len(set(names)) == 250
     assert len(looks) <= 2 * 250 + races._SMALLEST_KEPT**2
-
-
-async def test_a_winner_under_the_name_of_version_0_1_wins_again():
-    async def main(ctx):
-        handles = [ctx.agent(name, "x") for name in "bac"]
-        await ctx.wait(handles)
-        winners = [(await ctx.wait(handles, "first"))[0].name for _ in range(2)]
-        run = ctx._flow.run
-        run.job_table.winners.clear()
-        run.job_table.winners[digest("a\0b\0c") + ".2"] = "c"
-        return winners
-
-    async with subflows.Session(model=FakeModel()) as session:
-        assert await session.run(main) == ["b", "b"]
-        assert await session.run(main, reuse="workflow-1") == ["b", "c"]

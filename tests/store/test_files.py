@@ -173,7 +173,7 @@ def test_a_forked_child_keeps_no_lock_of_its_dead_parent(database, file):
 
 def test_opening_waits_for_a_process_that_is_closing(database, file, monkeypatch):
     monkeypatch.setattr(sqlite, "BUSY_SECONDS", 0)
-    with sqlite_locks.SturdyLocks(file, 0).closing(), pytest.raises(StoreError, match="locked"), opened(file):
+    with sqlite_locks.DescriptorLocks(file, 0).closing(), pytest.raises(StoreError, match="locked"), opened(file):
         pass
 
 

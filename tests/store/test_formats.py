@@ -1,11 +1,17 @@
 """Stores that earlier releases wrote are served whole."""
 
+import contextlib
 import json
 import shutil
+import sqlite3
 
 import pytest
 
 from subflows import Session
+from subflows.core.fingerprints import digest
+from subflows.core.waiting.races import race_among
+from subflows.store.store import Store
+from subflows.workflows.origins import Origin
 from tests.models.servers import Anthropic, OpenAI, Say
 from tests.store.formats import audit, rename
 from tests.store.formats.write import FOLDER, kept
@@ -24,6 +30,43 @@ async def test_a_store_of_every_released_format_opens_whole(fixture, file, model
         await session.answer(paused.id, "second", "two")
         record = await session.wait(await session.resume(paused.id, kept))
     assert (record.result, model.paths) == (["re: tides", "timer", 1, "two"], [])
+
+
+@pytest.mark.parametrize("fixture", sorted(FOLDER.glob("[0-9].db")), ids=lambda path: path.name)
+def test_every_format_has_the_same_counts_and_race_once_it_is_open(fixture, file):
+    shutil.copy(fixture, file)
+    with contextlib.closing(Store(file)) as store:
+        store.open()
+        overview = store.run("me", "workflow-1").summary.overview
+    assert (overview.agents, overview.running, overview.waits, overview.reused) == ({"completed": 2}, 0, 1, 0)
+    with contextlib.closing(sqlite3.connect(file)) as db:
+        assert db.execute("SELECT race FROM races").fetchall() == [(race_among(["step", "timer"]) + ".1",)]
+
+
+def test_each_race_of_a_loop_in_format_1_keeps_its_winner(file):
+    shutil.copy(FOLDER / "1.db", file)
+    loop = [(["more", "step", "timer"], "step"), (["more", "timer"], "timer")]
+    with contextlib.closing(sqlite3.connect(file)) as db, db:
+        db.execute("DELETE FROM races")
+        for paths, winner in loop:
+            db.execute("INSERT INTO races VALUES (1, ?, ?)", (digest("\0".join(paths)) + ".1", json.dumps(winner)))
+    with contextlib.closing(Store(file)) as store:
+        store.open()
+    with contextlib.closing(sqlite3.connect(file)) as db:
+        races = dict(db.execute("SELECT race, winner FROM races"))
+    assert races == {f"{race_among(paths)}.1": json.dumps(winner) for paths, winner in loop}
+
+
+async def test_a_saved_workflow_and_a_private_server_of_format_1_are_still_known(file, model):
+    shutil.copy(FOLDER / "1.db", file)
+    with contextlib.closing(sqlite3.connect(file)) as db, db:
+        changes = "'$.workflow.saved', 'notes', '$.own_server', json('true'), '$.model', 'llama'"
+        db.execute(f"UPDATE definitions SET data = json_set(data, {changes}) WHERE run = 1")
+    with contextlib.closing(Store(file)) as store:
+        store.open()
+        assert Origin.of(audit.audit, "notes", None).latest_in(store, "me").id == "workflow-1"
+        assert Origin.of(kept, None, None).latest_in(store, "me") is None
+        assert store.find_job("me", "workflow-1", "more").details.private_model == "llama"
 
 
 async def test_agents_of_format_1_whose_tools_are_now_described_in_full_run_again(file, tmp_path, monkeypatch):

@@ -184,3 +184,39 @@ return (await ctx.ask("code", "Code?", {"type": "string", "pattern": "^a+$"})).o
     await other.answer(id, "code", "aa")
     assert (await other.wait(await other.resume(id))).result == "aa"
     assert await other.artifact(id, "note.txt") == b"kept"
+
+
+async def review(ctx):
+    asked = [ctx.ask(f"row-{number}", "Right?", bool) for number in range(30)]
+    await ctx.wait(asked[1])
+    await ctx.wait(asked[29])
+    return [asked[1].path, asked[29].path]
+
+
+def damage_question(sql, path):
+    """So that whatever reads it fails."""
+    sql(f"UPDATE {{schema}}jobs SET data = 'x' WHERE path = '{path}'")
+
+
+async def test_an_answer_or_a_message_to_a_parked_run_reads_no_other_question(model, store, other, sql):
+    id = (await parked(model, store, review)).id
+    damage_question(sql, "row-25")
+    await other.answer(id, "row-29", True)
+    with pytest.raises(UsageError, match=r"Choose from 'row-0', .*'row-19'\. More are open"):
+        await other.answer(id, "row-29", True)
+    with pytest.raises(UsageError, match="'row-3': it is not an agent"):
+        await other.send(id, "row-3", "Hurry.")
+    with pytest.raises(UsageError, match="'row-19': it is not an agent"):
+        await other.send(id, "row-*9", "Hurry.")
+
+
+async def test_a_driver_reads_each_answer_of_another_process_once(session, other, sql):
+    id = await session.start(review)
+    await session.wait(id, until="paused")
+    await other.answer(id, "row-1", True)
+    async for event in session.events(id):
+        if event.type == "job.ended":
+            break
+    sql("UPDATE {schema}answers SET value = 'x'")
+    await other.answer(id, "row-29", True)
+    assert (await session.wait(id)).result == ["row-1", "row-29"]

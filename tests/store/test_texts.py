@@ -192,7 +192,7 @@ async def test_a_burst_is_written_in_parts_and_a_large_run_is_read_in_pages(sess
 
     monkeypatch.setattr(journal, "JOBS_AT_ONCE", 8)
     monkeypatch.setattr(snapshots, "LOADED_JOBS", 8)
-    monkeypatch.setattr(snapshots, "_PAGE", 16)
+    monkeypatch.setattr("subflows.core.records.PAGE", 16)
     await session.run(flow, limits=Limits(max_concurrency=4))
     live, stored = session.workflows["workflow-1"], await other.inspect("workflow-1")
     for jobs in ("jobs", "agents"):

@@ -162,9 +162,9 @@ async def test_a_parked_script_is_answered_resumed_and_streamed(monkeypatch, mod
 
         run_report = reports.details
 
-        def last_report(row):
+        def last_report(*arguments):
             client.api.closing = True
-            return run_report(row)
+            return run_report(*arguments)
 
         monkeypatch.setattr(reports, "details", last_report)
         stream = await client.get(f"runs/{id}/stream")
@@ -203,7 +203,21 @@ async def test_a_question_that_is_answered_while_its_run_is_read_is_shown_once(m
     async with subflows.Session(model, store=file) as first:
         id = (await paused(first)).id
     stored = await subflows.session.parts_of(session).backend.store.run(None, id)
-    assert list(stored.questions) == ["ok"]
+    before = stored.question_rows()
+    stored.question_rows = lambda limit: before
     await session.answer(id, "ok", True)
     shown = reports.summary(stored)
     assert (shown["questions"], [each["name"] for each in shown["answered"]]) == ([], ["ok"])
+
+
+async def test_an_answer_gives_only_the_first_questions_and_counts_the_rest(model, file):
+    async def review(ctx):
+        await ctx.wait([ctx.ask(f"row-{number}", "Right?", bool) for number in range(30)])
+
+    async with subflows.Session(model, store=file) as first:
+        id = (await first.wait(await first.start(review), until="paused")).id
+    async with subflows.Session(model, store=file) as session, client_of(session) as client:
+        run = (await client.post(f"runs/{id}/answer", json={"name": "row-0", "value": True})).json()
+        assert [each["name"] for each in run["questions"]] == [f"row-{number}" for number in range(1, 21)]
+        assert (run["open_questions"], run["states"]["waiting"], run["states"]["answered"]) == (29, 29, 1)
+        assert len((await client.get(f"runs/{id}")).json()["questions"]) == 29

@@ -1,13 +1,10 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 
 import subflows
-from subflows.store.store import Store
 from subflows.testing import FakeModel
-from subflows.workflows.origins import Origin
 
 pytestmark = pytest.mark.anyio
 
@@ -87,19 +84,3 @@ async def test_a_model_reuses_only_its_own_session(fake, store):
     async with subflows.Session(fake, store=store, saved={"rows": read}) as root:
         one, two = root.child(owner="ann"), root.child(owner="ann")
         assert [await start(one), await start(one), await start(two)] == ["a", "", "a"]
-
-
-def test_the_first_release_s_runs_are_found_by_name(tmp_path):
-
-    async def namesake(ctx):
-        pass
-
-    store = Store(shutil.copy(FORMATS / "1.db", tmp_path))
-    store.open()
-    try:
-        run = next(run for run in store.runs("me") if run.definition.workflow.kind == "python")
-        assert Origin.of(namesake, None, None).latest_in(store, "me") is None
-        namesake.__name__ = run.summary.name
-        assert Origin.of(namesake, None, None).latest_in(store, "me").id == run.id
-    finally:
-        store.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,9 @@ from subflows.scripts.schemas import Schemas
 
 if TYPE_CHECKING:
     from subflows.store.async_store import AsyncStore
+
+_NAMED = 20
+"""Open questions, in an error."""
 
 
 async def answer(
@@ -47,7 +51,7 @@ async def answer(
         await result_of(job)
     elif store is None:
         assert run is not None
-        raise _not_open(id, name, list(run.questions))
+        raise _not_open(id, name, list(itertools.islice(run.questions, _NAMED + 1)))
     else:
         await _answer_stored(session, store, run, id, name, given)
 
@@ -56,10 +60,9 @@ async def _answer_stored(
     session: SessionState, store: AsyncStore, run: Run | None, id: str, name: str, given: GivenAnswer
 ) -> None:
     stored = await store.run(session.owner, id)
-    questions = {row.path: row for row in await store.read(stored.question_rows)}
-    if name not in questions:
-        raise _not_open(id, name, list(questions))
-    row = questions[name]
+    row = (await store.read(stored.questions_named, [name])).get(name) if isinstance(name, str) else None
+    if row is None:
+        raise _not_open(id, name, [row.path for row in await store.read(stored.question_rows, _NAMED + 1)])
     await _check(session, row, given.json)
     await store.write(store.blocking.answer, session.owner, id, name, row.fingerprint, given)
     if run is not None:  # it has just been resumed, and has not got back to the question yet
@@ -80,4 +83,6 @@ async def _check(session: SessionState, row: JobRow, text: str) -> None:
 
 
 def _not_open(id: str, name: str, names: list[str]) -> UsageError:
-    return unknown("open question", name, names, f"{id} has had its answer already, or is not waiting for one.")
+    if_none = f"{id} has had its answer already, or is not waiting for one."
+    error = unknown("open question", name, names[:_NAMED], if_none)
+    return error if len(names) <= _NAMED else UsageError(f"{error} More are open; see the run's `questions`.")

@@ -17,7 +17,7 @@ from subflows.core.scheduling.tasks import Signal
 from subflows.core.sessions.notifications import NOTIFIED, Notification, ending_notification, question_notification
 from subflows.core.sessions.state import SessionState
 from subflows.store.async_store import AsyncStore
-from subflows.store.coordination.orphans import Lead, Undelivered
+from subflows.store.coordination.orphans import Candidate, Undelivered
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import NotResumable, id_of
 
@@ -46,7 +46,7 @@ class Recovery:
         self._orphans = store.blocking.orphans
         self._resume = resume
         self._delivering = delivering
-        self._not_before: dict[Lead | Undelivered, float] = {}
+        self._not_before: dict[Candidate | Undelivered, float] = {}
         self._turn = anyio.Lock()
         self._scope = anyio.CancelScope()
         self._stopped: Signal | None = None  # exists once it polls
@@ -85,12 +85,12 @@ class Recovery:
 
     async def _look(self, *, is_first: bool) -> list[str]:
         store, due = self._store, {}
-        for lead in await store.read(self._orphans.leads, self._owners):
-            if self._is_due(lead) and (run := await store.write(self._orphans.examine, lead)) is not None:
-                due[lead] = run
+        for candidate in await store.read(self._orphans.candidates, self._owners):
+            if self._is_due(candidate) and (run := await store.write(self._orphans.examine, candidate)) is not None:
+                due[candidate] = run
         resumed = []
-        for place, (lead, run) in enumerate(sorted(due.items(), key=lambda each: _order(each[1]))):
-            if await self._guarded(lead, "resumed", functools.partial(self._take_up, run)):
+        for place, (candidate, run) in enumerate(sorted(due.items(), key=lambda each: _order(each[1]))):
+            if await self._guarded(candidate, "resumed", functools.partial(self._take_up, run)):
                 resumed.append(run.id)
                 if run.summary.tries > 1 and place < min(_MOST_ALONE, len(due) - 1):
                     await anyio.sleep(_ALONE_SECONDS)
@@ -100,10 +100,10 @@ class Recovery:
                 await self._guarded(notification, "reported", functools.partial(self._deliver, notification))
         return sorted(resumed, key=lambda id: (len(id), id))
 
-    def _is_due(self, what: Lead | Undelivered) -> bool:
+    def _is_due(self, what: Candidate | Undelivered) -> bool:
         return self._session.tasks.now() >= self._not_before.get(what, -math.inf)
 
-    async def _guarded(self, what: Lead | Undelivered, verb: str, act: Callable[[], Awaitable[Any]]) -> bool:
+    async def _guarded(self, what: Candidate | Undelivered, verb: str, act: Callable[[], Awaitable[Any]]) -> bool:
         """One run's trouble keeps no other from being recovered."""
         try:
             await act()

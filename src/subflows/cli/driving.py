@@ -21,7 +21,7 @@ from subflows.cli.stores import store_of
 from subflows.core.errors import StoreError
 from subflows.core.jobs.tree import Run
 from subflows.core.kinds import KINDS
-from subflows.core.records import JobView, RunView, WorkflowRecord, counted_run_of
+from subflows.core.records import JobView, RunView, WorkflowRecord, run_of
 from subflows.core.results import cause_of
 from subflows.session import Session
 
@@ -70,7 +70,7 @@ def _agents_in_memory(run: RunView) -> list[JobView]:
 
 def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress, unanswered: bool = False) -> int:
     """Print a run's result or error, and how to go on with it. Returns the exit status."""
-    run = counted_run_of(record)
+    run = run_of(record)
     result = run.root.result
     if result is None:
         return INTERRUPTED
@@ -81,7 +81,7 @@ def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress,
     setup = progress.setup_error or next(filter(None, map(setup_error_of, _agents_in_memory(run))), None)
     if setup is not None:
         terminal.say(f"subflows: {setup}")
-    if setup is not None and not (result.ok and run.count_jobs()[0]["completed"]):
+    if setup is not None and not (result.ok and run.job_table.counts()[0]["completed"]):
         status = WRONG_USE  # unless the workflow got by with another model
     elif error is not None and is_complaint(error):
         raise error

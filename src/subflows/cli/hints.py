@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from subflows.cli.display import terminal
 from subflows.cli.questions import show_question
 from subflows.cli.sessions import cluster_of
 from subflows.cli.stores import shown
-from subflows.core.records import WorkflowRecord
+from subflows.core.records import Question, WorkflowRecord
+from subflows.store.reading.snapshots import RunSnapshot, questions_in
 from subflows.store.rows import ENDED
 
 STORE_FLAGS = ("project", "store", "owner")
@@ -33,6 +34,8 @@ SESSION_FLAGS = (
     "allow_host",
 )
 """What a resume must repeat. The input and the limits are stored."""
+
+FIRST_QUESTIONS = 20
 
 _PYTHON_FILE = re.compile(r"\.py(:\w+)?$", re.IGNORECASE)
 
@@ -74,14 +77,31 @@ def say_retry(args: argparse.Namespace, record: WorkflowRecord) -> None:
 
 
 def say_questions(args: argparse.Namespace, record: WorkflowRecord) -> None:
-    for question in record.questions.values() if record.status not in ENDED else ():
-        show_question(record.id, question)
-        terminal.say(f"Answer with: {command(args, 'answer', [record.id, question.name, 'VALUE'])}")
+    if record.status not in ENDED:
+        _say_each(args, record.id, record.questions.values())
+
+
+def say_first_questions(args: argparse.Namespace, run: RunSnapshot) -> None:
+    """After a command that may be given once for each of thousands."""
+    rows = run.question_rows(FIRST_QUESTIONS + 1)
+    _say_each(args, run.id, questions_in(rows[:FIRST_QUESTIONS]).values())
+    if len(rows) > FIRST_QUESTIONS:
+        terminal.say(f"See the other questions with: {command(args, 'show', [run.id])}")
+
+
+def _say_each(args: argparse.Namespace, id: str, questions: Iterable[Question]) -> None:
+    for question in questions:
+        show_question(id, question)
+        terminal.say(f"Answer with: {command(args, 'answer', [id, question.name, 'VALUE'])}")
 
 
 def say_next(args: argparse.Namespace, record: WorkflowRecord, needs_file: bool = False) -> None:
     """How to go on with a stored run that nothing drives."""
     say_questions(args, record)
+    say_resume(args, record, needs_file)
+
+
+def say_resume(args: argparse.Namespace, record: WorkflowRecord, needs_file: bool) -> None:
     if record.status == "paused" and getattr(args, "batch", False):
         terminal.say("Its batches go on at the provider, and are still billed.")
     if record.status != "completed" and not (record.status == "paused" and cluster_of(args)):  # that wakes by itself

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from types import MappingProxyType
-from typing import Any, Literal, Protocol, cast
+from typing import Any, Literal, Protocol
 
 from subflows.core.bills import Forecast, Savings
 from subflows.core.kinds import KINDS, JobKind
@@ -15,6 +15,9 @@ from subflows.core.results import ErrorKind, JobStatus, Result
 from subflows.core.usage import Usage
 
 RunStatus = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
+
+PAGE = 500
+"""Jobs that are read from a store at once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,13 +67,65 @@ class JobView(Protocol):
         """Only a job that ran in this process has one, and the root of a run that this session saw end."""
 
 
+@dataclass(slots=True, eq=False)
+class JobSnapshot:
+    """The `JobView` of a job that is not in memory: one that has left it, or one that was read from a store."""
+
+    name: str
+    path: str
+    kind: JobKind
+    status: JobStatus
+    usage: Usage
+    error: str | None
+    error_kind: ErrorKind | None
+    created_at: float
+    started_at: float | None
+    ended_at: float | None
+    id: str | None = None
+    reused: bool = False
+    reason: str | None = None
+    cuts: tuple[str, ...] = ()
+    shown: str | None = None
+    result: Result[Any] | None = None
+
+    @staticmethod
+    def without_output(job: JobView) -> JobSnapshot:
+        return JobSnapshot(*(getattr(job, name) for name in _FACTS if name not in ("shown", "result")))
+
+    def update(self, later: JobSnapshot) -> None:
+        """In place, so that its records stay live."""
+        for name in _FACTS:
+            setattr(self, name, getattr(later, name))
+
+
+_FACTS = [field.name for field in fields(JobSnapshot)]
+
+
 def was_served(job: JobView) -> bool:
     """A subflow is `reused` if it had completed before, but it has been entered again."""
     return job.reused and not KINDS[job.kind].has_jobs
 
 
+class JobSource(Protocol):
+    """A run's jobs. A job's position is its place in start order. Reading one that is only in a store blocks."""
+
+    def positions(self, *, only_agents: bool) -> Sequence[int]:
+        """It counts those too that nothing has kept."""
+
+    def read(self, positions: Sequence[int]) -> Sequence[JobView]:
+        """Those of these jobs that are kept anywhere."""
+
+    def find(self, path: str) -> JobView | None: ...
+
+    def counts(self) -> tuple[Counter[str], int]:
+        """How many agents have each status, and how many jobs were served. It never blocks."""
+
+    def failed(self) -> Iterator[JobView]:
+        """The first ones, of every kind. A large run may have more."""
+
+
 class RunView(Protocol):
-    """What a record shows of a run."""
+    """What records and reports show of a run, which may be in memory, in a store or on a worker."""
 
     @property
     def id(self) -> str: ...
@@ -81,13 +136,13 @@ class RunView(Protocol):
     @property
     def root(self) -> JobView: ...
     @property
-    def jobs(self) -> Mapping[str, JobView]:
-        """A run in this process has only those here that are in memory. `started` and `agents` have all."""
+    def tool_call_id(self) -> str | None: ...
+    @property
+    def job_table(self) -> JobSource: ...
+    @property
+    def endings(self) -> Counter[str]:
+        """How many of its jobs have each final status."""
 
-    @property
-    def started(self) -> Sequence[JobView]: ...
-    @property
-    def agents(self) -> Sequence[JobView]: ...
     @property
     def questions(self) -> Mapping[str, Question]: ...
     @property
@@ -96,9 +151,6 @@ class RunView(Protocol):
     def forecast(self) -> Forecast | None: ...
     @property
     def savings(self) -> Savings: ...
-
-    def find_job(self, path: str) -> JobView | None:
-        """This blocks if the job is only in a store."""
 
 
 class _Record:
@@ -201,63 +253,42 @@ class JobRecord(_Record):
 class JobRecords(Mapping[str, JobRecord]):
     """Jobs by path, or by index from 0. Iterates over paths in start order."""
 
-    __slots__ = ("_only_agents", "_run")
+    __slots__ = ("_current", "_only_agents", "_run")
 
     def __init__(self, run: RunView, only_agents: bool) -> None:
         self._run = run
         self._only_agents = only_agents
-
-    @property
-    def _jobs(self) -> Sequence[JobView]:
-        return self._run.agents if self._only_agents else self._run.started
+        self._current: JobView | None = None  # where an iteration stands, so that `values` reads no job twice
 
     def __getitem__(self, key: str | int) -> JobRecord:
+        if self._current is not None and self._current.path == key:
+            return JobRecord(self._current)
+        jobs = self._run.job_table
         if isinstance(key, int):
             try:
-                return JobRecord(self._jobs[key])
+                return JobRecord(jobs.read([jobs.positions(only_agents=self._only_agents)[key]])[0])
             except IndexError:
                 raise _NoSuchIndex(key) from None
-        job = self._run.find_job(key)
+        job = jobs.find(key) if isinstance(key, str) else None
         if job is None or (self._only_agents and not KINDS[job.kind].calls_model):
             raise KeyError(key)
         return JobRecord(job)
 
     def __iter__(self) -> Iterator[str]:
-        return (job.path for job in _so_far(self._jobs))
+        jobs = self._run.job_table
+        return self._paths(jobs, jobs.positions(only_agents=self._only_agents)[:])  # those that have started by now
 
-    def values(self) -> ValuesView[JobRecord]:
-        return _Values(self, self._jobs)
-
-    def items(self) -> ItemsView[str, JobRecord]:
-        return _Items(self, self._jobs)
+    def _paths(self, jobs: JobSource, positions: Sequence[int]) -> Iterator[str]:
+        try:
+            for start in range(0, len(positions), PAGE):
+                for job in jobs.read(positions[start : start + PAGE]):
+                    self._current = job
+                    yield job.path
+        finally:
+            self._current = None
 
     def __len__(self) -> int:
-        return len(self._jobs)
-
-
-def _so_far(jobs: Sequence[JobView]) -> Iterator[JobView]:
-    """Jobs that start during the iteration are left out."""
-    return iter(jobs.copy() if isinstance(jobs, list) else jobs)
-
-
-class _Values(ValuesView[JobRecord]):
-    """Reads stored jobs a page at a time, where the default would look each path up."""
-
-    def __init__(self, records: JobRecords, jobs: Sequence[JobView]) -> None:
-        super().__init__(records)
-        self._jobs = jobs
-
-    def __iter__(self) -> Iterator[JobRecord]:
-        return map(JobRecord, _so_far(self._jobs))
-
-
-class _Items(ItemsView[str, JobRecord]):
-    def __init__(self, records: JobRecords, jobs: Sequence[JobView]) -> None:
-        super().__init__(records)
-        self._jobs = jobs
-
-    def __iter__(self) -> Iterator[tuple[str, JobRecord]]:
-        return ((job.path, JobRecord(job)) for job in _so_far(self._jobs))
+        return len(self._run.job_table.positions(only_agents=self._only_agents))
 
 
 class _NoSuchIndex(KeyError, IndexError):
@@ -343,24 +374,3 @@ class WorkflowRecords(Mapping[str, WorkflowRecord]):
 
     def __len__(self) -> int:
         return len(self._runs)
-
-
-class CountedRun(RunView, Protocol):
-    """What a report needs of a run, in memory or in a store. A run in memory reads nothing from a store for it."""
-
-    @property
-    def tool_call_id(self) -> str | None: ...
-
-    @property
-    def endings(self) -> Counter[str]:
-        """How many of its jobs have each final status."""
-
-    def count_jobs(self) -> tuple[Counter[str], int]:
-        """How many agents have each status, and how many jobs were served."""
-
-    def failed_jobs(self) -> Iterator[JobView]:
-        """The first ones, of every kind. A large run may have more."""
-
-
-def counted_run_of(record: WorkflowRecord) -> CountedRun:
-    return cast(CountedRun, run_of(record))

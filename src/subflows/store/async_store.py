@@ -177,15 +177,15 @@ class AsyncStore:
 
     async def _pass_on(self, signals: Signals) -> None:
         number, journal = signals.number, self._journals.get(signals.number)
-        if journal is None or (journal.signals == signals.count and not journal.wants_answers):
+        if journal is None or not journal.is_behind(signals.count):
             return
-        journal.signals, journal.wants_answers = -1, False  # a read that fails is then tried again
         if signals.cancel:
             journal.run.root.cancel()
         else:
-            receive_answers(journal.run, await self._hear(lambda: self.blocking.answers(number)))
+            seen = journal.begin_to_catch_up()
+            receive_answers(journal.run, await self._hear(lambda: self.blocking.answers(number, seen)))
             journal.receive(await self._hear(lambda: self.blocking.letters.of_run(number, only_undecided=True)))
-        journal.signals = signals.count
+        journal.caught_up(signals.count)  # a read that fails is tried again
 
     def live(self, owner: str | None, id: str) -> Run | None:
         """The run, if it is this owner's and any session of this root is running it."""
@@ -205,7 +205,7 @@ class AsyncStore:
     async def catch_up(self, run: Run) -> None:
         """Let other processes see a pause, and take any answer that they have given."""
         await self.flush(run.id)
-        receive_answers(run, await self.read(self.blocking.answers, number_of(run.id)))
+        receive_answers(run, await self.read(self.blocking.answers, number_of(run.id), _journal_of(run).seen))
 
     # Runs in any process
 

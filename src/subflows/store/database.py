@@ -82,3 +82,11 @@ def chunks(values: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
     """Few enough at a time to be one statement's parameters."""
     for start in range(0, len(values), size):
         yield values[start : start + size]
+
+
+def select_among(db: Transaction, sql: str, values: Sequence[Any], *first: Any) -> list[Any]:
+    """The values go in place of `{}`, as the last parameters."""
+    rows = []
+    for chunk in chunks(values):
+        rows += db.execute(sql.format(marks(len(chunk))), (*first, *chunk)).fetchall()
+    return rows

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from subflows.core.jobs.log import Entry
+from subflows.core.jobs.tree import Job
 from subflows.core.kinds import KINDS
 from subflows.core.records import was_served
 from subflows.core.usage import NO_USAGE, Tally
-
-if TYPE_CHECKING:
-    from subflows.core.jobs.log import Entry
-    from subflows.core.jobs.tree import Job
 
 # Every commit rewrites the overview, so each of its lists is bounded.
 MOST_MAPS = 20
@@ -46,7 +44,8 @@ class MapCount:
 class Overview:
     """Of the latest attempt, but for `models`."""
 
-    agents: int = 0
+    agents: Counter[str] = field(default_factory=Counter)
+    """How many have each status."""
     running: int = 0
     waits: int = 0
     """Open questions and timers."""
@@ -59,7 +58,7 @@ class Overview:
     """What the agents that have ended spent, in every attempt."""
 
 
-class Overseer:
+class OverviewBuilder:
     """Keeps one attempt's overview up to date from its log."""
 
     def __init__(self, overview: Overview) -> None:
@@ -77,6 +76,7 @@ class Overseer:
                 self._begun.add(job)
                 overview.run_again += job.reason is not None  # while it is queued, an older run may yet serve it
                 self._count_open(job, 1)
+                self._move_agent(job, "queued", "running")
             elif type == "job.ended":
                 self._ended(job, at)
             elif type == "map.started" and job.item is None and len(overview.maps) < MOST_MAPS:
@@ -95,7 +95,7 @@ class Overseer:
 
     def _queued(self, job: Job) -> None:
         overview, spans = self._overview, self._overview.spans
-        overview.agents += KINDS[job.kind].calls_model
+        overview.agents["queued"] += KINDS[job.kind].calls_model
         self._next = job.order + 1
         counted, is_item = self._map_of(job)
         if counted is not None:
@@ -114,9 +114,15 @@ class Overseer:
         else:
             self._overview.running += change
 
+    def _move_agent(self, job: Job, before: str, after: str) -> None:
+        if KINDS[job.kind].calls_model:
+            self._overview.agents[before] -= 1
+            self._overview.agents[after] += 1
+
     def _ended(self, job: Job, at: float) -> None:
         assert job.ending is not None
         overview, status, usage = self._overview, job.ending.status, job.ending.usage
+        self._move_agent(job, "running" if job in self._begun else "queued", status)
         if job in self._begun:
             self._begun.remove(job)
             self._count_open(job, -1)

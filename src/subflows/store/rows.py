@@ -109,8 +109,6 @@ class RunSummary:
     error_kind: ErrorKind | None = None
     raised: Raised | None = None
     lease: Lease | None = None
-    origins: tuple[str, ...] | None = None
-    """The keys by which `reuse="latest"` finds it. The first release stored none."""
     savings: Savings = NO_SAVINGS
     forecast: Forecast | None = None
     first_serial: int = 0
@@ -126,8 +124,7 @@ class RunSummary:
     most_completed: int = 0
     notifier: str | None = None
     """The driver whose `notify` is told of it. With `NOBODY`, whoever recovers it."""
-    overview: Overview | None = None
-    """The first release kept none."""
+    overview: Overview = field(default_factory=Overview)
     reuse: Reuse | None = None
     """How it was asked to reuse others. Formats 1 to 3 did not say."""
     completed_in: int = 0

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from subflows.core.details import AgentDetails
 from subflows.core.errors import UsageError
 from subflows.core.jobs.replay import Reuse
 from subflows.core.rows import Answers, GivenAnswer, JobRow
@@ -22,7 +21,7 @@ from subflows.store.coordination.messages import Letters
 from subflows.store.coordination.orphans import Orphans
 from subflows.store.coordination.pruning import hold_off_pruning, sweep, unlist
 from subflows.store.database import Database, Transaction, chunks, repeated
-from subflows.store.format.codec import dumps, key, pack_definition, pack_summary
+from subflows.store.format.codec import dumps, key, loads, pack_definition, pack_summary
 from subflows.store.format.lineages import descend, family_of, newest_runs, read_lineage, write_lineage
 from subflows.store.format.tables import (
     IS_OPEN_QUESTION,
@@ -34,7 +33,7 @@ from subflows.store.format.tables import (
     write_batches,
 )
 from subflows.store.reading.replays import StoredReplay, Threads, add_parent
-from subflows.store.reading.snapshots import RunSnapshot, preload, read_answers
+from subflows.store.reading.snapshots import RunSnapshot, preload
 from subflows.store.rows import ENDED, NOBODY, Definition, Lease, NotResumable, RunRow, RunSummary, id_of, number_of
 
 Version = tuple[float, int]
@@ -133,9 +132,14 @@ class Store:
         rows = self._tables.all_among("SELECT number, updated, signals FROM runs WHERE number IN ({})", numbers)
         return {number: (updated, signals) for number, updated, signals in rows}
 
-    def answers(self, number: int) -> Answers:
-        """For a run's driver."""
-        return read_answers(self._tables, number)
+    def answers(self, number: int, after: tuple[int, int] = (0, -1)) -> Answers:
+        """All, or those that were given after this attempt had this many signals."""
+        sql = "SELECT request, value FROM answers WHERE run = ? AND (attempt, signals) > (?, ?)"
+        answers = {}
+        for fingerprint, value in self._tables.all(sql, number, *after):
+            path, *answer = loads(value)
+            answers[path, fingerprint] = GivenAnswer(*answer)
+        return answers
 
     @repeated
     def spent(self, budget: Budget) -> Usage:
@@ -144,15 +148,9 @@ class Store:
 
     def find_job(self, owner: str | None, id: str, path: str) -> JobRow | None:
         try:
-            run = self.run(owner, id)
-            row = run.job(path)
-            if row is not None and isinstance(agent := row.details, AgentDetails) and agent.private_model is None:
-                model = run.definition.model  # the first release noted a private server only here
-                if model.own_server and agent.model in (None, model.name):
-                    agent.private_model = model.name or ""
+            return self.run(owner, id).job(path)
         except UsageError:
             return None
-        return row
 
     def conversation(self, id: int) -> JobRow | None:
         """The row that one of the caller's own jobs was served from, or written to."""
@@ -201,7 +199,7 @@ class Store:
         `families` may serve it.
         """
         now, driver = self._tables.time(), self._database.driver()
-        summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease, origins=origins)
+        summary = RunSummary(definition.workflow.name, tool_call_id, now, lease=lease)
         summary = _as_taken(replace(summary, reuse=reuse_kind), driver if notifies else None)
         with self._database.write() as db:
             parent = None
@@ -298,9 +296,10 @@ class Store:
             row = self._tables.find(db, owner, number)
             if row.status in ENDED or not db.execute(is_open, question).fetchall():
                 raise UsageError(f"question {path!r} of {id} has just been answered or withdrawn.")
-            db.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", (*question, dumps([path, *answer])))
-            wake = None if row.live else 0
-            db.execute("UPDATE runs SET signals = signals + 1, wake = ? WHERE number = ?", (wake, number))
+            sql = "UPDATE runs SET signals = signals + 1, wake = ? WHERE number = ? RETURNING signals"
+            ((signals,),) = db.execute(sql, (None if row.live else 0, number)).fetchall()
+            columns = (*question, dumps([path, *answer]), row.attempt, signals)
+            db.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", columns)
             request_wake(db, row)
 
     @repeated

@@ -256,7 +256,7 @@ class Toolkit:
         run = await store.run(owner, id)
         with anyio.move_on_after(seconds):
             while run.live:
-                questions = await store.read(run.question_rows)
+                questions = await store.read(run.question_rows, 1)
                 if run.status == "paused" and questions:
                     break
                 await anyio.sleep(_POLL_SECONDS)

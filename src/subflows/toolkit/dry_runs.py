@@ -53,7 +53,7 @@ async def dry_run(
         "status": record.status,
         "jobs": len(record.jobs),
         "agents": len(record.agents),
-        "reused": run.count_jobs()[1],
+        "reused": run.job_table.counts()[1],
         "input_tokens": input_tokens,
         "input_cost": None if input_cost is None else round(input_cost, 6),
         "error": record.error and record.error[:PAGE_CHARACTERS],

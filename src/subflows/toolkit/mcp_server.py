@@ -13,7 +13,7 @@ from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from subflows.core.records import counted_run_of
+from subflows.core.records import run_of
 from subflows.session import Session
 from subflows.toolkit import Toolkit
 from subflows.toolkit.elicitation import Elicitor
@@ -87,7 +87,7 @@ def build_server(session: Session, answering: str | None = None) -> Server[Any]:
 async def _report_progress(session: Session, id: str, context: ServerRequestContext[Any]) -> None:
     """Where the run stands, and then each job that ends. The protocol wants a number that only grows."""
     jobs = session.workflows[id].jobs
-    reported = counted_run_of(session.workflows[id]).endings.total()
+    reported = run_of(session.workflows[id]).endings.total()
     events, ended = session.events(id), 0
     await context.session.report_progress(reported, len(jobs) or None, f"{id} {session.workflows[id].status}")
     async for event in events:

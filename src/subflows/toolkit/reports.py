@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from subflows.core.errors import UsageError
 from subflows.core.jobs.log import LOGS_KEPT
 from subflows.core.jobs.tree import Run
-from subflows.core.records import JobRecord, Question, WorkflowRecord, counted_run_of, run_of
+from subflows.core.records import JobRecord, Question, WorkflowRecord, run_of
 from subflows.core.usage import Usage, usage_json
 from subflows.core.values import as_text
 from subflows.session import Session
@@ -33,9 +33,9 @@ def clip(text: str, width: int) -> str:
 
 def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[str, Any]:
     report: dict[str, Any] = {"id": record.id, "status": record.status}
-    run = counted_run_of(record)
+    run = run_of(record)
     if run.endings["failed"] and not offset:
-        failed = itertools.islice(run.failed_jobs(), _FAILURES)
+        failed = itertools.islice(run.job_table.failed(), _FAILURES)
         report |= {"failed_count": run.endings["failed"], "failed": [job_line(JobRecord(job)) for job in failed]}
     report |= {"result": None, "error": None}
     if record.status == "completed":
@@ -46,11 +46,11 @@ def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[
         return report
     if agents_offset:
         report = {"id": record.id, "status": record.status}
-    agents, end = run_of(record).agents, agents_offset + PAGE_LINES
+    agents, end = run.job_table.positions(only_agents=True), agents_offset + PAGE_LINES
     report["usage"] = _usage(record.usage)
     if (forecast := record.forecast) is not None:
         report["forecast_cost"] = round(forecast.cost, 4)
-    report["counts"], reused = run.count_jobs()
+    report["counts"], reused = run.job_table.counts()
     if reused:
         report["reused"] = reused
     if record.ended_at is None and (questions := list(record.questions.values())):
@@ -59,7 +59,7 @@ def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[
             report["more_questions"] = len(questions) - _QUESTIONS
     if artifacts := list(itertools.islice(record.artifacts, PAGE_LINES)):
         report["artifacts"] = [name[:200] for name in artifacts]
-    report["agents"] = [job_line(JobRecord(job)) for job in agents[agents_offset:end]]
+    report["agents"] = [job_line(JobRecord(job)) for job in run.job_table.read(agents[agents_offset:end])]
     if end < len(agents):
         report["next_agents_offset"] = end
     return report

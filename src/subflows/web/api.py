@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 import anyio
@@ -34,6 +35,8 @@ MAX_PAGE = 1000
 _LAST = 2**31 - 1
 _POLL_SECONDS = 0.2
 _CANCEL_SECONDS = 10
+_QUESTIONS = 20
+"""In what is sent at each change of a run, which may have thousands."""
 _EXPORTS = {"jsonl": (tables.as_jsonl, "jsonl"), "csv": (tables.as_csv, "csv"), "replay": (as_recording, "yaml")}
 
 
@@ -97,6 +100,9 @@ class Api:
     async def run(self, request: Request) -> Response:
         return _json(await self.read(reports.details, await self._find(request)))
 
+    async def _changed_run(self, request: Request) -> Response:
+        return _json(await self.read(reports.details, await self._find(request), _QUESTIONS))
+
     async def stream(self, request: Request) -> Response:
         await self._find(request)
         return StreamingResponse(self._changes(request), media_type="text/event-stream")
@@ -108,8 +114,8 @@ class Api:
             began = anyio.current_time()
             try:
                 run = await self._find(request)
-                now = await self.read(reports.summary, run), run.updated_at, await self.read(run.is_being_cancelled)
-                report = None if now == last else await self.read(reports.details, run)
+                now = await self.read(self.store.versions, [run.number]), run.updated_at, run.status, run.live
+                report = None if now == last else await self.read(reports.details, run, _QUESTIONS)
             except SubflowsError:  # whoever reconnects is told why
                 return
             if report is not None:
@@ -118,23 +124,16 @@ class Api:
             await anyio.sleep(max(_POLL_SECONDS, 4 * (anyio.current_time() - began)))  # a huge run gets fewer looks
 
     async def jobs(self, request: Request) -> Response:
-        query = request.query_params
-        offset, status = _number("offset", query.get("offset") or "0"), _status(request, STATUSES)
-        folded = {_number("fold", index) for index in query.get("fold", "").split(",") if index}
-        return await self._report(
-            request, reports.jobs, offset, _limit(request, 100), status, query.get("path", ""), folded
-        )
+        query = replace(_query(request), status=_status(request, STATUSES), only_jobs=True)
+        return await self._report(request, rows.rows, query)
 
     async def job(self, request: Request) -> Response:
         return await self._report(request, reports.job, _number("a job's index", request.path_params["index"]))
 
     async def rows(self, request: Request) -> Response:
         given = request.query_params
-        offset, start = (_number(name, given.get(name) or "0") for name in ("offset", "start"))
-        folds = [index for index in given.get("fold", "").split(",") if index]
-        toggled = {-_number("fold", each[1:]) if each[0] == "-" else _number("fold", each) for each in folds}
-        state = _status(request, (*STATES, "reused", "again"))
-        query = rows.Query(offset, _limit(request, 100), state, given.get("path", ""), toggled, given.get("map"), start)
+        state, start = _status(request, (*STATES, "reused", "again")), _number("start", given.get("start") or "0")
+        query = replace(_query(request), state=state, map=given.get("map"), start=start)
         return await self._report(request, rows.rows, query)
 
     async def costs(self, request: Request) -> Response:
@@ -179,7 +178,7 @@ class Api:
         if not isinstance(body, dict) or not isinstance(body.get("name"), str) or "value" not in body:
             raise UsageError('an answer is a JSON object such as {"name": "approve", "value": true}.')
         await self.session.answer(request.path_params["id"], body["name"], body["value"], body.get("reason"))
-        return await self.run(request)
+        return await self._changed_run(request)
 
     async def send(self, request: Request) -> Response:
         run, body = await self._find(request), await _body(request)
@@ -189,20 +188,20 @@ class Api:
 
     async def cancel_job(self, request: Request) -> Response:
         run = (await self._find(request)).with_earlier_jobs()
-        job = await self.read(reports.job, run, _number("a job's index", request.path_params["index"]))
-        await self.send_letter(self.owner, run.id, Letter(0, job["path"], "", is_from_model=False, cancels=True))
-        return await self.run(request)
+        row = await self.read(reports.row_at, run, _number("a job's index", request.path_params["index"]))
+        await self.send_letter(self.owner, run.id, Letter(0, row.path, "", is_from_model=False, cancels=True))
+        return await self._changed_run(request)
 
     async def cancel(self, request: Request) -> Response:
         await self._find(request)
         with anyio.move_on_after(_CANCEL_SECONDS):  # a driver that is slow to stop has been told all the same
             await self.session.cancel(request.path_params["id"])
-        return await self.run(request)
+        return await self._changed_run(request)
 
     async def resume(self, request: Request) -> Response:
         run = await self._find(request)
         await self.resumes.start(run.id, await self.read(lambda: run.definition))
-        return await self.run(request)
+        return await self._changed_run(request)
 
 
 def _json(value: Any, status: int = 200) -> Response:
@@ -235,6 +234,14 @@ def _number(name: str, text: str, least: int = 0, most: int = _LAST) -> int:
     if not (text.isascii() and text.isdigit() and len(text) <= 16 and least <= int(text) <= most):
         raise UsageError(f"{name} must be a whole number from {least} to {most}; got {text[:40]!r}.")
     return int(text)
+
+
+def _query(request: Request) -> rows.Query:
+    given = request.query_params
+    folds = filter(None, given.get("fold", "").split(","))
+    toggled = {-_number("fold", each[1:]) if each[0] == "-" else _number("fold", each) for each in folds}
+    offset = _number("offset", given.get("offset") or "0")
+    return rows.Query(offset, _limit(request, 100), path=given.get("path", ""), toggled=toggled)
 
 
 def _limit(request: Request, default: int) -> int:

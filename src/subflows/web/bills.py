@@ -22,11 +22,10 @@ def costs(run: RunSnapshot) -> Json:
     if lines is None:
         parts = [map_row(run, each, -number) for number, each in enumerate(maps_of(run), 1)]
     else:
-        outermost = [line for line in lines if line.parent is None and line.kind in ("workflow", "map")]
+        outermost = [line for line in lines if line.parent is None and line.has_jobs]
         parts = described(run, outermost[:_PARTS_READ])
     parts.sort(key=lambda part: (-part["usage"]["cost"], -part["usage"]["input_tokens"]))
-    overview = run.summary.overview
-    models = {} if overview is None else overview.models
+    models = run.summary.overview.models
     return {
         "parts": parts[:_PARTS],
         "models": [{"name": name, "usage": usage_json(tally.total())} for name, tally in models.items()],

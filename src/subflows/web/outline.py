@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from subflows.core.kinds import KINDS
 from subflows.store.overviews import MapCount
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import ENDED, JobHeading
@@ -23,22 +24,26 @@ class Line(NamedTuple):
     depth: int
     parent: int | None
 
+    @property
+    def has_jobs(self) -> bool:
+        return self.kind == "map" or KINDS[self.kind].has_jobs
 
-def status_of(run: RunSnapshot, kind: str, stored: str) -> str:
+
+def status_of(run: RunSnapshot, stored: str, *, only_waits: bool = False) -> str:
     """As in a record, except that a job which only waits for a person or a timer is not called running."""
     if stored in ENDED:
         return stored
-    if run.status == "paused" or (kind in ("ask", "sleep") and run.status not in ENDED):
+    if run.status == "paused" or (only_waits and run.status not in ENDED):
         return "waiting"
     return stored if run.status == "running" else "cancelled"
 
 
-def state_of(run: RunSnapshot, kind: str, stored: str, path: str | None = None) -> str:
+def state_of(run: RunSnapshot, stored: str, *, only_waits: bool = False, path: str | None = None) -> str:
     """Finer than the status: a job that lost its process is `interrupted`, and a question may be `answered`."""
-    status = status_of(run, kind, stored)
+    status = status_of(run, stored, only_waits=only_waits)
     if status == "cancelled" and stored != status:
         return "interrupted"
-    if status == "waiting" and kind == "ask" and path in run.untaken_answers:
+    if status == "waiting" and only_waits and path is not None and path in run.untaken_answers:
         return "answered"
     return status
 
@@ -61,10 +66,14 @@ def outline(
             above = above.rpartition("/")[0]
         flow = parents.get(above)
         depth, parent = (0, None) if flow is None else (flow.depth + 1, flow.position)
-        status, state = ("", "") if kind == "map" else (status_of(run, kind, stored), state_of(run, kind, stored, path))
+        status = state = ""
+        if kind != "map":
+            only_waits = KINDS[kind].only_waits
+            status = status_of(run, stored, only_waits=only_waits)
+            state = state_of(run, stored, only_waits=only_waits, path=path)
         line = Line(position, path, kind, status, state, depth, parent)
         children[parent].append(line)
-        if kind in ("workflow", "map"):
+        if line.has_jobs:
             parents[path], children[position] = line, []
     lines, pending = [], children[None][::-1]
     while pending:

@@ -7,7 +7,7 @@ import json
 import re
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from subflows.core.details import AgentDetails, BatchClaim, CallDetails, FlowDetails, QuestionDetails, TimerDetails
@@ -16,11 +16,11 @@ from subflows.core.kinds import KINDS
 from subflows.core.limits import given
 from subflows.core.rows import JobRow
 from subflows.core.usage import usage_json
-from subflows.store.reading.snapshots import RunSnapshot
-from subflows.store.rows import ENDED, StoredEvent, StoredGraph, id_of
+from subflows.store.reading.snapshots import RunSnapshot, questions_in
+from subflows.store.rows import ENDED, JobHeading, StoredEvent, StoredGraph, id_of
 from subflows.store.store import Store
 from subflows.web import drawings
-from subflows.web.outline import STATES, STATUSES, folding, matching, outline, state_of, status_of
+from subflows.web.outline import STATES, STATUSES, outline, state_of, status_of
 
 Json = dict[str, Any]
 
@@ -48,12 +48,16 @@ def listing(store: Store, owner: str | None, status: str | None, name: str, befo
     }
 
 
-def summary(run: RunSnapshot) -> Json:
+def summary(run: RunSnapshot, most_questions: int | None = None) -> Json:
     run, stored = run.with_earlier_jobs(), run.summary
     endings = {"all": stored.jobs} | {status: stored.endings.get(status, 0) for status in ENDED}
     if run.has_earlier_jobs:
         states = Counter(line.state for line in outline(run))
         endings = {"all": states.total()} | {status: states[status] for status in ENDED}
+    rows, answered = run.question_rows(most_questions), run.answered(most_questions)
+    taken = {row.path for row, _ in answered}  # an answer may arrive between the two reads, and no question is both
+    rows = [row for row in rows if row.path not in taken]
+    is_cut = most_questions is not None and len(rows) + len(taken) >= most_questions
     return {
         "id": run.id,
         "name": stored.name,
@@ -68,50 +72,51 @@ def summary(run: RunSnapshot) -> Json:
         "jobs": endings,
         "progress": endings,
         "events": stored.events,
-        # An answer may arrive between the two reads, and no question is both.
-        "questions": [
-            dataclasses.asdict(each) for name, each in run.questions.items() if name not in run.untaken_answers
-        ],
+        "questions": list(map(dataclasses.asdict, questions_in(rows).values())),
+        "open_questions": run.count_questions() if is_cut else len(rows),
+        "refused": {row.path: _refusal(*why) for row in rows if (why := QuestionDetails.of(row).refused)},
         "answered": [
-            {"name": path, "text": QuestionDetails.of(row).question, "json": answer.json, "reason": answer.reason}
-            for path, (row, answer) in run.untaken_answers.items()
+            {"name": row.path, "text": QuestionDetails.of(row).question, "json": answer.json, "reason": answer.reason}
+            for row, answer in answered
         ],
         "waits_for_batch": stored.poll_seconds is not None and run.status not in ENDED,
     }
 
 
-def _job_counts(run: RunSnapshot) -> list[tuple[str, str, int]]:
-    """By kind and stored status. From an overview, `agent` stands for every kind but questions and timers."""
-    stored, overview = run.summary, run.overview
+def _refusal(given: str, why: str) -> Json:
+    return {"json": given, "why": why}
+
+
+def _job_counts(run: RunSnapshot) -> list[tuple[bool, str, int]]:
+    """By whether they only wait, and by their stored status."""
     if run.has_earlier_jobs:
-        latest = {heading.path: heading for heading in run.headings()}.values()
-        return [(*group, count) for group, count in Counter((each.kind, each.status) for each in latest).items()]
-    if overview is None:
-        return list(run.job_counts())
+        groups = Counter((KINDS[each.kind].only_waits, each.status) for each in _latest_headings(run))
+        return [(*group, count) for group, count in groups.items()]
+    stored, overview = run.summary, run.summary.overview
     queued = max(stored.jobs - sum(stored.endings.values()) - overview.running - overview.waits, 0)
-    unsettled = [
-        ("agent", "queued", queued),
-        ("agent", "running", overview.running),
-        ("ask", "running", overview.waits),
-    ]
-    return [*unsettled, *(("agent", status, count) for status, count in stored.endings.items())]
+    unsettled = [(False, "queued", queued), (False, "running", overview.running), (True, "running", overview.waits)]
+    return [*unsettled, *((False, status, count) for status, count in stored.endings.items())]
+
+
+def _latest_headings(run: RunSnapshot) -> Iterable[JobHeading]:
+    return {heading.path: heading for heading in run.headings()}.values()
 
 
 def _counts(run: RunSnapshot) -> tuple[Json, Json]:
     """By status, and by the page's states."""
     statuses, states = dict.fromkeys(("all", "agents", *STATUSES), 0), dict.fromkeys(STATES, 0)
-    for kind, status, count in _job_counts(run):
+    for only_waits, status, count in _job_counts(run):
         statuses["all"] += count
-        statuses["agents"] += count if kind == "agent" else 0
-        statuses[status_of(run, kind, status)] += count
-        states[state_of(run, kind, status)] += count
-    states["answered"] = min(len(run.untaken_answers), states["waiting"])
+        statuses[status_of(run, status, only_waits=only_waits)] += count
+        states[state_of(run, status, only_waits=only_waits)] += count
+    states["answered"] = min(run.count_answered(), states["waiting"])
     states["waiting"] -= states["answered"]
-    if run.overview is not None:
-        statuses["agents"] = run.overview.agents
-        states.update(reused=run.overview.reused, again=run.overview.run_again)
-    elif not run.has_earlier_jobs:
-        states.update({origin: len(run.find_positions(0, None, origin=origin)) for origin in ("reused", "again")})
+    if run.has_earlier_jobs:
+        statuses["agents"] = sum(KINDS[each.kind].calls_model for each in _latest_headings(run))
+    else:
+        overview = run.summary.overview
+        statuses["agents"] = overview.agents.total()
+        states.update(reused=overview.reused, again=overview.run_again)
     return statuses, states
 
 
@@ -129,17 +134,15 @@ def _batch(claim: BatchClaim) -> Json:
     return {"id": intent.id, "model": intent.model, "requests": intent.size, "submitted_at": intent.at}
 
 
-def details(run: RunSnapshot) -> Json:
+def details(run: RunSnapshot, most_questions: int | None = None) -> Json:
     definition, shown = run.definition, run.with_earlier_jobs()
     counts, states = _counts(shown)
     first = run.jobs_at([0]) if run.attempt > 1 and not shown.has_earlier_jobs else {}
-    refused = {row.path: why for row in run.question_rows() if (why := QuestionDetails.of(row).refused)}
     line = re.match(r"(?:\w+: )?line (\d+)", run.summary.error or "")
-    return summary(run) | {
+    return summary(run, most_questions) | {
         "jobs": counts,
         "states": states,
         "has_earlier_jobs": shown.has_earlier_jobs,
-        "refused": {path: {"json": given, "why": why} for path, (given, why) in refused.items()},
         "cancelling": run.is_being_cancelled(),
         "error_line": line and int(line[1]),
         "savings": dataclasses.asdict(run.savings),
@@ -174,27 +177,15 @@ def workflow(run: RunSnapshot) -> Json:
     return {"kind": stored.kind, **dataclasses.asdict(stored)}
 
 
-def jobs(run: RunSnapshot, offset: int, limit: int, status: str | None, path: str, folded: Collection[int]) -> Json:
-    if status or path or run.has_earlier_jobs or run.has_subflows():
-        lines, part = outline(run), path.casefold()
-        if status or path:
-            lines = matching(lines, lambda line: status in (None, line.status) and part in line.path.casefold())
-        if folded:
-            lines = folding(lines, folded)
-        total = len(lines)
-        depths = {line.position: line.depth for line in lines[offset : offset + limit]}
-    else:
-        total = run.next_position()
-        depths = dict.fromkeys(range(total)[offset : offset + limit], 0)
-    found = run.jobs_at(list(depths))
-    page = [brief(run, found[at]) | {"depth": depth} for at, depth in depths.items() if at in found]
-    return {"total": total, "offset": offset, "jobs": page}
-
-
-def job(run: RunSnapshot, index: int) -> Json:
+def row_at(run: RunSnapshot, index: int) -> JobRow:
     row = run.jobs_at([index], conversations=True).get(index)
     if row is None:
         raise NotFound(f"{run.id} has no job {index}. Jobs are numbered from 0, in start order.")
+    return row
+
+
+def job(run: RunSnapshot, index: int) -> Json:
+    row = row_at(run, index)
     return in_full(run, row, [event for event in run.find_events(["job.retrying"]) if event.path == row.path])
 
 
@@ -216,13 +207,16 @@ def artifact(run: RunSnapshot, store: Store, sha256: str) -> bytes:
 
 
 def brief(run: RunSnapshot, row: JobRow) -> Json:
-    view, status = run.view_of(row), status_of(run, row.kind, row.status)
-    state = state_of(run, row.kind, row.status, row.path)
+    view, kind = run.view_of(row), KINDS[row.kind]
+    status = status_of(run, row.status, only_waits=kind.only_waits)
+    state = state_of(run, row.status, only_waits=kind.only_waits, path=row.path)
     return {
         "index": row.position,
         "name": row.name,
         "path": row.path,
         "kind": row.kind,
+        "has_jobs": kind.has_jobs,
+        "calls_model": kind.calls_model,
         "status": status,
         "state": state,
         "in_batch": state in ("running", "waiting") and AgentDetails.of(row).claim is not None,
@@ -241,10 +235,11 @@ def brief(run: RunSnapshot, row: JobRow) -> Json:
 
 def in_full(run: RunSnapshot, row: JobRow, retries: Sequence[StoredEvent]) -> Json:
     """Of the retries at its path, those from before it was made are an earlier attempt's."""
-    is_open, answered = row.status not in ENDED, run.untaken_answers.get(row.path) if row.kind == "ask" else None
+    is_open = row.status not in ENDED
+    answered = run.untaken_answers.get(row.path) if KINDS[row.kind].only_waits else None
     agent, call, tree = AgentDetails.of(row), CallDetails.of(row), FlowDetails.of(row).tree
     return brief(run, row) | {
-        "answer": answered and answered[1].json,
+        "answer": answered and answered.json,
         "arguments": call.arguments,
         "traceback": call.traceback,
         "diff": tree and tree.diff,

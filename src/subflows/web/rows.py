@@ -29,34 +29,44 @@ class Query:
     map: str | None = None
     start: int = 0
     """The position at which a page begins."""
+    status: str | None = None
+    """One of `STATUSES`."""
+    only_jobs: bool = False
+    """The tree has every job however large the run is, and no row for a map."""
+
+    @property
+    def is_filtered(self) -> bool:
+        return bool(self.state or self.status or self.path)
 
 
 def maps_of(run: RunSnapshot) -> list[MapCount]:
-    return [] if run.overview is None else run.overview.maps
+    return [] if run.has_earlier_jobs else run.summary.overview.maps
 
 
 def top_lines(run: RunSnapshot) -> list[Line] | None:
     """The tree, with what lies in a large run's maps left out. `None` if even that is too much."""
     if not run.is_large:
         return outline(run, maps=maps_of(run))
-    spans = None if run.overview is None else run.overview.spans
+    spans = run.summary.overview.spans
     if spans is None or sum(end - first for first, end in spans) > LOADED_JOBS:
         return None
     return outline(run, [heading for span in spans for heading in run.headings(*span)], maps_of(run))
 
 
 def rows(run: RunSnapshot, query: Query) -> Json:
-    is_filtered = bool(query.state or query.path)
-    if not (is_filtered or run.is_large or run.has_earlier_jobs or run.has_subflows()):
+    is_paged = run.is_large and not query.only_jobs
+    if not (query.is_filtered or is_paged or run.has_earlier_jobs or run.has_subflows()):
         total = run.next_position()  # nothing is nested, so only the rows in view are read
         found = run.jobs_at(range(total)[query.offset : query.offset + query.limit]).values()
         shown = [brief(run, row) | {"depth": 0, "folded": False} for row in found]
         return {"total": total, "offset": query.offset, "jobs": shown, "paged": False, "next": None}
-    lines = None if query.map is not None or (run.is_large and is_filtered) else top_lines(run)
+    if query.map is not None or (is_paged and query.is_filtered):
+        return _page(run, query)
+    lines = outline(run) if query.only_jobs else top_lines(run)
     if lines is None:
         return _page(run, query)
     folded = set(query.toggled)
-    if is_filtered:
+    if query.is_filtered:
         lines = _filtered(run, lines, query)
     else:
         folded ^= {-number for number, each in enumerate(maps_of(run), 1) if each.started > OPEN_ITEMS}
@@ -74,7 +84,7 @@ def _filtered(run: RunSnapshot, lines: list[Line], query: Query) -> list[Line]:
 
     def is_wanted(line: Line) -> bool:
         fits_state = query.state in (None, line.state) if served is None else line.position in served
-        return fits_state and part in line.path.casefold()
+        return fits_state and query.status in (None, line.status) and part in line.path.casefold()
 
     return matching(lines, is_wanted)
 
@@ -118,7 +128,7 @@ def map_row(run: RunSnapshot, counted: MapCount, index: int) -> Json:
     ended = counted.completed + counted.failed + counted.cancelled
     has_unread = counted.total is not None and counted.started < counted.total
     if ended < counted.started or (has_unread and run.status not in ENDED):
-        state = state_of(run, "workflow", "running")
+        state = state_of(run, "running")
     elif counted.failed or counted.cancelled:
         state = "failed" if counted.failed else "cancelled"
     else:
@@ -129,6 +139,7 @@ def map_row(run: RunSnapshot, counted: MapCount, index: int) -> Json:
         "name": counted.path.rpartition("/")[2],
         "path": counted.path,
         "kind": "map",
+        "has_jobs": True,
         "status": state,
         "state": state,
         "items": items,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest
-from subflows.core.jobs.functions import Workflow, name_of
+from subflows.core.jobs.functions import Workflow
 from subflows.graphs.graph import Graph, settings_of
 from subflows.scripts import Script
 from subflows.workflows.loading import loaded_from
@@ -29,7 +29,6 @@ class Origin:
     """Where a workflow comes from. Two runs are of the same workflow if they share a key."""
 
     workflow: Workflow
-    saved: str | None
     keys: tuple[str, ...]
     """The most lasting one is first."""
 
@@ -37,7 +36,7 @@ class Origin:
     def of(workflow: Workflow, saved: str | None, store_file: Path | None) -> Origin:
         names = [] if saved is None else [f"saved {saved}"]
         names += _own_names(workflow, store_file)
-        return Origin(workflow, saved, tuple(map(digest, names)))
+        return Origin(workflow, tuple(map(digest, names)))
 
     def check_named(self) -> None:
         if not self.keys:
@@ -48,28 +47,10 @@ class Origin:
 
     def runs_in(self, store: Store, owner: str | None) -> dict[str, RunSnapshot]:
         """The newest run of each of the owner's families that are of this workflow. This blocks."""
-        from subflows.store.format.lineages import UNKNOWN_ORIGIN
-
-        found = store.newest_runs(owner, [*self.keys, UNKNOWN_ORIGIN])
-        return {family: run for family, run in found.items() if self._fits(run)}
+        return store.newest_runs(owner, self.keys) if self.keys else {}
 
     def latest_in(self, store: Store, owner: str | None) -> RunSnapshot | None:
         return newest_of(self.runs_in(store, owner).values())
-
-    def _fits(self, run: RunSnapshot) -> bool:
-        if run.summary.origins is not None:
-            return True
-        # The first release stored only a saved id and a name. On the command line, a function's name is its file.
-        name = run.summary.name
-        has_same_name = name == name_of(self.workflow) or digest(_typed_file(name)) in self.keys
-        if not has_same_name and self.saved is None:
-            return False
-        definition = run.definition
-        saved = getattr(definition.workflow, "saved", None)
-        if saved is not None and self.saved is not None:
-            return bool(saved == self.saved)
-        is_same_kind = definition.workflow.kind == _kind(self.workflow)
-        return has_same_name and is_same_kind and definition.is_sandboxed == _is_sandboxed(self.workflow)
 
 
 def newest_of(runs: Iterable[RunSnapshot]) -> RunSnapshot | None:
@@ -100,13 +81,6 @@ def _file_names(file: str, function: str, store_file: Path | None) -> list[str]:
     if store_file is not None and store_file.drive == path.drive:
         names.insert(0, f"file {os.path.relpath(path, store_file.resolve().parent)}:{function}")
     return names
-
-
-def _typed_file(name: str) -> str | None:
-    file, suffix, function = name.rpartition(".py")
-    if not suffix or "\0" in file:
-        return None
-    return f"file {os.path.realpath(file + suffix)}{function or ':main'}"
 
 
 def _function_of(workflow: Any) -> Any:

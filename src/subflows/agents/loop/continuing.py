@@ -75,7 +75,7 @@ def find_conversation(flow: Flow, id: object, reads: StoreReads) -> Conversation
     """Raises `UsageError` unless `id` names a settled agent of this session, or of its owner's stored runs."""
     session = session_of(flow.run)
     run_id, _, path = id.partition(":") if isinstance(id, str) else ("", "", "")
-    job = session.runs[run_id].jobs.get(path) if run_id in session.runs else None
+    job = run.jobs.get(path) if isinstance(run := session.runs.get(run_id), Run) else None
     agent = job if isinstance(job, Agent) else None
     row = None if agent is None else _row_of(agent, reads)
     # Another session may have resumed a run that ended here.

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from subflows.backends.cluster.changes import Bookmark, Change
 from subflows.backends.requests import RunRequest
 from subflows.core.events.readers import Event
-from subflows.core.jobs.table import count_jobs
+from subflows.core.jobs.table import LoadedJobs
 from subflows.core.jobs.tree import output_of
 from subflows.core.kinds import KINDS
-from subflows.core.records import Question, RunStatus
+from subflows.core.records import JobSource, Question, RunStatus
 from subflows.core.results import Result, Status
 from subflows.core.scheduling.tasks import Signal
 from subflows.core.sessions.state import SessionState
 from subflows.store.reading.cursors import Cursor
-from subflows.store.reading.snapshots import RunSnapshot, StoredJob
+from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import ENDED
 
 
@@ -39,11 +38,8 @@ class RemoteRun:
         self.savings, self.forecast = stored.savings, stored.forecast
         self.status: RunStatus = "running"
         self.root = stored.root
-        self._mirror: dict[str, StoredJob] = {}
-        self._large: RunSnapshot | None = None
-        self._started: list[StoredJob] = []
-        self._agents: list[StoredJob] = []
-        self._counts = _EventCounts()
+        self._mirror = LoadedJobs()
+        self.job_table: JobSource = self._mirror
         self.endings: Counter[str] = Counter()
         self.result: Any = None
         self.questions: dict[str, Question] = {}
@@ -56,27 +52,6 @@ class RemoteRun:
             session.outbox.expect(self.id)
         if session.outbox.relay is not None:
             session.outbox.claims.follow(self.id, self.asked)
-
-    @property
-    def jobs(self) -> Mapping[str, StoredJob]:
-        return self._mirror if self._large is None else self._large.jobs
-
-    @property
-    def started(self) -> Sequence[StoredJob]:
-        return self._started if self._large is None else self._large.started
-
-    @property
-    def agents(self) -> Sequence[StoredJob]:
-        return self._agents if self._large is None else self._large.agents
-
-    def find_job(self, path: str) -> StoredJob | None:
-        return self.jobs.get(path)
-
-    def count_jobs(self) -> tuple[Counter[str], int]:
-        return count_jobs(self._started) if self._large is None else (+self._counts.agents, self._counts.reused)
-
-    def failed_jobs(self) -> Iterator[StoredJob]:
-        return (job for job in self._started if job.status == "failed")
 
     async def changed(self) -> None:
         if self.news is None:
@@ -93,52 +68,47 @@ class RemoteRun:
         self.bookmark.version = change.version
         self.bookmark.cursor = change.cursor
         self.status = "running" if change.is_pause_over else stored.status
-        _copy_into(self.root, stored.root)
+        self.root.update(stored.root)
         self.artifacts = stored.artifacts
         self.savings, self.forecast = stored.savings, stored.forecast
-        self.questions = {
-            path: self.questions[path] if self.questions.get(path) == question else question
-            for path, question in stored.questions.items()
-        }
+        self._update_questions(change)
         self.endings = Counter(stored.summary.endings)
-        self._update(change.jobs)
-        self._large = stored if stored.is_large else None
-        if stored.is_large or not stored.live:
-            self._keep_only(change.jobs)  # those of the last attempt
+        self._update_jobs(change)
         if not stored.live:
             self.result = stored.result
             self._conclude(stored.summary.exception() if stored.status == "failed" else None)
         for event in change.events:
             self._notice(event)
-        for path in self.questions:
+        for path in change.questions:
             self.session.outbox.announce_question(self, path)
         if self.done.is_set():
             self.session.announce(self)
         self._wake_readers()
 
-    def _keep_only(self, jobs: Sequence[StoredJob]) -> None:
-        self._mirror = {job.path: self._mirror[job.path] for job in jobs}
-        self._started[:] = self._mirror.values()
-        self._agents[:] = [job for job in self._started if KINDS[job.kind].calls_model]
-        self.bookmark.subflows.intersection_update(self._mirror)
+    def _update_questions(self, change: Change) -> None:
+        """One that has not changed stays the same object."""
+        for path in set(self.questions if change.touched is None else change.touched) - change.questions.keys():
+            self.questions.pop(path, None)
+        for path, question in change.questions.items():
+            if self.questions.get(path) != question:
+                self.questions[path] = question
+        if change.run.status == "paused":
+            self.bookmark.asked_in = change.run.attempt
 
-    def _update(self, jobs: Iterable[StoredJob]) -> None:
+    def _update_jobs(self, change: Change) -> None:
+        stored, subflows = change.run, self.bookmark.subflows
+        jobs = list(map(self._mirror.put, change.jobs))
+        if stored.is_large or not stored.live:  # only those of the last attempt stay
+            self._mirror = LoadedJobs(jobs)
+            subflows.clear()
+        self.job_table = stored.job_table if stored.is_large else self._mirror
         for job in jobs:
-            if job.path not in self._mirror:
-                self._mirror[job.path] = job
-                self._started.append(job)
-                if KINDS[job.kind].calls_model:
-                    self._agents.append(job)
-            _copy_into(self._mirror[job.path], job)
             if job.status in ENDED:
-                self.bookmark.subflows.discard(job.path)
+                subflows.discard(job.path)
             elif KINDS[job.kind].has_jobs:
-                self.bookmark.subflows.add(job.path)
+                subflows.add(job.path)
 
     def _notice(self, event: Event) -> None:
-        if event.type == "run.started":
-            self._counts = _EventCounts()
-        self._counts.add(event)
         if event.path is not None and event.type == "question":
             question = Question(event.path, event.data["text"], event.data["schema"])
             if self.asked.get(event.path) != question:
@@ -155,8 +125,8 @@ class RemoteRun:
         root.result = Result(
             root.name, root.path, status, self.result, None, root.error, root.error_kind, usage=root.usage, _cause=error
         )
-        if self._large is None:
-            self.endings = Counter(job.status for job in self._started)
+        if self.job_table is self._mirror:
+            self.endings = Counter(job.status for job in self._mirror)
         self.done.set()
         self.session.retire(self)
         self.session.outbox.claims.unfollow(self.id)
@@ -182,31 +152,3 @@ class RemoteRun:
         result = self.root.result
         assert result is not None
         return output_of(self.id, result, "parked" if self.status == "paused" else "cancelled")
-
-
-class _EventCounts:
-    """One attempt's agents by status, and its served jobs, as its events tell."""
-
-    def __init__(self) -> None:
-        self.agents: Counter[str] = Counter()
-        self.reused = 0
-        self._unsettled: dict[str | None, str] = {}
-
-    def add(self, event: Event) -> None:
-        if event.type not in ("job.queued", "job.started", "job.ended"):
-            return
-        self.reused += bool(event.data.get("reused"))
-        if event.data["kind"] != "agent":
-            return
-        if event.path in self._unsettled:
-            self.agents[self._unsettled.pop(event.path)] -= 1
-        if event.type == "job.ended":
-            status = event.data["status"]
-        else:
-            status = self._unsettled[event.path] = "queued" if event.type == "job.queued" else "running"
-        self.agents[status] += 1
-
-
-def _copy_into(job: StoredJob, latest: StoredJob) -> None:
-    for field in fields(latest):
-        setattr(job, field.name, getattr(latest, field.name))

@@ -24,14 +24,14 @@ def answer(args: argparse.Namespace) -> int:
         find_run(store, args, args.id)
         value = anyio.run(give)
         run = find_run(store, args, args.id)
-        record = WorkflowRecord(run)
         if args.json:
-            report = {"id": args.id, "name": args.name, "value": value, "live": run.live, "open": [*record.questions]}
+            names = [row.path for row in run.question_rows(hints.FIRST_QUESTIONS + 1)]
+            report = {"id": args.id, "name": args.name, "value": value, "live": run.live}
+            report |= {"open": names[: hints.FIRST_QUESTIONS], "more_open": len(names) > hints.FIRST_QUESTIONS}
             terminal.output(json.dumps(report, indent=2))
             return 0
         terminal.say(f"Answered {args.name!r} of {args.id} with {terminal.one_line(json.dumps(value))}.")
-        if run.live:
-            hints.say_questions(args, record)
-        else:
-            hints.say_next(args, record, run.definition.needs_code)
+        hints.say_first_questions(args, run)
+        if not run.live:
+            hints.say_resume(args, WorkflowRecord(run), run.definition.needs_code)
     return 0

@@ -28,5 +28,6 @@ def send(args: argparse.Namespace) -> int:
             return 0
         terminal.output("\n".join(map(terminal.one_line, reached)))
         if run.status in ("paused", "interrupted") and not run.live:
-            hints.say_next(args, WorkflowRecord(run), run.definition.needs_code)
+            hints.say_first_questions(args, run)
+            hints.say_resume(args, WorkflowRecord(run), run.definition.needs_code)
     return 0

@@ -90,7 +90,7 @@ def _note(job: JobRecord) -> str:
 def _show_job(args: argparse.Namespace, run: RunSnapshot) -> None:
     row = run.job(args.job)
     if row is None:
-        close = difflib.get_close_matches(args.job[:200], list(itertools.islice(run.jobs, 1000)), 3)
+        close = difflib.get_close_matches(args.job[:200], list(itertools.islice(WorkflowRecord(run).jobs, 1000)), 3)
         fix = f"Did you mean {', '.join(map(repr, close))}?" if close else "Leave out JOB to list them."
         raise UsageError(f"{run.id} has no job {args.job!r}. {fix}")
     job = JobRecord(run.view_of(row))

@@ -103,7 +103,8 @@ class Progress:
 
     def report(self, event: Event) -> None:
         status, error = _ending(event), event.data["error"]
-        job = run_of(self.records[event.run_id]).jobs[str(event.path)]
+        job = run_of(self.records[event.run_id]).job_table.find(str(event.path))
+        assert job is not None
         line = f"{status:<9}  {terminal.one_line(str(event.path))}"
         if job.reason and status in ("completed", "failed"):
             line += f" (ran again: {job.reason})"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -94,6 +94,17 @@ def check_letter(pattern: object, text: object) -> None:
         raise UsageError(f"a message can have {MAX_LETTER:,} characters; got {len(text):,}.")
 
 
+def is_glob(pattern: str) -> bool:
+    return any(sign in pattern for sign in "*?[")
+
+
+def _fitting(paths: Collection[str], pattern: str) -> list[str]:
+    """A plain path is looked up, however many jobs there are."""
+    if not is_glob(pattern):
+        return [pattern] if pattern in paths else []
+    return [path for path in paths if fits(path, pattern)]
+
+
 def fits(path: str, pattern: str) -> bool:
     return path == pattern or fnmatchcase(path, pattern)
 
@@ -126,10 +137,10 @@ def deliver(run: Run, letter: Letter) -> list[str]:
             raise UsageError(f"job {letter.pattern!r} of {run.id} has settled already.")
         job.cancel(BY_A_PERSON)
         return [job.path]
-    jobs = [job for path, job in run.jobs.items() if fits(path, letter.pattern)]
+    jobs = [run.jobs[path] for path in _fitting(run.jobs, letter.pattern)]
     fitting = list(map(_addressee, jobs))
     if run.replay is not None:  # a resumed workflow may not have got back to them yet
-        rows = [run.replay.latest_row(path) for path in run.replay.rows if fits(path, letter.pattern)]
+        rows = [run.replay.latest_row(path) for path in _fitting(run.replay.rows, letter.pattern)]
         fitting += [Addressee.of_row(row) for row in rows if row is not None and row.attempt]
     reached = choose(run.id, letter, fitting)
     run.local(Inboxes).put(letter, reached)

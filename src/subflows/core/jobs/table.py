@@ -2,50 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, Protocol, TypeVar
 
 from subflows.core.jobs.journal import StoredJobs
 from subflows.core.jobs.paths import PathSet
-from subflows.core.kinds import KINDS, JobKind
-from subflows.core.records import JobView, was_served
-from subflows.core.results import ErrorKind, JobStatus
-from subflows.core.usage import Usage
+from subflows.core.kinds import KINDS
+from subflows.core.records import JobSnapshot, JobView, was_served
 
 FAILURES_KEPT = 50_000
 """Of the jobs that have left a run with no store. Each takes about 700 bytes."""
 FAILURES_AT_HAND = 50
 """The same with a store, which has them all. A report names these without reading it."""
-
-_PAGE = 200
-
-
-@dataclass(slots=True, eq=False)
-class FailedJob:
-    """The `JobView` of a failed or cancelled job, without its request."""
-
-    name: str
-    path: str
-    kind: JobKind
-    id: str | None
-    status: JobStatus
-    error: str | None
-    error_kind: ErrorKind | None
-    usage: Usage
-    reused: bool
-    reason: str | None
-    cuts: tuple[str, ...]
-    created_at: float
-    started_at: float | None
-    ended_at: float | None
-    shown: None = None
-    result: None = None
-
-
-_COPIED = [field.name for field in fields(FailedJob) if field.default is not None]
 
 
 class _Listed(JobView, Protocol):
@@ -56,7 +27,7 @@ J = TypeVar("J", bound=_Listed)
 
 
 class JobTable(Generic[J]):
-    """A job's position is its `order`.
+    """The `JobSource` of a run in this process. A job's position is its `order`.
 
     Invariant: each position below `count` is in `at`, or its job has left. Then the store has it as settled, or there
     is no store and it is at most among the `failures`.
@@ -67,10 +38,10 @@ class JobTable(Generic[J]):
         self.count = 0
         self.at: dict[int, J] = {}
         self.by_path: dict[str, J] = {}
-        self.agent_positions = array("I")
+        self._agent_positions = array("I")
         self.taken = PathSet()  # the paths of maps, and of the jobs that have left
-        self.failures: dict[int, FailedJob] = {}
-        self._failures_by_path: dict[str, FailedJob] = {}
+        self._failures: dict[int, JobSnapshot] = {}
+        self._failures_by_path: dict[str, JobSnapshot] = {}
         self._left_agents: Counter[str] = Counter()
         self._left_reused = 0
         self.has_lost_results = False
@@ -96,7 +67,7 @@ class JobTable(Generic[J]):
         self.at[job.order] = self.by_path[job.path] = job
         self.count += 1
         if KINDS[job.kind].calls_model:
-            self.agent_positions.append(job.order)
+            self._agent_positions.append(job.order)
 
     def remove(self, job: J) -> None:
         del self.at[job.order], self.by_path[job.path]
@@ -108,28 +79,29 @@ class JobTable(Generic[J]):
         is_stored = self._stored is not None
         if status == "completed":
             self.has_lost_results |= not is_stored and KINDS[job.kind].is_reusable
-        elif len(self.failures) < (FAILURES_AT_HAND if is_stored else FAILURES_KEPT):
-            failure = FailedJob(*(getattr(job, name) for name in _COPIED))
-            self.failures[job.order] = self._failures_by_path[job.path] = failure
+        elif len(self._failures) < (FAILURES_AT_HAND if is_stored else FAILURES_KEPT):
+            failure = JobSnapshot.without_output(job)
+            self._failures[job.order] = self._failures_by_path[job.path] = failure
 
     def shrink(self) -> None:
         """Give back the room of the dicts, once every job has left."""
         self.at.clear()
         self.by_path.clear()
 
+    def positions(self, *, only_agents: bool) -> Sequence[int]:
+        return self._agent_positions if only_agents else range(self.count)
+
     def find(self, path: str) -> JobView | None:
-        """This blocks if the job is only in the store, as `read` does."""
         if path in self.by_path:
             return self.by_path[path]
-        if not isinstance(path, str) or path not in self.taken:
+        if path not in self.taken:
             return None
         if self._stored is None:
             return self._failures_by_path.get(path)
         return next(map(self._stored.view_of, self._stored.jobs_named([path])), None)
 
     def read(self, positions: Sequence[int]) -> list[JobView]:
-        """Those of these jobs that are kept anywhere."""
-        found: dict[int, JobView | None] = {each: self.at.get(each) or self.failures.get(each) for each in positions}
+        found: dict[int, JobView | None] = {each: self.at.get(each) or self._failures.get(each) for each in positions}
         missing = [position for position, job in found.items() if job is None]
         if missing and self._stored is not None:
             stored = self._stored
@@ -137,38 +109,55 @@ class JobTable(Generic[J]):
         return [job for job in found.values() if job is not None]
 
     def counts(self) -> tuple[Counter[str], int]:
-        """How many agents have each status, and how many jobs were served. It reads nothing from a store."""
-        statuses, reused = count_jobs(list(self.at.values()))
+        statuses, reused = _count(list(self.at.values()))
         return self._left_agents + statuses, self._left_reused + reused
 
-
-class JobList(Sequence[JobView]):
-    """A run's jobs, or only its agents, in start order. Its length counts those too that nothing has kept."""
-
-    def __init__(self, job_table: JobTable[Any], only_agents: bool) -> None:
-        self.job_table = job_table
-        self._only_agents = only_agents
-
-    @property
-    def _positions(self) -> Sequence[int]:
-        return self.job_table.agent_positions if self._only_agents else range(self.job_table.count)
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return self.job_table.read(self._positions[index])
-        return self.job_table.read([self._positions[index]])[0]
-
-    def __iter__(self) -> Iterator[JobView]:
-        """Those that have started by now."""
-        count = len(self)
-        return (job for start in range(0, count, _PAGE) for job in self[start : min(start + _PAGE, count)])
+    def failed(self) -> Iterator[JobView]:
+        jobs: Iterable[JobView] = itertools.chain(self._failures.values(), self.at.values())
+        return (job for job in jobs if job.status == "failed")
 
 
-def count_jobs(jobs: Sequence[JobView]) -> tuple[Counter[str], int]:
-    """As `JobTable.counts`, by looking at each job."""
+class LoadedJobs:
+    """The `JobSource` of a run elsewhere that is small enough to be held whole."""
+
+    def __init__(self, jobs: Iterable[JobSnapshot] = ()) -> None:
+        self._jobs: list[JobSnapshot] = []
+        self._by_path: dict[str, JobSnapshot] = {}
+        self._agent_positions: list[int] = []
+        for job in jobs:
+            self.put(job)
+
+    def put(self, job: JobSnapshot) -> JobSnapshot:
+        """Add a job, or update the one that has its path. Gives the one that is kept."""
+        if (known := self._by_path.get(job.path)) is not None:
+            known.update(job)
+            return known
+        if KINDS[job.kind].calls_model:
+            self._agent_positions.append(len(self._jobs))
+        self._jobs.append(job)
+        self._by_path[job.path] = job
+        return job
+
+    def __iter__(self) -> Iterator[JobSnapshot]:
+        return iter(self._jobs)
+
+    def positions(self, *, only_agents: bool) -> Sequence[int]:
+        return self._agent_positions if only_agents else range(len(self._jobs))
+
+    def read(self, positions: Sequence[int]) -> list[JobSnapshot]:
+        return [self._jobs[position] for position in positions]
+
+    def find(self, path: str) -> JobSnapshot | None:
+        return self._by_path.get(path)
+
+    def counts(self) -> tuple[Counter[str], int]:
+        return _count(self._jobs)
+
+    def failed(self) -> Iterator[JobSnapshot]:
+        return (job for job in self._jobs if job.status == "failed")
+
+
+def _count(jobs: Sequence[JobView]) -> tuple[Counter[str], int]:
     statuses: Counter[str] = Counter()
     reused = 0
     for job in jobs:

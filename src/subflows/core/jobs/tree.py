@@ -11,7 +11,6 @@ import contextvars
 import dataclasses
 import functools
 import inspect
-import itertools
 import logging
 import os
 import threading
@@ -30,10 +29,10 @@ from subflows.core.jobs.log import Entry, EventLog
 from subflows.core.jobs.quotas import BY_THE_HOST, Author, Authorship, Quota, Refusal
 from subflows.core.jobs.replay import Replay
 from subflows.core.jobs.states import STOPPED, Failure, Interruption, JobState
-from subflows.core.jobs.table import JobList, JobTable
+from subflows.core.jobs.table import JobTable
 from subflows.core.kinds import KINDS, JobKind
 from subflows.core.limits import EVERY_LIMIT, Limits, merge
-from subflows.core.records import JobView, Question, RunStatus, was_served
+from subflows.core.records import Question, RunStatus, was_served
 from subflows.core.results import ErrorKind, JobStatus, Result, Status, cause_of
 from subflows.core.rows import JobRow
 from subflows.core.scheduling.ledgers import Ledger, ledger_for
@@ -891,14 +890,6 @@ class Run:
         return self.job_table.by_path
 
     @property
-    def started(self) -> JobList:
-        return JobList(self.job_table, only_agents=False)
-
-    @property
-    def agents(self) -> JobList:
-        return JobList(self.job_table, only_agents=True)
-
-    @property
     def endings(self) -> Counter[str]:
         return self.job_table.endings
 
@@ -922,16 +913,6 @@ class Run:
     @property
     def forecast(self) -> Forecast | None:
         return None if self.root.ending is not None else self.session.forecast(self)
-
-    def find_job(self, path: str) -> JobView | None:
-        return self.job_table.find(path)
-
-    def count_jobs(self) -> tuple[Counter[str], int]:
-        return self.job_table.counts()
-
-    def failed_jobs(self) -> Iterator[JobView]:
-        jobs: Iterable[JobView] = itertools.chain(self.job_table.failures.values(), self.jobs.values())
-        return (job for job in jobs if job.status == "failed")
 
     # Starting
 

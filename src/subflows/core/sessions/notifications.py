@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass
 
 from subflows.core.bills import cost_text
-from subflows.core.records import CountedRun, Question
+from subflows.core.records import Question, RunView
 from subflows.core.values import as_text
 
 NOTIFIED = ("completed", "failed")
@@ -36,7 +36,7 @@ class Notification:
     """When the run ended, if this is about that. A run that is resumed ends again."""
 
 
-def question_notification(run: CountedRun, question: Question) -> Notification:
+def question_notification(run: RunView, question: Question) -> Notification:
     text = f"{run.id} is waiting for an answer to {question.name!r}: {question.text}"
     return Notification(run.id, run.status, run.tool_call_id, text, question.name)
 
@@ -46,15 +46,15 @@ def retry_advice(id: str, *, is_stored: bool) -> str:
     return f"To retry only the failed jobs, {how}."
 
 
-def ending_notification(run: CountedRun, *, is_stored: bool) -> Notification:
+def ending_notification(run: RunView, *, is_stored: bool) -> Notification:
     root, is_ok = run.root, run.status == "completed"
-    total = len(run.started)
+    total = len(run.job_table.positions(only_agents=False))
     counts = ", ".join(f"{run.endings[ending]} {ending}" for ending in ("completed", "failed", "cancelled"))
     detail = as_text(run.result) if is_ok else str(root.error)
     if len(detail) > _PREVIEW:
         detail = f"{detail[:_PREVIEW]}... ({len(detail):,} characters in all)"
     lines = [f"{run.id} {run.status}. {total} job{'' if total == 1 else 's'}: {counts}."]
-    failed = itertools.islice(run.failed_jobs(), _FAILURES) if run.endings["failed"] else ()
+    failed = itertools.islice(run.job_table.failed(), _FAILURES) if run.endings["failed"] else ()
     lines += [f"Failed: {job.path[:200]!r}: {str(job.error)[:200]}" for job in failed]
     if root.usage.input_tokens or str(run.savings):
         lines.append("Cost: " + "; ".join(filter(None, [cost_text(root.usage), str(run.savings)])) + ".")

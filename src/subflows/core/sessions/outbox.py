@@ -16,7 +16,7 @@ from typing import Any
 
 from subflows.core.events.relays import Relay
 from subflows.core.jobs.journal import Archive
-from subflows.core.records import CountedRun
+from subflows.core.records import RunView
 from subflows.core.scheduling.tasks import Tasks
 from subflows.core.sessions.notifications import NOTIFIED, Notification, ending_notification, question_notification
 
@@ -72,7 +72,7 @@ class Outbox:
     def expects(self, id: str, question: str | None = None) -> bool:
         return question in self._expected.get(id, ())
 
-    def announce_question(self, run: CountedRun, question: str) -> None:
+    def announce_question(self, run: RunView, question: str) -> None:
         if not self.expects(run.id, question):
             return
         if question in run.questions:
@@ -80,7 +80,7 @@ class Outbox:
         else:
             self._drop(run.id, question)
 
-    def announce_ending(self, run: CountedRun) -> None:
+    def announce_ending(self, run: RunView) -> None:
         for question in self._expected.get(run.id, set()) - {None, *run.questions}:
             self._drop(run.id, question)
         if not self.expects(run.id) or run.id in self._listeners:

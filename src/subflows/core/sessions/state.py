@@ -22,7 +22,7 @@ from subflows.core.jobs.journal import Archive
 from subflows.core.jobs.log import Entry
 from subflows.core.jobs.tree import Flow, Job, Run, Tracer, is_part_of
 from subflows.core.limits import SHARED_SLOTS, Limits, merge
-from subflows.core.records import CountedRun
+from subflows.core.records import RunView
 from subflows.core.scheduling.budgets import Budget, NamedLedger
 from subflows.core.scheduling.ledgers import Ledger, ledger_for
 from subflows.core.scheduling.slots import Gate, RootGate, SessionGate
@@ -319,7 +319,7 @@ class SessionState:
                 stack.push_async_callback(self.tasks.outlast, run.done)
 
 
-class SessionRun(CountedRun, Protocol):
+class SessionRun(RunView, Protocol):
     """What a session needs of each of its runs: a `Run` in this process, or one that it follows on a worker."""
 
     done: Signal

@@ -11,22 +11,16 @@ import hashlib
 import heapq
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from subflows.core.fingerprints import digest
 from subflows.core.jobs.states import JobState
-from subflows.core.jobs.tree import Job, calling_flow
+from subflows.core.jobs.tree import Job, Run, calling_flow
 from subflows.core.results import Result
 from subflows.core.scheduling.pauses import Wakeup
 from subflows.core.waiting.handles import Handle, job_of, listed, pass_turn, result_of, want
 
-if TYPE_CHECKING:
-    from subflows.core.jobs.tree import Run
-
 _SMALLEST_KEPT = 16  # a smaller race is quick to set up again
 _MOST_KEPT = 16  # each holds its jobs in memory, and no race knows whether its loop has ended
-_MARK = "#"
-"""Starts a race's name. Version 0.1 stored names without it, made from the sorted paths."""
 
 
 class Race:
@@ -49,7 +43,7 @@ class Race:
             self._next_place += 1
             self.handles.append(handle)
             self._places.append(place)
-            self._sum += _hash(job)
+            self._sum += _hash(job.path)
             if job in self._jobs:
                 self._jobs[job].append(place)
                 continue
@@ -66,17 +60,16 @@ class Race:
     async def decide(self) -> Job:
         """Wait for the winner, record it, and take it out of the race."""
         run = self.run
-        among = f"{_MARK}{self._sum % 2**96:x}"
+        among = _name_of(self._sum)
         counts = run.local(_Races).counts
         counts[among] += 1
-        count = counts[among]
-        name = f"{among}.{count}"  # the same in every attempt of the run
-        winner = await self._earlier_winner(name, count) or await self._first_to_settle()
+        name = f"{among}.{counts[among]}"  # the same in every attempt of the run
+        winner = await self._earlier_winner(name) or await self._first_to_settle()
         self._record(name, winner)
         for place in self._jobs.pop(winner):
             index = bisect.bisect_left(self._places, place)
             del self.handles[index], self._places[index]
-            self._sum -= _hash(winner)
+            self._sum -= _hash(winner.path)
         return winner
 
     def _record(self, name: str, winner: Job) -> None:
@@ -93,16 +86,13 @@ class Race:
         if winner.item is not None:
             winner.item.on_release(forget)
 
-    async def _earlier_winner(self, name: str, count: int) -> Job | None:
+    async def _earlier_winner(self, name: str) -> Job | None:
         """The job that won this race in an earlier attempt, if it is served and completes again."""
         replay = self.run.replay
         if replay is None:
             return None
         await replay.searched()
         path = replay.winners.get(name)
-        if path is None and self.run.local(_Races).has_old_names(replay.winners):
-            among = digest("\0".join(sorted(handle.path for handle in self.handles)))
-            path = replay.winners.get(f"{among}.{count}")
         winner = None if path is None else self.run.jobs.get(path)
         if winner is None or winner not in self._jobs or not (winner.reused or winner.state is JobState.LOADING):
             return None
@@ -143,7 +133,6 @@ class _Races:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()  # how often each set of jobs has raced
         self._kept: dict[Handle[Any], Race] = {}
-        self._has_old_names: bool | None = None
 
     def take(self, run: Run, given: Any) -> Race:
         """The race that these handles continue, perhaps with more at the end, or else a new one."""
@@ -167,11 +156,6 @@ class _Races:
         self._kept[race.handles[0]] = race
         if len(self._kept) > _MOST_KEPT:
             self._kept.pop(next(iter(self._kept))).close()
-
-    def has_old_names(self, winners: Iterable[str]) -> bool:
-        if self._has_old_names is None:
-            self._has_old_names = any(not name.startswith(_MARK) for name in winners)
-        return self._has_old_names
 
 
 async def wait_first(run: Run, given: Any) -> tuple[Result[Any] | None, list[Handle[Any]]]:
@@ -201,5 +185,14 @@ def _starts_with(handles: list[Any], start: list[Handle[Any]]) -> bool:
     return handles == start
 
 
-def _hash(job: Job) -> int:
-    return int.from_bytes(hashlib.sha256(job.path.encode("utf-8", "surrogatepass")).digest()[:12])
+def race_among(paths: Iterable[str]) -> str:
+    """A race's name is this, a dot, and how often these jobs have raced. Stored winners are found by it."""
+    return _name_of(sum(map(_hash, paths)))
+
+
+def _name_of(sum_of_hashes: int) -> str:
+    return f"#{sum_of_hashes % 2**96:x}"
+
+
+def _hash(path: str) -> int:
+    return int.from_bytes(hashlib.sha256(path.encode("utf-8", "surrogatepass")).digest()[:12])

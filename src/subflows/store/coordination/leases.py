@@ -10,7 +10,7 @@ from subflows.core.details import TimerDetails
 from subflows.core.errors import LimitError, StoreError
 from subflows.store.database import Transaction, marks, repeated
 from subflows.store.format.codec import pack_summary, unpack_summary
-from subflows.store.format.job_rows import ids_of, read_jobs
+from subflows.store.format.job_rows import IS_TIMER, ids_of, read_jobs
 from subflows.store.format.tables import Tables, begin_attempt, cancel_run, fail_run, is_answered
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import ENDED, Lease, Parked, RunRow
@@ -159,7 +159,7 @@ def still_parked(db: Transaction, row: RunRow, now: float) -> Parked | None:
     if row.status != "paused" or row.has_driver or is_answered(db, row):
         return None
     lowest, highest = ids_of(row.number)
-    where = "jobs.id BETWEEN ? AND ? AND jobs.kind = 'sleep' AND jobs.status = 'running'"
+    where = f"jobs.id BETWEEN ? AND ? AND {IS_TIMER} AND jobs.status = 'running'"
     timers = read_jobs(db, where, (lowest + row.summary.first_serial, highest))
     deadlines = [at for timer in timers if (at := TimerDetails.of(timer).deadline) is not None]
     if row.summary.poll_seconds is not None:

@@ -8,14 +8,17 @@ from __future__ import annotations
 from subflows.core.errors import UsageError
 from subflows.core.jobs import messages
 from subflows.core.jobs.messages import Addressee, Letter
-from subflows.store.database import Transaction, repeated
-from subflows.store.format.codec import dumps, key, loads
-from subflows.store.format.job_rows import PATH, ids_of, read_jobs
+from subflows.store.database import Transaction, chunks, marks, repeated
+from subflows.store.format.codec import dumps, loads
+from subflows.store.format.job_rows import JOINED, PATH, ids_of, latest_ids, read_jobs
+from subflows.store.format.lineages import sources_of
 from subflows.store.format.tables import Tables
 from subflows.store.rows import ENDED, RunRow, id_of, number_of
 
 Outcome = list[str] | str
 """The paths that a message has reached, or why it was refused."""
+
+_IS_UNSETTLED = "jobs.status IN ('queued', 'running')"
 
 
 class Letters:
@@ -64,11 +67,21 @@ def _decide(db: Transaction, run: RunRow, letter: Letter) -> Outcome:
         return str(messages.has_ended(id, run.status))
     if letter.cancels:
         return f"no process is driving {id}, so none of its jobs is at work. Resume it first, or cancel the run."
-    where = f"jobs.id BETWEEN ? AND ? AND (jobs.status IN ('queued', 'running') OR {PATH} = ?)"
-    rows = read_jobs(db, where, (lowest + run.summary.first_serial, highest, key(letter.pattern)))
+    first, rows = lowest + run.summary.first_serial, []
+    ids = [id for id in latest_ids(db, run.number, sources_of(db, run.number), [letter.pattern]) if id >= first]
+    if not ids and messages.is_glob(letter.pattern):
+        sql = f"SELECT jobs.id, {PATH} FROM {JOINED} WHERE jobs.id BETWEEN ? AND ? AND {_IS_UNSETTLED}"
+        unsettled = db.execute(sql, (first, highest)).fetchall()
+        ids = [id for id, path in unsettled if _may_fit(path, letter.pattern)]
+    for some in chunks(ids):
+        rows += read_jobs(db, f"jobs.id IN ({marks(len(some))})", some)
+    fitting = [Addressee.of_row(row) for row in rows if messages.fits(row.path, letter.pattern)]
     try:
-        return messages.choose(
-            id, letter, [Addressee.of_row(row) for row in rows if messages.fits(row.path, letter.pattern)]
-        )
+        return messages.choose(id, letter, fitting)
     except UsageError as refusal:
         return str(refusal)
+
+
+def _may_fit(stored_path: str, pattern: str) -> bool:
+    """Only its row has the whole of a path that `key` has changed."""
+    return "\\u" in stored_path or "#" in stored_path or messages.fits(stored_path, pattern)

@@ -18,8 +18,8 @@ MAX_TRIES = 5
 """Attempts in a row that die without completing a new job. Then the run fails."""
 
 
-class Lead(NamedTuple):
-    """A run that may need a driver. It is another `Lead` once the run has changed."""
+class Candidate(NamedTuple):
+    """A run that may need a driver. It is another `Candidate` once the run has changed."""
 
     number: int
     owner: str | None
@@ -41,18 +41,18 @@ class Orphans:
         self._tables = tables
         self._database = tables.database
 
-    def leads(self, owners: list[str | None] | None) -> list[Lead]:
+    def candidates(self, owners: list[str | None] | None) -> list[Candidate]:
         mine, parameters = _among(owners)
         select = "SELECT number, owner, attempt, signals FROM runs"
         rows = self._tables.all(f"{select} WHERE wake <= ? AND {mine}", self._tables.time(), *parameters)
         rows += self._tables.all_among(f"{select} WHERE {mine} AND driver IN ({{}})", self._dead("runs"), *parameters)
-        return [Lead(number, json.loads(owner), *rest) for number, owner, *rest in sorted(set(rows))]
+        return [Candidate(number, json.loads(owner), *rest) for number, owner, *rest in sorted(set(rows))]
 
     @repeated
-    def examine(self, lead: Lead) -> RunSnapshot | None:
+    def examine(self, candidate: Candidate) -> RunSnapshot | None:
         """The run, if it is to be resumed now. Else this does what it needs instead."""
-        with self._database.write(lead.number) as db:
-            found = self._tables.select_runs(db, "number = ?", lead.number)
+        with self._database.write(candidate.number) as db:
+            found = self._tables.select_runs(db, "number = ?", candidate.number)
             if not found:
                 return None
             row, wake = found[0], None

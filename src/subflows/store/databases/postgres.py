@@ -82,8 +82,8 @@ class PostgreSQL:
         self._keys = (secrets.randbelow(10**9), secrets.randbelow(10**9))
         self._token = ""
         self._commits = itertools.count(1)
-        self._beacon: Connection | None = None
-        self._beacon_seen = 0.0
+        self._liveness: Connection | None = None
+        self._liveness_checked = 0.0
         self._lock = threading.Lock()
         self._transactions: dict[int, Connection] = {}  # the open ones, by thread
 
@@ -268,21 +268,21 @@ class PostgreSQL:
 
     def driver(self) -> str:
         with self._lock:
-            if time.monotonic() - self._beacon_seen > 0.5 or self._beacon is None:
-                self._persist(self._keep_beacon)
-                self._beacon_seen = time.monotonic()
+            if time.monotonic() - self._liveness_checked > 0.5 or self._liveness is None:
+                self._persist(self._keep_liveness_lock)
+                self._liveness_checked = time.monotonic()
         return self._token
 
-    def _keep_beacon(self) -> None:
-        beacon, self._beacon = self._beacon, None
-        sql = "SELECT 1" if beacon else f"SELECT pg_advisory_lock_shared({self._keys[0]}, {self._keys[1]})"
-        beacon = beacon or self._connect()
+    def _keep_liveness_lock(self) -> None:
+        connection, self._liveness = self._liveness, None
+        sql = "SELECT 1" if connection else f"SELECT pg_advisory_lock_shared({self._keys[0]}, {self._keys[1]})"
+        connection = connection or self._connect()
         try:
-            beacon.execute(sql)
+            connection.execute(sql)
         except BaseException:
-            beacon.close()
+            connection.close()
             raise
-        self._beacon = beacon
+        self._liveness = connection
 
     def is_alive(self, driver: str) -> bool:
         if driver == self._token:
@@ -307,11 +307,11 @@ class PostgreSQL:
                 self._one(f"DELETE FROM receipts WHERE writer LIKE '{self._token}/%' RETURNING 1")
         while self._idle:
             self._idle.pop().close()
-        if self._beacon is not None:
+        if self._liveness is not None:
             with contextlib.suppress(psycopg.Error):  # closing frees it too, but only a moment after we have left
-                self._beacon.execute("SELECT pg_advisory_unlock_all()")
-            self._beacon.close()
-            self._beacon = None
+                self._liveness.execute("SELECT pg_advisory_unlock_all()")
+            self._liveness.close()
+            self._liveness = None
 
 
 def _copy_grants(db: _Transaction) -> None:

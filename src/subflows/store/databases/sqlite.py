@@ -14,8 +14,8 @@ from pathlib import Path
 
 from subflows.core.errors import StoreError
 from subflows.core.scheduling.tasks import SYSTEM_CLOCK, Clock
-from subflows.store.databases.sqlite_liveness import Beacon, create_private, is_lit
-from subflows.store.databases.sqlite_locks import Locks, SturdyLocks, can_take_over, retry, side_file
+from subflows.store.databases.sqlite_liveness import LivenessLock, create_private, is_alive
+from subflows.store.databases.sqlite_locks import DescriptorLocks, Locks, can_take_over, retry, side_file
 from subflows.store.format.migrations import MIGRATIONS, migrate
 
 APPLICATION_ID = 0x53464C57  # "SFLW"
@@ -56,7 +56,7 @@ class SQLite:
         self.name = os.fspath(path)
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
         self._locks = Locks()
-        self._beacon = Beacon(self.path)
+        self._liveness = LivenessLock(self.path)
         self._files: dict[Path, os.stat_result] = {}  # the database and its side files, as they were opened
         self._is_gone = False
         # Connections stay open until `close`, so there is always one to wait for when no other can be opened.
@@ -75,7 +75,7 @@ class SQLite:
             create_private(self.path)
             is_writable = os.access(self.path, os.W_OK)
             if is_writable and can_take_over(self.path.parent):
-                self._locks = SturdyLocks(self.path, BUSY_SECONDS)
+                self._locks = DescriptorLocks(self.path, BUSY_SECONDS)
             with self._locks.opening():
                 version = self._prepare(is_writable)
                 self._attach()
@@ -102,7 +102,7 @@ class SQLite:
 
     def _prepare(self, is_writable: bool) -> int:
         """Refuse a file that is no store, and put a store in WAL mode. Returns its format."""
-        if isinstance(self._locks, SturdyLocks) and self.path.stat().st_size == 0:
+        if isinstance(self._locks, DescriptorLocks) and self.path.stat().st_size == 0:
             # Left by a store of this name that was deleted, whose process may still be using it.
             side_file(self.path, "shm").unlink(missing_ok=True)
         with contextlib.closing(self._connect()) as db:
@@ -288,22 +288,22 @@ class SQLite:
         return StoreError(f"the store {self.name} {problem}.")
 
     def driver(self) -> str:
-        if not self._beacon.is_lit:
+        if not self._liveness.is_held:
             with self._connection():  # refuses a store that is closed or gone
-                self._beacon.light(self.clock.token(8), sturdy=isinstance(self._locks, SturdyLocks))
-        return self._beacon.driver
+                self._liveness.take(self.clock.token(8), by_descriptor=isinstance(self._locks, DescriptorLocks))
+        return self._liveness.driver
 
     def is_alive(self, driver: str) -> bool:
-        if driver == self._beacon.driver:
-            return self._beacon.is_lit
-        return is_lit(self.path, driver)
+        if driver == self._liveness.driver:
+            return self._liveness.is_held
+        return is_alive(self.path, driver)
 
     def close(self) -> None:
         with self._pool:
             was_open, self._closed = not self._closed, True
             if was_open and not self._lent:  # else the last thread to finish does it
                 self._disconnect()
-        self._beacon.close()
+        self._liveness.close()
 
     def _disconnect(self) -> None:
         if self._upgraded is not None:

@@ -17,30 +17,30 @@ from subflows.store.databases.file_locks import LockFile
 from subflows.store.databases.sqlite_locks import ALL_LOCKS, side_file
 
 
-class Beacon:
+class LivenessLock:
     def __init__(self, store: Path) -> None:
-        self.driver = ""  # until it is lit
+        self.driver = ""  # until it is taken
         self._store = store
         self._holder: LockFile | sqlite3.Connection | None = None
         self._lock = threading.Lock()
 
     @property
-    def is_lit(self) -> bool:
+    def is_held(self) -> bool:
         return self._holder is not None
 
     @property
     def _path(self) -> Path:
         return side_file(self._store, f"driver-{self.driver}")
 
-    def light(self, driver: str, sturdy: bool) -> None:
-        """With `sturdy`, the lock survives a read of the file."""
+    def take(self, driver: str, by_descriptor: bool) -> None:
+        """With `by_descriptor`, the lock survives a read of the file."""
         with self._lock, contextlib.ExitStack() as undo:
             if self._holder is not None:
                 return
             self.driver = self.driver or driver
             create_private(self._path)
             holder: LockFile | sqlite3.Connection
-            if sturdy:
+            if by_descriptor:
                 holder = LockFile(self._path)
                 undo.callback(holder.close)
                 if not holder.try_lock(ALL_LOCKS, "exclusive"):
@@ -61,7 +61,7 @@ class Beacon:
                     self._path.unlink()
 
 
-def is_lit(store: Path, driver: str) -> bool:
+def is_alive(store: Path, driver: str) -> bool:
     """Whether that driver lives. The file of a dead one is removed."""
     if not driver.isalnum():  # nothing in the store may name a path
         return False

@@ -1,7 +1,7 @@
 """SQLite's locks, held a second time in a way that survives a read of the store's files.
 
 SQLite uses POSIX locks, so a step that copies or hashes the store drops them all, from any thread and at any moment.
-`SturdyLocks` holds locks of `file_locks` on the bytes that SQLite's WAL format assigns (sqlite.org/walformat.html),
+`DescriptorLocks` holds locks of `file_locks` on the bytes that SQLite's WAL format assigns (sqlite.org/walformat.html),
 so every program that uses SQLite respects them:
 
     while            lock                            keeps others from
@@ -100,7 +100,7 @@ class Locks:
         return contextlib.nullcontext()
 
 
-class SturdyLocks(Locks):
+class DescriptorLocks(Locks):
     _index: LockFile  # the -shm file, once there is one
 
     def __init__(self, path: Path, seconds: float) -> None:

@@ -13,6 +13,7 @@ import operator
 import re
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from typing import Any, NamedTuple
@@ -119,8 +120,6 @@ def pack_summary(summary: RunSummary) -> str:
         fields["cluster"] = _lease_fields(summary.lease)
     if summary.poll_seconds is not None:
         fields["poll"] = summary.poll_seconds
-    if summary.origins is not None:
-        fields["origins"] = summary.origins
     if summary.reuse is not None:
         fields["reuse"] = summary.reuse
     if summary.completed_in:
@@ -129,8 +128,7 @@ def pack_summary(summary: RunSummary) -> str:
         fields["tries"] = (summary.is_open, summary.tries, summary.most_completed)
     if summary.notifier is not None:
         fields["notifier"] = summary.notifier
-    if summary.overview is not None:
-        fields["overview"] = _overview_fields(summary.overview)
+    fields["overview"] = _overview_fields(summary.overview)
     return dumps(fields)
 
 
@@ -154,7 +152,6 @@ def unpack_summary(text: str) -> RunSummary:
         error_kind=fields.get("error_kind"),
         raised=raised and Raised(raised[0], tuple(raised[1:])),
         lease=lease and _lease_from(lease),
-        origins=tuple(fields["origins"]) if "origins" in fields else None,
         first_serial=fields.get("first", 0),
         last_rank=fields.get("rank", 0),
         reuse=fields.get("reuse"),
@@ -166,12 +163,12 @@ def unpack_summary(text: str) -> RunSummary:
         tries=tries,
         most_completed=most_completed,
         notifier=fields.get("notifier"),
-        overview=_overview_from(fields["overview"]) if "overview" in fields else None,
+        overview=_overview_from(fields["overview"]),
     )
 
 
 def _overview_fields(overview: Overview) -> list[Any]:
-    counts = (overview.agents, overview.running, overview.waits, overview.reused, overview.run_again)
+    counts = (+overview.agents, overview.running, overview.waits, overview.reused, overview.run_again)
     maps = [[*_map_counts(each), _usage_numbers(each.spent.total())] for each in overview.maps]
     models = {name: _usage_numbers(spent.total()) for name, spent in overview.models.items()}
     return [counts, maps, overview.spans, models]
@@ -193,8 +190,8 @@ _map_counts = operator.attrgetter(
 
 
 def _overview_from(fields: list[Any]) -> Overview:
-    counts, maps, spans, models = fields[:4]
-    overview = Overview(*counts)
+    (agents, *counts), maps, spans, models = fields[:4]
+    overview = Overview(Counter(agents), *counts)
     overview.spans = spans
     for *map_counts, spent in maps:
         overview.maps.append(MapCount(*map_counts))

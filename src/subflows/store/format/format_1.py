@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from subflows.core.details import AgentDetails
 from subflows.core.errors import StoreError
@@ -29,8 +28,8 @@ def refuse_live_runs(db: Transaction, is_alive: Callable[[str], bool]) -> None:
 def move_rows(db: Transaction, is_alive: Callable[[str], bool]) -> None:
     for number, attempt, data in db.execute("SELECT number, attempt, data FROM runs").fetchall():
         first, last_rank = _move_jobs(db, number, attempt)
-        summary = replace(codec.unpack_summary(data), first_serial=first, last_rank=last_rank)
-        db.execute("UPDATE runs SET data = ? WHERE number = ?", (codec.pack_summary(summary), number))
+        summary = codec.loads(data) | {"first": first, "rank": last_rank}
+        db.execute("UPDATE runs SET data = ? WHERE number = ?", (codec.dumps(summary), number))
         _move_events(db, number)
 
 

@@ -1,15 +1,23 @@
-"""Giving the runs of format 3 their lineages, and their rows their marks, in the migration's one transaction."""
+"""From format 3 to 4, in the migration's one transaction. It gives each run all that today's code expects of it."""
 
 from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from subflows.core.fingerprints import digest
+from subflows.core.waiting.races import race_among
 from subflows.store.database import Transaction
 from subflows.store.format import codec
-from subflows.store.format.job_rows import ids_of
-from subflows.store.format.lineages import UNKNOWN_ORIGIN, Lineage, descend, family_of, mark_for, write_lineage
+from subflows.store.format.job_rows import JOINED, PATH, ids_of
+from subflows.store.format.lineages import Lineage, descend, family_of, mark_for, write_lineage
+from subflows.store.rows import Definition, StoredFunction
+
+_LATEST = "jobs.id BETWEEN ? AND ?"
+_MOST_SIBLINGS = 200
 
 
 def add_lineages(db: Transaction, is_alive: Callable[[str], bool]) -> None:
@@ -32,14 +40,25 @@ def add_lineages(db: Transaction, is_alive: Callable[[str], bool]) -> None:
 
 def _origin_of(db: Transaction, number: int) -> tuple[str | None, str, tuple[str, ...]]:
     stored_owner, data = db.execute("SELECT owner, data FROM runs WHERE number = ?", (number,)).fetchone()
-    owner, summary = json.loads(stored_owner), codec.unpack_summary(data)
-    if summary.origins is not None:
-        return owner, family_of(owner, summary.origins), summary.origins
-    (document,) = db.execute("SELECT document FROM definitions WHERE run = ?", (number,)).fetchone()
-    definition = codec.unpack_definition(document)
-    workflow = definition.workflow
-    known = [summary.name, workflow.kind, getattr(workflow, "saved", None), definition.is_sandboxed]
-    return owner, family_of(owner, [json.dumps(known)]), (UNKNOWN_ORIGIN,)
+    owner, origins = json.loads(stored_owner), json.loads(data).get("origins")
+    if origins is None:
+        origins = _origins_from(_definition_of(db, number))
+    return owner, family_of(owner, origins), tuple(origins)
+
+
+def _definition_of(db: Transaction, run: int) -> Definition:
+    (document,) = db.execute("SELECT document FROM definitions WHERE run = ?", (run,)).fetchone()
+    return codec.unpack_definition(document)
+
+
+def _origins_from(definition: Definition) -> list[str]:
+    """Format 1 stored none. These are the keys of `Origin` that follow from what it did store."""
+    workflow, names = definition.workflow, []
+    if (saved := getattr(workflow, "saved", None)) is not None:
+        names.append(f"saved {saved}")
+    if not isinstance(workflow, StoredFunction) and workflow.name != workflow.kind:
+        names.append(f"{workflow.kind} {definition.is_sandboxed} {workflow.name}")
+    return list(map(digest, names))
 
 
 def _mark_rows(db: Transaction, run: int, family: str) -> None:
@@ -54,3 +73,79 @@ def _mark_rows(db: Transaction, run: int, family: str) -> None:
             if (mark := mark_for(family, path, fingerprint, kind, status, reason)) is not None:
                 db.execute("UPDATE jobs SET mark = ? WHERE id = ?", (mark, id))
         lowest = rows[-1][0] + 1
+
+
+def complete_runs(db: Transaction, is_alive: Callable[[str], bool]) -> None:
+    for number, data in db.execute("SELECT number, data FROM runs").fetchall():
+        summary = json.loads(data)
+        summary.pop("origins", None)  # the table has them now
+        summary["overview"] = _overview_of(db, number, summary)
+        db.execute("UPDATE runs SET data = ? WHERE number = ?", (codec.dumps(summary), number))
+        _note_private_model(db, number)
+        _rename_races(db, number)
+
+
+def _overview_of(db: Transaction, run: int, summary: dict[str, Any]) -> list[Any]:
+    """No earlier format counted agents by status, and the first ones counted nothing."""
+    lowest, highest = ids_of(run)
+    latest = (lowest + summary.get("first", 0), highest)
+    sql = f"SELECT kind, status, count(*) FROM jobs WHERE {_LATEST} GROUP BY kind, status"
+    groups = db.execute(sql, latest).fetchall()
+    agents = {status: count for kind, status, count in groups if kind == "agent"}
+    if "overview" in summary:
+        (_, *counts), *rest = summary["overview"]
+        return [[agents, *counts], *rest]
+    begun = Counter({kind: count for kind, status, count in groups if status == "running"})
+    waits = begun["ask"] + begun["sleep"]
+    sql = f"SELECT count(*) FROM jobs WHERE {_LATEST} AND kind <> 'workflow' AND "
+    reused = db.execute(sql + "(source IS NOT NULL OR data LIKE ?)", (*latest, codec.ORIGIN_PATTERNS["reused"]))
+    counts = [agents, begun.total() - waits, waits, reused.fetchone()[0]]
+    again = db.execute(sql + "data LIKE ?", (*latest, codec.ORIGIN_PATTERNS["again"]))
+    return [[*counts, again.fetchone()[0]], [], None, {}]
+
+
+def _note_private_model(db: Transaction, run: int) -> None:
+    """Format 1 said only in the definition that a model was on a server of the user's."""
+    model = _definition_of(db, run).model
+    sql = f"SELECT id, data FROM jobs WHERE {_LATEST} AND kind = 'agent' AND source IS NULL ORDER BY id LIMIT 1000"
+    lowest, highest = ids_of(run)
+    while model.own_server and (rows := db.execute(sql, (lowest, highest)).fetchall()):
+        for id, data in rows:
+            fields = json.loads(data)
+            _, name, _ = fields.get("settings", (None, None, None))
+            if "private_model" not in fields and name in (None, model.name):
+                fields["private_model"] = model.name or ""
+                db.execute("UPDATE jobs SET data = ? WHERE id = ?", (codec.dumps(fields), id))
+        lowest = rows[-1][0] + 1
+
+
+def _rename_races(db: Transaction, run: int) -> None:
+    """Format 1 named a race by a digest of its jobs' paths. So try the likely sets of jobs until one has that."""
+    races: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for name, winner in db.execute("SELECT race, winner FROM races WHERE run = ?", (run,)).fetchall():
+        if not name.startswith("#"):
+            among, _, count = name.rpartition(".")
+            races[among].append((count, winner))
+    candidates = _started_together(db, run)
+    while races and (first := next(candidates, None)):
+        pending = [first]
+        while pending:
+            paths = pending.pop()
+            among = digest("\0".join(sorted(paths)))
+            for count, winner in races.pop(among, ()):
+                renamed = (run, f"{race_among(paths)}.{count}", winner)
+                db.execute("INSERT INTO races VALUES (?, ?, ?) ON CONFLICT DO NOTHING", renamed)
+                db.execute("DELETE FROM races WHERE run = ? AND race = ?", (run, f"{among}.{count}"))
+                pending.append([path for path in paths if path != json.loads(winner)])  # a loop races the rest
+
+
+def _started_together(db: Transaction, run: int) -> Iterator[list[str]]:
+    """Each stretch of jobs that one workflow started in a row. Of very many, only those near both ends."""
+    siblings: dict[str, dict[str, None]] = defaultdict(dict)
+    for (path,) in db.execute(f"SELECT {PATH} FROM {JOINED} WHERE {_LATEST} ORDER BY jobs.id", ids_of(run)).fetchall():
+        siblings[path.rpartition("/")[0]][path] = None
+    for paths in map(list, siblings.values()):
+        reach = len(paths) if len(paths) <= _MOST_SIBLINGS else 10
+        for start in range(reach):
+            for end in range(max(start, len(paths) - reach), len(paths)):
+                yield paths[start : end + 1]

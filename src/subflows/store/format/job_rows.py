@@ -13,15 +13,15 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from subflows.core.details import AgentDetails
-from subflows.core.kinds import KINDS
+from subflows.core.details import AgentDetails, TimerDetails
+from subflows.core.kinds import KINDS, Kind
 from subflows.core.rows import JobRow
 from subflows.core.usage import NO_USAGE, Usage
-from subflows.store.database import Transaction, chunks, marks
+from subflows.store.database import Transaction, select_among
 from subflows.store.format import codec
 from subflows.store.format.lineages import SERIALS, mark_for
 from subflows.store.format.texts import MARK, SHORTEST, TextReader, TextWriter
@@ -47,6 +47,16 @@ _LONG_HISTORY = 8  # messages
 _AS_THE_TEXT = {MARK: 0}
 
 
+def _kind_is(fits: Callable[[Kind], bool]) -> str:
+    names = ", ".join(f"'{name}'" for name, kind in KINDS.items() if fits(kind))
+    return f"jobs.kind IN ({names})"
+
+
+IS_AGENT = _kind_is(lambda kind: kind.calls_model)
+IS_SUBFLOW = _kind_is(lambda kind: kind.has_jobs)
+IS_TIMER = _kind_is(lambda kind: issubclass(kind.details, TimerDetails))
+
+
 def ids_of(run: int) -> tuple[int, int]:
     """The lowest and the highest that a run's rows can have."""
     return run * SERIALS, (run + 1) * SERIALS - 1
@@ -61,7 +71,7 @@ def reference_key(source: int) -> int:
     return -2 * KEYS + source % KEYS
 
 
-def item_paths_of(path: str) -> Iterator[str]:
+def _item_paths_of(path: str) -> Iterator[str]:
     """Every path that may be the item of a job."""
     while path:
         yield path
@@ -229,12 +239,28 @@ def read_jobs(
     return rows
 
 
+def latest_ids(db: Transaction, run: int, sources: Sequence[int], paths: Iterable[str]) -> list[int]:
+    """Of each path's latest row in any attempt of the run, in start order."""
+    wanted = {codec.key(path): path for path in paths}
+    own = [-hash_of(path) for path in wanted.values()]
+    items = list({hash_of(item) for path in wanted.values() for item in _item_paths_of(path)})
+    sql = "SELECT id, path FROM jobs WHERE run = ? AND key < 0 AND key IN ({})"
+    found = [row for each in [run, *sources] for row in select_among(db, sql, own, each)]
+    sql = f"SELECT id, path FROM jobs WHERE {IN_LINEAGE} AND key > 0 AND key IN ({{}})"
+    found += select_among(db, sql, items, run, run)
+    full = {id: path for id, path in found if path in wanted}
+    sql = "SELECT id, source FROM jobs WHERE run = ? AND key < 0 AND key IN ({})"
+    references = select_among(db, sql, list(set(map(reference_key, full))), run)
+    rows = [(id, path) for id, path in full.items() if id // SERIALS == run]
+    rows += [(id, full[source]) for id, source in references if source in full]
+    return sorted({path: id for id, path in sorted(rows)}.values())
+
+
 def _read_turns(db: Transaction, ids: list[int]) -> dict[int, list[str]]:
     turns = defaultdict(list)
-    for chunk in chunks(list(set(ids))):
-        sql = f"SELECT job, data FROM turns WHERE job IN ({marks(len(chunk))}) ORDER BY job, number"
-        for id, data in db.execute(sql, chunk).fetchall():
-            turns[id].append(data)
+    sql = "SELECT job, data FROM turns WHERE job IN ({}) ORDER BY job, number"
+    for id, data in select_among(db, sql, list(set(ids))):
+        turns[id].append(data)
     return turns
 
 

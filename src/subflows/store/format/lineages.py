@@ -23,9 +23,6 @@ from subflows.store.database import Transaction, chunks, marks
 SERIALS = 1 << 32
 """A row's id is its run's number times this, and a serial."""
 
-UNKNOWN_ORIGIN = ""
-"""The key of the runs of the first release, which stored none."""
-
 _ANCESTORS = """
 WITH RECURSIVE chain (run) AS (
     SELECT CAST(? AS BIGINT) UNION ALL
@@ -71,6 +68,11 @@ def read_lineage(db: Transaction, run: int) -> Lineage:
     found = db.execute("SELECT family, parent, reach FROM lineages WHERE run = ?", (run,)).fetchall()
     family, parent, reach = found[0] if found else ("", None, "{}")  # it has just been pruned
     return Lineage(run, family, parent, json.loads(reach))
+
+
+def sources_of(db: Transaction, run: int) -> list[int]:
+    """The numbers of the other runs whose rows it may refer to."""
+    return [source for (source,) in db.execute("SELECT source FROM sources WHERE run = ?", (run,)).fetchall()]
 
 
 def descend(run: int, family: str, parent: Lineage | None, latest: Iterable[str] = ()) -> Lineage:

@@ -158,6 +158,7 @@ MIGRATIONS: list[list[Step]] = [
         "CREATE TABLE origins (key TEXT NOT NULL, family TEXT NOT NULL, PRIMARY KEY (key, family)){only_a_key}",
         "ALTER TABLE jobs ADD COLUMN mark BIGINT",
         format_3.add_lineages,
+        format_3.complete_runs,
         "CREATE INDEX jobs_by_request ON jobs (mark{then_id}) WHERE mark IS NOT NULL",
         # Earlier formats did not say which job kept an artifact, so those go to every run that reuses theirs.
         "ALTER TABLE artifacts ADD COLUMN inherited INTEGER NOT NULL DEFAULT 1",
@@ -168,5 +169,13 @@ MIGRATIONS: list[list[Step]] = [
             tokens BIGINT NOT NULL, cost DOUBLE PRECISION NOT NULL,
             PRIMARY KEY (budget, day, request)
         ){only_a_key}""",
+        # The attempt that an answer was given in, and the run's `signals` after it, so that a driver reads it once.
+        "ALTER TABLE answers ADD COLUMN attempt INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE answers ADD COLUMN signals INTEGER NOT NULL DEFAULT 0",
+        "CREATE INDEX answers_in_order ON answers (run, attempt, signals)",
+        "DROP INDEX open_questions",
+        "CREATE INDEX open_questions ON jobs (run{then_id}) WHERE kind = 'ask' AND status = 'running'",
+        "CREATE INDEX questions_by_path ON jobs (run, path) WHERE kind = 'ask' AND status = 'running'",
+        "CREATE INDEX undecided_messages ON messages (run) WHERE outcome IS NULL",
     ],
 ]

@@ -12,19 +12,20 @@ from subflows.core.errors import error_text
 from subflows.core.results import ErrorKind
 from subflows.core.rows import JobRow
 from subflows.core.usage import usage_json
-from subflows.store.database import Database, Transaction, chunks, marks, repeated
+from subflows.store.database import Database, Transaction, chunks, marks, repeated, select_among
 from subflows.store.format.codec import EventRow, compressed, dumps, key, pack_events, pack_summary, unpack_summary
 from subflows.store.format.drafts import DraftColumns, delete_drafts, write_drafts
-from subflows.store.format.job_rows import COLUMNS, JobColumns, ids_of, read_jobs
+from subflows.store.format.job_rows import COLUMNS, IS_SUBFLOW, JobColumns, ids_of, read_jobs
 from subflows.store.format.texts import write_texts
 from subflows.store.overviews import Overview
 from subflows.store.rows import ENDED, Raised, RunRow, RunSummary, id_of, unknown_run
 
 SELECT_RUNS = "SELECT number, owner, status, attempt, driver, updated, data FROM runs"
 _SAME_QUESTION = "answers.run = jobs.run AND answers.path = jobs.path AND answers.request = jobs.request"
-IS_OPEN_QUESTION = (
-    f"jobs.kind = 'ask' AND jobs.status = 'running' AND NOT EXISTS (SELECT 1 FROM answers WHERE {_SAME_QUESTION})"
-)
+_IS_WAITING = "jobs.kind = 'ask' AND jobs.status = 'running'"  # in the words of the indexes that it needs
+IS_OPEN_QUESTION = f"{_IS_WAITING} AND NOT EXISTS (SELECT 1 FROM answers WHERE {_SAME_QUESTION})"
+ANSWERED_QUESTIONS = f"answers CROSS JOIN jobs WHERE answers.run = ? AND {_SAME_QUESTION} AND {_IS_WAITING}"
+"""Of one run: those whose answer no driver has taken. SQLite goes through a cross join in this order."""
 
 
 Attempt = tuple[int, int]
@@ -48,12 +49,12 @@ class Tables:
         with self.database.read() as db:
             return db.execute(sql, parameters).fetchall()
 
+    @repeated
     def all_among(self, sql: str, values: Sequence[Any], *first: Any) -> list[Any]:
-        """The values go in place of `{}`, as the last parameters."""
-        rows = []
-        for chunk in chunks(values):
-            rows += self.all(sql.format(marks(len(chunk))), *first, *chunk)
-        return rows
+        if not values:
+            return []
+        with self.database.read() as db:
+            return select_among(db, sql, values, *first)
 
     @repeated
     def jobs(self, where: str, *parameters: Any, first: int = 0, conversations: bool = False) -> list[JobRow]:
@@ -112,17 +113,14 @@ def _after_attempt(db: Transaction, number: int, summary: RunSummary) -> RunSumm
 def begin_attempt(db: Transaction, number: int, summary: RunSummary) -> RunSummary:
     """The summary for a run's next attempt, whose rows come after all that there are."""
     summary = _after_attempt(db, number, summary)
-    tidied, overview = (
-        summary.jobs <= _TIDIED_JOBS,
-        Overview(models=summary.overview.models if summary.overview else {}),
-    )
-    summary = replace(summary, jobs=0, endings={}, overview=overview)
+    tidied = summary.jobs <= _TIDIED_JOBS
+    summary = replace(summary, jobs=0, endings={}, overview=Overview(models=summary.overview.models))
     lowest, highest = ids_of(number)
     (last,) = db.execute("SELECT max(id) FROM jobs WHERE id BETWEEN ? AND ?", (lowest, highest)).fetchone()
     first = lowest + summary.first_serial
     if tidied:  # a cluster makes many attempts, and a resume needs one reference to each result of another run
         latest = (
-            "SELECT max(id) FROM jobs WHERE id BETWEEN ? AND ? AND source < ? AND kind <> 'workflow' GROUP BY source"
+            f"SELECT max(id) FROM jobs WHERE id BETWEEN ? AND ? AND source < ? AND NOT {IS_SUBFLOW} GROUP BY source"
         )
         sql = f"DELETE FROM jobs WHERE id BETWEEN ? AND ? AND source IS NOT NULL AND id NOT IN ({latest})"
         db.execute(sql, (lowest, highest, lowest, highest, lowest))
@@ -131,8 +129,7 @@ def begin_attempt(db: Transaction, number: int, summary: RunSummary) -> RunSumma
 
 def is_answered(db: Transaction, run: RunRow) -> bool:
     """Whether an answer is waiting for the run's driver."""
-    where = "jobs.run = ? AND attempt = ? AND kind = 'ask' AND status = 'running'"
-    sql = f"SELECT 1 FROM jobs JOIN answers ON {_SAME_QUESTION} WHERE {where}"
+    sql = f"SELECT 1 FROM {ANSWERED_QUESTIONS} AND jobs.attempt = ? LIMIT 1"
     return bool(db.execute(sql, (run.number, run.attempt)).fetchall())
 
 

@@ -19,7 +19,7 @@ from subflows.core.jobs.tree import Job, Run
 from subflows.core.kinds import KINDS
 from subflows.core.rows import FORCED, JobRow
 from subflows.core.scheduling.tasks import Signal
-from subflows.store.database import Transaction, chunks, marks, repeated
+from subflows.store.database import Transaction, chunks, marks, repeated, select_among
 from subflows.store.format import codec
 from subflows.store.format.job_rows import KEYS, hash_of, ids_of, read_jobs
 from subflows.store.format.lineages import SERIALS, Finder, Lineage
@@ -138,11 +138,8 @@ class StoredReplay(Replay[Job]):
         return sorted(others)
 
     def _of_family(self, db: Transaction, runs: Iterable[int]) -> set[int]:
-        kin: set[int] = set()
-        for some in chunks(list(runs)):
-            sql = f"SELECT run FROM lineages WHERE family = ? AND run IN ({marks(len(some))})"
-            kin.update(run for (run,) in db.execute(sql, [self._lineage.family, *some]).fetchall())
-        return kin
+        sql = "SELECT run FROM lineages WHERE family = ? AND run IN ({})"
+        return {run for (run,) in select_among(db, sql, list(runs), self._lineage.family)}
 
     def _is_small(self, db: Transaction) -> bool:
         room = READ_AT_ONCE
@@ -334,9 +331,8 @@ class StoredReplay(Replay[Job]):
 
 
 def _would_repeat(job: Job) -> UsageError:
-    what = "step" if job.kind == "step" else "job"
     return UsageError(
-        f"{what} {job.path!r} has finished in this run, and would now run a second time ({job.reason}). It was not "
+        f"{job.kind} {job.path!r} has finished in this run, and would now run a second time ({job.reason}). It was not "
         f"run, and every result is kept. To allow it, resume {job.run.id} with rerun=[{job.path!r}], or with --rerun "
         "on the command line. If it is always safe to repeat, declare it once=False."
     )

@@ -5,32 +5,30 @@ from __future__ import annotations
 import copy
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self, cast
 
 from subflows.core.details import QuestionDetails
 from subflows.core.events.readers import Event
-from subflows.core.kinds import KINDS, JobKind
-from subflows.core.records import Question
-from subflows.core.results import ErrorKind, JobStatus, Result
-from subflows.core.rows import Answers, GivenAnswer, JobRow
-from subflows.core.usage import Usage
+from subflows.core.jobs.table import FAILURES_AT_HAND, LoadedJobs
+from subflows.core.kinds import KINDS
+from subflows.core.records import PAGE, JobSnapshot, Question
+from subflows.core.results import JobStatus
+from subflows.core.rows import GivenAnswer, JobRow
 from subflows.store.database import Transaction, chunks, marks, repeated
 from subflows.store.format.codec import ORIGIN_PATTERNS, events_pattern, key, loads, unpack_definition, unpack_events
 from subflows.store.format.drafts import Piece, read_drafts
 from subflows.store.format.job_rows import (
-    IN_LINEAGE,
+    IS_AGENT,
+    IS_SUBFLOW,
     JOINED,
     PATH,
-    hash_of,
     ids_of,
-    item_paths_of,
-    reference_key,
+    latest_ids,
 )
-from subflows.store.format.lineages import SERIALS, Lineage, read_lineage
-from subflows.store.format.tables import IS_OPEN_QUESTION, Tables, is_answered
+from subflows.store.format.lineages import SERIALS, Lineage, read_lineage, sources_of
+from subflows.store.format.tables import ANSWERED_QUESTIONS, IS_OPEN_QUESTION, Tables, is_answered
 from subflows.store.rows import ENDED, Definition, JobHeading, RunRow, StoredEvent, id_of, is_final, unknown_run
 
 PRELOADED_ROWS = 5000
@@ -39,33 +37,11 @@ PRELOADED_ROWS = 5000
 LOADED_JOBS = 20_000
 """A run with more is read a page at a time, whenever its jobs are used."""
 
-_PAGE = 500
-_FAILURES_AT_HAND = 50
 _LATEST = "jobs.id BETWEEN ? AND ?"
+_IS_OPEN = f"jobs.run = ? AND jobs.id + 0 >= ? AND {IS_OPEN_QUESTION}"  # the sum keeps it to the questions' indexes
+_IDS_AT_ONCE = 50_000
 _COMMITS_AT_ONCE = 8
 _COMMITS_SEARCHED_AT_ONCE = 32
-
-
-@dataclass(slots=True, eq=False)
-class StoredJob:
-    """The `JobView` of a stored job."""
-
-    name: str
-    path: str
-    kind: JobKind
-    status: JobStatus
-    usage: Usage
-    error: str | None
-    error_kind: ErrorKind | None
-    created_at: float
-    started_at: float | None
-    ended_at: float | None
-    id: str | None = None
-    shown: str | None = None
-    reused: bool = False
-    reason: str | None = None
-    cuts: tuple[str, ...] = ()
-    result: Result[Any] | None = None
 
 
 class RunSnapshot:
@@ -92,14 +68,17 @@ class RunSnapshot:
         self._latest = (self._first, highest)
         self.tool_call_id = summary.tool_call_id
         self.endings = Counter(summary.endings)
-        self.overview = summary.overview
         self.has_earlier_jobs = False
         self.savings = summary.savings
-        self.forecast = summary.forecast if row.status in ("running", "paused") else None
-        self.root = StoredJob(
+        self.forecast = summary.forecast if self.is_at_work else None
+        self.root = JobSnapshot(
             summary.name, summary.name, "workflow", cast(JobStatus, row.status), summary.usage,
             summary.error, summary.error_kind, summary.started_at, summary.started_at, summary.ended_at,
         )  # fmt: skip
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.status in ("running", "paused")
 
     @property
     def is_resumable(self) -> bool:
@@ -115,18 +94,17 @@ class RunSnapshot:
         if not fell_short or self.status == "paused" or not 0 < summary.first_serial <= LOADED_JOBS:
             return self
         whole = copy.copy(self)
-        whole.has_earlier_jobs, whole.overview = True, None
+        whole.has_earlier_jobs = True
         whole._latest = ids_of(self.number)  # noqa: SLF001 - a copy of itself
         whole._first = whole._latest[0]  # noqa: SLF001
         return whole
 
     # What a record shows
 
-    def load(self, *, jobs: bool = True) -> Self:
+    def load(self) -> Self:
         """Read these parts now, so that a record never has to."""
         _ = self.result, self.questions, self.artifacts
-        if jobs and not self.is_large:
-            _ = self.jobs, self.agents
+        self.job_table.failed()
         return self
 
     @property
@@ -134,20 +112,10 @@ class RunSnapshot:
         return self.summary.jobs > LOADED_JOBS
 
     @cached_property
-    def started(self) -> Sequence[StoredJob]:
+    def job_table(self) -> LoadedJobs | PagedJobs:
         if self.is_large:
-            return _PagedJobs(self, None)
-        return [self.view_of(row) for row in self._tables.jobs(_LATEST, *self._latest, first=self._first)]
-
-    @cached_property
-    def jobs(self) -> Mapping[str, StoredJob]:
-        return _JobsByPath(self) if self.is_large else {job.path: job for job in self.started}
-
-    @cached_property
-    def agents(self) -> Sequence[StoredJob]:
-        return (
-            _PagedJobs(self, "agent") if self.is_large else [job for job in self.started if KINDS[job.kind].calls_model]
-        )
+            return PagedJobs(self)
+        return LoadedJobs(map(self.view_of, self._tables.jobs(_LATEST, *self._latest, first=self._first)))
 
     @cached_property
     def result(self) -> Any:
@@ -155,7 +123,7 @@ class RunSnapshot:
 
     @cached_property
     def questions(self) -> dict[str, Question]:
-        return _as_questions(self.question_rows())
+        return questions_in(self.question_rows())
 
     @cached_property
     def artifacts(self) -> dict[str, dict[str, Any]]:
@@ -171,33 +139,16 @@ class RunSnapshot:
             raise unknown_run(self.id)
         return unpack_definition(rows[0][0])
 
-    def find_job(self, path: str) -> StoredJob | None:
-        return self.jobs.get(path)
-
-    def count_jobs(self) -> tuple[Counter[str], int]:
-        """How many agents have each status, and how many jobs were served."""
-        agents: Counter[str] = Counter()
-        is_at_work = self.status in ("running", "paused")
-        for kind, status, count in self.job_counts():
-            if kind == "agent":
-                agents[status if status in ENDED or is_at_work else "cancelled"] += count
-        sql = f"SELECT count(*) FROM jobs WHERE {_LATEST} AND source IS NOT NULL AND kind <> 'workflow'"
-        return agents, self._tables.all(sql, *self._latest)[0][0]
-
-    def failed_jobs(self) -> Iterator[StoredJob]:
-        sql = f"SELECT id FROM jobs WHERE {_LATEST} AND status = 'failed' ORDER BY id LIMIT {_FAILURES_AT_HAND}"
-        return map(self.view_of, self._jobs_with([id for (id,) in self._tables.all(sql, *self._latest)]))
-
-    def view_of(self, row: JobRow) -> StoredJob:
+    def view_of(self, row: JobRow) -> JobSnapshot:
         """A job that was left unsettled counts as cancelled, but for a question or timer that a resume would find."""
         status, error, error_kind = row.status, row.error, row.error_kind
         still_waits = KINDS[row.kind].only_waits and self.status not in ENDED
-        if status not in ENDED and not still_waits and self.status not in ("running", "paused"):
+        if status not in ENDED and not still_waits and not self.is_at_work:
             status, error, error_kind = "cancelled", f"its run was {self.status}", "cancelled"
         id = f"{self.id}:{row.path}" if row.details.has_conversation else None
-        return StoredJob(
+        return JobSnapshot(
             row.name, row.path, row.kind, cast(JobStatus, status), row.usage, error, error_kind,
-            row.created_at, row.started_at, row.ended_at, id, row.output, row.reused, row.reason, row.details.cuts,
+            row.created_at, row.started_at, row.ended_at, id, row.reused, row.reason, row.details.cuts, row.output,
         )  # fmt: skip
 
     # Some of its jobs
@@ -209,23 +160,13 @@ class RunSnapshot:
 
     def jobs_named(self, paths: Iterable[str]) -> list[JobRow]:
         """The latest row of each, of any attempt, in start order and without its conversation."""
-        return self._jobs_with(self._latest_ids(paths))
+        return self._jobs_with(self._latest_ids(list(paths)))
 
-    def _latest_ids(self, paths: Iterable[str]) -> list[int]:
-        wanted = {key(path): path for path in paths}
-        own = [-hash_of(path) for path in wanted.values()]
-        items = list({hash_of(item) for path in wanted.values() for item in item_paths_of(path)})
-        all_among, runs = self._tables.all_among, [self.number, *self.sources]
-        sql = "SELECT id, path FROM jobs WHERE run = ? AND key < 0 AND key IN ({})"
-        found = [row for run in runs for row in all_among(sql, own, run)]
-        sql = f"SELECT id, path FROM jobs WHERE {IN_LINEAGE} AND key > 0 AND key IN ({{}})"
-        found += all_among(sql, items, self.number, self.number)
-        full = {id: path for id, path in found if path in wanted}
-        sql = "SELECT id, source FROM jobs WHERE run = ? AND key < 0 AND key IN ({})"
-        references = all_among(sql, list(set(map(reference_key, full))), self.number)
-        rows = [(id, path) for id, path in full.items() if id // SERIALS == self.number]
-        rows += [(id, full[source]) for id, source in references if source in full]
-        return sorted({path: id for id, path in sorted(rows)}.values())
+    @repeated
+    def _latest_ids(self, paths: Collection[str]) -> list[int]:
+        sources = self.sources
+        with self._tables.database.read() as db:
+            return latest_ids(db, self.number, sources, paths)
 
     def _jobs_with(self, ids: Sequence[int], *, conversations: bool = False) -> list[JobRow]:
         rows = []
@@ -238,28 +179,62 @@ class RunSnapshot:
         ids = [self._first + position for position in positions if 0 <= position <= self._latest[1] - self._first]
         return {row.position: row for row in self._jobs_with(ids, conversations=conversations)}
 
-    def positions(self, kind: JobKind | None) -> Sequence[int]:
-        """Those of its jobs of this kind, or of all."""
+    def positions(self, *, only_agents: bool) -> Sequence[int]:
+        count = self.next_position()
+        if not only_agents and count == self.summary.jobs == self.endings.total():  # so none is missing
+            return range(count)
         found = array("q")
-        for start in range(self._first, self._first + self.next_position(), 50_000):
-            sql = f"SELECT id, kind FROM jobs WHERE {_LATEST} ORDER BY id"
-            rows = self._tables.all(sql, start, start + 49_999)
-            found.extend(id - self._first for id, its_kind in rows if kind in (None, its_kind))
+        sql = f"SELECT id FROM jobs WHERE {_LATEST} AND {IS_AGENT if only_agents else '1 = 1'} ORDER BY id"
+        for start in range(self._first, self._first + count, _IDS_AT_ONCE):
+            found.extend(id - self._first for (id,) in self._tables.all(sql, start, start + _IDS_AT_ONCE - 1))
         return found
 
-    def question_rows(self) -> list[JobRow]:
-        """Those of the open questions."""
-        return _read_questions(self._tables, [self])[self.number]
+    # Its questions
+
+    def question_rows(self, limit: int | None = None) -> list[JobRow]:
+        """Those of the first open questions, or of all."""
+        return self._open_questions("ORDER BY jobs.id" + _limit(limit))
+
+    def questions_named(self, paths: Iterable[str]) -> dict[str, JobRow]:
+        """Those of these that are open."""
+        rows = []
+        for some in chunks(list(map(key, paths))):
+            rows += self._open_questions(f"AND jobs.path IN ({marks(len(some))})", *some)
+        return {row.path: row for row in rows}
+
+    def count_questions(self) -> int:
+        """The open ones. It reads only indexes."""
+        if self.status in ENDED:
+            return 0
+        sql = f"SELECT count(*) FROM jobs WHERE {_IS_OPEN}"
+        return int(self._tables.all(sql, self.number, _first_open_id(self))[0][0])
+
+    def _open_questions(self, more: str, *values: Any) -> list[JobRow]:
+        if self.status in ENDED:
+            return []
+        return self._tables.jobs(f"{_IS_OPEN} {more}", self.number, _first_open_id(self), *values, first=self._first)
+
+    def answered(self, limit: int | None = None) -> list[tuple[JobRow, GivenAnswer]]:
+        """The first questions whose answer is stored, and which no driver has got back to."""
+        if self.status in ENDED:
+            return []
+        sql = f"SELECT jobs.id, value FROM {ANSWERED_QUESTIONS} ORDER BY jobs.id{_limit(limit)}"
+        answers = {id: GivenAnswer(*loads(value)[1:]) for id, value in self._tables.all(sql, self.number)}
+        return [(row, answers[self._first + row.position]) for row in self._jobs_with(list(answers))]
+
+    def count_answered(self) -> int:
+        if self.status in ENDED:
+            return 0
+        return int(self._tables.all(f"SELECT count(*) FROM {ANSWERED_QUESTIONS}", self.number)[0][0])
 
     @cached_property
-    def untaken_answers(self) -> dict[str, tuple[JobRow, GivenAnswer]]:
-        """By path, the questions whose answer is stored, and which no driver has got back to."""
-        if self.status in ENDED:
-            return {}
-        where = "jobs.run = ? AND jobs.kind = 'ask' AND jobs.status = 'running'"
-        rows = self._tables.jobs(where, self.number, first=self._first)
-        answers = read_answers(self._tables, self.number) if rows else {}
-        return {row.path: (row, answers[key]) for row in rows if (key := (row.path, row.fingerprint)) in answers}
+    def untaken_answers(self) -> dict[str, GivenAnswer]:
+        """The answers of all those, by path."""
+        sql = f"SELECT value FROM {ANSWERED_QUESTIONS}"
+        stored = [] if self.status in ENDED else [loads(value) for (value,) in self._tables.all(sql, self.number)]
+        return {path: GivenAnswer(*answer) for path, *answer in stored}
+
+    # How it stands
 
     def is_being_cancelled(self) -> bool:
         sql = "SELECT 1 FROM runs WHERE number = ? AND cancel = 1"
@@ -282,19 +257,12 @@ class RunSnapshot:
 
     # All its jobs, without reading their JSON
 
-    def job_counts(self) -> list[tuple[JobKind, str, int]]:
-        """How many there are of each kind and stored status."""
-        sql = f"SELECT kind, status, count(*) FROM jobs WHERE {_LATEST} GROUP BY kind, status"
-        return self._tables.all(sql, *self._latest)
-
     def next_position(self) -> int:
         ((last,),) = self._tables.all(f"SELECT max(id) FROM jobs WHERE {_LATEST}", *self._latest)
         return 0 if last is None else int(last + 1 - self._first)
 
     def has_subflows(self) -> bool:
-        return bool(
-            self._tables.all(f"SELECT 1 FROM jobs WHERE {_LATEST} AND kind = 'workflow' LIMIT 1", *self._latest)
-        )
+        return bool(self._tables.all(f"SELECT 1 FROM jobs WHERE {_LATEST} AND {IS_SUBFLOW} LIMIT 1", *self._latest))
 
     def headings(self, first: int = 0, end: int | None = None) -> list[JobHeading]:
         """Those at these positions, in start order."""
@@ -325,7 +293,7 @@ class RunSnapshot:
             parameters += statuses
         if origin is not None:
             was_served = "jobs.source IS NOT NULL OR" if origin == "reused" else ""
-            conditions.append(f"jobs.kind <> 'workflow' AND ({was_served} jobs.data LIKE ?)")
+            conditions.append(f"NOT {IS_SUBFLOW} AND ({was_served} jobs.data LIKE ?)")
             parameters.append(ORIGIN_PATTERNS[origin])
         if prefix:
             conditions.append(f"substr({PATH}, 1, {len(key(prefix)):d}) = ?")
@@ -343,9 +311,10 @@ class RunSnapshot:
     # What the next attempt is served from
 
     @cached_property
+    @repeated
     def sources(self) -> list[int]:
-        """The numbers of the other runs whose rows it may refer to."""
-        return [run for (run,) in self._tables.all("SELECT source FROM sources WHERE run = ?", self.number)]
+        with self._tables.database.read() as db:
+            return sources_of(db, self.number)
 
     @cached_property
     @repeated
@@ -400,60 +369,51 @@ class RunSnapshot:
         return found
 
 
-class _PagedJobs(Sequence[StoredJob]):
-    """A large run's jobs, or those of one kind."""
-
-    def __init__(self, run: RunSnapshot, kind: JobKind | None) -> None:
-        self._run = run
-        self._kind = kind
-
-    @cached_property
-    def _positions(self) -> Sequence[int]:
-        return self._run.positions(self._kind)
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return list(map(self._run.view_of, self._run.jobs_at(self._positions[index]).values()))
-        position = self._positions[index]
-        if (row := self._run.jobs_at([position]).get(position)) is None:
-            raise unknown_run(self._run.id)
-        return self._run.view_of(row)
-
-    def __iter__(self) -> Iterator[StoredJob]:
-        for positions in chunks(range(self._run.next_position()), _PAGE):
-            for row in self._run.jobs_at(positions).values():
-                if self._kind in (None, row.kind):
-                    yield self._run.view_of(row)
-
-
-class _JobsByPath(Mapping[str, StoredJob]):
-    """A large run's. It reads ahead while paths are asked for in start order."""
+class PagedJobs:
+    """The `JobSource` of a large run. It reads the store whenever it is used."""
 
     def __init__(self, run: RunSnapshot) -> None:
         self._run = run
-        self._page: dict[str, StoredJob] = {}
+        self._positions: dict[bool, Sequence[int]] = {}
+        self._ahead: dict[str, JobSnapshot] = {}
         self._next = 0
 
-    def __getitem__(self, path: str) -> StoredJob:
-        if path not in self._page:
-            rows = [row for row in self._run.jobs_named([path]) if row.position >= 0] if isinstance(path, str) else []
+    def positions(self, *, only_agents: bool) -> Sequence[int]:
+        if only_agents not in self._positions:
+            self._positions[only_agents] = self._run.positions(only_agents=only_agents)
+        return self._positions[only_agents]
+
+    def read(self, positions: Sequence[int]) -> list[JobSnapshot]:
+        return list(map(self._run.view_of, self._run.jobs_at(positions).values()))
+
+    def find(self, path: str) -> JobSnapshot | None:
+        """It reads ahead while paths are asked for in start order."""
+        if path not in self._ahead:
+            rows = [row for row in self._run.jobs_named([path]) if row.position >= 0]
             if not rows:
-                raise KeyError(path)
+                return None
             position = rows[0].position
-            if 0 <= position - self._next < _PAGE:
-                rows = list(self._run.jobs_at(range(position, position + _PAGE)).values())
-            self._page = {row.path: self._run.view_of(row) for row in rows}
-            self._next = position + len(rows)
-        return self._page[path]
+            if 0 <= position - self._next < PAGE:
+                jobs = self.read(range(position, position + PAGE))
+            else:
+                jobs = [self._run.view_of(rows[0])]
+            self._ahead, self._next = {job.path: job for job in jobs}, position + len(jobs)
+        return self._ahead.get(path)
 
-    def __iter__(self) -> Iterator[str]:
-        return (job.path for job in self._run.started)
+    def counts(self) -> tuple[Counter[str], int]:
+        overview, agents = self._run.summary.overview, Counter[str]()
+        for status, count in overview.agents.items():
+            agents[status if status in ENDED or self._run.is_at_work else "cancelled"] += count
+        return agents, overview.reused
 
-    def __len__(self) -> int:
-        return len(self._run.started)
+    def failed(self) -> Iterator[JobSnapshot]:
+        return iter(self._failures)
+
+    @cached_property
+    def _failures(self) -> list[JobSnapshot]:
+        if not self._run.endings["failed"]:
+            return []
+        return self.read(self._run.find_positions(0, None, ["failed"], limit=FAILURES_AT_HAND))
 
 
 def preload(tables: Tables, runs: Sequence[RunSnapshot]) -> None:
@@ -461,7 +421,7 @@ def preload(tables: Tables, runs: Sequence[RunSnapshot]) -> None:
     questions = _read_questions(tables, runs)
     room, small = PRELOADED_ROWS, []
     for run in runs:
-        run.questions = _as_questions(questions[run.number])
+        run.questions = questions_in(questions[run.number])
         if (size := 1 + run.summary.jobs) <= room:
             room -= size
             small.append(run)
@@ -469,15 +429,7 @@ def preload(tables: Tables, runs: Sequence[RunSnapshot]) -> None:
     for run in small:
         run.result = results.get(run.number)
         run.artifacts = artifacts[run.number]
-        run.started = [run.view_of(row) for row in jobs[run.number]]
-
-
-def read_answers(tables: Tables, number: int) -> Answers:
-    answers = {}
-    for fingerprint, value in tables.all("SELECT request, value FROM answers WHERE run = ?", number):
-        path, *answer = loads(value)
-        answers[path, fingerprint] = GivenAnswer(*answer)
-    return answers
+        run.job_table = LoadedJobs(map(run.view_of, jobs[run.number]))
 
 
 # Each of these reads one part of several runs, and gives it by the run's number.
@@ -513,19 +465,26 @@ def _first_id(run: RunSnapshot) -> int:
     return ids_of(run.number)[0] + run.summary.first_serial
 
 
-def _read_questions(tables: Tables, runs: Sequence[RunSnapshot]) -> defaultdict[int, list[JobRow]]:
+def _first_open_id(run: RunSnapshot) -> int:
     """An earlier attempt's questions count as open until the latest has got as far as a pause."""
+    return _first_id(run) if run.status == "paused" else 0
+
+
+def _read_questions(tables: Tables, runs: Sequence[RunSnapshot]) -> defaultdict[int, list[JobRow]]:
     unended = {run.number: run for run in runs if run.status not in ENDED}
     found: defaultdict[int, list[JobRow]] = defaultdict(list)
     for numbers in chunks(list(unended)):
         for row in tables.jobs(f"{IS_OPEN_QUESTION} AND jobs.run IN ({marks(len(numbers))})", *numbers):
             run = unended[row.position // SERIALS]
-            row.position -= _first_id(run)
-            if row.attempt == run.attempt or run.status != "paused":
+            if row.position >= _first_open_id(run):
                 found[run.number].append(row)
     return found
 
 
-def _as_questions(rows: Iterable[JobRow]) -> dict[str, Question]:
+def questions_in(rows: Iterable[JobRow]) -> dict[str, Question]:
     asked = {row.path: QuestionDetails.of(row) for row in rows}
     return {path: Question(path, each.question or "", each.schema) for path, each in asked.items()}
+
+
+def _limit(rows: int | None) -> str:
+    return "" if rows is None else f" LIMIT {rows:d}"

@@ -26,12 +26,13 @@ from subflows.core.rows import JobRow
 from subflows.core.scheduling.tasks import Callback
 from subflows.core.sessions.notifications import NOTIFIED
 from subflows.core.sessions.state import session_of
+from subflows.core.usage import Usage
 from subflows.store.coordination.messages import Outcome
 from subflows.store.format import codec
 from subflows.store.format.drafts import DRAFT_SECONDS, DraftWriter
 from subflows.store.format.job_rows import JobWriter, JobWriting, ids_of, origin_of
 from subflows.store.format.tables import Batch
-from subflows.store.overviews import Overseer, Overview
+from subflows.store.overviews import Overview, OverviewBuilder
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import Raised
 
@@ -40,7 +41,7 @@ JOBS_AT_ONCE = 1000
 """Of those that nobody waits for, in one batch. Packing them holds the event loop for some tens of milliseconds."""
 
 _NO_WRITER = JobWriter(0, "")  # for a journal that has closed
-_NO_OVERSEER = Overseer(Overview())
+_NO_BUILDER = OverviewBuilder(Overview())
 
 
 class _Committer(Protocol):
@@ -61,12 +62,12 @@ class RunJournal:
         self._stored = stored
         self.number = stored.number
         self.attempt = stored.attempt
-        overview = copy.deepcopy(stored.summary.overview) or Overview()
+        overview = copy.deepcopy(stored.summary.overview)
         self.summary = replace(stored.summary, forecast=None, overview=overview)  # as of the last batch
-        self._overseer = Overseer(overview)
+        self._overview_builder = OverviewBuilder(overview)
         self.entries = 0  # of this attempt's log, read so far
-        self.signals = 0  # seen so far
-        self.wants_answers = False  # even with no new signal
+        self._signals = 0  # from other processes, whose answers and messages have been read
+        self._rereads = False
         self.jobs: dict[Job, None] = {}  # that have changed
         self._unfinished: dict[Job, JobWriting | None] = {}  # whose rows are not final
         self.races: dict[str, str] = {}
@@ -87,11 +88,12 @@ class RunJournal:
         savings = replace(stored.summary.savings, reuse=0.0)  # each attempt is served again
         run.store_in(stored.id, self, stored.summary.events, savings)
         self._forecast_due = run.tasks.now() + FORECAST_SECONDS
+        self._forecast_of: tuple[int, Usage] | None = None  # the run's jobs and usage at the last forecast
         run.root.watch(self._drop_requests)
 
     def _drop_requests(self, root: Job) -> None:
         """A session keeps its ended runs for their records, and the store has the rest."""
-        self._writer, self._drafts, self._overseer = _NO_WRITER, None, _NO_OVERSEER
+        self._writer, self._drafts, self._overview_builder = _NO_WRITER, None, _NO_BUILDER
         self._unfinished = {}
         if self._cancel_drafts_timer is not None:
             self._cancel_drafts_timer()
@@ -127,7 +129,24 @@ class RunJournal:
         return self._stored
 
     def reread_answers(self) -> None:
-        self.wants_answers = True
+        self._rereads = True
+
+    @property
+    def seen(self) -> tuple[int, int]:
+        """The attempt and its count of signals, up to which it needs no answer again."""
+        return self.attempt, 0 if self._rereads else self._signals
+
+    def is_behind(self, signals: int) -> bool:
+        return self._rereads or self._signals != signals
+
+    def begin_to_catch_up(self) -> tuple[int, int]:
+        """Gives `seen`. A `reread_answers` from now on is left for the next time."""
+        if self._rereads:
+            self._signals, self._rereads = 0, False
+        return self.seen
+
+    def caught_up(self, signals: int) -> None:
+        self._signals = signals
 
     def choose(self, race: str, winner: str) -> None:
         self.races[race] = winner
@@ -231,7 +250,7 @@ class RunJournal:
         batch = self._rows(jobs, status, release)
         entries = list(run.events.since(self.entries))
         self.entries += len(entries)
-        self._overseer.read(entries)
+        self._overview_builder.read(entries)
         events = [flatten(entry) for entry in entries if entry[0] not in DELTAS]  # the conversation has that
         if root.ending is not None:
             events.append(flatten(("run.ended", root, root.ended_at or 0, None)))
@@ -284,9 +303,11 @@ class RunJournal:
 
     def _forecast(self) -> Forecast | None:
         """For other processes. Making one reads every job in memory, so it gets a hundredth of the time at most."""
-        now = self.run.tasks.now()
-        if now < self._forecast_due and not (self.run.questions and self.summary.forecast is None):
+        now, progress = self.run.tasks.now(), (self.run.job_table.count, self.run.root.usage)
+        may_pause_without_one = self.run.questions and self.summary.forecast is None and progress != self._forecast_of
+        if now < self._forecast_due and not may_pause_without_one:
             return self.summary.forecast
+        self._forecast_of = progress
         forecast = self.run.forecast
         self._forecast_due = now + max(FORECAST_SECONDS, 100 * (self.run.tasks.now() - now))
         return forecast

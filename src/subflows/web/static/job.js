@@ -38,15 +38,15 @@ export const jobHeading = (job) => [el("h2", null, el("bdi", null, job.path)), b
 
 export function jobDetails(job, run) {
   const { usage } = job;
-  const unsent = job.kind === "agent" && !job.messages.length;
+  const unsent = job.calls_model && !job.messages.length;
   const retry = ({ time, seconds, model, error }) =>
     said(`Failed at ${timeOfDay(time)}; retry after ${duration(seconds)}${model ? `, with ${model}` : ""}`, error, "retrying");
   const ending = job.state === "failed" ? `Error: ${job.error_kind}` : job.state === "interrupted" ? "Interrupted" : "Cancelled";
   // Each keeps its place whether or not those before it are there, so an unfolded text stays unfolded.
   return Object.entries({
     facts: facts([
-      ["Kind", job.kind === "workflow" ? "subflow" : job.kind],
-      ["Model", job.kind === "agent" && !job.runner && (job.model ?? run.model)],
+      ["Kind", job.has_jobs ? "subflow" : job.kind],
+      ["Model", job.calls_model && !job.runner && (job.model ?? run.model)],
       ["Reasoning", job.reasoning],
       ["Started", job.started_at && timeOfDay(job.started_at)],
       ["Queued for", job.started_at - job.created_at > 0.05 && duration(job.started_at - job.created_at)],
@@ -64,7 +64,7 @@ export function jobDetails(job, run) {
     traceback: job.traceback != null && said("Traceback", job.traceback, null, "pre"),
     batch: job.batch && said("Waiting for a batch", batchText(job.batch), "waiting"),
     answer: job.answer != null && said("Answer", shownJson(job.answer), "answered"),
-    output: job.output != null && job.kind !== "sleep" && valuePart(job.kind === "ask" ? "Answer" : "Output", job.output, "completed"),
+    output: job.output != null && job.deadline == null && valuePart(job.question != null ? "Answer" : "Output", job.output, "completed"),
     diff: job.diff != null && (job.diff ? part("Changes to files", diffBlock(job.diff.trimEnd().split("\n"))) : said("Changes to files", "None.")),
     cuts: job.cuts.length > 0 && said("Not shown to the model", job.cuts.join("\n"), "retrying"),
     retries: job.retries.map(retry),

@@ -107,9 +107,9 @@ export function questionList(send) {
   function show(run) {
     const shown = [...run.questions.slice(0, QUESTIONS_AT_ONCE), ...run.answered.slice(0, QUESTIONS_AT_ONCE)];
     for (const { name } of shown) if (!order.has(name)) order.set(name, order.size);
-    const more = run.questions.length > QUESTIONS_AT_ONCE;
+    const more = run.open_questions > QUESTIONS_AT_ONCE;
     update(node,
-      more && el("p.aside", null, `${count(run.questions.length)} questions are open. These are the first ${QUESTIONS_AT_ONCE}.`),
+      more && el("p.aside", null, `${count(run.open_questions)} questions are open. These are the first ${QUESTIONS_AT_ONCE}.`),
       shown.sort((a, b) => order.get(a.name) - order.get(b.name)).map((question) => card(question, run)),
     );
   }

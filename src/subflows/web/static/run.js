@@ -196,7 +196,7 @@ export function runView({ source, signal, report, loader }, id) {
     await unpressed();
     if (signal.aborted || run.now < page.run?.now) return;
     const isFirst = !page.run;
-    const changesOf = (each) => JSON.stringify([each?.updated_at, each?.status, each?.live, each?.answered]);
+    const changesOf = (each) => JSON.stringify([each?.updated_at, each?.status, each?.live, each?.answered, each?.states.answered]);
     const hasChanged = page.isLost || changesOf(run) !== changesOf(page.run);
     [page.run, ahead, lostAt] = [run, Date.now() / 1000 - run.now, null];
     report("connection", null);

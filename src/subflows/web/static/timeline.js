@@ -99,7 +99,7 @@ export function timeline(page) {
     scroll.carry(() => go({ fold: [...toggled].join(",") }, { replace: true }));
   }
 
-  const canFold = (job) => job.kind === "map" || (job.kind === "workflow" && !shown.paged);
+  const canFold = (job) => job.kind === "map" || (job.has_jobs && !shown.paged);
   const open = (job) => (job.kind === "map" ? toggle(job) : page.open(job.index));
 
   function onkeydown(event) {
