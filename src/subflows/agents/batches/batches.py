@@ -22,7 +22,7 @@ from subflows.core.errors import ProviderError, StoreError, SubflowsError, error
 from subflows.core.jobs.tree import Job, Run
 from subflows.core.jobs.waits import Wait
 from subflows.core.results import cause_of
-from subflows.core.scheduling.tasks import Signal, Tasks
+from subflows.core.scheduling.tasks import Callback, Signal, Tasks
 from subflows.core.sessions.state import session_of
 from subflows.models.client import retries
 from subflows.models.protocol import Resources
@@ -96,7 +96,7 @@ class Batches:
         self._gatherings: dict[Hashable, _Gathering] = {}
         self._batches: dict[str, Batch] = {}
         self._arrivals = 0
-        self._is_ticking = False
+        self._cancel_tick: Callback | None = None
 
     def add(self, entry: Entry, api: BatchApi, model: str, account: Hashable, resources: Resources) -> None:
         run, size = entry.job.run, len(entry.body) + _ENVELOPE_BYTES
@@ -107,7 +107,9 @@ class Batches:
         gathering.size += size
         entry.holder = gathering
         self._arrivals += 1
-        if not self._is_ticking:
+        if self._arrivals == 1:
+            run.root.watch(self._stop_ticking)
+        if self._cancel_tick is None:
             self._tick_soon(run, 0)
 
     def rejoin(self, entry: Entry, claim: BatchClaim, api: BatchApi, resources: Resources) -> None:
@@ -118,11 +120,15 @@ class Batches:
         batch.add(entry)
 
     def _tick_soon(self, run: Run, quiet: float) -> None:
-        self._is_ticking = True
-        run.tasks.timer(GATHER_SECONDS, partial(self._tick, run, self._arrivals, quiet + GATHER_SECONDS))
+        tick = partial(self._tick, run, self._arrivals, quiet + GATHER_SECONDS)
+        self._cancel_tick = run.tasks.timer(GATHER_SECONDS, tick)
+
+    def _stop_ticking(self, root: Job) -> None:
+        if self._cancel_tick is not None:
+            self._cancel_tick()
 
     def _tick(self, run: Run, arrivals: int, quiet: float) -> None:
-        self._is_ticking = False
+        self._cancel_tick = None
         gathered = sum(len(gathering.entries) for gathering in self._gatherings.values())
         if not gathered:
             return
