@@ -407,3 +407,33 @@ async def test_the_first_sessions_limits_hold_on_resume_unless_the_new_one_sets_
         await subflows.run(flow, model=failing("a"), store=store, limits=Limits(token_budget=9000, max_turns=4))
     record, _ = await again(store, flow, session={"limits": Limits(max_turns=9)})
     assert record.result == Limits(token_budget=9000, max_turns=9)
+
+
+async def test_an_agent_that_is_cancelled_before_it_begins_hides_no_finished_turn(store):
+    calls = []
+
+    @subflows.tool(once=True)
+    def order() -> str:
+        """Order it."""
+        calls.append("order")
+        return "ordered"
+
+    def answer(request):
+        if len(request.messages) == 1:
+            return call("order")
+        if len(fake.requests) == 2:
+            raise subflows.ProviderError("not now", status=400)
+        return "done"
+
+    async def flow(ctx):
+        buyer = ctx.agent("buyer", "Buy it.", tools=["order"])
+        if ctx.deps == "cancel":
+            buyer.cancel()
+        return (await buyer).unwrap()
+
+    fake = FakeModel(answer)
+    async with subflows.Session(fake, tools=[order], store=store) as session:
+        failed = await session.wait(await session.start(flow))
+        cancelled = await session.wait(await session.start(flow, reuse=failed.id, deps="cancel"))
+        assert (await session.wait(await session.resume(cancelled.id, flow))).result == "done"
+    assert (calls, len(fake.requests)) == (["order"], 3)

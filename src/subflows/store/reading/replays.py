@@ -175,7 +175,8 @@ class StoredReplay(Replay[Job]):
                     continue
                 row.attempt = 0
             rows.append(row)
-        latest = {(row.path, row.fingerprint): row for row in rows if KINDS[row.kind].calls_model}.values()
+        agents = [row for row in rows if KINDS[row.kind].calls_model]
+        latest = {(row.path, row.fingerprint, _never_began(row)): row for row in agents}.values()
         needed = {row.id: row for row in latest if _needs_conversation(row)}
         for ids in chunks(list(needed)):
             for whole in read_jobs(db, f"jobs.id IN ({marks(len(ids))})", ids, conversations=True):
@@ -193,6 +194,8 @@ class StoredReplay(Replay[Job]):
                     self._finished.discard(row.path)
                 elif row.path in self._finished:  # it never began, so it changed nothing
                     continue
+            if known and _never_began(row) and any(_is_unfinished_try(each, row.fingerprint) for each in known):
+                continue  # it may have been stopped during its search, before it had that row's turns
             others = [each for each in known if each.fingerprint != row.fingerprint] if known else ()
             self.rows[row.path] = [row, *others]
             self.last_rank = max(self.last_rank, row.rank)
@@ -336,6 +339,15 @@ def _would_repeat(job: Job) -> UsageError:
         f"run, and every result is kept. To allow it, resume {job.run.id} with rerun=[{job.path!r}], or with --rerun "
         "on the command line. If it is always safe to repeat, declare it once=False."
     )
+
+
+def _never_began(row: JobRow) -> bool:
+    is_untried = row.started_at is None and row.status in ("queued", "cancelled") and row.reason != FORCED
+    return is_untried and KINDS[row.kind].calls_model
+
+
+def _is_unfinished_try(row: JobRow, fingerprint: str) -> bool:
+    return row.fingerprint == fingerprint and row.status != "completed" and row.started_at is not None
 
 
 def _needs_conversation(row: JobRow) -> bool:
