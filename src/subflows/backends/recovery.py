@@ -132,10 +132,13 @@ class Recovery:
         if session.outbox.relay is None:
             self._not_before[found] = math.inf
             return
-        async with self._delivering:  # another recovery may have sent it during these waits, so look again
+        async with self._delivering:
+            notification = await store.read(_notification, await store.run(found.owner, id), found.question)
+            # During any wait, another recovery or a new attempt of the run may have taken it on.
             if self._is_on_its_way(found) or not await store.write(self._orphans.adopt, found):
                 return
-            notification = await store.read(_notification, await store.run(found.owner, id), found.question)
+            if self._is_on_its_way(found):
+                return
             if notification is None:
                 session.outbox.discard(id, found.question)
             else:
