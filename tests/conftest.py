@@ -1,46 +1,15 @@
-import asyncio
 import os
-import selectors
 
 import hypothesis
 import pytest
-import trio.testing
 
 import subflows
 from subflows.tools.commands import confinement
+from tests.simulation.clocks import fake_clock_options
 from tests.stage import Stage
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-
-
-class JumpingSelector(selectors.DefaultSelector):
-    now = 0.0
-
-    def select(self, timeout=None):
-        if timeout is None:
-            return super().select()
-        ready = super().select(0)
-        if not ready:
-            self.now += timeout
-        return ready
-
-
-class FakeClockLoop(asyncio.SelectorEventLoop):
-    """asyncio's counterpart of trio's autojumping clock."""
-
-    def __init__(self):
-        self.clock = JumpingSelector()
-        super().__init__(self.clock)
-
-    def time(self):
-        return self.clock.now
-
-
-def fake_clock_options(backend):
-    if backend == "trio":
-        return {"clock": trio.testing.MockClock(autojump_threshold=0)}
-    return {"loop_factory": FakeClockLoop}
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import subflows
 from subflows import Limits, OpenAICompatible, ProviderError, Reply, Session, UsageError
-from tests.conftest import fake_clock_options
 from tests.models.servers import Direct, Fail, Say
+from tests.simulation.clocks import fake_clock_options
 
 NAME = "openai/gpt-4o"
 FAULTS = {

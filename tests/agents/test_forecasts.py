@@ -9,7 +9,7 @@ import pytest
 import subflows
 from subflows import Limits, Reply, Script, Session, Usage, UsageError
 from subflows.testing import FakeModel, call
-from tests.conftest import fake_clock_options
+from tests.simulation.clocks import fake_clock_options
 
 pytestmark = pytest.mark.anyio
 

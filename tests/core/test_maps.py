@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import subflows
 from subflows import LimitError, Limits, ProviderError, UsageError
 from subflows.testing import FakeModel, reply
-from tests.conftest import fake_clock_options
+from tests.simulation.clocks import fake_clock_options
 from tests.stage import statuses
 
 pytestmark = [pytest.mark.anyio, pytest.mark.fake_clock]

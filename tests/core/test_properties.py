@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import subflows
 from subflows import LimitError, Limits
 from subflows.testing import FakeModel, call
-from tests.conftest import fake_clock_options
+from tests.simulation.clocks import fake_clock_options
 
 delay = st.integers(0, 3)
 caps = st.fixed_dictionaries(

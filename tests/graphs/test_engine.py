@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import subflows
 from subflows import Graph, GraphError, JobError, LimitError, Profile, Session
 from subflows.testing import FakeModel
-from tests.conftest import fake_clock_options
 from tests.graphs.shapes import answer, chain, edge, node, node_events, play
+from tests.simulation.clocks import fake_clock_options
 
 pytestmark = pytest.mark.anyio
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import subflows
 from subflows import Limits, ProviderError, Reply, Session
 from subflows.testing import FakeModel, reply
-from tests.conftest import fake_clock_options
 from tests.models.provider import Provider, fan
+from tests.simulation.clocks import fake_clock_options
 
 pytestmark = [pytest.mark.anyio, pytest.mark.fake_clock]
 

@@ -1,7 +1,6 @@
 """What must hold, whatever happens. Where something can't, by design, the check says exactly what it allows."""
 
 import contextlib
-import itertools
 import math
 import sqlite3
 
@@ -188,14 +187,24 @@ def subject_of(notification):
 
 
 def check_notifications(person):
-    """One may come again if `notify` had not returned or its host crashed. A run that had ended asks anew."""
-    for first, second in itertools.combinations(person.inbox, 2):
-        subject = subject_of(first.notification)
-        if subject == subject_of(second.notification):
+    """One may come again if `notify` had not returned or its host crashed.
+
+    A question is asked anew after its run had ended, and once for each wrong answer.
+    """
+    latest, wrong_answers = {}, person.wrong_answers.copy()
+    for second in person.inbox:
+        subject = subject_of(second.notification)
+        first, latest[subject] = latest.get(subject), second
+        if first is None:
+            continue
+        if not first.has_returned or first.host.has_crashed:
             person.world.counts["notification repeated"] += 1
-            is_asked_anew = first.notification.question is not None and second.restarts > first.restarts
-            if first.has_returned and not first.host.has_crashed and not is_asked_anew:
-                person.world.fail(NONE_REPEATED, f"{subject} came from {first.host.name}, then {second.host.name}")
+        elif first.notification.question is not None and second.restarts > first.restarts:
+            person.world.counts["question asked anew"] += 1
+        elif wrong_answers[subject]:
+            wrong_answers[subject] -= 1
+        else:
+            person.world.fail(NONE_REPEATED, f"{subject} came from {first.host.name}, then {second.host.name}")
     for delivery in person.inbox:
         if delivery.notification.id not in person.ids:
             person.world.fail(OWNERS_APART, f"{person.owner} was told: {delivery.notification}")

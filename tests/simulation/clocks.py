@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import random
 import selectors
 from collections import deque
 from concurrent.futures import Executor, Future
@@ -118,3 +119,22 @@ class VirtualTrioTasks(VirtualTasks, TrioTasks):
 
 
 VIRTUAL_TASKS = {"asyncio": VirtualAsyncioTasks, "trio": VirtualTrioTasks}
+
+
+class PromptMachine:
+    """For a test with a fake clock and a store: the store's calls take no time."""
+
+    epoch = 1_800_000_000
+    random = random.Random(0)
+
+    def __init__(self, backend):
+        self.tasks = VIRTUAL_TASKS[backend](self)
+
+    def before_call(self, thread, begin):
+        self.tasks.later(begin)
+
+    def call(self, thread, function):
+        return function()
+
+    def after_call(self, report):
+        report()

@@ -166,8 +166,8 @@ class Fleet:
 
     async def call_recover(self):
         """A host may do so at any time, and as often as it likes."""
-        for _ in range(6 * ("recover" in self.world.features)):
-            await self.world.moments(5)
+        for _ in range(10 * ("recover" in self.world.features)):
+            await self.world.moments(4)
             self.recover_soon(await self.any_host())
 
     async def disturb(self):

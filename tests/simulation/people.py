@@ -1,6 +1,7 @@
 """The owners of runs. Each starts one, answers it, meddles with it, and sees it through to its end."""
 
 import contextlib
+from collections import Counter
 from dataclasses import dataclass
 
 import anyio
@@ -12,7 +13,7 @@ from subflows.store.store import Store
 from tests.simulation import checks
 from tests.simulation.hosts import HostGone
 from tests.simulation.provider import REPLY_TOKENS, output_for
-from tests.simulation.workflows import errand
+from tests.simulation.workflows import WRONG, errand
 
 ENDED = ("completed", "failed", "cancelled")
 PATIENCE = 7200
@@ -51,6 +52,7 @@ class Person:
         self.inbox = []
         self.restarts = 0  # of a run that had ended, which then asks its open questions anew
         self.answered = set()
+        self.wrong_answers = Counter()
         self.notes = []  # each message that reached an agent: its run, its text, and the paths
         self.has_cancelled = False
 
@@ -158,7 +160,10 @@ class Person:
             await self._await_notification(id, question.name, None)
         if self.world.chance(0.5):
             await self.world.pause(3)
-        value = output_for(self.owner, question.text) if question.schema is None else True
+        value = True if "approve" in question.name else output_for(self.owner, question.text)
+        if question.name.startswith("question") and self.world.sometimes("wrong answer", 0.4):
+            value = WRONG
+            self.wrong_answers[id, question.name, None] += 1
         try:
             await self._once("answer", id, question.name, value)
         except HostGone:
@@ -166,8 +171,9 @@ class Person:
         except UsageError as error:
             self.world.note("answer refused", self.owner, question.name, str(error))
         else:
-            self.answered.add((id, question.name))
-            self.world.note("answer", self.owner, question.name)
+            if value != WRONG:
+                self.answered.add((id, question.name))
+            self.world.note("wrong answer" if value == WRONG else "answer", self.owner, question.name)
 
     async def _await_notification(self, id, question, ended_at):
         with self.world.patience(checks.NONE_LOST, f"word of {question or 'the end'} of {id}", PATIENCE / 2):

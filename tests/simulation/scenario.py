@@ -6,6 +6,7 @@ import gc
 import logging
 import math
 import os
+import signal
 import tempfile
 import threading
 import traceback
@@ -33,26 +34,26 @@ _IN_MEMORY = "/dev/shm" if os.path.isdir("/dev/shm") else None
 def simulate(seed):
     """Returns its `World`, with the log and the failures. Every fourth seed runs on trio, which is slower."""
     backend = "trio" if seed % 4 == 3 else "asyncio"
-    with tempfile.TemporaryDirectory(dir=_IN_MEMORY) as folder, _repeatable(seed), _logged() as logged:
-        store = Path(folder, "runs.db")
-        store.write_bytes(_empty_store())
-        world = anyio.run(_main, seed, backend, store, backend=backend, backend_options=fake_clock_options(backend))
+    with tempfile.TemporaryDirectory(dir=_IN_MEMORY) as folder:
+        world = World(seed, backend, Path(folder, "runs.db"))
+        world.store.write_bytes(_empty_store())
+        try:
+            with _repeatable(seed), _logged() as logged, _watchdog():
+                anyio.run(_main, world, backend=backend, backend_options=fake_clock_options(backend))
+        except Exception as error:
+            world.fail(checks.NO_ERRORS, "".join(traceback.format_exception(error)))
     checks.check_logged(world, logged)
     return world
 
 
-async def _main(seed, backend, store):
-    world = World(seed, backend, store)
+async def _main(world):
+    world.begin()
     elsewhere, threads = Machine(world, "elsewhere"), set(threading.enumerate())
     tasks.replacement.set(lambda: elsewhere.tasks)
-    try:
-        with world.scope:
-            await _play(world)
-    except Exception as error:
-        world.fail(checks.NO_ERRORS, "".join(traceback.format_exception(error)))
+    with world.scope:
+        await _play(world)
     if started := set(threading.enumerate()) - threads:
         world.fail(checks.NOTHING_LEFT, f"threads that `Tasks` did not start: {started}")
-    return world
 
 
 async def _play(world):
@@ -61,7 +62,7 @@ async def _play(world):
     for owner in ("ada", "bob")[: world.random.randint(1, 2)]:
         plan = world.random.choices(world.stages, k=world.random.randint(1, 3))
         fleet.people.append(Person(owner, fleet, plan))
-        world.log.append((0, "plan", owner, plan, sorted(world.features)))
+        world.log.append((0, "plan", owner, plan))
 
     async with fleet.running(), anyio.create_task_group() as operators:
         operators.start_soon(fleet.disturb)
@@ -130,6 +131,22 @@ def _repeatable(seed):
             yield
     finally:
         gc.enable()
+
+
+@contextlib.contextmanager
+def _watchdog():
+    """A deadlock behind a shield can't be cancelled. This ends it after a real minute, so that its seed is named."""
+
+    def give_up(*_):
+        raise RuntimeError("the simulation hangs")
+
+    before = signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, 60, 1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 @contextlib.contextmanager

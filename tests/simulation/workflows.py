@@ -6,11 +6,15 @@ Its input is a list of stages. Each stage's prompts depend on all the outputs be
 import functools
 import hashlib
 from dataclasses import dataclass
+from typing import Annotated
+
+import pydantic
 
 import subflows
 from tests.simulation.provider import Model, output_for
 
 ITEMS = 3
+WRONG = "wrong"
 TIMER_SECONDS = 30
 
 
@@ -145,8 +149,18 @@ async def race(ctx, name, state):
     return _outputs(ctx, winner)
 
 
+def _not_wrong(answer):
+    if answer == WRONG:
+        raise ValueError("think again")
+    return answer
+
+
+Checked = Annotated[str, pydantic.AfterValidator(_not_wrong)]
+"""Only the run's own host can apply this. Any other stores a wrong answer, and the question is then asked again."""
+
+
 async def question(ctx, name, state):
-    return {name: (await ctx.ask(name, _prompt(name, state))).unwrap()}
+    return {name: (await ctx.ask(name, _prompt(name, state), Checked)).unwrap()}
 
 
 async def deadline(ctx, name, state):

@@ -17,6 +17,7 @@ FEATURES = {
     "run budget": 0.25,
     "named budget": 0.3,
     "message": 0.3,
+    "wrong answer": 0.2,
     "cancel": 0.25,
     "reuse": 0.2,
     "prune": 0.4,
@@ -77,20 +78,24 @@ class World:
         self.random = random.Random(seed)
         self.features = {name for name, chance in FEATURES.items() if self.chance(chance)}
         self.stages = self.random.sample(STAGES, self.random.randint(1, 3))
-        self.log = []
+        if self.chance(0.2):  # they have the most ways to race, and cost the least
+            self.stages = ["question"]
+        self.log = [(0.0, backend, *sorted(self.features))]
         self.counts = Counter()
         self.failures = []  # each a check's name, and what was seen
-        self.scope = anyio.CancelScope()
         self.news = Pulse(self)  # beats for each note
         self.activity = Pulse(self)  # and also for each write to the store
         self._slowest = self.random.choice((0.003, 0.03, 0.3))
-        self._loop = current_tasks()
-        self.timer = self._loop.timer
         self._calls = 0
+
+    def begin(self):
+        """Call it on the event loop."""
+        loop = current_tasks()
+        self.timer, self._clock, self.scope = loop.timer, loop.now, anyio.CancelScope()
 
     @property
     def now(self):
-        return self._loop.now()
+        return self._clock()
 
     def note(self, what, *details):
         self.log.append((self.now, what, *details))
@@ -99,7 +104,7 @@ class World:
         self.activity.beat()
 
     def fail(self, check, seen):
-        self.log.append((self.now, "FAILED", check, seen))
+        self.log.append((self.log[-1][0], "FAILED", check, seen))
         self.failures.append((check, seen))
 
     # Chance
@@ -175,7 +180,9 @@ class Machine:
         return function()
 
     def after_call(self, report):
-        if self._world.chance(0.5):
+        if self._world.chance(0.04):  # a stall, in which other threads and processes get far ahead
+            self._world.timer(self.random.uniform(0.1, 1), report)
+        elif self._world.chance(0.6):
             report()
         else:
             self._world.soon(report)

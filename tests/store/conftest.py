@@ -4,7 +4,21 @@ import sqlite3
 import pytest
 
 import subflows
+from subflows.core.scheduling import tasks
 from tests.servers import Postgres, pytest_runtest_makereport  # noqa: F401
+from tests.simulation.clocks import PromptMachine
+
+
+@pytest.fixture(autouse=True)
+def no_threads_under_a_fake_clock(request):
+    """The clock would run ahead while a real thread works. The date follows the fake clock too."""
+    if request.node.get_closest_marker("fake_clock") is None:
+        yield
+        return
+    backend = request.getfixturevalue("anyio_backend_name")
+    token = tasks.replacement.set(lambda: PromptMachine(backend).tasks)
+    yield
+    tasks.replacement.reset(token)
 
 
 @pytest.fixture(scope="session")
