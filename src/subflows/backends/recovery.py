@@ -19,7 +19,7 @@ from subflows.core.sessions.state import SessionState
 from subflows.store.async_store import AsyncStore
 from subflows.store.coordination.orphans import Candidate, Undelivered
 from subflows.store.reading.snapshots import RunSnapshot
-from subflows.store.rows import NotResumable, id_of
+from subflows.store.rows import NotResumable, UnknownRun, id_of
 
 logger = logging.getLogger("subflows")
 
@@ -107,7 +107,7 @@ class Recovery:
         """One run's trouble keeps no other from being recovered."""
         try:
             await act()
-        except NotResumable:  # another process was quicker
+        except (NotResumable, UnknownRun):  # another process was quicker
             return False
         except StoreError:
             raise

@@ -38,8 +38,12 @@ def number_of(id: object) -> int:
     raise unknown_run(id)
 
 
+class UnknownRun(UsageError):
+    """The owner has no such run, or it has been pruned."""
+
+
 def unknown_run(id: object) -> UsageError:
-    return UsageError(f"unknown run {id!r}. Ids look like 'workflow-1'; list the stored runs to see this owner's.")
+    return UnknownRun(f"unknown run {id!r}. Ids look like 'workflow-1'; list the stored runs to see this owner's.")
 
 
 class NotResumable(UsageError):
