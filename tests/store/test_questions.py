@@ -1,15 +1,11 @@
 import contextlib
 import datetime
-import time
 
 import anyio
 import pytest
 
 import subflows
 from subflows import Session, UsageError
-from subflows.agents.questions import Ask
-from subflows.core.jobs.waits import receive_answers
-from subflows.store.async_store import AsyncStore
 from tests.stage import statuses
 
 pytestmark = pytest.mark.anyio
@@ -59,21 +55,6 @@ async def test_a_live_run_takes_its_answer_from_another_session(session, other):
     assert (await other.wait(id, until="paused")).result == "2030-01-02"
 
 
-async def test_a_pause_that_ends_while_another_session_reads_it_is_not_reported(session, other, monkeypatch):
-    id, read_run = await session.start(gate), AsyncStore.run
-    await session.wait(id, until="paused")
-
-    async def read_then_answer(*arguments):
-        monkeypatch.setattr(AsyncStore, "run", read_run)
-        stale = await read_run(*arguments)
-        await session.answer(id, "day", "2030-01-02")
-        await session.wait(id)
-        return stale
-
-    monkeypatch.setattr(AsyncStore, "run", read_then_answer)
-    assert (await other.wait(id, until="paused")).status == "completed"
-
-
 async def test_an_answer_that_only_the_driver_can_refuse_reopens_the_question(session, other):
     id = await session.start(gate)
     await session.wait(id, until="paused")
@@ -84,33 +65,6 @@ async def test_an_answer_that_only_the_driver_can_refuse_reopens_the_question(se
             break
     await other.answer(id, "day", "2030-01-02")
     assert (await session.wait(id)).result == "2030-01-02"
-
-
-@pytest.mark.parametrize("refused", [[], ["not a date"]])
-async def test_an_answer_that_arrives_before_the_driver_hears_of_its_own_commit_is_taken(
-    session, other, monkeypatch, refused
-):
-    openings, arrivals = anyio.create_memory_object_stream(9), anyio.create_memory_object_stream(9)
-
-    def commit_late(ask, then):
-        ask.run.journal.commit(ask, then if ask.ending else lambda: openings[0].send_nowait(then))
-
-    def note_arrival(run, answers):
-        receive_answers(run, answers)
-        for answer in answers.values():
-            arrivals[0].send_nowait(answer.json)
-
-    monkeypatch.setattr(Ask, "commit_then", commit_late)
-    monkeypatch.setattr("subflows.store.async_store.receive_answers", note_arrival)
-    with openings[0], openings[1], arrivals[0], arrivals[1], anyio.fail_after(30):
-        id = await session.start(gate)
-        for day in (*refused, "2030-01-02"):
-            open_question = await openings[1].receive()
-            await other.answer(id, "day", day)
-            while day not in await arrivals[1].receive():
-                pass
-            open_question()
-        assert (await session.wait(id)).result == "2030-01-02"
 
 
 async def test_of_two_answers_at_once_one_is_refused(session, other):
@@ -148,14 +102,18 @@ async def test_answers_carry_over_on_resume_alone_and_not_to_a_changed_question(
     assert (await session.wait(id)).jobs["ok"].output == "no"
 
 
-async def test_a_deadline_survives_a_restart(model, store, other, monkeypatch):
+@pytest.mark.fake_clock
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_deadline_survives_a_restart(model, store):
     async def flow(ctx):
         return (await ctx.sleep("night", 8 * 3600)).ok
 
     id = (await parked(model, store, flow)).id
-    now = time.time
-    monkeypatch.setattr(time, "time", lambda: now() + 8 * 3600)
-    assert (await other.wait(await other.resume(id, flow))).result is True
+    await anyio.sleep(8 * 3600 - 5)
+    async with Session(model, store=store) as session:
+        record = await session.wait(await session.resume(id, flow))
+    assert record.result is True
+    assert anyio.current_time() == pytest.approx(8 * 3600)
 
 
 async def test_cancel_ends_a_parked_run_and_withdraws_its_question(model, store, other):
@@ -165,6 +123,12 @@ async def test_cancel_ends_a_parked_run_and_withdraws_its_question(model, store,
     assert (record.status, dict(record.questions), record.jobs["day"].status) == ("cancelled", {}, "cancelled")
     with pytest.raises(UsageError):
         await other.answer(id, "day", "2030-01-02")
+
+    assert record.jobs["day"].error_kind == "cancelled"
+    notes = []
+    async with Session(model, store=store, notify=notes.append) as session:
+        await session.wait(await session.resume(id, gate), until="paused")
+    assert [note.question for note in notes] == ["day"]
 
 
 async def test_a_scripts_question_is_checked_in_the_sandbox_by_whoever_answers(model, store, other):

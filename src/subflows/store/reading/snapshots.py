@@ -143,7 +143,8 @@ class RunSnapshot:
         """A job that was left unsettled counts as cancelled, but for a question or timer that a resume would find."""
         status, error, error_kind = row.status, row.error, row.error_kind
         still_waits = KINDS[row.kind].only_waits and self.status not in ENDED
-        if status not in ENDED and not still_waits and not self.is_at_work:
+        is_unsettled = status not in ENDED or (status == "cancelled" and error is None)  # if withdrawn from outside
+        if is_unsettled and not still_waits and not self.is_at_work:
             status, error, error_kind = "cancelled", f"its run was {self.status}", "cancelled"
         id = f"{self.id}:{row.path}" if row.details.has_conversation else None
         return JobSnapshot(
