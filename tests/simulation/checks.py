@@ -163,15 +163,15 @@ def _may_be_lost(person, charge):
 def check_budget(world, budget, spent, provider):
     """It is charged the bill, and beyond that only reservations:
 
-    - of a request whose usage was never reported to the run that sent it;
+    - of a request whose usage was never reported, or that was left in a batch;
     - for the slots of a host that crashed.
     """
     bill = provider.bill
     billed = _total(bill)
     if not _is_within(billed, budget.tokens, budget.cost):
         world.fail(BUDGETS_HOLD, f"{budget} was billed {billed}")
-    unknown = sum(charge.reported_in != charge.work.run for charge in bill) + provider.unanswered
-    unknown += SLOTS * world.counts["crash"]
+    unknown = sum(charge.reported_to is None for charge in bill) + provider.unanswered
+    unknown += len(provider.uncollected) + SLOTS * world.counts["crash"]
     world.counts["budget charged exactly"] += bool(bill) and not unknown
     reported = _total(charge for charge in bill if charge.reported_to is not None)
     is_too_much = _tokens(spent) > _tokens(reported) + unknown * _MOST_RESERVED
@@ -226,19 +226,24 @@ def check_hosts(world, hosts):
             world.fail(NOTHING_LEFT, f"{host.name} has {len(host.tasks.live)} tasks, {len(host.tasks.timers)} timers")
 
 
-def check_store(world, *, is_pruned):
-    """A crashed host's lock file and hold stay until somebody next looks at them. Budgets outlast runs."""
+def check_store(world, provider, *, is_pruned):
+    """A crashed host's lock file and hold stay until somebody next looks at them.
+
+    A budget outlasts its runs, and with it the room of each request that was left in a batch.
+    """
     files = {file.name.rpartition("-")[2] for file in world.store.parent.glob("*-driver-*")}
     if len(files) > world.counts["crash"]:
         world.fail(NOTHING_LEFT, f"{len(files)} lock files")
     with contextlib.closing(sqlite3.connect(world.store)) as db:
         if holds := db.execute("SELECT * FROM holds").fetchall()[world.counts["crash"] :]:
             world.fail(NOTHING_LEFT, f"holds: {holds}")
+        if holds := db.execute("SELECT * FROM batch_holds").fetchall()[len(provider.uncollected) :]:
+            world.fail(NOTHING_LEFT, f"holds for batches: {holds}")
         if runs := db.execute("SELECT number FROM runs WHERE driver IS NOT NULL OR wake IS NOT NULL").fetchall():
             world.fail(NOTHING_LEFT, f"runs with a driver or a wake-up: {runs}")
         tables = {"drafts"}
         if is_pruned:
             tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-        for table in sorted(tables - {"budgets", "spend", "holds", "sqlite_sequence"}):
+        for table in sorted(tables - {"budgets", "spend", "holds", "batch_holds", "sqlite_sequence"}):
             if rows := db.execute(f"SELECT * FROM {table}").fetchall():
                 world.fail(NOTHING_LEFT, f"rows in {table}: {rows!r:.300}")

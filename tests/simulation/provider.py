@@ -54,6 +54,7 @@ class Provider:
         self.bill = []
         self.unanswered = 0  # requests whose refusal has not arrived, so their sender can't know that they are free
         self.batches = {}
+        self.uncollected = set()  # the jobs, by owner and path, that left a request on its way into or out of a batch
         self._faults_left = 4  # fewer than a job's retries, so that only a refusal fails one
 
     def fault(self, *kinds):
@@ -151,7 +152,12 @@ class Batches(BatchApi):
             raise ProviderError(CRASHED, status=400)
 
     def write(self, request):
+        job = self._desk.owner, request.path
+        if not self._desk.host.has_crashed:
+            self._provider.uncollected.add(job)
+
         async def read(outcome):
+            self._provider.uncollected.discard(job)
             outcome["charge"].report(self._desk)
             return outcome["reply"]
 

@@ -85,7 +85,7 @@ async def _play(world):
             if "prune" in world.features:
                 for person in fleet.people:
                     world.note("prune", store.prune(person.owner, math.inf, ("completed", "failed", "cancelled")))
-    checks.check_store(world, is_pruned="prune" in world.features)
+    checks.check_store(world, provider, is_pruned="prune" in world.features)
 
 
 def _random_budget(world):

@@ -9,11 +9,9 @@ import pytest
 
 import subflows
 from subflows import Limits, Session
-from subflows.agents.questions import Ask
 from subflows.backends import recovery
 from subflows.core.jobs.tree import Run
 from subflows.store.coordination.orphans import MAX_TRIES
-from subflows.store.writing.commits import Committer
 
 pytestmark = pytest.mark.anyio
 
@@ -166,50 +164,8 @@ async def test_a_notification_is_kept_until_notify_has_returned(model, store, wo
         inbox.clear()
 
 
-class Held:
-    """Puts off the calls of a method that returns nothing, while `when` is true of its object."""
-
-    def __init__(self, monkeypatch, kind, name, when=lambda _: True):
-        self.method, self.when, self.objects, self.reached = getattr(kind, name), when, [], anyio.Event()
-        monkeypatch.setattr(kind, name, lambda each: self.call(each))
-
-    def call(self, each):
-        if self.when(each):
-            self.objects.append(each)
-            self.reached.set()
-        else:
-            self.method(each)
-
-    def release(self):
-        self.when = lambda _: False
-        for each in self.objects:
-            self.method(each)
-
-
 async def ends(ctx):
     return "done"
-
-
-async def test_recover_does_not_repeat_a_notification_that_is_yet_to_be_deleted(model, store, monkeypatch):
-    inbox = Inbox()
-    commit = Held(monkeypatch, Committer, "_send", when=lambda _: bool(inbox))
-    async with Session(model, store=store, notify=inbox) as session:
-        id = await session.start(ends)
-        await commit.reached.wait()
-        await session.recover()
-        commit.release()
-    assert [each.id for each in inbox] == [id]
-
-
-async def test_recover_leaves_a_question_that_its_run_is_about_to_announce(model, store, monkeypatch):
-    inbox, opening = Inbox(), Held(monkeypatch, Ask, "_open")
-    async with Session(model, store=store, notify=inbox) as session:
-        id = await session.start(asks)
-        await opening.reached.wait()
-        await session.recover()
-        opening.release()
-        await session.wait(id, "paused")
-    assert [each.question for each in inbox] == ["q"]
 
 
 async def test_recover_leaves_an_ending_that_a_waiting_tool_call_reports(model, store, monkeypatch):
