@@ -12,6 +12,7 @@ from subflows.core import values
 from subflows.core.errors import UsageError, unknown
 from subflows.core.jobs import artifacts
 from subflows.core.jobs.functions import Workflow
+from subflows.core.jobs.items import Item
 from subflows.core.jobs.steps import Step
 from subflows.core.jobs.tree import Flow, Job
 from subflows.core.jobs.waits import Timer
@@ -342,6 +343,20 @@ class Context(Generic[DepsT]):
     def deps(self) -> DepsT:
         """What the host passed as `deps`. Never stored, and never shown to a model."""
         return cast("DepsT", self._flow.run.deps)
+
+
+class ItemContext(Context[Any]):
+    """The `ctx` of an item that is no subflow."""
+
+    __slots__ = ("item",)
+
+    def __init__(self, flow: Flow, item: Item[Job]) -> None:
+        super().__init__(flow)
+        self.item = item
+
+    def _admit(self, job: Job) -> Handle[Any]:
+        job.join_item(self.item)
+        return super()._admit(job)
 
 
 def make_subflow(

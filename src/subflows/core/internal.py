@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from subflows.core.context import Context, flow_of, make_subflow
+from anyio.lowlevel import checkpoint
+
+from subflows.core.context import Context, ItemContext, flow_of, make_subflow
 from subflows.core.jobs import steps
 from subflows.core.jobs.functions import Workflow, arguments_for, input_type, typed_input
 from subflows.core.jobs.messages import BY_A_PERSON
@@ -21,47 +23,21 @@ from subflows.core.scheduling.tasks import Tasks
 from subflows.core.sessions.state import session_of
 from subflows.core.waiting import handles
 from subflows.core.waiting.handles import Handle, job_of
-from subflows.core.waiting.maps import Map
-from subflows.core.waiting.windows import Window
+from subflows.core.waiting.maps import GROUP, Map
+from subflows.core.waiting.windows import InlineWindow, Window
 
 __all__ = [
-    "Busy",
     "Failure",
+    "ItemContext",
     "JobRow",
-    "LiteralPath",
     "Map",
     "Window",
     "Workflow",
     "arguments_for",
-    "confine",
-    "count_script",
-    "count_waits",
-    "earlier_row",
-    "earlier_rows",
-    "emit",
     "input_type",
-    "is_held",
-    "kind_of",
-    "on_job_settled",
-    "on_workflow_settled",
-    "once_of",
-    "open_window",
-    "path_of",
-    "record_failure",
-    "records_of",
-    "release_held",
-    "repeat_failure",
-    "resume_requests",
-    "run_id_of",
-    "set_site",
-    "start_item",
-    "start_saved",
-    "suspend_requests",
-    "tasks_of",
     "typed_input",
-    "was_cancelled_by_a_person",
-    "was_served",
-]  # fmt: skip
+]
+"""What it passes on from other modules."""
 
 
 # The workflow and its jobs
@@ -151,6 +127,34 @@ def start_item(
     return None if flow is None else Handle(flow)
 
 
+class InlineMap:
+    """`ctx.map` for a workflow that is nothing but the map, and that runs each item in a task of its own.
+
+    It has the same window, lets finished items leave memory, and reads stored results as their items come.
+    """
+
+    def __init__(self, ctx: Context, total: int, size: int | None) -> None:
+        self._ctx = ctx
+        self._total = total
+        self._window = InlineWindow(flow_of(ctx), size, total)
+
+    async def feed(self, name_of: Callable[[int], str], start: Callable[[ItemContext, int], object]) -> None:
+        """Start each item by its index, as there is room. The caller passes its `ctx` to `finish` in the end."""
+        window, first = self._window, 0
+        while first < self._total:
+            count = min(await window.wait_for_room(), GROUP)
+            names = {index: name_of(index) for index in range(first, first + count)}
+            with Busy(self._ctx):
+                await window.fetch(list(names.values()))
+                for index, name in names.items():
+                    start(ItemContext(window.flow, window.begin(name)), index)
+                await checkpoint()
+            first += count
+
+    def finish(self, ctx: ItemContext) -> None:
+        self._window.finish(ctx.item)
+
+
 # Pauses
 
 
@@ -203,6 +207,8 @@ def start_saved(
     """Like `ctx.workflow`, for a saved workflow whose input a model's code wrote. That limits what it may attach."""
     flow = flow_of(ctx)
     subflow = make_subflow(flow, name, workflow, input, limits, untrusted=True, worktree=worktree)
+    if isinstance(ctx, ItemContext):
+        subflow.join_item(ctx.item)
     flow.admit(subflow)
     return Handle(subflow)
 

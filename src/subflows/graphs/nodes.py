@@ -8,6 +8,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
 
 from subflows.agents.internal import Registry, restored_messages
@@ -23,7 +24,7 @@ from subflows.graphs.definition import Node, Retry
 from subflows.graphs.interpreter import Interpreter, Scope
 from subflows.graphs.offers import Grants, profile_for, tools_of
 from subflows.graphs.state import HIDDEN
-from subflows.graphs.task_groups import TaskGroup, run_tasks
+from subflows.graphs.task_groups import run_tasks
 from subflows.schemas.answers import OutputError
 from subflows.schemas.compiler import Invalid, RemoteSchema
 from subflows.scripts import Script
@@ -336,22 +337,27 @@ class Nodes:
         outputs = [None] * len(items)
         inside = replace(node_try.scope, overs=(*node_try.scope.overs, config.over))
 
-        async def one(ctx: Context, index: int) -> None:
-            scope, names = inside.plus(item=items[index], index=index), job_names(f"{node.id}-{index}")
-            final = node.failure != "continue"
+        final = node.failure != "continue"
+        window = None
+        if items and node.type in ("ask", "sleep"):  # so that nobody waits in turn
+            window = len(items)
+
+        def name_of(index: int) -> str:
+            return f"{node.id}-{index}"
+
+        async def one(map: internal.InlineMap, ctx: internal.ItemContext, index: int) -> None:
+            scope, names = inside.plus(item=items[index], index=index), job_names(name_of(index))
             self._steps -= 1  # counted above
             _, output = await self.perform(ctx, node, scope, names, node.retry or Retry(), final, [])
             if not isinstance(output, Exception):
                 outputs[index] = output
-            elif final:
+            elif final or ctx.item.met_limit:  # the rest would meet it too
                 raise output
+            map.finish(ctx)
 
         async def each(ctx: Context) -> list[Any]:
-            def begin(tasks: TaskGroup) -> None:
-                for index in range(len(items)):
-                    tasks.start(one, ctx, index)
-
-            await run_tasks(ctx, begin)
+            map = internal.InlineMap(ctx, len(items), window)
+            await run_tasks(ctx, lambda tasks: tasks.start(map.feed, name_of, partial(tasks.start, one, map)))
             return outputs
 
         return await self._subflow(node_try, each)

@@ -19,6 +19,7 @@ from subflows.agents.settings import Settings
 from subflows.core.bills import Forecast
 from subflows.core.jobs.items import Item, ItemSource
 from subflows.core.jobs.tree import Flow, Job, Run
+from subflows.core.kinds import KINDS
 from subflows.core.usage import Usage
 from subflows.models.client.endpoints import Endpoint
 from subflows.models.client.estimates import rough_tokens
@@ -94,7 +95,7 @@ class _NoPrice(Exception):
 
 def unpriced_endpoints(run: Run) -> set[Endpoint]:
     """Those of its open agents whose prices have not been looked up."""
-    agents = (cast(Agent, job) for job in run.jobs.values() if job.kind == "agent" and job.ending is None)
+    agents = (cast(Agent, job) for job in run.jobs.values() if KINDS[job.kind].calls_model and job.ending is None)
     return {agent.settings.endpoint for agent in agents if agent.settings.endpoint.known_info is None}
 
 
@@ -103,7 +104,7 @@ def forecast_of(run: Run) -> Forecast | None:
     items: defaultdict[ItemSource, list[Item[Job]]] = defaultdict(list)
     seconds = _Sample()
     for job in run.jobs.values():
-        if job.kind == "agent":
+        if KINDS[job.kind].calls_model:
             agent = cast(Agent, job)
             key = (None if job.item is None else _outermost(job.item).window, agent.settings.endpoint)
             if job.ending is None and not job.reused:
@@ -111,7 +112,7 @@ def forecast_of(run: Run) -> Forecast | None:
             elif job.started_at and job.ended_at and _has_paid(agent):
                 groups[key].append(agent)
                 seconds.add(job.ended_at - job.started_at)
-        elif job.item is not None and job.item.outer is None and job.item.path == job.path:
+        if job.item is not None and job.item.outer is None and job.item.jobs[0] is job:
             items[job.item.window].append(job.item)
     if not groups:
         return None
@@ -207,38 +208,47 @@ def _left(expected: float, spent: float) -> float:
 
 
 def _rest_of_map(window: ItemSource, items: list[Item[Job]], of_agents: _Rest) -> _Rest:
-    open = [item for item in items if item.jobs[0].ending is None]
-    finished = [item for item in items if item.jobs[0].status in ("completed", "failed")]
-    costs = [item.jobs[0].usage.cost for item in finished]
+    open = [item for item in items if any(job.ending is None for job in _outermost_jobs(item))]
+    finished = [item for item in items if all(job.status in ("completed", "failed") for job in _outermost_jobs(item))]
+    costs = list(map(_cost_of, finished))
     paid = _Sample()
     for cost in filter(None, costs):
         paid.add(cost)
     rest = _Rest()
     if not paid.count:
-        begun = [item for item in open if len(item.jobs) > 1]
+        begun = [item for item in open if any(not KINDS[job.kind].has_jobs for job in item.jobs)]
         rest.add(of_agents)
         if begun:
             like_them = (window.unread + len(open) - len(begun)) / len(begun)
             rest.add(of_agents, like_them)
-            rest.cost += like_them * sum(item.jobs[0].usage.cost for item in begun)
+            rest.cost += like_them * sum(_cost_of(item) for item in begun)
         return rest
 
     # Long items are the last to finish, so those under way count too, at what they are expected to come to.
     mean = paid.mean
     for item in open:
-        if spent := item.jobs[0].usage.cost:
+        if spent := _cost_of(item):
             paid.add(spent + _left(mean, spent))
 
     # Served items are free. On a resume they all come first, so only the latest say how many more there will be.
     latest = [cost > 0 for cost in costs[-100:]]
     unread = window.unread * sum(latest) / len(latest)
-    of_open = sum(_left(paid.mean, item.jobs[0].usage.cost) for item in open)
+    of_open = sum(_left(paid.mean, _cost_of(item)) for item in open)
     rest.cost = max(of_agents.cost, of_open) + unread * paid.mean
     rest.variance = paid.variance_of_sum(len(open) + unread, paid.mean)
     rest.unknown = unread * paid.mean * DRIFT
-    agents = sum(job.kind == "agent" for item in finished for job in item.jobs) / len(finished)
+    agents = sum(KINDS[job.kind].calls_model for item in finished for job in item.jobs) / len(finished)
     rest.agents = max(of_agents.agents, len(open) * agents) + unread * agents
     return rest
+
+
+def _outermost_jobs(item: Item[Job]) -> list[Job]:
+    """Its subflow, or in a graph each try of its node."""
+    return [job for job in item.jobs if job.parent is item.jobs[0].parent]
+
+
+def _cost_of(item: Item[Job]) -> float:
+    return sum(job.usage.cost for job in _outermost_jobs(item))
 
 
 def _price_of(endpoint: Endpoint, finished: Iterable[Agent]) -> tuple[float, float]:

@@ -125,9 +125,9 @@ class JobCaller(Caller):
         flow = self._job.parent
         assert flow is not None
         if isinstance(error, BudgetExceeded):
-            flow.stop_maps(error, flow.depth_of(error.ledger))
+            self._job.stop_maps(error, flow.depth_of(error.ledger))
         elif isinstance(error, Outage):
-            flow.stop_maps(error)
+            self._job.stop_maps(error)
         if isinstance(error, BudgetExceeded | PriceUnknown):
             return Failure.of(error, "budget")
         return Failure.of(error, "provider" if self._settings.runner is None else "exception")

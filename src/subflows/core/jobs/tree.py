@@ -214,6 +214,10 @@ class Job:
 
     # Starting
 
+    def join_item(self, item: Item[Job]) -> None:
+        """Call it before the job is admitted."""
+        self.item = item
+
     def note_site(self, site: Site | None) -> None:
         self.site = site
 
@@ -376,6 +380,12 @@ class Job:
             self.scope.cancel()
         elif not self.has_task:
             self.on_task_done()
+
+    def stop_maps(self, error: Exception, depth: int = 0) -> None:
+        """A limit of the flow at this depth has refused work here. Stop each map between the two."""
+        for item in self.item.lineage() if self.item else ():
+            if item.window.depth >= depth:
+                item.meet_limit(error)
 
     def _time_out(self, seconds: float) -> None:
         what = "workflow" if KINDS[self.kind].has_jobs else "job"
@@ -580,9 +590,6 @@ class Flow(Job):
         )
         self.quota.confine(host_jobs)
 
-    def become_item(self, item: Item[Job]) -> None:
-        self.item = item
-
     def count_script(self) -> None:
         if (refusal := self.quota.count_script()) is not None:
             self._refuse(refusal)
@@ -600,12 +607,6 @@ class Flow(Job):
     def _refuse(self, refusal: Refusal) -> None:
         self.stop_maps(refusal.error, refusal.depth)
         raise refusal.error
-
-    def stop_maps(self, error: Exception, depth: int = 0) -> None:
-        """A limit of the flow at this depth has refused work here. Stop each map between the two."""
-        for item in self.item.lineage() if self.item else ():
-            if item.window.depth >= depth:
-                item.meet_limit(error)
 
     def depth_of(self, ledger: Ledger | None) -> int:
         """The depth of the flow that has this budget. A session's counts as the run's."""

@@ -13,6 +13,7 @@ from subflows.core.jobs.functions import Workflow
 from subflows.core.jobs.items import Item
 from subflows.core.jobs.tree import Flow, Job
 from subflows.core.results import Result
+from subflows.core.scheduling.pauses import Wakeup
 from subflows.core.values import explain
 from subflows.core.waiting.eviction import Eviction
 from subflows.core.waiting.handles import want
@@ -45,8 +46,6 @@ class Window:
     def __init__(
         self, flow: Flow, name: str, size: int | None, ordered: bool, total: int | None, on_change: Callable[[], object]
     ) -> None:
-        flow.check(name)
-        flow.quota.check_depth()
         if size is not None and (type(size) is not int or size < 1):
             raise UsageError(f"the window of map {name!r} must be a whole number above 0, or None; got {size!r}.")
         self.flow = flow
@@ -66,8 +65,14 @@ class Window:
         self._named: set[str] = set()  # and not yet started
         self._repeats: dict[str, int] = {}
         self._results: deque[Item[Job]] = deque()  # settled items; if ordered, every started one
-        flow.run.job_table.taken.add(flow.prefix + name)
-        flow.run.emit("map.started", flow, None, {"name": flow.prefix + name, "total": total})
+        self._announce(total)
+
+    def _announce(self, total: int | None) -> None:
+        flow = self.flow
+        flow.check(self.name)
+        flow.quota.check_depth()
+        flow.run.job_table.taken.add(self.path)
+        flow.run.emit("map.started", flow, None, {"name": self.path, "total": total})
 
     @property
     def room(self) -> int:
@@ -151,7 +156,7 @@ class Window:
             self.stop(error)
             return None
         item = Item(self, self.flow.item, flow.path, value)
-        flow.become_item(item)
+        flow.join_item(item)
         self.running += 1
         self._unstarted -= 1
         if self._ordered:
@@ -195,6 +200,44 @@ class Window:
     def take(self) -> tuple[Any, Result[Any]]:
         """The next item's value and result. Call it only if `has_result`."""
         return self._results.popleft().take()
+
+
+class InlineWindow(Window):
+    """A map that is all of its flow's work, and whose items are no subflows. A graph's are such.
+
+    An item is a task of that flow, with jobs whose paths are the item's, or begin with that and a `#`.
+    """
+
+    def __init__(self, flow: Flow, size: int | None, total: int) -> None:
+        self._wakeup = Wakeup(flow.run.tasks)
+        super().__init__(flow, flow.name, size, False, total, lambda: self._wakeup.set())
+
+    def _announce(self, total: int | None) -> None:
+        """Its flow stands for it."""
+
+    async def wait_for_room(self) -> int:
+        """How many items may begin. It waits until they are enough to be worth a query of the store."""
+        while self.size - self.running < min(max(self.size // 4, 1), self._unstarted):
+            self._wakeup = Wakeup(self.flow.run.tasks)
+            await self._wakeup.wait(self.flow)
+        return min(self.size - self.running, self._unstarted)
+
+    def begin(self, name: str) -> Item[Job]:
+        self.running += 1
+        self._unstarted -= 1
+        return Item(self, self.flow.item, self.flow.prefix + name, None)
+
+    def retire(self, item: Item[Job]) -> None:
+        """One of its jobs has settled, and more may follow."""
+
+    def finish(self, item: Item[Job]) -> None:
+        """Its task has had the result of its last job."""
+        self.running -= 1
+        if item.jobs:
+            self._eviction.add(item)
+        if (replay := self.flow.run.replay) is not None:
+            replay.forget(item.path)
+        self._on_change()
 
 
 def _default_size(flow: Flow) -> int:

@@ -58,8 +58,7 @@ class CachePlan:
     def marked(self, place: int, message: Message, field: str, value: object) -> Message:
         """A copy of a chat message with `field` on each marked part, or on itself if its end is marked."""
         offsets = sorted((at for where, at in self.splits if where == place and at is not None), reverse=True)
-        if offsets:
-            content = message["content"]
+        if offsets and (content := message["content"]):
             parts = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
             last = len(parts) - 1
             start = 0 if place == SYSTEM else len(parts[last].get("text", "")) - self.lengths[place]

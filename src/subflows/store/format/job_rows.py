@@ -71,11 +71,15 @@ def reference_key(source: int) -> int:
     return -2 * KEYS + source % KEYS
 
 
-def _item_paths_of(path: str) -> Iterator[str]:
-    """Every path that may be the item of a job."""
-    while path:
+def item_paths_of(path: str) -> Iterator[str]:
+    """The paths that the item which this job is, or lies in, may have. The innermost comes first."""
+    while "/" in path:
         yield path
-        path = path.rpartition("/")[0]
+        above, _, name = path.rpartition("/")
+        while "#" in name:  # a later try in an item that is no subflow
+            name = name.rpartition("#")[0]
+            yield f"{above}/{name}"
+        path = above
 
 
 # Writing
@@ -243,7 +247,7 @@ def latest_ids(db: Transaction, run: int, sources: Sequence[int], paths: Iterabl
     """Of each path's latest row in any attempt of the run, in start order."""
     wanted = {codec.key(path): path for path in paths}
     own = [-hash_of(path) for path in wanted.values()]
-    items = list({hash_of(item) for path in wanted.values() for item in _item_paths_of(path)})
+    items = list({hash_of(item) for path in wanted.values() for item in item_paths_of(path)})
     sql = "SELECT id, path FROM jobs WHERE run = ? AND key < 0 AND key IN ({})"
     found = [row for each in [run, *sources] for row in select_among(db, sql, own, each)]
     sql = f"SELECT id, path FROM jobs WHERE {IN_LINEAGE} AND key > 0 AND key IN ({{}})"

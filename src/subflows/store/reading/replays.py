@@ -21,7 +21,7 @@ from subflows.core.rows import FORCED, JobRow
 from subflows.core.scheduling.tasks import Signal
 from subflows.store.database import Transaction, chunks, marks, repeated, select_among
 from subflows.store.format import codec
-from subflows.store.format.job_rows import KEYS, hash_of, ids_of, read_jobs
+from subflows.store.format.job_rows import KEYS, hash_of, ids_of, item_paths_of, read_jobs
 from subflows.store.format.lineages import SERIALS, Finder, Lineage
 from subflows.store.format.tables import Tables
 from subflows.store.reading.snapshots import RunSnapshot
@@ -208,7 +208,7 @@ class StoredReplay(Replay[Job]):
         wanted = set(items)
         rows = []
         for run, row in await self._threads.read(self._item_rows, items):
-            item = _item_among(row.path, wanted)
+            item = next(filter(wanted.__contains__, item_paths_of(row.path)), None)
             if item is not None:  # else its item only has the same hash
                 self._fetched.setdefault(item, []).append(row.path)
                 rows.append((run, row))
@@ -376,9 +376,3 @@ def _stored_order(found: tuple[Job, JobRow | None]) -> tuple[bool, int]:
 def _run_of(row: JobRow) -> int:
     assert row.id is not None
     return row.id // SERIALS
-
-
-def _item_among(path: str, items: set[str]) -> str | None:
-    while path and path not in items:
-        path = path.rpartition("/")[0]
-    return path or None
