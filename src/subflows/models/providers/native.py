@@ -13,7 +13,7 @@ from subflows.core.errors import SetupError, UsageError
 from subflows.core.fingerprints import digest
 from subflows.models.pricing.prices import ListPrice, Prices
 from subflows.models.profiles.table import Abilities
-from subflows.models.protocol import ModelInfo, Resources
+from subflows.models.protocol import ModelInfo, Request, Resources
 from subflows.models.providers.remote import RemoteModel, lowest_cap
 from subflows.models.wire.failures import Failures
 from subflows.models.wire.requests import Exchange
@@ -102,6 +102,9 @@ class NativeModel(RemoteModel):
         """Who serves it, its id there, and its `name`. That is litellm's too, so either finds what the other stored."""
         model = name.strip().removeprefix(f"{self.provider}/")
         return self.provider, model, f"{self.provider}/{model}"
+
+    def _exchange(self, request: Request) -> Exchange:
+        return Exchange(request, self.name, self._abilities)
 
     def _assumed_abilities(self) -> Abilities:
         return self.profile if self._is_makers_own else Abilities()

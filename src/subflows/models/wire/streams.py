@@ -207,7 +207,7 @@ class ReplyStream(ABC):
 
     @abstractmethod
     def _take(self, event: Event) -> None:
-        """Calls `_say` or `_count` for all that it keeps, and sets `has_ended` at the format's last event."""
+        """Passes all that it keeps to `_say`, `_add_to_call` or `_count`, and sets `has_ended` at the last event."""
 
     @abstractmethod
     def _reply(self) -> Reply: ...
@@ -222,6 +222,10 @@ class ReplyStream(ABC):
         if piece:
             self._count(len(piece))
             self._pieces.append((kind, piece))
+
+    def _add_to_call(self, **delta: Any) -> None:
+        """Takes what `ToolCallAssembler.add` does. `_calls` has the outcome."""
+        self._count(self._calls.add(**delta))
 
     def _count(self, characters: int) -> None:
         self.size += characters

@@ -138,7 +138,7 @@ class MessageStream(ReplyStream):
         self._blocks.append(self._by_index[index])
         if block["type"] == "tool_use":
             arguments = block.get("input") or None
-            self._count(self._calls.add(index=index, id=block.get("id"), name=block.get("name"), arguments=arguments))
+            self._add_to_call(index=index, id=block.get("id"), name=block.get("name"), arguments=arguments)
         elif block["type"] == "text":
             self._say("text", block.setdefault("text", ""))
         elif block["type"] == "thinking":
@@ -158,7 +158,7 @@ class MessageStream(ReplyStream):
             if piece:
                 pieces.setdefault(field, []).append(piece)
         elif kind == "input_json_delta" and block["type"] == "tool_use":
-            self._count(self._calls.add(index=index, arguments=delta["partial_json"]))
+            self._add_to_call(index=index, arguments=delta["partial_json"])
         elif kind == "input_json_delta" and (piece := delta["partial_json"]):  # a tool that the provider runs
             self._count(len(piece))
             pieces.setdefault("input", []).append(piece)

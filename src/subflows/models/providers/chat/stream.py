@@ -121,9 +121,9 @@ class ChatStream(ReplyStream):
         for detail in delta.get(DETAILS) or ():
             self._count(self._add_detail(detail))
         for part in delta.get("tool_calls") or ():
-            self._count(self._add_to_call(part, part.get("function") or {}))
+            self._take_call(part, part.get("function") or {})
         if function := delta.get("function_call"):  # the older form
-            self._count(self._add_to_call({}, function))
+            self._take_call({}, function)
 
     def _note_finish(self, reason: object) -> None:
         """A later "stop" does not undo an earlier reason."""
@@ -143,9 +143,9 @@ class ChatStream(ReplyStream):
             self._details[-1][1].append(_text_of(detail.get(field) or ""))
         return sum(len(detail.get(key) or "") for key in ("text", "summary", "signature", "data"))
 
-    def _add_to_call(self, part: Mapping[str, Any], function: Mapping[str, Any]) -> int:
+    def _take_call(self, part: Mapping[str, Any], function: Mapping[str, Any]) -> None:
         signed = part.get("extra_content")
-        return self._calls.add(
+        self._add_to_call(
             index=part.get("index"),
             id=part.get("id"),
             name=function.get("name"),

@@ -226,7 +226,7 @@ class TranslatedStream(ReplyStream):
             self._text.append(delta.content)
         for part in getattr(delta, "tool_calls", None) or ():
             name, arguments = part.function.name, part.function.arguments
-            self._count(self._calls.add(index=part.index, id=part.id, name=name, arguments=arguments))
+            self._add_to_call(index=part.index, id=part.id, name=name, arguments=arguments)
         if getattr(delta, THINKING, None):
             self._signed.append(chunk)
 
