@@ -20,6 +20,7 @@ from subflows.models.traits import ModelTraits, is_model
 from subflows.models.wire import endings
 from subflows.models.wire.failures import Failures, WireError
 from subflows.models.wire.requests import Exchange
+from subflows.models.wire.servers import Server, adapted
 from subflows.models.wire.streams import ReplyStream
 from subflows.models.wire.transport import Transfer
 
@@ -38,6 +39,11 @@ class RemoteModel(ABC):
     _model: str
     """Its id at the provider."""
     _prices: Prices
+    _server: Server | None = None
+    """For a class that writes the chat format: what its server takes, as far as its refusals have shown."""
+    _may_cut_prompts = True
+    """Its server may be one of the user's own, which cuts a prompt to its context and answers anyway."""
+    _is_ollama = False
 
     def __init__(
         self,
@@ -154,7 +160,9 @@ class RemoteModel(ABC):
         except WireError as error:
             transfer.fail(error)
         reply = await self._read(exchange, transfer)
-        self._check_reply(request, reply, transfer.stream)
+        if self._may_cut_prompts:
+            is_ollama = self._is_ollama or transfer.stream.is_ollama
+            endings.check_prompt_was_read(request, reply.usage, self.name, is_ollama=is_ollama)
         return reply
 
     async def _read(self, exchange: Exchange, transfer: Transfer) -> Reply:
@@ -186,14 +194,15 @@ class RemoteModel(ABC):
     def _failures(self) -> Failures: ...
 
     def _explain(self, error: WireError, exchange: Exchange, stream: ReplyStream) -> ProviderError:
-        return self._failures().explain(error, began=stream.has_begun)
+        failure = self._failures().explain(error, began=stream.has_begun)
+        if self._server and (server := adapted(exchange.server, failure, sent_schema=exchange.mode == "native")):
+            self._server = server  # so the next try is written differently
+            return ProviderError(str(failure), status=failure.status, retry=True, billed=False)
+        return failure
 
     def _restore(self, exchange: Exchange, reply: Reply) -> Reply:
         """The reply, ready for the conversation."""
         return exchange.restore(reply)
-
-    def _check_reply(self, request: Request, reply: Reply, stream: ReplyStream) -> None:
-        endings.check_prompt_was_read(request, reply.usage, self.name, is_ollama=stream.is_ollama)
 
 
 def no_batches(name: str) -> UsageError:

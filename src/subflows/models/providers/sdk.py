@@ -23,11 +23,9 @@ from subflows.models.configs import ModelConfig
 from subflows.models.protocol import Reply, Request, Resources
 from subflows.models.providers.native import NativeModel
 from subflows.models.providers.remote import CAPS, no_batches
-from subflows.models.wire import endings
 from subflows.models.wire.batch_apis import BatchApi, Json, Link
 from subflows.models.wire.failures import WireError
 from subflows.models.wire.requests import Exchange
-from subflows.models.wire.streams import ReplyStream
 from subflows.models.wire.transport import (
     CONNECT_SECONDS,
     IDLE_SECONDS,
@@ -46,7 +44,7 @@ _CLOUDS = {
 }
 """By a word in the name of a client's class: the prefix of its models' names, and its id in the price table."""
 _OWN_SHAPING = ("output_config", "reasoning", "stop_sequences", "text")
-_OLLAMA_PORT = 11434
+_OLLAMA_PORT = ":11434"
 
 
 class SdkModel(NativeModel):
@@ -81,9 +79,11 @@ class SdkModel(NativeModel):
         if batch and self._cloud:
             raise no_batches(self.name)
         self.batch = batch
+        address = urlsplit(self._address() or "")
+        self._may_cut_prompts = address.scheme == "http"  # Ollama and llama.cpp have these APIs too
+        self._is_ollama = address.netloc.endswith(_OLLAMA_PORT)
         if client is not None and self._headers:  # the SDK would log the headers of a single request
             self._client = client.with_options(default_headers=self._headers)
-        self._client_id = None if client is None else id(self._client)
 
     def _check_client(self, client: object, api_key: object, base_url: object) -> None:
         if api_key is not None or base_url is not None:
@@ -131,7 +131,9 @@ class SdkModel(NativeModel):
 
     @property
     def quota_id(self) -> str:
-        return digest(repr((super().quota_id, self._client_id)))
+        if self._client is None:
+            return super().quota_id
+        return digest(repr((super().quota_id, id(self._client))))
 
     def config(self) -> ModelConfig:
         config = super().config()
@@ -193,16 +195,13 @@ class SdkModel(NativeModel):
         timeout = load("httpx2").Timeout(read_seconds, connect=CONNECT_SECONDS)
         return {**self._request_options, "max_retries": 0, "timeout": timeout}
 
-    def _check_reply(self, request: Request, reply: Reply, stream: ReplyStream) -> None:
-        if reply.usage is None or not endings.may_be_cut(reply.usage):
-            return
-        address = urlsplit(self._address() or "")
-        if address.scheme == "http":  # a server of one's own, such as Ollama, which has these APIs too
-            endings.check_prompt_was_read(request, reply.usage, self._model, is_ollama=address.port == _OLLAMA_PORT)
-
     async def _client_in(self, resources: Resources) -> Any:
-        account = (type(self), self._client_id, self._api_key, self._base_url, *self._headers.items())
-        return await resources.get(_Clients).get(account, self._make_client, is_owned=self._client is None)
+        clients = resources.get(_Clients)
+        if self._client is not None:
+            await clients.get(self.provider, self._load_sdk, is_owned=False)
+            return self._client
+        account = (type(self), self._api_key, self._base_url, *self._headers.items())
+        return await clients.get(account, self._make_client, is_owned=True)
 
     def _load_sdk(self) -> ModuleType:
         load("httpx2")
@@ -211,8 +210,6 @@ class SdkModel(NativeModel):
     def _make_client(self) -> Any:
         """Runs in a thread: the import takes a second or more, and loading certificates blocks too."""
         sdk = self._load_sdk()
-        if self._client is not None:
-            return self._client
         # `max_concurrency` limits the connections.
         limits = load("httpx2").Limits(
             max_connections=None, max_keepalive_connections=None, keepalive_expiry=IDLE_SECONDS
@@ -251,7 +248,7 @@ class SdkModel(NativeModel):
 
 
 class _Clients:
-    """A session's SDK clients, one for each key, address and set of headers. A user's own client is left open."""
+    """A session's SDK clients, one for each key, address and set of headers."""
 
     def __init__(self) -> None:
         self._clients: dict[object, Any] = {}
@@ -259,6 +256,7 @@ class _Clients:
         self._making = anyio.Lock()
 
     async def get(self, account: object, make: Callable[[], Any], *, is_owned: bool) -> Any:
+        """`make` runs in a thread, once. For a user's own client it only loads the SDK, and nothing is closed."""
         if account in self._clients:
             return self._clients[account]
         async with self._making:

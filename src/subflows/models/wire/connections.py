@@ -99,7 +99,7 @@ def new_session(**options: Any) -> aiohttp.ClientSession:
 
 
 def response_of(response: aiohttp.ClientResponse) -> Response:
-    return Response(response.status, response.headers, response.content.iter_any())
+    return Response(response.status, response.headers, response.content.iter_any(), response.content.at_eof)
 
 
 def proxy_for(host: str, *schemes: str) -> str | None:

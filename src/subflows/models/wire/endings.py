@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Literal
 
 from subflows.core.errors import ProviderError
@@ -52,7 +53,7 @@ def is_plain_stop(reason: str) -> bool:
     return word not in _REFUSALS and word not in _LENGTHS and not _FAILURES.search(word)
 
 
-def recover_answer(reply: Reply, request: Request, reasoning: str, counts: Counts | None) -> None:
+def recover_answer(reply: Reply, request: Request, reasoning: str, count: Callable[[], Counts | None]) -> None:
     """Deal with a reply that reasoned and then said nothing.
 
     A server that holds the model to a schema from its first token may file all of the JSON under reasoning.
@@ -61,17 +62,13 @@ def recover_answer(reply: Reply, request: Request, reasoning: str, counts: Count
         return
     if request.output_schema is not None and is_json_object(reasoning):
         reply.text, reply.extra = reasoning.strip(), None
-    elif reasoning or reply.extra or (counts and counts.reasoning):
+    elif reasoning or reply.extra or ((counts := count()) and counts.reasoning):
         reply.finish = "empty"
-
-
-def may_be_cut(usage: Usage) -> bool:
-    return usage.input_tokens >= _CONTEXT_STEP - _CONTEXT_SLACK
 
 
 def check_prompt_was_read(request: Request, usage: Usage | None, model: str, *, is_ollama: bool) -> None:
     """Ollama cuts a prompt to its context and answers anyway. That shows as fewer tokens than the prompt has words."""
-    if usage is None or not may_be_cut(usage):
+    if usage is None or usage.input_tokens < _CONTEXT_STEP - _CONTEXT_SLACK:
         return
     fills_a_context = (usage.input_tokens + _CONTEXT_SLACK) % _CONTEXT_STEP <= 2 * _CONTEXT_SLACK
     if not is_ollama and (usage.cache_read_tokens or not fills_a_context):

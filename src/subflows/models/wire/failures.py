@@ -252,11 +252,6 @@ def _rejection_in(error: BaseException) -> Rejected | None:
         return Rejected(response.status_code, str(error), response.headers)
 
 
-def worth_another_try(refusal: ProviderError) -> ProviderError:
-    """For a request that will be written differently the next time."""
-    return ProviderError(str(refusal), status=refusal.status, retry=True, billed=False)
-
-
 def _classed(said: str, status: int | None, body: str, headers: Mapping[str, str], *, billed: bool) -> ProviderError:
     """What the body says counts for more than the status."""
     if _GARBLED.search(body):  # first, since it quotes the model, which may have written anything

@@ -103,6 +103,22 @@ class Exchange:
         fields["messages"] = ([{"role": "system", "content": opening}] if opening else []) + messages
         return fields
 
+    def chat_body(self, options: Mapping[str, Any], cap: int | None, *, show_schema: bool) -> dict[str, Any]:
+        """A whole streamed request, but for its model and sampling. `cap` is sent only if the request has one."""
+        body = {"stream_options": {"include_usage": True}, **options, **self.body(show_schema=show_schema)}
+        body["stream"] = True
+        if self.request.reasoning is not None:
+            body["reasoning_effort"] = self.request.reasoning
+        if self.request.max_output_tokens is not None:
+            # OpenAI's reasoning models refuse the older name, and Ollama ignores the newer. litellm sees to that.
+            needs_newer = "max_completion_tokens" in body or (self.server.is_openai and not self._translated)
+            body.pop("max_tokens", None)
+            body["max_completion_tokens" if needs_newer else "max_tokens"] = cap
+        if "tools" not in body:
+            body.pop("tool_choice", None)
+            body.pop("parallel_tool_calls", None)
+        return body
+
     def without_stale_thinking(self, opening: object, messages: list[Message]) -> list[Message]:
         """`opening` is what is sent before the messages. The reply's thinking is bound to both."""
         if not self._binds_thinking:

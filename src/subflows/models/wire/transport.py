@@ -30,52 +30,33 @@ class Response(NamedTuple):
     headers: Mapping[str, str]
     """It ignores letter case."""
     body: AsyncIterator[bytes]
-
-
-class StallTimer:
-    def __init__(self, seconds: float | None) -> None:
-        self._seconds = math.inf if seconds is None else seconds
-        self._scope = anyio.CancelScope()
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Raises `Stalled` from its block when `restart` has not been called in time."""
-        self._scope.deadline = anyio.current_time() + self._seconds * (1 + _SLACK)
-        with self._scope:
-            yield
-        if self._scope.cancelled_caught:
-            raise Stalled
-
-    def restart(self) -> None:
-        deadline = anyio.current_time() + self._seconds
-        if deadline > self._scope.deadline:
-            self._scope.deadline = deadline + self._seconds * _SLACK
+    is_read: Callable[[], bool] = lambda: False
+    """Whether the body is known to have no more, which saves waiting for its end."""
 
 
 class Transfer:
     """One call's response, on its way into `stream`. Whatever goes wrong with it is raised as a `WireError`."""
 
     _send: Send
-    _timer: StallTimer
+    _timer: anyio.CancelScope
     _reader: EventReader | FrameReader
 
     def __init__(self, stream: ReplyStream, stall_timeout: float | None = None) -> None:
         self.stream = stream
         self._failure: WireError | None = None
-        self._stall_timeout = stall_timeout
-        self._size = 0  # of the reply, when the timer was last restarted
+        self._stall_timeout = math.inf if stall_timeout is None else stall_timeout
+        self._size = 0  # of the reply, when it was last seen to grow
 
     @contextmanager
     def running(self, send: Send) -> Iterator[None]:
         """The block that sends the request and receives its response. `send` gets the reply's pieces."""
         self._send = send
-        self._timer = StallTimer(self._stall_timeout)
-        try:
-            with self._timer.running():
-                yield
-        except Stalled:
-            if not self.stream.has_ended:
-                raise
+        self._timer = anyio.CancelScope()
+        self._restart_timer()
+        with self._timer:
+            yield
+        if self._timer.cancelled_caught and not self.stream.has_ended:
+            raise Stalled
 
     async def receive(self, response: Response) -> None:
         await self._begin(response)
@@ -105,7 +86,8 @@ class Transfer:
     async def _read(self, response: Response) -> bytes:
         """Take the body's next bytes, and return them. There are none at its end."""
         if self.stream.has_ended:
-            await _drain(response)
+            if not response.is_read():
+                await _drain(response)
             return b""
         try:
             data = await anext(response.body, b"")
@@ -126,7 +108,12 @@ class Transfer:
             self._send(piece)
         if self.stream.size > self._size:
             self._size = self.stream.size
-            self._timer.restart()
+            self._restart_timer()
+
+    def _restart_timer(self) -> None:
+        deadline = anyio.current_time() + self._stall_timeout
+        if not deadline <= self._timer.deadline < math.inf:
+            self._timer.deadline = deadline + self._stall_timeout * _SLACK
 
 
 class BatchOutcome(Transfer):

@@ -7,16 +7,14 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from subflows.core.errors import ProviderError, SetupError, UsageError
+from subflows.core.errors import SetupError, UsageError
 from subflows.models.profiles.table import Abilities
 from subflows.models.protocol import ModelInfo, Request, Resources
 from subflows.models.providers.chat.stream import ChatStream
 from subflows.models.providers.native import NativeModel, check_address
 from subflows.models.wire import servers
 from subflows.models.wire.connections import JsonApi
-from subflows.models.wire.failures import WireError, worth_another_try
 from subflows.models.wire.requests import Exchange
-from subflows.models.wire.streams import ReplyStream
 from subflows.models.wire.transport import Transfer
 
 _OPENAI = "api.openai.com"
@@ -34,6 +32,7 @@ class OpenAICompatible(NativeModel):
     """
 
     _stream = ChatStream
+    _server: servers.Server
 
     def __init__(self, name: str, *, base_url: str, api_key: str | None = None, **options: Any) -> None:
         check_address(base_url)
@@ -87,36 +86,10 @@ class OpenAICompatible(NativeModel):
     async def _send(self, exchange: Exchange, transfer: Transfer) -> None:
         if self._lacks_key:
             raise SetupError(f"{self.name} needs an API key: set OPENAI_API_KEY, or pass api_key=.")
-        await self._api.post(self._body(exchange), exchange.request, transfer)
-
-    def _body(self, exchange: Exchange) -> dict[str, Any]:
-        request, is_openai = exchange.request, exchange.server.is_openai
-        body = {
-            "stream_options": {"include_usage": True},
-            **self._fields,
-            **exchange.body(show_schema=not is_openai),
-            **(request.sampling or {}),
-            "model": self.name,
-            "stream": True,
-        }
-        if request.reasoning is not None:
-            body["reasoning_effort"] = request.reasoning
-        if request.max_output_tokens is not None:
-            # OpenAI's reasoning models refuse the older name, and Ollama ignores the newer.
-            field = "max_completion_tokens" if is_openai or "max_completion_tokens" in body else "max_tokens"
-            body.pop("max_tokens", None)
-            body[field] = self._cap(request.max_output_tokens)
-        if "tools" not in body:
-            body.pop("tool_choice", None)
-            body.pop("parallel_tool_calls", None)
-        return body
-
-    def _explain(self, error: WireError, exchange: Exchange, stream: ReplyStream) -> ProviderError:
-        failure = super()._explain(error, exchange, stream)
-        if adapted := servers.adapted(exchange.server, failure, sent_schema=exchange.mode == "native"):
-            self._server = adapted
-            return worth_another_try(failure)
-        return failure
+        request = exchange.request
+        cap = self._cap(request.max_output_tokens)
+        body = exchange.chat_body(self._fields, cap, show_schema=not self._server.is_openai)
+        await self._api.post({**body, **(request.sampling or {}), "model": self.name}, request, transfer)
 
 
 def _key_in_environment(host: str | None) -> str | None:

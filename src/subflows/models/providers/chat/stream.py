@@ -66,7 +66,7 @@ class ChatStream(ReplyStream):
             extra[CALL_EXTRAS] = call_extras
         finish = "refusal" if self._refusal else endings.finish(self._finish or "stop")
         reply = Reply(text, calls, None, finish, extra or None)
-        endings.recover_answer(reply, self._exchange.request, reasoning, self.counts())
+        endings.recover_answer(reply, self._exchange.request, reasoning, self.counts)
         return reply
 
     def shortest_form(self) -> bytes:

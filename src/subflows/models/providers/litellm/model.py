@@ -18,11 +18,11 @@ from subflows.models.providers.litellm.relay import ImageDropped, Relay
 from subflows.models.providers.litellm.routes import OLLAMA, Route, find_route, list_price_in
 from subflows.models.providers.litellm.runtime import Runtime
 from subflows.models.providers.remote import CAPS, SHAPING, RemoteModel, lowest_cap
-from subflows.models.wire import endings, servers
 from subflows.models.wire.dialects import Dialect
-from subflows.models.wire.failures import Failures, Rejected, WireError, is_unreachable, worth_another_try
+from subflows.models.wire.failures import Failures, Rejected, WireError, is_unreachable
 from subflows.models.wire.received import AS_RECEIVED
 from subflows.models.wire.requests import Exchange
+from subflows.models.wire.servers import Server
 from subflows.models.wire.streams import ReplyStream
 from subflows.models.wire.thinking import THINKING, fit_budget
 from subflows.models.wire.transport import Send, Transfer, deliver
@@ -50,6 +50,7 @@ class LiteLLM(RemoteModel):
     """
 
     _route: Route
+    _server: Server
     _is_routed = False
 
     def _take_options(self) -> None:
@@ -125,6 +126,7 @@ class LiteLLM(RemoteModel):
         # litellm knows the fees for the searches that its option asks for, but not those of a model's own.
         searches_on_request = "web_search_options" in self._options
         self._takes_litellms_cost = (searches_on_request or not has_our_prices) and not self.profile.search_fee
+        self._server, self._is_ollama = route.server, route.provider == OLLAMA
         self._route, self._is_routed = route, True
 
     # A call
@@ -141,7 +143,7 @@ class LiteLLM(RemoteModel):
             dialect,
             tool_dialect="plain" if dialect == "claude" else dialect,
             beside_tools=dialect in ("claude", "openai"),
-            server=route.server,
+            server=self._server,
             translated=True,
             binds_thinking=self.profile.binds_thinking,
         )
@@ -171,7 +173,7 @@ class LiteLLM(RemoteModel):
         await runtime.run(call, partial(deliver, exchange.request))
 
     def _failures(self) -> Failures:
-        provider = "Ollama" if self._route.provider == OLLAMA else self._route.provider
+        provider = "Ollama" if self._is_ollama else self._route.provider
         return Failures(provider, self._route.model, self._options)
 
     def _explain(self, error: WireError, exchange: Exchange, stream: ReplyStream) -> ProviderError:
@@ -179,16 +181,12 @@ class LiteLLM(RemoteModel):
         if isinstance(error, ImageDropped):
             said = f"litellm leaves images out of a request to {provider}/{model}, so it was not sent."
             return ProviderError(f"{said} Choose a model that can see images, or use OpenAICompatible.", billed=False)
-        if provider == OLLAMA and is_unreachable(error):
+        if self._is_ollama and is_unreachable(error):
             fix = "start it with `ollama serve`, or set OLLAMA_API_BASE to its address."
             return SetupError(f"Ollama is not running: {fix}")
-        if provider == OLLAMA and isinstance(error, Rejected) and error.status == 404 and model in error.body:
+        if self._is_ollama and isinstance(error, Rejected) and error.status == 404 and model in error.body:
             return SetupError(f"Ollama has no model {model!r}: run `ollama pull {model}`.", status=404)
-        failure = super()._explain(error, exchange, stream)
-        if adapted := servers.adapted(exchange.server, failure, sent_schema=exchange.mode == "native"):
-            self._route = replace(self._route, server=adapted)
-            return worth_another_try(failure)
-        return failure
+        return super()._explain(error, exchange, stream)
 
     def _restore(self, exchange: Exchange, reply: Reply) -> Reply:
         if [call.name for call in reply.tool_calls] == [_ANSWER_TOOL] and _ANSWER_TOOL not in exchange.tool_names:
@@ -197,34 +195,19 @@ class LiteLLM(RemoteModel):
             reply.extra = {field: value for field, value in reply.extra.items() if field != AS_RECEIVED} or None
         return exchange.restore(reply)
 
-    def _check_reply(self, request: Request, reply: Reply, stream: ReplyStream) -> None:
-        is_ollama = stream.is_ollama or self._route.provider == OLLAMA
-        endings.check_prompt_was_read(request, reply.usage, self.name, is_ollama=is_ollama)
-
     # Writing a request
 
     def _arguments(self, litellm: Any, exchange: Exchange) -> dict[str, Any]:
         route, request = self._route, exchange.request
-        enforces_unseen = route.provider == OLLAMA or not route.is_listed
-        arguments = {
-            "max_retries": 0,
-            "num_retries": 0,
-            "timeout": _A_DAY,  # `stall_timeout` decides
-            "stream_options": {"include_usage": True},
-            **self._options,
-            # litellm edits messages and schemas in place, and requests share them.
-            **copy.deepcopy(exchange.body(show_schema=enforces_unseen)),
-            "model": route.target,
-            "stream": True,
-        }
-        self._set_sampling(arguments, request.sampling or {})
-        if request.reasoning is not None:
-            arguments["reasoning_effort"] = request.reasoning
         cap = None
         if request.max_output_tokens is not None:
-            cap = lowest_cap(arguments, request.max_output_tokens, route.abilities.max_output_tokens)
-            arguments.pop("max_tokens", None)
-            arguments["max_completion_tokens" if "max_completion_tokens" in arguments else "max_tokens"] = cap
+            cap = lowest_cap(self._options, request.max_output_tokens, route.abilities.max_output_tokens)
+        options = {"max_retries": 0, "num_retries": 0, "timeout": _A_DAY, **self._options}  # `stall_timeout` decides
+        arguments = exchange.chat_body(options, cap, show_schema=self._is_ollama or not route.is_listed)
+        arguments["model"] = route.target
+        for field in arguments.keys() & {"messages", "tools", "response_format"}:
+            arguments[field] = copy.deepcopy(arguments[field])  # litellm edits them in place, and requests share them
+        self._set_sampling(arguments, request.sampling or {})
         if self.profile.family == "claude":
             self._fit_thinking(litellm, arguments, cap)
         self._set_tools(arguments, exchange)
@@ -239,7 +222,7 @@ class LiteLLM(RemoteModel):
                 extra_body[name] = value
             else:
                 arguments[name] = value
-        if self._route.provider == OLLAMA:  # or it cuts a long prompt, and answers what is left
+        if self._is_ollama:  # or it cuts a long prompt, and answers what is left
             extra_body = {"truncate": False, "shift": False, **extra_body}
         if "top_k" in arguments and self._route.provider in ("openai", "azure"):
             extra_body["top_k"] = arguments.pop("top_k")
@@ -271,8 +254,6 @@ class LiteLLM(RemoteModel):
     def _set_tools(self, arguments: dict[str, Any], exchange: Exchange) -> None:
         route, request = self._route, exchange.request
         if "tools" not in arguments:
-            arguments.pop("tool_choice", None)
-            arguments.pop("parallel_tool_calls", None)
             if route.provider == "bedrock" and any(message.get("tool_calls") for message in request.messages):
                 # Past calls need some tool to be defined. litellm adds one by itself only for Anthropic's own API.
                 arguments["tools"] = [{"type": "function", "function": copy.deepcopy(_PLACEHOLDER_TOOL)}]

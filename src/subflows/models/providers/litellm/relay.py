@@ -241,7 +241,7 @@ class TranslatedStream(ReplyStream):
             reply.extra = {THINKING: blocks}
         elif reasoning:
             reply.extra = {"reasoning_content": reasoning}
-        endings.recover_answer(reply, self._exchange.request, reasoning, self.counts())
+        endings.recover_answer(reply, self._exchange.request, reasoning, self.counts)
         return reply
 
     def _thinking_blocks(self) -> Any:

@@ -96,7 +96,8 @@ def list_price_in(row: Mapping[str, Any]) -> ListPrice | None:
 def _cost_by(row: Mapping[str, Any], counts: Counts) -> float:
     price = _price_in(row, counts)
     assert price is not None
-    return price.cost_of(counts)
+    surcharges = row.get("provider_specific_entry") or {}
+    return price.cost_of(counts) * float(surcharges.get(counts.speed, 1))
 
 
 def _price_in(row: Mapping[str, Any], counts: Counts) -> Price | None:
