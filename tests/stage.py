@@ -55,7 +55,9 @@ class Stage(FakeModel):
 
 def cancel_job(session, id, path):
     """As the inspector's button does."""
-    messages.deliver(run_of(session.workflows[id]), messages.Letter(0, path, "", is_from_model=False, cancels=True))
+    messages.deliver(
+        run_of(session.workflows[id]), messages.SentMessage(0, path, "", is_from_model=False, cancels=True)
+    )
 
 
 def statuses(record):

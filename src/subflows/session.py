@@ -23,7 +23,7 @@ from subflows.core.errors import UsageError, unknown
 from subflows.core.events.readers import Event
 from subflows.core.files import checked_encoding
 from subflows.core.jobs.functions import Workflow
-from subflows.core.jobs.messages import check_letter
+from subflows.core.jobs.messages import check_message
 from subflows.core.jobs.tree import Tracer
 from subflows.core.limits import Limits, check_number, merge
 from subflows.core.records import RunStatus, WorkflowRecord, WorkflowRecords
@@ -110,7 +110,7 @@ class SessionParts:
         return replace(request, reuse=newest, reuse_kind="latest", rerun=request.rerun if newest else ())
 
     async def send(self, id: str, path: str, text: str, *, is_from_model: bool) -> list[str]:
-        check_letter(path, text)
+        check_message(path, text)
         return await self.backend.send(self.state, id, path, text, is_from_model)
 
     def origin_of(self, workflow: Workflow) -> Origin:

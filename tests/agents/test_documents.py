@@ -151,7 +151,7 @@ async def test_a_page_goes_as_source_under_another_name_or_without_the_extra(tmp
 
 async def test_a_page_keeps_the_reference_that_stored_fingerprints_hold():
     async def main(ctx):
-        return ctx.agent("reader", "Read it.", attachments=PAGE.encode())._job.attachments
+        return ctx.agent("reader", "Read it.", attachments=PAGE.encode())._job.assignment.attachments
 
     (reference,) = await subflows.run(main, model=FakeModel())
     assert reference.keys() == {"name", "media_type", "size", "sha256"}

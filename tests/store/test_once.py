@@ -311,8 +311,8 @@ async def test_a_tool_that_may_have_changed_a_worktree_is_called_again_for_a_row
 
     async with session_in(repo, player({"go": [call("touch")]}), [touch]) as session:
         diff = await session.run(main)
-        agent = subflows.session.parts_of(session).state.runs["workflow-1"].jobs["work/clerk"]
-        stored = json.loads(agent.footprint)
-        agent.footprint = json.dumps({name: stored[name] for name in ("in_worktree", "needs_tree", "tree", "edits")})
+        kept = subflows.session.parts_of(session).state.runs["workflow-1"].jobs["work/clerk"].conversation
+        stored = json.loads(kept.footprint)
+        kept.footprint = json.dumps({name: stored[name] for name in ("in_worktree", "needs_tree", "tree", "edits")})
         write(repo, {"b.txt": "changed"})
         assert await session.run(main, reuse="workflow-1") == diff != ""

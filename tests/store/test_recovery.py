@@ -12,6 +12,7 @@ from subflows import Limits, Session
 from subflows.backends import recovery
 from subflows.core.jobs.tree import Run
 from subflows.store.coordination.orphans import MAX_TRIES
+from subflows.testing import FakeModel, call
 
 pytestmark = pytest.mark.anyio
 
@@ -101,6 +102,31 @@ async def test_a_step_in_flight_finishes_too(model, store):
     async with Session(model, store=store) as session:
         await session.wait(await session.resume(id, flow))
     assert calls == ["a", "b"]
+
+
+async def test_a_tool_call_is_under_way_until_its_result_is_in_the_conversation(file):
+    began, calls = anyio.Event(), []
+
+    async def rows():
+        """Its body runs only after the call has returned."""
+        calls.append("rows")
+        began.set()
+        await anyio.sleep(0.1)
+        yield "one"
+
+    def answer(request):
+        return call("rows") if len(request.messages) == 1 else request.messages[-1]["content"]
+
+    async def flow(ctx):
+        return (await ctx.agent("reader", "go", tools=["rows"])).output
+
+    options = {"model": FakeModel(answer), "store": file, "tools": [rows]}
+    async with Session(**options, on_close="suspend", limits=Limits(cancel_grace=None)) as session:
+        id = await session.start(flow)
+        await began.wait()
+    async with Session(**options) as session:
+        assert (await session.wait(await session.resume(id, flow))).result == '["one"]'
+    assert calls == ["rows"]
 
 
 async def test_each_run_is_taken_by_one_of_several_that_recover_at_once(model, store):

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
+from subflows.agents.conversation.assignments import Assignment
 from subflows.agents.costs.forecasts import forecast_of
 from subflows.agents.loop.agent import Agent
 from subflows.agents.loop.continuing import find_conversation
-from subflows.agents.loop.loading import Inputs, LoadingAgent
+from subflows.agents.loop.loading import LoadingAgent
 from subflows.agents.profiles.options import checked_history, checked_sampling
 from subflows.agents.questions import Ask, Form
 from subflows.agents.registry import Registry
@@ -69,7 +70,7 @@ class JobFactory:
             raise UsageError(f"the prompt of job {name!r} must be a string; got {type(prompt).__name__}.")
         schema = compiled(output_schema)
         if not options:
-            return Agent(flow, name, prompt, schema, self.final_settings(self.registry.default))
+            return Agent(flow, name, Assignment(prompt, schema, self.final_settings(self.registry.default)))
 
         for option in options.keys() - _OPTIONS:
             raise unknown("agent option", option, sorted(_OPTIONS))
@@ -78,14 +79,14 @@ class JobFactory:
             key = digest_value(options.get("key"))
         except ValueError as error:
             raise UsageError(f"the key of job {name!r} can't be written as JSON ({error}).") from None
-        read_inputs = self._input_reader(flow, options)
+        placeholder = Assignment(prompt, schema, self.final_settings(self.registry.default), timeout=timeout, key=key)
+        read = self._assignment_reader(flow, options, placeholder)
         try:
-            return Agent(flow, name, prompt, schema, *read_inputs(), timeout, key)
+            return Agent(flow, name, read())
         except NotReadYet:
-            for_now = self.final_settings(self.registry.default)
-            return LoadingAgent(flow, name, prompt, schema, for_now, read_inputs, timeout, key)
+            return LoadingAgent(flow, name, placeholder, read)
 
-    def _input_reader(self, flow: Flow, options: AgentOptions) -> Callable[[], Inputs]:
+    def _assignment_reader(self, flow: Flow, options: AgentOptions, bare: Assignment) -> Callable[[], Assignment]:
         """Check all that needs no store. The function returned does the rest, and may be called again."""
         registry = self.registry
         profile = None if options.get("profile") is None else registry.profile_settings(options.get("profile"))
@@ -105,7 +106,7 @@ class JobFactory:
 
             attached = attachments.listed(options["attachments"])
 
-        def read_inputs() -> Inputs:
+        def read() -> Assignment:
             settings = profile or registry.default
             history: Sequence[Message] = given_history
             if (resume := options.get("resume")) is not None:
@@ -121,9 +122,10 @@ class JobFactory:
             if changes:
                 settings = flow.run.local(RecentSettings).changed(settings, changes)
             references = attachments.gather(flow, attached, reads) if attached else ()
-            return Inputs(self.final_settings(settings), history, references)
+            settings = self.final_settings(settings)
+            return Assignment(bare.prompt, bare.schema, settings, history, references, bare.timeout, bare.key)
 
-        return read_inputs
+        return read
 
     def final_settings(self, settings: Settings) -> Settings:
         """A dry run swaps the model here."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from subflows.agents.conversation.assignments import Assignment
 from subflows.agents.factory import factory_of
 from subflows.agents.loop.agent import Agent
 from subflows.agents.loop.one_turn import OneTurn
@@ -49,9 +50,9 @@ def restored_messages(handle: Handle[Any], failed_row: JobRow | None = None) -> 
     """
     agent = job_of(handle)
     assert isinstance(agent, Agent)
-    row = agent.stored or failed_row
-    messages = agent.messages if row is None else row.details.messages
-    return list(messages or ())[len(agent.history) :]
+    row = agent.unchecked_row or failed_row
+    messages = agent.conversation.messages if row is None else row.details.messages
+    return list(messages or ())[len(agent.assignment.history) :]
 
 
 def start_one_turn(ctx: Context, name: str, prompt: str, options: AgentOptions) -> Handle[str]:
@@ -60,7 +61,8 @@ def start_one_turn(ctx: Context, name: str, prompt: str, options: AgentOptions) 
     flow.check(name)
     made = factory_of(session_of(flow.run)).make_agent(flow, name, prompt, None, options)
     assert isinstance(made, Agent)
-    job = OneTurn(flow, name, prompt, None, made.settings, made.history, key="one-turn")
+    asked = made.assignment
+    job = OneTurn(flow, name, Assignment(prompt, None, asked.settings, asked.history, key="one-turn"))
     flow.admit(job)
     return Handle(job)
 
@@ -69,13 +71,14 @@ async def tool_calls_of(handle: Handle[Any]) -> list[dict[str, Any]]:
     """The calls that a settled agent made, each with its result. They are the same whether it ran or was served."""
     agent = job_of(handle)
     assert isinstance(agent, Agent)
-    messages, archive = agent.messages, session_of(agent.run).services.archive
-    if messages is None and agent.row_id is not None and archive is not None:
-        row = await agent.run.tasks.result_of(archive.find_conversation(agent.row_id))
-        messages = None if row is None else row.details.messages
-    results = {each["tool_call_id"]: each["content"] for each in messages or () if each["role"] == "tool"}
+    messages, row_id = agent.conversation.messages, agent.conversation.row_id
+    archive = session_of(agent.run).services.archive
+    if row_id is not None and archive is not None:
+        row = await agent.run.tasks.result_of(archive.find_conversation(row_id))
+        messages = [] if row is None else row.details.messages or []
+    results = {each["tool_call_id"]: each["content"] for each in messages if each["role"] == "tool"}
     calls = []
-    for call in [call for message in messages or () for call in message.get("tool_calls", ())]:
+    for call in [call for message in messages for call in message.get("tool_calls", ())]:
         said, function = results.get(call["id"], "Error: this call did not finish."), call["function"]
         is_error = said.startswith("Error: ")
         outcome = {"success": not is_error, "output": None if is_error else said, "error": said if is_error else None}

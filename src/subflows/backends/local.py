@@ -36,7 +36,7 @@ class LocalBackend:
 
     def __init__(self) -> None:
         self._ledgers: dict[str, MemoryLedger] = {}
-        self._letters = itertools.count(1)
+        self._message_numbers = itertools.count(1)
         self._recent: dict[SessionState, RecentRuns] = {}
 
     async def open(self, tasks: Tasks) -> None:
@@ -147,11 +147,11 @@ class LocalBackend:
 
     async def send(self, session: SessionState, id: str, path: str, text: str, is_from_model: bool) -> list[str]:
         if self.store is not None:
-            return await self.store.send(session.owner, id, messages.Letter(0, path, text, is_from_model))
+            return await self.store.send(session.owner, id, messages.SentMessage(0, path, text, is_from_model))
         run = session.find_local(id)
         if run.root.ending is not None:
             raise messages.has_ended(id, run.root.ending.status)
-        return messages.deliver(run, messages.Letter(next(self._letters), path, text, is_from_model))
+        return messages.deliver(run, messages.SentMessage(next(self._message_numbers), path, text, is_from_model))
 
     async def cancel(self, session: SessionState, id: str) -> None:
         await session.cancel([session.find_local(id)])

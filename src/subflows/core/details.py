@@ -109,6 +109,8 @@ class BatchClaim:
     tries: int
     budgets: tuple[str, ...] = ()
     """The names of the `Budget`s among those."""
+    is_of_this_run: bool = True
+    """False if it was taken over from a run that this one reuses. This is not stored."""
 
     @property
     def request_id(self) -> str:
@@ -167,7 +169,7 @@ class AgentDetails(Details):
     retrying: bool = stored(False, "retrying")
     cuts: tuple[str, ...] = stored((), "cuts", read=tuple)
     claim: BatchClaim | None = stored(None, "batch", write=BatchClaim.as_json, read=BatchClaim.from_json)
-    letters: tuple[int, ...] = stored((), "letters", read=tuple)
+    messages_read: tuple[int, ...] = stored((), "letters", read=tuple)
     """The numbers of the messages that were sent to it, and are in its conversation."""
     inbox: tuple[bool, bool] | None = stored(None, "mail", read=tuple)
     """`takes_messages` and `is_by_model` of an unsettled agent, unless they are the usual."""

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 import anyio
 
 from subflows.core.errors import StoreError, UsageError
-from subflows.core.jobs.messages import Letter
+from subflows.core.jobs.messages import SentMessage
 from subflows.core.jobs.tree import Run
 from subflows.core.jobs.waits import receive_answers
 from subflows.core.rows import JobRow
@@ -134,7 +134,7 @@ class AsyncStore:
             replay: Whether the store may have results to serve the run from.
         """
         stored: RunSnapshot | None = None
-        letters: list[tuple[Letter, Outcome | None]] = []
+        letters: list[tuple[SentMessage, Outcome | None]] = []
 
         def load() -> RunSnapshot:
             nonlocal stored
@@ -236,7 +236,7 @@ class AsyncStore:
         while not await self.write(self.blocking.cancel, owner, id):  # noqa: ASYNC110 - another process
             await anyio.sleep(POLL_SECONDS)
 
-    async def send(self, owner: str | None, id: str, letter: Letter) -> list[str]:
+    async def send(self, owner: str | None, id: str, letter: SentMessage) -> list[str]:
         """Store a message, and wait until it is known whom it has reached."""
         letters = self.blocking.letters
         letter = await self.write(letters.post, owner, id, letter)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import anyio
 
+from subflows.agents.conversation.assignments import Assignment
 from subflows.agents.loop.agent import Agent
 from subflows.core.context import Context, flow_of
 from subflows.core.errors import UsageError
@@ -87,7 +88,7 @@ async def take_turn(
 
     async def reply(ctx: Context) -> None:
         flow = flow_of(ctx)
-        agents.append(Agent(flow, _NAME, message, None, settings, history))
+        agents.append(Agent(flow, _NAME, Assignment(message, None, settings, history)))
         flow.admit(agents[0])
         await Handle(agents[0])
 
@@ -101,4 +102,4 @@ async def take_turn(
         session.forget(run.id)
     result = agents[0].result
     assert result is not None
-    return Turn(dataclasses.replace(result, id=None, resumable=False), agents[0].messages or [])
+    return Turn(dataclasses.replace(result, id=None, resumable=False), agents[0].conversation.messages)

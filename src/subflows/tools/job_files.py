@@ -24,11 +24,13 @@ from subflows.tools.worktrees.worktrees import Workspace, Worktree
 
 
 class JobFiles:
-    def __init__(self, job: Job, workspace: Workspace | None, folders: Mapping[str, Folder]) -> None:
+    def __init__(
+        self, job: Job, workspace: Workspace | None, folders: Mapping[str, Folder], footprint: Footprint | None = None
+    ) -> None:
         """`folders` has the folder of each of the job's file tools, by the tool's name."""
         self.workspace = workspace
         self.worktree = None if workspace is None else worktree_of(job.parent)
-        self.footprint = Footprint(in_worktree=self.worktree is not None)
+        self.footprint = footprint or Footprint(in_worktree=self.worktree is not None)
         self._tree: str | None = None  # the worktree's, as of this job's start or its own last change
         self._folders = folders
         self._job = job

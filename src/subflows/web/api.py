@@ -17,7 +17,7 @@ from starlette.responses import HTMLResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from subflows.core.errors import StoreError, SubflowsError, UsageError, unknown
-from subflows.core.jobs.messages import Letter
+from subflows.core.jobs.messages import SentMessage
 from subflows.core.records import RunStatus
 from subflows.exports import tables
 from subflows.exports.jobs import matching
@@ -45,7 +45,7 @@ class Api:
         parts = parts_of(session)
         assert parts.backend.store is not None
         self.session = session
-        self.send_letter = parts.backend.store.send
+        self.send_message = parts.backend.store.send
         self.read = parts.backend.store.read
         self.store = parts.backend.store.blocking
         self.owner = parts.owner
@@ -189,7 +189,7 @@ class Api:
     async def cancel_job(self, request: Request) -> Response:
         run = (await self._find(request)).with_earlier_jobs()
         row = await self.read(reports.row_at, run, _number("a job's index", request.path_params["index"]))
-        await self.send_letter(self.owner, run.id, Letter(0, row.path, "", is_from_model=False, cancels=True))
+        await self.send_message(self.owner, run.id, SentMessage(0, row.path, "", is_from_model=False, cancels=True))
         return await self._changed_run(request)
 
     async def cancel(self, request: Request) -> Response:

@@ -14,7 +14,7 @@ import anyio
 import anyio.abc
 
 from subflows.agents.acp.permissions import PATH_KINDS, is_in_bounds, paths_in
-from subflows.agents.tool_calls.sites import Asker, Idleness
+from subflows.agents.tool_calls.sites import JobWaiter, SideJobs
 from subflows.core.errors import SubflowsError
 from subflows.core.imports import load
 from subflows.core.jobs.states import Failure
@@ -56,6 +56,10 @@ class Conversation:
         self._asking = anyio.Lock()
         self._reported: list[float] = [0, 0, 0]  # input tokens, output tokens and dollars, in all
         self._charged: list[float] = [0, 0, 0]
+
+    def work_for(self, job: Job, files: JobFiles, keep_to_budgets: Callable[[Usage], None]) -> None:
+        self.job, self.files, self.keep_to_budgets = job, files, keep_to_budgets
+        files.footprint.needs_tree = True
 
     async def reply(self, request: Request) -> Reply:
         prompt = _news(request.messages[self._sent :]) if self._sent else _opening(request)
@@ -177,7 +181,7 @@ class Conversation:
                 if unshown := [path for path in paths_in(call) if self._as_json(path) not in what]:
                     what += f" on {self._as_json(unshown)}"
                 async with self._asking:
-                    await Asker(self.job, Idleness(self.job), next(self._approvals)).approve(what)
+                    await SideJobs(self.job, JobWaiter(self.job), next(self._approvals)).approve(what)
                 is_allowed = True
         except (BadArguments, Failure, SubflowsError):
             is_allowed = False

@@ -1,8 +1,8 @@
 """A run's batches: gathering requests, submitting each batch at most once, and waiting for it.
 
-Each job's row holds its `BatchClaim`. The claims of a batch are committed together before it is submitted, and again
-once its id is known. A job drops its claim in the same step that puts the reply in its conversation. So a resume
-finds, for every request, either the reply or the way to it.
+A job's `Conversation`, and so its row, holds its `BatchClaim`. The claims of a batch are committed together before it
+is submitted, and again once its id is known. A claim is dropped in the same step that puts the reply in the
+conversation. So a resume finds, for every request, either the reply or the way to it.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from functools import partial
 
 import anyio
 
+from subflows.agents.conversation.state import Conversation
 from subflows.core.details import BatchClaim, BatchIntent
 from subflows.core.errors import ProviderError, StoreError, SubflowsError, error_text
 from subflows.core.jobs.tree import Job, Run
@@ -54,21 +55,58 @@ class Unsent(ProviderError):
     """The request never ran, through no fault of the provider's, so sending it is no retry."""
 
 
-@dataclass(slots=True, eq=False)
 class Entry:
-    """One request's place in a batch. It has a `body` until it is sent, and a claim on its job from its intent on."""
+    """One request's wait for a batch. It has a body until it is sent, and a claim from its batch's intent on."""
 
-    job: Job
-    done: Signal
-    body: bytes = b""
-    claim: Callable[[BatchIntent, int], None] | None = None
-    """Puts the claim on the job, and counts its reservation against a crash."""
-    outcome: Outcome | SubflowsError | None = None
-    holder: _Gathering | Batch | None = None
+    __slots__ = ("_conversation", "_delivered", "_holder", "_make_claim", "_outcome", "body", "job")
+
+    def __init__(self, job: Job, conversation: Conversation) -> None:
+        self.job = job
+        self._conversation = conversation
+        self.body = b""
+        self._make_claim: Callable[[BatchIntent, int], None] | None = None
+        self._holder: _Gathering | Batch | None = None
+        self._outcome: Outcome | SubflowsError | None = None
+        self._delivered = job.run.tasks.signal()
+
+    @property
+    def has_claim(self) -> bool:
+        return self._conversation.claim is not None
+
+    @property
+    def claim(self) -> BatchClaim:
+        assert self._conversation.claim is not None
+        return self._conversation.claim
+
+    def offer(self, body: bytes, make_claim: Callable[[BatchIntent, int], None]) -> None:
+        """It is in no batch yet. `make_claim` also counts its reservation against a crash."""
+        self.body, self._make_claim = body, make_claim
+
+    def enter(self, holder: _Gathering | Batch) -> None:
+        self._holder = holder
+
+    def take_place(self, intent: BatchIntent, index: int) -> bytes:
+        """Gives its body up."""
+        assert self._make_claim is not None
+        self._make_claim(intent, index)
+        body, self.body = self.body, b""
+        return body
+
+    def update(self, intent: BatchIntent) -> None:
+        self._conversation.join_batch(replace(self.claim, intent=intent))
+
+    def deliver(self, outcome: Outcome | SubflowsError | None) -> None:
+        self._outcome = outcome
+        self._delivered.set()
+
+    async def outcome(self) -> Outcome | SubflowsError:
+        await self._delivered.wait()
+        assert self._outcome is not None
+        return self._outcome
 
     def leave(self) -> None:
-        if self.holder is not None:
-            self.holder.remove(self)
+        if self._holder is not None:
+            self._holder.remove(self)
 
 
 @dataclass(slots=True, eq=False)
@@ -81,12 +119,21 @@ class _Gathering:
     entries: dict[Entry, None] = field(default_factory=dict)
     size: int = 0
 
-    def has_room(self, size: int) -> bool:
-        return len(self.entries) < self.api.max_requests and self.size + size <= self.api.max_bytes
+    def has_room(self, entry: Entry) -> bool:
+        return len(self.entries) < self.api.max_requests and self.size + _size_of(entry) <= self.api.max_bytes
+
+    def add(self, entry: Entry) -> None:
+        self.entries[entry] = None
+        self.size += _size_of(entry)
+        entry.enter(self)
 
     def remove(self, entry: Entry) -> None:
         del self.entries[entry]
-        self.size -= len(entry.body) + _ENVELOPE_BYTES
+        self.size -= _size_of(entry)
+
+
+def _size_of(entry: Entry) -> int:
+    return len(entry.body) + _ENVELOPE_BYTES
 
 
 class Batches:
@@ -99,25 +146,22 @@ class Batches:
         self._cancel_tick: Callback | None = None
 
     def add(self, entry: Entry, api: BatchApi, model: str, account: Hashable, resources: Resources) -> None:
-        run, size = entry.job.run, len(entry.body) + _ENVELOPE_BYTES
-        if account in self._gatherings and not self._gatherings[account].has_room(size):
+        run = entry.job.run
+        if account in self._gatherings and not self._gatherings[account].has_room(entry):
             self._submit(run, self._gatherings.pop(account))
-        gathering = self._gatherings.setdefault(account, _Gathering(api, model, resources))
-        gathering.entries[entry] = None
-        gathering.size += size
-        entry.holder = gathering
+        self._gatherings.setdefault(account, _Gathering(api, model, resources)).add(entry)
         self._arrivals += 1
         if self._arrivals == 1:
             run.root.watch(self._stop_ticking)
         if self._cancel_tick is None:
             self._tick_soon(run, 0)
 
-    def rejoin(self, entry: Entry, claim: BatchClaim, api: BatchApi, resources: Resources) -> None:
+    def rejoin(self, entry: Entry, api: BatchApi, resources: Resources) -> None:
         """For a request that an earlier attempt may have submitted."""
-        batch = self._batches.get(claim.intent.token)
-        if batch is None:
-            batch = self._batches[claim.intent.token] = Batch(entry.job.run, api, claim.intent, resources)
-        batch.add(entry)
+        intent = entry.claim.intent
+        if intent.token not in self._batches:
+            self._batches[intent.token] = Batch(entry.job.run, api, intent, resources)
+        self._batches[intent.token].add(entry)
 
     def _tick_soon(self, run: Run, quiet: float) -> None:
         tick = partial(self._tick, run, self._arrivals, quiet + GATHER_SECONDS)
@@ -178,17 +222,16 @@ class Batch:
         self._announced = ""
 
     def begin(self, entries: list[Entry]) -> None:
-        bodies = [entry.body for entry in entries]
+        bodies = []
         for index, entry in enumerate(entries):
-            assert entry.claim is not None
-            entry.claim(self._intent, index)
-            entry.body, entry.holder = b"", self
+            bodies.append(entry.take_place(self._intent, index))
+            entry.enter(self)
             self._entries[entry] = None
         self._has_task = True
         self._spawn(partial(self._drive, bodies))
 
     def add(self, entry: Entry) -> None:
-        entry.holder = self
+        entry.enter(self)
         self._entries[entry] = None
         if self._state is _State.ENDED:
             self._deliver(entry)
@@ -202,14 +245,15 @@ class Batch:
         del self._entries[entry]
         entry.job.set_idle(False)
         self._left += 1
-        self._taken += entry.job.claim is None
+        if not entry.has_claim:
+            self._taken += 1
         if not self._entries and self._sleep is not None:
             self._sleep.cancel()
         if self._taken == self._intent.size and self._ended is not None:
             self._spawn(self._delete_once_durable)
 
     def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
-        self._resources.get(_Chores).spawn(self._run.tasks, work)
+        self._resources.get(_BatchTasks).spawn(self._run.tasks, work)
 
     # The task
 
@@ -258,7 +302,7 @@ class Batch:
             self._submit_error = error
             return
         if retries.is_retryable(error):  # here, so that the requests stay together
-            tries = max((entry.job.claim.tries for entry in self._entries if entry.job.claim), default=0)
+            tries = max((entry.claim.tries for entry in self._entries if entry.has_claim), default=0)
             await self._sleep_for(max(error.retry_after or 0, retries.back_off(tries + 1, self._run.tasks)))
         self._end_unsubmitted(error)
 
@@ -276,8 +320,7 @@ class Batch:
 
     async def _update_claims(self) -> None:
         for entry in self._entries:
-            assert entry.job.claim is not None
-            entry.job.claim = replace(entry.job.claim, intent=self._intent)
+            entry.update(self._intent)
         await self._commit_claims()
 
     async def _commit_claims(self) -> None:
@@ -362,10 +405,8 @@ class Batch:
 
     def _set_state(self, state: _State, poll_seconds: float | None = None) -> None:
         activity = self._run.activity
-        activity.open_waits += (state is _State.WAITING) - (self._state is _State.WAITING)
-        activity.polls.pop(self, None)
-        if poll_seconds is not None:
-            activity.polls[self] = poll_seconds
+        activity.count_open_waits((state is _State.WAITING) - (self._state is _State.WAITING))
+        activity.note_poll(self, poll_seconds)
         self._state = state
         for entry in list(self._entries):
             entry.job.set_idle(state is _State.WAITING)
@@ -385,9 +426,7 @@ class Batch:
                 self._deliver(entry)
 
     def _deliver(self, entry: Entry) -> None:
-        assert entry.job.claim is not None
-        entry.outcome = self._outcomes.pop(self._intent.request_id(entry.job.claim.index), self._otherwise)
-        entry.done.set()
+        entry.deliver(self._outcomes.pop(entry.claim.request_id, self._otherwise))
 
     def _run_ended(self, root: Job) -> None:
         """A run that has completed is never resumed, so nobody will come for the rest."""
@@ -419,7 +458,7 @@ def _is_refusal(error: ProviderError) -> bool:
     return error.status < 500 and error.status != 408
 
 
-class _Chores:
+class _BatchTasks:
     """A session's tasks for batches. Cancelling or deleting one outlasts its jobs, so the session waits for that."""
 
     def __init__(self) -> None:

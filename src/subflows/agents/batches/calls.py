@@ -10,8 +10,9 @@ from functools import partial
 import anyio
 
 from subflows.agents.batches.batches import Batches, Entry, Uncollected, Unsent, encode
+from subflows.agents.conversation.state import Conversation
 from subflows.core.details import BatchClaim, BatchIntent
-from subflows.core.errors import LimitError, ProviderError, UsageError
+from subflows.core.errors import LimitError, ProviderError, SubflowsError, UsageError
 from subflows.core.jobs.tree import Job
 from subflows.core.scheduling.ledgers import Hold
 from subflows.core.usage import NO_USAGE, Usage
@@ -22,7 +23,7 @@ from subflows.models.client.reservations import Reservation
 from subflows.models.client.wrappers import complete_with
 from subflows.models.pricing.billing import BATCH_SHARE
 from subflows.models.protocol import Reply, Request
-from subflows.models.wire.batch_apis import BatchApi, Json
+from subflows.models.wire.batch_apis import BatchApi, Json, Outcome
 
 
 class _SendAgain(Exception):
@@ -32,27 +33,35 @@ class _SendAgain(Exception):
 class BatchCall(ModelCall):
     """Passes no rate limiter or circuit breaker, and holds a slot only to read its attachments.
 
-    Invariant: from the dropping of the job's claim until the reply is in its conversation, there is no `await`,
+    Invariant: from the dropping of the conversation's claim until the reply is in it, there is no `await`,
     except in a `WrapperModel`'s own code.
     """
 
     _price_share = BATCH_SHARE
 
     def __init__(
-        self, endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool, job: Job, *, is_summary: bool
+        self,
+        endpoint: Endpoint,
+        request: Request,
+        caller: Caller,
+        has_fallback: bool,
+        job: Job,
+        conversation: Conversation,
+        is_summary: bool,
     ) -> None:
         super().__init__(endpoint, request, caller, has_fallback)
         self._job = job
+        self._conversation = conversation
         self._is_summary = is_summary
         self._tries = 0
         self._was_sent = False  # in this try
         self._rejoined: Hold | None = None  # in place of a reservation, if an earlier attempt has sent the request
 
     async def run(self) -> Reply:
-        job, batch_api = self._job, self._endpoint.traits.batch_api
-        if job.claim is not None and (batch_api is None or job.claim.intent.model != self._name):
+        claim, batch_api = self._conversation.claim, self._endpoint.traits.batch_api
+        if claim is not None and (batch_api is None or claim.intent.model != self._name):
             raise Uncollected(
-                f"its request is in a batch of {job.claim.intent.model}, which {self._name} can't collect. "
+                f"its request is in a batch of {claim.intent.model}, which {self._name} can't collect. "
                 "Resume with the model that submitted it, or use rerun to pay for it again."
             )
         assert batch_api is not None
@@ -63,17 +72,17 @@ class BatchCall(ModelCall):
                     return reply
             finally:
                 self._caller.slot.release()
-                if job.claim is None:
+                if self._conversation.claim is None:
                     self._close(NO_USAGE)
                 else:
                     self._park()
 
     async def _try(self, api: BatchApi) -> Reply | None:
         """`None` if the request is to join the next batch."""
-        claim = self._job.claim
+        claim = self._conversation.claim
         if claim is not None:
             self._tries = claim.tries
-            self._rejoined = Hold.rejoin(self._caller.ledgers, claim, is_of_this_run=True)
+            self._rejoined = Hold.rejoin(self._caller.ledgers, claim)
         request = await self._prepared(claim)
         self._was_sent = False
         try:
@@ -91,24 +100,25 @@ class BatchCall(ModelCall):
                 f"a wrapper sent {self._name} a second request in one `complete`, which a batch can't take."
             )
         self._was_sent = True
-        job, caller, claim = self._job, self._caller, self._job.claim
+        job, caller, claim = self._job, self._caller, self._conversation.claim
         body, read = api.write(request)
-        entry = Entry(job, job.run.tasks.signal(), encode(body), lambda *place: self._claim(request, *place))
+        entry = Entry(job, self._conversation)
+        data = encode(body)
         del body
         if job.item is not None:
-            job.item.make_room_for_batch(len(entry.body), api.max_requests)
+            job.item.make_room_for_batch(len(data), api.max_requests)
         batches = job.run.local(Batches)
         if claim is None:
+            entry.offer(data, partial(self._claim, request))
             batches.add(entry, api, self._name, self._endpoint.traits.account, request.resources)
         else:
-            entry.body = b""
             caller.on_sent(self._endpoint, request)
-            batches.rejoin(entry, claim, api, request.resources)
+            batches.rejoin(entry, api, request.resources)
+        del data
         try:
-            await entry.done.wait()
-            reply = await self._take(entry, read)
+            reply = await self._take(await entry.outcome(), entry.claim, read)
         except BaseException as error:
-            if job.claim is not None:
+            if self._conversation.claim is not None:
                 caller.on_outcome(error)
             raise
         finally:
@@ -156,15 +166,15 @@ class BatchCall(ModelCall):
         reserved = (0, 0.0) if hold is None else (hold.amount.tokens, hold.amount.cost)
         budgets = tuple(ledger.name for ledger in self._caller.ledgers if ledger.name is not None)
         cap = request.max_output_tokens
-        self._job.claim = BatchClaim(intent, index, self._is_summary, cap, reserved, self._tries, budgets)
+        claim = BatchClaim(intent, index, self._is_summary, cap, reserved, self._tries, budgets)
+        self._conversation.join_batch(claim)
         if hold is not None:
-            hold.join_batch(self._job.claim)
+            hold.join_batch(claim)
         self._caller.on_sent(self._endpoint, request)
 
-    async def _take(self, entry: Entry, read: Callable[[Json], Awaitable[Reply]]) -> Reply | None:
-        job, caller, outcome = self._job, self._caller, entry.outcome
-        assert outcome is not None
-        assert job.claim is not None
+    async def _take(
+        self, outcome: Outcome | SubflowsError, claim: BatchClaim, read: Callable[[Json], Awaitable[Reply]]
+    ) -> Reply | None:
         if isinstance(outcome, ProviderError):
             return self._retry_or_raise(outcome)
         if isinstance(outcome, Exception):
@@ -177,13 +187,13 @@ class BatchCall(ModelCall):
         if reply.usage is not None:
             reply.usage = self._with_cost(reply.usage)
             reply.saved = reply.usage.cost / BATCH_SHARE - reply.usage.cost
-        cap, had_budget = job.claim.cap, any(job.claim.reserved)
+        cap, had_budget = claim.cap, any(claim.reserved)
         self._drop_claim(reply, reply.usage)
         if cap is None or not had_budget or not self._was_cut_by_budget(reply, cap):
             return reply
         self._cut_at = cap
-        caller.on_cut_off(reply)
-        caller.on_retry(LimitError(f"cut off at the {cap:,} tokens that the budget allowed"), 0, None)
+        self._caller.on_cut_off(reply)
+        self._caller.on_retry(LimitError(f"cut off at the {cap:,} tokens that the budget allowed"), 0, None)
         return None
 
     def _retry_or_raise(self, error: ProviderError) -> Reply | None:
@@ -199,7 +209,7 @@ class BatchCall(ModelCall):
 
     def _drop_claim(self, outcome: Reply | ProviderError, usage: Usage | None) -> None:
         job = self._job
-        job.claim = None
+        self._conversation.leave_batch()
         if job.run.journal is not None:
             job.run.journal.note(job)
         self._caller.on_outcome(outcome)

@@ -72,10 +72,9 @@ def sort_results(messages: list[Message]) -> None:
     messages[first:] = sorted(messages[first:], key=lambda message: order[message["tool_call_id"]])
 
 
-def unfinished(messages: Sequence[Message]) -> list[Message]:
-    """A copy that ends where there is something to do: a call to answer, or a message to reply to."""
-    last = messages[-1]
-    return list(messages[:-1] if last["role"] == "assistant" and "tool_calls" not in last else messages)
+def ends_with_answer(messages: Sequence[Message]) -> bool:
+    """Otherwise there is something to do: a call to answer, or a message to reply to."""
+    return messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
 
 
 def has_reply(messages: Sequence[Message]) -> bool:
@@ -92,7 +91,9 @@ def has_attachments(messages: Sequence[Message]) -> bool:
 def last_text(messages: Sequence[Message]) -> str | None:
     """`None` if the model has never answered."""
     texts = [message["content"] for message in messages if message["role"] == "assistant"]
-    return next((text for text in reversed(texts) if text), "") if texts else None
+    if not texts:
+        return None
+    return next((text for text in reversed(texts) if text), "")
 
 
 def essence(messages: Sequence[Message]) -> list[Any]:

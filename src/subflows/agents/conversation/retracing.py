@@ -44,7 +44,7 @@ async def go_through(
     messages: list[Message],
     footprint: Footprint,
     settings: Settings,
-    use_tools: Callable[[list[Message]], Awaitable[None]],
+    use_tools: Callable[[], Awaitable[None]],
 ) -> str | None:
     """Move what is ahead into the conversation. Gives the first tool whose result differs, and stops there."""
     changed = None
@@ -60,7 +60,7 @@ async def go_through(
             id = result["tool_call_id"]
             if id in open_calls and not _is_called_again(names[id], settings, footprint, place):
                 messages.append(result)
-        await use_tools(messages)
+        await use_tools()
         today = {result["tool_call_id"]: result["content"] for result in messages[reply + 1 :]}
         differing = (each for each in stored if today[each["tool_call_id"]] != each["content"])
         changed = next((names[each["tool_call_id"]] for each in differing), None)

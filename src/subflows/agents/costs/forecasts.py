@@ -10,10 +10,11 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
+from subflows.agents.conversation.assignments import Assignment
 from subflows.agents.costs.templates import by_template
 from subflows.agents.settings import Settings
 from subflows.core.bills import Forecast
@@ -24,7 +25,6 @@ from subflows.core.usage import Usage
 from subflows.models.client.endpoints import Endpoint
 from subflows.models.client.estimates import rough_tokens
 from subflows.models.pricing.billing import BATCH_SHARE
-from subflows.models.protocol import Message
 
 LONG_ANSWER = 2000
 """Tokens. For `cost_high`, while nothing is known of an agent's answers."""
@@ -41,11 +41,7 @@ class Agent(Protocol):
     """What a forecast reads of an agent."""
 
     parent: Flow
-    prompt: str
-    schema: object
-    settings: Settings
-    history: Sequence[Message]
-    attachments: Sequence[dict[str, Any]]
+    assignment: Assignment
     usage: Usage
     status: str
     ending: object
@@ -96,7 +92,8 @@ class _NoPrice(Exception):
 def unpriced_endpoints(run: Run) -> set[Endpoint]:
     """Those of its open agents whose prices have not been looked up."""
     agents = (cast(Agent, job) for job in run.jobs.values() if KINDS[job.kind].calls_model and job.ending is None)
-    return {agent.settings.endpoint for agent in agents if agent.settings.endpoint.known_info is None}
+    endpoints = {agent.assignment.settings.endpoint for agent in agents}
+    return {endpoint for endpoint in endpoints if endpoint.known_info is None}
 
 
 def forecast_of(run: Run) -> Forecast | None:
@@ -106,7 +103,7 @@ def forecast_of(run: Run) -> Forecast | None:
     for job in run.jobs.values():
         if KINDS[job.kind].calls_model:
             agent = cast(Agent, job)
-            key = (None if job.item is None else _outermost(job.item).window, agent.settings.endpoint)
+            key = (None if job.item is None else _outermost(job.item).window, agent.assignment.settings.endpoint)
             if job.ending is None and not job.reused:
                 groups[key].append(agent)
             elif job.started_at and job.ended_at and _has_paid(agent):
@@ -176,11 +173,17 @@ def _rest_of_agents(agents: list[Agent], endpoint: Endpoint) -> _Rest:
 def _as_siblings(agents: list[Agent]) -> Iterable[list[Agent]]:
     by_options = defaultdict(list)
     for agent in agents:
-        settings = agent.settings
-        options = (id(agent.schema), settings.reasoning, bool(agent.history), bool(agent.attachments), *settings.tools)
+        settings = agent.assignment.settings
+        options = (
+            id(agent.assignment.schema),
+            settings.reasoning,
+            bool(agent.assignment.history),
+            bool(agent.assignment.attachments),
+            *settings.tools,
+        )
         by_options[options].append(agent)
-    by_system = by_template(by_options.values(), lambda agent: agent.settings.system or "")
-    return by_template(by_system, lambda agent: agent.prompt)
+    by_system = by_template(by_options.values(), lambda agent: agent.assignment.settings.system or "")
+    return by_template(by_system, lambda agent: agent.assignment.prompt)
 
 
 def _rest_of_seen(open: list[Agent], beyond_prompt: _Sample, input_price: float) -> _Rest:
@@ -193,9 +196,9 @@ def _rest_of_unseen(open: list[Agent], usual_beyond_prompt: float, input_price: 
     rest = _Rest(agents=len(open))
     shared: dict[int, float] = {}
     for agent in open:
-        if id(agent.settings) not in shared:
-            shared[id(agent.settings)] = _shared_tokens(agent.settings)
-        beyond_prompt = max(shared[id(agent.settings)] * input_price, usual_beyond_prompt)
+        if id(agent.assignment.settings) not in shared:
+            shared[id(agent.assignment.settings)] = _shared_tokens(agent.assignment.settings)
+        beyond_prompt = max(shared[id(agent.assignment.settings)] * input_price, usual_beyond_prompt)
         rest.cost += max(_own_tokens(agent) * input_price + beyond_prompt - agent.usage.cost, 0)
         rest.unknown += (agent.parent.limits.max_output_tokens or LONG_ANSWER) * output_price
     rest.unknown += rest.cost / 2  # tokenizers differ
@@ -270,10 +273,10 @@ def _shared_tokens(settings: Settings) -> float:
 
 
 def _own_tokens(agent: Agent) -> float:
-    tokens = rough_tokens(agent.prompt)
-    for message in agent.history:
+    tokens = rough_tokens(agent.assignment.prompt)
+    for message in agent.assignment.history:
         tokens += rough_tokens(message["content"] or "")
-    for attachment in agent.attachments:
+    for attachment in agent.assignment.attachments:
         kind = attachment["media_type"]
         if kind.startswith("image/"):
             tokens += ATTACHMENT_TOKENS

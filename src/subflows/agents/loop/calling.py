@@ -7,13 +7,15 @@ from typing import Any
 
 import anyio
 
+from subflows.agents.conversation.assignments import Assignment
+from subflows.agents.conversation.state import Conversation
 from subflows.agents.costs.confirmation import Confirmation
-from subflows.agents.settings import Settings
 from subflows.core.errors import ProviderError, SetupError, error_text
 from subflows.core.events.streams import Deltas
 from subflows.core.jobs.calls import call
-from subflows.core.jobs.messages import Inboxes, Recipient
+from subflows.core.jobs.messages import Inboxes
 from subflows.core.jobs.states import Failure, JobState
+from subflows.core.jobs.tree import Job
 from subflows.core.scheduling.slots import Slot
 from subflows.core.scheduling.tasks import StrayCancellation
 from subflows.core.sessions.state import session_of
@@ -42,39 +44,48 @@ class JobCaller(Caller):
     """Makes one job's calls, one at a time. The job leaves QUEUED, and its timeout starts, with its first request."""
 
     __slots__ = (
-        "_deltas", "_is_quiet", "_job", "_settings", "_timeout", "cut_off_text", "in_call", "in_flight",
-        "retrying", "runner", "uses_cache",
+        "_assignment", "_conversation", "_deltas", "_in_call", "_in_flight", "_is_summary", "_job", "_runner",
+        "_settings", "cut_off_text", "retrying", "uses_cache",
     )  # fmt: skip
 
-    def __init__(
-        self, job: Recipient, settings: Settings, timeout: float | None, has_attachments: bool, slot: Slot
-    ) -> None:
-        assert job.parent is not None
-        Caller.__init__(self, job.parent.limits, job.parent.ledgers, slot, job.run.local(CallGroup))
+    def __init__(self, job: Job, assignment: Assignment, conversation: Conversation, has_slot: bool) -> None:
+        flow, run = job.parent, job.run
+        assert flow is not None
+        slot = Slot(run.tasks, flow.gate, job.order, has_slot)
+        Caller.__init__(self, flow.limits, flow.ledgers, slot, run.local(CallGroup))
         self._job = job
-        self._settings = settings
-        self._timeout = timeout
-        self.runner = settings.runner
+        self._assignment = assignment
+        self._settings = assignment.settings
+        self._conversation = conversation
+        self._runner = assignment.settings.runner
         self._deltas: dict[str, Deltas] | None = None
-        self.has_attachments = has_attachments
-        self.in_call = self.in_flight = self.retrying = self.uses_cache = False
-        self.cut_off_text: str | None = None
+        self.has_attachments = assignment.has_attachments
+        self._in_call = self._in_flight = self.retrying = self.uses_cache = False
+        self.cut_off_text: str | None = None  # of a reply that a budget cut off, until a whole one has come
 
-    async def ask(self, request: Request, *, quiet: bool = False) -> Reply:
-        """One reply, from the job's model or a fallback. Raises `Failure`. Unless `quiet`, its text becomes events."""
-        settings = self._settings
-        if not quiet:
+    @property
+    def is_waiting_to_send(self) -> bool:
+        return self._in_call and not self._in_flight
+
+    def use_runner(self, runner: Callable[[Request], Any]) -> None:
+        self._runner = runner
+
+    async def ask(self, request: Request, *, is_summary: bool = False) -> Reply:
+        """One reply, from the job's model or a fallback. Raises `Failure`. A summary's text is in no event."""
+        settings, claim = self._settings, self._conversation.claim
+        if not is_summary:
             request.stream = self.on_delta
-        self._is_quiet = quiet
-        if (claim := self._job.claim) is not None and claim.is_summary != quiet:  # that summary is no longer needed
-            self._job.claim = None
-        self.in_call, reply = True, None
+        if claim is not None and claim.is_summary != is_summary:  # that summary is no longer needed
+            self._conversation.leave_batch()
+        self._is_summary, self._in_call, reply = is_summary, True, None
         try:
             reply = await settings.client.call(settings.endpoint, request, self)
             if reply.saved or (reply.usage and (reply.usage.cache_read_tokens or reply.usage.cache_write_tokens)):
                 await self._count_savings(reply, request)
-            if reply.text and not quiet and not (self._deltas and "text" in self._deltas):
+            was_streamed = self._deltas is not None and "text" in self._deltas
+            if reply.text and not is_summary and not was_streamed:
                 self._job.run.emit_text(self._job, reply.text)
+            self.cut_off_text = None
             return reply
         except BaseException as error:
             if (failure := self._failure_for(error)) is None:
@@ -82,7 +93,7 @@ class JobCaller(Caller):
             raise failure from None
         finally:
             failure = None  # or its traceback and this frame would be a cycle
-            self.in_call = self.retrying = False
+            self._in_call = self.retrying = False
             if self._deltas is not None:
                 streams, self._deltas = self._deltas, None
                 for deltas in streams.values():
@@ -100,12 +111,12 @@ class JobCaller(Caller):
     async def _count_savings(self, reply: Reply, request: Request) -> None:
         endpoint, usage = self._settings.endpoint, reply.usage
         activity = self._job.run.activity
-        activity.count_calls(self._job, 1)
+        activity.begin_call(self._job)
         try:
             with anyio.CancelScope(shield=True):  # the reply is paid for
                 await endpoint.info(request.resources)
         finally:
-            activity.count_calls(self._job, -1)
+            activity.end_call(self._job)
         caching, price = 0.0, endpoint.usual_price
         if usage is not None and price is not None:
             cached = usage.cache_read_tokens + usage.cache_write_tokens
@@ -149,14 +160,15 @@ class JobCaller(Caller):
 
     @property
     def claimed_model(self) -> str | None:
-        return None if self._job.claim is None else self._job.claim.intent.model
+        claim = self._conversation.claim
+        return None if claim is None else claim.intent.model
 
     def call_in_batch(self, endpoint: Endpoint, request: Request, has_fallback: bool) -> Awaitable[Reply] | None:
-        if not (endpoint.traits.is_batched and self._settings.may_batch) and self._job.claim is None:
+        if not (endpoint.traits.is_batched and self._settings.may_batch) and self._conversation.claim is None:
             return None
         from subflows.agents.batches.calls import BatchCall
 
-        return BatchCall(endpoint, request, self, has_fallback, self._job, is_summary=self._is_quiet).run()
+        return BatchCall(endpoint, request, self, has_fallback, self._job, self._conversation, self._is_summary).run()
 
     def runners_model(self) -> Endpoint | None:
         return None if self._settings.model_name is None else self._settings.model
@@ -181,15 +193,9 @@ class JobCaller(Caller):
                 raise Failure("input", _refusal(cuts, "the model"))
             raise _UnfitFallback(_refusal(cuts, f"the fallback {endpoint.traits.name}"), billed=False)
         for name, note in cuts:
-            self._on_cut(name, note)
+            if self._conversation.note_cut(f"{name}: {note}"):
+                run.emit("attachment.cut", self._job, None, {"name": name, "note": note})
         return expanded
-
-    def _on_cut(self, name: str, note: str) -> None:
-        """Every request expands the attachments again, and each cut is reported once."""
-        job, cut = self._job, f"{name}: {note}"
-        if cut not in job.cuts:
-            job.cuts += (cut,)  # type: ignore[misc]  # an agent has the slot
-            job.run.emit("attachment.cut", job, None, {"name": name, "note": note})
 
     async def estimate(self, request: Request, endpoint: Endpoint) -> int:
         text_tokens = await super().estimate(request, endpoint)
@@ -207,27 +213,39 @@ class JobCaller(Caller):
         return cache.call(job, endpoint.traits, request)
 
     async def commit(self) -> None:
-        await self._job.commit()
+        activity = self._job.run.activity
+        activity.begin_call(self._job)  # a run that was parked now would be charged for a request that it never sent
+        try:
+            await self._job.commit()
+        finally:
+            activity.end_call(self._job)
 
     def on_turn(self) -> None:
         job = self._job
         job.check_stop()
-        if job.run.local(Inboxes) and job.claim is None and not self._is_quiet and job.unread():
+        if job.run.local(Inboxes) and self._has_unread_message():
             raise Outdated
         if job.state is _QUEUED:
-            job.begin(self._timeout)
+            job.begin(self._assignment.timeout)
             job.check_stop()  # an `on_event` may have cancelled it
 
+    def _has_unread_message(self) -> bool:
+        """One that the request should have. A summary needs none, and a request in a batch must stay as it is."""
+        if self._is_summary or self._conversation.claim is not None:
+            return False
+        return bool(self._conversation.unread(self._job))
+
     def on_sent(self, endpoint: Endpoint, request: Request) -> None:
-        self.in_flight = True
         run = self._job.run
+        self._in_flight = True
+        run.activity.begin_call(self._job)
         if run.tracers:
             call = {"model": endpoint.traits.name, "provider": endpoint.traits.served_by, "request": request}
             run.trace("call.started", self._job, call)
 
     def send(self, endpoint: Endpoint, request: Request) -> Awaitable[Reply]:
         self.on_sent(endpoint, request)
-        runner = self.runner
+        runner = self._runner
         if endpoint.traits.play_back is not None:
             return endpoint.traits.play_back(request, self._job.fingerprint())
         return endpoint.model.complete(request) if runner is None else self._run(runner, request)
@@ -237,15 +255,16 @@ class JobCaller(Caller):
         return answer if isinstance(answer, Reply) else Reply(as_data(answer))
 
     def on_delta(self, kind: str, piece: str) -> None:
-        if piece and self.in_flight:
+        if piece and self._in_flight:
             self._deltas = self._deltas or {}
             if kind not in self._deltas:
                 self._deltas[kind] = Deltas(self._job, kind)
             self._deltas[kind].add(piece)
 
     def on_outcome(self, outcome: Reply | BaseException) -> None:
-        self.in_flight = False
         run = self._job.run
+        self._in_flight = False
+        run.activity.end_call(self._job)
         if run.tracers:
             reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
             run.trace("call.ended", self._job, {"reply": reply, "error": error})

@@ -20,7 +20,7 @@ from subflows.models.protocol import Message
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
+class EarlierConversation:
     row: JobRow
     agent: Agent | None
     """The job itself, if this session still has it."""
@@ -34,7 +34,12 @@ class Conversation:
         row, earlier = self.row, AgentDetails.of(self.row)
         if self.agent is not None:
             settings = dataclasses.replace(
-                self.agent.settings, system=earlier.system, tools={}, sampling=None, max_turns=None, validate=None
+                self.agent.assignment.settings,
+                system=earlier.system,
+                tools={},
+                sampling=None,
+                max_turns=None,
+                validate=None,
             )
             is_offered = registry.offers_model(settings.real_model or settings.model)
             if keeps_model and not is_offered and not _may_inherit_model(flow, self.agent):
@@ -71,7 +76,7 @@ def _without_provider(name: str) -> str:
     return name.strip().rpartition("/")[2]
 
 
-def find_conversation(flow: Flow, id: object, reads: StoreReads) -> Conversation:
+def find_conversation(flow: Flow, id: object, reads: StoreReads) -> EarlierConversation:
     """Raises `UsageError` unless `id` names a settled agent of this session, or of its owner's stored runs."""
     session = session_of(flow.run)
     run_id, _, path = id.partition(":") if isinstance(id, str) else ("", "", "")
@@ -98,14 +103,14 @@ def find_conversation(flow: Flow, id: object, reads: StoreReads) -> Conversation
         raise UsageError(
             f"job {row.path!r} is not resumable: its model never answered. Check `result.resumable` first."
         )
-    return Conversation(row, agent)
+    return EarlierConversation(row, agent)
 
 
 def _row_of(agent: Agent, reads: StoreReads) -> JobRow | None:
     """`None` if only the store had its conversation, and that has been pruned."""
-    if agent.row_id is None:
+    if agent.conversation.row_id is None:
         return agent.row(0)
-    return reads.conversation(agent.row_id)
+    return reads.conversation(agent.conversation.row_id)
 
 
 def _has_left_memory(run: SessionRun | None, path: str) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from subflows.agents.registry import Registry
-from subflows.agents.tool_calls.sites import Asker, Idleness, ToolSite
+from subflows.agents.tool_calls.sites import JobWaiter, SideJobs, ToolSite
 from subflows.core import values
 from subflows.core.details import CallDetails
 from subflows.core.errors import UsageError
@@ -162,7 +162,7 @@ class ToolJob(_Action):
         await files.prepare()
         folder = WorkFolder(self)
         try:
-            return await ToolSite(self, Idleness(self), 1, self.tool, folder, files).call(
+            return await ToolSite(self, JobWaiter(self), 1, self.tool, folder, files).call(
                 self._arguments, self._timeout
             )
         finally:
@@ -228,7 +228,7 @@ class Apply(_Action):
         if any(tool.approval for tool in self._writers):
             await blocking(files.check_patch, self._homes, dict.fromkeys(patch.paths))
             paths = ", ".join(patch.paths)
-            await Asker(self, Idleness(self), 1).approve(f"apply this patch to {paths}:\n{self._diff}\n")
+            await SideJobs(self, JobWaiter(self), 1).approve(f"apply this patch to {paths}:\n{self._diff}\n")
         root = files.path or workspace.path
         async with workspace.lock if files.worktree is None else files.changing(alone=True):
             is_done = self._replacement is not None and await blocking(

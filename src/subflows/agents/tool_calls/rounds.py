@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import anyio
 
 from subflows.agents.conversation import conversations
+from subflows.agents.conversation.state import Conversation
 from subflows.agents.tool_calls.sites import ToolSite
 from subflows.core.errors import error_text
 from subflows.core.events.debugging import logger
 from subflows.core.jobs.states import Failure
 from subflows.core.jobs.tree import Job
-from subflows.models.protocol import Message
 from subflows.tools.functions import BadArguments, Slip, Tool, ToolContext, site_of
 from subflows.tools.job_files import JobFiles
 from subflows.tools.outputs import as_data
@@ -48,21 +48,22 @@ class Round:
     """The agent is idle while each of its running calls waits for a question or a subflow."""
 
     def __init__(
-        self, agent: Job, tools: Mapping[str, Tool], folder: WorkFolder, files: JobFiles, messages: list[Message]
+        self, agent: Job, tools: Mapping[str, Tool], folder: WorkFolder, files: JobFiles, conversation: Conversation
     ) -> None:
         self.agent = agent
         self.tools = tools
         self.folder = folder
         self.files = files
-        self._messages = messages
+        self._conversation = conversation
         self._running = 0
         self._waits = 0
         self.failures: set[FailedCall] = set()
         self.has_success = False
 
     async def run(self) -> None:
-        ids = [each["id"] for message in self._messages for each in message.get("tool_calls", ())]
-        uses = [ToolUse(self, each, ids.index(each["id"]) + 1) for each in conversations.unanswered(self._messages)]
+        messages = self._conversation.messages
+        ids = [each["id"] for message in messages for each in message.get("tool_calls", ())]
+        uses = [ToolUse(self, each, ids.index(each["id"]) + 1) for each in conversations.unanswered(messages)]
         self._running = len(uses)
         self.files.unseen.clear()
         if len(uses) == 1:
@@ -71,16 +72,22 @@ class Round:
             async with anyio.create_task_group() as group:
                 for use in uses:
                     group.start_soon(use.run)
-        conversations.sort_results(self._messages)
+        self._conversation.sort_results()
 
     def count_waits(self, change: int) -> None:
         self._waits += change
         self._update_idle()
 
+    def note_success(self) -> None:
+        self.has_success = True
+
+    def note_failure(self, failed: FailedCall) -> None:
+        self.failures.add(failed)
+
     def end_call(self, tool_call: dict[str, Any], result: str | None) -> None:
         """A call with no result was cut short, so a resume makes it again."""
         if result is not None:
-            self._messages.append(conversations.tool_result(tool_call, result))
+            self._conversation.add_result(tool_call, result)
         self._running -= 1
         self._update_idle()
 
@@ -101,22 +108,21 @@ class ToolUse:
         self._number = number  # its place in the conversation, which is the same after a resume
 
     async def run(self) -> None:
-        agent, arguments = self._agent, self._tool_call["function"]["arguments"]
+        round, agent, arguments = self._round, self._agent, self._tool_call["function"]["arguments"]
         about = {"tool": self._name, "call_id": self._tool_call["id"]}
         agent.run.emit("tool.started", agent, None, {**about, "arguments": arguments})
-        tool = self._round.tools.get(self._name)
+        tool = round.tools.get(self._name)
         cap = (tool and tool.max_output) or self._flow.limits.max_tool_output
         result: str | None = None
         error: str | None = "cancelled"
         try:
             if tool is None:
-                offered = ", ".join(self._round.tools) or "none"
+                offered = ", ".join(round.tools) or "none"
                 raise Slip(f"there is no tool {self._name!r}. Your tools: {offered}.")
-            site = ToolSite(agent, self._round, self._number, tool, self._round.folder, self._round.files)
-            site.call_id = self._tool_call["id"]
+            site = ToolSite(agent, round, self._number, tool, round.folder, round.files, self._tool_call["id"])
             result = _capped(as_data(await site.call(arguments)), cap)
             error = None
-            self._round.has_success = True
+            round.note_success()
         except Failure as failure:  # it was stopped before it could finish, so the agent may not go on either
             agent.give_up(failure.with_traceback(None))
         except (Exception, SystemExit) as raised:
@@ -124,10 +130,10 @@ class ToolUse:
             result = f"Error: {error}"
             cause = None if isinstance(raised, BadArguments) else raised
             logger.debug("%s: tool %r of %r failed: %r", agent.run.id, self._name, agent.path, error, exc_info=cause)
-            is_slip = isinstance(raised, Slip)
-            self._round.failures.add(FailedCall(self._name, None if is_slip else "".join(arguments.split()), error))
+            failed_with = None if isinstance(raised, Slip) else "".join(arguments.split())
+            round.note_failure(FailedCall(self._name, failed_with, error))
         finally:
-            self._round.end_call(self._tool_call, result)
+            round.end_call(self._tool_call, result)
             agent.run.emit("tool.ended", agent, None, {**about, "error": error})
 
 

@@ -24,7 +24,7 @@ from subflows.tools.outputs import call_for_value
 from subflows.tools.work_folders import WorkFolder
 
 
-class Idleness:
+class JobWaiter:
     """The `Waiter` of a job that is idle whenever it waits for another."""
 
     def __init__(self, job: Job) -> None:
@@ -40,8 +40,8 @@ class _Awaited(dict[Job, list[Job]]):
     """For each job of a run, the questions and subflows that its calls wait for."""
 
 
-class Asker:
-    """Starts the questions and subflows that belong to one step of a job. The job holds no slot meanwhile.
+class SideJobs:
+    """The questions and subflows that belong to one step of a job. The job holds no slot meanwhile.
 
     Args:
         number: The step's place in its job, which is the same after a resume.
@@ -106,16 +106,25 @@ class Asker:
         return Failure("cancelled", why)
 
 
-class ToolSite(Asker):
+class ToolSite(SideJobs):
     """The `CallSite` behind a tool's `ToolContext`."""
 
-    def __init__(self, job: Job, waiter: Waiter, number: int, tool: Tool, folder: WorkFolder, files: JobFiles) -> None:
+    def __init__(
+        self,
+        job: Job,
+        waiter: Waiter,
+        number: int,
+        tool: Tool,
+        folder: WorkFolder,
+        files: JobFiles,
+        call_id: str | None = None,
+    ) -> None:
         super().__init__(job, waiter, number)
         self._tool = tool
         self._folder = folder
         self.files = files
         self.tool_name = tool.name
-        self.call_id: str | None = None
+        self.call_id = call_id
         self.wants_whole_values = job.kind == "tool"
         self.max_output = tool.max_output or self._flow.limits.max_tool_output
 
@@ -139,6 +148,10 @@ class ToolSite(Asker):
                 await tool.turns.acquire()
                 stack.callback(tool.turns.release)
                 job.check_stop()
+            if run.activity.is_draining:
+                await anyio.sleep_forever()
+            run.activity.begin_call(job)
+            stack.callback(run.activity.end_call, job)
             await stack.enter_async_context(self.files.changing(alone=is_writer))
             return await self._within(timeout or tool.timeout or self._flow.limits.tool_timeout, args, kwargs)
 

@@ -29,11 +29,11 @@ def calling_jobs(token: object) -> list[str]:
 
 async def call(job: Job, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     activity = job.run.activity
-    if activity.is_draining and not job.is_sending:
+    if activity.is_draining and job not in activity.calls:  # else it is part of what is under way already
         await anyio.sleep_forever()
     if (caller := (job.run.token, job.path)) not in _callers.get():
         _callers.set((*_callers.get(), caller))
-    activity.count_calls(job, 1)
+    activity.begin_call(job)
     try:
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
             return await function(*args, **kwargs)
@@ -44,7 +44,7 @@ async def call(job: Job, function: Callable[..., Any], /, *args: Any, **kwargs: 
             raise StrayCancellation from error
         raise
     finally:
-        activity.count_calls(job, -1)
+        activity.end_call(job)
 
 
 async def _in_thread(job: Job, function: functools.partial[Any]) -> Any:

@@ -12,13 +12,13 @@ from subflows.core.jobs.tree import Job, Run
 from subflows.core.kinds import KINDS
 from subflows.core.rows import JobRow
 
-MAX_LETTER = 1_000_000
+MAX_MESSAGE = 1_000_000
 """Characters."""
 
 _NAMED = 3
 
 
-class Letter(NamedTuple):
+class SentMessage(NamedTuple):
     number: int
     """No other message of its run has it."""
     pattern: str
@@ -62,21 +62,17 @@ class Recipient(Job):
         """Why a message can't reach it now, if so."""
         raise NotImplementedError
 
-    def unread(self) -> list[Letter]:
-        """The messages that have reached it, and are not yet in its conversation."""
-        raise NotImplementedError
-
     @property
     def is_by_model(self) -> bool:
         return self.parent is not None and self.parent.authorship.holds_model_code
 
 
-class Inboxes(dict[str, list[Letter]]):
+class Inboxes(dict[str, list[SentMessage]]):
     """Every message that has reached each path of a run, read or not."""
 
-    def put(self, letter: Letter, paths: Iterable[str]) -> None:
+    def put(self, message: SentMessage, paths: Iterable[str]) -> None:
         for path in paths:
-            self.setdefault(path, []).append(letter)
+            self.setdefault(path, []).append(message)
 
 
 def _addressee(job: Job) -> Addressee:
@@ -85,13 +81,13 @@ def _addressee(job: Job) -> Addressee:
     return Addressee(job.path, NO_AGENT, False)
 
 
-def check_letter(pattern: object, text: object) -> None:
+def check_message(pattern: object, text: object) -> None:
     if not isinstance(pattern, str) or not pattern:
         raise UsageError(f"name the agent by its path, or several by a glob such as 'review/*'; got {pattern!r:.100}.")
     if not isinstance(text, str) or not text.strip():
         raise UsageError(f"a message must be non-empty text; got {text!r:.100}.")
-    if len(text) > MAX_LETTER:
-        raise UsageError(f"a message can have {MAX_LETTER:,} characters; got {len(text):,}.")
+    if len(text) > MAX_MESSAGE:
+        raise UsageError(f"a message can have {MAX_MESSAGE:,} characters; got {len(text):,}.")
 
 
 def is_glob(pattern: str) -> bool:
@@ -109,13 +105,13 @@ def fits(path: str, pattern: str) -> bool:
     return path == pattern or fnmatchcase(path, pattern)
 
 
-def choose(id: str, letter: Letter, fitting: Iterable[Addressee]) -> list[str]:
+def choose(id: str, message: SentMessage, fitting: Iterable[Addressee]) -> list[str]:
     """The paths that the message reaches, of the jobs that fit its pattern. Raises if there are none."""
     found = list(fitting)
-    found = [each for each in found if each.path == letter.pattern] or found
+    found = [each for each in found if each.path == message.pattern] or found
     reached, refusals = [], []
     for path, refusal, is_by_model in found:
-        if refusal is None and letter.is_from_model and not is_by_model:
+        if refusal is None and message.is_from_model and not is_by_model:
             refusal = "it belongs to a workflow that the host wrote"
         if refusal is None:
             reached.append(path)
@@ -124,26 +120,26 @@ def choose(id: str, letter: Letter, fitting: Iterable[Addressee]) -> list[str]:
     if reached:
         return reached
     if not refusals:
-        raise UsageError(f"{id} has no unsettled job that fits {letter.pattern!r}. Look at its jobs for the paths.")
+        raise UsageError(f"{id} has no unsettled job that fits {message.pattern!r}. Look at its jobs for the paths.")
     more = f"; and {len(refusals) - _NAMED:,} more" if len(refusals) > _NAMED else ""
     raise UsageError(f"the message reached no agent of {id}. {'; '.join(refusals[:_NAMED])}{more}.")
 
 
-def deliver(run: Run, letter: Letter) -> list[str]:
+def deliver(run: Run, message: SentMessage) -> list[str]:
     """Put the message where each agent that it reaches will read it. Raises as `choose` does."""
-    if letter.cancels:
-        job = run.jobs.get(letter.pattern)
+    if message.cancels:
+        job = run.jobs.get(message.pattern)
         if job is None or job.ending is not None:
-            raise UsageError(f"job {letter.pattern!r} of {run.id} has settled already.")
+            raise UsageError(f"job {message.pattern!r} of {run.id} has settled already.")
         job.cancel(BY_A_PERSON)
         return [job.path]
-    jobs = [run.jobs[path] for path in _fitting(run.jobs, letter.pattern)]
+    jobs = [run.jobs[path] for path in _fitting(run.jobs, message.pattern)]
     fitting = list(map(_addressee, jobs))
     if run.replay is not None:  # a resumed workflow may not have got back to them yet
-        rows = [run.replay.latest_row(path) for path in _fitting(run.replay.rows, letter.pattern)]
+        rows = [run.replay.latest_row(path) for path in _fitting(run.replay.rows, message.pattern)]
         fitting += [Addressee.of_row(row) for row in rows if row is not None and row.attempt]
-    reached = choose(run.id, letter, fitting)
-    run.local(Inboxes).put(letter, reached)
+    reached = choose(run.id, message, fitting)
+    run.local(Inboxes).put(message, reached)
     return reached
 
 

@@ -19,7 +19,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
-from subflows.core.details import BatchClaim, CallDetails, Details, FlowDetails
+from subflows.core.details import CallDetails, Details, FlowDetails
 from subflows.core.errors import LimitError, RunCancelled, UsageError, traceback_text
 from subflows.core.jobs.artifact_table import Artifacts
 from subflows.core.jobs.functions import Workflow, arguments_for, name_of
@@ -68,10 +68,9 @@ class Job:
     kind: ClassVar[JobKind]
     ends_with_function = False
     """It is cancelled when the function that started it ends."""
-    cuts: tuple[str, ...] = ()  # only an agent has any
 
     __slots__ = (
-        "cancel_timer", "claim", "context", "created_at", "ended_at", "ending", "failure", "has_task", "interruption",
+        "cancel_timer", "context", "created_at", "ended_at", "ending", "failure", "has_task", "interruption",
         "item", "name", "order", "output", "parent", "path", "rank", "reason", "result", "reused", "run", "scope",
         "shown", "site", "started_at", "state", "usage", "watchers",
     )  # fmt: skip
@@ -103,13 +102,16 @@ class Job:
         self.ending: Result[Any] | None = None
         self.result: Result[Any] | None = None
         self.watchers: list[Callable[[Job], object]] | None = None
-        self.claim: BatchClaim | None = None  # set while an agent's request is in a provider's batch
 
     # What records show
 
     @property
     def id(self) -> str | None:
         return None
+
+    @property
+    def cuts(self) -> tuple[str, ...]:
+        return ()
 
     @property
     def status(self) -> JobStatus:
@@ -193,11 +195,6 @@ class Job:
     @property
     def has_effects(self) -> bool:
         """Whether its tool calls act on its workflow."""
-        return False
-
-    @property
-    def is_sending(self) -> bool:
-        """Whether a request of it is in flight."""
         return False
 
     def size(self) -> int:

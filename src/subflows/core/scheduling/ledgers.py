@@ -149,13 +149,13 @@ class Hold:
             ledger.hold(amount)
 
     @staticmethod
-    def rejoin(ledgers: Sequence[Ledger], claim: BatchClaim, *, is_of_this_run: bool) -> Hold:
+    def rejoin(ledgers: Sequence[Ledger], claim: BatchClaim) -> Hold:
         """Take up the room of a request that is in a batch already. Only a `Budget` that gave it room pays for it."""
         payers = [ledger for ledger in ledgers if ledger.name is None or ledger.name in claim.budgets]
         hold = Hold(payers, Amount(*claim.reserved))
         entry = hold._enter(HoldState.REJOINED, claim)
         for ledger in payers:
-            ledger.rejoin_batch(hold, entry, is_of_this_run)
+            ledger.rejoin_batch(hold, entry, claim.is_of_this_run)
         return hold
 
     def commit(self, *, only_named: bool = False) -> None:

@@ -78,8 +78,8 @@ class Activity(Generic[J]):
         self.open_waits = 0  # questions, timers and batches
         self.polls: dict[object, float] = {}  # the seconds between two looks at each of those batches
         self.paused = False
-        self.calls: dict[J, int] = {}  # how many calls of the user's functions each job has under way
-        self.is_draining = False  # its session is closing, so no more calls may begin
+        self.calls: dict[J, int] = {}  # how many requests and calls of the user's functions each job has under way
+        self._on_progress: Callback | None = None  # set while its session is closing
         self.countdowns: dict[Countdown, None] = {}
         self._moves = 0
         self._review_is_due = False
@@ -91,6 +91,8 @@ class Activity(Generic[J]):
 
     def add(self, change: int) -> None:
         self.working += change
+        if self._on_progress is not None:
+            self._on_progress()
         if self.open_waits or self.paused:
             self._moves += 1
             if self.paused and self.working:
@@ -100,12 +102,31 @@ class Activity(Generic[J]):
     def count_open_waits(self, change: int) -> None:
         self.open_waits += change
 
-    def drain(self) -> None:
-        self.is_draining = True
+    def note_poll(self, batch: object, seconds: float | None) -> None:
+        """`None` once the batch is no longer waited for."""
+        if seconds is None:
+            self.polls.pop(batch, None)
+        else:
+            self.polls[batch] = seconds
 
-    def count_calls(self, job: J, change: int) -> None:
-        if count := self.calls.pop(job, 0) + change:
-            self.calls[job] = count
+    @property
+    def is_draining(self) -> bool:
+        """Its session is closing, so no more calls may begin."""
+        return self._on_progress is not None
+
+    def drain(self, on_progress: Callback) -> None:
+        """From now on, call back whenever a call ends, or a job begins or ceases to work."""
+        self._on_progress = on_progress
+
+    def begin_call(self, job: J) -> None:
+        self.calls[job] = self.calls.get(job, 0) + 1
+
+    def end_call(self, job: J) -> None:
+        """The job must take the call's result before its next `await`."""
+        if others := self.calls.pop(job) - 1:
+            self.calls[job] = others
+        if self._on_progress is not None:
+            self._on_progress()
 
     def note_move(self) -> None:
         """A task of the workflow has moved on, so a pause may not begin yet."""

@@ -2,42 +2,43 @@
 
 from __future__ import annotations
 
-import math
-from typing import TYPE_CHECKING
-
 from subflows.core.jobs.states import JobState
-
-if TYPE_CHECKING:
-    from subflows.core.jobs.tree import Run
-
-_LOOK_SECONDS = 0.02
+from subflows.core.jobs.tree import Run
 
 
 def suspend(run: Run, why: str) -> None:
     """Give the run's requests, steps and tool calls `cancel_grace` to finish. Then leave it in the store."""
     if run.activity.is_draining:
         return
-    run.activity.drain()
-    run.root.gate.close()
-    grace = run.root.limits.cancel_grace
-    deadline = run.tasks.now() + (math.inf if grace is None else grace)
+    is_look_due = False
 
-    def look(was_calling: bool) -> None:
-        if run.root.ending is not None:
-            return
-        is_calling = _is_calling(run)
-        # One more look after the last call, so that its result has reached its job.
-        if (is_calling or was_calling) and run.tasks.now() < deadline:
-            cancel_timer = run.tasks.timer(_LOOK_SECONDS, lambda: look(is_calling))
-            run.root.watch(lambda _: cancel_timer())
-        elif not run.root.halted:  # else it was cancelled meanwhile, and ends as that
+    def look_soon() -> None:
+        """A call's result reaches its job in the same step that ends the call, so by then it has."""
+        nonlocal is_look_due
+        if not is_look_due:
+            is_look_due = True
+            run.tasks.later(look)
+
+    def look() -> None:
+        nonlocal is_look_due
+        is_look_due = False
+        if not _has_calls_under_way(run):
+            park()
+
+    def park() -> None:
+        if run.root.ending is None and not run.root.halted:  # else it has ended meanwhile, or was cancelled
             assert run.journal is not None
             run.journal.park()
             run.root.cancel(why)
 
-    look(True)
+    run.activity.drain(look_soon)
+    run.root.gate.close()
+    if (grace := run.root.limits.cancel_grace) is not None:
+        cancel_timer = run.tasks.timer(grace, park)
+        run.root.watch(lambda _: cancel_timer())
+    look_soon()
 
 
-def _is_calling(run: Run) -> bool:
-    """A tool that only waits for a question or a subflow does not count."""
-    return run.root.gate.used > 0 or any(job.state is not JobState.WAITING for job in run.activity.calls)
+def _has_calls_under_way(run: Run) -> bool:
+    """One that only waits for a question, a subflow or a batch does not count."""
+    return any(job.state is not JobState.WAITING for job in run.activity.calls)

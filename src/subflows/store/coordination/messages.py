@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from subflows.core.errors import UsageError
 from subflows.core.jobs import messages
-from subflows.core.jobs.messages import Addressee, Letter
+from subflows.core.jobs.messages import Addressee, SentMessage
 from subflows.store.database import Transaction, chunks, marks, repeated
 from subflows.store.format.codec import dumps, loads
 from subflows.store.format.job_rows import JOINED, PATH, ids_of, latest_ids, read_jobs
@@ -27,7 +27,7 @@ class Letters:
         self._database = tables.database
 
     @repeated
-    def post(self, owner: str | None, id: str, letter: Letter) -> Letter:
+    def post(self, owner: str | None, id: str, letter: SentMessage) -> SentMessage:
         """Gives the message with its number."""
         run = number_of(id)
         with self._database.write(run) as db:
@@ -40,7 +40,7 @@ class Letters:
         return letter._replace(number=number)
 
     @repeated
-    def outcome(self, owner: str | None, id: str, letter: Letter) -> Outcome | None:
+    def outcome(self, owner: str | None, id: str, letter: SentMessage) -> Outcome | None:
         """`None` while the run's driver has not decided."""
         run = number_of(id)
         with self._database.write(run) as db:
@@ -54,14 +54,14 @@ class Letters:
             db.execute("UPDATE messages SET outcome = ? WHERE number = ?", (dumps(outcome), letter.number))
             return outcome
 
-    def of_run(self, number: int, *, only_undecided: bool) -> list[tuple[Letter, Outcome | None]]:
+    def of_run(self, number: int, *, only_undecided: bool) -> list[tuple[SentMessage, Outcome | None]]:
         """For its driver, oldest first."""
         where = "run = ? AND outcome IS NULL" if only_undecided else "run = ?"
         rows = self._tables.all(f"SELECT number, data, outcome FROM messages WHERE {where} ORDER BY number", number)
-        return [(Letter(number, *loads(data)), outcome and loads(outcome)) for number, data, outcome in rows]
+        return [(SentMessage(number, *loads(data)), outcome and loads(outcome)) for number, data, outcome in rows]
 
 
-def _decide(db: Transaction, run: RunRow, letter: Letter) -> Outcome:
+def _decide(db: Transaction, run: RunRow, letter: SentMessage) -> Outcome:
     id, (lowest, highest) = id_of(run.number), ids_of(run.number)
     if run.status in ENDED:
         return str(messages.has_ended(id, run.status))

@@ -16,7 +16,7 @@ from subflows.core.errors import StoreError, UsageError
 from subflows.core.events.readers import flatten
 from subflows.core.jobs import messages
 from subflows.core.jobs.log import DELTAS, Stream
-from subflows.core.jobs.messages import Letter
+from subflows.core.jobs.messages import SentMessage
 from subflows.core.jobs.states import JobState
 from subflows.core.jobs.tree import Job, Run
 from subflows.core.jobs.waits import Wait
@@ -169,7 +169,7 @@ class RunJournal:
         if not self.closed and self._drafts is not None and self._drafts.gather():
             self.committer.add(self, True)
 
-    def receive(self, letters: list[tuple[Letter, Outcome | None]]) -> None:
+    def receive(self, letters: list[tuple[SentMessage, Outcome | None]]) -> None:
         """Pass stored messages on to the run, and decide whom the new ones reach."""
         for letter, outcome in letters:
             if self.closed or letter.number in self._letters:

@@ -1,0 +1,253 @@
+"""An agent at work: ask the model, run its tool calls, and ask again until it has an answer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio
+
+from subflows.agents.acp.agent import ACPAgent, conversation_with
+from subflows.agents.conversation import compaction, conversations
+from subflows.agents.conversation.assignments import Assignment
+from subflows.agents.conversation.state import Conversation
+from subflows.agents.loop.calling import JobCaller, Outdated
+from subflows.agents.loop.turns import NoAnswer, Turn, read_turn
+from subflows.agents.settings import Settings
+from subflows.agents.tool_calls.rounds import Repeats, Round
+from subflows.core.jobs.messages import Inboxes
+from subflows.core.jobs.states import Failure, JobState
+from subflows.core.jobs.tree import Job
+from subflows.models.protocol import Message, Reply, Request
+from subflows.schemas.answers import OutputError
+from subflows.schemas.compiler import Answer
+from subflows.tools.files.footprints import Footprint
+from subflows.tools.job_files import JobFiles
+from subflows.tools.work_folders import WorkFolder
+
+
+class AgentLoop:
+    """Exists only while the agent has a task. All that outlasts that is in its conversation."""
+
+    __slots__ = ("_assignment", "_conversation", "_folder", "_job", "_repeats", "caller", "files", "has_answer")
+
+    def __init__(self, job: Job, assignment: Assignment, conversation: Conversation, has_slot: bool) -> None:
+        self._job = job
+        self._assignment = assignment
+        self._conversation = conversation
+        self.caller = JobCaller(job, assignment, conversation, has_slot)
+        self.files: JobFiles | None = None  # exists if it works with tools, a runner or a workspace
+        self._folder: WorkFolder | None = None
+        self._repeats: Repeats | None = None
+        self.has_answer = False
+
+    def close(self, *, may_go_on: bool) -> None:
+        self.caller.slot.release()
+        if self.files is not None:
+            self._conversation.note_footprint(self.files.footprint)
+        if self._folder is not None:
+            self._folder.close(may_go_on=may_go_on)
+
+    def begin_without_slot(self) -> None:
+        """For work that needs no model."""
+        self.caller.slot.release()
+        if self._job.state is JobState.QUEUED:
+            self._job.begin(self._assignment.timeout)
+
+    # Files
+
+    @property
+    def needs_files(self) -> bool:
+        settings = self._assignment.settings
+        if settings.tools or settings.runner is not None or settings.workspace is not None:
+            return True
+        return self._conversation.footprint is not None
+
+    async def open_files(self) -> str | None:
+        """Then go through the stored turns that are ahead, if any. Gives the first tool that gave another result."""
+        settings, packed = self._assignment.settings, self._conversation.footprint
+        footprint = None if packed is None else Footprint.unpack(packed)
+        files = self.files = JobFiles(self._job, settings.workspace, settings.folders, footprint)
+        if files.worktree is not None:
+            await files.prepare()
+        if not files.footprint.ahead:
+            return None
+        return await self._conversation.retrace(files.footprint, settings, self._use_tools_again)
+
+    async def _use_tools_again(self) -> None:
+        self.begin_without_slot()
+        await self._use_tools()
+        self._job.check_stop()
+
+    async def finish_files(self) -> None:
+        assert self.files is not None
+        with anyio.CancelScope(shield=True):  # the answer is paid for
+            await self.files.finish()
+
+    @contextlib.asynccontextmanager
+    async def runner_at_work(self) -> AsyncIterator[None]:
+        """Around all turns. A coding agent's process lasts for as long."""
+        assert self.files is not None
+        runner = self._assignment.settings.runner
+        if runner is not None:
+            self.files.hand_out()
+        if not isinstance(runner, ACPAgent):
+            yield
+            return
+        program = conversation_with(runner)
+        program.work_for(self._job, self.files, self.caller.keep_to_budgets)
+        self.caller.use_runner(program.reply)
+        try:
+            yield
+        finally:
+            await program.aclose()
+            self._job.spend(program.take_usage())  # of a turn that failed or was cancelled; the budgets have it already
+
+    # Turns
+
+    async def converse(self) -> Answer[Any]:
+        job, assignment, conversation = self._job, self._assignment, self._conversation
+        inboxes = job.run.local(Inboxes)  # empty in most runs, and then cheaper to ask than the conversation
+        reply = None
+        if conversation.messages:
+            reply = await self._pick_up()
+        else:
+            conversation.open(assignment.first_messages())
+        while True:
+            while reply is None:
+                if inboxes:
+                    conversation.read_inbox(job)
+                if assignment.settings.compact:
+                    await self._compact()
+                try:
+                    reply = await self.caller.ask(request_for(job, assignment, conversation.messages, self.files))
+                except Outdated:
+                    continue
+            turn, reply = self._take(reply), None
+            try:
+                if turn.fault is not None:
+                    raise turn.fault
+                if turn.calls:
+                    self._check_turns()
+                    await job.commit()
+                    await self._use_tools()
+                    continue
+                if inboxes and conversation.unread(job):
+                    await job.commit()
+                    continue
+                answer = await assignment.read(turn.text)
+                if assignment.settings.validate is not None:
+                    await job.commit()  # the reply is paid for, and the check may be slow
+                    await assignment.validate(job, answer.value)
+            except OutputError as error:
+                self._ask_for_repair(error)
+                await job.commit()
+                continue
+            if inboxes and conversation.unread(job):  # it came while the answer was being checked
+                continue
+            if assignment.schema is None:
+                conversation.end_with(turn.text)
+            self.has_answer = True
+            return answer
+
+    async def _pick_up(self) -> Reply | None:
+        """Finish what an earlier attempt left half done. Returns a reply that had arrived together with its cancel."""
+        reply = self._conversation.take_back_reply()
+        has_open_calls = bool(conversations.unanswered(self._conversation.messages))
+        if reply is not None or has_open_calls:
+            self.begin_without_slot()
+        if has_open_calls:
+            await self._use_tools()
+        return reply
+
+    def _take(self, reply: Reply) -> Turn:
+        settings, schema = self._assignment.settings, self._assignment.schema
+        json_schema = None if schema is None else schema.json_schema
+        turn = read_turn(reply, settings.tools, json_schema, repairs_calls=settings.runner is None)
+        self._conversation.note_text(turn.text)
+        was_cut_short = reply.finish != "stop" and self._job.halted
+        if not was_cut_short:  # a resume would take it for a whole answer
+            self._conversation.add_reply(turn.text, turn.calls, turn.reply, notes_tokens=bool(settings.compact))
+        return turn
+
+    def _is_last_turn(self) -> bool:
+        settings = self._assignment.settings
+        cap = settings.max_turns or self.caller.limits.max_turns
+        return has_one_turn(settings) or _reached(self._conversation.count("assistant"), cap)
+
+    def _check_turns(self) -> None:
+        if self._is_last_turn():
+            turns = self._conversation.count("assistant")
+            raise Failure(
+                "turns", f"no answer after {turns} turns (max_turns). Narrow the task; the host sets the cap."
+            )
+
+    def _ask_for_repair(self, error: OutputError) -> None:
+        self._job.run.emit("output.rejected", self._job, None, {"error": str(error)})
+        repairs = self._conversation.count("user")
+        if self._is_last_turn() or _reached(repairs, self.caller.limits.output_retries):
+            raise Failure("output", str(error)) from None
+        if isinstance(error, NoAnswer):
+            advice = conversations.CALL_OR_ANSWER
+        elif self._assignment.schema is None:
+            advice = conversations.ANSWER_AGAIN
+        else:
+            advice = conversations.ANSWER_AS_JSON
+        self._conversation.add_from_user(f"{error}\n{advice}")
+
+    async def _use_tools(self) -> None:
+        job = self._job
+        job.check_stop()
+        self._folder = self._folder or WorkFolder(job)
+        self.files = self.files or JobFiles(job, None, {})
+        round = Round(job, self._assignment.settings.tools, self._folder, self.files, self._conversation)
+        await round.run()
+        await job.commit()
+        if round.failures or self._repeats is not None:
+            self._repeats = self._repeats or Repeats()
+            self._repeats.check(round)
+
+    async def _compact(self) -> None:
+        """Summarise all before the last turn, if the next request would be too long. It is one more paid request."""
+        job, conversation = self._job, self._conversation
+        if conversation.claim is not None and not conversation.claim.is_summary:  # the request has gone already
+            return
+        threshold = await compaction.threshold(self._assignment.settings)
+        too_long = request_for(job, self._assignment, conversation.messages, self.files)
+        planned = await compaction.plan(conversation.messages, conversation.prompt_at, too_long, threshold)
+        if planned is not None:
+            cut, request = planned
+            conversation.add_summary(cut, await self.caller.ask(request, is_summary=True))
+            job.run.emit("job.compacted", job, None, {"messages": cut})
+            await job.commit()
+
+
+def request_for(job: Job, assignment: Assignment, messages: list[Message], files: JobFiles | None = None) -> Request:
+    assert job.parent is not None
+    settings, schema = assignment.settings, assignment.schema
+    may_have_summary = settings.compact or assignment.history
+    return Request(
+        job.name,
+        job.path,
+        assignment.prompt,
+        compaction.visible(messages, len(assignment.history)) if may_have_summary else list(messages),
+        settings.system,
+        settings.model_name,
+        settings.reasoning,
+        None if schema is None else schema.json_schema,
+        settings.definitions,
+        job.parent.limits.max_output_tokens,
+        resources=settings.client.resources,
+        sampling=settings.sampling,
+        workspace=None if files is None else files.path,
+        deps=None if settings.runner is None else job.run.deps,
+    )
+
+
+def has_one_turn(settings: Settings) -> bool:
+    return settings.runner is not None and not isinstance(settings.runner, ACPAgent)
+
+
+def _reached(count: int, cap: int | None) -> bool:
+    return cap is not None and count >= cap
