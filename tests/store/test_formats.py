@@ -10,6 +10,7 @@ import pytest
 from subflows import Session
 from subflows.core.fingerprints import digest
 from subflows.core.waiting.races import race_among
+from subflows.store.format import codec
 from subflows.store.store import Store
 from subflows.workflows.origins import Origin
 from tests.models.servers import Anthropic, OpenAI, Say
@@ -41,6 +42,25 @@ def test_every_format_has_the_same_counts_and_race_once_it_is_open(fixture, file
     assert (overview.agents, overview.running, overview.waits, overview.reused) == ({"completed": 2}, 0, 1, 0)
     with contextlib.closing(sqlite3.connect(file)) as db:
         assert db.execute("SELECT race FROM races").fetchall() == [(race_among(["step", "timer"]) + ".1",)]
+
+
+STORED_DETAILS = [
+    ("agent", '"settings":["s",null,"low"],"private_model":"","said":"Hm.","effects":true,"runner":true'),
+    ("agent", '"said":null,"retrying":true,"cuts":["a: b"],"letters":[3],"mail":[true,true],"footprint":"{}"'),
+    ("agent", '"batch":{"intent":["t","m",2,1,null,0],"request":[1,true,9],"reserved":[4,1],"tries":1,"budgets":[]}'),
+    ("workflow", '"charged":[4,0.5],"tree":[null,"","t","p","d","","","b"]'),
+    ("tool", '"text":true,"failure":[null,"Traceback"],"footprint":"{}"'),
+    ("ask", '"question":"Why?","schema":false,"amount":0.0,"refused":["1","no"],"formats":true,"untrusted":true'),
+    ("ask", '"question":"Why?","schema":null'),
+    ("sleep", '"deadline":7.0'),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("kind", "details"), STORED_DETAILS)
+def test_each_stored_detail_is_read_and_written_back_as_it_was(kind, details):
+    data = f'{{"name":"a","times":[1.0,2.0,3.0],"output":"x",{details}}}'
+    row = codec.job_from(json.loads(data), "a", f"{kind}:", 1, 0, kind, "completed")
+    assert codec.dumps(codec.job_fields(row, str)) == data
 
 
 def test_each_race_of_a_loop_in_format_1_keeps_its_winner(file):

@@ -9,7 +9,7 @@ from subflows.core.errors import UsageError
 from subflows.core.jobs import messages
 from subflows.core.jobs.messages import Addressee, SentMessage
 from subflows.store.database import Transaction, chunks, marks, repeated
-from subflows.store.format.codec import dumps, loads
+from subflows.store.format.codec import dumps, loads, may_be_changed
 from subflows.store.format.job_rows import JOINED, PATH, ids_of, latest_ids, read_jobs
 from subflows.store.format.lineages import sources_of
 from subflows.store.format.tables import Tables
@@ -72,7 +72,7 @@ def _decide(db: Transaction, run: RunRow, letter: SentMessage) -> Outcome:
     if not ids and messages.is_glob(letter.pattern):
         sql = f"SELECT jobs.id, {PATH} FROM {JOINED} WHERE jobs.id BETWEEN ? AND ? AND {_IS_UNSETTLED}"
         unsettled = db.execute(sql, (first, highest)).fetchall()
-        ids = [id for id, path in unsettled if _may_fit(path, letter.pattern)]
+        ids = [id for id, path in unsettled if may_be_changed(path) or messages.fits(path, letter.pattern)]
     for some in chunks(ids):
         rows += read_jobs(db, f"jobs.id IN ({marks(len(some))})", some)
     fitting = [Addressee.of_row(row) for row in rows if messages.fits(row.path, letter.pattern)]
@@ -80,8 +80,3 @@ def _decide(db: Transaction, run: RunRow, letter: SentMessage) -> Outcome:
         return messages.choose(id, letter, fitting)
     except UsageError as refusal:
         return str(refusal)
-
-
-def _may_fit(stored_path: str, pattern: str) -> bool:
-    """Only its row has the whole of a path that `key` has changed."""
-    return "\\u" in stored_path or "#" in stored_path or messages.fits(stored_path, pattern)

@@ -73,6 +73,11 @@ def key(name: str) -> str:
     return text if len(text) <= 500 else f"{text[:400]}#{hashlib.sha256(text.encode()).hexdigest()}"
 
 
+def may_be_changed(stored: str) -> bool:
+    """Whether `key` may have made this of another name."""
+    return len(stored) > 400 or "\\u" in stored
+
+
 def _escaped(found: re.Match[str]) -> str:
     return f"\\u{ord(found[0]):04x}"
 
@@ -408,17 +413,17 @@ class _Layout:
 
     def __init__(self, details: type[Any]) -> None:
         self._details = details
-        declared = [each for each in dataclasses.fields(details) if Stored in each.metadata]
+        declared = [(each, each.metadata[Stored]) for each in dataclasses.fields(details) if Stored in each.metadata]
         self._by_key: dict[str, list[tuple[str, Stored]]] = {}
-        for each in declared:
-            self._by_key.setdefault(each.metadata[Stored].key, []).append((each.name, each.metadata[Stored]))
-        self._like_output = [each.name for each in declared if each.metadata[Stored].like_output]
-        self._defaults = [(each.name, each.default, each.metadata[Stored]) for each in declared]
+        for each, how in declared:
+            self._by_key.setdefault(how.key, []).append((each.name, how))
+        self._like_output = [each.name for each, how in declared if how.like_output]
+        self._fields = [(each.name, _left_out(each.default, how), how) for each, how in declared]
 
     def write(self, details: Details, output: str | None, fields: dict[str, Any], shorten: Shorten) -> None:
-        for name, default, how in self._defaults:
+        for name, left_out, how in self._fields:
             value = getattr(details, name)
-            if value == (output if how.like_output else default) and not how.always:
+            if value is left_out or value == left_out or (how.like_output and value == output):
                 continue
             members = self._by_key[how.key]
             if len(members) == 1:
@@ -436,6 +441,11 @@ class _Layout:
             for (name, how), value in zip(members, values, strict=False):
                 setattr(details, name, value if how.read is None else how.read(value))
         return details
+
+
+def _left_out(default: Any, how: Stored) -> Any:
+    """The value that is never written, or else one that no field has."""
+    return dataclasses.MISSING if how.always or how.like_output else default
 
 
 @functools.cache

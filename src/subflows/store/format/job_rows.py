@@ -141,7 +141,7 @@ class JobWriter:
         origin = writing and writing.origin
         if origin and is_served and _repeats(row, origin, self._run):
             key = reference_key(origin.id)
-            mark = self._mark(row) if origin.is_foreign else None
+            mark = self._mark(row, codec.key(row.path)) if origin.is_foreign else None
             reference = (origin.id, row.created_at, None, None, codec.pack_reference(row), None, mark)
             self._columns.jobs.append((id, self._run, row.attempt, key, row.kind, row.status, *reference))
             return
@@ -163,11 +163,11 @@ class JobWriter:
             self._texts.new = {id: text for id, text in self._texts.new.items() if len(text) <= MAX_VALUE}
             raise ValueError(f"it is over {MAX_VALUE:,} characters; keep so much data in a file")
         key = -hash_of(row.path) if row.item is None else hash_of(row.item)
-        full = (None, None, path, row.fingerprint, data, messages, self._mark(row))
+        full = (None, None, path, row.fingerprint, data, messages, self._mark(row, path))
         self._columns.jobs.append((id, self._run, row.attempt, key, row.kind, row.status, *full))
 
-    def _mark(self, row: JobRow) -> int | None:
-        return mark_for(self._family, codec.key(row.path), row.fingerprint, row.kind, row.status, row.reason)
+    def _mark(self, row: JobRow, stored_path: str) -> int | None:
+        return mark_for(self._family, stored_path, row.fingerprint, row.kind, row.status, row.reason)
 
     def _segment(self, id: int, row: JobRow, writing: JobWriting | None) -> str:
         """The last segment of its conversation. Any before it goes to `turns`."""

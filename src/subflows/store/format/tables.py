@@ -154,7 +154,7 @@ def _end_run(
     write_events(db, [(number, pack_events(summary.events, [("run.ended", None, now, ended)]))])
     sql = "UPDATE runs SET status = ?, driver = NULL, wake = NULL, updated = ?, data = ? WHERE number = ?"
     db.execute(sql, (status, now, pack_summary(summary), number))
-    withdraw = "UPDATE jobs SET status = 'cancelled' WHERE run = ? AND kind = 'ask' AND status = 'running'"
+    withdraw = f"UPDATE jobs SET status = 'cancelled' WHERE run = ? AND {_IS_WAITING}"
     db.execute(withdraw, (number,))  # as a driver would, so that a resume asks them anew, and notifies
     if status == "failed" and summary.notifier is not None:
         write_notifications(db, [(number, None, summary.notifier)])
