@@ -78,6 +78,8 @@ class Host(Machine):
             self._fleet.recover_soon(self)
             raise RuntimeError(NOTIFY_FAULT)
         delivery = person.receive(self, notification)
+        if self.world.sometimes("recover", 0.8):  # while the notification is still in the store
+            self._fleet.recover_soon(self)
         if self.world.chance(0.5):
             return self._return_later(delivery)
         delivery.has_returned = True
@@ -166,8 +168,8 @@ class Fleet:
 
     async def call_recover(self):
         """A host may do so at any time, and as often as it likes."""
-        for _ in range(10 * ("recover" in self.world.features)):
-            await self.world.moments(4)
+        for _ in range(4 * ("recover" in self.world.features)):
+            await self.world.moments(8)
             self.recover_soon(await self.any_host())
 
     async def disturb(self):

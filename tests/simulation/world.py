@@ -31,6 +31,7 @@ FEATURES = {
 }
 CRASHED = "the simulated process has crashed"
 
+_STALLS = 0.04
 _QUIET_SECONDS = 0.2
 _LONGEST_NAP = 30
 _MOST_CALLS = 10_000
@@ -124,6 +125,10 @@ class World:
     def soon(self, callback):
         self.timer(self.delay(), callback)
 
+    def stall(self, callback):
+        """Meanwhile other threads and processes get far ahead."""
+        self.timer(self.random.uniform(0.05, 0.5), callback)
+
     async def pause(self, times=1):
         await anyio.sleep(times * self.delay())
 
@@ -167,6 +172,8 @@ class Machine:
         activity = self._world.activity
         if thread in ("store-reader", "store-listener") and activity.quiet_seconds > _QUIET_SECONDS:
             activity.after_beat(begin)
+        elif self._world.chance(_STALLS):
+            self._world.stall(begin)
         else:
             self._world.soon(begin)
 
@@ -180,8 +187,8 @@ class Machine:
         return function()
 
     def after_call(self, report):
-        if self._world.chance(0.04):  # a stall, in which other threads and processes get far ahead
-            self._world.timer(self.random.uniform(0.1, 1), report)
+        if self._world.chance(_STALLS):
+            self._world.stall(report)
         elif self._world.chance(0.6):
             report()
         else:
