@@ -32,7 +32,7 @@ class Host(Machine):
         self._fleet = fleet
         self._children = {}
         self._requests = {}  # each one's cancel scope, and an event for its end
-        self._must_stop = anyio.Event()
+        self.must_stop = anyio.Event()
 
     async def live(self, *, task_status):
         grace = self.world.random.choice((0.01, 5))
@@ -52,7 +52,7 @@ class Host(Machine):
                     await self.recover()
                 self.is_serving = True
                 task_status.started()
-                await self._must_stop.wait()
+                await self.must_stop.wait()
                 for scope in self._requests:
                     scope.cancel()
                 for ended in list(self._requests.values()):
@@ -112,7 +112,7 @@ class Host(Machine):
 
     def stop(self):
         self.is_serving = False
-        self._must_stop.set()
+        self.must_stop.set()
 
     def crash(self):
         """Its session is not closed, but cut off: from the store, the provider, its tools and its people.
@@ -162,7 +162,7 @@ class Fleet:
 
     async def _recover(self, host):
         await self.world.pause()
-        if host.is_serving:
+        if not host.must_stop.is_set():
             with contextlib.suppress(HostGone), host.request():
                 await host.recover()
 
