@@ -11,7 +11,7 @@ from subflows.core.fingerprints import digest, join_digests
 from subflows.core.jobs.tree import Flow
 from subflows.core.jobs.waits import StoredAnswers, Wait
 from subflows.core.records import Question
-from subflows.core.rows import GivenAnswer, JobRow
+from subflows.core.rows import GivenAnswer, JobRow, Stamp
 from subflows.core.scheduling.tasks import Callback
 from subflows.core.sessions.state import session_of
 from subflows.schemas.answers import OutputError
@@ -38,7 +38,7 @@ async def check_answer(name: str, schema: Form, text: str) -> Answer[Any]:
 class Ask(Wait):
     kind = "ask"
 
-    __slots__ = ("given", "is_new", "refused", "schema", "text")
+    __slots__ = ("_void", "given", "is_new", "refused", "schema", "text")
 
     def __init__(self, flow: Flow, name: str, text: str, schema: Form) -> None:
         if not isinstance(text, str) or not text.strip():
@@ -48,7 +48,8 @@ class Ask(Wait):
         self.schema = schema
         self.given: GivenAnswer | None = None  # one from the store is still to be validated here
         self.refused: tuple[str, str] | None = None
-        self.is_new = True  # nobody has been told of it yet, so no stored answer counts
+        self.is_new = True  # nobody has been told of it yet
+        self._void: Stamp | None = None
 
     def fingerprint(self) -> str:
         return join_digests("ask", digest(self.text), schema_digest(self.schema))
@@ -65,6 +66,21 @@ class Ask(Wait):
     @property
     def is_newly_asked(self) -> bool:
         return self.is_new and self.given is None and self.ending is None
+
+    @property
+    def void_answer(self) -> Stamp | None:
+        return self._void
+
+    def launch(self) -> None:
+        if self.is_new and (earlier := self._next_answer()) is not None:
+            self._void = earlier.stamp
+        super().launch()
+
+    def _next_answer(self) -> GivenAnswer | None:
+        answer = self.stored_answers.pop((self.path, self.fingerprint()), None)
+        if answer is None or (self._void is not None and answer.stamp <= self._void):
+            return None
+        return answer
 
     def restore(self, row: JobRow) -> bool:
         self.is_new, self.refused = row.status != "running", QuestionDetails.of(row).refused
@@ -90,8 +106,6 @@ class Ask(Wait):
         self.run.questions[self.path] = Question(self.path, self.text, schema)
         if self.is_new:
             self.is_new = False
-            if self.stored_answers.pop((self.path, self.fingerprint()), None) and self.run.journal is not None:
-                self.run.journal.reread_answers()  # only the store knows whether it came before the commit or after
             self.run.activity.after_review(lambda: session_of(self.run).outbox.announce_question(self.run, self.path))
         self.run.emit("question", self, None, {"text": self.text, "schema": schema})
         self.check_answers()
@@ -104,9 +118,8 @@ class Ask(Wait):
 
     def check_answers(self) -> None:
         """Take an answer that another process stored. That one knew only the JSON Schema, and no validators."""
-        key = (self.path, self.fingerprint())
-        if self.is_open and not self.has_task and not self.is_new and key in self.stored_answers:
-            self.given = self.stored_answers.pop(key)
+        if self.is_open and not self.has_task and not self.is_new and (answer := self._next_answer()) is not None:
+            self.given = answer
             self.set_idle(False)
             self.spawn()
 
@@ -116,7 +129,7 @@ class Ask(Wait):
             answer = await check_answer(self.path, self.schema, self.given.json)
         except UsageError as error:
             self.run.log(self, str(error))
-            self.refused = self.given.json, str(error)
+            self.refused, self._void = (self.given.json, str(error)), self.given.stamp
             self.given, self.reused, self.rank, self.is_new = None, False, 0, True
             return None
         self.shown = answer.json

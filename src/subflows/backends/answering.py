@@ -64,7 +64,7 @@ async def _answer_stored(
     if row is None:
         raise _not_open(id, name, [row.path for row in await store.read(stored.question_rows, _NAMED + 1)])
     await _check(session, row, given.json)
-    await store.write(store.blocking.answer, session.owner, id, name, row.fingerprint, given)
+    given = await store.write(store.blocking.answer, session.owner, id, name, row.fingerprint, given)
     if run is not None:  # it has just been resumed, and has not got back to the question yet
         receive_answers(run, {(name, row.fingerprint): given})
 

@@ -10,11 +10,15 @@ from subflows.core.kinds import JobKind
 from subflows.core.results import ErrorKind
 from subflows.core.usage import NO_USAGE, Usage
 
+Stamp = tuple[int, int]
+"""When an answer was stored: the run's attempt, and its count of signals. A later answer has a greater one."""
+
 
 class GivenAnswer(NamedTuple):
     json: str
     reason: str | None = None
     """Why a person said no."""
+    stamp: Stamp = (0, 0)
 
 
 Answers = dict[tuple[str, str], GivenAnswer]

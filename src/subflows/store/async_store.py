@@ -182,7 +182,7 @@ class AsyncStore:
         if signals.cancel:
             journal.run.root.cancel()
         else:
-            seen = journal.begin_to_catch_up()
+            seen = journal.seen
             receive_answers(journal.run, await self._hear(lambda: self.blocking.answers(number, seen)))
             journal.receive(await self._hear(lambda: self.blocking.letters.of_run(number, only_undecided=True)))
         journal.caught_up(signals.count)  # a read that fails is tried again

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from subflows.core.errors import UsageError
 from subflows.core.jobs.replay import Reuse
-from subflows.core.rows import Answers, GivenAnswer, JobRow
+from subflows.core.rows import Answers, GivenAnswer, JobRow, Stamp
 from subflows.core.scheduling.budgets import Budget
 from subflows.core.scheduling.tasks import SYSTEM_CLOCK, Clock
 from subflows.core.usage import Usage
@@ -132,13 +132,12 @@ class Store:
         rows = self._tables.all_among("SELECT number, updated, signals FROM runs WHERE number IN ({})", numbers)
         return {number: (updated, signals) for number, updated, signals in rows}
 
-    def answers(self, number: int, after: tuple[int, int] = (0, -1)) -> Answers:
-        """All, or those that were given after this attempt had this many signals."""
-        sql = "SELECT request, value FROM answers WHERE run = ? AND (attempt, signals) > (?, ?)"
+    def answers(self, number: int, after: Stamp = (0, -1)) -> Answers:
+        sql = "SELECT request, value, attempt, signals FROM answers WHERE run = ? AND (attempt, signals) > (?, ?)"
         answers = {}
-        for fingerprint, value in self._tables.all(sql, number, *after):
+        for fingerprint, value, attempt, signals in self._tables.all(sql, number, *after):
             path, *answer = loads(value)
-            answers[path, fingerprint] = GivenAnswer(*answer)
+            answers[path, fingerprint] = GivenAnswer(*answer)._replace(stamp=(attempt, signals))
         return answers
 
     @repeated
@@ -288,7 +287,8 @@ class Store:
     # From any process
 
     @repeated
-    def answer(self, owner: str | None, id: str, path: str, fingerprint: str, answer: GivenAnswer) -> None:
+    def answer(self, owner: str | None, id: str, path: str, fingerprint: str, answer: GivenAnswer) -> GivenAnswer:
+        """Gives it with its stamp."""
         number = number_of(id)
         question = (number, key(path), fingerprint)
         is_open = f"SELECT 1 FROM jobs WHERE run = ? AND path = ? AND request = ? AND {IS_OPEN_QUESTION}"
@@ -298,9 +298,10 @@ class Store:
                 raise UsageError(f"question {path!r} of {id} has just been answered or withdrawn.")
             sql = "UPDATE runs SET signals = signals + 1, wake = ? WHERE number = ? RETURNING signals"
             ((signals,),) = db.execute(sql, (None if row.live else 0, number)).fetchall()
-            columns = (*question, dumps([path, *answer]), row.attempt, signals)
+            columns = (*question, dumps([path, answer.json, answer.reason]), row.attempt, signals)
             db.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", columns)
             request_wake(db, row)
+        return answer._replace(stamp=(row.attempt, signals))
 
     @repeated
     def cancel(self, owner: str | None, id: str) -> bool:

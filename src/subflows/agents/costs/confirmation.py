@@ -46,7 +46,6 @@ class CostQuestion(Ask):
 
     def restore(self, row: JobRow) -> bool:
         if row.status != "running" and row.output != "true":  # a no has cancelled the run, which was then resumed
-            self.stored_answers.pop((self.path, row.fingerprint), None)
             return False
         asked = QuestionDetails.of(row)
         self.amount, self.text = asked.amount or self.amount, asked.question or self.text

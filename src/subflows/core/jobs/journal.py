@@ -51,9 +51,6 @@ class Journal(Protocol[J]):
     def draft(self, stream: Stream[J]) -> None:
         """A reply has grown or is whole. Other processes may read it while it arrives."""
 
-    def reread_answers(self) -> None:
-        """Soon pass the stored answers on to the run once more."""
-
     def choose(self, race: str, winner: str) -> None:
         """Keep the winner of a `"first"`."""
 

@@ -9,7 +9,7 @@ from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest, join_digests
 from subflows.core.jobs.tree import Flow, Job, Run
 from subflows.core.limits import check_number
-from subflows.core.rows import Answers, GivenAnswer, JobRow
+from subflows.core.rows import Answers, GivenAnswer, JobRow, Stamp
 
 
 class Wait(Job):
@@ -40,8 +40,13 @@ class Wait(Job):
 
     @property
     def is_newly_asked(self) -> bool:
-        """Writing its row now deletes any answer that was stored before, and makes a notification due."""
+        """Writing its row now makes a notification due."""
         return False
+
+    @property
+    def void_answer(self) -> Stamp | None:
+        """Of the last answer that does not count. Writing its row deletes that one, but no later one."""
+        return None
 
     def opened(self) -> None:
         """Called once the store has it, so that from now on it survives a crash."""
@@ -62,8 +67,12 @@ class StoredAnswers(dict[tuple[str, str], GivenAnswer]):
 
 
 def receive_answers(run: Run, answers: Answers) -> None:
-    run.local(StoredAnswers).update(answers)
-    for path, _ in answers:
+    """Reads of the store overlap, so an answer may come twice, or after a later one."""
+    stored = run.local(StoredAnswers)
+    for (path, fingerprint), answer in answers.items():
+        known = stored.get((path, fingerprint))
+        if known is None or known.stamp < answer.stamp:
+            stored[path, fingerprint] = answer
         if isinstance(job := run.jobs.get(path), Wait):
             job.check_answers()
 

@@ -201,7 +201,8 @@ def write_batches(db: Transaction, batches: Sequence[Batch]) -> None:
         for outcome in batch.letters:
             db.execute("UPDATE messages SET outcome = ? WHERE number = ?", outcome)
         for question in batch.unanswered:
-            db.execute("DELETE FROM answers WHERE run = ? AND path = ? AND request = ?", question)
+            is_void = "run = ? AND path = ? AND request = ? AND (attempt, signals) <= (?, ?)"
+            db.execute(f"DELETE FROM answers WHERE {is_void}", question)
         for reference, content in batch.artifacts:
             if content is not None:
                 db.execute("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", (reference["sha256"], content))

@@ -22,7 +22,7 @@ from subflows.core.jobs.tree import Job, Run
 from subflows.core.jobs.waits import Wait
 from subflows.core.kinds import KINDS
 from subflows.core.results import Result, cause_of
-from subflows.core.rows import JobRow
+from subflows.core.rows import JobRow, Stamp
 from subflows.core.scheduling.tasks import Callback
 from subflows.core.sessions.notifications import NOTIFIED
 from subflows.core.sessions.state import session_of
@@ -67,7 +67,6 @@ class RunJournal:
         self._overview_builder = OverviewBuilder(overview)
         self.entries = 0  # of this attempt's log, read so far
         self._signals = 0  # from other processes, whose answers and messages have been read
-        self._rereads = False
         self.jobs: dict[Job, None] = {}  # that have changed
         self._unfinished: dict[Job, JobWriting | None] = {}  # whose rows are not final
         self.races: dict[str, str] = {}
@@ -128,22 +127,13 @@ class RunJournal:
     def snapshot(self) -> RunSnapshot:
         return self._stored
 
-    def reread_answers(self) -> None:
-        self._rereads = True
-
     @property
-    def seen(self) -> tuple[int, int]:
-        """The attempt and its count of signals, up to which it needs no answer again."""
-        return self.attempt, 0 if self._rereads else self._signals
+    def seen(self) -> Stamp:
+        """Up to which it needs no answer again."""
+        return self.attempt, self._signals
 
     def is_behind(self, signals: int) -> bool:
-        return self._rereads or self._signals != signals
-
-    def begin_to_catch_up(self) -> tuple[int, int]:
-        """Gives `seen`. A `reread_answers` from now on is left for the next time."""
-        if self._rereads:
-            self._signals, self._rereads = 0, False
-        return self.seen
+        return self._signals != signals
 
     def caught_up(self, signals: int) -> None:
         self._signals = signals
@@ -314,8 +304,9 @@ class RunJournal:
 
     def _pack(self, job: Job, batch: Batch) -> None:
         row, id = job.row(self.attempt), self._first_id + job.order
+        if isinstance(job, Wait) and job.void_answer is not None:
+            batch.unanswered.append((self.number, codec.key(row.path), row.fingerprint, *job.void_answer))
         if isinstance(job, Wait) and job.is_newly_asked:
-            batch.unanswered.append((self.number, codec.key(row.path), row.fingerprint))
             self._notify(batch, row.path)
         writing = self._unfinished[job]
         if writing is None and job.ending is None and row.details.messages is not None:
