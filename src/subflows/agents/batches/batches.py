@@ -266,7 +266,9 @@ class Batch:
                 if self._is_awaited():
                     await self._wait()
         except Exception as error:
-            said = error_text(error) if isinstance(error, SubflowsError) else "Its reply is not in this API's format."
+            said = "Its reply is not in this API's format."
+            if isinstance(error, SubflowsError):
+                said = error_text(error)
             self._end({}, Uncollected(f"{self._title} can't be collected. {said} A resume looks for it again."))
         finally:
             self._has_task = False
@@ -284,7 +286,9 @@ class Batch:
         may_exist = False
         try:
             with anyio.fail_after(self._seconds_to_submit()):
-                staged = await self._api.stage(self._intent, bodies) if self._may_submit() else None
+                staged = None
+                if self._may_submit():
+                    staged = await self._api.stage(self._intent, bodies)
                 bodies.clear()
                 if staged is None or not self._may_submit():
                     self._end_unsubmitted(None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -142,9 +141,11 @@ class BatchCall(ModelCall):
         if not caller.ledgers:
             return request
         self._input_tokens = await caller.estimate(request, self._endpoint)
-        while not await (reservation := await self._wait_for_room()).hold.is_granted():
+        while True:
+            reservation = await self._wait_for_room()
+            if await reservation.hold.is_granted():
+                return dataclasses.replace(request, max_output_tokens=reservation.cap)
             self._close_reservation(NO_USAGE)
-        return dataclasses.replace(request, max_output_tokens=reservation.cap)
 
     async def _wait_for_room(self) -> Reservation:
         decided = self._job.run.tasks.signal()
@@ -197,11 +198,15 @@ class BatchCall(ModelCall):
         return None
 
     def _retry_or_raise(self, error: ProviderError) -> Reply | None:
-        self._drop_claim(error, error.usage or (None if error.billed else NO_USAGE))
+        usage = error.usage
+        if usage is None and not error.billed:
+            usage = NO_USAGE
+        self._drop_claim(error, usage)
         if not isinstance(error, Unsent):
             self._tries += 1
             allowed = self._caller.limits.max_retries
-            if not error.retry or self._has_fallback or self._tries > (math.inf if allowed is None else allowed):
+            is_last_try = allowed is not None and self._tries > allowed
+            if is_last_try or not error.retry or self._has_fallback:
                 raise error.with_traceback(None)
         self._caller.check_stop()
         self._caller.on_retry(error, 0, None)

@@ -35,7 +35,8 @@ def visible(messages: Sequence[Message], own: int) -> list[Message]:
     notes = f"[Your notes on the conversation so far]\n{first.pop('summary')}"
     if first["role"] == "user":
         return [{**first, "content": f"{notes}\n\n{first['content']}"}, *messages[cut + 1 :]]
-    opening = {name: value for name, value in messages[own if own < cut else 0].items() if name != "summary"}
+    opening = dict(messages[own if own < cut else 0])
+    opening.pop("summary", None)
     return [{**opening, "content": f"{opening['content']}\n\n{notes}"}, first, *messages[cut + 1 :]]
 
 

@@ -29,7 +29,9 @@ def start(row: JobRow, own: int, *, keeps_turns: bool) -> tuple[list[Message], F
     """
     old = Footprint() if row.details.footprint is None else Footprint.unpack(row.details.footprint)
     messages = list(row.details.messages or ())
-    made_here = 0 if not row.attempt else max(len(messages), old.made_here)
+    made_here = 0
+    if row.attempt:
+        made_here = max(len(messages), old.made_here)
     while old.ahead and old.ahead[0]["role"] == messages[-1]["role"] == "tool":
         messages.pop()
     ahead = [*messages[own + 1 :], *old.ahead]

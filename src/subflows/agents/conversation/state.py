@@ -15,14 +15,28 @@ from subflows.core.rows import JobRow
 from subflows.models.protocol import Message, Reply, ToolCall
 from subflows.tools.files.footprints import Footprint
 
+_NONE: list[Message] = []
+"""Shared by all that have no messages, so nothing is added to it."""
+
 
 class Conversation:
     """Invariant: while it has a `claim`, its messages stay those of the request that is in the batch."""
 
-    __slots__ = ("claim", "cuts", "footprint", "messages", "messages_read", "prompt_at", "row_id", "text")
+    __slots__ = (
+        "_messages",
+        "_only_prompt",
+        "claim",
+        "cuts",
+        "footprint",
+        "messages_read",
+        "prompt_at",
+        "row_id",
+        "text",
+    )
 
     def __init__(self, prompt_at: int) -> None:
-        self.messages: list[Message] = []  # the history, the prompt, and all that has followed; empty until it opens
+        self._messages: list[Message] = _NONE
+        self._only_prompt: str | None = None  # set once it is folded
         self.prompt_at = prompt_at
         self.text: str | None = None  # the model's latest; None until it has answered once
         self.messages_read: tuple[int, ...] = ()  # the numbers of the `SentMessage`s that are among its messages
@@ -31,47 +45,63 @@ class Conversation:
         self.footprint: str | None = None  # packed; out of date while the agent has its files open
         self.row_id: int | None = None  # set if its messages are only in the store
 
+    @property
+    def messages(self) -> list[Message]:
+        """The history, the prompt, and all that has followed. It is empty until it opens."""
+        if self._only_prompt is None:
+            return self._messages
+        return [{"role": "user", "content": self._only_prompt}, {"role": "assistant", "content": self.text}]
+
+    def has_reply(self) -> bool:
+        return self._only_prompt is not None or conversations.has_reply(self._messages)
+
+    def fold(self) -> None:
+        """It has ended. Most are one prompt and its answer, which need no list and dicts to burden the collector."""
+        if len(self._messages) != 2 or self.prompt_at:
+            return
+        asked, answered = self._messages
+        if len(asked) == 2 and answered == {"role": "assistant", "content": self.text}:
+            self._messages, self._only_prompt = _NONE, asked["content"]
+
     # Turns
 
     def open(self, messages: list[Message]) -> None:
-        self.messages = messages
+        self._messages = messages
 
     def note_text(self, text: str) -> None:
-        """A reply with no text leaves the last words as they were."""
-        self.text = text or self.text or ""
-
-    def end_with(self, text: str) -> None:
-        """What the agent's result is to show, even if that is empty."""
+        """What the agent's result is to show, in place of its last reply's."""
         self.text = text
 
     def add_reply(self, text: str, calls: Sequence[ToolCall], reply: Reply, *, notes_tokens: bool) -> None:
-        message = conversations.assistant(text, calls, reply, self.messages)
+        """One with no text leaves the last words as they were."""
+        self.text = text or self.text or ""
+        message = conversations.assistant(text, calls, reply, self._messages)
         if notes_tokens:
             compaction.note_tokens(message, reply)
-        self.messages.append(message)
+        self._messages.append(message)
 
     def take_back_reply(self) -> Reply | None:
         """The last message, if it is a reply that called no tool and has not been judged yet."""
-        if not conversations.ends_with_answer(self.messages):
+        if not conversations.ends_with_answer(self._messages):
             return None
-        last = self.messages.pop()
+        last = self._messages.pop()
         return Reply(last["content"], extra=last)
 
     def add_from_user(self, text: str) -> None:
-        self.messages.append({"role": "user", "content": text})
+        self._messages.append({"role": "user", "content": text})
 
     def add_result(self, call: dict[str, Any], text: str) -> None:
-        self.messages.append(conversations.tool_result(call, text))
+        self._messages.append(conversations.tool_result(call, text))
 
     def sort_results(self) -> None:
-        conversations.sort_results(self.messages)
+        conversations.sort_results(self._messages)
 
     def add_summary(self, cut: int, reply: Reply) -> None:
-        compaction.add_summary(self.messages, cut, reply)
+        compaction.add_summary(self._messages, cut, reply)
 
     def count(self, role: str) -> int:
         """How many messages of this role have followed the prompt. Each that was sent to it has a free turn."""
-        following = self.messages[self.prompt_at + 1 :]
+        following = self._messages[self.prompt_at + 1 :]
         return sum(message["role"] == role for message in following) - len(self.messages_read)
 
     def note_cut(self, cut: str) -> bool:
@@ -109,36 +139,36 @@ class Conversation:
     def take_over(self, row: JobRow) -> None:
         """The agent is served from this row. Turns that it has gone through again stay as they now are."""
         stored = AgentDetails.of(row)
-        self.messages = self.messages or stored.messages or []
+        self._messages = self._messages or stored.messages or []
         self.text, self.cuts, self.footprint = stored.text, stored.cuts, stored.footprint
         self.messages_read = _messages_read(row)
-        if not self.messages:
+        if not self._messages:
             self.row_id = row.id
 
     def go_on_from(self, row: JobRow) -> None:
         """The agent had not finished."""
         stored = AgentDetails.of(row)
-        self.messages, self.cuts, self.footprint = stored.messages or [], stored.cuts, stored.footprint
+        self._messages, self.cuts, self.footprint = stored.messages or [], stored.cuts, stored.footprint
         self.messages_read = _messages_read(row)
-        self.text = conversations.last_text(self.messages[self.prompt_at :])
+        self.text = conversations.last_text(self._messages[self.prompt_at :])
         if stored.claim is not None:
             self.claim = dataclasses.replace(stored.claim, is_of_this_run=row.attempt > 0)
 
     def go_back(self, row: JobRow, *, keeps_turns: bool) -> None:
         """Start again from the prompt, with the row's turns ahead of it, or only the messages that it was sent."""
         stored = AgentDetails.of(row)
-        self.messages, self.text, self.footprint = [], None, None
+        self._messages, self.text, self.footprint = [], None, None
         if not keeps_turns:
             self.claim, self.cuts = None, ()
         if stored.messages and (keeps_turns or stored.messages_read):
-            self.messages, footprint = retracing.start(row, self.prompt_at, keeps_turns=keeps_turns)
+            self._messages, footprint = retracing.start(row, self.prompt_at, keeps_turns=keeps_turns)
             self.footprint, self.messages_read = footprint.pack(), _messages_read(row)
 
     async def retrace(
         self, footprint: Footprint, settings: Settings, use_tools: Callable[[], Awaitable[None]]
     ) -> str | None:
         """Go through the turns that are ahead. Gives the first tool whose result differs, and stops there."""
-        changed = await retracing.go_through(self.messages, footprint, settings, use_tools)
+        changed = await retracing.go_through(self._messages, footprint, settings, use_tools)
         if changed is not None:
             self.leave_batch()
         return changed
@@ -146,7 +176,7 @@ class Conversation:
     def drop_messages(self, row_id: int) -> None:
         """The store has them, in this row."""
         if self.messages:
-            self.messages, self.row_id = [], row_id
+            self._messages, self._only_prompt, self.row_id = _NONE, None, row_id
 
 
 def _messages_read(row: JobRow) -> tuple[int, ...]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, ClassVar
 
-from subflows.agents.conversation import conversations
 from subflows.agents.conversation.assignments import Assignment
 from subflows.agents.conversation.earlier import DEAD_ENDS, EarlierWork, Verdict, why_never_served
 from subflows.agents.conversation.state import Conversation
@@ -69,7 +68,7 @@ class Agent(Recipient):
 
     def outcome(self, text: str | None = None, resumable: bool = False) -> Result[Any]:
         conversation = self.conversation
-        has_reply = self.reused or conversations.has_reply(conversation.messages)
+        has_reply = self.reused or conversation.has_reply()
         return Job.outcome(self, conversation.text, has_reply and self.assignment.settings.runner is None)
 
     def size(self) -> int:
@@ -104,8 +103,9 @@ class Agent(Recipient):
         if (stored := self.unchecked_row) is None:
             return Job.row(self, attempt)
         row = dataclasses.replace(stored, attempt=attempt, position=self.order, created_at=self.created_at)
-        # With no footprint it is only a reference, which nothing is served from.
-        return row.with_details(footprint=None if attempt else row.details.footprint)
+        if attempt:  # with no footprint it is only a reference, which nothing is served from
+            return row.with_details(footprint=None)
+        return row
 
     def details(self) -> AgentDetails:
         settings, conversation, loop = self.assignment.settings, self.conversation, self._loop
@@ -256,6 +256,7 @@ class Agent(Recipient):
             settings.client.prompt_cache(session_of(self.run)).leave(self, was_answered=conversation.text is not None)
         if loop is not None:
             if failure is not None and loop.caller.cut_off_text is not None:
-                conversation.end_with(loop.caller.cut_off_text)
+                conversation.note_text(loop.caller.cut_off_text)
             loop.close(may_go_on=failure is not None and failure.kind not in DEAD_ENDS)
         self.settle()
+        conversation.fold()

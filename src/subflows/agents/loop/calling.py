@@ -45,7 +45,7 @@ class JobCaller(Caller):
 
     __slots__ = (
         "_assignment", "_conversation", "_deltas", "_in_call", "_in_flight", "_is_summary", "_job", "_runner",
-        "_settings", "cut_off_text", "retrying", "uses_cache",
+        "_settings", "cut_off_text", "inboxes", "retrying", "uses_cache",
     )  # fmt: skip
 
     def __init__(self, job: Job, assignment: Assignment, conversation: Conversation, has_slot: bool) -> None:
@@ -59,6 +59,7 @@ class JobCaller(Caller):
         self._conversation = conversation
         self._runner = assignment.settings.runner
         self._deltas: dict[str, Deltas] | None = None
+        self.inboxes = run.local(Inboxes)
         self.has_attachments = assignment.has_attachments
         self._in_call = self._in_flight = self.retrying = self.uses_cache = False
         self.cut_off_text: str | None = None  # of a reply that a budget cut off, until a whole one has come
@@ -141,7 +142,9 @@ class JobCaller(Caller):
             self._job.stop_maps(error)
         if isinstance(error, BudgetExceeded | PriceUnknown):
             return Failure.of(error, "budget")
-        return Failure.of(error, "provider" if self._settings.runner is None else "exception")
+        if self._settings.runner is not None:
+            return Failure.of(error, "exception")
+        return Failure.of(error, "provider")
 
     # What the client calls
 
@@ -151,7 +154,9 @@ class JobCaller(Caller):
             return max(run.activity.working, 1)
         slots = self.limits.max_concurrency or run.activity.working
         shares_with_other_runs = bool(run.ledgers)
-        return slots if shares_with_other_runs else min(slots, run.activity.working)
+        if shares_with_other_runs:
+            return slots
+        return min(slots, run.activity.working)
 
     def hold(self, endpoint: Endpoint, request: Request) -> Awaitable[None] | None:
         if self.limits.confirm_cost is None:
@@ -223,7 +228,7 @@ class JobCaller(Caller):
     def on_turn(self) -> None:
         job = self._job
         job.check_stop()
-        if job.run.local(Inboxes) and self._has_unread_message():
+        if self.inboxes and self._has_unread_message():
             raise Outdated
         if job.state is _QUEUED:
             job.begin(self._assignment.timeout)
@@ -245,10 +250,11 @@ class JobCaller(Caller):
 
     def send(self, endpoint: Endpoint, request: Request) -> Awaitable[Reply]:
         self.on_sent(endpoint, request)
-        runner = self._runner
         if endpoint.traits.play_back is not None:
             return endpoint.traits.play_back(request, self._job.fingerprint())
-        return endpoint.model.complete(request) if runner is None else self._run(runner, request)
+        if self._runner is not None:
+            return self._run(self._runner, request)
+        return endpoint.model.complete(request)
 
     async def _run(self, runner: Callable[[Request], Any], request: Request) -> Reply:
         answer = await call(self._job, runner, request)
@@ -266,8 +272,10 @@ class JobCaller(Caller):
         self._in_flight = False
         run.activity.end_call(self._job)
         if run.tracers:
-            reply, error = (outcome, None) if isinstance(outcome, Reply) else (None, outcome)
-            run.trace("call.ended", self._job, {"reply": reply, "error": error})
+            if isinstance(outcome, Reply):
+                run.trace("call.ended", self._job, {"reply": outcome, "error": None})
+            else:
+                run.trace("call.ended", self._job, {"reply": None, "error": outcome})
 
     def on_usage(self, usage: Usage) -> None:
         self._job.spend(usage)

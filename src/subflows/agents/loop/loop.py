@@ -16,7 +16,6 @@ from subflows.agents.loop.calling import JobCaller, Outdated
 from subflows.agents.loop.turns import NoAnswer, Turn, read_turn
 from subflows.agents.settings import Settings
 from subflows.agents.tool_calls.rounds import Repeats, Round
-from subflows.core.jobs.messages import Inboxes
 from subflows.core.jobs.states import Failure, JobState
 from subflows.core.jobs.tree import Job
 from subflows.models.protocol import Message, Reply, Request
@@ -108,12 +107,12 @@ class AgentLoop:
 
     async def converse(self) -> Answer[Any]:
         job, assignment, conversation = self._job, self._assignment, self._conversation
-        inboxes = job.run.local(Inboxes)  # empty in most runs, and then cheaper to ask than the conversation
+        inboxes = self.caller.inboxes  # empty in most runs, and then cheaper to ask than the conversation
         reply = None
-        if conversation.messages:
+        if messages := conversation.messages:
             reply = await self._pick_up()
         else:
-            conversation.open(assignment.first_messages())
+            conversation.open(messages := assignment.first_messages())
         while True:
             while reply is None:
                 if inboxes:
@@ -121,7 +120,7 @@ class AgentLoop:
                 if assignment.settings.compact:
                     await self._compact()
                 try:
-                    reply = await self.caller.ask(request_for(job, assignment, conversation.messages, self.files))
+                    reply = await self.caller.ask(request_for(job, assignment, messages, self.files))
                 except Outdated:
                     continue
             turn, reply = self._take(reply), None
@@ -136,7 +135,10 @@ class AgentLoop:
                 if inboxes and conversation.unread(job):
                     await job.commit()
                     continue
-                answer = await assignment.read(turn.text)
+                if assignment.schema is None:
+                    answer = Answer(turn.text, turn.text)
+                else:
+                    answer = await assignment.read(turn.text)
                 if assignment.settings.validate is not None:
                     await job.commit()  # the reply is paid for, and the check may be slow
                     await assignment.validate(job, answer.value)
@@ -146,8 +148,8 @@ class AgentLoop:
                 continue
             if inboxes and conversation.unread(job):  # it came while the answer was being checked
                 continue
-            if assignment.schema is None:
-                conversation.end_with(turn.text)
+            if assignment.schema is None and conversation.text != turn.text:
+                conversation.note_text(turn.text)
             self.has_answer = True
             return answer
 
@@ -165,9 +167,10 @@ class AgentLoop:
         settings, schema = self._assignment.settings, self._assignment.schema
         json_schema = None if schema is None else schema.json_schema
         turn = read_turn(reply, settings.tools, json_schema, repairs_calls=settings.runner is None)
-        self._conversation.note_text(turn.text)
         was_cut_short = reply.finish != "stop" and self._job.halted
-        if not was_cut_short:  # a resume would take it for a whole answer
+        if was_cut_short:  # a resume would take it for a whole answer
+            self._conversation.note_text(turn.text or self._conversation.text or "")
+        else:
             self._conversation.add_reply(turn.text, turn.calls, turn.reply, notes_tokens=bool(settings.compact))
         return turn
 
@@ -226,12 +229,14 @@ class AgentLoop:
 def request_for(job: Job, assignment: Assignment, messages: list[Message], files: JobFiles | None = None) -> Request:
     assert job.parent is not None
     settings, schema = assignment.settings, assignment.schema
-    may_have_summary = settings.compact or assignment.history
+    shown = list(messages)
+    if settings.compact or assignment.history:  # it may have a summary
+        shown = compaction.visible(messages, len(assignment.history))
     return Request(
         job.name,
         job.path,
         assignment.prompt,
-        compaction.visible(messages, len(assignment.history)) if may_have_summary else list(messages),
+        shown,
         settings.system,
         settings.model_name,
         settings.reasoning,

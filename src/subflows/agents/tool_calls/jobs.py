@@ -87,8 +87,10 @@ class _Action(Job):
             self.reused, self.rank, self.reason = False, 0, FILES_CHANGED
         try:
             value = await self.act(files)
+        except TimedOut as error:
+            raise Failure("timeout", str(error)) from None
         except BadArguments as error:
-            raise Failure("timeout" if isinstance(error, TimedOut) else kind_of(error.__cause__), str(error)) from None
+            raise Failure(kind_of(error.__cause__), str(error)) from None
         if files.footprint.span and (self.reads or files.footprint.needs_tree):
             self._footprint = files.footprint.as_json()
         self.returns_text = isinstance(value, str)
@@ -230,7 +232,8 @@ class Apply(_Action):
             paths = ", ".join(patch.paths)
             await SideJobs(self, JobWaiter(self), 1).approve(f"apply this patch to {paths}:\n{self._diff}\n")
         root = files.path or workspace.path
-        async with workspace.lock if files.worktree is None else files.changing(alone=True):
+        alone = workspace.lock if files.worktree is None else files.changing(alone=True)
+        async with alone:
             is_done = self._replacement is not None and await blocking(
                 Replacement.unpack(self._replacement).recover, root
             )

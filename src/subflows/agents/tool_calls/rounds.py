@@ -126,15 +126,23 @@ class ToolUse:
         except Failure as failure:  # it was stopped before it could finish, so the agent may not go on either
             agent.give_up(failure.with_traceback(None))
         except (Exception, SystemExit) as raised:
-            error = _capped(str(raised) if isinstance(raised, BadArguments) else error_text(raised), cap)
+            error = self._note_failure(raised, arguments, cap)
             result = f"Error: {error}"
-            cause = None if isinstance(raised, BadArguments) else raised
-            logger.debug("%s: tool %r of %r failed: %r", agent.run.id, self._name, agent.path, error, exc_info=cause)
-            failed_with = None if isinstance(raised, Slip) else "".join(arguments.split())
-            round.note_failure(FailedCall(self._name, failed_with, error))
         finally:
             round.end_call(self._tool_call, result)
             agent.run.emit("tool.ended", agent, None, {**about, "error": error})
+
+    def _note_failure(self, raised: BaseException, arguments: str, cap: int | None) -> str:
+        """Gives what the model is told."""
+        if isinstance(raised, BadArguments):
+            error, cause = _capped(str(raised), cap), None
+        else:
+            error, cause = _capped(error_text(raised), cap), raised
+        agent = self._agent
+        logger.debug("%s: tool %r of %r failed: %r", agent.run.id, self._name, agent.path, error, exc_info=cause)
+        ran_with = None if isinstance(raised, Slip) else "".join(arguments.split())
+        self._round.note_failure(FailedCall(self._name, ran_with, error))
+        return error
 
 
 def _capped(text: str, cap: int | None) -> str:

@@ -58,8 +58,9 @@ class SideJobs:
         """Raises `BadArguments` unless a person allows it."""
         question = self._question("approve", f"May {self._job.path!r} {what}?", bool)
         if not await self._see_through(question):
-            reason = question.given.reason if isinstance(question, Ask) and question.given else None
-            advice = f"Their reason: {reason}" if reason else "Don't try it again."
+            advice = "Don't try it again."
+            if isinstance(question, Ask) and question.given and question.given.reason:
+                advice = f"Their reason: {question.given.reason}"
             raise BadArguments(f"the user did not allow this call. {advice}")
         self._job.check_stop()
 

@@ -52,6 +52,11 @@ class Caller:
         self.charged_ahead: Usage | None = None
         """What the ledgers have already been charged for the request in flight."""
 
+    def take_charged_ahead(self) -> Usage | None:
+        """The request has ended."""
+        ahead, self.charged_ahead = self.charged_ahead, None
+        return ahead
+
     def concurrency(self) -> int:
         """How many requests may want room in the same ledgers at once."""
         return self.limits.max_concurrency or 1

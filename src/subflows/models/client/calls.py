@@ -273,8 +273,7 @@ class ModelCall:
     def _close_reservation(self, usage: Usage | None, *, answered: bool = False) -> None:
         reservation, self._reservation = self._reservation, None
         if reservation is not None:
-            ahead, self._caller.charged_ahead = self._caller.charged_ahead, None
-            reservation.close(usage, answered=answered, charged_ahead=ahead)
+            reservation.close(usage, answered=answered, charged_ahead=self._caller.take_charged_ahead())
 
     # After a request
 
