@@ -186,7 +186,7 @@ class Traces:
         if data["error"] is not None:
             self._fail(span, "cancelled" if data["error"] == "cancelled" else "tool_error", data["error"])
         elif self._content:
-            for message in reversed(getattr(job, "messages", None) or ()):
+            for message in reversed(job.details().messages or ()):
                 if message.get("tool_call_id") == data["call_id"]:
                     span.set_attribute("gen_ai.tool.call.result", message["content"])
                     break
