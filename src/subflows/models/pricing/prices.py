@@ -184,7 +184,9 @@ class Prices:
         assert self._list_price is not None
         tier = counts.service_tier or self._options.get("service_tier")
         speed = counts.speed or self._options.get("speed")
-        cost = self._list_price(replace(counts, service_tier=tier, speed=speed))
+        if (tier, speed) != (counts.service_tier, counts.speed):
+            counts = replace(counts, service_tier=tier, speed=speed)
+        cost = self._list_price(counts)
         if self._is_regional or (counts.region or self._options.get("inference_geo")) == "us":
             return cost * REGIONAL
         return cost

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import anyio
+import anyio.lowlevel
 
 from subflows.models.pricing.prices import Counts
 from subflows.models.protocol import Reply, Request
@@ -39,6 +40,7 @@ class Transfer:
 
     _send: Send
     _timer: anyio.CancelScope
+    _now: Callable[[], float]
     _reader: EventReader | FrameReader
 
     def __init__(self, stream: ReplyStream, stall_timeout: float | None = None) -> None:
@@ -52,6 +54,7 @@ class Transfer:
         """The block that sends the request and receives its response. `send` gets the reply's pieces."""
         self._send = send
         self._timer = anyio.CancelScope()
+        self._now = anyio.lowlevel.current_token().backend_class.current_time  # found once, not for each delta
         self._restart_timer()
         with self._timer:
             yield
@@ -111,8 +114,9 @@ class Transfer:
             self._restart_timer()
 
     def _restart_timer(self) -> None:
-        deadline = anyio.current_time() + self._stall_timeout
-        if not deadline <= self._timer.deadline < math.inf:
+        deadline = self._now() + self._stall_timeout
+        is_unset = self._timer.deadline == math.inf
+        if is_unset or deadline > self._timer.deadline:
             self._timer.deadline = deadline + self._stall_timeout * _SLACK
 
 

@@ -45,7 +45,7 @@ class Relay(Transfer):
         self._translated = TranslatedStream(exchange)
         super().__init__(self._translated, stall_timeout)
         self._exchange = exchange
-        self._responses: list[aiohttp.ClientResponse] = []
+        self._responses: list[aiohttp.ClientResponse] = []  # to be closed when the call ends
         self._is_foreign = False  # the response has shown a format that only litellm reads
         self._has_answered = False  # litellm has, with a chunk or an error
         self._takes_litellms_cost = takes_litellms_cost
