@@ -87,8 +87,9 @@ class Traces:
         elif type == "log" and self._content:
             own.add_event("subflows.log", {"subflows.message": data["message"]}, at)
         if type in ("run.ended", "run.parked"):
+            status = "paused" if type == "run.parked" else "cancelled"
             for span in reversed(self._open.pop(job.run).values()):
-                span.set_attribute("subflows.status", "paused" if type == "run.parked" else "cancelled")
+                span.set_attribute("subflows.status", status)
                 span.end(at)
 
     def _start(self, key: _Key, parent: Job | None, name: str, at: int, attributes: dict[str, Any]) -> Span:
@@ -144,7 +145,8 @@ class Traces:
             "gen_ai.output.type": "text" if request.output_schema is None else "json",
             "gen_ai.conversation.id": job.id,
         }
-        span = self._start((job, ""), job, f"chat {model}" if model else "chat", at, attributes)
+        name = f"chat {model}" if model else "chat"
+        span = self._start((job, ""), job, name, at, attributes)
         if self._content and span.is_recording():
             span.set_attribute("gen_ai.input.messages", _json([_message(each) for each in request.messages]))
             if request.system:
@@ -183,8 +185,10 @@ class Traces:
         self._enter(self._start((job, data["call_id"]), job, f"execute_tool {data['tool']}", at, attributes))
 
     def _end_tool(self, span: Span, job: Job, at: int, data: Mapping[str, Any]) -> None:
-        if data["error"] is not None:
-            self._fail(span, "cancelled" if data["error"] == "cancelled" else "tool_error", data["error"])
+        if data["error"] == "cancelled":
+            self._fail(span, "cancelled", None)
+        elif data["error"] is not None:
+            self._fail(span, "tool_error", data["error"])
         elif self._content:
             for message in reversed(job.details().messages or ()):
                 if message.get("tool_call_id") == data["call_id"]:

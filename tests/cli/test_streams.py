@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from subflows import Event
 from subflows.cli.display import terminal
-from subflows.cli.display.progress import Progress
-from subflows.cli.display.streams import Streams
+from subflows.cli.display.progress import Progress, Streams
 from tests.cli.command import write
 
 

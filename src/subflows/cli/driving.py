@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import sys
 from collections.abc import Awaitable, Callable
 
@@ -75,7 +74,7 @@ def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress,
     if result is None:
         return INTERRUPTED
     if args.json:
-        terminal.output(json.dumps(describe(record), indent=2))
+        terminal.output_json(describe(record))
     error, stored = cause_of(result), store_of(args) is not None
     status = {"completed": 0, "failed": FAILED, "cancelled": INTERRUPTED}[result.status]
     setup = progress.setup_error or next(filter(None, map(setup_error_of, _agents_in_memory(run))), None)
@@ -86,13 +85,15 @@ def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress,
     elif error is not None and is_complaint(error):
         raise error
     else:
-        if error is not None:
-            terminal.say(f"subflows: {error}" if isinstance(error, StoreError) else user_traceback(error))
+        if isinstance(error, StoreError):
+            terminal.say(f"subflows: {error}")
+        elif error is not None:
+            terminal.say(user_traceback(error))
         terminal.say(progress.summary(record))
         if result.ok and progress.failures:
             progress.say_failures()
             if stored:
-                hints.say_retry(args, record)
+                terminal.say(f"Retry only those with: {hints.resume_command(args, record)}")
         if result.ok and not args.json and result.output is not None:
             terminal.output(result_text(result.output))
     if unanswered and status == INTERRUPTED:

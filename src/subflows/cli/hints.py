@@ -49,10 +49,12 @@ def command(args: argparse.Namespace, name: str, words: Sequence[str], flags: Se
         elif isinstance(value, list):
             options += [f"{option}={each}" for each in value]
         elif isinstance(value, str):
-            value = shown(value) if flag == "store" else value
+            if flag == "store":
+                value = shown(value)
             options += [f"{option}={value}"] if value.startswith("-") else [option, value]
-    dashed = any(word.startswith("-") for word in words)
-    return " ".join(map(_quoted, ["subflows", name, *([*options, "--", *words] if dashed else [*words, *options])]))
+    is_dashed = any(word.startswith("-") for word in words)
+    arguments = [*options, "--", *words] if is_dashed else [*words, *options]
+    return " ".join(map(_quoted, ["subflows", name, *arguments]))
 
 
 def _quoted(word: str) -> str:
@@ -68,12 +70,8 @@ def resume_command(args: argparse.Namespace, record: WorkflowRecord, needs_file:
     file = getattr(args, "file", None)
     if file is None and needs_file:
         file = record.name if _PYTHON_FILE.search(record.name) else "FILE"
-    return command(args, "resume", [record.id, file] if file else [record.id], SESSION_FLAGS)
-
-
-def say_retry(args: argparse.Namespace, record: WorkflowRecord) -> None:
-    """How to run only the failed jobs of a run that has completed."""
-    terminal.say(f"Retry only those with: {resume_command(args, record)}")
+    words = [record.id, file] if file else [record.id]
+    return command(args, "resume", words, SESSION_FLAGS)
 
 
 def say_questions(args: argparse.Namespace, record: WorkflowRecord) -> None:

@@ -87,7 +87,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _driving(run)
 
-    resume = command("resume", "resume:resume", "go on with a stored run, without repeating its finished jobs")
+    resume = command("resume", "run:resume", "go on with a stored run, without repeating its finished jobs")
     _id(resume)
     resume.add_argument("file", metavar="FILE", nargs="?", help="the workflow; a script's source is stored")
     resume.add_argument("--sandbox", action="store_true", help="run FILE as a script, as it is if the run was one")
@@ -127,24 +127,24 @@ def build_parser() -> argparse.ArgumentParser:
     _session(ui)
     _store(ui)
 
-    answer = command("answer", "answer:answer", "answer a run's question")
+    answer = command("answer", "steer:answer", "answer a run's question")
     _id(answer)
     answer.add_argument("name", metavar="NAME", help="the question's name")
     answer.add_argument("value", metavar="VALUE", help="JSON if it parses and fits, else text; or yes or no")
     answer.add_argument("--reason", metavar="TEXT", help="with a no to an approval: tell the agent why")
     _stored(answer)
 
-    send = command("send", "send:send", "send a message to a run's unsettled agents, in whichever process")
+    send = command("send", "steer:send", "send a message to a run's unsettled agents, in whichever process")
     _id(send)
     send.add_argument("path", metavar="PATH", help="an agent's path, or a glob such as 'review/*'")
     send.add_argument("text", metavar="TEXT", help="what the agent reads before its next request")
     _stored(send)
 
-    cancel = command("cancel", "cancel:cancel", "cancel a run, in whichever process")
+    cancel = command("cancel", "runs:cancel", "cancel a run, in whichever process")
     _id(cancel)
     _stored(cancel)
 
-    prune = command("prune", "prune:prune", "delete old runs from the store")
+    prune = command("prune", "runs:prune", "delete old runs from the store")
     prune.add_argument("--older-than", metavar="AGE", type=_age, default="30d", help="as 12h, 7d or 0 (default 30d)")
     prune.add_argument(
         "--status",
@@ -182,7 +182,7 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("--yaml", action="store_true", help="print YAML, not JSON")
     for each in (draw, convert):
         each.add_argument("file", metavar="FILE", help="a graph's file, enki.toml:id, or a saved name")
-        each.add_argument("--project", metavar="DIR", help="the folder that holds .subflows (default: this one)")
+        _project(each)
         _encoding(each)
 
     ask = command("ask", "ask:ask", "have a model write and run a workflow for a task")
@@ -197,7 +197,7 @@ def build_parser() -> argparse.ArgumentParser:
     trust = command("trust", "trust:trust", "let models, scripts and graphs start a project's saved Python")
     trust.add_argument("names", metavar="NAME", nargs="+", help="a saved workflow")
     trust.add_argument("-y", "--yes", action="store_true", help="agree without being shown the files")
-    trust.add_argument("--project", metavar="DIR", help="the folder that holds .subflows (default: this one)")
+    _project(trust)
     _encoding(trust)
 
     mcp = command("mcp", "mcp:mcp", "serve the workflow tools to an MCP client on stdin and stdout")
@@ -299,8 +299,12 @@ def _stored(parser: argparse.ArgumentParser) -> None:
 
 
 def _place(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--project", metavar="DIR", help="the folder that holds .subflows (default: this one)")
+    _project(parser)
     _store(parser)
+
+
+def _project(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--project", metavar="DIR", help="the folder that holds .subflows (default: this one)")
 
 
 def _store(parser: argparse.ArgumentParser) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 
 from subflows.cli.display import terminal
+from subflows.cli.targets import parse
 from subflows.core.errors import UsageError
 from subflows.core.jobs.tree import Run
 from subflows.core.jobs.waits import Timer
@@ -22,9 +23,8 @@ _BOOLEANS = dict.fromkeys(("y", "yes", "true"), True) | dict.fromkeys(("n", "no"
 
 async def answer_with_text(session: Session, id: str, name: str, text: str, reason: str | None = None) -> Any:
     """Give the first reading that fits: as JSON, as text, as yes or no. Returns it, or raises the first refusal."""
-    from subflows.cli.inputs import parse
-
-    readings = [text] if (parsed := parse(text, "the answer")) is text else [parsed, text]
+    parsed = parse(text, "the answer")
+    readings = [text] if parsed is text else [parsed, text]
     if (word := text.strip().lower()) in _BOOLEANS:
         readings.append(_BOOLEANS[word])
     refusals = []

@@ -50,13 +50,14 @@ def limits_of(args: argparse.Namespace) -> Limits:
 
 def cluster_of(args: argparse.Namespace) -> str | None:
     named = getattr(args, "cluster", "none")
-    named = os.environ.get("SUBFLOWS_CLUSTER", "") if named is None else named
+    if named is None:
+        named = os.environ.get("SUBFLOWS_CLUSTER", "")
     return None if named.strip().lower() in ("", "none") else str(named)
 
 
 def model_of(args: argparse.Namespace) -> str | Model | None:
     model: str | Model | None = args.model
-    base_url, options = getattr(args, "base_url", None), _model_options(args)
+    base_url, options = args.base_url, _model_options(args)
     if not isinstance(model, str | None) or (base_url is None and not options):
         return model
     name = (model or os.environ.get("SUBFLOWS_MODEL", "")).strip()
@@ -72,8 +73,8 @@ def model_of(args: argparse.Namespace) -> str | Model | None:
 
 
 def _model_options(args: argparse.Namespace) -> dict[str, Any]:
-    options = {"batch": True} if getattr(args, "batch", False) else {}
-    text = getattr(args, "price", None)
+    options = {"batch": True} if args.batch else {}
+    text = args.price
     if text is None:
         return options
     try:
@@ -88,7 +89,7 @@ def _model_options(args: argparse.Namespace) -> dict[str, Any]:
 def model_again(args: argparse.Namespace, stored: StoredModel) -> str | Model | None:
     """The model for going on from a stored run. With another, or other options, every job would be paid for again."""
     named: str | None = args.model
-    base_url = getattr(args, "base_url", None)
+
     if named and named != stored.name:
         return named
     if stored.refusal is not None:
@@ -98,7 +99,7 @@ def model_again(args: argparse.Namespace, stored: StoredModel) -> str | Model | 
             f"that run's model ({stored.name or 'it has no name'}) can't be made again, because {stored.refusal}. "
             "Go on from Python with the same model, or name a --model, which may pay for every job again."
         )
-    if stored.own_server and not named and base_url is None:
+    if stored.own_server and not named and args.base_url is None:
         raise UsageError(
             f"that run called {stored.name} on a server of your choosing, whose address is not stored. "
             "Give `subflows resume` or `run` --base-url, or name a --model."
@@ -106,7 +107,11 @@ def model_again(args: argparse.Namespace, stored: StoredModel) -> str | Model | 
     if stored.config is None or not stored.config["options"]:
         return stored.name
     config = ModelConfig(**stored.config)
-    return by_config(replace(config, options=config.options | _model_options(args)), base_url)
+    return by_config(replace(config, options=config.options | _model_options(args)), args.base_url)
+
+
+def with_flags(args: argparse.Namespace, **changes: object) -> argparse.Namespace:
+    return argparse.Namespace(**vars(args) | changes)
 
 
 def flags_to_resume(args: argparse.Namespace, stored: Definition) -> argparse.Namespace:
@@ -123,9 +128,9 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
         terminal.say(f"No file tools: {folder.resolve()} holds your whole home folder. Name a folder with --project.")
     taken = {getattr(tool, "__name__", None) for tool in tools}
     tools += [tool for tool in built_in if tool.__name__ not in taken]
-    for name, argv in _programs(args, "commands", "--command"):
+    for name, argv in _programs(args.commands, "--command"):
         tools.append(command(name, argv, network=args.allow_network, confine=not args.unconfined))
-    for name, (program, *words) in _programs(args, "acp", "--acp"):
+    for name, (program, *words) in _programs(args.acp, "--acp"):
         profiles.append(
             Profile(name, runner=ACPAgent(program, words), description="A coding agent with its own tools.")
         )
@@ -151,8 +156,8 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
     return session
 
 
-def _programs(args: argparse.Namespace, name: str, flag: str) -> Iterator[tuple[str, list[str]]]:
-    for text in getattr(args, name, ()):
+def _programs(texts: list[str], flag: str) -> Iterator[tuple[str, list[str]]]:
+    for text in texts:
         name, _, line = text.partition("=")
         try:
             words = shlex.split(line)

@@ -26,13 +26,13 @@ def project(args: argparse.Namespace) -> Path:
 
 def named_store(args: argparse.Namespace) -> str | None:
     named: str | None = args.store
-    return (os.environ.get("SUBFLOWS_STORE", "").strip() or None) if named is None else named
+    if named is not None:
+        return named
+    return os.environ.get("SUBFLOWS_STORE", "").strip() or None
 
 
 def store_of(args: argparse.Namespace) -> str | None:
-    """`None` if runs stay in memory, as they do for a command that has no `--store`."""
-    if "store" not in args:
-        return None
+    """`None` if runs stay in memory."""
     named = named_store(args)
     if named is None:
         return str(project(args) / PROJECT_FOLDER / _FILE)
@@ -66,6 +66,10 @@ def shown(place: str | None) -> str:
 def is_missing(args: argparse.Namespace) -> bool:
     place = store_of(args)
     return place is not None and "://" not in place and not os.path.exists(os.path.expanduser(place))
+
+
+def has_store(args: argparse.Namespace) -> bool:
+    return store_of(args) is not None and not is_missing(args)
 
 
 def existing_store(args: argparse.Namespace) -> str:

@@ -97,9 +97,8 @@ def _from_json(text: str, checks_formats: bool) -> Schema[Any]:
         checker = Checker(text if document is given else dumps(document), checks_formats)
     except BadSchema as error:
         raise _refusal(str(error)) from None
-    return Schema(
-        document, checker.validate, Shape(out_of_envelope(json.loads(text))), None if document is given else given
-    )
+    envelope = None if document is given else given
+    return Schema(document, checker.validate, Shape(out_of_envelope(json.loads(text))), envelope)
 
 
 def out_of_envelope(given: Any) -> Any:
@@ -206,7 +205,8 @@ def _misplaced_boolean(value: Any, shape: Shape) -> list[Any] | None:
     if isinstance(value, bool):
         return [value] if "boolean" not in shape.kinds and "number" in shape.kinds else None
     if isinstance(value, (dict, list)):
-        for step, member in value.items() if isinstance(value, dict) else enumerate(value):
+        members = value.items() if isinstance(value, dict) else enumerate(value)
+        for step, member in members:
             if isinstance(member, (bool, dict, list)) and (path := _misplaced_boolean(member, shape.child(step))):
                 return [*path, step]
     return None
@@ -219,12 +219,16 @@ def _problems(errors: list[ErrorDetails], data: Any) -> Iterator[tuple[list[str 
         path, node = [], data
         # pydantic mixes the labels of union branches into a location; only steps that exist in the answer are kept.
         for step in steps:
-            if step in (node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()):
+            is_key = isinstance(node, dict) and step in node
+            is_index = isinstance(node, list) and step in range(len(node))
+            if is_key or is_index:
                 path.append(step)
                 node = node[step]
         if missing:
             yield [*path, *error["loc"][-1:]], error["msg"]
         elif steps[-1:] == ("[key]",):
             yield path, f"bad key: {error['msg']}"
+        elif isinstance(node, (dict, list)):
+            yield path, error["msg"]
         else:
-            yield path, error["msg"] if isinstance(node, (dict, list)) else f"{error['msg']} (got {show(node)})"
+            yield path, f"{error['msg']} (got {show(node)})"

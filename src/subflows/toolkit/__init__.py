@@ -25,7 +25,6 @@ from subflows.session import Session, parts_of
 from subflows.toolkit import descriptions, replies, reports
 from subflows.toolkit.arguments import MAX_WAIT, Cancel, Get, List, Send, Start
 from subflows.toolkit.dry_runs import dry_run
-from subflows.toolkit.offers import offers
 from subflows.workflows import definitions
 from subflows.workflows.origins import LATEST
 
@@ -79,7 +78,8 @@ class Toolkit:
     def _tools(self, schema_key: str) -> list[dict[str, Any]]:
         keep_warm(self._parts.entered)  # the toolkit may have been made before its session was opened
         parts = self._parts
-        start = descriptions.start(offers(self._session), parts.limits, parts.notify is not None, parts.registry)
+        offers = descriptions.offers(self._session)
+        start = descriptions.start(offers, parts.limits, parts.notify is not None, parts.registry)
         return [
             {"name": "start_workflow", "description": start, schema_key: Start.parameters()},
             {"name": "get_workflow", "description": descriptions.GET, schema_key: Get.parameters()},
@@ -213,7 +213,9 @@ class Toolkit:
         return {"id": id, "status": "running"}
 
     async def _ask_approval(self, script: Script | Graph) -> None:
-        verdict = True if self._approve is None else self._approve(script)
+        if self._approve is None:
+            return
+        verdict = self._approve(script)
         if inspect.isawaitable(verdict):
             verdict = await verdict
         if verdict is not True:
@@ -226,9 +228,8 @@ class Toolkit:
             return await self._get_stored(self._store, arguments, seconds)
         run = self._parts.state.find(arguments.id)
         record = session.workflows[arguments.id]
-        if (
-            arguments.agent or arguments.artifact
-        ):  # this answer leaves out the run's result, so the notification is still due
+        if arguments.agent or arguments.artifact:
+            # This answer leaves out the run's result, so the notification is still due.
             with anyio.move_on_after(seconds):
                 while not run.done.is_set() and not (run.status == "paused" and run.questions):
                     await run.changed()
@@ -238,7 +239,7 @@ class Toolkit:
         if seconds:
             await self._parts.state.listen(run, seconds)
         report = reports.run_report(record, arguments.offset, arguments.agents_offset)
-        if record.ended_at is not None and not arguments.offset and not arguments.agents_offset:
+        if record.ended_at is not None and arguments.is_first_page:
             # The ending now counts as delivered, so a cancellation must not lose it.
             with anyio.CancelScope(shield=True):
                 report["log"] = await reports.last_logs(session, arguments.id)
@@ -267,12 +268,12 @@ class Toolkit:
         if arguments.agent:
             return await store.read(reports.agent_report, record, arguments.agent, arguments.offset)
         report = await store.read(reports.run_report, record, arguments.offset, arguments.agents_offset)
-        if record.ended_at is not None and not arguments.offset and not arguments.agents_offset:
+        if record.ended_at is not None and arguments.is_first_page:
             report["log"] = await store.read(reports.stored_logs, run)
         return report
 
     async def _list(self, arguments: List) -> dict[str, Any]:
-        store, offered = self._store, offers(self._session)
+        store, offered = self._store, descriptions.offers(self._session)
         offset, end = arguments.offset, arguments.offset + reports.PAGE_LINES
         if store is None:
             records = list(self._session.workflows.values())[::-1]

@@ -91,6 +91,10 @@ class Get(Cancel):
     offset: int = Field(0, ge=0, description="Where to go on in a long text: the last next_offset.")
     agents_offset: int = Field(0, ge=0, description="Where to go on in the agents: the last next_agents_offset.")
 
+    @property
+    def is_first_page(self) -> bool:
+        return not self.offset and not self.agents_offset
+
 
 class Send(Cancel):
     agent: str = Field(description="Its name, or a glob such as check/*.")

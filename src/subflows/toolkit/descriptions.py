@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from subflows.agents.registry import Registry
 from subflows.core.limits import Limits
+from subflows.session import Session, parts_of
 from subflows.toolkit.reports import clip
+from subflows.tools.functions import Tool
 
 EXAMPLE = """\
 async def main(ctx, input):
@@ -59,7 +62,9 @@ _OFFER_BYTES = 1000  # bytes follow tokens more closely than characters do, in a
 def start(offers: Mapping[str, Mapping[str, str]], limits: Limits, notifies: bool, registry: Registry) -> str:
     then = "you are notified when it ends, so don't poll" if notifies else "then call get_workflow with wait=50"
     may_write = any(tool.access and tool.access.writes for tool in registry.tools.values())
-    worktrees = "" if registry.workspace is None else f"{_WORKTREES}{_APPLY * may_write}."
+    worktrees = ""
+    if registry.workspace is not None:
+        worktrees = f"{_WORKTREES}{_APPLY}." if may_write else f"{_WORKTREES}."
     lines = [_START.format(then=then, example=EXAMPLE, worktrees=worktrees), *_limits(limits), *_offers(offers)]
     return "\n".join(lines)
 
@@ -95,3 +100,26 @@ def _line(heading: str, named: Mapping[str, str], width: int, count: int) -> str
     if len(named) > count:
         parts.append(f"{len(named) - count} more in list_workflows")
     return f"{heading}: {'; '.join(parts) or 'none'}"
+
+
+def offers(session: Session) -> dict[str, dict[str, str]]:
+    """For each kind of thing that a script can name, the names, with a line on each."""
+    registry = parts_of(session).registry
+    profiles = {}
+    for name, profile in registry.profiles.items():
+        tools = ", ".join(registry.settings[name].tools)
+        about = profile.description or ", ".join(profile.capabilities) or profile.system or ""
+        profiles[name] = f"[{tools}] {about}" if tools else about
+    return {
+        "profiles": profiles,
+        "tools": {name: _about(tool) for name, tool in registry.tools.items()},
+        "models": dict.fromkeys(sorted(registry.model_names), ""),
+        "saved": registry.saved.summaries(),
+    }
+
+
+def _about(tool: Tool) -> str:
+    """Its parameters come first, since a script can't call it without their names."""
+    function: Any = tool.definition["function"]
+    summary = str(function["description"]).partition("\n")[0]
+    return f"{', '.join(tool.parameter_names)}: {summary}" if tool.parameter_names else summary

@@ -27,8 +27,11 @@ _FAILURES = 10
 
 
 def clip(text: str, width: int) -> str:
-    line = " ".join(text[: width * 4].split())
-    return line if len(line) <= width else f"{line[:width]}..."
+    return _cut(" ".join(text[: width * 4].split()), width)
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[:width]}..."
 
 
 def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[str, Any]:
@@ -69,7 +72,7 @@ def _question(question: Question) -> dict[str, Any]:
     schema = json.dumps(question.schema, ensure_ascii=False)
     return {
         "name": question.name[:200],
-        "text": question.text if len(question.text) <= 1500 else f"{question.text[:1500]}...",
+        "text": _cut(question.text, 1500),
         "schema": question.schema if len(schema) <= 700 else clip(schema, 700),
     }
 
@@ -126,8 +129,7 @@ def listing(
 
 
 def job_line(job: JobRecord) -> str:
-    path = job.path if len(job.path) <= 200 else f"{job.path[:200]}..."
-    line = f"{path}: {job.status}"
+    line = f"{_cut(job.path, 200)}: {job.status}"
     if job.reused:
         line += " (reused)"
     elif job.reason:
@@ -145,11 +147,16 @@ def _page(key: str, value: Any, offset: int) -> dict[str, Any]:
     """The value itself if it fits on a page, else a slice of its text."""
     text, end = as_text(value), offset + PAGE_CHARACTERS
     if offset == 0 and len(text) <= end:
+        if isinstance(value, str):
+            return {key: value}
         try:
-            return {key: value if isinstance(value, str) else json.loads(text, parse_constant=str)}
+            return {key: json.loads(text, parse_constant=str)}
         except (ValueError, RecursionError):
             return {key: text}
-    return {key: text[offset:end], "length": len(text)} | ({"next_offset": end} if end < len(text) else {})
+    page = {key: text[offset:end], "length": len(text)}
+    if end < len(text):
+        page["next_offset"] = end
+    return page
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

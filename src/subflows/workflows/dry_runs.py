@@ -95,8 +95,10 @@ class DryRunFactory(JobFactory):
                     await real.info(self.client.resources)
                 price = real.usual_price
                 tokens += stand_in.input_tokens
-                cost += 0 if price is None else price.input * stand_in.input_tokens
-                is_known &= price is not None
+                if price is None:
+                    is_known = False
+                else:
+                    cost += price.input * stand_in.input_tokens
         return tokens, cost if is_known else None
 
     def make_worktree(

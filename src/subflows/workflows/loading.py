@@ -85,12 +85,11 @@ def load_file(
             for key, value in vars(module).items()
             if inspect.iscoroutinefunction(value) and value.__module__ == module.__name__
         ]
-        fix = f"Name one, as in {file}:{found[0]}; it has {', '.join(found)}." if found else _DEFINE
+        fix = "Define `async def main(ctx, input)` in it."
+        if found:
+            fix = f"Name one, as in {file}:{found[0]}; it has {', '.join(found)}."
         raise UsageError(f"{file} has no function {name or 'main'!r}. {fix}")
     return _found_in(file, name, workflow)
-
-
-_DEFINE = "Define `async def main(ctx, input)` in it."
 
 
 def is_python(file: Path, source: str) -> bool:
@@ -140,14 +139,10 @@ def split_target(target: str | os.PathLike[str]) -> tuple[Path, str | None]:
     file = Path(text)
     if not os.path.exists(text):
         nearby = os.listdir(file.parent) if os.path.isdir(file.parent) else []
-        close = difflib.get_close_matches(file.name, nearby, 1)
-        raise UsageError(
-            f"there is no file {file}" + (f"; did you mean {file.parent / close[0]}?" if close else _CHECK)
-        )
+        if close := difflib.get_close_matches(file.name, nearby, 1):
+            raise UsageError(f"there is no file {file}; did you mean {file.parent / close[0]}?")
+        raise UsageError(f"there is no file {file}; check the path, which is read from the current folder.")
     return file, name
-
-
-_CHECK = "; check the path, which is read from the current folder."
 
 
 def _execute(file: Path, source: str) -> types.ModuleType:

@@ -42,6 +42,10 @@ class Entry:
         return f"{self.path}:{self.part}" if self.part else str(self.path)
 
     @property
+    def label(self) -> str:
+        return f"{self.id!r} ({self.path.name})" if self.path else repr(self.id)
+
+    @property
     def names(self) -> set[str]:
         """Those that it is found by, folded."""
         return {_folded(name) for name in (self.id, self.name, self.path and self.path.stem) if name}
@@ -95,7 +99,7 @@ class SavedWorkflows:
                 "saved workflow", name, ids[:50], f"The host gives them to Session(saved=...), or in {WORKFLOWS}."
             )
         if len(found) > 1:
-            listed = ", ".join(repr(each.id) + (f" ({each.path.name})" if each.path else "") for each in found)
+            listed = ", ".join(each.label for each in found)
             raise UsageError(f"{name!r} fits several saved workflows: {listed}. Give the exact id, or rename one.")
         return found[0]
 
@@ -192,7 +196,9 @@ def _given(id: str, workflow: Workflow) -> Entry:
         about = _first_line(settings_of(workflow).description)
     elif isinstance(workflow, Interpreted):
         about = _first_line(workflow.description)
-    return Entry(id, name if isinstance(name, str) and name != id else None, about, workflow=workflow)
+    if not isinstance(name, str) or name == id:
+        name = None
+    return Entry(id, name, about, workflow=workflow)
 
 
 def _entries(path: Path, encoding: str | None) -> list[Entry]:
@@ -201,14 +207,13 @@ def _entries(path: Path, encoding: str | None) -> list[Entry]:
         if is_graph(path):
             return _graph_entries(path, encoding)
         source = files.read_text(path, encoding)
-        return _python_entries(path, source) if is_python(path, source) else _script_entries(path, source)
+        if is_python(path, source):
+            return _python_entries(path, source)
+        mark = script_mark(source)
+        about = mark[1].strip() if mark else ""
+        return [Entry(path.stem, about=about, path=path)]
     except (SubflowsError, SyntaxError, ValueError, RecursionError, MemoryError):
         return [Entry(path.stem, about="(can't be read)", path=path)]  # starting it says why; the others still work
-
-
-def _script_entries(path: Path, source: str) -> list[Entry]:
-    mark = script_mark(source)
-    return [Entry(path.stem, about=mark[1].strip() if mark else "", path=path)]
 
 
 def _python_entries(path: Path, source: str) -> list[Entry]:

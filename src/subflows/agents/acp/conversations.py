@@ -150,7 +150,8 @@ class Conversation:
             self._texts.append("")
             self._emit("tool.started", id, arguments=self._as_json(call.get("rawInput", {})))
         if update.get("status") in ("completed", "failed"):
-            self._end_call(id, "it failed" if update["status"] == "failed" else None)
+            error = "it failed" if update["status"] == "failed" else None
+            self._end_call(id, error)
 
     def _end_call(self, id: str, error: str | None) -> None:
         self._emit("tool.ended", id, error=error)
@@ -169,7 +170,8 @@ class Conversation:
         kind = call.get("kind", "other")
         if kind not in self._allow or kind not in PATH_KINDS:
             return kind in self._allow
-        return is_in_bounds(call, self.files.folder_at(root) if self.files else Folder.at(root))
+        folder = self.files.folder_at(root) if self.files else Folder.at(root)
+        return is_in_bounds(call, folder)
 
     async def _decide(self, call: dict[str, Any], root: Path, verdict: Future[bool]) -> None:
         kind = call.get("kind", "other")

@@ -106,7 +106,8 @@ def _parse(path: Path, content: str, offered: list[str]) -> tuple[Profile, str]:
         if isinstance(value, dict):
             value = [name for name, on in value.items() if isinstance(on, str) and on.lower() in _YES]
         elif isinstance(value, str):
-            value = re.findall(r"[^\s,;(]+(?:\([^)]*\))?" if "tools" in key else r"[^,]+", text(key) or "")
+            one_name = r"[^\s,;(]+(?:\([^)]*\))?" if "tools" in key else r"[^,]+"
+            value = re.findall(one_name, text(key) or "")
         if not all(isinstance(name, str) for name in value):
             raise UsageError(f"{path}: `{key}` must be a list of names, as in `{key}: one, two`.")
         return [name.strip() for name in value if name.strip()]
@@ -125,11 +126,13 @@ def _parse(path: Path, content: str, offered: list[str]) -> tuple[Profile, str]:
         lacking.append('tools, since none are listed (`tools: "*"` gives all)')
     model = ", ".join(names("model")) if isinstance(fields.get("model"), list) else text("model")
     if model and model != "local" and _NICKNAME.fullmatch(model):
-        lacking += [f"the model {model} (give its full name)"] * (model.lower() != "inherit")
+        if model.lower() != "inherit":
+            lacking.append(f"the model {model} (give its full name)")
         model = None
+    system = content[front.end() :] if front else content
     profile = Profile(
         text("name") or path.stem,
-        content[front.end() if front else 0 :].strip() or None,
+        system.strip() or None,
         model,
         text("reasoning") or text("effort"),
         list(picked),
@@ -157,7 +160,8 @@ def _fields(path: Path, front: str) -> dict[str, Any]:
         if fields is None and "description" in keys:
             # Other programs take a description as it stands, colons and all. The rest must still be YAML.
             at = keys.index("description")
-            start, end = marks[at].end(), marks[at + 1].start() if at + 1 < len(marks) else len(front)
+            start = marks[at].end()
+            end = marks[at + 1].start() if at + 1 < len(marks) else len(front)
             prose = front[start:end]
             fields = yaml.load(front[:start] + "\n" * prose.count("\n") + front[end:], yaml.BaseLoader)
             if isinstance(fields, dict):

@@ -1,1 +1,1 @@
-"""One module for each command."""
+"""The commands. Only the module of the chosen one is imported."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import sys
 from pathlib import Path
 
@@ -12,8 +11,7 @@ import anyio
 
 from subflows.cli import FAILED, INTERRUPTED, PAUSED, hints
 from subflows.cli.display import terminal
-from subflows.cli.display.amounts import usage_text
-from subflows.cli.display.descriptions import describe
+from subflows.cli.display.descriptions import describe, usage_text
 from subflows.cli.display.progress import Progress
 from subflows.cli.driving import NOBODY_TO_ASK
 from subflows.cli.primary import SYSTEM, Primary, Unanswered
@@ -42,7 +40,8 @@ def ask(args: argparse.Namespace) -> int:
     news: list[Notification] = []
     session = build_session(args, on_event=progress.on_event, notify=news.append)
     toolkit = Toolkit(session, _show if args.yes else _confirm)
-    primary = Primary(session, toolkit, project_tools(args, writable=False), SYSTEM + (_TO_BE_SAVED if place else ""))
+    system = SYSTEM if place is None else SYSTEM + _TO_BE_SAVED
+    primary = Primary(session, toolkit, project_tools(args, writable=False), system)
     answer, status = None, INTERRUPTED
 
     async def converse() -> None:
@@ -78,13 +77,14 @@ def ask(args: argparse.Namespace) -> int:
         status = FAILED
     if args.json:
         report = {"answer": answer, "usage": usage_json(usage), "runs": list(map(describe, records))}
-        terminal.output(json.dumps(report, indent=2))
+        terminal.output_json(report)
     elif answer is not None:
         terminal.output(answer)
     if place is not None:
         _save(primary, place, args.task)
-    none_worked = records and not any(record.status == "completed" for record in records)
-    return status or (FAILED if none_worked else 0)
+    if not status and records and not any(record.status == "completed" for record in records):
+        return FAILED
+    return status
 
 
 async def _next_news(primary: Primary, news: list[Notification], progress: Progress) -> str | None:
@@ -111,7 +111,8 @@ async def _until_one_ends(primary: Primary, live: list[WorkflowRecord], progress
         async def attend(id: str) -> None:
             nonlocal left
             ended = await primary.attendant.attend(id)
-            left -= not ended
+            if not ended:
+                left -= 1
             if ended or not left:
                 group.cancel_scope.cancel()
 
@@ -131,7 +132,9 @@ async def _confirm(script: Script | Graph) -> bool | str:
     typed = await terminal.prompt("Run this script? [y/N, or say what to change] ") or ""
     if typed.lower() in ("y", "yes"):
         return True
-    return "The user said no; stop here." if typed.lower() in ("", "n", "no") else f"The user says: {typed}"
+    if typed.lower() in ("", "n", "no"):
+        return "The user said no; stop here."
+    return f"The user says: {typed}"
 
 
 def _save(primary: Primary, place: Path, task: str) -> None:

@@ -18,7 +18,7 @@ from subflows.cli.display import terminal
 from subflows.cli.display.progress import Progress
 from subflows.cli.driving import follow, report
 from subflows.cli.sessions import build_session, limits_of, run_in
-from subflows.cli.stores import is_missing, open_store, project, store_of
+from subflows.cli.stores import has_store, open_store, project
 from subflows.cli.targets import load_target
 from subflows.cli.trust import ask_about, names_in
 from subflows.core import files, values
@@ -93,10 +93,13 @@ def _reply(workflow: Workflow, record: WorkflowRecord) -> str:
         job.output.strip() for path, job in record.agents.items() if job.output and path.partition("#")[0] in speakers
     ]
     if said:
-        return "\n\n".join([*said, result] if isinstance(result, str) and result else said)
+        if isinstance(result, str) and result:
+            said.append(result)
+        return "\n\n".join(said)
     if isinstance(result, dict) and isinstance(result.get("input"), dict) and "history" in result["input"]:
         result = list(result.values())[-1] if len(result) > 1 else ""  # a graph's state, whose last output is the reply
-        result = result.get("content", result) if isinstance(result, dict) else result
+        if isinstance(result, dict):
+            result = result.get("content", result)
     return "" if result is None else values.as_text(result)
 
 
@@ -105,7 +108,7 @@ def _turn(request: str, reply: str) -> History:
 
 
 def _stored_history(args: argparse.Namespace, label: str, workflow: Workflow) -> History:
-    if store_of(args) is None or is_missing(args):
+    if not has_store(args):
         return []
     with open_store(args) as store:
         before = None

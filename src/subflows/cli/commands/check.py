@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from subflows.cli import FAILED, INTERRUPTED
 from subflows.cli.commands.run import reusing
 from subflows.cli.display import terminal
-from subflows.cli.inputs import read_input
-from subflows.cli.sessions import build_session, run_in
-from subflows.cli.stores import is_missing, project, store_of
-from subflows.cli.targets import load_target
+from subflows.cli.sessions import build_session, run_in, with_flags
+from subflows.cli.stores import has_store, project
+from subflows.cli.targets import load_target, read_input
 from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import GraphError, ScriptError
 from subflows.graphs.graph import Graph, check_graph, settings_of
@@ -39,14 +38,14 @@ def check(args: argparse.Namespace) -> int:
             workflow = None
     if workflow is None:
         if report["refused"] is not None:
-            terminal.output(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report, True)))
+            _print(args, report, is_graph=True)
         return FAILED
     with contextlib.redirect_stdout(sys.stderr):
         input = read_input(args, workflow)
         # Only an earlier run needs the store, and its model.
         settings = reusing(args, workflow) if args.reuse else args
-        if settings.reuse is None or store_of(args) is None or is_missing(args):
-            settings = argparse.Namespace(**vars(settings) | {"store": "none"})
+        if settings.reuse is None or not has_store(args):
+            settings = with_flags(settings, store="none")
         session = build_session(settings, workflow)
 
         async def examine() -> None:
@@ -66,15 +65,13 @@ def check(args: argparse.Namespace) -> int:
         run_in(session, examine)
     if report["refused"] is None and report["dry_run"] is None:
         return INTERRUPTED
-    graph = workflow if isinstance(workflow, Graph) else None
-    report["sandboxed"] = settings_of(graph).sandbox if graph else isinstance(workflow, Script)
+    if isinstance(workflow, Graph):
+        report["sandboxed"] = settings_of(workflow).sandbox
+    else:
+        report["sandboxed"] = isinstance(workflow, Script)
     if report["sandboxed"]:
         report["walls"] = [{"name": wall, "stands": stands, "about": line} for wall, stands, line in walls()]
-    terminal.output(
-        json.dumps(report, indent=2)
-        if args.json
-        else "\n".join(_lines(report, is_data and not isinstance(workflow, Script)))
-    )
+    _print(args, report, is_graph=is_data and not isinstance(workflow, Script))
     if not report["ok"] and isinstance(workflow, Script) and _IMPORTS_US.search(workflow.source):
         terminal.say("The file was checked as a script. If you trust it as ordinary Python, add --trusted.")
     elif report["dry_run"] and not report["ok"] and input is None:
@@ -82,23 +79,33 @@ def check(args: argparse.Namespace) -> int:
     return 0 if report["ok"] else FAILED
 
 
-def _lines(report: dict[str, Any], is_graph: bool) -> list[str]:
-    if report["refused"] is not None:
-        lines = [f"source: refused, {report['refused']}"]
+def _print(args: argparse.Namespace, report: dict[str, Any], is_graph: bool) -> None:
+    if args.json:
+        terminal.output_json(report)
     else:
-        dry = report["dry_run"]
-        source = "syntax and policy pass" if report["sandboxed"] else "trusted Python, with no sandbox"
-        lines = [
-            f"source: {'a valid graph' if is_graph else source}",
-            f"dry run: {dry['status']}; jobs: {dry['jobs']}, agents among them: {dry['agents']}",
-            *([_input_line(dry)] if dry["agents"] else []),
-            *(f"  {line}" for line in (*dry["failed_jobs"], *(dry["error"] or "").splitlines())),
-        ]
+        terminal.output("\n".join(_lines(report, is_graph)))
+
+
+def _lines(report: dict[str, Any], is_graph: bool) -> Iterator[str]:
+    if report["refused"] is not None:
+        yield f"source: refused, {report['refused']}"
+    elif is_graph:
+        yield "source: a valid graph"
+    elif report["sandboxed"]:
+        yield "source: syntax and policy pass"
+    else:
+        yield "source: trusted Python, with no sandbox"
+    if dry := report["dry_run"]:
+        yield f"dry run: {dry['status']}; jobs: {dry['jobs']}, agents among them: {dry['agents']}"
+        if dry["agents"]:
+            yield _input_line(dry)
+        for line in (*dry["failed_jobs"], *(dry["error"] or "").splitlines()):
+            yield f"  {line}"
     if report["walls"]:
-        lines.append("walls:")
-    return lines + [
-        f"  {'stands ' if wall['stands'] else 'MISSING'}  {wall['name']}: {wall['about']}" for wall in report["walls"]
-    ]
+        yield "walls:"
+    for wall in report["walls"]:
+        state = "stands" if wall["stands"] else "MISSING"
+        yield f"  {state:<7}  {wall['name']}: {wall['about']}"
 
 
 def _input_line(dry: dict[str, Any]) -> str:

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from subflows.cli.display import terminal
-from subflows.cli.display.amounts import usage_text
-from subflows.cli.display.descriptions import outline
+from subflows.cli.display.descriptions import outline, usage_text
 from subflows.cli.stores import find_run, open_store
 from subflows.core.bills import cost_text
 from subflows.core.records import WorkflowRecord
@@ -78,8 +77,8 @@ def _lines(old: RunSnapshot, new: RunSnapshot) -> Iterator[str]:
     yield ", ".join(f"{count:,} {change}" for change, count in counts.items())
     for run in (old, new):
         time = _time(run.root.started_at, run.root.ended_at)
-        about = [f"{run.id} {run.status}", run.definition.model.name, usage_text(run.summary.usage), time]
-        yield " | ".join(terminal.one_line(part) for part in about if part)
+        usage = usage_text(run.summary.usage)
+        yield terminal.joined(f"{run.id} {run.status}", run.definition.model.name, usage, time)
 
 
 def _amounts(row: JobRow) -> str:

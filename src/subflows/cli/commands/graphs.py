@@ -34,7 +34,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def schema(args: argparse.Namespace) -> int:
-    terminal.output(json.dumps(json_schema(), indent=2))
+    terminal.output_json(json_schema())
     return 0
 
 

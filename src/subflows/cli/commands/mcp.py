@@ -34,7 +34,8 @@ def _answering(args: argparse.Namespace) -> str:
     if place is None:
         return "Nobody can answer, because this server has no store. Cancel the run, and ask the user yourself."
     # The user's shell has neither this process's folder nor its environment.
-    place = place if "://" in place else os.path.abspath(os.path.expanduser(place))
+    if "://" not in place:
+        place = os.path.abspath(os.path.expanduser(place))
     command = hints.command(argparse.Namespace(store=place, owner=args.owner), "answer", ["ID", "NAME", "VALUE"])
     return f"Show the user the question, and end your turn. They answer in a shell: {command}"
 

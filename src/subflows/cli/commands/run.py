@@ -1,20 +1,21 @@
-"""`subflows run`."""
+"""`subflows run` and `resume`."""
 
 from __future__ import annotations
 
 import argparse
 
-from subflows.cli import FAILED
+from subflows.cli import FAILED, hints
 from subflows.cli.display import terminal
 from subflows.cli.display.progress import Progress
 from subflows.cli.driving import json_only, see_through
-from subflows.cli.inputs import read_input
-from subflows.cli.sessions import build_session, limits_of, model_again
-from subflows.cli.stores import find_run, is_missing, open_store, project, store_of
-from subflows.cli.targets import load_target
+from subflows.cli.sessions import build_session, flags_to_resume, limits_of, model_again, with_flags
+from subflows.cli.stores import find_run, has_store, open_store, project
+from subflows.cli.targets import load_target, read_input
 from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import UsageError
 from subflows.core.jobs.functions import Workflow
+from subflows.core.records import WorkflowRecord
+from subflows.store.rows import StoredGraph, StoredScript, StoredWorkflow, is_final
 from subflows.workflows.origins import LATEST, Origin
 from subflows.workflows.saved import WORKFLOWS, SavedWorkflows, locate
 
@@ -49,12 +50,12 @@ def _reusing(args: argparse.Namespace, id: str) -> argparse.Namespace:
     """The flags that were given, over that run's model."""
     with open_store(args) as store:
         earlier = find_run(store, args, id).definition
-    return argparse.Namespace(**vars(args) | {"reuse": id, "model": model_again(args, earlier.model)})
+    return with_flags(args, reuse=id, model=model_again(args, earlier.model))
 
 
 def _reusing_latest(args: argparse.Namespace, workflow: Workflow) -> argparse.Namespace:
     earlier = None
-    if store_of(args) is not None and not is_missing(args):
+    if has_store(args):
         is_saved = locate(args.file, project(args), args.encoding) != args.file
         saved = SavedWorkflows(project(args) / WORKFLOWS, args.encoding).entry(args.file).id if is_saved else None
         with open_store(args) as store:
@@ -63,4 +64,43 @@ def _reusing_latest(args: argparse.Namespace, workflow: Workflow) -> argparse.Na
         terminal.say(f"There is no earlier run of {args.file} to reuse.")
         return args
     terminal.say(f"Reusing {earlier.id}.")
-    return argparse.Namespace(**vars(_reusing(args, earlier.id)) | {"reuse": LATEST})
+    return with_flags(_reusing(args, earlier.id), reuse=LATEST)
+
+
+def resume(args: argparse.Namespace) -> int:
+    with open_store(args) as store:
+        run = find_run(store, args, args.id)
+        stored = run.definition
+    if is_final(run.status, run.endings):
+        raise UsageError(
+            f"{args.id} has completed with no failed job, so it can't be resumed. "
+            f"To go on from its results, give `run` --reuse {args.id}."
+        )
+    run.check_resumable()
+    if args.file is None and stored.needs_code:
+        command = hints.resume_command(args, WorkflowRecord(run), needs_file=True)
+        raise UsageError(f"{args.id} ran Python, whose code is not stored. Give its file: {command}")
+    settings = flags_to_resume(args, stored)
+    progress, workflow = Progress(args.stream), None
+    with json_only(args):
+        if args.file is not None:
+            # What ran in the sandbox stays there, even if the flag is forgotten.
+            workflow = load_target(args, args.sandbox or stored.is_sandboxed)
+            if workflow is None:
+                return FAILED
+        session = build_session(settings, workflow, on_event=progress.on_event)
+
+    async def start() -> str:
+        names = _names_in_stored(stored.workflow) if workflow is None else names_in(workflow)
+        await ask_about(session, names)
+        return await session.resume(args.id, workflow, limits=limits_of(args), rerun=args.rerun)
+
+    return see_through(args, session, start, progress)
+
+
+def _names_in_stored(workflow: StoredWorkflow) -> list[str]:
+    if isinstance(workflow, StoredScript):
+        return names_in(workflow.source)
+    if isinstance(workflow, StoredGraph):
+        return names_in(workflow.document)
+    return [] if workflow.saved is None else [workflow.saved]

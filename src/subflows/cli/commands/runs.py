@@ -1,18 +1,22 @@
-"""`subflows runs`."""
+"""`subflows runs`, `cancel` and `prune`, which need only the store."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import time
 
 from subflows.cli.display import terminal
-from subflows.cli.display.descriptions import outline
-from subflows.cli.stores import is_missing, open_store, shown, store_of
+from subflows.cli.display.descriptions import outline, when
+from subflows.cli.stores import find_run, is_missing, open_store, shown, store_of
 from subflows.core.bills import cost_text
 from subflows.core.errors import UsageError
 from subflows.core.records import WorkflowRecord
+from subflows.store.async_store import POLL_SECONDS
 from subflows.store.reading.snapshots import RunSnapshot
+from subflows.store.rows import ENDED
+
+_QUIET_POLLS = 30
+_IDS_SHOWN = 20
 
 
 def runs(args: argparse.Namespace) -> int:
@@ -29,7 +33,7 @@ def runs(args: argparse.Namespace) -> int:
             outline(WorkflowRecord(run)) | {"job_counts": {"all": run.summary.jobs, **run.summary.endings}}
             for run in newest
         ]
-        terminal.output(json.dumps(listed, indent=2))
+        terminal.output_json(listed)
     elif newest:
         heading = ("ID", "STATUS", "STARTED", "JOBS", "COST", "WORKFLOW")
         terminal.output(terminal.table([heading, *map(_cells, newest)]))
@@ -48,5 +52,44 @@ def _cells(run: RunSnapshot) -> tuple[str, ...]:
     return run.id, run.status, when(run.root.created_at), jobs, cost_text(run.root.usage), run.root.name
 
 
-def when(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+def cancel(args: argparse.Namespace) -> int:
+    with open_store(args) as store:
+        before, polls = find_run(store, args, args.id), 0
+        while not store.cancel(args.owner, args.id):
+            time.sleep(POLL_SECONDS)
+            polls += 1
+            if polls == _QUIET_POLLS:
+                terminal.say("Waiting for the run's process to stop it. The request stands if you press Ctrl-C.")
+        status = find_run(store, args, args.id).status
+    if args.json:
+        terminal.output_json({"id": args.id, "status": status})
+    elif before.status in ENDED:
+        terminal.output(f"{args.id} had already ended: {status}")
+    else:
+        terminal.output(f"{args.id} {status}")
+    return 0
+
+
+def prune(args: argparse.Namespace) -> int:
+    from subflows.tools.work_folders import remove_work_folders
+    from subflows.tools.worktrees.scratch import remove_abandoned
+
+    before, statuses = max(time.time() - args.older_than, 0), args.status or ENDED
+    ids: list[str] = []
+    if not is_missing(args):
+        with open_store(args) as store:
+            ids = store.prune(args.owner, before, statuses)
+            if store.path is not None:
+                remove_work_folders(store.path, ids)
+    remove_abandoned()
+    if args.json:
+        terminal.output_json({"deleted": ids})
+    elif ids:
+        noun = "runs" if len(ids) > 1 else "run"
+        listed = ", ".join(ids[:_IDS_SHOWN])
+        if len(ids) > _IDS_SHOWN:
+            listed += f" and {len(ids) - _IDS_SHOWN:,} more"
+        terminal.output(f"Deleted {len(ids):,} {noun}: {listed}.")
+    else:
+        terminal.output(f"Deleted nothing: no run ({', '.join(statuses)}) has been idle since {when(before)}.")
+    return 0

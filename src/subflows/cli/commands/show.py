@@ -5,15 +5,12 @@ from __future__ import annotations
 import argparse
 import difflib
 import itertools
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from subflows.cli import hints
-from subflows.cli.commands.runs import when
 from subflows.cli.display import terminal
-from subflows.cli.display.amounts import usage_text
-from subflows.cli.display.descriptions import describe, describe_job, result_text
+from subflows.cli.display.descriptions import describe, describe_job, result_text, usage_text, when
 from subflows.cli.stores import find_run, open_store
 from subflows.core.bills import cost_text
 from subflows.core.details import AgentDetails, QuestionDetails, TimerDetails
@@ -52,7 +49,7 @@ def _write_html(args: argparse.Namespace, store: Store, run: RunSnapshot) -> Non
 def _show_run(args: argparse.Namespace, run: RunSnapshot) -> None:
     record, definition = WorkflowRecord(run), run.definition
     if args.json:
-        terminal.output(json.dumps(describe(record) | {"model": definition.model.name}, indent=2))
+        terminal.output_json(describe(record) | {"model": definition.model.name})
         return
     terminal.output(terminal.harmless("\n".join(_run_lines(record, definition.model.name))))
     if run.live:
@@ -66,7 +63,7 @@ def _run_lines(record: WorkflowRecord, model: str | None) -> Iterator[str]:
     about.append(str(run_of(record).savings))
     if (forecast := record.forecast) is not None:
         about.append(f"forecast ${forecast.cost:,.2f} to ${forecast.cost_high:,.2f}")
-    yield " | ".join(terminal.one_line(part) for part in about if part)
+    yield terminal.joined(*about)
     if jobs := list(record.jobs.values()):
         rows = [(job.path, job.kind, _status(job), cost_text(job.usage), _note(job)) for job in jobs]
         yield "\n" + terminal.table([("JOB", "KIND", "STATUS", "COST", "NOTE"), *rows])
@@ -83,8 +80,14 @@ def _status(job: JobRecord) -> str:
 
 
 def _note(job: JobRecord) -> str:
-    notes = ["reused" if job.reused else job.reason and f"ran again: {job.reason}"]
-    return "; ".join(filter(None, [*notes, job.error if job.status == "failed" else None, *job.cuts]))
+    notes = []
+    if job.reused:
+        notes.append("reused")
+    elif job.reason:
+        notes.append(f"ran again: {job.reason}")
+    if job.status == "failed" and job.error:
+        notes.append(job.error)
+    return "; ".join([*notes, *job.cuts])
 
 
 def _show_job(args: argparse.Namespace, run: RunSnapshot) -> None:
@@ -102,14 +105,13 @@ def _show_job(args: argparse.Namespace, run: RunSnapshot) -> None:
             "messages": row.details.messages,
             "question": QuestionDetails.of(row).question,
         }
-        terminal.output(json.dumps(describe_job(job) | more, indent=2))
+        terminal.output_json(describe_job(job) | more)
     else:
         terminal.output(terminal.harmless("\n".join(_job_lines(job, row, system))))
 
 
 def _job_lines(job: JobRecord, row: JobRow, system: str | None) -> Iterator[str]:
-    about = [job.path, f"{job.kind} {_status(job)}", usage_text(job.usage), _note(job)]
-    yield " | ".join(terminal.one_line(part) for part in about if part)
+    yield terminal.joined(job.path, f"{job.kind} {_status(job)}", usage_text(job.usage), _note(job))
     yield from _section("not shown to the model", "\n".join(job.cuts))
     yield from _section("question", QuestionDetails.of(row).question)
     if (deadline := TimerDetails.of(row).deadline) is not None:
@@ -121,7 +123,8 @@ def _job_lines(job: JobRecord, row: JobRow, system: str | None) -> Iterator[str]
         yield from _section(message["role"], said)
         for call in message.get("tool_calls", ()):
             yield from _section(f"assistant calls {call['function']['name']}", call["function"]["arguments"])
-    yield from _section("output", job.output if job.output != said else None)
+    if job.output != said:
+        yield from _section("output", job.output)
     yield from _section("error", job.error)
 
 

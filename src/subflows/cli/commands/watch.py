@@ -43,6 +43,9 @@ def watch(args: argparse.Namespace) -> int:
 def _rewrite(lines: list[str], drawn: int, width: int) -> int:
     """Wrapping is off meanwhile, so that a line of wide characters is still one line to go back over."""
     back = f"\x1b[{drawn}A" if drawn else ""
-    frame = "".join(f"\x1b[K{line if len(line) < width else line[: width - 4] + '...'}\n" for line in lines)
+    frame = ""
+    for line in lines:
+        shown = line if len(line) < width else line[: width - 4] + "..."
+        frame += f"\x1b[K{shown}\n"
     print(f"\x1b[?7l\r{back}{frame}\x1b[J\x1b[?7h", end="", flush=True)
     return len(lines)

@@ -19,7 +19,7 @@ from subflows.backends.cluster.addresses import Address, address_of, check_store
 from subflows.cli import FAILED
 from subflows.cli.display import terminal
 from subflows.cli.display.tracebacks import user_traceback
-from subflows.cli.sessions import build_session, cluster_of, limits_of, model_of
+from subflows.cli.sessions import build_session, cluster_of, limits_of, model_of, with_flags
 from subflows.cli.stores import named_store, project
 from subflows.cli.trust import ProjectWorkflows
 from subflows.core.errors import SubflowsError, UsageError, unknown
@@ -62,7 +62,7 @@ async def _work(args: argparse.Namespace, address: Address) -> None:
         options = {} if args.app is None else await _open_app(args, stack)
         deps, on_event = options.pop("deps", None), options.pop("on_event", None)
         if args.app is None:
-            session = build_session(argparse.Namespace(**vars(args) | {"cluster": "none"}))
+            session = build_session(with_flags(args, cluster="none"))
         else:
             options["limits"] = merge(Limits(), options.get("limits"), limits_of(args))
             options["model"] = model_of(args) or options.get("model")
@@ -114,8 +114,10 @@ async def _open_app(args: argparse.Namespace, stack: contextlib.AsyncExitStack) 
     if not hasattr(found, name):
         raise UsageError(f"the module {module} has no {name!r}. Define it as a dict of the worker's options.")
     app = getattr(found, name)
-    app = app() if callable(app) else app
-    app = await app if inspect.isawaitable(app) else app
+    if callable(app):
+        app = app()
+    if inspect.isawaitable(app):
+        app = await app
     if isinstance(app, contextlib.AbstractAsyncContextManager) and not isinstance(app, Session):
         app = await stack.enter_async_context(app)
     if not isinstance(app, Mapping):

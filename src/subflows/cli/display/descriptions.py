@@ -1,16 +1,22 @@
-"""Runs and jobs as `--json` prints them."""
+"""Runs, jobs and amounts as the command line prints them, in words or as JSON."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import sys
+import time
 from typing import Any
 
+from subflows.core.bills import cost_text
 from subflows.core.records import JobRecord, WorkflowRecord, run_of
-from subflows.core.usage import usage_json
+from subflows.core.usage import Usage, usage_json
 from subflows.core.values import as_text
 from subflows.store.rows import ENDED
+
+
+def when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
 def plain(value: Any) -> Any:
@@ -67,3 +73,17 @@ def describe_job(job: JobRecord) -> dict[str, Any]:
         "reason": job.reason,
         "cuts": list(job.cuts),
     }
+
+
+def usage_text(usage: Usage) -> str:
+    counts = {
+        "read from cache": usage.cache_read_tokens,
+        "written to cache": usage.cache_write_tokens,
+        "reasoning": usage.reasoning_tokens,
+    }
+    tokens = f"{usage.input_tokens + usage.output_tokens:,} tokens"
+    if parts := [f"{count:,} {name}" for name, count in counts.items() if count]:
+        tokens += f" ({', '.join(parts)})"
+    if usage.cost_known:
+        return f"{tokens} | {cost_text(usage)}"
+    return f"{tokens} | cost {cost_text(usage)} (see --price)"

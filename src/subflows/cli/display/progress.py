@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -9,8 +10,7 @@ from collections.abc import Mapping
 import anyio
 
 from subflows.cli.display import terminal
-from subflows.cli.display.amounts import usage_text
-from subflows.cli.display.streams import Streams
+from subflows.cli.display.descriptions import usage_text
 from subflows.core.errors import SetupError
 from subflows.core.events.readers import Event
 from subflows.core.kinds import KINDS
@@ -20,6 +20,8 @@ from subflows.core.values import as_text
 
 _LINES_PER_STATUS = 100  # after this many jobs, only the totals are shown
 _ERRORS_SHOWN = 3
+_OPEN_STATUSES = {"job.queued": "queued", "job.started": "running"}
+_MARGINS = {"text": "|", "reasoning": "~"}
 _STATUSES = ("queued", "running", "reused", "completed", "failed", "cancelled")
 
 
@@ -62,22 +64,26 @@ class Progress:
         elif event.type == "emit":
             _show_emitted(event.data["name"], event.data["value"])
         elif event.type in ("job.queued", "job.started", "job.ended"):
-            job = (event.run_id, event.path)
-            status = {"job.queued": "queued", "job.started": "running"}.get(event.type) or _ending(event)
-            if job in self.open:
-                self.counts[self.open.pop(job)] -= 1
-            self.counts[status] += 1
-            if event.type != "job.ended":
-                self.open[job] = status
-                return
-            if status == "failed" and event.data["kind"] != "workflow":
-                error = terminal.one_line(str(event.data["error"]), 200)
-                is_listed = error in self.failures or len(self.failures) < _LINES_PER_STATUS
-                self.failures[error if is_listed else "other errors"] += 1
-            if event.data["kind"] == "workflow" and self.maps:
-                self._count_item(event)
-            if self.counts[status] <= _LINES_PER_STATUS:
-                self.report(event)
+            self._count_job(event)
+
+    def _count_job(self, event: Event) -> None:
+        job = (event.run_id, event.path)
+        status = _OPEN_STATUSES.get(event.type) or _ending(event)
+        if job in self.open:
+            self.counts[self.open.pop(job)] -= 1
+        self.counts[status] += 1
+        if event.type != "job.ended":
+            self.open[job] = status
+            return
+        if event.data["kind"] == "workflow":
+            self._count_item(event)
+        elif status == "failed":
+            error = terminal.one_line(str(event.data["error"]), 200)
+            if error not in self.failures and len(self.failures) >= _LINES_PER_STATUS:
+                error = "other errors"
+            self.failures[error] += 1
+        if self.counts[status] <= _LINES_PER_STATUS:
+            self.report(event)
 
     def _map_above(self, path: str) -> str | None:
         while path and path not in self.maps:
@@ -118,7 +124,8 @@ class Progress:
 
     def summary(self, record: WorkflowRecord) -> str:
         jobs = ", ".join(f"{self.counts[status]:,} {status}" for status in _STATUSES if self.counts[status])
-        jobs = jobs.replace(" running", " waiting") if record.status == "paused" else jobs
+        if record.status == "paused":
+            jobs = jobs.replace(" running", " waiting")
         return (
             f"{record.id} {record.status} | {self._items_text()}{jobs or 'no jobs'} | "
             f"{usage_text(record.usage)} | {time.monotonic() - self.began:.1f} s{self._outlook(record)}"
@@ -127,7 +134,8 @@ class Progress:
     def _outlook(self, record: WorkflowRecord) -> str:
         """What a run has saved, once it has ended, and until then its forecast."""
         if record.ended_at is not None:
-            return f" | {saved}" if (saved := str(run_of(record).savings)) else ""
+            saved = str(run_of(record).savings)
+            return f" | {saved}" if saved else ""
         if (began := time.monotonic()) >= self._forecast_due:  # making one reads every job in memory
             self._forecast = _forecast_text(record)
             self._forecast_due = began + max(0.5, 50 * (time.monotonic() - began))
@@ -135,7 +143,8 @@ class Progress:
 
     def say_failures(self) -> None:
         total = self.failures.total()
-        terminal.say(f"{total:,} job{'s' * (total > 1)} failed:")
+        noun = "jobs" if total > 1 else "job"
+        terminal.say(f"{total:,} {noun} failed:")
         commonest = self.failures.most_common(_ERRORS_SHOWN)
         for error, count in commonest:
             terminal.say(f"  {count:,} x {error}")
@@ -186,3 +195,57 @@ def setup_error_of(job: JobView) -> SetupError | None:
 
 def _ending(event: Event) -> str:
     return "reused" if event.data.get("reused") else str(event.data["status"])
+
+
+class Streams:
+    """Shows whole lines, each under its agent's name, so that agents who write at once never mix within a line."""
+
+    def __init__(self) -> None:
+        self.unfinished: dict[tuple[str, str | None], tuple[str, str]] = {}
+        """Each agent's last line so far, with its event type."""
+
+    def on_event(self, event: Event) -> None:
+        if event.type in _MARGINS:
+            self._add(event)
+        elif event.type in ("tool.started", "tool.ended", "job.retrying", "job.ended"):
+            self._finish(event)
+            if event.type == "tool.started":
+                call = f"{event.data['tool']} {as_text(event.data['arguments'])}"
+                _say(event, ">", terminal.one_line(call))
+            elif event.type == "tool.ended":
+                error = event.data["error"]
+                outcome = f"failed: {error}" if error else "done"
+                _say(event, "<", terminal.one_line(f"{event.data['tool']} {outcome}"))
+
+    def _add(self, event: Event) -> None:
+        job = (event.run_id, event.path)
+        if event.data.get("reset"):
+            self.unfinished.pop(job, None)
+            _say(event, "!", "starts its reply again")
+        elif job in self.unfinished and self.unfinished[job][0] != event.type:
+            self._finish(event)
+        text = self.unfinished.pop(job, ("", ""))[1] + event.data["text"]
+        width = max(min(shutil.get_terminal_size().columns, 120) - len(_label(event)) - 4, 30)
+        start = 0
+        while (end := text.find("\n", start, start + width + 1)) >= 0 or len(text) - start > width:
+            if end < 0:
+                end = text.rfind(" ", start + 1, start + width + 1)
+            gap = 1
+            if end < 0:  # one word fills the line
+                end, gap = start + width, 0
+            _say(event, _MARGINS[event.type], text[start:end].removesuffix("\r"))
+            start = end + gap
+        if start < len(text):
+            self.unfinished[job] = (event.type, text[start:])
+
+    def _finish(self, event: Event) -> None:
+        if last := self.unfinished.pop((event.run_id, event.path), None):
+            _say(event, _MARGINS[last[0]], last[1])
+
+
+def _label(event: Event) -> str:
+    return terminal.one_line(str(event.path), 60)
+
+
+def _say(event: Event, margin: str, line: str) -> None:
+    terminal.say(f"{_label(event)} {margin} {line}")

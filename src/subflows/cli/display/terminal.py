@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import json
 import logging
 import os
 import re
@@ -39,6 +40,11 @@ def harmless(text: str) -> str:
 def one_line(text: str, width: int = 200) -> str:
     text = harmless(" ".join(text[: width * 4].split()))
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def joined(*parts: str | None) -> str:
+    """The parts that are not empty, as one line."""
+    return " | ".join(one_line(part) for part in parts if part)
 
 
 def quoted(text: str) -> str:
@@ -126,4 +132,10 @@ def status(text: str) -> None:
 def output(text: str) -> None:
     """The command's result. Into a pipe or file it goes unchanged."""
     status("")
-    print(harmless(text) if sys.stdout.isatty() else text, end="" if text.endswith("\n") else "\n", flush=True)
+    if sys.stdout.isatty():
+        text = harmless(text)
+    print(text.removesuffix("\n"), flush=True)
+
+
+def output_json(value: object) -> None:
+    output(json.dumps(value, indent=2))

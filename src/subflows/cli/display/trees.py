@@ -42,10 +42,13 @@ class Tree:
             cost += f" of ${limits['cost_budget']:.4f}"
         above = [self.heading(), f"{tokens} tokens | {cost} | {_duration(self.now - run['started_at'])}"]
         below = [f"error: {terminal.one_line(run['error'], 400)}"] if run["status"] == "failed" else []
-        for question in run["questions"][:_QUESTIONS] if self.stored.live else ():
-            below.append(terminal.one_line(f"question {question['name']}: {question['text']}"))
+        if self.stored.live:
+            for question in run["questions"][:_QUESTIONS]:
+                below.append(terminal.one_line(f"question {question['name']}: {question['text']}"))
         jobs = list(self._jobs(height - len(above) - len(below) - 1))
-        return [*above, *([""] if jobs else []), *jobs, *below][: max(height, 1)]
+        if jobs:
+            above.append("")
+        return [*above, *jobs, *below][: max(height, 1)]
 
     def _jobs(self, room: int) -> Iterator[str]:
         lines = outline(self.stored)
@@ -79,8 +82,12 @@ class Tree:
         timed = job["started_at"] is not None and not job["reused"]
         took = _duration((job["ended_at"] or self.now) - job["started_at"]) if timed else ""
         cost = f"${job['usage']['cost']:.4f}" if job["usage"]["cost"] else ""
-        name = terminal.one_line(job["name"], 80) + ("/" if job["kind"] == "workflow" else "")
-        note = terminal.one_line(job["error"]) if job["status"] == "failed" else within and f"+ {within}"
+        name = terminal.one_line(job["name"], 80)
+        if job["kind"] == "workflow":
+            name += "/"
+        note = f"+ {within}" if within else ""
+        if job["status"] == "failed":
+            note = terminal.one_line(job["error"])
         return f"{state:<9} {took:>8} {cost:>8}  {'  ' * depth}{name}  {note}".rstrip()
 
 
