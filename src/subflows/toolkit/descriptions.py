@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from subflows.agents.registry import Registry
 from subflows.core.limits import Limits
@@ -120,6 +119,5 @@ def offers(session: Session) -> dict[str, dict[str, str]]:
 
 def _about(tool: Tool) -> str:
     """Its parameters come first, since a script can't call it without their names."""
-    function: Any = tool.definition["function"]
-    summary = str(function["description"]).partition("\n")[0]
+    summary = str(tool.definition["function"]["description"]).partition("\n")[0]
     return f"{', '.join(tool.parameter_names)}: {summary}" if tool.parameter_names else summary

@@ -28,14 +28,15 @@ class _Call:
     def __init__(self, home: Folder, context: ToolContext | None) -> None:
         site = site_if_any(context)
         self._home = home
-        self.folder = home if site is None else site.files.folder_for(home)
         self.is_whole = site is not None and site.wants_whole_values
-        self.cap = None if site is None else site.max_output
         self.is_by_agent = site is not None and not site.wants_whole_values
-        self.unseen = set() if site is None else site.files.unseen
-        self._worktree = None if site is None else site.files.worktree
-        self.footprint = Footprint() if site is None else site.files.footprint
-        self._label = "" if site is None else site.files.label_of(home)
+        if site is None:
+            self.folder, self._label, self._worktree = home, "", None
+            self.footprint, self.unseen, self.cap = Footprint(), set[str](), None
+        else:
+            job = site.files
+            self.folder, self._label, self._worktree = job.folder_for(home), job.label_of(home), job.worktree
+            self.footprint, self.unseen, self.cap = job.footprint, job.unseen, site.max_output
 
     def sight(self, kind: str, *arguments: object) -> list[Any]:
         return [self._label, kind, *arguments]

@@ -140,7 +140,8 @@ def tool(
     if not callable(function):
         raise UsageError(f"subflows.tool takes a function; got {function!r}.")
     marked = functools.update_wrapper(functools.partial(function), function)
-    vars(marked).update({name: _setting(function, name) if each is None else each for name, each in given.items()})
+    for name, value in given.items():
+        vars(marked)[name] = _setting(function, name) if value is None else value
     vars(marked)["approval"] = getattr(function, "approval", False) if approval is None else approval
     return marked
 
@@ -184,16 +185,17 @@ class Tool:
         self._described = described
         ready = getattr(function, "definition", None)  # from a tool source, which also checks the arguments
         self.is_ready_made = isinstance(ready, dict)
-        self.once: bool | None = getattr(function, "once", None) if self.is_ready_made else _setting(function, "once")
-        self.name: str = (
-            ready["name"] if isinstance(ready, dict) else getattr(described, "__name__", type(described).__name__)
-        )
+        self.once: bool | None = _setting(function, "once")
+        self.name: str = getattr(described, "__name__", type(described).__name__)
+        if isinstance(ready, dict):
+            self.name, self.once = ready["name"], getattr(function, "once", None)
         if not _NAME.fullmatch(self.name) or self.name == EMIT_RESULT:
             raise UsageError(
                 f"{self.name!r} can't name a tool. Use a function whose name has at most 64 ASCII letters, digits "
                 f"and underscores, and is not {EMIT_RESULT!r}."
             )
-        self.definition = {"type": "function", "function": ready if self.is_ready_made else self._define()}
+        definition: Any = ready if self.is_ready_made else self._define()
+        self.definition: dict[str, Any] = {"type": "function", "function": definition}
 
     @property
     def works_on_files(self) -> bool:
@@ -207,8 +209,7 @@ class Tool:
 
     @property
     def parameter_names(self) -> list[str]:
-        function: Any = self.definition["function"]
-        return list(function["parameters"].get("properties", ()))
+        return list(self.definition["function"]["parameters"].get("properties", ()))
 
     @property
     def returns(self) -> Any:
@@ -270,8 +271,8 @@ class Tool:
 
     def recover(self, arguments: str) -> str:
         """The arguments as the model meant them, if they have one reading that fits. Else as they are."""
-        function: Any = self.definition["function"]
-        return recover_arguments(arguments, function.get("parameters") or {}, self._fits) or arguments
+        parameters = self.definition["function"].get("parameters") or {}
+        return recover_arguments(arguments, parameters, self._fits) or arguments
 
     def _fits(self, arguments: str) -> bool:
         if self.is_ready_made:  # its source checks them
@@ -316,12 +317,13 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text.lower()))
 
 
-def _texts_in(annotation: Any) -> Iterator[str | None]:
+def _texts_in(annotation: Any) -> Iterator[str]:
     """What `Annotated` says of a type, also inside a union."""
     if typing.get_origin(annotation) is typing.Annotated:
         for note in annotation.__metadata__:
             text = getattr(note, "description", None) or getattr(note, "documentation", note)
-            yield text if isinstance(text, str) else None
+            if isinstance(text, str):
+                yield text
     elif typing.get_origin(annotation) in (typing.Union, types.UnionType):
         for member in typing.get_args(annotation):
             yield from _texts_in(member)

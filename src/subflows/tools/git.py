@@ -159,7 +159,8 @@ class Repository:
         (home / "config").write_text(settings)
         (home / "HEAD").write_text("ref: refs/heads/main\n")
         (home / "info" / "attributes").write_text(_AS_THEY_ARE)
-        (home / "info" / "exclude").write_bytes(b"" if self._checkout is None else self._checkout.excludes)
+        excludes = b"" if self._checkout is None else self._checkout.excludes
+        (home / "info" / "exclude").write_bytes(excludes)
 
     def git(
         self,
@@ -189,7 +190,9 @@ class Repository:
 
     def add(self, names: Collection[str], files: Path | None = None, *, ids_only: bool = False) -> None:
         if names:
-            options = ["--add", "--remove", "--replace", *(["--info-only"] if ids_only else [])]
+            options = ["--add", "--remove", "--replace"]
+            if ids_only:
+                options.append("--info-only")
             self.git("update-index", *options, "-z", "--stdin", input=_as_input(names), files=files)
 
     def remove(self, names: Collection[str], index: Path | None = None) -> None:
@@ -221,13 +224,15 @@ class Repository:
 
     def blobs(self, ids: Collection[str]) -> dict[str, bytes]:
         """Those that there are. An id may be abbreviated."""
+        if not ids:
+            return {}
         asked = "".join(f"{id}\n" for id in ids).encode()
-        said = self.git("cat-file", "--buffer", "--batch", input=asked, borrow=True) if ids else b""
+        said = self.git("cat-file", "--buffer", "--batch", input=asked, borrow=True)
         found, at = {}, 0
         for id in ids:
             start = said.index(b"\n", at) + 1
             _, kind, *size = said[at:start].split()
-            at = start + (int(size[0]) + 1 if size else 0)
+            at = start + int(size[0]) + 1 if size else start
             if kind == b"blob":
                 found[id] = said[start : at - 1]
         return found

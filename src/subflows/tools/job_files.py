@@ -69,8 +69,9 @@ class JobFiles:
 
     def folder_at(self, root: Path) -> Folder:
         """For `path`, or the current folder: with the rules that the file tools have by default."""
-        is_the_copy = self.workspace is not None and root == self.path
-        return self.folder_for(Folder.at(self.workspace.path if self.workspace and is_the_copy else root))
+        if self.workspace is not None and root == self.path:
+            root = self.workspace.path
+        return self.folder_for(Folder.at(root))
 
     def label_of(self, home: Folder) -> str:
         """A name for the folder that is the same in every checkout of the project."""
@@ -196,7 +197,8 @@ class JobFiles:
                     return f"{subject} changed" if now else f"{subject} is gone"
                 lines = sorted(set(now.split("\n")) ^ set(sights[sight].split("\n")))
                 names = [line.partition(":")[0] for line in lines if line and not line.startswith(("[", "No "))]
-                return f"{names[0] if names else repr(subject)} changed its {kind}"
+                culprit = names[0] if names else repr(subject)
+                return f"{culprit} changed its {kind}"
         return None
 
     async def _look(self, sight: str) -> str:

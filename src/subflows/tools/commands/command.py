@@ -74,7 +74,8 @@ def command(
     check_number("timeout", timeout)
     program, folder = Program(argv, env), os.path.expanduser(cwd or ".")
     grants = Grants(network, _paths("read", read), _paths("write", write), checked_globs(allow))
-    run = functools.partial(_run, program, folder, grants if confine else None, timeout)
+    confinement = grants if confine else None
+    run = functools.partial(_run, program, folder, confinement, timeout)
 
     async def plain(context: ToolContext | None = None) -> Ending:
         return await run((), context)
@@ -107,18 +108,19 @@ async def _run(
     context: ToolContext | None,
 ) -> Ending:
     site = site_if_any(context)
-    if site is not None:
-        site.files.footprint.needs_tree = True
-    process = _Process(program, folder, grants, None if site is None else site.files)
+    files = None if site is None else site.files
+    if files is not None:
+        files.footprint.needs_tree = True
+    process = _Process(program, folder, grants, files)
     own = anyio.CapacityLimiter(1)  # a long command must not take one of the threads that all else shares
     try:
-        with anyio.move_on_after(timeout) as patience:
+        with anyio.move_on_after(timeout) as deadline:
             await anyio.to_thread.run_sync(process.run, added, abandon_on_cancel=True, limiter=own)
     finally:
         if process.stop():
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(process.has_ended.wait, limiter=own)
-    if patience.cancelled_caught:
+    if deadline.cancelled_caught:
         raise TimedOut(f"the command timed out after {timeout:g} s. Its output ended with: {process.text[-2000:]}")
     return {"exit_code": process.exit_code, "output": process.text}
 

@@ -56,7 +56,9 @@ def _refusal(program: str) -> str:
         done = subprocess.run(trial, env={}, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     except OSError as error:
         return str(error.strerror)
-    return (done.stderr.strip()[-300:] or f"exit code {done.returncode}") if done.returncode else ""
+    if not done.returncode:
+        return ""
+    return done.stderr.strip()[-300:] or f"exit code {done.returncode}"
 
 
 def _advice() -> str:
@@ -93,7 +95,10 @@ def jail(program: str, mounts: Mounts, folder: Path, variables: Mapping[str, str
         nothing = stack.enter_context(tempfile.NamedTemporaryFile()).name if needs_nothing else ""
         writable = (source for kind, source in mounts.places.values() if kind is Kind.WRITE and source)
         is_a_guest = os.geteuid() == 0 and any(source.stat().st_uid for source in writable)
-        options = [*_APART, *(_AS_ANY_OWNER if is_a_guest else _AS_ONESELF), *([] if network else ["--unshare-net"])]
+        identity = _AS_ANY_OWNER if is_a_guest else _AS_ONESELF
+        options = [*_APART, *identity]
+        if not network:
+            options.append("--unshare-net")
         options += [*_mount_options(mounts, nothing), *_SEALED]
         for name, value in variables.items():
             options += ["--setenv", name, value]
@@ -143,7 +148,10 @@ def _placeholder(path: Path, is_folder: bool) -> Iterator[None]:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
-                path.mkdir(stat.S_ISVTX | 0o755) if is_folder else path.touch(stat.S_ISVTX | 0o644, exist_ok=False)
+                if is_folder:
+                    path.mkdir(stat.S_ISVTX | 0o755)
+                else:
+                    path.touch(stat.S_ISVTX | 0o644, exist_ok=False)
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except FileNotFoundError:
             continue
@@ -157,5 +165,6 @@ def _placeholder(path: Path, is_folder: bool) -> Iterator[None]:
         with contextlib.suppress(OSError):  # another command has it, or someone has put it to use
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if is_placeholder(path):
-                path.rmdir() if is_folder else path.unlink()
+                remove = path.rmdir if is_folder else path.unlink
+                remove()
         os.close(descriptor)

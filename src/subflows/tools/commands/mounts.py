@@ -17,12 +17,19 @@ from subflows.core.errors import UsageError
 from subflows.core.files import PROJECT_FOLDER
 from subflows.tools.commands import toolchains
 from subflows.tools.files.git_settings import git_folders, is_checkout, run_by_git
-from subflows.tools.files.rules import NODE_MODULES, Rules, Survey, Why, is_environment, store_files
+from subflows.tools.files.rules import (
+    MARKS_OF_AN_ENVIRONMENT,
+    NODE_MODULES,
+    Rules,
+    Survey,
+    Why,
+    is_environment,
+    store_files,
+)
 from subflows.tools.work_folders import work_home
 from subflows.tools.worktrees.worktrees import Worktree
 
 _BUILD_CACHES = (".cache", ".vite", ".vite-temp")
-_MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 _MOST_STEPS = 1000
 _TMP = Path("/tmp")
 
@@ -52,7 +59,9 @@ def is_placeholder(path: Path) -> bool:
     found = path.lstat()
     if not found.st_mode & stat.S_ISVTX or found.st_mode & stat.S_IWOTH:
         return False
-    return not (os.listdir(path) if stat.S_ISDIR(found.st_mode) else found.st_size)
+    if stat.S_ISDIR(found.st_mode):
+        return not os.listdir(path)
+    return not found.st_size
 
 
 def _is_there(path: Path) -> bool:
@@ -111,7 +120,8 @@ class Mounts:
 
     def plan(self, program: str, folder: Path, path: str) -> None:
         """For a program that runs in `folder`, with this `PATH`."""
-        found = shutil.which(folder / program if os.sep in program else program, path=path)
+        name = folder / program if os.sep in program else program
+        found = shutil.which(name, path=path)
         file = Path(os.path.abspath(found)) if found else None
         self._add_system(file, path)
         self._add_home()
@@ -326,7 +336,8 @@ class Mounts:
         except OSError:
             return
         if not stat.S_ISLNK(mode):
-            self.places[place] = Kind.NO_FOLDER if stat.S_ISDIR(mode) else Kind.NO_FILE, None
+            kind = Kind.NO_FOLDER if stat.S_ISDIR(mode) else Kind.NO_FILE
+            self.places[place] = kind, None
             if not _is_there(source):  # another command's placeholder, which must outlast this one too
                 self.placeholders[source] = stat.S_ISDIR(mode)
 
@@ -340,7 +351,7 @@ class Mounts:
         """An environment is not searched for secrets, so no folder above this one may become one."""
         for folder in secret.parents:
             if self._kind_at(folder) is Kind.WRITE and folder != self._workspace:
-                marks = (self._source(folder) / name for name in _MARKS_OF_AN_ENVIRONMENT)
+                marks = (self._source(folder) / name for name in MARKS_OF_AN_ENVIRONMENT)
                 self.put_back.update((mark, None) for mark in marks if not os.path.lexists(mark))
 
     def _freeze(self, place: Path) -> None:

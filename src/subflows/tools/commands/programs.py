@@ -78,7 +78,8 @@ def _python_path(given: str, worktree: Worktree) -> list[str]:
     manifests = [file for depth in ("", "*/", "*/*/") for file in top.glob(f"{depth}pyproject.toml")]
     for project in [top, *sorted(file.parent for file in manifests)]:
         source = project / "src"
-        folders.append(str(source if source.is_dir() and not (source / "__init__.py").exists() else project))
+        has_src_layout = source.is_dir() and not (source / "__init__.py").exists()
+        folders.append(str(source) if has_src_layout else str(project))
     return list(dict.fromkeys(folders))
 
 

@@ -36,9 +36,11 @@ _PYTHONS = ("python3", "python", "pypy3")
 def installed(home: Path, program_folders: list[Path], *, network: bool) -> Iterator[Path]:
     """With a network, a package manager gets an empty cache that it can fill, and not one that is read-only."""
     yield from map(Path, (sys.prefix, sys.base_prefix, sys.exec_prefix, sys.base_exec_prefix))
-    yield from (home / name for name in (_TOOLCHAINS if network else _TOOLCHAINS + _CACHES))
+    yield from (home / name for name in _TOOLCHAINS)
     if network:
         yield Path("/etc/resolv.conf")  # often a link into /run
+    else:
+        yield from (home / name for name in _CACHES)
     for folder in program_folders:
         yield folder
         yield from beside(folder)

@@ -170,7 +170,8 @@ def write_draft(draft: Path, data: bytes, like: Path) -> None:
 
 def _require_file(path: str, status: os.stat_result) -> None:
     if not stat.S_ISREG(status.st_mode):
-        raise UsageError(f"{path!r} is {'a folder' if stat.S_ISDIR(status.st_mode) else 'not a regular file'}.")
+        what = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+        raise UsageError(f"{path!r} is {what}.")
 
 
 @contextlib.contextmanager

@@ -76,7 +76,8 @@ class Footprint:
         if patch:
             self.edits += patch
             self.steps.append([before, after, len(patch)])
-        self.span = [self.span[0] if self.span else before, after]
+        first = self.span[0] if self.span else before
+        self.span = [first, after]
 
     def saw(self, sight: list[Any], value: str) -> None:
         name = json.dumps(sight)

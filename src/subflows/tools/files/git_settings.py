@@ -69,7 +69,8 @@ def run_by_git(top: Path | None) -> dict[Path, bool]:
 
 
 def _run_from(hooks: Path, top: Path) -> Iterator[tuple[Path, bool]]:
-    yield (hooks.parent if hooks.name == "_" else hooks), True  # husky's hooks run those of the folder above
+    guarded = hooks.parent if hooks.name == "_" else hooks  # husky's hooks run those of the folder above
+    yield guarded, True
     with contextlib.suppress(OSError), os.scandir(hooks) as entries:
         for entry in entries:
             if entry.is_symlink():

@@ -67,7 +67,8 @@ class _IgnoreFile:
 
 def _joined(sources: list[str]) -> re.Pattern[str]:
     """Those that start with `*` share one scan of the name."""
-    plain = [re.sub(r"\(\?P<\w+>", "(?:", each[1:] if each[0] == "^" else f".*{each}") for each in sources]
+    from_start = [each[1:] if each[0] == "^" else f".*{each}" for each in sources]
+    plain = [re.sub(r"\(\?P<\w+>", "(?:", each) for each in from_start]
     starred = "|".join(each.removeprefix(_STAR) for each in plain if each.startswith(_STAR)) or "(?!)"
     return re.compile("|".join([*(each for each in plain if not each.startswith(_STAR)), f"{_STAR}(?:{starred})"]))
 

@@ -25,12 +25,13 @@ class Literals:
         parsed = _parser.parse(pattern)
         self._folds = bool(parsed.state.flags & re.IGNORECASE or re.search(r"\(\?[a-zA-Z]*i", pattern))
         keeps_ascii = _ASCII.encode(encoding or "ascii", "replace") == _ASCII.encode()
-        usable = set(_ASCII if keeps_ascii else "")
+        usable = set(_ASCII) if keeps_ascii else set()
         self._in_ascii = self._pieces(parsed, usable)
         self._in_any = self._pieces(parsed, usable - set(_WITH_FOREIGN_CASES)) if self._folds else self._in_ascii
 
     def _pieces(self, parsed: Any, usable: set[str]) -> list[bytes]:
-        return [(piece.lower() if self._folds else piece).encode() for piece in _best(parsed, usable)]
+        pieces = [piece.encode() for piece in _best(parsed, usable)]
+        return list(map(bytes.lower, pieces)) if self._folds else pieces
 
     def may_match(self, data: bytes) -> bool:
         if b"\0" in data:  # without those, ASCII in UTF-16 is ASCII
@@ -45,8 +46,10 @@ class Literals:
 
     def lines_to_try(self, text: str) -> tuple[Iterable[int], list[str]]:
         """Their numbers, and the lines."""
+        if not text:
+            return [], []
         if min(map(len, self._in_ascii)) < _SHORTEST_RARE or (self._folds and not text.isascii()):
-            return itertools.count(1), text.removesuffix("\n").split("\n") if text else []
+            return itertools.count(1), text.removesuffix("\n").split("\n")
         plain = text.lower() if self._folds else text
         spans = {span for piece in self._in_ascii for span in _lines_with(piece.decode(), plain)}
         numbers, lines, number, counted = [], [], 1, 0

@@ -28,7 +28,8 @@ _WORK_SUFFIXES = (".db-work", ".sqlite-work", ".sqlite3-work")
 """Of the work folders of another session's store."""
 _SIDE_FILES = re.compile(r"(-(wal|shm|journal|work|driver-\w+))?")
 _PARTS_OF_AN_ENVIRONMENT = ("bin", "Scripts", "lib", "lib64", "Lib", "include", "pyvenv.cfg", "conda-meta")
-_MARKERS = {"pyvenv.cfg", "conda-meta", "HEAD"}
+MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+_MARKERS = {*MARKS_OF_AN_ENVIRONMENT, "HEAD"}
 """A folder that has one of these may be an environment, or git's."""
 _SETTLED_NANOSECONDS = 2 * 10**9  # the coarsest clock of a file system: a younger folder can change and keep its times
 
@@ -150,7 +151,8 @@ class Rules:
         if path.name == "HEAD":  # with two folders beside it, it makes a repository that has settings of its own
             return Why.RUN_BY_GIT
         folder = name.rpartition("/")[0]
-        if self.judge_folder(folder) is Why.ENVIRONMENT or {"pyvenv.cfg", "conda-meta"} & set(name.split("/")):
+        makes_one = any(part in MARKS_OF_AN_ENVIRONMENT for part in name.split("/"))
+        if self.judge_folder(folder) is Why.ENVIRONMENT or makes_one:
             return Why.ENVIRONMENT
         guarded = self.guarded(path.parents)
         return next((guarded[each] for each in (path, *path.parents) if each in guarded), None)
@@ -312,7 +314,8 @@ def _listed(folder: str, *, whole: bool) -> list[os.DirEntry[str]]:
             return list(entries)
     changed = os.lstat(folder).st_ctime_ns
     is_settled = time.time_ns() - changed > _SETTLED_NANOSECONDS
-    return (_notable_entries if is_settled else _notable_entries.__wrapped__)(folder, changed)
+    read = _notable_entries if is_settled else _notable_entries.__wrapped__
+    return read(folder, changed)
 
 
 @functools.lru_cache(2**16)

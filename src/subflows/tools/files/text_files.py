@@ -41,7 +41,9 @@ class TextFile:
 
     def replaced(self, content: str) -> bytes:
         """Text that has a carriage return has chosen its own line ends, as CSV with line breaks in its cells does."""
-        return self.bom + self._encoded(content if "\r" in content else _with_line_ends_of(self.text, content))
+        if "\r" not in content:
+            content = _with_line_ends_of(self.text, content)
+        return self.bom + self._encoded(content)
 
     def edited(self, old: str, new: str) -> bytes:
         """Only the one place changes, also in a file with mixed line ends."""

@@ -96,7 +96,8 @@ class Walk:
         prefix = f"{place.prefix}{own}/"
         is_ignored = place.is_ignored or place.ignores.covers(f"{entry.path}/", f"{own}/")
         if self._is_named(own):
-            yield _Place(prefix, Ignores() if is_ignored else place.ignores, place.checkout)
+            ignores = Ignores() if is_ignored else place.ignores
+            yield _Place(prefix, ignores, place.checkout)
         elif own[0] != "." and own not in _CLUTTER and (not is_ignored or self._is_tracked(place, own)):
             yield _Place(prefix, place.ignores, place.checkout, is_ignored)
 

@@ -54,7 +54,7 @@ class Connection:
 
     def hide(self, text: str, only_keys: bool = False) -> str:
         """A result may rightly hold a setting, such as a folder, so results lose only the secrets."""
-        return (self._keys if only_keys else self._settings).hide(text)
+        return self._keys.hide(text) if only_keys else self._settings.hide(text)
 
     @contextlib.asynccontextmanager
     async def open(self, seconds: float) -> AsyncIterator[list[types.Tool]]:
@@ -193,10 +193,13 @@ class Connection:
 
     def _reason(self, error: BaseException) -> str:
         text = error.message if isinstance(error, MCPError) else error_text(error)
-        return self.hide(text.replace(self.server, "its URL") if self.remote else text)[:1000]
+        if self.remote:
+            text = text.replace(self.server, "its URL")
+        return self.hide(text)[:1000]
 
     async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        gone = f"{self.label} {'is out of reach' if self.remote else 'has stopped'}. Go on without its tools."
+        state = "is out of reach" if self.remote else "has stopped"
+        gone = f"{self.label} {state}. Go on without its tools."
         if self.client is None:
             raise SubflowsError(gone)
         try:

@@ -64,7 +64,8 @@ class MCPTools:
             if args or env:
                 raise UsageError("args and env are for an MCP server that is a program. Give a URL headers instead.")
         else:
-            self._label = os.path.basename(self._server.split()[0] if not args else self._server)
+            program = self._server if args else self._server.split()[0]
+            self._label = os.path.basename(program)
             if headers:
                 raise UsageError("headers are for an MCP server at a URL. Give a program env instead.")
 

@@ -77,11 +77,10 @@ def parse(patch: str) -> list[Change]:
 class _Parser:
     def __init__(self, patch: str) -> None:
         data = patch.encode().removeprefix(codecs.BOM_UTF8)
-        if re.search(rb"^(diff --git|@@ -\S+ \+\S+) [^\n]*\r\n", data, re.MULTILINE) and b"\n" not in data.replace(
-            b"\r\n", b""
-        ):
+        has_crlf_header = re.search(rb"^(diff --git|@@ -\S+ \+\S+) [^\n]*\r\n", data, re.MULTILINE)
+        if has_crlf_header and b"\n" not in data.replace(b"\r\n", b""):
             data = data.replace(b"\r\n", b"\n")  # it was saved on Windows
-        self._lines: list[bytes] = _LINES.findall(data if data.endswith(b"\n") else data + b"\n")
+        self._lines: list[bytes] = _LINES.findall(data.removesuffix(b"\n") + b"\n")
         self._at = 0
 
     def _peek(self, ahead: int = 0) -> bytes:
@@ -134,7 +133,9 @@ class _Parser:
         if header is None:
             raise ValueError(f"line {self._at} has no line numbers")
         start, old_count, new_count = (int(number or 1) for number in header.groups())
-        hunk, marks = Hunk(max(start - 1, 0) if old_count else start), b""
+        if old_count:
+            start = max(start - 1, 0)
+        hunk, marks = Hunk(start), b""
         while len(hunk.old) < old_count or len(hunk.new) < new_count:
             line = self._next()
             mark, text = (b" ", line) if line == b"\n" else (line[:1], line[1:])
@@ -143,8 +144,10 @@ class _Parser:
                 self._next()
             if mark not in (b" ", b"-", b"+"):
                 raise ValueError(f"the hunk before line {self._at} has fewer lines than its header says")
-            hunk.old += [text] * (mark != b"+")
-            hunk.new += [text] * (mark != b"-")
+            if mark != b"+":
+                hunk.old.append(text)
+            if mark != b"-":
+                hunk.new.append(text)
             marks = marks[:1] + mark
         while self._peek().isspace():
             self._next()
@@ -165,7 +168,10 @@ class _Parser:
         data = zlib.decompressobj().decompress(packed, int(size) + 1)
         if len(data) != int(size) or kind not in (b"literal", b"delta"):
             raise ValueError(f"the binary part that ends at line {self._at} is damaged")
-        change.literal, change.delta = (data, None) if kind == b"literal" else (None, data)
+        if kind == b"literal":
+            change.literal = data
+        else:
+            change.delta = data
 
 
 def _read_header(change: Change, line: str) -> bool:

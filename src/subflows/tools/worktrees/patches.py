@@ -72,7 +72,8 @@ class _Outcome:
         if old is None:
             assert new is not None
             made = change.applied_to(b"")
-            self._create(new, None if made is None else File(made, change.new_mode == _EXECUTABLE))
+            file = None if made is None else File(made, change.new_mode == _EXECUTABLE)
+            self._create(new, file)
         elif new is None:
             self._delete(old, change)
         elif (file := self.files[old]) is not None:
@@ -101,7 +102,8 @@ class _Outcome:
         if isinstance(content, _Merge):
             self._merges[new], content = content, file.data
         sets_mode = change.new_mode and change.new_mode != change.old_mode
-        made = File(content, change.new_mode == _EXECUTABLE if sets_mode else file.is_executable)
+        is_executable = change.new_mode == _EXECUTABLE if sets_mode else file.is_executable
+        made = File(content, is_executable)
         if old == new:
             self.files[new] = made
         else:
@@ -155,7 +157,9 @@ def _has(file: File | None, id: str, *, whole: bool = False) -> bool:
     if file is None or not id:
         return False
     ids = (blob_id(file.data, name) for name, length in (("sha1", 40), ("sha256", 64)) if len(id) <= length)
-    return any(each == id if whole else each.startswith(id) for each in ids)
+    if whole:
+        return id in ids
+    return any(each.startswith(id) for each in ids)
 
 
 def _is_moved_already(change: Change, target: File | None) -> bool:
@@ -171,7 +175,8 @@ def _merged(merges: Sequence[_Merge]) -> list[bytes | None]:
     commits = []
     for side, branch in enumerate((b"base", b"main", b"theirs")):
         commits.append(b"commit refs/heads/%b\ncommitter subflows <> 0 +0000\ndata 0\n" % branch)
-        commits.append(b"from refs/heads/base\n" if side else b"")
+        if branch != b"base":
+            commits.append(b"from refs/heads/base\n")
         for number, merge in enumerate(merges):
             commits.append(b"M 100644 inline %d\ndata %d\n%b\n" % (number, len(merge[side]), merge[side]))
     with contextlib.closing(Scratch()) as scratch:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import hashlib
 import json
 import os
 import shutil
@@ -20,6 +19,7 @@ from typing import NamedTuple
 
 from subflows.core.errors import UsageError
 from subflows.tools.files.folders import WRITING, write_draft
+from subflows.tools.files.footprints import digest_of
 from subflows.tools.files.rules import DRAFT_PREFIX
 
 
@@ -34,7 +34,9 @@ class File(NamedTuple):
 
 
 def _digest(file: File | None) -> str:
-    return "" if file is None else hashlib.sha256(file.data).hexdigest()[:20] + "x" * file.is_executable
+    if file is None:
+        return ""
+    return digest_of(file.data) + "x" if file.is_executable else digest_of(file.data)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,8 +107,10 @@ class Replacement:
             if (file := new[path]) is not None:
                 write_draft(draft := drafts / f"{number}.new", file.data, like=root / path)
                 mode = stat.S_IMODE(draft.stat().st_mode)
-                if file.is_executable != bool(mode & stat.S_IXUSR):
-                    draft.chmod(mode | (mode & 0o444) >> 2 if file.is_executable else mode & 0o666)
+                if file.is_executable and not mode & stat.S_IXUSR:
+                    draft.chmod(mode | (mode & 0o444) >> 2)  # for all who can read it
+                elif mode & stat.S_IXUSR and not file.is_executable:
+                    draft.chmod(mode & 0o666)
 
     def _put_in_place(self, root: Path, drafts: Path) -> None:
         """A file is deleted last unless it is in the way, so a file that is renamed always has one of its names."""

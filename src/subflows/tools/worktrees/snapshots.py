@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import json
 import os
 import stat
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from subflows.core.errors import UsageError
 from subflows.core.files import PROJECT_FOLDER
+from subflows.tools.files.footprints import digest_of
 from subflows.tools.files.rules import NODE_MODULES, Rules, Why
 from subflows.tools.git import SUBMODULE, Checkout, Entries, Repository, blob_id, names_in
 
@@ -82,7 +82,10 @@ class Snapshot:
             return
         asked = ("ls-files", "-z", "--others", "--exclude-standard", *(f"--exclude={each}" for each in NEVER_NEW))
         for name in names_in(self._repository.git(*asked, files=folder, index=self._repository.home / "none")):
-            yield from self._files_in(f"{submodule}/{name[:-1]}") if name.endswith("/") else [f"{submodule}/{name}"]
+            if name.endswith("/"):
+                yield from self._files_in(f"{submodule}/{name[:-1]}")
+            else:
+                yield f"{submodule}/{name}"
 
     # For the store
 
@@ -172,4 +175,4 @@ def _part_of(entries: Entries, name: str) -> Entries:
 
 
 def _digest(entries: Entries) -> str:
-    return hashlib.sha256(ascii(sorted((name, id) for name, (_, id) in entries.items())).encode()).hexdigest()[:20]
+    return digest_of(ascii(sorted((name, id) for name, (_, id) in entries.items())).encode())

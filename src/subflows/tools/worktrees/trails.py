@@ -52,7 +52,8 @@ class Trail:
             return None
         steps, at = [], 0
         for before, after, length in footprint.steps:
-            steps.append(Step(before, after, footprint.edits[at : (at := at + length)]))
+            steps.append(Step(before, after, footprint.edits[at : at + length]))
+            at += length
         self._offers.append(offer := Offer(steps, set(footprint.span), len(self.trees) - 1))
         return offer
 
@@ -80,7 +81,8 @@ class Trail:
             now = way[-1].after
             last_seen[now] = len(self.trees)
             taken[mover] += 1
-            under_way += [mover] * (mover not in under_way)
+            if mover not in under_way:
+                under_way.append(mover)
         for each in taken:
             each.steps.clear()
         return way

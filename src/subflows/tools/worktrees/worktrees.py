@@ -268,7 +268,8 @@ class Worktree:
             self._plain = repository.tree()
             repository.apply(state.uncommitted, "--cached")
             self._base = repository.tree()
-            for patch in [state.patch] if state.patch else [step.patch for step in self._pending]:
+            patches = [state.patch] if state.patch else [step.patch for step in self._pending]
+            for patch in patches:
                 repository.apply(patch, "--cached")
             self._check_out(repository, replace(state, tree=repository.tree()))
             self.state = self._state_at(self.known.tree)
@@ -317,7 +318,9 @@ class Worktree:
         if tree == known.tree:
             return known, ""
         state = self._state_at(tree)
-        return state, state.patch if known.tree == self._base else self.repository.diff(known.tree, tree)
+        if known.tree == self._base:
+            return state, state.patch
+        return state, self.repository.diff(known.tree, tree)
 
     def _state_at(self, tree: str) -> TreeState:
         patch, prefix = self.repository.diff(self._base, tree), self.workspace.prefix
@@ -403,4 +406,6 @@ class Bases:
     def find(self, ids: set[str], workspace: Workspace) -> dict[str, bytes]:
         """This blocks."""
         found = {id: zlib.decompress(base64.b85decode(self._packed[id])) for id in ids if id in self._packed}
-        return found | workspace.blobs(ids - found.keys()) if len(found) < len(ids) else found
+        if missing := ids - found.keys():
+            found |= workspace.blobs(missing)
+        return found
