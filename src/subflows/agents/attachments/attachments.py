@@ -193,8 +193,9 @@ def _identify(path: str, given: str, room: int) -> object:
 
 
 def _read(path: str, given: str, room: int, was_checked: bool) -> bytes:
+    opener = open_without_links if was_checked else None
     try:
-        with open(path, "rb", opener=open_without_links if was_checked else None) as file:
+        with open(path, "rb", opener=opener) as file:
             return file.read(room + 1)
     except OSError as error:
         raise UsageError(f"can't attach {given!r} ({error.strerror}). Check its permissions.") from None

@@ -77,7 +77,7 @@ class _Converter(markdownify.MarkdownConverter):
             number = self._numbers[id(items)] = _integer(el, "value", self._numbers[id(items)] + step)
             label = list_number(number, _LIST_STYLES.get(str(items.get("type")), "")) + "."
         lines = text.strip().replace("\n", "\n " + " " * len(label))
-        return lines and f"{label} {lines}\n"
+        return f"{label} {lines}\n" if lines else ""
 
     def convert_input(self, el: bs4.Tag, text: str, parent_tags: set[str]) -> str:
         kind = str(el.get("type", "")).lower()

@@ -35,7 +35,7 @@ def list_number(number: int, style: str) -> str:
     elif style.endswith("letter") or style.startswith("alpha"):
         text = chr(ord("a") + (number - 1) % 26) * ((number + 25) // 26)
     else:
-        return str(number).zfill(2 if style == "decimalzero" else 1)
+        return f"{number:02}" if style == "decimalzero" else str(number)
     return text.upper() if style.startswith(("upper", "alphauc", "romanuc")) else text
 
 
@@ -86,7 +86,8 @@ def _read_format(format: str) -> tuple[str, str, str, str]:
         return "duration", "", "", ""
     if is_date_format(format):
         has_day = re.search("[dy]|mmm", "".join(part[-1] for part in _FORMAT_PART.findall(format)), re.IGNORECASE)
-        return "date" if has_day else "time", "", "", ""
+        kind = "date" if has_day else "time"
+        return kind, "", "", ""
     before = digits = after = ""
     for *literals, code in _FORMAT_PART.findall(format):
         if code == ";":
@@ -97,14 +98,18 @@ def _read_format(format: str) -> tuple[str, str, str, str]:
             after += "".join(literals) + code
         else:
             before += "".join(literals) + code
-    is_scaled = digits.endswith(",")  # its unit is thousands or millions, and the value is given in full
-    return "number", before.strip("(") if digits else "", digits, "" if is_scaled else after.strip(")")
+    if not digits:
+        before = ""
+    if digits.endswith(","):  # its unit is thousands or millions, and the value is given in full
+        after = ""
+    return "number", before.strip("("), digits, after.strip(")")
 
 
 def _duration(days: float) -> str:
     minutes, milliseconds = divmod(round(abs(days) * 86_400_000), 60_000)
     seconds = f"{milliseconds / 1000:06.3f}".removesuffix(".000")
-    return f"{'-' * (days < 0)}{minutes // 60}:{minutes % 60:02}:{seconds}"
+    sign = "-" if days < 0 else ""
+    return f"{sign}{minutes // 60}:{minutes % 60:02}:{seconds}"
 
 
 def _date(days: float, is_1904: bool) -> str:
@@ -112,5 +117,6 @@ def _date(days: float, is_1904: bool) -> str:
 
     if days < 0:
         return _duration(days)
-    moment = from_excel(days, MAC_EPOCH if is_1904 else WINDOWS_EPOCH)
+    epoch = MAC_EPOCH if is_1904 else WINDOWS_EPOCH
+    moment = from_excel(days, epoch)
     return str(moment).removesuffix(" 00:00:00") if isinstance(moment, datetime.datetime) else str(moment)

@@ -140,6 +140,11 @@ def value(element: Element | None, path: str, default: str = "") -> str:
     return default if found is None else found.get("val", default)
 
 
+def attribute(element: Element | None, path: str, name: str) -> str:
+    found = None if element is None else element.find(path)
+    return "" if found is None else found.get(name, "")
+
+
 def is_on(element: Element | None) -> bool:
     return element is not None and element.get("val") not in ("0", "false", "off")
 

@@ -71,8 +71,11 @@ async def expand(request: Request, run: Run, info: ModelInfo, may_cut: bool) -> 
             references = message.pop("attachments")
             shown: list[_Native | Extract] = []
             for reference in references:
-                if reference["media_type"].startswith("image/"):
-                    shown.append(await _native(run, reference, 1) if info.images else _UNSEEN)
+                is_image = reference["media_type"].startswith("image/")
+                if is_image and info.images:
+                    shown.append(await _native(run, reference, 1))
+                elif is_image:
+                    shown.append(_UNSEEN)
                 elif pages and 0 < (count := await _pages(run, reference)) <= pages:
                     pages -= count
                     shown.append(await _native(run, reference, count))
@@ -82,7 +85,8 @@ async def expand(request: Request, run: Run, info: ModelInfo, may_cut: bool) -> 
                 so_far = dataclasses.replace(request, messages=[*messages, message])
                 shown = await _fit(shown, so_far, info.context_tokens, may_cut)
             for reference, each in zip(references, shown, strict=True):
-                cuts += [(reference["name"], cut) for cut in (each.beside if isinstance(each, _Native) else each).cuts]
+                extract = each.beside if isinstance(each, _Native) else each
+                cuts += [(reference["name"], cut) for cut in extract.cuts]
             message["content"] = _compose(references, shown, message["content"])
         messages.append(message)
     return dataclasses.replace(request, messages=messages), cuts
@@ -159,7 +163,8 @@ async def _native(run: Run, reference: dict[str, Any], pictures: int) -> _Native
         url = f"data:{reference['media_type']};base64,{encoded}"
         if reference["media_type"] == PDF:
             name = reference["name"].rpartition("/")[2]
-            name += "" if name.lower().endswith(".pdf") else ".pdf"
+            if not name.lower().endswith(".pdf"):
+                name += ".pdf"
             part = _Native(type="file", file={"filename": name, "file_data": url})
             part.pdf, part.beside = reference, await _extract(run, reference, beside_file=True)
         else:

@@ -1,20 +1,22 @@
-"""A PDF as text, page by page, and the pages that give no text or only noise."""
+"""A PDF as text, with its forms, comments and inner files, and the pages that give no text or only noise."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pypdf
 from pypdf._cmap import get_encoding
 
 from subflows.agents.attachments.notation import symbol
-from subflows.agents.attachments.pdf_forms import annotations_of, beside_pages, entry, resolved
-from subflows.agents.attachments.text import Extract, Reading, TooMuch, picture, unreadable
+from subflows.agents.attachments.text import Extract, Reading, TooMuch, check_box, one_line, picture, unreadable
+from subflows.core.errors import UsageError
+from subflows.core.files import decode
 
 _SHOWS_TEXT = {b"Tj", b"TJ", b"'", b'"'}
 _NO_CHARACTER = re.compile("[\0-\x08\x0b\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd]")
@@ -22,6 +24,8 @@ _FONT_OF_SIGNS = re.compile(r"symbol|dings|dingbat|awesome|icon|cmex", re.IGNORE
 _MOST_STROKES = 40  # of a page that has only rules and frames. Letters that are drawn as outlines take many more
 _MARGIN = 0.12  # of a page's height: where a scanner or a court stamps a line of real text on a scan
 _EMPTY_STREAM = 16  # bytes, compressed
+_PUSH_BUTTON = 1 << 16
+_WITHOUT_WORDS = {"/Stamp": "a stamp", "/StrikeOut": "some text is struck out", "/Ink": picture("drawn by hand")}
 
 # Without a handler, Python prints each of pypdf's remarks on a sloppy file.
 logging.getLogger("pypdf").addHandler(logging.NullHandler())
@@ -50,7 +54,7 @@ def from_pdf(content: bytes, reading: Reading, beside_file: bool) -> Extract:
             if lines or not beside_file:
                 texts.append("\n".join([f"[Page {number}]", *lines]))
                 reading.spend(len(texts[-1]))
-        texts += beside_pages(reader, reading, fields)
+        texts += _beside_pages(reader, reading, fields)
     except TooMuch as why:
         reading.cuts.append(f"{why}, so it stopped at page {number} of {count}.")
     for fault, numbers in faults.items():
@@ -60,7 +64,8 @@ def from_pdf(content: bytes, reading: Reading, beside_file: bool) -> Extract:
     if not beside_file:
         return extract
     note = "These are the form values, comments and files in the PDF above."
-    return Extract(extract.text, note, extract.cuts, pages=0 if reader.is_encrypted else count)
+    pages = 0 if reader.is_encrypted else count
+    return Extract(extract.text, note, extract.cuts, pages)
 
 
 def _page(
@@ -74,7 +79,7 @@ def _page(
         if not beside_file:
             drawn = _Drawn(page, reading)
             lines, fault = drawn.lines(), drawn.fault()
-        lines += filter(None, annotations_of(page, reading, fields))
+        lines += filter(None, _annotations_of(page, reading, fields))
     except Exception:
         return lines, "are damaged"
     return lines, fault
@@ -99,7 +104,10 @@ class _Drawn:
         self._text = _NO_CHARACTER.sub("\ufffd", text.translate(self._symbols)).strip()
 
     def lines(self) -> list[str]:
-        return [self._text] * bool(self._text) + [picture(None)] * bool(self._pictures)
+        lines = [self._text] if self._text else []
+        if self._pictures:
+            lines.append(picture(None))
+        return lines
 
     def fault(self) -> str | None:
         if self._has_glyph_numbers or (self._shows_text and self._gave_nothing):
@@ -179,3 +187,120 @@ def _has_content(page: pypdf.PageObject) -> bool:
         return isinstance(page.get("/Contents"), pypdf.generic.IndirectObject)
     streams = map(resolved, contents) if isinstance(contents, list) else [contents]
     return any(len(each._data) > _EMPTY_STREAM and not each.get_data() for each in streams)  # noqa: SLF001
+
+
+# What a PDF holds besides its pages' own text
+
+
+def _annotations_of(page: pypdf.PageObject, reading: Reading, fields: set[int]) -> Iterator[str]:
+    """Adds the fields that it shows to `fields`."""
+    for note in map(resolved, entry(page, "/Annots") or ()):
+        reading.step()
+        kind = entry(note, "/Subtype")
+        if kind == "/Widget":
+            fields.update(map(id, _family(note)))
+            yield _field(note, page)
+        elif kind not in (None, "/Link", "/Popup"):
+            text = _text(entry(note, "/Contents")) or re.sub("<[^<>]*>", " ", _text(entry(note, "/RC")))
+            text = text.strip() or _appearance(note, page) or _WITHOUT_WORDS.get(kind, "")
+            author = _text(entry(note, "/T"))
+            label = f"Comment by {author}" if author else "Comment"
+            if text:
+                yield f"[{label}: {one_line(text)}]"
+        if kind == "/FileAttachment" and (stream := entry(entry(entry(note, "/FS"), "/EF"), "/F")) is not None:
+            yield _file(_text(entry(entry(note, "/FS"), "/F")), stream.get_data(), reading)
+
+
+def _beside_pages(reader: pypdf.PdfReader, reading: Reading, fields: set[int]) -> list[str]:
+    """The fields that no page has shown, and the files inside it, such as an invoice's XML."""
+    texts = []
+    try:
+        form = entry(reader.root_object, "/AcroForm")
+        waiting = list(entry(form, "/Fields") or ())
+        is_drawn_by_script = getattr(entry(reader.root_object, "/NeedsRendering"), "value", False)
+        if entry(form, "/XFA") is not None and (is_drawn_by_script or not waiting):
+            reading.cuts.append("It is a form that only Adobe Reader draws (XFA). Print it to a new PDF.")
+        while waiting:
+            reading.step()
+            field = resolved(waiting.pop())
+            waiting += entry(field, "/Kids") or ()
+            if id(field) not in fields and entry(field, "/V") is not None:
+                texts.append(_field(field, None))
+            fields.add(id(field))
+        texts += [_file(file.name, file.content, reading) for file in reader.attachment_list]
+    except Exception:
+        reading.cuts.append("Its form, or a file inside it, is damaged.")
+    return list(filter(None, texts))
+
+
+def _family(field: Any) -> list[Any]:
+    family = [field]
+    while len(family) < 20 and (parent := entry(family[-1], "/Parent")) is not None:
+        family.append(parent)
+    return family
+
+
+def _field(widget: Any, page: pypdf.PageObject | None) -> str:
+    """A field has what its parents have, unless it has its own."""
+    family = _family(widget)
+
+    def inherited(key: str) -> Any:
+        return next((found for each in family if (found := entry(each, key)) is not None), None)
+
+    kind, value = inherited("/FT"), inherited("/V")
+    label = _text(inherited("/TU")) or ".".join(filter(None, (_text(entry(each, "/T")) for each in reversed(family))))
+    if kind == "/Btn":
+        if (inherited("/Ff") or 0) & _PUSH_BUTTON:
+            return ""
+        states = [state for state in entry(entry(widget, "/AP"), "/N") or () if state != "/Off"]
+        state = _text(entry(widget, "/AS")) if value is None else _text(value)
+        own = _text(states[0]) if len(states) == 1 else state
+        is_ticked = state not in ("", "Off") and (state == own or len(family) == 1)
+        shown = check_box(is_ticked) if own == "Off" else f"{check_box(is_ticked)} {own}"
+    elif kind == "/Sig":
+        shown = "" if value is None else f"signed {_text(entry(value, '/Name'))}"
+    else:
+        pairs = (option for option in map(resolved, inherited("/Opt") or ()) if isinstance(option, list))
+        names = {_text(option[0]): _text(option[-1]) for option in pairs}
+        chosen = value if isinstance(value, list) else [value]
+        shown = ", ".join(names.get(each, each) for each in map(_text, chosen))
+        if not shown and page is not None:
+            shown = _appearance(widget, page)
+    return f"[Field {one_line(label)}: {one_line(shown)}]" if shown.strip() else ""
+
+
+def _appearance(note: Any, page: pypdf.PageObject) -> str:
+    """The text that is drawn for it, which some programs write without the value itself."""
+    drawn = entry(entry(note, "/AP"), "/N")
+    is_stream = isinstance(drawn, pypdf.generic.StreamObject)
+    return page.extract_xform_text(drawn).strip() if is_stream else ""
+
+
+def _file(name: str, content: bytes, reading: Reading) -> str:
+    reading.spend(len(content))
+    if not content.startswith(b"%PDF"):
+        with contextlib.suppress(UsageError):
+            return f"[Embedded file {name!r}]\n{decode(content, name, reading.encoding)}"
+    reading.cuts.append(f"The embedded file {name!r:.100} can't be read. Attach it on its own.")
+    return ""
+
+
+def resolved(item: Any) -> Any:
+    if isinstance(item, pypdf.generic.IndirectObject):
+        item = item.get_object()
+    return None if isinstance(item, pypdf.generic.NullObject) else item
+
+
+def entry(dictionary: Any, key: str) -> Any:
+    return resolved(dictionary.get(key)) if isinstance(dictionary, dict) else None
+
+
+def _text(item: Any) -> str:
+    item = resolved(item)
+    if isinstance(item, pypdf.generic.StreamObject):
+        item = pypdf.generic.create_string_object(item.get_data())
+    if isinstance(item, bytes):
+        return item.decode(errors="replace")
+    if isinstance(item, pypdf.generic.NameObject):
+        return item[1:]
+    return "" if item is None else str(item)

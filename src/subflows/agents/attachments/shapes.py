@@ -5,19 +5,20 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar
 from xml.etree.ElementTree import Element
 
-from subflows.agents.attachments.charts import chart_lines, table_row
-from subflows.agents.attachments.check import mark, unmarked
-from subflows.agents.attachments.notation import is_symbol_font, list_number, symbol
-from subflows.agents.attachments.package import Package, value
+from subflows.agents.attachments.check import left_out, mark, unmarked
+from subflows.agents.attachments.notation import formatted, is_symbol_font, list_number, symbol
+from subflows.agents.attachments.package import Package, attribute, is_on, value
 from subflows.agents.attachments.text import one_line, picture
 
 Wrapping = tuple[tuple[str, str], ...]
 
 _GRAPHICS_WITHOUT_TEXT = re.compile(r"wsp|wgp|wpc|lockedCanvas|model3d|\w+Zm|\w*slicer")  # shapes, and ways to browse
+_HEADINGS = ("cat", "xVal", "strDim")  # of a chart's series
+_VALUES = ("val", "yVal", "numDim")
 _MATH = {
     "num": "({})/", "den": "({})", "sup": "^({})", "sub": "_({})", "lim": "_({})", "deg": "root({})", "fName": "{} ",
     "mr": "[{}]", "bar": "bar({})",
@@ -69,9 +70,9 @@ class Converter:
         self.package.reading.spend(len(link.target))
         return link.target
 
-    def target(self, element: Element, attribute: str = "r:id") -> str | None:
+    def target(self, element: Element, name: str = "r:id") -> str | None:
         """The part that an element shows. If the file lacks it, that is a cut."""
-        link = self.package.links(self.part).get(element.get(attribute, ""))
+        link = self.package.links(self.part).get(element.get(name, ""))
         if link is None or link.is_external or link.target not in self.package.parts:
             self.package.reading.cuts.append(f"It shows content that is not in the file ({element.tag}).")
             return None
@@ -89,8 +90,7 @@ class Converter:
         return mark(element.text) + self.inside(element)
 
     def run(self, element: Element) -> str:
-        font = element.find("rPr/sym")
-        name = "" if font is None else font.get("typeface", "")
+        name = attribute(element, "rPr/sym", "typeface")
         text = element.findtext("t", "")
         if not is_symbol_font(name) or text.isascii():
             return self.inside(element)
@@ -129,14 +129,11 @@ class Converter:
         return "".join(table_row(map(self.text, row.findall("tc"))) + "\n" for row in element.findall("tr"))
 
     def equation(self, element: Element) -> str:
-        return self._math(element)
-
-    def _math(self, element: Element) -> str:
         """In one line, as it would be typed."""
         tag = element.tag
         if tag == "r":
             return self.text(element)
-        parts = [self._math(child) for child in element if not child.tag.endswith("Pr")]
+        parts = [self.equation(child) for child in element if not child.tag.endswith("Pr")]
         text = "".join(parts)
         if tag == "d":
             text = value(element, "dPr/sepChr", "|").join(parts)
@@ -154,21 +151,19 @@ class Converter:
     # Pictures and objects
 
     def picture(self, element: Element) -> str:
-        names = element.find("*/cNvPr")
-        return picture(None if names is None else names.get("descr") or names.get("title")) + "\n"
+        return picture(attribute(element, "*/cNvPr", "descr") or attribute(element, "*/cNvPr", "title")) + "\n"
 
     def graphic(self, element: Element) -> str:
         text = self.inside(element)
-        if not text and not all(
-            _GRAPHICS_WITHOUT_TEXT.fullmatch(each.tag) or each.tag in self.rules for each in element
-        ):
+        is_known = all(_GRAPHICS_WITHOUT_TEXT.fullmatch(each.tag) or each.tag in self.rules for each in element)
+        if not text and not is_known:
             self.package.reading.cuts.append(f"An object that is not known is left out: {element.get('uri')!r:.100}.")
         return text
 
     def chart(self, element: Element) -> str:
         if (part := self.target(element)) is None:
             return ""
-        text = "\n".join(chart_lines(self.package, part, Converter(self.package, part).text))
+        text = "\n".join(_chart_lines(self.package, part, Converter(self.package, part).text))
         self.package.reading.spend(len(text))
         return f"\n{text}\n" + "".join(map(self.whole, self.package.linked(part, "chartUserShapes")))
 
@@ -219,3 +214,65 @@ def _label(number: int, style: str) -> str:
     if style.endswith("ParenBoth"):
         return f"({text})"
     return f"{text})" if style.endswith("ParenR") else f"{text}."
+
+
+def table_row(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(one_line(cell).replace("|", r"\|") for cell in cells) + " |"
+
+
+def _chart_lines(package: Package, part: str, text_of: Callable[[Element], str]) -> Iterator[str]:
+    root = package.xml(part)
+    is_1904 = is_on(root.find("date1904"))
+    taken: set[Element] = set()
+
+    def words(elements: Iterable[Element], separator: str = " ") -> str:
+        """Those that no line has yet."""
+        found = [each for element in elements for each in element.iter() if each.tag in ("p", "v", "name")]
+        texts = [text_of(each) if each.tag == "p" else mark(each.text) for each in found if each not in taken]
+        taken.update(found)
+        return separator.join(filter(None, map(one_line, texts)))
+
+    def rows(source: Element) -> Iterator[dict[int, str]]:
+        """One for each level of its points, by their places."""
+        for level in source.iter():
+            if points := level.findall("pt"):
+                format = level.findtext("formatCode") or level.get("formatCode")
+                taken.update(level.iter("v"))
+                yield {int(point.get("idx", 0)): _point(point, format, is_1904) for point in points}
+
+    yield f"[Chart: {words(root.iterfind('chart/title')) or 'no title'}]"
+    last_headings = ""
+    for series in (each for each in root.iter() if each.tag in ("ser", "data")):
+        name = words(series.iterfind("tx"))
+        sources = [(each.tag, row) for each in series if each.tag != "tx" for row in rows(each)]
+        places = sorted({place for _, row in sources for place in row})
+        package.reading.spend(len(places) * len(sources))
+        headings, lines = [], []
+        for tag, row in sources:
+            cells = [row.get(place, "") for place in places]
+            if tag in _HEADINGS:
+                headings.append(table_row(["", *cells]))
+            else:
+                label = name if tag in _VALUES else f"({tag})"
+                lines.append(table_row([label, *cells]))
+        if not any(tag in _VALUES for tag, _ in sources):
+            cells = [each.text or "" for tag in _VALUES for each in series.iterfind(f"{tag}//f")]
+            lines.append(table_row([name, *(f"the cells {each}" for each in cells)]))
+            if cells and not package.main.startswith("xl/") and series.find("*//ptCount") is None:
+                package.reading.cuts.append("A chart was saved without its values.")
+        text = "\n".join(headings)
+        if unmarked(text) == last_headings:
+            lines[0] += left_out(text)
+        elif text:
+            yield text
+        last_headings = unmarked(text)
+        yield from lines
+    if labels := words([root], "; "):
+        yield f"[Its axes and labels: {labels}]"
+
+
+def _point(point: Element, format: str | None, is_1904: bool) -> str:
+    stored = point.findtext("v") or point.text or ""
+    if not format:
+        return mark(stored)
+    return mark(stored, formatted(stored, point.get("formatCode", format), is_1904))

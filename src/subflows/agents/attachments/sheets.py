@@ -113,7 +113,8 @@ class _Sheet(Converter):
         if kind == "s":
             return mark(stored, self._book.strings[int(stored)])
         if kind == "b":
-            return mark(stored, "FALSE" if stored in ("0", "false") else "TRUE")
+            truth = "FALSE" if stored in ("0", "false") else "TRUE"
+            return mark(stored, truth)
         if kind == "n":
             return mark(stored, formatted(stored, self._book.formats.get(cell.get("s", "0"), ""), self._book.is_1904))
         return mark(stored)
@@ -163,9 +164,11 @@ class _Sheet(Converter):
             label = f"item {chosen} of {data.findtext('FmlaRange', 'its list')} is chosen"
         elif data.get("ObjectType") in ("Spin", "Scroll"):
             label = data.findtext("Val", "0")
-        corner = re.match(r"\s*(\d{1,4}),\s*\d+,\s*(\d+)", data.findtext("Anchor", ""))
-        place = f" at {self._where(f'{get_column_letter(int(corner[1]) + 1)}{int(corner[2]) + 1}')}" if corner else ""
-        return self.comment(f"Control{place}", label.strip())
+        heading = "Control"
+        if corner := re.match(r"\s*(\d{1,4}),\s*\d+,\s*(\d+)", data.findtext("Anchor", "")):
+            column, row = int(corner[1]) + 1, int(corner[2]) + 1
+            heading += " at " + self._where(f"{get_column_letter(column)}{row}")
+        return self.comment(heading, label.strip())
 
 
 def _string(item: Element) -> str:

@@ -41,7 +41,7 @@ def _notes(notes: _Slide) -> str:
             page_number += left_out(notes.text(shape))
         else:
             text += notes.text(shape)
-    return page_number + (text and f"[Notes]\n{text}")
+    return f"{page_number}[Notes]\n{text}" if text else page_number
 
 
 class _Slide(Converter):

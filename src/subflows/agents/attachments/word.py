@@ -5,21 +5,21 @@ from __future__ import annotations
 import email
 import email.policy
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 from xml.etree.ElementTree import Element
 
-from subflows.agents.attachments.charts import table_row
 from subflows.agents.attachments.check import left_out, mark, unmarked
-from subflows.agents.attachments.lists import Numbering
-from subflows.agents.attachments.notation import is_symbol_font, symbol
-from subflows.agents.attachments.package import Package, is_on, value
-from subflows.agents.attachments.shapes import Converter, Wrapping
+from subflows.agents.attachments.notation import is_symbol_font, list_number, symbol
+from subflows.agents.attachments.package import Package, attribute, is_on, value
+from subflows.agents.attachments.shapes import Converter, Wrapping, table_row
 from subflows.agents.attachments.text import check_box, one_line, picture
 from subflows.core.errors import UsageError
 from subflows.core.files import checked_encoding, decode
 
 _MAX_SPAN = 100
+_LEVELS = 9  # of a list
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "cr": "\n", "noBreakHyphen": "-"}
 _MARKERS = re.compile(r"\w+(Start|End|Pr)|proofErr|sdt|smartTag|customXml|ins|moveTo|bdo|dir")
 _FIELDS_WITHOUT_TEXT = re.compile(r"\s*(XE|TC|TA|RD|SET|ASK|NEXT\w*|ADVANCE|PRIVATE|ADDIN|FORM\w+|SEQ|PAGE)\b|\s*$")
@@ -100,12 +100,8 @@ class _Story(Converter):
 
     def _check_known(self, element: Element) -> None:
         """The check of the result sees no attributes, and an empty element in the text has its content in those."""
-        if (
-            element.tag not in self.rules
-            and element.keys()
-            and not len(element)
-            and not _MARKERS.fullmatch(element.tag)
-        ):
+        has_only_attributes = element.keys() and not len(element)
+        if has_only_attributes and element.tag not in self.rules and not _MARKERS.fullmatch(element.tag):
             self.package.reading.cuts.append(f"An element that is not known is left out: {element.tag!r:.60}.")
 
     # Paragraphs and runs
@@ -139,8 +135,7 @@ class _Story(Converter):
         return tuple(filter(wanted.get, wanted))
 
     def run(self, element: Element) -> str:
-        fonts = element.find("rPr/rFonts")
-        font = "" if fonts is None else fonts.get("ascii", "")
+        font = attribute(element, "rPr/rFonts", "ascii")
         if not is_symbol_font(font):
             return self.inside(element)
         return "".join(_in_font(each.text or "", font) if each.tag == "t" else self.text(each) for each in element)
@@ -181,7 +176,8 @@ class _Story(Converter):
         text, box = self.inside(element), element.find("sdtPr/checkbox")
         if box is None or len("".join(element.itertext()).strip()) > 1:
             return text
-        return left_out(text) + check_box(is_on(box.find("checked"))) + "\n\n" * text.endswith("\n")
+        gap = "\n\n" if text.endswith("\n") else ""
+        return left_out(text) + check_box(is_on(box.find("checked"))) + gap
 
     def simple_field(self, element: Element) -> str:
         return self.inside(element) or _field_without_result(element.get("instr", ""))
@@ -210,8 +206,8 @@ class _Story(Converter):
     # What stands beside the text
 
     def drawing(self, element: Element) -> str:
-        text, names = self.inside(element), element.find("*/docPr")
-        description = None if names is None else names.get("descr") or names.get("title")
+        text = self.inside(element)
+        description = attribute(element, "*/docPr", "descr") or attribute(element, "*/docPr", "title")
         if description and text.strip() in ("", picture(None)):
             return picture(description)
         return text.rstrip("\n") if text.startswith("[Picture") else text
@@ -224,7 +220,7 @@ class _Story(Converter):
 
     def text_box(self, element: Element) -> str:
         text = self.inside(element).strip()
-        return text and f"[Text box: {text}]"
+        return f"[Text box: {text}]" if text else ""
 
     def chunk(self, element: Element) -> str:
         """Another file that Word shows in this place."""
@@ -279,8 +275,10 @@ def _in_font(text: str, font: str) -> str:
 
 def _form_value(data: Element) -> str:
     if data.tag == "checkBox":
-        checked = data.find("checked")
-        return check_box(is_on(data.find("default") if checked is None else checked))
+        state = data.find("checked")
+        if state is None:
+            state = data.find("default")
+        return check_box(is_on(state))
     if data.tag == "ddList":
         chosen = int(value(data, "result") or value(data, "default", "0"))
         return "".join(entry.get("val", "") for entry in data.findall("listEntry")[chosen : chosen + 1])
@@ -289,3 +287,63 @@ def _form_value(data: Element) -> str:
 
 def _field_without_result(instruction: str) -> str:
     return "" if _FIELDS_WITHOUT_TEXT.match(instruction) else f"[Field: {one_line(instruction)}]"
+
+
+class Numbering:
+    """Counts a document's paragraphs, which must come in their order."""
+
+    def __init__(self, root: Element) -> None:
+        self._lists = {each.get("numId"): each for each in root.iterfind("num")}
+        self._schemes = {each.get("abstractNumId"): each for each in root.iterfind("abstractNum")}
+        self._by_style = {value(each, "styleLink"): each for each in self._schemes.values()}
+        self._counts: defaultdict[Element, dict[int, int]] = defaultdict(dict)  # lists of one scheme count together
+        self._begun: set[tuple[Element, int]] = set()
+
+    def label(self, looks: Sequence[Element], style: str) -> str:
+        """`looks` are the paragraph's own properties, and then those of its styles."""
+        used = self._lists.get(_first(looks, "numPr/numId"))
+        scheme = self._schemes.get(value(used, "abstractNumId"))
+        if used is None or scheme is None:
+            return ""
+        if link := value(scheme, "numStyleLink"):
+            scheme = self._by_style.get(link, scheme)
+        rules = {int(each.get("ilvl", 0)): each for each in (*scheme.iterfind("lvl"), *used.iterfind("*/lvl"))}
+        of_style = next((level for level, rule in rules.items() if style and value(rule, "pStyle") == style), 0)
+        level = min(max(int(_first(looks, "numPr/ilvl") or of_style), 0), _LEVELS - 1)
+        rule = rules.get(level)
+        counts = self._count(used, scheme, rules, level)
+        pattern = value(rule, "lvlText")[:100]
+        if rule is None or value(rule, "numFmt") == "bullet":
+            return "  " * level + _bullet(rule, pattern) + " "
+
+        def number(found: re.Match[str]) -> str:
+            at = int(found[1]) - 1
+            style = "decimal" if is_on(rule.find("isLgl")) else value(rules.get(at), "numFmt")
+            return "" if style == "none" else list_number(counts.get(at, 1), style)
+
+        text = re.sub("%([1-9])", number, pattern)
+        return f"{'  ' * level}{text} " if text else ""
+
+    def _count(self, used: Element, scheme: Element, rules: dict[int, Element], level: int) -> dict[int, int]:
+        counts = self._counts[scheme]
+        for at in range(level + 1):
+            restart = value(used, f"lvlOverride[@ilvl='{at}']/startOverride")
+            if at not in counts or (restart and (used, at) not in self._begun):
+                counts[at] = int(restart or value(rules.get(at), "start", "1"))
+            elif at == level:
+                counts[at] += 1
+            self._begun.add((used, at))
+        for below in range(level + 1, _LEVELS):
+            if level < int(value(rules.get(below), "lvlRestart") or below):
+                counts.pop(below, None)
+        return counts
+
+
+def _first(looks: Sequence[Element], path: str) -> str | None:
+    return next(filter(None, (value(each, path) for each in looks)), None)
+
+
+def _bullet(rule: Element | None, character: str) -> str:
+    """A dash, unless the bullet is a box or a tick, as in a checklist."""
+    shown = symbol(attribute(rule, "rPr/rFonts", "ascii"), ord(character[0])) if character else ""
+    return shown if shown in tuple("☐☑☒✓✗") else "-"
