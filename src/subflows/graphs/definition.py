@@ -61,7 +61,8 @@ class Config(Part):
     def code(self) -> Iterator[Code]:
         for field, kind in _KINDS.items():
             if (value := getattr(self, field, None)) is not None and not isinstance(value, float):
-                yield Code(field, kind, json.dumps(value) if kind == "schema" else value)
+                source = json.dumps(value) if kind == "schema" else value
+                yield Code(field, kind, source)
 
 
 _KINDS = {
@@ -192,8 +193,10 @@ def _code_in(field: str, given: Any) -> Iterator[Code]:
     while stack:
         if isinstance(value := stack.pop(), str):
             yield Code(field, "template", value)
-        elif isinstance(value, dict | list):
-            stack += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, dict):
+            stack += value.values()
+        elif isinstance(value, list):
+            stack += value
 
 
 class Map(Config):

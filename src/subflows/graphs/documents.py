@@ -75,7 +75,8 @@ def _yaml(text: str) -> Any:
     size = aliased = line = 0
     try:
         for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
-            line = event.start_mark.line + 1 if event.start_mark else line
+            if event.start_mark:
+                line = event.start_mark.line + 1
             top, anchor = stack[-1], getattr(event, "anchor", None)
             is_key = isinstance(top.value, dict) and top.key is _NO_KEY
             if (tag := getattr(event, "tag", None)) and tag != "tag:yaml.org,2002:str":
@@ -85,7 +86,8 @@ def _yaml(text: str) -> Any:
                     raise ValueError("a key must be text. Put a value that starts with {{ in quotes.")
                 if len(stack) > MAX_NESTING:
                     raise ValueError(f"it is nested more than {MAX_NESTING} levels deep.")
-                stack.append(_Open({} if isinstance(event, yaml.MappingStartEvent) else [], anchor, size))
+                empty: Any = {} if isinstance(event, yaml.MappingStartEvent) else []
+                stack.append(_Open(empty, anchor, size))
                 size += 8
                 continue
             if isinstance(event, yaml.CollectionEndEvent):
@@ -147,7 +149,9 @@ def _merged(value: Any) -> Any:
     if not isinstance(value, dict) or "<<" not in value:
         return value
     bases = value.pop("<<")
-    for base in bases if isinstance(bases, list) else [bases]:
+    if not isinstance(bases, list):
+        bases = [bases]
+    for base in bases:
         if not isinstance(base, dict):
             raise ValueError("<< takes an alias of keys and values.")
         value = base | value

@@ -178,12 +178,16 @@ class Engine:
                 answer = await self._ask(node, node_try.name, output)
             if answer == "fail":
                 raise output
+            if answer == "skip":
+                return "skipped", [], error_text(output)
             if answer != "retry":
-                return "skipped" if answer == "skip" else "failed", [], error_text(output)
+                return "failed", [], error_text(output)
             retry = Retry()
 
     def _handlers(self, node: Node) -> list[Edge]:
-        edges = () if node.policy_first else (*self.plan.forward[node.id], *self.plan.loops.get(node.id, ()))
+        if node.policy_first:
+            return []
+        edges = (*self.plan.forward[node.id], *self.plan.loops.get(node.id, ()))
         return [edge for edge in edges if edge.when == "failure"]
 
     async def _ask(self, node: Node, name: str, error: Exception) -> str:

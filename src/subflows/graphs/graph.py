@@ -1,4 +1,4 @@
-"""`Graph`: a definition as a workflow. The rest of this package is imported only when a graph is made."""
+"""`Graph` and `Interpreted`: data as a workflow. The rest of this package is imported only when one is made."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from subflows.core.context import Context
 from subflows.core.errors import GraphError, UsageError
-from subflows.graphs.documents import check_length as check_length
 from subflows.graphs.http_secrets import lacks_secrets, put_secrets_back
 
 if TYPE_CHECKING:
     from subflows.agents.internal import Registry
-    from subflows.core.context import Context
     from subflows.core.limits import Limits
     from subflows.graphs.compiled import CompiledGraph
     from subflows.graphs.definition import Settings
@@ -41,7 +40,8 @@ class Graph:
         _granted: bool = True,
         _sandbox: bool = False,
     ) -> None:
-        require_packages()
+        if not all(map(importlib.util.find_spec, _PACKAGES)):
+            raise UsageError("for graphs the host needs more packages: pip install 'subflows[graphs]'.")
         from subflows.graphs.compiled import CompiledGraph
         from subflows.graphs.http import Hosts
         from subflows.graphs.offers import Grants
@@ -102,11 +102,6 @@ def restore_graph(definition: Mapping[str, Any], name: str, saved_id: str | None
     return graph
 
 
-def require_packages() -> None:
-    if not all(map(importlib.util.find_spec, _PACKAGES)):
-        raise UsageError("for graphs the host needs more packages: pip install 'subflows[graphs]'.")
-
-
 def _by_name(functions: Any) -> dict[str, Callable[..., Any]]:
     functions = functions or {}
     if not isinstance(functions, Mapping):
@@ -115,3 +110,24 @@ def _by_name(functions: Any) -> dict[str, Callable[..., Any]]:
         if not isinstance(name, str) or not callable(function):
             raise UsageError(f"`functions` maps names to functions; it holds {name!r}: {function!r}.")
     return dict(functions)
+
+
+class Interpreted:
+    """A file in another system's format that is run as it is, and not translated to a `Graph`."""
+
+    name: str
+    description: str
+    is_agent: bool
+    """It takes a prompt, and gives a reply."""
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """All that a store needs to run it again, with `nodes` and `edges` to draw."""
+        raise NotImplementedError
+
+    async def __call__(self, ctx: Context, input: Any = None) -> Any:
+        raise NotImplementedError
+
+    def reply_in(self, result: Any) -> str:
+        """What it says to a person or a model."""
+        raise NotImplementedError

@@ -110,7 +110,8 @@ def _name_and_port(host: object) -> tuple[str, int | None]:
     name = parts["v6"] or parts["name"]
     with contextlib.suppress(ValueError):
         name = ipaddress.IPv6Address(name).compressed  # as a parsed URL spells it
-    return name, int(parts["port"]) if parts["port"] else None
+    port = int(parts["port"]) if parts["port"] else None
+    return name, port
 
 
 def _parse(address: str) -> URL:

@@ -56,7 +56,9 @@ def lacks_secrets(document: Json) -> bool:
 def _requests_in(document: Json) -> Iterator[tuple[object, Json]]:
     """The config of each `http` node, with its id or that of its map. A patched document may have any shape."""
     nodes = document.get("nodes")
-    for outer in nodes if isinstance(nodes, list) else ():
+    if not isinstance(nodes, list):
+        return
+    for outer in nodes:
         node = outer
         while isinstance(node, dict) and isinstance(config := node.get("config"), dict):
             if node.get("type") == "http" and isinstance(config.get("url"), str):

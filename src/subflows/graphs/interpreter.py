@@ -68,8 +68,9 @@ class TrustedCode:
         if plan.settings.sandbox:
             return
         for node in plan.nodes.values():
-            for key, source in node.config.pairs() if isinstance(node.config, Set) else ():
-                self.assigned.setdefault(key, []).append(source)
+            if isinstance(node.config, Set):
+                for key, source in node.config.pairs():
+                    self.assigned.setdefault(key, []).append(source)
         for place, code in plan.code():
             try:
                 if code.kind == "schema":
@@ -209,7 +210,9 @@ def _keys(source: str, names: Sequence[str]) -> list[str] | None:
     if "state" in names:
         return None
     keys = list(names)
-    for call in _LOOKUP.finditer(source) if "lookup" in names else ():
+    if "lookup" not in names:
+        return keys
+    for call in _LOOKUP.finditer(source):
         if call.lastindex is None:
             return None
         keys += {call[call.lastindex], call[call.lastindex].partition(".")[0]}

@@ -18,9 +18,13 @@ def draw(definition: Mapping[str, Any]) -> str:
         left, right = _SHAPES.get(node["type"], ("[", "]"))
         lines.append(f'  {names[node["id"]]}{left}"{_text(node.get("name") or node["id"])}: {node["type"]}"{right}')
     for edge in definition["edges"]:
-        when = None if edge.get("when") == "success" else edge.get("when")
-        words = ", ".join(filter(None, ("loop" if edge.get("loop") else None, when, edge.get("condition"))))
-        arrow = ("-.->" if edge.get("loop") else "-->") + (f'|"{_text(words)}"|' if words else "")
+        arrow, words = "-->", []
+        if edge.get("loop"):
+            arrow, words = "-.->", ["loop"]
+        if edge.get("when") != "success":
+            words.append(edge.get("when", ""))
+        if label := ", ".join(filter(None, [*words, edge.get("condition")])):
+            arrow += f'|"{_text(label)}"|'
         lines.append(f"  {names[edge['from']]} {arrow} {names[edge['to']]}")
     return "\n".join(lines)
 

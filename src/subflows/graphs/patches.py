@@ -198,14 +198,16 @@ class Patches:
         attempts = max(retry.max_attempts for retry in retries)
         for id, outer in change.nodes.items():
             place, old = f"node {id!r}", self._base.nodes.get(id)
-            for _, node in outer.nested() if outer else ():
+            if outer is None:
+                continue
+            for _, node in outer.nested():
                 # A script can give its agents any of the session's tools.
                 wanted = self._registry.tools if node.type == "script" else tools_of(node, self._registry)
                 if gained := sorted(set(wanted) - tools):
                     problems.add(place, "", f"the graph would gain the tool {gained[0]!r}. It has: {sorted(tools)}.")
                 if node.retry and node.retry.max_attempts > attempts:
                     problems.add(place, "retry", f"the graph's limit is {attempts}, and a patch can't raise it.")
-            if old is not None and outer is not None:
+            if old is not None:
                 _check_node_limits(old, outer, problems)
 
     def _check_progress(self, plan: Plan, change: Change, problems: Problems) -> set[str]:

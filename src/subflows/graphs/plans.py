@@ -44,7 +44,8 @@ class Plan:
             problems.add(f"nodes[{index}]", "", f"expected keys and values; got {str(given)[:50]!r}.")
             return
         id = str(given["id"]) if isinstance(given.get("id"), str | int | float) else None
-        place, kind = f"nodes[{index}]" if id is None else f"node {id[:200]!r}", given.get("type")
+        place = f"nodes[{index}]" if id is None else f"node {id[:200]!r}"
+        kind = given.get("type")
         if id in self.incoming:
             problems.add(place, "id", "duplicate id. Rename one of the nodes.")
         elif id is not None:
@@ -60,8 +61,9 @@ class Plan:
                     problems.add(place, prefix.removesuffix(".config."), "a node in a map can't patch or pause.")
 
     def _add_edge(self, index: int, given: Any, problems: Problems) -> None:
-        ends = [given.get("from"), given.get("to")] if isinstance(given, dict) else [None]
-        place = "edge {!r} -> {!r}".format(*(str(end)[:200] for end in ends)) if all(ends) else f"edges[{index}]"
+        place = f"edges[{index}]"
+        if isinstance(given, dict) and given.get("from") and given.get("to"):
+            place = f"edge {str(given['from'])[:200]!r} -> {str(given['to'])[:200]!r}"
         if (edge := problems.read(Edge, given, place)) is None or edge in self.edges:
             return
         self.edges[edge] = None
@@ -97,7 +99,9 @@ class Plan:
                 id = next(edge.source for edge in self.incoming[id] if waiting[edge.source])
             if id in trail:
                 cycle = [id, *reversed(trail[trail.index(id) :])]
-                shown = " -> ".join(cycle if len(cycle) <= 12 else [*cycle[:10], "...", id])
+                if len(cycle) > 12:
+                    cycle = [*cycle[:10], "...", id]
+                shown = " -> ".join(cycle)
                 problems.add(f"node {id!r}", "", f"a cycle, {shown}. Mark the edge that leads back with `loop: true`.")
         for edge in loops:
             if not waiting[edge.source] and not self.follows(edge.source, edge.target):
@@ -140,7 +144,9 @@ def can_patch(node: Node) -> bool:
 
 
 def _written_by(node: Node) -> list[str]:
-    return node.output_keys() + ([key for key, _ in node.config.pairs()] if isinstance(node.config, Set) else [])
+    if isinstance(node.config, Set):
+        return node.output_keys() + [key for key, _ in node.config.pairs()]
+    return node.output_keys()
 
 
 def _listed(document: Mapping[str, Any], key: str, problems: Problems) -> list[Any]:

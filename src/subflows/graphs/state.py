@@ -71,8 +71,10 @@ class State:
 
     def read(self, moment: Moment, keys: Iterable[str] | None = None) -> dict[str, Any]:
         """Those of the keys that have a value at that moment. Without `keys`, the graph's, in the order of writing."""
+        if keys is None:
+            keys = [key for key in self._writes if key[:1] != HIDDEN]
         found = []
-        for key in [key for key in self._writes if key[:1] != HIDDEN] if keys is None else keys:
+        for key in keys:
             if (write := self._latest(moment, self._writes.get(key, []))) is not None:
                 found.append((write[0], key, write[2]))
         return {key: value for _, key, value in sorted(found, key=lambda each: each[:2])}

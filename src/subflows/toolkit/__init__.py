@@ -17,7 +17,8 @@ from subflows.core.jobs.functions import Workflow, typed_input
 from subflows.core.records import WorkflowRecord
 from subflows.core.results import Settled
 from subflows.core.values import explain
-from subflows.graphs.graph import Graph, check_graph, check_length
+from subflows.graphs.documents import check_length
+from subflows.graphs.graph import Graph, check_graph
 from subflows.models.protocol import Model
 from subflows.scripts import Script
 from subflows.scripts.warm_pool import keep_warm

@@ -11,9 +11,8 @@ from subflows.core import values
 from subflows.core.errors import GraphError, UsageError
 from subflows.core.jobs.functions import Workflow, arguments_for, input_type, name_of
 from subflows.core.limits import Limits, merge
-from subflows.graphs.graph import Graph, restore_graph, saved_id_of
+from subflows.graphs.graph import Graph, Interpreted, restore_graph, saved_id_of
 from subflows.graphs.http_secrets import without_secrets
-from subflows.graphs.interpreted import Interpreted
 from subflows.models.configs import NotStorable
 from subflows.scripts import Script
 from subflows.store.rows import Definition, StoredFunction, StoredGraph, StoredModel, StoredScript, StoredWorkflow

@@ -11,7 +11,7 @@ from typing import Any
 
 from subflows.core.errors import UsageError
 from subflows.core.jobs.functions import Workflow, arguments_for, input_type, name_of
-from subflows.graphs.interpreted import Interpreted
+from subflows.graphs.graph import Interpreted
 from subflows.tools.functions import ToolContext, site_of, tool
 from subflows.workflows.saved import load
 

@@ -19,8 +19,7 @@ from subflows.core.errors import UsageError
 from subflows.core.files import read_text
 from subflows.core.jobs.functions import Workflow
 from subflows.graphs import documents
-from subflows.graphs.graph import Graph, settings_of
-from subflows.graphs.interpreted import Interpreted
+from subflows.graphs.graph import Graph, Interpreted, settings_of
 
 SCRIPT_SUFFIX = ".script"
 SCRIPT_MARK = "%subflows script"

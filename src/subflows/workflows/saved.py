@@ -16,8 +16,7 @@ from subflows.core import files
 from subflows.core.errors import SubflowsError, UsageError, error_text, unknown
 from subflows.core.jobs.functions import Workflow
 from subflows.graphs import documents
-from subflows.graphs.graph import Graph, settings_of
-from subflows.graphs.interpreted import Interpreted
+from subflows.graphs.graph import Graph, Interpreted, settings_of
 from subflows.workflows.loading import SCRIPT_MARK, SCRIPT_SUFFIX, is_graph, is_python, load_file, script_mark
 
 WORKFLOWS = Path(files.PROJECT_FOLDER, "workflows")

@@ -26,8 +26,7 @@ from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest
 from subflows.core.jobs.functions import Workflow, typed_input
 from subflows.core.records import WorkflowRecord
-from subflows.graphs.graph import Graph
-from subflows.graphs.interpreted import Interpreted
+from subflows.graphs.graph import Graph, Interpreted
 from subflows.workflows.loading import split_target
 from subflows.workflows.saved import locate
 

@@ -17,13 +17,14 @@ _KNOWN = (
 
 
 def is_visualflow(document: Any) -> bool:
-    nodes = document.get("nodes") if isinstance(document, dict) else None
-    if not isinstance(nodes, list):
+    if not isinstance(document, dict) or not isinstance(document.get("nodes"), list):
         return False
-    settings = [node.get("data") for node in nodes if isinstance(node, dict)]
+    nodes = [node for node in document["nodes"] if isinstance(node, dict)]
+    settings = [node.get("data") for node in nodes]
     has_pins = any(isinstance(each, dict) and "outputs" in each and "inputs" in each for each in settings)
-    has_start = any(isinstance(node, dict) and node.get("type") in ("on_flow_start", "on_flow_end") for node in nodes)
-    return has_start or "entryNode" in document or (has_pins and not docsgpt.has_start(document))
+    has_start = any(node.get("type") in ("on_flow_start", "on_flow_end") for node in nodes)
+    has_docsgpt_start = any(node.get("type") == "start" for node in nodes)
+    return has_start or "entryNode" in document or (has_pins and not has_docsgpt_start)
 
 
 def _check_format(document: Any, path: Path) -> None:

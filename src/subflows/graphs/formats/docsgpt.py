@@ -74,10 +74,6 @@ def fits(document: Any) -> bool:
     return "workflow" in document or any(isinstance(node, dict) and "data" in node for node in document["nodes"])
 
 
-def has_start(document: dict[str, Any]) -> bool:
-    return any(isinstance(node, dict) and node.get("type") == "start" for node in document["nodes"])
-
-
 def unwrapped(document: Any, origin: str) -> Any:
     """The workflow in an answer of DocsGPT's API, or in its export of an agent. Anything else stays as it is."""
     if isinstance(document, dict) and "success" in document and isinstance(document.get("data"), dict):
@@ -94,19 +90,23 @@ def unwrapped(document: Any, origin: str) -> Any:
     return {**workflow, "workflow": about, "tools": spec.get("tools")}
 
 
-def _tool_name(reference: str, listed: Any, is_counted_from_one: bool) -> str:
+def _tool_name(reference: str, listed: list[Any], is_counted_from_one: bool) -> str:
     """An export names a tool `tool-N`, and describes it in `spec.tools`."""
-    tools = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    tools = [each for each in listed if isinstance(each, dict)]
     found = next((each for each in tools if reference in (each.get("ref"), each.get("id"), each.get("key"))), None)
     if found is None and (number := re.fullmatch(r"tool-(\d{1,6})", reference)):
         found = dict(enumerate(tools, is_counted_from_one)).get(int(number[1]))
-    names = [str(found[key]) for key in ("name", "type") if found.get(key)] if found else []
+    if not found:
+        return reference
+    names = [str(found[key]) for key in ("name", "type") if found.get(key)]
     return next((name for name in names if re.fullmatch(r"[\w-]+", name)), reference)
 
 
 def _name_tools(nodes: list[dict[str, Any]], listed: Any) -> None:
     configs = [node["config"] for node in nodes if "tools" in node.get("config", ())]
-    last = f"tool-{len(listed) if isinstance(listed, list) else 0}"
+    if not isinstance(listed, list):
+        listed = []
+    last = f"tool-{len(listed)}"
     is_counted_from_one = any(last in config["tools"] for config in configs)
     for config in configs:
         config["tools"] = [_tool_name(reference, listed, is_counted_from_one) for reference in config["tools"]]
@@ -120,23 +120,28 @@ def heading(document: dict[str, Any]) -> dict[str, Any]:
 def translate(document: dict[str, Any], problems: Problems) -> dict[str, Any]:
     nodes = [node for at, each in enumerate(document["nodes"]) if (node := problems.read(_Node, each, f"nodes[{at}]"))]
     given = document.get("edges") or []
+    if not isinstance(given, list):
+        given = [given]
     kinds = {node.id: node.type for node in nodes}
     followed: dict[str, dict[str | None, str]] = {id: {} for id in kinds}
-    for at, each in enumerate(given if isinstance(given, list) else [given]):
+    for at, each in enumerate(given):
         if edge := problems.read(_Edge, each, f"edges[{at}]"):
             for id in {edge.source, edge.target} - kinds.keys():
                 problems.unknown(f"edge {edge.source!r} -> {edge.target!r}", "", "node", id, kinds)
             kind = kinds.get(edge.source, "end")
             if kind != "end" and edge.target in kinds and (kind != "condition" or edge.handle):
-                followed[edge.source].setdefault(edge.handle if kind == "condition" else None, edge.target)
+                handle = edge.handle if kind == "condition" else None
+                followed[edge.source].setdefault(handle, edge.target)
     start = next((node.id for node in nodes if node.type == "start"), None)
     if start is None:
         problems.add("", "nodes", "a DocsGPT workflow needs a start node.")
     reached, loops = _walk(start, followed)
-    edges = []
+    edges: list[dict[str, Any]] = []
     for source in reached:
         for handle, target in followed[source].items():
-            edges.append({"from": source, "to": target, "loop": (source, target) in loops or None})
+            edges.append({"from": source, "to": target})
+            if (source, target) in loops:
+                edges[-1]["loop"] = True
             if handle is not None:
                 edges[-1]["condition"] = f"lookup({quoted(f'node_{source}_case')}) == {quoted(handle)}"
     _check_loops(start, followed, loops, problems)
@@ -147,7 +152,7 @@ def translate(document: dict[str, Any], problems: Problems) -> dict[str, Any]:
         "strict": False,
         "spread_input": True,
         "nodes": translated,
-        "edges": [{key: value for key, value in edge.items() if value is not None} for edge in edges],
+        "edges": edges,
     }
 
 
@@ -203,21 +208,26 @@ def _node(node: _Node, is_start: bool, reached: bool, problems: Problems) -> dic
     if node.type in ("agent", "code"):
         found["output_key"] = list(filter(None, (f"node_{node.id}_output", settings.output_variable)))
         schema = settings.json_schema
-        config["output_schema"] = schema["schema"] if schema and isinstance(schema.get("schema"), dict) else schema
+        if schema and isinstance(schema.get("schema"), dict):
+            schema = schema["schema"]
+        config["output_schema"] = schema
     if node.type == "agent":
         config["prompt"] = _template(settings.prompt_template or "{{ query }}", place, problems)
         config["system"] = verbatim(settings.system_prompt or "") or None
         config |= {"model": _model(settings), "tools": settings.tools or None, "history": "lookup('chat_history', [])"}
         config["attachments"] = " + ".join(map(_documents, settings.input_documents or ())) or None
         config["in_reply"] = settings.stream_to_user is not False
-        found |= {"type": "agent", "transform": None if settings.json_schema else "output.trim()"}
+        found["type"] = "agent"
+        found["transform"] = None if settings.json_schema else "output.trim()"
     elif node.type == "code":
         try:
             config["source"] = as_script(settings.code or "", settings.json_schema is not None)
         except ValueError as error:
             problems.add(place, "code", str(error))
             return found
-        found["type"], config["timeout"] = "script", settings.timeout if (settings.timeout or 0) > 0 else None
+        found["type"] = "script"
+        if settings.timeout and settings.timeout > 0:
+            config["timeout"] = settings.timeout
     elif node.type == "state":
         steps = [each for each in settings.operations if each.expression and each.target_variable]
         found["type"], config["values"] = "set", [{each.target_variable: each.expression} for each in steps]
@@ -229,7 +239,8 @@ def _node(node: _Node, is_start: bool, reached: bool, problems: Problems) -> dic
         found |= {"type": "switch", "output_key": f"node_{node.id}_case"}
     elif node.type == "end":
         found["type"] = "end"
-        config["output"] = _template(settings.output_template, place, problems) if settings.output_template else None
+        if settings.output_template:
+            config["output"] = _template(settings.output_template, place, problems)
     return found | {"config": {key: value for key, value in config.items() if value is not None}}
 
 
@@ -243,7 +254,8 @@ def _model(settings: _Settings) -> str | None:
 
 def _documents(variable: str) -> str:
     """A list of what a state variable holds: one document, several, or none."""
-    value = f"lookup({quoted('input_documents' if variable.strip() == '*' else variable.strip())}, [])"
+    name = "input_documents" if variable.strip() == "*" else variable.strip()
+    value = f"lookup({quoted(name)}, [])"
     return f"(type({value}) == list ? {value} : [{value}])"
 
 
@@ -325,18 +337,20 @@ def as_script(code: str, has_schema: bool) -> str:
     reads = [part.func for part in ast.walk(tree) if isinstance(part, ast.Call) and _reads_state(part)]
     for part in ast.walk(tree):
         if isinstance(part, ast.Import | ast.ImportFrom):
-            for module in [part.module or "."] if isinstance(part, ast.ImportFrom) else [a.name for a in part.names]:
+            modules = [part.module or "."] if isinstance(part, ast.ImportFrom) else [each.name for each in part.names]
+            for module in modules:
                 if module.partition(".")[0] not in MODULES:
                     raise ValueError(f"line {part.lineno} needs the package {module!r}, which scripts don't have.")
         elif isinstance(part, ast.Name):
             if part.id == "open" and part not in reads:
                 raise ValueError(f"line {part.lineno} needs files, and a script can only read state.json.")
             part.id = "'__main__'" if part.id == "__name__" else _RENAMED.get(part.id, part.id)
-        elif isinstance(part, ast.FunctionDef | ast.AsyncFunctionDef):
-            part.name = _RENAMED[part.name] if part.name == "main" else part.name
+        elif isinstance(part, ast.FunctionDef | ast.AsyncFunctionDef) and part.name == "main":
+            part.name = _RENAMED["main"]
         elif isinstance(part, ast.arg | ast.keyword) and part.arg == "ctx":
             part.arg = _RENAMED["ctx"]
-    return _BEFORE + ast.unparse(tree) + (_RETURN_PRINTED if has_schema else _RETURN_STATUS)
+    ending = _RETURN_PRINTED if has_schema else _RETURN_STATUS
+    return _BEFORE + ast.unparse(tree) + ending
 
 
 def _reads_state(call: ast.Call) -> bool:

@@ -93,8 +93,10 @@ def gather(manifest: dict[str, Any], path: Path | None, encoding: str | None = N
     """Its tables, with those of its `workflow_files`."""
     project, parts = manifest.get("project"), [manifest]
     tables = [manifest, project] if isinstance(project, dict) else [manifest]
-    lists = [table[spelling] for table in tables for spelling in _FILE_LISTS if spelling in table]
-    for name in [name for names in lists for name in (names if isinstance(names, list) else [names])]:
+    names = []
+    for given in [table[spelling] for table in tables for spelling in _FILE_LISTS if spelling in table]:
+        names += given if isinstance(given, list) else [given]
+    for name in names:
         if path is None or not (file := path.parent / str(name).replace("\\", "/")).is_file():
             raise GraphError(f"{path or 'graph'}: workflow_files lists {name!r}, which is not beside the manifest.")
         parts.append(documents.read(file, encoding))
@@ -119,9 +121,12 @@ def pick(tables: dict[str, list[Any]], id: str | None, origin: str) -> dict[str,
 
 def translate(tables: dict[str, list[Any]], problems: Problems) -> dict[str, Any]:
     def read(model: Any, what: str, given: list[Any]) -> list[Any]:
-        ids = [each.get("id", at) if isinstance(each, dict) else at for at, each in enumerate(given)]
-        found = [problems.read(model, each, f"{what} {id!r}") for id, each in zip(ids, given, strict=True)]
-        return [each for each in found if each is not None]
+        found = []
+        for at, each in enumerate(given):
+            id = each.get("id", at) if isinstance(each, dict) else at
+            if table := problems.read(model, each, f"{what} {id!r}"):
+                found.append(table)
+        return found
 
     agents = {each.id: each for each in read(_Agent, "agent", tables["agent"])}
     tasks = {each.id: each for each in read(_Task, "task", tables["task"])}
@@ -164,7 +169,8 @@ def _node(node: _Node, tasks: dict[str, _Task], agents: dict[str, _Agent], probl
     else:
         value = "state" if node.input_key is None else _lookup(node.input_key)
         if node.transform == "extract_content":
-            value = _lookup("content" if node.input_key is None else f"{node.input_key}.content", value)
+            path = "content" if node.input_key is None else f"{node.input_key}.content"
+            value = _lookup(path, value)
         if node.transform in _TRANSFORMS:
             found |= {"type": "set", "config": {"values": {found.pop("output_key"): value}}}
         else:  # enki's host registers its own
@@ -178,7 +184,7 @@ def _task(task: _Task, agents: dict[str, _Agent], place: str, problems: Problems
     config: dict[str, Any] = {"prompt": _prompt(task)}
     wanted = {each.casefold() for each in task.capabilities}
     able = [each for each in agents.values() if wanted <= {have.casefold() for have in each.capabilities}]
-    agent = agents.get(task.agent) if task.agent else able[0] if able else None
+    agent = agents.get(task.agent) if task.agent else next(iter(able), None)
     if bool(task.agent) == bool(wanted):
         problems.add(place, "agent", "a task needs either an agent or capabilities.")
     elif not agents:  # the session's profiles stand in for them
@@ -194,8 +200,8 @@ def _task(task: _Task, agents: dict[str, _Agent], place: str, problems: Problems
             config |= {"tools": agent.tools, "max_turns": agent.max_iterations}
     found = {"type": "agent", "config": {key: value for key, value in config.items() if value is not None}}
     if task.output_transform != "extract_content":
-        who = quoted(agent.id if agent else task.agent or "")
-        found["transform"] = f"{{'content': output, 'agent_id': {who}, 'attempt': attempt}}"
+        who = agent.id if agent else task.agent
+        found["transform"] = f"{{'content': output, 'agent_id': {quoted(who or '')}, 'attempt': attempt}}"
     if task.input_transform not in (None, *_TRANSFORMS):
         found["before"] = {"name": task.input_transform, "input": _bound(task.input_bindings)}
     if task.output_transform not in (None, *_TRANSFORMS):
@@ -228,13 +234,12 @@ def _prompt(task: _Task) -> str:
 
     if "{{" in template:
         pieces = re.split(r"\{\{(.*?)\}\}", template, flags=re.DOTALL)
-        filled = (
-            f"{{{{ {value(each.strip())} | text }}}}" if at % 2 else verbatim(each) for at, each in enumerate(pieces)
-        )
-        return "".join(filled)
+        pieces[::2] = map(verbatim, pieces[::2])
+        pieces[1::2] = [f"{{{{ {value(key.strip())} | text }}}}" for key in pieces[1::2]]
+        return "".join(pieces)
     given = "prepared" if is_prepared else _bound(bindings)
     if extract and root is not None:
-        given = _lookup(root, None if bindings else "input")
+        given = _lookup(root) if bindings else _lookup(root, "input")
     gap = "\n\n" if template.strip() else ""
     return (
         f"{verbatim(template)}{{% set given = {given} %}}{{% if given is not none and given != {{}} %}}"
@@ -262,7 +267,8 @@ def _condition(text: str) -> str:
             return f"{value(path)} {operator} {quoted(raw)}"
         whole = re.fullmatch(r"[-+]?\d{1,18}", raw)  # to enki, 1 is not 1.0
         kind, number = ("int", int(raw)) if whole else ("double", float(raw))
-        return f"{'!' * (operator == '!=')}({value(path)} == {number} && type({value(path)}) == {kind})"
+        negation = "!" if operator == "!=" else ""
+        return f"{negation}({value(path)} == {number} && type({value(path)}) == {kind})"
     text = text.strip()
     return f"!truthy({value(text[1:])})" if text.startswith("!") else f"truthy({value(text)})"
 
@@ -326,8 +332,10 @@ def keep_order(nodes: list[dict[str, Any]], edges: list[dict[str, Any]]) -> None
             re.fullmatch(r"(.*, )?state\)?", code)
             for code in [config.get("input", ""), *config.get("values", {}).values()]
         )
-        for other in unseen(config, seen, [*written, *writers] if whole else written):
-            edges.append({"from": other, "to": id, **({"condition": "false"} if sources[id] else {"when": "always"})})
+        keys = [*written, *writers] if whole else written
+        only_waits = {"condition": "false"} if sources[id] else {"when": "always"}
+        for other in unseen(config, seen, keys):
+            edges.append({"from": other, "to": id, **only_waits})
             seen |= before[other]
         before[id] = seen
         writers.setdefault(written[0], []).append(id)

@@ -42,7 +42,8 @@ def _plain(given: dict[str, Any]) -> dict[str, Any]:
 def _task(given: dict[str, Any]) -> dict[str, Any]:
     task = _plain(given)
     if isinstance(target := task.get("target"), dict) and target.get("type") in ("agent_id", "capabilities"):
-        task["agent" if target["type"] == "agent_id" else "capabilities"] = task.pop("target").get("value")
+        key = "agent" if target["type"] == "agent_id" else "capabilities"
+        task[key] = task.pop("target").get("value")
     return task
 
 

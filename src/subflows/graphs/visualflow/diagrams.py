@@ -120,7 +120,7 @@ class Diagram:
         self._check_cycles()
 
     def _place(self, id: str) -> str:
-        return f"{self._label}{self._label and ', '}node {id!r}"
+        return f"{self._label}, node {id!r}" if self._label else f"node {id!r}"
 
     def _add(self, id: str, message: str) -> None:
         self._problems.add(self._place(id), "", message)
@@ -130,16 +130,15 @@ class Diagram:
         for edge in edges:
             source, target = self.nodes.get(edge.source), self.nodes.get(edge.target)
             if source is None or target is None:
-                self._add(edge.target if source else edge.source, "an edge names it, and there is no such node.")
+                missing = edge.target if source else edge.source
+                self._add(missing, "an edge names it, and there is no such node.")
                 continue
             wired |= {source.id, target.id}
+            origin = (source.id, edge.source_pin)
             if edge.target_pin == "exec-in":
                 if source.targets.setdefault(edge.source_pin, target.id) != target.id:
                     self._add(source.id, f"two edges leave its {edge.source_pin!r}. Use a sequence.")
-            elif target.sources.setdefault(edge.target_pin, (source.id, edge.source_pin)) != (
-                source.id,
-                edge.source_pin,
-            ):
+            elif target.sources.setdefault(edge.target_pin, origin) != origin:
                 self._add(target.id, f"two edges lead into its {edge.target_pin!r}. Remove one.")
         return wired
 
@@ -181,10 +180,11 @@ class Diagram:
     def outline(self) -> dict[str, Any]:
         """Its steps and the order between them, in the shape of a graph. It is for drawing."""
         steps = [node for node in self.nodes.values() if node.is_step]
-        edges = [
-            {"from": node.id, "to": target} | ({} if handle == "exec-out" else {"condition": handle})
-            for node in steps
-            for handle, target in node.targets.items()
-        ]
+        edges = []
+        for node in steps:
+            for handle, target in node.targets.items():
+                edges.append({"from": node.id, "to": target})
+                if handle != "exec-out":
+                    edges[-1]["condition"] = handle
         nodes = [{"id": node.id, "type": node.type, "name": str(node.data.get("label") or node.id)} for node in steps]
         return {"nodes": nodes, "edges": edges}

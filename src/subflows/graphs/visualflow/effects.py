@@ -18,7 +18,7 @@ from subflows.core.results import Result
 from subflows.graphs.visualflow.diagrams import Node
 from subflows.graphs.visualflow.offers import Offers
 from subflows.graphs.visualflow.pure import context_of, element
-from subflows.graphs.visualflow.values import Pins, compact, listed, parsed_if_text, text_of
+from subflows.graphs.visualflow.values import Pins, as_object, compact, listed, parsed_if_text, text_of
 from subflows.scripts import Script
 
 _SECONDS = {"minutes": 60, "hours": 3600}
@@ -57,23 +57,21 @@ class Effects:
             context = context_of(self._variables) if given["use_context"] else {"messages": []}
         turns = [each for each in context["messages"] if isinstance(each, dict)]
         systems = [given.get("system"), *(each.get("content") for each in turns if each.get("role") == "system")]
-        sampling = {"temperature": _number(given.get("temperature")), "seed": _number(given.get("seed"))}
+        temperature, seed = _number(given.get("temperature")), _number(given.get("seed"))
+        sampling = {}
+        if temperature is not None and temperature >= 0:
+            sampling["temperature"] = temperature
+        if seed is not None and seed >= 0:  # -1 means none
+            sampling["seed"] = int(seed)
         options = {
             "system": "\n\n".join(filter(None, map(text_of, systems))),
             "model": self._offers.model(given.get("provider"), given.get("model")),
             "tools": self._offers.tools(given.get("tools")),
             "history": [_turn(each) for each in turns if each.get("role") != "system"],
-            "sampling": {
-                name: int(value) if name == "seed" else value
-                for name, value in sampling.items()
-                if value is not None and value >= 0  # a seed of -1 means none
-            },
+            "sampling": sampling,
         }
-        return (
-            given,
-            _loosened(schema) if isinstance(schema, dict) else None,
-            {name: each for name, each in options.items() if each},
-        )
+        schema = _loosened(schema) if isinstance(schema, dict) else None
+        return given, schema, {name: each for name, each in options.items() if each}
 
     def _remember(self, *messages: Pins) -> Pins:
         context = context_of(self._variables)
@@ -101,8 +99,9 @@ class Effects:
     async def agent(self, node: Node, pins: Pins) -> Pins:
         """The schema goes with the agent's own requests, so no second one is paid to reformat its answer."""
         given, schema, options = self._request(node, pins)
-        has_task_pin = "task" in node.inputs and "prompt" not in node.inputs  # older files name the pin so
-        prompt = text_of(given.get("task", given.get("prompt")) if has_task_pin else given.get("prompt"))
+        prompt = text_of(given.get("prompt"))
+        if "task" in node.inputs and "prompt" not in node.inputs:  # older files name the pin so
+            prompt = text_of(given.get("task", prompt))
         max_turns = max(int(_number(given.get("max_iterations")) or _MAX_ITERATIONS), 1)
         cap = self._ctx.limits.max_turns or math.inf
         name = self.name_for(node)
@@ -132,8 +131,9 @@ class Effects:
 
     # Tools and code
 
-    async def _call(self, node: Node, call: Any, allowed: Any) -> Pins:
-        call = call if isinstance(call, dict) else {}
+    async def _call(self, node: Node, pins: Pins, call: Any) -> Pins:
+        allowed = pins.get("allowed_tools", node.settings.get("allowed_tools"))
+        call = as_object(call)
         name, arguments = text_of(call.get("name")), parsed_if_text(call.get("arguments")) or {}
         outcome = {"call_id": call.get("call_id") or "", "name": name, "success": False, "output": None}
         if isinstance(allowed, list) and name not in allowed:
@@ -148,20 +148,19 @@ class Effects:
         return outcome | {"success": result.ok, "output": result.output, "error": result.error}
 
     async def tool_calls(self, node: Node, pins: Pins) -> Pins:
-        allowed = pins.get("allowed_tools", node.settings.get("allowed_tools"))
-        results = [await self._call(node, call, allowed) for call in listed(parsed_if_text(pins.get("tool_calls")))]
+        results = [await self._call(node, pins, call) for call in listed(parsed_if_text(pins.get("tool_calls")))]
         return {"results": results, "success": all(each["success"] for each in results)}
 
     async def call_tool(self, node: Node, pins: Pins) -> Pins:
-        allowed = pins.get("allowed_tools", node.settings.get("allowed_tools"))
-        outcome = await self._call(node, parsed_if_text(pins.get("tool_call")), allowed)
-        return {"result": outcome["output" if outcome["success"] else "error"], "success": outcome["success"]}
+        outcome = await self._call(node, pins, parsed_if_text(pins.get("tool_call")))
+        result = outcome["output"] if outcome["success"] else outcome["error"]
+        return {"result": result, "success": outcome["success"]}
 
     async def write_file(self, node: Node, pins: Pins) -> Pins:
         content, path = pins.get("content"), text_of(pins.get("file_path"))
-        text = (
-            json.dumps(content, ensure_ascii=False, indent=2) if isinstance(content, dict | list) else text_of(content)
-        )
+        if isinstance(content, dict | list):
+            content = json.dumps(content, ensure_ascii=False, indent=2)
+        text = text_of(content)
         if not self._offers.has_tool("write_file"):
             raise ValueError(f"the session can't write {path!r}. Give it file_tools(root, writable=True), or --write.")
         arguments = self._offers.arguments("write_file", {"file_path": path, "content": text})
@@ -173,8 +172,7 @@ class Effects:
         entry = f"async def main(unused_context, given):\n    return [{function}(given)]"
         script = Script(f"{text_of(node.data.get('code'))}\n\n\n{entry}\n", node.id)
         (value,) = (await self._ctx.workflow(self.name_for(node), script, pins)).unwrap()
-        outputs = {"output": value, "result": value, "success": True}
-        return outputs | value if isinstance(value, dict) else outputs
+        return {"output": value, "result": value, "success": True} | as_object(value)
 
     # People and time
 
@@ -266,10 +264,8 @@ def _number(value: Any) -> float | None:
 
 def _turn(message: Pins) -> Pins:
     """A tool's result has no call here to belong to, so the user tells it."""
-    return {
-        "role": "assistant" if message.get("role") == "assistant" else "user",
-        "content": text_of(message.get("content")),
-    }
+    role = "assistant" if message.get("role") == "assistant" else "user"
+    return {"role": role, "content": text_of(message.get("content"))}
 
 
 def _meta(result: Result[Any]) -> Pins:

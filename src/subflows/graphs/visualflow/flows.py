@@ -15,12 +15,12 @@ from subflows.core.context import Context
 from subflows.core.errors import SubflowsError, UsageError
 from subflows.core.values import as_text
 from subflows.graphs import documents
-from subflows.graphs.interpreted import Interpreted
+from subflows.graphs.graph import Interpreted
 from subflows.graphs.problems import Problems
 from subflows.graphs.visualflow.diagrams import Diagram
 from subflows.graphs.visualflow.interpreter import Interpreter
 from subflows.graphs.visualflow.offers import Offers
-from subflows.graphs.visualflow.values import MISSING, Pins, at_path
+from subflows.graphs.visualflow.values import MISSING, Pins, as_object, at_path
 from subflows.scripts.values import checked_input
 
 
@@ -64,13 +64,10 @@ class VisualFlow(Interpreted):
             found = {}
             for file in sorted(path.parent.iterdir()):
                 with contextlib.suppress(SubflowsError):  # another program's file is no concern of this one
-                    is_json = file.suffix.lower() == ".json" and file.is_file()
-                    other = documents.read(file, encoding) if is_json else None
-                    if (
-                        isinstance(other, dict)
-                        and "nodes" in other
-                        and (other.get("id") not in found or file.stem == other["id"])
-                    ):
+                    if file.suffix.lower() != ".json" or not file.is_file():
+                        continue
+                    other = as_object(documents.read(file, encoding))
+                    if "nodes" in other and (other.get("id") not in found or file.stem == other["id"]):
                         found[str(other.get("id"))] = other
             return found
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from anyio.lowlevel import checkpoint
@@ -17,7 +17,7 @@ from subflows.graphs.visualflow.diagrams import Diagram, Node
 from subflows.graphs.visualflow.effects import Effects
 from subflows.graphs.visualflow.offers import Offers
 from subflows.graphs.visualflow.pure import PURE, Given, context_of
-from subflows.graphs.visualflow.values import MISSING, Pins, at_path, fresh, listed, text_of, with_path
+from subflows.graphs.visualflow.values import MISSING, Pins, as_object, at_path, fresh, listed, text_of, with_path
 
 MAX_LAPS = 10_000
 
@@ -177,13 +177,13 @@ class Interpreter:
             case "set_var":
                 return self._set(pins.get("name"), pins.get("value", _EMPTY.get(node.inputs.get("value", ""))))
             case "set_vars":
-                updates = pins["updates"] if isinstance(pins.get("updates"), dict) else {}
+                updates = as_object(pins.get("updates"))
                 for name, value in updates.items():
                     self._set(name, value)
                 return {"updates": updates}
             case "set_var_property":
                 old = at_path(self._variables, pins.get("name"))
-                changed = with_path(old if isinstance(old, dict) else {}, text_of(pins.get("key")), pins.get("value"))
+                changed = with_path(as_object(old), text_of(pins.get("key")), pins.get("value"))
                 return self._set(pins.get("name"), changed)
             case "subflow":
                 return await self._subflow(node, pins)
@@ -215,11 +215,12 @@ class Interpreter:
         return _subflow_outputs(result.get("result", result), [pin for pin in node.outputs if pin != "output"])
 
 
-def _subflow_outputs(whole: Any, pins: Iterable[str]) -> Pins:
-    pins = list(pins)
+def _subflow_outputs(whole: Any, pins: list[str]) -> Pins:
     if isinstance(whole, dict):
         return {"output": whole} | {pin: whole.get(pin) for pin in pins}
-    return {"output": whole} | dict.fromkeys(pins, whole if len(pins) == 1 else None)
+    if len(pins) == 1:
+        return {"output": whole, pins[0]: whole}
+    return {"output": whole} | dict.fromkeys(pins)
 
 
 def _numbers(pins: Pins) -> list[float]:

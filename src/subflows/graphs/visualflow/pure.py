@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from subflows.graphs.visualflow.values import (
     MISSING,
     Pins,
+    as_object,
     at_path,
     compact,
     fresh,
@@ -49,7 +50,8 @@ _FILTERS: dict[str, Callable[[Any, str], Any]] = {
 _LONGEST_PADDING = 10_000
 
 
-def _or(value: Any, default: Any) -> Any:
+def _at(whole: Any, path: Any, default: Any = None) -> Any:
+    value = at_path(whole, path)
     return default if value is MISSING else value
 
 
@@ -67,7 +69,8 @@ def _literal(given: Given) -> Pins:
 
 def _declared(given: Given, type: str | None = None) -> Pins:
     declared = given.data.get("literalValue")
-    declared = declared if isinstance(declared, dict) else {"name": declared}
+    if not isinstance(declared, dict):
+        declared = {"name": declared}
     kind, empty = _TYPES.get(type or declared.get("type") or "", (object, None))
     for value in (at_path(given.variables, declared.get("name")), declared.get("default", MISSING)):
         if value is not MISSING and isinstance(value, kind) and (kind in (bool, object) or not isinstance(value, bool)):
@@ -76,8 +79,7 @@ def _declared(given: Given, type: str | None = None) -> Pins:
 
 
 def context_of(variables: Pins) -> Pins:
-    context = variables.get("context")
-    context = context if isinstance(context, dict) else {}
+    context = as_object(variables.get("context"))
     return {"context": context, "task": context.get("task") or "", "messages": listed(context.get("messages"))}
 
 
@@ -89,11 +91,11 @@ def _concat(given: Given) -> Pins:
 def _break_object(given: Given) -> Pins:
     whole = parsed_if_text(given.pins.get("object"))
     paths = (given.data.get("breakConfig") or {}).get("selectedPaths") or ()
-    return {path: _or(at_path(whole, path), None) for path in paths}
+    return {path: _at(whole, path) for path in paths}
 
 
 def _get(given: Given) -> Pins:
-    value = _or(at_path(given.pins.get("object"), given.pins.get("key")), None)
+    value = _at(given.pins.get("object"), given.pins.get("key"))
     return {"value": given.pins.get("default") if value is None else value}
 
 
@@ -109,7 +111,8 @@ def _stringify(pins: Pins) -> str:
     value, mode = parsed_if_text(pins.get("value")), text_of(pins.get("mode")).strip().lower()
     if mode == "minified":
         return compact(value)
-    return json.dumps(value, ensure_ascii=False, indent=None if mode == "none" else 2)
+    indent = None if mode == "none" else 2
+    return json.dumps(value, ensure_ascii=False, indent=indent)
 
 
 def _compare(pins: Pins) -> bool:
@@ -132,7 +135,7 @@ def _set(pins: Pins) -> Pins:
 def _fill_template(given: Given) -> Pins:
     def filled(found: re.Match[str]) -> str:
         path, *filters = (each.strip() for each in found[1].split("|"))
-        value = _or(at_path(given.pins.get("vars"), path), _or(at_path(given.variables, path), None))
+        value = _at(given.pins.get("vars"), path, _at(given.variables, path))
         for each in filters:
             name, _, argument = each.removesuffix(")").partition("(")
             if name in _FILTERS:
@@ -159,8 +162,7 @@ class _Formatter(string.Formatter):
 
 
 def _format(pins: Pins) -> str:
-    values = pins.get("values")
-    return _Formatter().vformat(text_of(pins.get("template")), (), values if isinstance(values, dict) else {})
+    return _Formatter().vformat(text_of(pins.get("template")), (), as_object(pins.get("values")))
 
 
 def _split(pins: Pins) -> list[str]:
@@ -170,9 +172,8 @@ def _split(pins: Pins) -> list[str]:
 
 def _replace(pins: Pins) -> str:
     text, pattern, replacement = (text_of(pins.get(name)) for name in ("text", "pattern", "replacement"))
-    if pattern:
-        return text.replace(pattern, replacement, 1 if pins.get("mode") == "first" else -1)
-    return text
+    count = 1 if pins.get("mode") == "first" else -1
+    return text.replace(pattern, replacement, count) if pattern else text
 
 
 def _contains(pins: Pins) -> bool:
@@ -180,10 +181,14 @@ def _contains(pins: Pins) -> bool:
     return bool(pattern) and pattern in text_of(pins.get("text"))
 
 
-def element(pins: Pins, index: Any) -> Pins:
+def _array(pins: Pins) -> list[Any]:
     array = pins.get("array")
+    return array if isinstance(array, list) else []
+
+
+def element(pins: Pins, index: Any) -> Pins:
     try:
-        return {"result": (array if isinstance(array, list) else [])[int(float(index))], "found": True}
+        return {"result": _array(pins)[int(float(index))], "found": True}
     except (IndexError, TypeError, ValueError):
         return {"result": pins.get("default"), "found": False}
 
@@ -196,7 +201,7 @@ def _array_map(pins: Pins) -> list[Any]:
 def _make_context(given: Given) -> Pins:
     pins, extra = given.pins, given.pins.get("context_extra")
     own = {"task": text_of(pins.get("task")), "messages": listed(pins.get("messages"))}
-    return {"context": (extra if isinstance(extra, dict) else {}) | own}
+    return {"context": as_object(extra) | own}
 
 
 def _make_meta(given: Given) -> Pins:
@@ -213,8 +218,7 @@ def _tool_lines(results: Any) -> str:
 
 
 def _trace_report(pins: Pins) -> str:
-    scratchpad = pins.get("scratchpad")
-    steps = _or(at_path(scratchpad, "steps"), None)
+    steps = _at(pins.get("scratchpad"), "steps")
     return f"# What the agent did\n\n{_tool_lines(steps) or 'It called no tool.'}"
 
 
@@ -224,9 +228,7 @@ PURE: dict[str, Callable[[Given], Any]] = {
     "tools_allowlist": lambda given: {"tools": listed(given.data.get("literalValue"))},
     "var_decl": _declared,
     "bool_var": lambda given: _declared(given, "boolean"),
-    "get_var": lambda given: {
-        "value": _or(at_path(given.variables, given.pins.get("name")), given.pins.get("default"))
-    },
+    "get_var": lambda given: {"value": _at(given.variables, given.pins.get("name"), given.pins.get("default"))},
     "get_context": lambda given: context_of(given.variables),
     "make_context": _make_context,
     "make_meta": _make_meta,
@@ -255,9 +257,9 @@ PURE: dict[str, Callable[[Given], Any]] = {
     # Lists
     "make_array": _result(lambda pins: [value for value in pins.values() if value is not None]),
     "array_append": _result(lambda pins: [*listed(pins.get("array")), pins.get("item")]),
-    "array_length": _result(lambda pins: len(pins["array"]) if isinstance(pins.get("array"), list) else 0),
+    "array_length": _result(lambda pins: len(_array(pins))),
     "array_map": _result(_array_map),
-    "has_tools": _result(lambda pins: isinstance(pins.get("array"), list) and bool(pins["array"])),
+    "has_tools": _result(lambda pins: bool(_array(pins))),
     "get_element": lambda given: element(given.pins, given.pins.get("index", 0)),
     # Numbers and truth
     "add": _arithmetic(operator.add),

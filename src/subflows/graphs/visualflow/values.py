@@ -33,6 +33,10 @@ def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def as_object(value: Any) -> Pins:
+    return value if isinstance(value, dict) else {}
+
+
 def compact(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
@@ -56,8 +60,7 @@ def with_path(target: Pins, path: str, value: Any) -> Pins:
     key, dot, rest = path.partition(".")
     if not dot:
         return {**target, key: value}
-    inner = target.get(key)
-    return {**target, key: with_path(inner if isinstance(inner, dict) else {}, rest, value)}
+    return {**target, key: with_path(as_object(target.get(key)), rest, value)}
 
 
 def parsed(text: str) -> Any:
