@@ -61,8 +61,11 @@ def _quoted(word: str) -> str:
     """A control character can't be shown, so it is spelled in the way that bash and zsh read."""
     if word.isprintable():
         return shlex.quote(word)
-    data = word.encode(errors="surrogatepass")
-    return "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"\\'" else f"\\x{b:02x}" for b in data) + "'"
+    spelled = ""
+    for byte in word.encode(errors="surrogatepass"):
+        is_plain = 32 <= byte < 127 and byte not in b"\\'"
+        spelled += chr(byte) if is_plain else f"\\x{byte:02x}"
+    return f"$'{spelled}'"
 
 
 def resume_command(args: argparse.Namespace, record: WorkflowRecord, needs_file: bool = False) -> str:

@@ -93,12 +93,14 @@ def _refusal(reason: str) -> UsageError:
 def _from_json(text: str, checks_formats: bool) -> Schema[Any]:
     given = json.loads(text)
     document = out_of_envelope(given)
+    envelope = None
+    if document is not given:
+        envelope, text = given, dumps(document)
     try:
-        checker = Checker(text if document is given else dumps(document), checks_formats)
+        checker = Checker(text, checks_formats)
     except BadSchema as error:
         raise _refusal(str(error)) from None
-    envelope = None if document is given else given
-    return Schema(document, checker.validate, Shape(out_of_envelope(json.loads(text))), envelope)
+    return Schema(document, checker.validate, Shape(json.loads(text)), envelope)
 
 
 def out_of_envelope(given: Any) -> Any:

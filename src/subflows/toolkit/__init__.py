@@ -188,15 +188,8 @@ class Toolkit:
 
     async def _resume(self, arguments: Start) -> dict[str, Any]:
         id, store = arguments.resume, self._parts.backend.store
-        others = (
-            arguments.script,
-            arguments.name,
-            arguments.graph,
-            arguments.input,
-            arguments.reuse,
-            arguments.dry_run,
-        )
-        if any(others):
+        has_workflow = arguments.script or arguments.name or arguments.graph
+        if has_workflow or arguments.input or arguments.reuse or arguments.dry_run:
             raise UsageError("`resume` goes on with the run's own workflow and input. Give it alone, or with `rerun`.")
         if store is None:
             raise UsageError(f"this host keeps no runs to resume. Start it again with reuse={id!r}.")

@@ -99,7 +99,7 @@ class DryRunFactory(JobFactory):
                     is_known = False
                 else:
                     cost += price.input * stand_in.input_tokens
-        return tokens, cost if is_known else None
+        return (tokens, cost) if is_known else (tokens, None)
 
     def make_worktree(
         self, flow: Flow, name: str, workflow: Workflow, input: Any, limits: Limits, untrusted: bool

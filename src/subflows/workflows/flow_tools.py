@@ -44,7 +44,8 @@ def as_tool(
         default = None if optional else inspect.Parameter.empty
         parameters.append(inspect.Parameter("input", inspect.Parameter.KEYWORD_ONLY, default=default))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {"context": ToolContext, "input": input_type(target) if agent is None else str}
+    takes = input_type(target) if agent is None else str
+    run.__annotations__ = {"context": ToolContext, "input": takes}
     run.__name__ = name or re.sub(r"[^A-Za-z0-9_-]+", "_", own_name).strip("_")[:64] or "workflow"
     written = inspect.getdoc(target) if inspect.isroutine(target) else getattr(target, "description", None)
     run.__doc__ = description or written or f"Run the workflow {own_name}."

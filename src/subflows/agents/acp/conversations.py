@@ -29,7 +29,7 @@ from subflows.tools.functions import BadArguments
 from subflows.tools.job_files import JobFiles
 
 if TYPE_CHECKING:
-    from subflows.agents.acp.processes import News, Process
+    from subflows.agents.acp.processes import Process, Report
 
 _CALL_FIELDS = ("title", "name", "kind", "rawInput", "content", "locations")
 _Stream = Literal["text", "reasoning"]
@@ -62,7 +62,7 @@ class Conversation:
         files.footprint.needs_tree = True
 
     async def reply(self, request: Request) -> Reply:
-        prompt = _news(request.messages[self._sent :]) if self._sent else _opening(request)
+        prompt = _texts_of(request.messages[self._sent :]) if self._sent else _opening(request)
         self._sent, self._texts = len(request.messages) + 1, [""]
         if self._running is None:
             module = await current_tasks().in_thread(load, "subflows.agents.acp.processes")
@@ -100,13 +100,13 @@ class Conversation:
         if running is not None:
             thread, process = running
             with anyio.CancelScope(shield=True):
-                await thread.run(process.end, lambda news: None)
+                await thread.run(process.end, lambda report: None)
                 await thread.aclose()
         for id in list(self._calls):
             self._end_call(id, "cancelled")
 
-    def _receive(self, request: Request, group: anyio.abc.TaskGroup, news: News) -> None:
-        update, verdict = news
+    def _receive(self, request: Request, group: anyio.abc.TaskGroup, report: Report) -> None:
+        update, verdict = report
         kind = update.get("sessionUpdate")
         if self.keep_to_budgets is not None and kind != "usage_update":
             self.keep_to_budgets(NO_USAGE)  # another job may have spent the rest
@@ -205,14 +205,14 @@ def _opening(request: Request) -> str:
     messages = request.messages
     own = 1 + max((place for place, each in enumerate(messages) if each["role"] != "user"), default=-1)
     earlier = [f"[Earlier, {each['role']}]\n{_text(each)}" for each in messages[:own]]
-    parts = [request.system, *earlier, _news(messages[own:])]
+    parts = [request.system, *earlier, _texts_of(messages[own:])]
     if request.output_schema is not None:
         schema = json.dumps(request.output_schema, ensure_ascii=False)
         parts.append(f"When you are done, give as your last message only JSON that fits this JSON Schema:\n{schema}")
     return "\n\n".join(filter(None, parts))
 
 
-def _news(messages: Sequence[Message]) -> str:
+def _texts_of(messages: Sequence[Message]) -> str:
     return "\n\n".join(map(_text, messages))
 
 

@@ -17,7 +17,7 @@ from subflows.core.errors import SubflowsError, UsageError
 from subflows.tools.commands.programs import Program, end_group
 from subflows.tools.worktrees.worktrees import Worktree
 
-News = tuple[dict[str, Any], "Future[bool] | None"]
+Report = tuple[dict[str, Any], "Future[bool] | None"]
 """An update as JSON, or a tool call together with the verdict that the agent waits for."""
 
 START_SECONDS = 120
@@ -33,13 +33,13 @@ class Process:
         self._program = program
         self._folder = folder
         self._worktree = worktree
-        self._send: Callable[[News], None] = lambda news: None
+        self._send: Callable[[Report], None] = lambda report: None
         self._process: asyncio.subprocess.Process | None = None
         self._connection: Any = None
         self._session_id = ""
-        self._last_words = b""
+        self._stderr_tail = b""
 
-    async def prompt(self, text: str, send: Callable[[News], None]) -> str:
+    async def prompt(self, text: str, send: Callable[[Report], None]) -> str:
         """Gives the reason why its turn ended."""
         self._send = send
         try:
@@ -57,8 +57,8 @@ class Process:
             await asyncio.wait([self._listener], timeout=_END_SECONDS)
         # Each is cut only after its keys are hidden, since half a key would not be found.
         problem = self._program.secrets.hide(problem)[:_SHOWN]
-        last_words = self._program.secrets.hide(self._last_words.decode(errors="replace")).strip()[-_SHOWN:]
-        said = f" It said: {last_words}" if last_words else ""
+        stderr_tail = self._program.secrets.hide(self._stderr_tail.decode(errors="replace")).strip()[-_SHOWN:]
+        said = f" It said: {stderr_tail}" if stderr_tail else ""
         raise SubflowsError(f"the agent {self._program.name} {problem}.{said}")
 
     async def _start(self) -> None:
@@ -85,12 +85,12 @@ class Process:
 
     async def _listen(self, stderr: asyncio.StreamReader) -> None:
         while chunk := await stderr.read(2**16):
-            self._last_words = (self._last_words + chunk)[-(2**16) :]
+            self._stderr_tail = (self._stderr_tail + chunk)[-(2**16) :]
 
-    async def end(self, send: Callable[[News], None]) -> None:
+    async def end(self, send: Callable[[Report], None]) -> None:
         if self._process is None:
             return
-        self._send = lambda news: None
+        self._send = lambda report: None
         end_group(self._process.pid)
         with contextlib.suppress(Exception):
             await self._connection.close()

@@ -62,4 +62,6 @@ class Profile:
             object.__setattr__(self, "sampling", checked_sampling(self.sampling))
         for name in ("tools", "capabilities"):
             value = getattr(self, name)
-            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value or ()))
+            if isinstance(value, str):
+                value = [value]
+            object.__setattr__(self, name, tuple(value or ()))

@@ -37,8 +37,8 @@ def ask(args: argparse.Namespace) -> int:
         raise UsageError("there is no terminal on which to approve scripts. Add --yes to run them without asking.")
     place = None if args.save is None else place_for(args.save, project(args) / WORKFLOWS)
     progress = Progress()
-    news: list[Notification] = []
-    session = build_session(args, on_event=progress.on_event, notify=news.append)
+    notifications: list[Notification] = []
+    session = build_session(args, on_event=progress.on_event, notify=notifications.append)
     toolkit = Toolkit(session, _show if args.yes else _confirm)
     system = SYSTEM if place is None else SYSTEM + _TO_BE_SAVED
     primary = Primary(session, toolkit, project_tools(args, writable=False), system)
@@ -49,7 +49,7 @@ def ask(args: argparse.Namespace) -> int:
         progress.records = session.workflows
         parts_of(session).state.pool_budgets()  # one budget for the model and all that it starts
         said = await primary.tell(args.task)
-        while message := await _next_news(primary, news, progress):
+        while message := await _next_notifications(primary, notifications, progress):
             said = await primary.tell(message)
         answer, status = said, 0
 
@@ -87,12 +87,12 @@ def ask(args: argparse.Namespace) -> int:
     return status
 
 
-async def _next_news(primary: Primary, news: list[Notification], progress: Progress) -> str | None:
+async def _next_notifications(primary: Primary, notifications: list[Notification], progress: Progress) -> str | None:
     """What the model has not heard yet, waiting for it if need be. `None` when nothing more can come."""
     state = parts_of(primary.session).state
     while True:
-        unheard = [each.text for each in news if each.question is None and each.id not in primary.seen_ended]
-        news.clear()
+        unheard = [each.text for each in notifications if each.question is None and each.id not in primary.seen_ended]
+        notifications.clear()
         if unheard:
             return "\n\n".join(f"[notification] {text}" for text in unheard)
         # A run has its `ended_at` while the store still commits it, before its notification. It stays live till then.

@@ -60,7 +60,8 @@ class Progress:
             if self._map_above(event.data["name"]) is None:
                 self.maps[event.data["name"]] = event.data["total"]
         elif event.type == "log":
-            terminal.say(f"{event.path}: {event.data['message']}" if event.path else event.data["message"])
+            prefix = f"{event.path}: " if event.path else ""
+            terminal.say(prefix + event.data["message"])
         elif event.type == "emit":
             _show_emitted(event.data["name"], event.data["value"])
         elif event.type in ("job.queued", "job.started", "job.ended"):
@@ -154,9 +155,10 @@ class Progress:
     async def follow(self, record: WorkflowRecord) -> None:
         """Keep the totals on show until cancelled."""
         said = None
+        interval = 0.1 if self.live else 10
         try:
             while True:
-                await anyio.sleep(0.1 if self.live else 10)
+                await anyio.sleep(interval)
                 if self.live:
                     terminal.status(self.summary(record))
                 elif not terminal.is_prompting() and not said == record.status == "paused":  # a pause may last days

@@ -102,7 +102,8 @@ def _choose(lines: list[Line], room: int) -> set[int]:
         if line.status != "completed":
             seen[line.status] += 1
             late = line.status in ("waiting", "failed") and seen[line.status] > _FAILURES_FIRST
-            ranked.append((_BY_URGENCY.index("running" if late else line.status), late, line.position))
+            ranks_as = "running" if late else line.status
+            ranked.append((_BY_URGENCY.index(ranks_as), late, line.position))
     latest = [line.position for line in reversed(lines) if line.parent is None and line.status == "completed"]
     shown: set[int] = set()
     opened: set[int | None] = {None}

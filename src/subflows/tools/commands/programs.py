@@ -78,8 +78,9 @@ def _python_path(given: str, worktree: Worktree) -> list[str]:
     manifests = [file for depth in ("", "*/", "*/*/") for file in top.glob(f"{depth}pyproject.toml")]
     for project in [top, *sorted(file.parent for file in manifests)]:
         source = project / "src"
-        has_src_layout = source.is_dir() and not (source / "__init__.py").exists()
-        folders.append(str(source) if has_src_layout else str(project))
+        is_src_layout = source.is_dir() and not (source / "__init__.py").exists()
+        root = source if is_src_layout else project
+        folders.append(str(root))
     return list(dict.fromkeys(folders))
 
 

@@ -45,7 +45,7 @@ class Connection:
         self.tools: list[types.Tool] | None = None
         self.error: BaseException | None = None
         self.status: int | None = None  # of the last HTTP request, if it was refused
-        self.last_words: collections.deque[str] = collections.deque(maxlen=5)
+        self.stderr_tail: collections.deque[str] = collections.deque(maxlen=5)
         self.listener: threading.Thread | None = None
         self.settled = anyio.Event()
         self.leaving = anyio.Event()
@@ -162,7 +162,7 @@ class Connection:
             with open(readable, encoding="utf-8", errors="replace") as pipe:
                 while line := pipe.readline(2**16):
                     if line := self.hide(line).strip()[:300]:
-                        self.last_words.append(line)
+                        self.stderr_tail.append(line)
                         logger.debug("%s said: %r", self.label, line)
 
         self.listener = threading.Thread(target=listen, name="subflows-mcp", daemon=True)
@@ -173,7 +173,7 @@ class Connection:
         error = self.error
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        said = f" It said: {' | '.join(self.last_words)!r}" if self.last_words else ""
+        said = f" It said: {' | '.join(self.stderr_tail)!r}" if self.stderr_tail else ""
         if error is None:
             return (
                 f"{self.label} did not answer in {seconds:g} s. Check that it speaks MCP, or raise start_timeout.{said}"
@@ -208,7 +208,7 @@ class Connection:
             closed = isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED
             problem = gone if closed else f"{self.label} failed: {self._reason(error)}"
         if closed:
-            logger.warning("lost %s. Its last words: %r", self.label, " | ".join(self.last_words))
+            logger.warning("lost %s. Its last words: %r", self.label, " | ".join(self.stderr_tail))
         raise SubflowsError(problem)
 
     async def _call(self, client: Client, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
