@@ -11,7 +11,6 @@ from subflows.cli.stores import find_run, is_missing, open_store, shown, store_o
 from subflows.core.bills import cost_text
 from subflows.core.errors import UsageError
 from subflows.core.records import WorkflowRecord
-from subflows.store.async_store import POLL_SECONDS
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import ENDED
 
@@ -53,6 +52,8 @@ def _cells(run: RunSnapshot) -> tuple[str, ...]:
 
 
 def cancel(args: argparse.Namespace) -> int:
+    from subflows.store.async_store import POLL_SECONDS
+
     with open_store(args) as store:
         before, polls = find_run(store, args, args.id), 0
         while not store.cancel(args.owner, args.id):
