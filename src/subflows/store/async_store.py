@@ -134,7 +134,7 @@ class AsyncStore:
             replay: Whether the store may have results to serve the run from.
         """
         stored: RunSnapshot | None = None
-        letters: list[tuple[SentMessage, Outcome | None]] = []
+        messages: list[tuple[SentMessage, Outcome | None]] = []
 
         def load() -> RunSnapshot:
             nonlocal stored
@@ -144,7 +144,7 @@ class AsyncStore:
                 run.serve_from(self.blocking.replay(stored, rerun, self))
                 receive_answers(run, self.blocking.answers(stored.number))
                 run.artifacts.inherit(stored.artifacts)
-                letters.extend(self.blocking.letters.of_run(stored.number, only_undecided=False))
+                messages.extend(self.blocking.messages.of_run(stored.number, only_undecided=False))
             return stored
 
         self._start_listener()  # first, since it also hands back abandoned attempts
@@ -157,7 +157,7 @@ class AsyncStore:
                 self.blocking.abandon(stored.number, stored.attempt)
             raise
         self._journals[stored.number] = journal = RunJournal(self._committer, run, stored)
-        journal.receive(letters)
+        journal.receive(messages)
 
     def _start_listener(self) -> None:
         if self._listening is None and not self._is_closed:
@@ -184,7 +184,7 @@ class AsyncStore:
         else:
             seen = journal.seen
             receive_answers(journal.run, await self._hear(lambda: self.blocking.answers(number, seen)))
-            journal.receive(await self._hear(lambda: self.blocking.letters.of_run(number, only_undecided=True)))
+            journal.receive(await self._hear(lambda: self.blocking.messages.of_run(number, only_undecided=True)))
         journal.caught_up(signals.count)  # a read that fails is tried again
 
     def live(self, owner: str | None, id: str) -> Run | None:
@@ -236,14 +236,14 @@ class AsyncStore:
         while not await self.write(self.blocking.cancel, owner, id):  # noqa: ASYNC110 - another process
             await anyio.sleep(POLL_SECONDS)
 
-    async def send(self, owner: str | None, id: str, letter: SentMessage) -> list[str]:
+    async def send(self, owner: str | None, id: str, message: SentMessage) -> list[str]:
         """Store a message, and wait until it is known whom it has reached."""
-        letters = self.blocking.letters
-        letter = await self.write(letters.post, owner, id, letter)
+        messages = self.blocking.messages
+        message = await self.write(messages.post, owner, id, message)
         if (run := self.live(owner, id)) is not None:
-            _journal_of(run).receive([(letter, None)])
+            _journal_of(run).receive([(message, None)])
             await self.flush(id)
-        while (outcome := await self.write(letters.outcome, owner, id, letter)) is None:  # noqa: ASYNC110 - as above
+        while (outcome := await self.write(messages.outcome, owner, id, message)) is None:  # noqa: ASYNC110 - as above
             await anyio.sleep(POLL_SECONDS)
         if isinstance(outcome, str):
             raise UsageError(outcome)

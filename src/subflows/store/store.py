@@ -17,7 +17,7 @@ from subflows.core.scheduling.tasks import SYSTEM_CLOCK, Clock
 from subflows.core.usage import Usage
 from subflows.store.coordination import spend
 from subflows.store.coordination.leases import Leases, request_wake
-from subflows.store.coordination.messages import Letters
+from subflows.store.coordination.messages import StoredMessages
 from subflows.store.coordination.orphans import Orphans
 from subflows.store.coordination.pruning import hold_off_pruning, sweep, unlist
 from subflows.store.database import Database, Transaction, chunks, repeated
@@ -76,7 +76,7 @@ class Store:
         self.path = path
         """The file, if the store is one."""
         self.leases = Leases(self._tables)
-        self.letters = Letters(self._tables)
+        self.messages = StoredMessages(self._tables)
         self.orphans = Orphans(self._tables)
 
     def open(self, clock: Clock = SYSTEM_CLOCK) -> None:

@@ -21,13 +21,13 @@ Outcome = list[str] | str
 _IS_UNSETTLED = "jobs.status IN ('queued', 'running')"
 
 
-class Letters:
+class StoredMessages:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self._database = tables.database
 
     @repeated
-    def post(self, owner: str | None, id: str, letter: SentMessage) -> SentMessage:
+    def post(self, owner: str | None, id: str, message: SentMessage) -> SentMessage:
         """Gives the message with its number."""
         run = number_of(id)
         with self._database.write(run) as db:
@@ -35,23 +35,23 @@ class Letters:
             if row.status in ENDED:
                 raise messages.has_ended(id, row.status)
             sql = "INSERT INTO messages (run, data) VALUES (?, ?) RETURNING number"
-            ((number,),) = db.execute(sql, (run, dumps(letter[1:]))).fetchall()
+            ((number,),) = db.execute(sql, (run, dumps(message[1:]))).fetchall()
             db.execute("UPDATE runs SET signals = signals + 1 WHERE number = ?", (run,))
-        return letter._replace(number=number)
+        return message._replace(number=number)
 
     @repeated
-    def outcome(self, owner: str | None, id: str, letter: SentMessage) -> Outcome | None:
+    def outcome(self, owner: str | None, id: str, message: SentMessage) -> Outcome | None:
         """`None` while the run's driver has not decided."""
         run = number_of(id)
         with self._database.write(run) as db:
             row = self._tables.find(db, owner, run)
-            (stored,) = db.execute("SELECT outcome FROM messages WHERE number = ?", (letter.number,)).fetchone()
+            (stored,) = db.execute("SELECT outcome FROM messages WHERE number = ?", (message.number,)).fetchone()
             if stored is not None:
                 return loads(stored)  # type: ignore[no-any-return]
             if row.has_driver:
                 return None
-            outcome = _decide(db, row, letter)
-            db.execute("UPDATE messages SET outcome = ? WHERE number = ?", (dumps(outcome), letter.number))
+            outcome = _decide(db, row, message)
+            db.execute("UPDATE messages SET outcome = ? WHERE number = ?", (dumps(outcome), message.number))
             return outcome
 
     def of_run(self, number: int, *, only_undecided: bool) -> list[tuple[SentMessage, Outcome | None]]:
@@ -61,22 +61,22 @@ class Letters:
         return [(SentMessage(number, *loads(data)), outcome and loads(outcome)) for number, data, outcome in rows]
 
 
-def _decide(db: Transaction, run: RunRow, letter: SentMessage) -> Outcome:
+def _decide(db: Transaction, run: RunRow, message: SentMessage) -> Outcome:
     id, (lowest, highest) = id_of(run.number), ids_of(run.number)
     if run.status in ENDED:
         return str(messages.has_ended(id, run.status))
-    if letter.cancels:
+    if message.cancels:
         return f"no process is driving {id}, so none of its jobs is at work. Resume it first, or cancel the run."
     first, rows = lowest + run.summary.first_serial, []
-    ids = [id for id in latest_ids(db, run.number, sources_of(db, run.number), [letter.pattern]) if id >= first]
-    if not ids and messages.is_glob(letter.pattern):
+    ids = [id for id in latest_ids(db, run.number, sources_of(db, run.number), [message.pattern]) if id >= first]
+    if not ids and messages.is_glob(message.pattern):
         sql = f"SELECT jobs.id, {PATH} FROM {JOINED} WHERE jobs.id BETWEEN ? AND ? AND {_IS_UNSETTLED}"
         unsettled = db.execute(sql, (first, highest)).fetchall()
-        ids = [id for id, path in unsettled if may_be_changed(path) or messages.fits(path, letter.pattern)]
+        ids = [id for id, path in unsettled if may_be_changed(path) or messages.fits(path, message.pattern)]
     for some in chunks(ids):
         rows += read_jobs(db, f"jobs.id IN ({marks(len(some))})", some)
-    fitting = [Addressee.of_row(row) for row in rows if messages.fits(row.path, letter.pattern)]
+    fitting = [Addressee.of_row(row) for row in rows if messages.fits(row.path, message.pattern)]
     try:
-        return messages.choose(id, letter, fitting)
+        return messages.choose(id, message, fitting)
     except UsageError as refusal:
         return str(refusal)

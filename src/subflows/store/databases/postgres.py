@@ -19,7 +19,7 @@ from subflows.core.errors import StoreError, UsageError
 from subflows.core.scheduling.tasks import SYSTEM_CLOCK, Clock
 from subflows.core.secrets.values import Secrets
 from subflows.store.database import RolledBack
-from subflows.store.format.migrations import MIGRATIONS, migrate
+from subflows.store.format.migrations import MIGRATIONS, check_known, migrate
 
 T = TypeVar("T")
 Connection = psycopg.Connection[Any]
@@ -112,11 +112,7 @@ class PostgreSQL:
             raise self._error("has other tables in its schema subflows. Name another database; this one was left as is")
         # With the schema's name, or a role that may not use it would be told that there is no such table.
         (version,) = db.execute("SELECT version FROM subflows.subflows_format").fetchone()
-        if version > len(MIGRATIONS):
-            raise self._error(
-                f"has format {version}, from a newer version of subflows; this one reads up to {len(MIGRATIONS)}. "
-                "Upgrade subflows"
-            )
+        check_known(self.name, version)
         return int(version)
 
     def _migrate(self, db: _Transaction) -> None:

@@ -16,7 +16,7 @@ from subflows.core.errors import StoreError
 from subflows.core.scheduling.tasks import SYSTEM_CLOCK, Clock
 from subflows.store.databases.sqlite_liveness import LivenessLock, create_private, is_alive
 from subflows.store.databases.sqlite_locks import DescriptorLocks, Locks, can_take_over, retry, side_file
-from subflows.store.format.migrations import MIGRATIONS, migrate
+from subflows.store.format.migrations import MIGRATIONS, check_known, migrate
 
 APPLICATION_ID = 0x53464C57  # "SFLW"
 BUSY_SECONDS = 10.0
@@ -138,11 +138,7 @@ class SQLite:
         # SQLite takes a file of one byte for an empty database.
         if application != APPLICATION_ID and (application or version or tables or self.path.stat().st_size == 1):
             raise self._error(_FOREIGN)
-        if version > len(MIGRATIONS):
-            raise self._error(
-                f"has format {version}, from a newer version of subflows; this one reads up to {len(MIGRATIONS)}. "
-                "Upgrade subflows"
-            )
+        check_known(self.name, version)
         return int(version)
 
     def _connect(self) -> sqlite3.Connection:

@@ -7,11 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from subflows.core.errors import StoreError
 from subflows.store.database import Transaction
 from subflows.store.format import format_1, format_3
 
 Step = str | Callable[[Transaction, Callable[[str], bool]], None]
 """SQL, or a function that is also told whether a driver lives."""
+
+
+def check_known(store: str, version: int) -> None:
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            f"the store {store} has format {version}, from a newer version of subflows; this one reads up to "
+            f"{len(MIGRATIONS)}. Upgrade subflows."
+        )
 
 
 def migrate(db: Transaction, version: int, words: Mapping[str, str], is_alive: Callable[[str], bool]) -> None:

@@ -183,7 +183,7 @@ class Batch:
     artifacts: list[tuple[dict[str, Any], bytes | None]] = field(default_factory=list)
     unanswered: list[tuple[Any, ...]] = field(default_factory=list)
     notifications: list[NotificationRow] = field(default_factory=list)
-    letters: list[tuple[str, int]] = field(default_factory=list)
+    message_outcomes: list[tuple[str, int]] = field(default_factory=list)
     """The outcome of each message, as JSON, and its number."""
     drafts: DraftColumns | None = None
 
@@ -198,7 +198,7 @@ def write_batches(db: Transaction, batches: Sequence[Batch]) -> None:
             write_drafts(db, batch.number, batch.drafts)
             if batch.release:
                 delete_drafts(db, batch.number)
-        for outcome in batch.letters:
+        for outcome in batch.message_outcomes:
             db.execute("UPDATE messages SET outcome = ? WHERE number = ?", outcome)
         for question in batch.unanswered:
             is_void = "run = ? AND path = ? AND request = ? AND (attempt, signals) <= (?, ?)"

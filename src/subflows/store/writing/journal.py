@@ -80,7 +80,7 @@ class RunJournal:
         self._writer = JobWriter(self.number, stored.lineage.family)
         self._drafts: DraftWriter | None = None
         self._cancel_drafts_timer: Callback | None = None
-        self._letters: set[int] = set()  # whose outcome is decided
+        self._decided: set[int] = set()  # the numbers of the messages that have an outcome
         self._outcomes: list[tuple[str, int]] = []  # those that are not yet written
         self._is_setback = False
         run.root.carry(stored.summary.usage, stored.summary.charged)
@@ -159,21 +159,21 @@ class RunJournal:
         if not self.closed and self._drafts is not None and self._drafts.gather():
             self.committer.add(self, True)
 
-    def receive(self, letters: list[tuple[SentMessage, Outcome | None]]) -> None:
+    def receive(self, stored: list[tuple[SentMessage, Outcome | None]]) -> None:
         """Pass stored messages on to the run, and decide whom the new ones reach."""
-        for letter, outcome in letters:
-            if self.closed or letter.number in self._letters:
+        for message, outcome in stored:
+            if self.closed or message.number in self._decided:
                 continue
-            self._letters.add(letter.number)
+            self._decided.add(message.number)
             if outcome is None:
                 try:
-                    outcome = messages.deliver(self.run, letter)
+                    outcome = messages.deliver(self.run, message)
                 except UsageError as refusal:
                     outcome = str(refusal)
-                self._outcomes.append((codec.dumps(outcome), letter.number))
+                self._outcomes.append((codec.dumps(outcome), message.number))
                 self.committer.add(self, True)
-            elif isinstance(outcome, list) and not letter.cancels:
-                self.run.local(messages.Inboxes).put(letter, outcome)
+            elif isinstance(outcome, list) and not message.cancels:
+                self.run.local(messages.Inboxes).put(message, outcome)
 
     def park(self, *, is_setback: bool = False) -> None:
         """Leave the run in the store as it is now, with no driver. A setback counts among its tries."""
@@ -231,7 +231,7 @@ class RunJournal:
         batch.jobs = self._writer.take()
         batch.races = [(self.number, race, codec.dumps(winner)) for race, winner in self.races.items()]
         batch.artifacts, self.artifacts, self.races = self.artifacts, [], {}
-        batch.letters, self._outcomes = self._outcomes, []
+        batch.message_outcomes, self._outcomes = self._outcomes, []
         return batch
 
     def _batch(self, status: str, release: bool) -> Batch:
