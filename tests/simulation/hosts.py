@@ -152,10 +152,10 @@ class Fleet:
         self.hosts.append(Host(self, f"host-{len(self.hosts)}"))
         await self._group.start(self.hosts[-1].live)
 
-    async def any_host(self):
+    async def any_host(self, rather_not=()):
         while not (serving := [host for host in self.hosts if host.is_serving]):
             await self.world.moments(1)
-        return self.world.random.choice(serving)
+        return self.world.random.choice([host for host in serving if host not in rather_not] or serving)
 
     def recover_soon(self, host):
         self._group.start_soon(self._recover, host)

@@ -39,7 +39,8 @@ class Person:
         self.plan = plan
         self.limits = random_limits(world)
         self._fleet = fleet
-        self._habit = world.random.choice(("waits", "polls", "reads notifications"))
+        self._keeps_away = world.chance(0.5)  # from its run's own host, so all goes through the store
+        self._habit = world.random.choice(("waits", "polls", "polls", "reads notifications"))
 
         # What the checks go by.
         self.run = -1  # which of its runs is under way
@@ -50,7 +51,7 @@ class Person:
         self.finished = {}  # when the workflow first had each result
         self.timers = {}  # when each was first set
         self.inbox = []
-        self.restarts = 0  # of a run that had ended, which then asks its open questions anew
+        self.restarts = 0  # rises before and after each resume, since a run that had ended then asks anew
         self.answered = set()
         self.wrong_answers = Counter()
         self.notes = []  # each message that reached an agent: its run, its text, and the paths
@@ -79,7 +80,7 @@ class Person:
     # Requests
 
     async def _once(self, method, *args, **options):
-        host = await self._fleet.any_host()
+        host = await self._fleet.any_host(rather_not=self.drivers[-1:] if self._keeps_away else ())
         if method in ("start", "resume"):
             options["deps"] = host.desks[self.owner]
         if method not in ("inspect", "wait"):
@@ -102,9 +103,13 @@ class Person:
                 self.ids += [record.id for record in await self._request("runs") if record.id not in self.ids]
 
     async def _resume(self, id):
-        with contextlib.suppress(HostGone, UsageError):  # it is live, or has completed meanwhile
-            await self._once("resume", id)
-            self.world.note("resume", self.owner, id)
+        """A run that seemed interrupted may have ended by the time that this takes effect."""
+        self.restarts += 1
+        with contextlib.suppress(UsageError):  # it is live, or has completed meanwhile
+            with contextlib.suppress(HostGone):
+                await self._once("resume", id)
+                self.world.note("resume", self.owner, id)
+            self.restarts += 1
 
     # One run
 
@@ -128,9 +133,7 @@ class Person:
                 await self._await_notification(id, None, record.ended_at)
             if record.status == "completed" or checks.is_out_of_money(record) or not until_done:
                 self.records.append(record)
-                self.restarts += 1
                 return record
-            self.restarts += 1
             await self._resume(id)
 
     async def _follow(self, id):
@@ -141,7 +144,6 @@ class Person:
             for question in record.questions.values():
                 await self._answer(id, question)
             if record.status == "interrupted" and self.world.chance(0.3):
-                self.restarts += 1  # it may have ended by now
                 await self._resume(id)
             if not record.questions:
                 await self.world.idle()

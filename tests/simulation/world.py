@@ -31,10 +31,10 @@ FEATURES = {
 }
 CRASHED = "the simulated process has crashed"
 
-_STALLS = 0.04
 _QUIET_SECONDS = 0.2
 _LONGEST_NAP = 30
-_MOST_CALLS = 10_000
+_MOST_CALLS = 60_000
+"""A host that waits for room in a budget looks 20 times a second, also for the 11 minutes of a lost batch."""
 
 
 class Pulse:
@@ -86,6 +86,7 @@ class World:
         self.failures = []  # each a check's name, and what was seen
         self.news = Pulse(self)  # beats for each note
         self.activity = Pulse(self)  # and also for each write to the store
+        self.stalls = self.random.choice((0.01, 0.05, 0.25))  # the share of the threads' steps
         self._slowest = self.random.choice((0.003, 0.03, 0.3))
         self._calls = 0
 
@@ -127,14 +128,14 @@ class World:
 
     def stall(self, callback):
         """Meanwhile other threads and processes get far ahead."""
-        self.timer(self.random.uniform(0.05, 0.5), callback)
+        self.timer(self.random.uniform(0.05, 1), callback)
 
     async def pause(self, times=1):
         await anyio.sleep(times * self.delay())
 
     async def idle(self):
         """Between two looks at something that may take long."""
-        await self.news.wait()
+        await (self.activity if self.chance(0.75) else self.news).wait()
         await self.pause(10)
 
     async def moments(self, most):
@@ -172,7 +173,7 @@ class Machine:
         activity = self._world.activity
         if thread in ("store-reader", "store-listener") and activity.quiet_seconds > _QUIET_SECONDS:
             activity.after_beat(begin)
-        elif self._world.chance(_STALLS):
+        elif self._world.chance(self._world.stalls):
             self._world.stall(begin)
         else:
             self._world.soon(begin)
@@ -187,7 +188,7 @@ class Machine:
         return function()
 
     def after_call(self, report):
-        if self._world.chance(_STALLS):
+        if self._world.chance(self._world.stalls):
             self._world.stall(report)
         elif self._world.chance(0.6):
             report()
