@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from subflows.core.errors import UsageError
-from subflows.core.usage import Usage
+from subflows.core.usage import Usage, make_usage
 from subflows.core.values import as_data
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources, ToolCall
 from subflows.schemas.compiler import RemoteDocument
@@ -121,7 +121,9 @@ def _within(answer: Reply, cap: int | None) -> Reply:
 
 
 def _usage(read: int, written: int, cost: float | None) -> Usage:
-    return Usage(read, written, read * _INPUT_PRICE + written * _OUTPUT_PRICE if cost is None else cost)
+    if cost is None:
+        cost = read * _INPUT_PRICE + written * _OUTPUT_PRICE
+    return make_usage(read, written, cost)
 
 
 def _invent(request: Request) -> str | Awaitable[str]:

@@ -68,7 +68,7 @@ class JobFactory:
     def make_agent(self, flow: Flow, name: str, prompt: str, output_schema: Any, options: AgentOptions) -> Job:
         if not isinstance(prompt, str):
             raise UsageError(f"the prompt of job {name!r} must be a string; got {type(prompt).__name__}.")
-        schema = compiled(output_schema)
+        schema = None if output_schema is None else compiled(output_schema)
         if not options:
             return Agent(flow, name, Assignment(prompt, schema, self.final_settings(self.registry.default)))
 

@@ -6,6 +6,8 @@ import operator
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
+from subflows.core.frozen import quick_maker
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Usage:
@@ -45,6 +47,8 @@ class UnpricedUsage(Usage):
 
 
 NO_USAGE = Usage()
+
+make_usage = quick_maker(Usage)
 _FIELDS = tuple(each.name for each in fields(Usage))
 _PARTS = _FIELDS[3:]
 _numbers = operator.attrgetter(*_FIELDS)

@@ -53,7 +53,7 @@ class Resources:
                 logging.getLogger("subflows").exception("could not close %s", type(resource).__name__)
 
 
-def _discard(kind: str, text: str) -> None:
+def discard(kind: str, text: str) -> None:
     pass
 
 
@@ -81,7 +81,7 @@ class Request:
     """Definitions in OpenAI's tool format."""
     max_output_tokens: int | None = None
     """The most that the reply may have. Budgets rely on it, so keep to it."""
-    stream: Callable[[Literal["text", "reasoning"], str], None] = field(default=_discard, repr=False, compare=False)
+    stream: Callable[[Literal["text", "reasoning"], str], None] = field(default=discard, repr=False, compare=False)
     """Takes each piece of the reply as it arrives. Call it on the event loop that called `complete`."""
     resources: Resources = field(default_factory=Resources, repr=False, compare=False)
     """Where our own model classes keep their connections, which the session closes."""

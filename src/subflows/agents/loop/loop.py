@@ -18,7 +18,7 @@ from subflows.agents.settings import Settings
 from subflows.agents.tool_calls.rounds import Repeats, Round
 from subflows.core.jobs.states import Failure, JobState
 from subflows.core.jobs.tree import Job
-from subflows.models.protocol import Message, Reply, Request
+from subflows.models.protocol import Message, Reply, Request, discard
 from subflows.schemas.answers import OutputError
 from subflows.schemas.compiler import Answer
 from subflows.tools.files.footprints import Footprint
@@ -232,7 +232,7 @@ def request_for(job: Job, assignment: Assignment, messages: list[Message], files
     shown = list(messages)
     if settings.compact or assignment.history:  # it may have a summary
         shown = compaction.visible(messages, len(assignment.history))
-    return Request(
+    return Request(  # by position: keywords would cost each job a hundredth of its time
         job.name,
         job.path,
         assignment.prompt,
@@ -243,10 +243,12 @@ def request_for(job: Job, assignment: Assignment, messages: list[Message], files
         None if schema is None else schema.json_schema,
         settings.definitions,
         job.parent.limits.max_output_tokens,
-        resources=settings.client.resources,
-        sampling=settings.sampling,
-        workspace=None if files is None else files.path,
-        deps=None if settings.runner is None else job.run.deps,
+        discard,
+        settings.client.resources,
+        settings.sampling,
+        None,  # the cache's plan, which the client adds
+        None if files is None else files.path,
+        None if settings.runner is None else job.run.deps,
     )
 
 

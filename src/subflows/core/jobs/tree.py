@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
 from subflows.core.details import CallDetails, Details, FlowDetails
 from subflows.core.errors import LimitError, RunCancelled, UsageError, traceback_text
+from subflows.core.frozen import quick_maker
 from subflows.core.jobs.artifact_table import Artifacts
 from subflows.core.jobs.functions import Workflow, arguments_for, name_of
 from subflows.core.jobs.items import Item
@@ -57,6 +58,8 @@ _SHOWN_OF_A_FAILURE = 8000  # characters
 _QUEUED, _RUNNING, _WAITING = JobState.QUEUED, JobState.RUNNING, JobState.WAITING
 _LOADING, _COMMITTING, _SETTLED = JobState.LOADING, JobState.COMMITTING, JobState.SETTLED
 _HALT = Interruption.HALT
+
+_make_result = quick_maker(Result)
 
 
 class Job:
@@ -391,12 +394,12 @@ class Job:
     # Settling
 
     def outcome(self, text: str | None = None, resumable: bool = False) -> Result[Any]:
-        name, path, failure = self.name, self.path, self.failure
+        name, path, id, failure = self.name, self.path, self.id, self.failure
         if failure is None:
-            return Result(name, path, "completed", self.output, text, None, None, self.id, resumable, self.usage)
+            return _make_result(name, path, "completed", self.output, text, None, None, id, resumable, self.usage)
         status: Status = "cancelled" if failure.is_cancel else "failed"
         return Result(
-            name, path, status, None, text, failure.message, failure.kind, self.id, resumable, self.usage, failure.cause
+            name, path, status, None, text, failure.message, failure.kind, id, resumable, self.usage, failure.cause
         )
 
     def settle(self) -> None:
@@ -560,7 +563,7 @@ class Flow(Job):
         """Raise unless a job of this name may start now."""
         if threading.get_ident() != self.run.tasks.thread:
             raise UsageError("jobs can't be started from another thread. Start them in the workflow, or make it async.")
-        if self.halted or self.function is None:
+        if self.interruption is _HALT or self.function is None:
             state = "is cancelled" if self.halted else "has ended"
             raise UsageError(f"can't start job {name!r}: the workflow {state}.")
         if type(name) is not str or not name.strip() or self.run.has_path(self.prefix + name):
@@ -598,8 +601,10 @@ class Flow(Job):
 
     def count(self, job: Job) -> None:
         """Count a job against this flow and those above it, or raise."""
-        self.check_room(job)
-        self.quota.count(KINDS[job.kind].calls_model)
+        is_agent = KINDS[job.kind].calls_model
+        if (refusal := self.quota.refusal(is_agent)) is not None:
+            self._refuse(refusal)
+        self.quota.count(is_agent)
 
     def _refuse(self, refusal: Refusal) -> None:
         self.stop_maps(refusal.error, refusal.depth)

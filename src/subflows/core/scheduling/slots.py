@@ -59,7 +59,7 @@ class Slot:
     def release(self) -> None:
         if self.is_held:
             self.is_held = False
-            self._gate.release()
+            self._gate.refresh(freed=1)
 
 
 class Gate:
@@ -79,22 +79,16 @@ class Gate:
         """Count one slot against this gate and those below it, and say whose it is."""
         raise NotImplementedError
 
-    def refresh(self) -> None:
-        """There may be a taker here now."""
+    def refresh(self, freed: int = 0) -> None:
+        """There may be a taker here now, or so many slots have been given back."""
         gate = self
         while (parent := gate.parent) is not None:
+            gate.used -= freed
             if not gate.listed:
                 gate.listed = True
                 parent.add(gate)
             gate = parent
-        gate.refresh()  # the root's own
-
-    def release(self) -> None:
-        gate: Gate | None = self
-        while gate is not None:
-            gate.used -= 1
-            gate = gate.parent
-        self.refresh()
+        gate.refresh(freed)  # the root's own
 
 
 _NOBODY: deque[Taker] = deque(maxlen=0)
@@ -215,7 +209,8 @@ class RootGate(SessionGate):
         self.tasks = tasks
         self.due = False
 
-    def refresh(self) -> None:
+    def refresh(self, freed: int = 0) -> None:
+        self.used -= freed
         if not self.due:
             self.due = True
             self.tasks.later(self._dispatch)

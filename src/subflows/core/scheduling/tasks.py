@@ -197,7 +197,7 @@ class AsyncioTasks(Tasks):
         # taken here, which is cheaper than a done callback. No eager task factory may take the second.
         running = self._run(body, lost)
         running.send(None)
-        self.live.add(self.task(running, loop=self.loop, context=context))
+        self.live.add(self.task(running, loop=self.loop, name="subflows", context=context))
 
     async def _run(self, body: Body, lost: Callback) -> None:
         try:

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import anyio
 
@@ -329,4 +329,4 @@ class SessionRun(RunView, Protocol):
 
 
 def session_of(run: Run) -> SessionState:
-    return cast("SessionState", run.session)
+    return run.session  # type: ignore[return-value]  # no other class is a `Host`

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from anyio.lowlevel import checkpoint
@@ -57,9 +58,8 @@ class Handle(Generic[T_co]):
         return f"<Handle {self.path!r} {self._job.status}>"
 
 
-def job_of(handle: Handle[Any]) -> Job:
-    """The job behind a handle. A workflow never sees it."""
-    return handle._job  # noqa: SLF001 - `Handle` is exported, so a public member would be a promise to users
+job_of: Callable[[Handle[Any]], Job] = operator.attrgetter("_job")
+"""The job behind a handle. `Handle` is exported, so a public member would be a promise to users."""
 
 
 def listed(run: Run, handles: Handle[T] | Iterable[Handle[T]]) -> list[Handle[T]]:

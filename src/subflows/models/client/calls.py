@@ -12,7 +12,7 @@ import anyio
 
 from subflows.core.errors import LimitError, ProviderError
 from subflows.core.scheduling.tasks import Signal
-from subflows.core.usage import NO_USAGE, Usage, unpriced
+from subflows.core.usage import NO_USAGE, Usage, make_usage, unpriced
 from subflows.models.caching.prompt_cache import CachedCall
 from subflows.models.client import retries
 from subflows.models.client.callers import Caller
@@ -377,7 +377,7 @@ def _priced(usage: Usage, price: Price | None, share: float = 1) -> Usage:
     if price is None:
         return unpriced(usage)
     cost = price.cost(usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
-    return Usage(usage.input_tokens, usage.output_tokens, cost * share, *_token_parts(usage))
+    return make_usage(usage.input_tokens, usage.output_tokens, cost * share, *_token_parts(usage))
 
 
 def _max_output(request: Request, info: ModelInfo | None) -> int | None:
