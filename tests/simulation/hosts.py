@@ -140,7 +140,7 @@ class Fleet:
     @contextlib.asynccontextmanager
     async def running(self):
         async with anyio.create_task_group() as self._group:
-            for _ in range(self.world.random.choice((1, 2, 2))):
+            for _ in range(self.world.host_count):
                 await self._add_host()
             try:
                 yield

@@ -59,7 +59,7 @@ async def _main(world):
 async def _play(world):
     provider = Provider(world)
     fleet = Fleet(world, provider, _random_budget(world))
-    for owner in ("ada", "bob")[: world.random.randint(1, 2)]:
+    for owner in world.owners:
         plan = world.random.choices(world.stages, k=world.random.randint(1, 3))
         fleet.people.append(Person(owner, fleet, plan))
         world.log.append((0, "plan", owner, plan))

@@ -79,14 +79,16 @@ class World:
         self.random = random.Random(seed)
         self.features = {name for name, chance in FEATURES.items() if self.chance(chance)}
         self.stages = self.random.sample(STAGES, self.random.randint(1, 3))
-        if self.chance(0.2):  # they have the most ways to race, and cost the least
-            self.stages = ["question"]
+        self.stalls = self.random.choice((0.01, 0.05, 0.25))  # the share of the threads' steps
+        self.host_count, self.owners = self.random.choice((1, 2, 2)), ("ada", "bob")[: self.random.randint(1, 2)]
+        if self.chance(0.25):  # questions have the most ways to race, and a restart would heal most of what they break
+            self.stages, self.stalls, self.host_count, self.owners = ["question"], 0.15, 2, ("ada", "bob")
+            self.features = {"recover"} | (self.features & {"wrong answer", "notify fault"})
         self.log = [(0.0, backend, *sorted(self.features))]
         self.counts = Counter()
         self.failures = []  # each a check's name, and what was seen
         self.news = Pulse(self)  # beats for each note
         self.activity = Pulse(self)  # and also for each write to the store
-        self.stalls = self.random.choice((0.01, 0.05, 0.25))  # the share of the threads' steps
         self._slowest = self.random.choice((0.003, 0.03, 0.3))
         self._calls = 0
 
