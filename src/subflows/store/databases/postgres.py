@@ -287,7 +287,9 @@ class PostgreSQL:
             return False
         locked = f"SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND classid = {parts[1]} AND objid = {parts[2]}"
         since = f"greatest(to_timestamp({parts[3]} / 1000.0), now() - interval '{RESTART_SECONDS} s')"
-        sql = f"SELECT EXISTS ({locked}) OR pg_postmaster_start_time() > {since}"
+        # The WAL writer starts when a crash's recovery has ended. A role that may not see that gets the server's start.
+        recovered = "SELECT max(backend_start) FROM pg_stat_activity WHERE backend_type = 'walwriter'"
+        sql = f"SELECT EXISTS ({locked}) OR greatest(pg_postmaster_start_time(), ({recovered})) > {since}"
         if connection := self._transactions.get(threading.get_ident()):  # there may be no descriptor for a second one
             return connection.execute(sql, prepare=False).fetchone() == (True,)
         return bool(self._one(sql))
