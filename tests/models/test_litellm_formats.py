@@ -280,3 +280,10 @@ async def test_what_would_replace_the_sessions_client_is_refused(monkeypatch):
         subflows.LiteLLM("openai/m", client=object())
     monkeypatch.setenv("DISABLE_AIOHTTP_TRANSPORT", "True")
     await failure_of(named("openai/m"), whole(delta(content="Hi.")), "Unset .*DISABLE_AIOHTTP_TRANSPORT")
+
+
+@pytest.mark.parametrize("route", ["aiohttp_openai", "text-completion-openai"])
+async def test_a_route_on_which_a_reply_s_ending_is_unseen_is_refused(route):
+    model = subflows.LiteLLM(f"{route}/any", api_base="http://127.0.0.1:9", api_key="test-key")
+    result = await subflows.run(lambda ctx: ctx.agent("a", "x"), model=model)
+    assert "could pass for a whole one" in result.error

@@ -16,6 +16,7 @@ from subflows.models.profiles.table import Abilities
 from subflows.models.wire.servers import Server, server_of
 
 OLLAMA = "ollama_chat"
+_WITH_OWN_CLIENT = ("aiohttp_openai", "text-completion-openai")
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -59,6 +60,11 @@ def find_route(litellm: Any, name: str, options: Mapping[str, Any]) -> Route:
         raise SetupError(
             f"no provider is known for the model {name!r}: write it as provider/model, such as "
             "'anthropic/claude-sonnet-5-5' or 'ollama/llama3.2' (see https://docs.litellm.ai/docs/providers)."
+        )
+    if provider in _WITH_OWN_CLIENT:
+        raise SetupError(
+            f"litellm sends {name!r} through its own client, so a reply that broke off could pass for a whole one. "
+            "Name a chat model as 'openai/...', or use OpenAICompatible."
         )
     if provider == "openai":
         address = address or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
