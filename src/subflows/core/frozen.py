@@ -1,4 +1,4 @@
-"""Making frozen dataclasses quickly, for the two that every job makes."""
+"""Making frozen dataclasses quickly, for those that every job makes."""
 
 from __future__ import annotations
 

@@ -93,5 +93,5 @@ class Tally:
         self.cost_known &= usage.cost_known
 
     def total(self) -> Usage:
-        kind = Usage if self.cost_known else UnpricedUsage
+        kind = make_usage if self.cost_known else UnpricedUsage
         return kind(*_numbers(self))

@@ -243,7 +243,8 @@ class JobCaller(Caller):
     def on_sent(self, endpoint: Endpoint, request: Request) -> None:
         run = self._job.run
         self._in_flight = True
-        run.activity.begin_call(self._job)
+        if run.journal is not None:  # only a stored run is ever suspended
+            run.activity.begin_call(self._job)
         if run.tracers:
             call = {"model": endpoint.traits.name, "provider": endpoint.traits.served_by, "request": request}
             run.trace("call.started", self._job, call)
@@ -270,7 +271,8 @@ class JobCaller(Caller):
     def on_outcome(self, outcome: Reply | BaseException) -> None:
         run = self._job.run
         self._in_flight = False
-        run.activity.end_call(self._job)
+        if run.journal is not None:
+            run.activity.end_call(self._job)
         if run.tracers:
             if isinstance(outcome, Reply):
                 run.trace("call.ended", self._job, {"reply": outcome, "error": None})

@@ -17,9 +17,8 @@ import signal
 import sys
 import threading
 import time
-import types
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, Protocol, TypeVar, TypeVarTuple
@@ -201,7 +200,7 @@ class AsyncioTasks(Tasks):
 
     async def _run(self, body: Body, lost: Callback) -> None:
         try:
-            await _first_step()
+            await _FIRST_STEP
         except self.cancelled:
             lost()
         else:
@@ -226,9 +225,13 @@ class AsyncioTasks(Tasks):
         self.loop.call_soon(signal.default_int_handler, signal.SIGINT, None)
 
 
-@types.coroutine
-def _first_step() -> Generator[None, None, None]:
-    yield
+class _Step:
+    """Awaiting it yields to the loop once. A tuple's iterator does that for a third of a generator's cost."""
+
+    __await__: Any = (None,).__iter__
+
+
+_FIRST_STEP = _Step()
 
 
 class TrioTasks(Tasks):

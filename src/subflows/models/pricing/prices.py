@@ -16,7 +16,7 @@ from subflows.core.errors import UsageError, unknown
 from subflows.core.imports import load
 from subflows.core.limits import check_number
 from subflows.core.scheduling.tasks import current_tasks
-from subflows.core.usage import UnpricedUsage, Usage
+from subflows.core.usage import UnpricedUsage, Usage, make_usage
 from subflows.models.pricing.billing import BATCH_SHARE, REGIONAL, SHORT_PROMPT, Billing
 from subflows.models.profiles.table import profile_of
 
@@ -169,7 +169,7 @@ class Prices:
             cost = self._listed_cost(counts) + self._profile.search_fee
         else:
             return UnpricedUsage(counts.input, counts.output, 0.0, *parts)
-        return Usage(counts.input, counts.output, cost, *parts)
+        return make_usage(counts.input, counts.output, cost, *parts)
 
     def _dearest_rates(self, size: int) -> tuple[float, float]:
         """For a prompt of so many tokens."""
