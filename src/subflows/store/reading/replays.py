@@ -10,6 +10,8 @@ import contextvars
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
+import anyio
+
 from subflows.core.details import AgentDetails
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import stored_forms
@@ -104,6 +106,7 @@ class StoredReplay(Replay[Job]):
         self._searching: dict[Job, JobRow | None] = {}
         self._wanted: set[Job] = set()
         self._search_done: Signal | None = None
+        self._search_scope: anyio.CancelScope | None = None
         self._add(self._first_rows())
 
     # Reading ahead
@@ -230,10 +233,12 @@ class StoredReplay(Replay[Job]):
 
     def _start_search(self, run: Run) -> None:
         done = self._search_done = run.tasks.signal()
+        scope = self._search_scope = run.tasks.scope()
 
         async def search() -> None:
             try:
-                await self._search(run)
+                with scope:
+                    await self._search(run)
             except Exception as error:
                 run.fail(error)
             finally:
@@ -302,6 +307,11 @@ class StoredReplay(Replay[Job]):
         self.winners = winners | self.winners
         run.artifacts.inherit(artifacts)
         return found
+
+    def close(self) -> None:
+        super().close()
+        if self._search_scope is not None:  # or the search would outlive its run
+            self._search_scope.cancel()
 
     async def searched(self) -> None:
         for job in list(self._searching):
