@@ -9,6 +9,7 @@ import pytest
 import subflows
 from subflows import Reply, Usage, UsageError
 from subflows.models.pricing.prices import Counts, Price, Prices
+from subflows.models.profiles.table import profile_of
 
 pytestmark = pytest.mark.anyio
 
@@ -92,3 +93,29 @@ def test_the_command_line_says_unknown_until_it_is_given_a_price(tmp_path):
         assert json.loads(cli("show", "workflow-1", "--json"))["usage"]["cost_known"] is False
         assert "$18.0000" in cli(*run, "--price", "3,15")
         assert "such as 3,15" in cli(*run, "--price", "3")
+
+
+async def test_every_listed_model_costs_what_the_lists_own_arithmetic_gives():
+    from genai_prices import Usage as Used
+    from genai_prices import calc_price
+    from genai_prices.data import providers
+
+    shapes = [Counts(1000, 50), Counts(300_000, 700, 100_000, 50_000, 20_000), Counts(9000, 5, 4000, batch=True)]
+    compared = 0
+    for provider in providers:
+        for model in provider.models[::5]:
+            prices = Prices(model.id, provider=provider.id)
+            for counts in shapes if await prices.highest() else ():
+                used = Used(
+                    input_tokens=counts.input,
+                    output_tokens=counts.output,
+                    cache_read_tokens=counts.cache_read,
+                    cache_write_tokens=counts.cache_write,
+                    cache_write_1h_tokens=counts.cache_write_1h,
+                )
+                context = {"processing": "batch"} if counts.batch else {}
+                listed = calc_price(used, model.id, provider_id=provider.id, price_context=context).total_price
+                cost = (await prices.usage(counts)).cost - profile_of(model.id).search_fee
+                assert cost == pytest.approx(float(listed)), (provider.id, model.id, counts)
+                compared += 1
+    assert compared > 500

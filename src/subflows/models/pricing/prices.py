@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from decimal import Decimal
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -208,6 +210,7 @@ class Prices:
 
 
 def _genai_cost(found: Any, counts: Counts) -> float:
+    """Adds up the list's rates. Its own `calc_price` checks them all again each time, for a tenth of a call's CPU."""
     context = {}
     if counts.batch:
         context["processing"] = "batch"
@@ -215,14 +218,34 @@ def _genai_cost(found: Any, counts: Counts) -> float:
         context["service_tier"] = counts.service_tier
     if counts.speed == "fast" and not counts.batch:
         context["speed"] = "fast"
-    usage = load("genai_prices").Usage(
-        input_tokens=counts.input,
-        output_tokens=counts.output,
-        cache_read_tokens=counts.cache_read,
-        cache_write_tokens=counts.cache_write,
-        cache_write_1h_tokens=min(counts.cache_write_1h, counts.cache_write),
+    if not any(model is found.model for model in found.provider.models):
+        context = {}  # its prices are another provider's, whose tiers are not this one's
+    listed = vars(found.model.get_prices(datetime.fromtimestamp(current_tasks().time(), UTC), context))
+
+    def rate(*keys: str) -> float:
+        """The first that is listed."""
+        for key in keys:
+            if (price := listed.get(key)) is not None:
+                return _rate_for(price, counts.input)
+        return 0.0
+
+    kept_an_hour = min(counts.cache_write_1h, counts.cache_write)
+    per_million = (
+        (counts.input - counts.cache_read - counts.cache_write) * rate("input_mtok")
+        + counts.cache_read * rate("cache_read_mtok", "input_mtok")
+        + (counts.cache_write - kept_an_hour) * rate("cache_write_mtok", "input_mtok")
+        + kept_an_hour * rate("cache_write_1h_mtok", "cache_write_mtok", "input_mtok")
+        + counts.output * rate("output_mtok")
     )
-    return float(found.model.calc_price(usage, found.provider, price_context=context).total_price)
+    return per_million / 1e6 + rate("requests_kcount") / 1e3
+
+
+def _rate_for(price: Any, input_tokens: int) -> float:
+    """A price with tiers has a dearer rate, for all of the tokens, once the prompt is past a tier's start."""
+    if isinstance(price, Decimal):
+        return float(price)
+    passed = [tier.price for tier in price.tiers if input_tokens > tier.start]
+    return float(passed[-1] if passed else price.base)
 
 
 def _rounded(rate: float) -> float:
