@@ -49,13 +49,14 @@ class UnpricedUsage(Usage):
 NO_USAGE = Usage()
 
 make_usage = quick_maker(Usage)
+_make_unpriced = quick_maker(UnpricedUsage)
 _FIELDS = tuple(each.name for each in fields(Usage))
 _PARTS = _FIELDS[3:]
 _numbers = operator.attrgetter(*_FIELDS)
 
 
 def unpriced(usage: Usage) -> Usage:
-    return UnpricedUsage(*_numbers(usage))
+    return _make_unpriced(*_numbers(usage))
 
 
 def usage_json(usage: Usage, *, short: bool = False) -> dict[str, Any]:
@@ -93,5 +94,5 @@ class Tally:
         self.cost_known &= usage.cost_known
 
     def total(self) -> Usage:
-        kind = make_usage if self.cost_known else UnpricedUsage
+        kind = make_usage if self.cost_known else _make_unpriced
         return kind(*_numbers(self))
