@@ -16,15 +16,16 @@ This page lists every public name in `subflows` and `subflows.testing`. It is wr
 
 GROUPS = {
     "Running": ["run", "run_sync", "Session", "Limits", "Budget", "Traces"],
-    "In a workflow": ["Context", "Handle", "Result", "Usage"],
+    "In a workflow": ["Context", "Handle", "Result", "Usage", "Citation"],
     "In the host": ["WorkflowRecord", "JobRecord", "Event", "Notification"],
     "Tools and profiles": [
         "tool", "ToolContext", "ask_user", "as_tool", "file_tools", "command", "ACPAgent", "MCPTools", "Profile",
-        "load_profiles",
+        "load_profiles", "WebSearch",
     ],
     "Scripts, graphs and the toolkit": ["Script", "Graph", "load", "Toolkit"],
     "Models": [
         "Anthropic", "OpenAI", "LiteLLM", "OpenAICompatible", "Model", "WrapperModel", "Request", "Reply", "ToolCall",
+        "ProviderCall",
     ],
     "Errors": [
         "SubflowsError", "UsageError", "LimitError", "JobError", "RunCancelled", "ScriptError", "GraphError",

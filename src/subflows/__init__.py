@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from subflows.core.limits import Limits as Limits
     from subflows.core.records import JobRecord as JobRecord
     from subflows.core.records import WorkflowRecord as WorkflowRecord
+    from subflows.core.results import Citation as Citation
     from subflows.core.results import JobError as JobError
     from subflows.core.results import Settled as _Settled
     from subflows.core.scheduling.budgets import Budget as Budget
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from subflows.graphs.graph import Graph as Graph
     from subflows.models.client.wrappers import WrapperModel as WrapperModel
     from subflows.models.protocol import Model as Model
+    from subflows.models.protocol import ProviderCall as ProviderCall
     from subflows.models.protocol import Reply as Reply
     from subflows.models.protocol import Request as Request
     from subflows.models.protocol import ToolCall as ToolCall
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
     from subflows.models.providers.chat.model import OpenAICompatible as OpenAICompatible
     from subflows.models.providers.litellm.model import LiteLLM as LiteLLM
     from subflows.models.providers.openai.model import OpenAI as OpenAI
+    from subflows.models.search import WebSearch as WebSearch
     from subflows.running import run as run
     from subflows.running import run_sync as run_sync
     from subflows.scripts import Script as Script
@@ -80,7 +83,7 @@ else:
         "core.limits": ["Limits"],
         "core.sessions.notifications": ["Notification"],
         "core.records": ["JobRecord", "WorkflowRecord"],
-        "core.results": ["JobError", "Result"],
+        "core.results": ["Citation", "JobError", "Result"],
         "core.usage": ["Usage"],
         "workflows.flow_tools": ["as_tool"],
         "graphs.graph": ["Graph"],
@@ -89,7 +92,8 @@ else:
         "models.providers.openai.model": ["OpenAI"],
         "models.providers.chat.model": ["OpenAICompatible"],
         "models.client.wrappers": ["WrapperModel"],
-        "models.protocol": ["Model", "Reply", "Request", "ToolCall"],
+        "models.protocol": ["Model", "ProviderCall", "Reply", "Request", "ToolCall"],
+        "models.search": ["WebSearch"],
         "workflows.saved": ["load"],
         "scripts": ["Script"],
         "session": ["Session"],

@@ -15,6 +15,18 @@ ErrorKind = Literal["provider", "output", "budget", "timeout", "turns", "input",
 
 
 @dataclass(frozen=True, slots=True)
+class Citation:
+    """A source that a model's provider says the answer rests on."""
+
+    url: str
+    """Its address. Like the rest, it is text from the web."""
+    title: str = ""
+    """Its title, if the provider gives one."""
+    text: str = ""
+    """The passage that is cited. Where a provider gives none, it is the part of the reply that cites it, or empty."""
+
+
+@dataclass(frozen=True, slots=True)
 class Result(Generic[T_co]):
     """How a job ended. A failure is a value: check `ok`, or call `unwrap()`."""
 

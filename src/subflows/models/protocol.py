@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar, cast
 
+from subflows.core.results import Citation
 from subflows.core.usage import Usage
 from subflows.models.pricing.billing import Billing
 from subflows.models.pricing.prices import Price
 from subflows.models.profiles.cache_marks import CachePlan
+from subflows.models.search import WebSearch
 
 Message = dict[str, Any]
 """A `user`, `assistant` or `tool` message in OpenAI's chat format."""
@@ -93,6 +95,8 @@ class Request:
     """The session's workspace, if it has one. In a subflow with a worktree, it is the copy."""
     deps: Any = field(default=None, repr=False, compare=False)
     """For a profile's runner: what the host passed as `deps`."""
+    web_search: WebSearch | None = None
+    """The search that the provider is to offer its model, beside `tools`."""
 
 
 @dataclass(slots=True)
@@ -108,6 +112,18 @@ class ToolCall:
 
 
 @dataclass(slots=True)
+class ProviderCall:
+    """A use of a tool that the provider ran itself, such as a web search."""
+
+    name: str
+    """The tool's name. Every provider's search is `web_search`."""
+    arguments: str = "{}"
+    """JSON text, such as the query."""
+    error: str | None = None
+    """Why it failed, if the provider says that it did."""
+
+
+@dataclass(slots=True)
 class Reply:
     """A model's whole reply. A structured answer is JSON in `text`, or a call to `emit_result`."""
 
@@ -117,12 +133,17 @@ class Reply:
     """The tools that it called."""
     usage: Usage | None = None
     """`None` when the provider reported none."""
-    finish: Literal["stop", "length", "refusal", "empty"] = "stop"
-    """Why it stopped. `"empty"` means that it only reasoned or commented, and gave neither an answer nor a call."""
+    finish: Literal["stop", "length", "refusal", "empty", "paused"] = "stop"
+    """Why it stopped. `"empty"` means that it only reasoned or commented, and gave neither an answer nor a call.
+    `"paused"` means that the provider stopped in mid-turn, and goes on when a request ends with this reply."""
     extra: Mapping[str, Any] | None = None
     """JSON fields that the provider wants back on this assistant message in later turns, such as reasoning blocks."""
     saved: float = 0.0
     """The dollars by which a batch made it cheaper."""
+    citations: Sequence[Citation] = ()
+    """The sources that its text cites."""
+    provider_calls: Sequence[ProviderCall] = ()
+    """The tools that the provider ran for it. They are never among `tool_calls`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +159,8 @@ class ModelInfo:
     usual_price: Price | None = None
     """What a token of an ordinary request costs, if that is less than `price`."""
     billing: Billing = field(default_factory=Billing)
+    web_search: bool = False
+    """Its requests may have a `web_search`."""
 
 
 class NotRecorded(AssertionError):

@@ -30,6 +30,10 @@ class Billing:
     """What an account's settings, which no request shows, can multiply its rates by."""
     short_price: tuple[float, float] | None = None
     """The highest rates for a prompt of up to `SHORT_PROMPT` tokens."""
+    search_fee: float | None = None
+    """The most US dollars for each web search that a request allows, if that is known."""
+    own_searches: int = 0
+    """The most searches that a tool among the model's own options allows each request."""
 
     @staticmethod
     def of(

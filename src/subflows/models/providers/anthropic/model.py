@@ -17,7 +17,8 @@ from subflows.models.profiles.cache_marks import (
 )
 from subflows.models.profiles.table import CLAUDE_CACHE
 from subflows.models.protocol import Message, Reply, Request
-from subflows.models.providers.anthropic.messages import RECEIVED, MessageStream, turns
+from subflows.models.providers.anthropic.messages import RECEIVED, turns
+from subflows.models.providers.anthropic.stream import MessageStream
 from subflows.models.providers.sdk import SdkModel
 from subflows.models.wire.batch_apis import AnthropicBatches
 from subflows.models.wire.received import AS_RECEIVED

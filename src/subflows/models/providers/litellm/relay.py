@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 from subflows.core.imports import load
 from subflows.models.pricing.prices import Counts
 from subflows.models.protocol import Reply, Request
-from subflows.models.providers.anthropic.messages import MessageStream
+from subflows.models.providers.anthropic.stream import MessageStream
 from subflows.models.providers.chat.stream import ChatStream, counts_in
-from subflows.models.providers.openai.items import ResponseStream
+from subflows.models.providers.openai.stream import ResponseStream
 from subflows.models.wire import endings
 from subflows.models.wire.connections import response_of
 from subflows.models.wire.failures import Rejected, ReplyTooLarge, StreamError, Unanswered, WireError, reason_for

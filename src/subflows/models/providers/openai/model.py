@@ -12,7 +12,8 @@ from subflows.core.imports import load
 from subflows.models.profiles.cache_marks import CachePlan, CacheRules, with_mark_in_content
 from subflows.models.profiles.table import profile_of
 from subflows.models.protocol import Message, Reply, Request
-from subflows.models.providers.openai.items import BREAKPOINT, RECEIVED, ResponseStream, input_items
+from subflows.models.providers.openai.items import BREAKPOINT, RECEIVED, input_items
+from subflows.models.providers.openai.stream import ResponseStream
 from subflows.models.providers.remote import lowest_cap
 from subflows.models.providers.sdk import SdkModel
 from subflows.models.wire.batch_apis import OpenAIBatches
