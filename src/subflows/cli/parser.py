@@ -243,6 +243,9 @@ def _session(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--project", metavar="DIR", help="the folder for file tools and .subflows (default: this one)")
     parser.add_argument("--write", action="store_true", help="offer the tools write_file and edit_file too")
     parser.add_argument(
+        "--web-search", action="store_true", help="offer the tool web_search, which the model's provider runs"
+    )
+    parser.add_argument(
         "--command",
         metavar="NAME=CMD",
         action="append",
