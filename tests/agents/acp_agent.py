@@ -70,6 +70,9 @@ while line := sys.stdin.readline():
             for letter in f"It is {os.environ['API_KEY']}, or sk":
                 update("agent_thought_chunk", content={"type": "text", "text": letter})
                 say(letter)
+        elif task == "proxy":
+            update("tool_call", toolCallId="1", title="curl", rawInput={"proxy": os.environ["https_proxy"]})
+            say(f"{os.environ['https_proxy']} {os.environ['NODE_EXTRA_CA_CERTS']}")
         elif task == "hang":
             say(str(os.getpid()))
             continue

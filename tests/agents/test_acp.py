@@ -109,6 +109,16 @@ async def test_a_key_that_comes_letter_by_letter_is_in_no_event():
     assert [*said, result.output] == ["It is [hidden], or sk"] * 3
 
 
+async def test_it_has_the_hosts_proxy_and_certificates_and_the_password_is_in_no_event(monkeypatch):
+    events = []
+    async with session_with(on_event=events.append) as session:
+        monkeypatch.setenv("https_proxy", "http://ann:planted-word@127.0.0.1:9")
+        monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "/etc/company.pem")
+        result = await session.run(one, "proxy")
+    assert result.output == "http://ann:[hidden]@127.0.0.1:9 /etc/company.pem"
+    assert "planted-word" not in str([event.data for event in events])
+
+
 async def test_allow_covers_only_what_the_file_tools_could_do(repo, tmp_path_factory):
     outside = str(tmp_path_factory.mktemp("outside") / "notes.txt")
     (repo / "app.py").write_text("")

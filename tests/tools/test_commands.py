@@ -129,6 +129,22 @@ async def test_a_password_in_a_url_is_hidden(repo):
     assert ("dummy-password" in output, "@db/shop" in output) == (False, True)
 
 
+@pytest.mark.parametrize(
+    ("options", "has_them"), [({}, False), ({"network": True}, True), ({"confine": False}, True)], ids=str
+)
+async def test_with_the_network_it_has_the_hosts_proxy_whose_password_is_hidden(repo, monkeypatch, options, has_them):
+    line = 'echo "$HTTPS_PROXY|$http_proxy|$no_proxy|$ALL_PROXY|$all_proxy"; echo "${http_proxy%@*}" | cut -d: -f2'
+    tool = shell(line, env={"ALL_PROXY": "own"}, **options)
+    monkeypatch.setenv("HTTPS_PROXY", "http://ann:p%40ss@127.0.0.1:9")
+    monkeypatch.setenv("http_proxy", "ann:planted-word@localhost")
+    monkeypatch.setenv("no_proxy", ".internal")
+    monkeypatch.setenv("all_proxy", "socks5://127.0.0.1:9")
+    output, _ = await in_turn(repo, False, tool)
+    given = "http://ann:[hidden]@127.0.0.1:9|ann:[hidden]@localhost|.internal|own|\n[hidden]\n"
+    assert output == (given if has_them else "|||own|\n\n")
+    assert shell(line, env={"ALL_PROXY": "own"}, **options).program_identity == tool.program_identity
+
+
 async def test_unconfined_in_a_worktree_it_finds_dependencies_whose_links_stay_out_of_the_diff(repo):
     commit(repo, {".gitignore": "node_modules/\n.venv/\n"})  # with the slash, git does not ignore a link
     write(repo, {"node_modules/left/index.js": "node ", ".venv/pyvenv.cfg": "", ".venv/lib/a.py": "python"})
@@ -516,3 +532,24 @@ async def test_root_writes_in_another_users_workspace_and_is_still_confined(tmp_
     probes = {"edit": "echo x >a.txt", "new": "touch new", "environment": "touch .venv/x", "system": "touch /usr/x"}
     probes |= {"secret": reads(".env"), "home": reads(home / "notes.txt"), "uncover": "umount .env"}
     assert await passing(probes, workspace) == {"edit", "new"}
+
+
+@confined
+@everywhere
+@pytest.mark.parametrize("network", [False, True])
+async def test_with_the_network_it_reads_the_hosts_certificates_and_nothing_beside_them(
+    repo, home, monkeypatch, worktree, network
+):
+    public = f"-----BEGIN CERTIFICATE-----\n{SECRET}\n"
+    private = f"{public}-----BEGIN PRIVATE KEY-----\n"
+    write(home, {"ca.pem": public, "far.pem": public, "certs/both.pem": private, "certs/notes.txt": SECRET})
+    write(repo, {".gitignore": "ignored.pem\n", "ignored.pem": public})
+    (home / "certs/0a1b2c3d.0").symlink_to("../far.pem")
+    monkeypatch.chdir(home)
+    monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
+    monkeypatch.setenv("SSL_CERT_DIR", f"/no/such/folder:{home}/certs")
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", str(repo / "ignored.pem"))
+    wanted = {"file": '"$SSL_CERT_FILE"', "folder": "~/certs/0a1b2c3d.0", "ignored": '"$NODE_EXTRA_CA_CERTS"'}
+    others = {"key": "~/certs/both.pem", "beside": "~/certs/notes.txt", "home": "~/notes.txt"}
+    probes = {name: reads(path) for name, path in (wanted | others).items()}
+    assert await passing(probes, repo, worktree, network=network) == (set(wanted) if network else set())

@@ -24,7 +24,7 @@ class ACPAgent:
     Args:
         command: The program.
         args: Its arguments.
-        env: Its environment, beyond a few basics such as `PATH` and `HOME`. It inherits none of your keys.
+        env: Its environment, beyond a few basics such as `PATH`, `HOME` and your proxy. It inherits none of your keys.
         allow: The kinds of action that need no approval, such as `"read"` and `"edit"`, on the paths that the file
             tools could read or write. This is no sandbox: the program decides what it asks about, and can do whatever
             your account can.
@@ -42,7 +42,7 @@ class ACPAgent:
             raise UsageError("ACPAgent needs the protocol's SDK. Install it with: pip install 'subflows[acp]'")
         if not isinstance(args, list | tuple):
             raise UsageError("an ACPAgent's args must be a list of strings.")
-        self._program = Program([command, *args], env)
+        self._program = Program([command, *args], env, network=True)
         self._allow = frozenset([allow] if isinstance(allow, str) else allow)
         for kind in self._allow.difference(KINDS):
             raise unknown("kind of action", kind, KINDS)

@@ -46,6 +46,7 @@ class Conversation:
 
     def __init__(self, program: Program, allow: frozenset[str]) -> None:
         self._program = program
+        self._secrets = program.secrets()
         self._allow = allow
         self._running: tuple[LoopThread, Process] | None = None
         self._sent = 0  # of the job's messages
@@ -81,12 +82,12 @@ class Conversation:
         for stream, held in self._held.items():
             self._held[stream] = ""
             if held:
-                request.stream(stream, self._program.secrets.hide(held))
+                request.stream(stream, self._secrets.hide(held))
         if reason == "max_turn_requests":
             raise Failure("turns", f"{self._program.name} stopped at its own limit of requests. Narrow the task.")
         if reason == "cancelled":
             raise SubflowsError(f"{self._program.name} broke its turn off, and gave no answer.")
-        text = self._program.secrets.hide(next((text for text in reversed(self._texts) if text.strip()), ""))
+        text = self._secrets.hide(next((text for text in reversed(self._texts) if text.strip()), ""))
         finish: Any = {"max_tokens": "length", "refusal": "refusal"}.get(reason, "stop")
         return Reply(text, usage=self.take_usage(), finish=finish)
 
@@ -122,7 +123,7 @@ class Conversation:
     def _stream(self, request: Request, stream: _Stream, piece: str) -> None:
         if stream == "text":
             self._texts[-1] += piece
-        shown, self._held[stream] = self._program.secrets.hide_so_far(self._held[stream] + piece)
+        shown, self._held[stream] = self._secrets.hide_so_far(self._held[stream] + piece)
         if shown:
             request.stream(stream, shown)
 
@@ -159,11 +160,11 @@ class Conversation:
 
     def _emit(self, type: str, id: str, **data: Any) -> None:
         if self.job is not None:
-            name = self._program.secrets.hide(self._calls[id].get("name") or self._calls[id].get("title", ""))
+            name = self._secrets.hide(self._calls[id].get("name") or self._calls[id].get("title", ""))
             self.job.run.emit(type, self.job, None, {"tool": name, "call_id": id, **data})
 
     def _as_json(self, value: object) -> str:
-        return self._program.secrets.hide(json.dumps(value, ensure_ascii=False))
+        return self._secrets.hide(json.dumps(value, ensure_ascii=False))
 
     def _is_covered(self, call: dict[str, Any], root: Path) -> bool:
         """Whether `allow` covers it. This blocks."""

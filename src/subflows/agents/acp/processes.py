@@ -31,6 +31,7 @@ class Process:
 
     def __init__(self, program: Program, folder: Path, worktree: Worktree | None) -> None:
         self._program = program
+        self._secrets = program.secrets()
         self._folder = folder
         self._worktree = worktree
         self._send: Callable[[Report], None] = lambda report: None
@@ -56,8 +57,8 @@ class Process:
             problem = "has stopped, or does not speak the Agent Client Protocol"
             await asyncio.wait([self._listener], timeout=_END_SECONDS)
         # Each is cut only after its keys are hidden, since half a key would not be found.
-        problem = self._program.secrets.hide(problem)[:_SHOWN]
-        stderr_tail = self._program.secrets.hide(self._stderr_tail.decode(errors="replace")).strip()[-_SHOWN:]
+        problem = self._secrets.hide(problem)[:_SHOWN]
+        stderr_tail = self._secrets.hide(self._stderr_tail.decode(errors="replace")).strip()[-_SHOWN:]
         said = f" It said: {stderr_tail}" if stderr_tail else ""
         raise SubflowsError(f"the agent {self._program.name} {problem}.{said}")
 

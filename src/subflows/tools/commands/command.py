@@ -61,7 +61,7 @@ def command(
         timeout: Seconds, after which it is killed with all that it has started.
         env: Its environment, beyond a few basics such as `PATH` and `HOME`. It inherits none of your keys.
         arguments: Let the caller add arguments. Each call then needs a person's approval.
-        network: Let it use the host's network.
+        network: Let it use the host's network, with your proxy and certificate authorities.
         read: More files and folders that it may read, such as `".git"`. A relative one starts at the workspace.
         write: More that it may write.
         allow: Globs, as in a `.gitignore`, of the workspace's secret files that it may read.
@@ -72,7 +72,7 @@ def command(
     if not isinstance(cwd, str | os.PathLike | None):
         raise UsageError(f"cwd must be a folder's path; got {type(cwd).__name__}.")
     check_number("timeout", timeout)
-    program, folder = Program(argv, env), os.path.expanduser(cwd or ".")
+    program, folder = Program(argv, env, network=network or not confine), os.path.expanduser(cwd or ".")
     grants = Grants(network, _paths("read", read), _paths("write", write), checked_globs(allow))
     confinement = grants if confine else None
     run = functools.partial(_run, program, folder, confinement, timeout)
@@ -132,6 +132,7 @@ class _Process:
         self.exit_code, self.text = 0, ""
         self.has_ended = threading.Event()
         self._program = program
+        self._secrets = program.secrets()
         self._folder = folder
         self._grants = grants
         self._workspace = files.workspace.path if files and files.workspace else None
@@ -179,7 +180,7 @@ class _Process:
         program, worktree = self._program, self._worktree
         mounts = Mounts(self._confined_to(folder), worktree, self._store, grants)
         argv, variables = [*program.argv(folder, None), *added], program.environment(worktree)
-        mounts.plan(argv[0], folder, variables.get("PATH", os.defpath))
+        mounts.plan(argv[0], folder, variables)
         for name, private in {"HOME": str(mounts.home), "TMPDIR": "/tmp"}.items():
             if not program.sets(name):
                 variables[name] = private
@@ -220,7 +221,7 @@ class _Process:
         with self._lock:
             end_group(process.pid)
             self._leader = None
-        self.text = output.text(self._program.secrets.hide)
+        self.text = output.text(self._secrets.hide)
 
     def _shorten(self, top: Path) -> None:
         """A path that differs in each run or checkout would make every later prompt a new one."""

@@ -10,12 +10,14 @@ import enum
 import os
 import shutil
 import stat
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from subflows.core.errors import UsageError
 from subflows.core.files import PROJECT_FOLDER
 from subflows.tools.commands import toolchains
+from subflows.tools.commands.network import certificates
 from subflows.tools.files.git_settings import git_folders, is_checkout, run_by_git
 from subflows.tools.files.rules import (
     MARKS_OF_AN_ENVIRONMENT,
@@ -118,8 +120,9 @@ class Mounts:
         self._write = [self._path_of(name) for name in grants.write]
         self._writable = [workspace, *map(_real, self._write)]
 
-    def plan(self, program: str, folder: Path, path: str) -> None:
-        """For a program that runs in `folder`, with this `PATH`."""
+    def plan(self, program: str, folder: Path, variables: Mapping[str, str]) -> None:
+        """For a program that runs in `folder`, with this environment."""
+        path = variables.get("PATH", os.defpath)
         name = folder / program if os.sep in program else program
         found = shutil.which(name, path=path)
         file = Path(os.path.abspath(found)) if found else None
@@ -134,6 +137,9 @@ class Mounts:
         self._add_dependencies_above()
         if self._worktree is not None:
             self._borrow_from_original(self._worktree, file)
+        if self._grants.network:
+            for certificate in certificates(variables):
+                self._add_certificate(certificate)
         self._hide_store()
         for place in [place for place in self.places if place.name == PROJECT_FOLDER]:
             self._freeze(place)
@@ -214,6 +220,15 @@ class Mounts:
         is_apart = not _is_in(self._workspace, real) and not _is_in(real, self._workspace)
         if is_apart and not self._holds_private(real):
             self.places.setdefault(real, (Kind.READ, real))
+
+    def _add_certificate(self, file: Path) -> None:
+        if self._could_be_redirected(file):
+            return
+        place = self._follow(file)
+        if self._shows(place) and self._source(place) != place:
+            self._lend_granted(place)
+        elif not _is_in(place, *self._writable):
+            self.places[place] = Kind.READ, place
 
     def _add_dependency(self, place: Path) -> None:
         """What it needs from outside: its target if it is a link, and an environment's Python."""

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from subflows.core.errors import UsageError
 from subflows.core.secrets.values import Secrets
+from subflows.tools.commands.network import network_variables, proxy_urls
 from subflows.tools.worktrees.worktrees import Worktree
 
 _INHERITED = re.compile(
@@ -21,20 +22,24 @@ _INHERITED = re.compile(
 
 
 class Program:
-    def __init__(self, argv: Sequence[str | os.PathLike[str]], env: Mapping[str, str] | None) -> None:
+    def __init__(self, argv: Sequence[str | os.PathLike[str]], env: Mapping[str, str] | None, *, network: bool) -> None:
         if not isinstance(argv, list | tuple) or not argv or not all(map(_is_word, argv)):
             raise UsageError('give a program and its arguments as a list of strings, such as ["pytest", "-q"].')
         if not isinstance(env, Mapping | None) or not all(map(_is_word, [*(env or ()), *(env or {}).values()])):
             raise UsageError("env must be a dict of strings. Check that each value is set.")
         self._argv = list(map(os.fspath, argv))
         self._env = {name: os.fspath(value) for name, value in (env or {}).items()}
+        self._has_network = network
         self.name = os.path.basename(self._argv[0])
-        self.secrets = Secrets(self._env, self._argv)
 
     @property
     def identity(self) -> object:
-        """What shapes its results, for fingerprints. A new key does not."""
-        return self.secrets.hide_within([self._argv, self._env])
+        """What shapes its results, for fingerprints. A new key does not, nor does the host's proxy."""
+        return Secrets(self._env, self._argv).hide_within([self._argv, self._env])
+
+    def secrets(self) -> Secrets:
+        """Those that it would be given if it started now."""
+        return Secrets(self._env, self._argv, proxy_urls(self._network_variables() | self._env))
 
     def argv(self, home: Path, worktree: Worktree | None) -> list[str]:
         """In a worktree, a path into the checkout leads to the copy, unless it is ignored, as a `.venv` is."""
@@ -48,13 +53,16 @@ class Program:
     def environment(self, worktree: Worktree | None) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name.upper())}
         # Python trusts its cached code if an edit has kept the file's size and came within the same second.
-        variables = inherited | {"PYTHONDONTWRITEBYTECODE": "1"} | self._env
+        variables = inherited | self._network_variables() | {"PYTHONDONTWRITEBYTECODE": "1"} | self._env
         if worktree is not None:
             variables["PYTHONPATH"] = os.pathsep.join(_python_path(variables.get("PYTHONPATH", ""), worktree))
         return variables
 
     def sets(self, variable: str) -> bool:
         return variable in self._env
+
+    def _network_variables(self) -> dict[str, str]:
+        return network_variables(self._env) if self._has_network else {}
 
 
 def _is_word(word: object) -> bool:

@@ -39,6 +39,7 @@ def installed(home: Path, program_folders: list[Path], *, network: bool) -> Iter
     yield from (home / name for name in _TOOLCHAINS)
     if network:
         yield Path("/etc/resolv.conf")  # often a link into /run
+        yield Path("/var/lib/ca-certificates")  # where /etc/ssl leads on SUSE
     else:
         yield from (home / name for name in _CACHES)
     for folder in program_folders:
