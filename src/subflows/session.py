@@ -141,7 +141,7 @@ class Session:
     Args:
         model: A `Model`, or a name such as `"openai/gpt-6-luna"`. The default is `SUBFLOWS_MODEL`, else `"local"`.
         profiles: Named settings that agents can pick.
-        tools: Typed functions that agents can pick, and `MCPTools`.
+        tools: Typed functions that agents can pick, `MCPTools`, and a `WebSearch`.
         limits: The limits of every run, unless it sets its own.
         store: A SQLite file or `postgresql://` URL that keeps runs, so that they can be resumed.
         cluster: `temporal://host:7233/queue`, to have workers do the runs, with their models, tools and `deps`.

@@ -78,7 +78,7 @@ class Replay:
         self._playback = Playback(Path(path).expanduser(), checked_encoding(encoding))
 
     async def info(self, resources: Resources) -> ModelInfo:
-        return ModelInfo(price=(0, 0), context_tokens=_ENDLESS_CONTEXT)
+        return ModelInfo(price=(0, 0), context_tokens=_ENDLESS_CONTEXT, web_search=True)
 
     async def complete(self, request: Request) -> Reply:
         return await self._playback.answer(request, None)

@@ -28,7 +28,7 @@ from subflows.core.scheduling.tasks import Tasks
 from subflows.core.sessions.state import SessionState
 from subflows.models.protocol import Message
 from subflows.schemas.compiler import RemoteSchema, compile_schema
-from subflows.tools.functions import BuiltIn, Tool
+from subflows.tools.functions import ONLY_FOR_AGENTS, BuiltIn, SearchTool, Tool
 from subflows.tools.worktrees.flows import WorktreeFlow
 
 _OPTIONS = AgentOptions.__optional_keys__
@@ -52,7 +52,9 @@ class JobFactory:
 
     def make_tool(self, flow: Flow, name: str, tool: object, arguments: object, key: Any, timeout: float | None) -> Job:
         check_number("timeout", timeout)
-        return self._tool_job(flow, name, self.registry, self.registry.tool(tool), arguments, key, timeout)
+        if isinstance(found := self.registry.tool(tool), SearchTool):
+            raise UsageError(ONLY_FOR_AGENTS)
+        return self._tool_job(flow, name, self.registry, found, arguments, key, timeout)
 
     def make_apply(self, flow: Flow, name: str, diff: object) -> Job:
         return self._apply_job(flow, name, self.registry, diff)
@@ -139,7 +141,8 @@ def _check_once(tools: Mapping[str, Tool]) -> None:
         raise UsageError(
             f'this run has reuse="latest", so the tool {unsaid[0]!r} must say whether an earlier run\'s result may '
             f"stand. The host gives subflows.tool({unsaid[0]}, once=True) if so (an effect, a snapshot, costly work), "
-            "or once=False to call it in each new run (it reads data that can change). MCPTools takes once= too."
+            "or once=False to call it in each new run (it reads data that can change). "
+            "MCPTools and WebSearch take once= too."
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from typing import Any, Protocol
 
@@ -14,11 +14,12 @@ from subflows.core.jobs.functions import Workflow
 from subflows.models.client.client import ModelClient
 from subflows.models.client.endpoints import Endpoint
 from subflows.models.protocol import Model
+from subflows.models.search import WebSearch
 from subflows.tools.commands.confinement import bubblewrap
-from subflows.tools.functions import BuiltIn, Tool
+from subflows.tools.functions import BuiltIn, GivenTool, SearchTool, Tool, tool_for
 from subflows.tools.worktrees.worktrees import Workspace, blocking
 
-ToolChoice = Iterable[str | Callable[..., Any]]
+ToolChoice = Iterable[object]
 
 
 class SavedWorkflows(Protocol):
@@ -39,7 +40,7 @@ class Registry:
         self,
         model: str | Model | None,
         profiles: Iterable[Profile],
-        tools: Iterable[Callable[..., Any]],
+        tools: Iterable[GivenTool],
         saved: SavedWorkflows,
         workspace: Workspace | None,
     ) -> None:
@@ -51,7 +52,7 @@ class Registry:
         self.settings: dict[str, Settings] = {}
         """Each profile's, once the tools are known."""
         self.tools: dict[str, Tool] = {}
-        given: list[Any] = [tools] if callable(tools) or _is_source(tools) else list(tools)
+        given: list[Any] = [tools] if _is_one(tools) or _is_source(tools) else list(tools)
         self._sources = [each for each in given if _is_source(each)]
         self._add_tools(each for each in given if not _is_source(each))
         if not self._sources:
@@ -66,8 +67,8 @@ class Registry:
         if any(getattr(tool.function, "is_confined", False) is True for tool in self.tools.values()):
             await blocking(bubblewrap)
 
-    def _add_tools(self, functions: Iterable[Callable[..., Any]]) -> None:
-        for tool in map(Tool, functions):
+    def _add_tools(self, functions: Iterable[GivenTool]) -> None:
+        for tool in map(tool_for, functions):
             first = self.tools.setdefault(tool.name, tool)
             if tool.name == "edit_file" and (first.access is None) != (tool.access is None):
                 self.tools[tool.name] = tool if first.access else first  # the user's own goes before ours
@@ -128,7 +129,7 @@ class Registry:
         if model is not None:
             changes["model"], changes["model_name"] = self.client.names.resolve(model)
         if tools is not None:
-            wanted = [tools] if isinstance(tools, str) or callable(tools) else tools
+            wanted = [tools] if isinstance(tools, str) or _is_one(tools) else tools
             changes["tools"] = {tool.name: tool for tool in map(self.tool, wanted)}
         return changes
 
@@ -139,6 +140,8 @@ class Registry:
             return self.tools[wanted]
         for tool in self.tools.values():
             if wanted is not None and wanted in (tool.function, getattr(tool.function, "__wrapped__", None)):
+                return tool
+            if isinstance(tool, SearchTool) and wanted == tool.search:
                 return tool
         raise unknown(
             "tool", getattr(wanted, "__qualname__", wanted), self.tools, "The host gives them to Session(tools=...)."
@@ -154,6 +157,10 @@ def _by_name(profiles: Iterable[Profile]) -> dict[str, Profile]:
             raise UsageError(f"duplicate profile name {profile.name!r}. Rename one of them.")
         named[profile.name] = profile
     return named
+
+
+def _is_one(tools: object) -> bool:
+    return callable(tools) or isinstance(tools, WebSearch)
 
 
 def _is_source(tools: object) -> bool:

@@ -14,8 +14,9 @@ from subflows.core.fingerprints import digest, digest_value
 from subflows.models.client.client import ModelClient
 from subflows.models.client.endpoints import Endpoint
 from subflows.models.protocol import Request
+from subflows.models.search import WebSearch
 from subflows.tools.files.folders import Folder
-from subflows.tools.functions import BuiltIn, Tool
+from subflows.tools.functions import BuiltIn, SearchTool, Tool
 from subflows.tools.worktrees.worktrees import Workspace
 
 
@@ -52,8 +53,22 @@ class Settings:
         return self.runner_endpoint or self.model
 
     @cached_property
+    def functions(self) -> Mapping[str, Tool]:
+        """The tools that it calls, as against those that its provider runs."""
+        return {name: tool for name, tool in self.tools.items() if not isinstance(tool, SearchTool)}
+
+    @cached_property
+    def web_search(self) -> WebSearch | None:
+        return next((tool.search for tool in self.tools.values() if isinstance(tool, SearchTool)), None)
+
+    @property
+    def searches_again(self) -> bool:
+        """Whether each new run searches again. Nothing of an earlier run's conversation then stands."""
+        return self.web_search is not None and self.web_search.once is False
+
+    @cached_property
     def definitions(self) -> Sequence[Mapping[str, Any]]:
-        return [tool.definition for tool in self.tools.values()] or ()
+        return [tool.definition for tool in self.functions.values()] or ()
 
     @cached_property
     def folders(self) -> Mapping[str, Folder]:

@@ -26,6 +26,7 @@ SESSION_FLAGS = (
     "write",
     "commands",
     "allow_network",
+    "web_search",
     "unconfined",
     "acp",
     "encoding",

@@ -29,6 +29,7 @@ from subflows.core.limits import Limits, given
 from subflows.models.client.names import by_config, by_name
 from subflows.models.configs import ModelConfig
 from subflows.models.protocol import Model
+from subflows.models.search import WEB_SEARCH, WebSearch
 from subflows.session import Session, parts_of
 from subflows.store.rows import Definition, StoredModel
 from subflows.tools.commands.command import command
@@ -128,6 +129,8 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
         terminal.say(f"No file tools: {folder.resolve()} holds your whole home folder. Name a folder with --project.")
     taken = {getattr(tool, "__name__", None) for tool in tools}
     tools += [tool for tool in built_in if tool.__name__ not in taken]
+    if args.web_search and WEB_SEARCH not in taken and not any(isinstance(tool, WebSearch) for tool in tools):
+        tools.append(WebSearch())
     for name, argv in _programs(args.commands, "--command"):
         tools.append(command(name, argv, network=args.allow_network, confine=not args.unconfined))
     for name, (program, *words) in _programs(args.acp, "--acp"):
@@ -183,4 +186,4 @@ def run_in(session: Session, main: Callable[[], Awaitable[object]]) -> None:
 
 
 def _listed(offered: Any) -> list[Any]:
-    return [offered] if callable(offered) or isinstance(offered, Profile) else list(offered)
+    return [offered] if callable(offered) or isinstance(offered, Profile | WebSearch) else list(offered)

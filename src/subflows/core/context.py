@@ -6,7 +6,19 @@ import datetime
 import json
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    TypeVarTuple,
+    Unpack,
+    cast,
+    overload,
+)
 
 from subflows.core import values
 from subflows.core.errors import UsageError, unknown
@@ -37,13 +49,20 @@ ItemT = TypeVar("ItemT")
 Args = TypeVarTuple("Args")
 
 
+class ProviderTool(Protocol):
+    """A `WebSearch`, which this layer can't name."""
+
+    @property
+    def max_uses(self) -> int: ...
+
+
 class AgentOptions(TypedDict, total=False):
     profile: str | None
     system: str | None
     resume: str | None
     model: Any
     reasoning: str | None
-    tools: Iterable[str | Callable[..., Any]] | None
+    tools: Iterable[str | Callable[..., Any] | ProviderTool] | None
     attachments: Any
     timeout: float | None
     key: Any

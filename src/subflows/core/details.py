@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass, field
 from typing import Any, Protocol, Self, TypeVar
 
+from subflows.core.results import Citation
+
 T = TypeVar("T")
 
 
@@ -52,6 +54,7 @@ class Details:
     """Its tool calls act on its workflow, which repeats them when it is served."""
     cuts: tuple[str, ...] = ()
     """What the model was not shown of its attachments, each as `name: note`."""
+    citations: tuple[Citation, ...] = ()
     footprint: str | None = None
     """What it has seen and changed of the files, or for a patch what it is about to change, as JSON."""
 
@@ -154,6 +157,14 @@ class TreeState:
     """git's id of the tree that it began with. 0.1.0 stored none, nor which job made which change."""
 
 
+def _write_citations(citations: tuple[Citation, ...]) -> list[Any]:
+    return list(map(astuple, citations))
+
+
+def _read_citations(written: list[Any]) -> tuple[Citation, ...]:
+    return tuple(Citation(*each) for each in written)
+
+
 @dataclass(slots=True)
 class AgentDetails(Details):
     messages: list[dict[str, Any]] | None = None
@@ -174,6 +185,7 @@ class AgentDetails(Details):
     inbox: tuple[bool, bool] | None = stored(None, "mail", read=tuple)
     """`takes_messages` and `is_by_model` of an unsettled agent, unless they are the usual."""
     footprint: str | None = stored(None, "footprint", shared=True)
+    citations: tuple[Citation, ...] = stored((), "citations", write=_write_citations, read=_read_citations)
 
     def note_inbox(self, *, takes_messages: bool, is_by_model: bool) -> None:
         if is_by_model or takes_messages != self.takes_messages:

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 from subflows.core.bills import Forecast, Savings
 from subflows.core.kinds import KINDS, JobKind
-from subflows.core.results import ErrorKind, JobStatus, Result
+from subflows.core.results import Citation, ErrorKind, JobStatus, Result
 from subflows.core.usage import Usage
 
 RunStatus = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
@@ -57,6 +57,8 @@ class JobView(Protocol):
     @property
     def cuts(self) -> tuple[str, ...]: ...
     @property
+    def citations(self) -> tuple[Citation, ...]: ...
+    @property
     def created_at(self) -> float: ...
     @property
     def started_at(self) -> float | None: ...
@@ -85,6 +87,7 @@ class JobSnapshot:
     reused: bool = False
     reason: str | None = None
     cuts: tuple[str, ...] = ()
+    citations: tuple[Citation, ...] = ()
     shown: str | None = None
     result: Result[Any] | None = None
 
@@ -240,6 +243,11 @@ class JobRecord(_Record):
     def cuts(self) -> tuple[str, ...]:
         """What the model was not shown of an agent's attachments, each as `"name: note"`."""
         return self._job.cuts
+
+    @property
+    def citations(self) -> tuple[Citation, ...]:
+        """The sources that an agent's replies cite."""
+        return self._job.citations
 
     @property
     def created_at(self) -> float:

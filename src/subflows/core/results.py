@@ -53,6 +53,8 @@ class Result(Generic[T_co]):
     _cause: BaseException | None = field(default=None, repr=False, compare=False)
     diff: str | None = field(default=None, kw_only=True)
     """What a subflow changed in its worktree, as a patch. `None` for any other job."""
+    citations: tuple[Citation, ...] = field(default=(), kw_only=True)
+    """The sources that an agent's replies cite, as its provider reports them."""
 
     @property
     def ok(self) -> bool:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import anyio
 
-from subflows.agents.conversation import compaction
+from subflows.agents.conversation import compaction, conversations
 from subflows.core.fingerprints import parts_of
 from subflows.core.jobs.states import Failure
 from subflows.core.usage import NO_USAGE
 from subflows.exports.differences import changed_lines
 from subflows.exports.recordings import DIGESTED, RecordedJob, read_recording, written_form
-from subflows.models.protocol import Message, NotRecorded, Reply, Request, ToolCall
+from subflows.models.protocol import Message, NotRecorded, ProviderCall, Reply, Request, ToolCall
 
 CANCEL_WAIT = 30
 """Seconds that a request which was cancelled in the recorded run waits to be cancelled again."""
@@ -115,7 +115,14 @@ def _reply_in(job: RecordedJob, asked: Sequence[Message]) -> Reply | None:
         if len(messages) == len(asked) and _begins_with(asked, messages):
             functions = [call["function"] for call in reply.get("tool_calls", ())]
             calls = [ToolCall(each["name"], each["arguments"]) for each in functions]
-            return Reply(reply["content"], calls, NO_USAGE, reply.get("finish", "stop"))
+            return Reply(
+                reply["content"],
+                calls,
+                NO_USAGE,
+                "paused" if "paused" in reply else reply.get("finish", "stop"),
+                citations=conversations.citations([reply]),
+                provider_calls=[ProviderCall(**each) for each in reply.get("provider_calls", ())],
+            )
     return None
 
 

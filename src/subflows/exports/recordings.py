@@ -20,11 +20,11 @@ from subflows.core.details import AgentDetails
 from subflows.core.errors import UsageError
 from subflows.core.files import read_text
 from subflows.core.fingerprints import digest, digest_value, parts_of
-from subflows.core.results import ErrorKind
+from subflows.core.results import Citation, ErrorKind
 from subflows.core.rows import JobRow
 from subflows.core.values import explain
 from subflows.exports.jobs import prompt_place
-from subflows.models.protocol import Message
+from subflows.models.protocol import Message, ProviderCall
 
 if TYPE_CHECKING:
     from subflows.store.reading.snapshots import RunSnapshot
@@ -33,6 +33,7 @@ DIGESTED = ("schema", "tools", "sampling")
 """The parts of a request of which a store keeps only a digest."""
 
 _HEADER = {"subflows recording": 1}
+_FROM_THE_PROVIDER = ("provider_calls", "citations", "paused")
 _SHORT_SYSTEM = 80  # characters; a longer system prompt stands once, under a name
 _CONVERSATIONS_KEPT = 10_000  # that a later job may name as its start; an older one is written out again
 _ODD_BREAKS = re.compile("[\x85\u2028\u2029]")
@@ -74,11 +75,19 @@ def _conversation(row: JobRow, continues: str | None) -> dict[str, Any]:
     for place, message in enumerate(messages):
         if "summary" in message:
             written[place]["summary"] = message["summary"]
+        written[place] |= _from_the_provider(message)
         if place > own and message["role"] == "assistant" and (finish := _finish(row, messages[place + 1 : place + 2])):
             written[place]["finish"] = finish
     if continues is not None and not any("summary" in message for message in messages[:own]):
         return {"continues": continues, "messages": written[own:]}
     return {"history": written[:own], "messages": written[own:]}
+
+
+def _from_the_provider(message: Message) -> dict[str, Any]:
+    fields = {field: message[field] for field in _FROM_THE_PROVIDER if field in message}
+    if calls := fields.get("provider_calls"):  # a null would be read back as text
+        fields["provider_calls"] = [{name: value for name, value in call.items() if value} for call in calls]
+    return fields
 
 
 def _finish(row: JobRow, following: Sequence[Message]) -> str | None:
@@ -155,6 +164,9 @@ class _Message(_Strict):
     tool: str | None = None
     calls: list[_Call] = []
     attachments: list[_Attachment] = []
+    provider_calls: list[ProviderCall] = []
+    citations: list[Citation] = []
+    paused: bool = False
     summary: str | None = None
     finish: Literal["length", "refusal", "empty"] | None = None
 
@@ -255,6 +267,7 @@ def _extend(messages: list[Message], written: list[_Message]) -> None:
         ((role, content),) = texts.items()
         message = {"role": role, "content": content}
         message |= each.model_dump(include={"attachments", "summary", "finish"}, exclude_defaults=True)
+        message |= each.model_dump(include=set(_FROM_THE_PROVIDER), exclude_defaults=True)
         if each.calls:
             message["tool_calls"] = [
                 {"id": str(number), "function": {"name": call.tool, "arguments": call.arguments}}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import dataclasses
 import json
 import re
 import tempfile
@@ -20,7 +21,7 @@ MAX_COLUMNS = 1000
 
 _MAX_DEPTH = 4
 _BEFORE_OUTPUT = ("path", "kind", "status")
-_AFTER_OUTPUT = ("error", "reused", "input_tokens", "output_tokens", "cost", "seconds", "model", "prompt")
+_AFTER_OUTPUT = ("error", "reused", "input_tokens", "output_tokens", "cost", "seconds", "model", "prompt", "citations")
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
@@ -41,6 +42,7 @@ def as_csv(run: RunSnapshot, rows: Iterable[JobRow]) -> Iterator[str]:
             outputs.update(dict.fromkeys(cells))
             if not usage.get("cost_known", True):
                 usage["cost"] = None
+            record["citations"] = record["citations"] or None
             waiting.write(json.dumps(record | usage | cells) + "\n")
         waiting.seek(0)
         columns = (*_BEFORE_OUTPUT, *(outputs or ["output"]), *_AFTER_OUTPUT)
@@ -64,6 +66,7 @@ def _record(run: RunSnapshot, row: JobRow) -> dict[str, Any]:
         **outcome_of(run, row),
         "model": AgentDetails.of(row).model,
         "prompt": prompt_of(row),
+        "citations": list(map(dataclasses.asdict, row.details.citations)),
     }
 
 

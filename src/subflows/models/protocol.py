@@ -176,6 +176,7 @@ class Model(Protocol):
         requests_per_minute: A pace that the session keeps to.
         tokens_per_minute: The same, in tokens.
         fallbacks: Models, or their names, to turn to when this one keeps failing.
+        web_search: `True` if it runs a request's `web_search`. It then puts the fees in its replies' cost.
     """
 
     async def complete(self, request: Request) -> Reply:

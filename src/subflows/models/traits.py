@@ -73,6 +73,7 @@ class ModelTraits:
         stands_in = bool(stated("stands_in"))
         is_a_providers = _is_ours(model) and not stands_in
         has_info = inspect.iscoroutinefunction(stated("info"))
+        searches = stands_in or stated("web_search") is True
         is_batched = stated("batch_api") is not None and bool(stated("batch"))
         traits = ModelTraits(
             name=name,
@@ -80,7 +81,7 @@ class ModelTraits:
             tokens_per_minute=stated("tokens_per_minute"),
             fallbacks=stated("fallbacks") or (),
             price=stated("given_price") or _as_price(stated("price")),
-            info=stated("info") if has_info else partial(_plain_info, name, stated("price"), stands_in),
+            info=stated("info") if has_info else partial(_plain_info, name, stated("price"), stands_in, searches),
             reports_cost=stands_in or is_runner or has_info,
             identity=stated("identity") or name,
             account=stated("quota_id"),
@@ -128,10 +129,10 @@ def _as_price(stated: object) -> Price | None:
         return None
 
 
-async def _plain_info(name: str | None, price: Any, takes_images: bool, resources: Resources) -> ModelInfo:
+async def _plain_info(name: str | None, price: Any, stands_in: bool, searches: bool, resources: Resources) -> ModelInfo:
     if isinstance(price, Mapping) and (rates := Price.of(price)):
         price = rates.highest
-    return ModelInfo(price, images=takes_images, billing=Billing.of(str(name or ""), "", {}))
+    return ModelInfo(price, images=stands_in, billing=Billing.of(str(name or ""), "", {}), web_search=searches)
 
 
 def _config_of(model: object, config: Callable[[], ModelConfig] | None, stands_in: bool) -> ModelConfig | None:

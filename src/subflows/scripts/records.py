@@ -7,7 +7,7 @@ from typing import Any
 
 from subflows.core.records import JobRecord, WorkflowRecord, WorkflowRecords
 from subflows.core.usage import Usage
-from subflows.scripts.values import as_json, usage_json
+from subflows.scripts.values import as_json, citations_json, usage_json
 
 _MISSING = object()
 
@@ -21,6 +21,8 @@ def read(records: WorkflowRecords, steps: list[Any], step: str | int) -> tuple[s
         return "record", value.path if isinstance(value, JobRecord) else value.id
     if isinstance(value, Usage):
         return "usage", usage_json(value)
+    if step == "citations" and isinstance(value, tuple):
+        return "citations", citations_json(value)
     if step in ("jobs", "agents"):
         return "records", step
     return "json", as_json(value)

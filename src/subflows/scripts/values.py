@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from subflows.core import values
 from subflows.core.errors import UsageError
 from subflows.core.internal import Workflow, typed_input
 from subflows.core.limits import Limits
-from subflows.core.results import Result
+from subflows.core.results import Citation, Result
 from subflows.core.usage import Usage
 
 _RESULT_FIELDS = [field.name for field in dataclasses.fields(Result) if not field.name.startswith("_")]
@@ -56,9 +56,14 @@ def usage_json(usage: Usage) -> list[float]:
     ]  # fmt: skip
 
 
+def citations_json(citations: Sequence[Citation]) -> list[list[str]]:
+    return [[each.url, each.title, each.text] for each in citations]
+
+
 def result_json(result: Result[Any], output: Any, *, is_json: bool) -> dict[str, Any]:
     fields = {name: getattr(result, name) for name in _RESULT_FIELDS}
     fields["usage"] = usage_json(result.usage)
+    fields["citations"] = citations_json(result.citations)
     try:
         fields["output"] = output if is_json else as_json(output)
     except UsageError as error:

@@ -20,6 +20,7 @@ from subflows.core.jobs.functions import Workflow
 from subflows.core.limits import check_flag, check_number
 from subflows.core.values import annotation_of, explain
 from subflows.models.protocol import EMIT_RESULT
+from subflows.models.search import WEB_SEARCH, WebSearch
 from subflows.schemas.answers import recover_arguments
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     from subflows.tools.job_files import JobFiles
 
 F = TypeVar("F", bound=Callable[..., Any])
+GivenTool = Callable[..., Any] | WebSearch
+
+ONLY_FOR_AGENTS = f"a model's provider runs {WEB_SEARCH}, so only an agent can use it. Give one tools=[{WEB_SEARCH!r}]."
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _HEADINGS = "args arguments parameters params param type optional"
@@ -306,6 +310,32 @@ class Tool:
 
 class BuiltIn(Tool):
     """A tool of our own that an agent may be given although the session does not list it."""
+
+
+class SearchTool(Tool):
+    """A `WebSearch` among the session's tools. Its definition is for fingerprints and lists, and is never sent."""
+
+    def __init__(self, search: WebSearch) -> None:
+        def refuse(**arguments: Any) -> None:
+            raise UsageError(ONLY_FOR_AGENTS)
+
+        definition = {
+            "name": WEB_SEARCH,
+            "description": "Search the web. For agents only.",
+            "parameters": {},
+            "search": [search.max_uses, search.allowed_domains, search.blocked_domains],
+        }
+        vars(refuse).update(definition=definition, once=search.once)
+        super().__init__(refuse)
+        self.search = search
+
+
+def tool_for(given: GivenTool) -> Tool:
+    if isinstance(given, WebSearch):
+        return SearchTool(given)
+    if given is WebSearch:
+        raise UsageError("give the tool as WebSearch(), with the brackets.")
+    return Tool(given)
 
 
 def _setting(function: Callable[..., Any], name: str) -> Any:

@@ -254,6 +254,7 @@ def in_full(run: RunSnapshot, row: JobRow, retries: Sequence[StoredEvent]) -> Js
         "messages": list(map(_message, agent.messages or ())),
         "retries": [{"time": event.time, **event.data} for event in retries if event.time >= row.created_at],
         "output": row.output,
+        "citations": [{"url": each.url, "title": each.title} for each in agent.citations],
         "question": QuestionDetails.of(row).question,
         "schema": QuestionDetails.of(row).schema,
         "deadline": TimerDetails.of(row).deadline,
@@ -262,7 +263,8 @@ def in_full(run: RunSnapshot, row: JobRow, retries: Sequence[StoredEvent]) -> Js
 
 def _message(message: Json) -> Json:
     """Without the fields that providers add, such as signatures, and with attachments only named."""
-    kept: Json = {name: message[name] for name in ("role", "content", "tool_calls", "tool_call_id") if name in message}
+    shown = ("role", "content", "tool_calls", "tool_call_id", "provider_calls")
+    kept: Json = {name: message[name] for name in shown if name in message}
     if isinstance(parts := kept.get("content"), list):
         kept["content"] = "\n".join(part.get("text") or f"[{part.get('type')}]" for part in parts)
     if "attachments" in message:

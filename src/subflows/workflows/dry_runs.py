@@ -20,7 +20,7 @@ from subflows.core.jobs.tree import Flow, Job
 from subflows.core.limits import Limits
 from subflows.core.results import Result
 from subflows.core.scheduling.tasks import Tasks
-from subflows.models.client.client import ModelClient
+from subflows.models.client.client import ModelClient, check_can_search
 from subflows.models.client.endpoints import Endpoint
 from subflows.models.client.estimates import rough_tokens
 from subflows.models.client.wrappers import WrapperModel
@@ -73,7 +73,7 @@ class DryRunFactory(JobFactory):
             return dataclasses.replace(settings, validate=None)
         real = settings.endpoint
         if real not in self._stand_ins:
-            self._stand_ins[real] = _StandIn(self._inventor, settings.model.traits.identity)
+            self._stand_ins[real] = _StandIn(self._inventor, settings.model)
         stand_in, _ = self.client.names.resolve(self._stand_ins[real])
         return dataclasses.replace(
             settings,
@@ -114,12 +114,16 @@ class DryRunFactory(JobFactory):
 class _StandIn(WrapperModel):
     """Invents one real model's answers, under that model's fingerprints, and counts what it is sent."""
 
-    def __init__(self, inventor: Model, identity: object) -> None:
+    def __init__(self, inventor: Model, real: Endpoint) -> None:
         super().__init__(inventor)
-        self.identity = identity
+        self._real = real
+        self.identity = real.traits.identity
         self.input_tokens = 0
 
     async def complete(self, request: Request) -> Reply:
+        if request.web_search is not None:
+            with contextlib.suppress(SetupError):  # a dry run needs no key, so what is not known fails nothing
+                await check_can_search(self._real, request.resources)
         texts = [request.system or "", json.dumps(list(request.tools)) if request.tools else ""]
         texts += [message["content"] for message in request.messages if isinstance(message["content"], str)]
         self.input_tokens += math.ceil(sum(map(rough_tokens, texts)))

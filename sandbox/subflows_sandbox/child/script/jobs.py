@@ -9,7 +9,7 @@ from typing import Any
 from subflows_sandbox.child.script.errors import UsageError
 from subflows_sandbox.child.script.link import link
 from subflows_sandbox.child.script.scheduler import Task, Waiters, loop
-from subflows_sandbox.child.script.values import Result, Usage
+from subflows_sandbox.child.script.values import Result, Usage, citations_from
 
 ROOT = -1
 """Stands for the script's main function, where a subflow has its job's number."""
@@ -84,6 +84,7 @@ class Jobs:
         if subflow is not None and fields["status"] == "completed":
             fields["output"] = subflow.output
         fields["usage"] = Usage(*fields["usage"])
+        fields["citations"] = citations_from(fields["citations"])
         job.result = Result(**fields)
         if job.waiters is not None:
             job.waiters.wake()

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from subflows_sandbox.child.language.sealing import is_genuine, sealed
 from subflows_sandbox.child.script.link import link
-from subflows_sandbox.child.script.values import Usage
+from subflows_sandbox.child.script.values import Usage, citations_from
 
 
 @sealed
@@ -26,6 +26,8 @@ class _View:
             raise missing
         if kind == "usage":
             return Usage(*value)
+        if kind == "citations":
+            return citations_from(value)
         return value if kind == "json" else (Record if kind == "record" else Records)([*self._steps, value])
 
     def _refuse(self, *_: object) -> NoReturn:

@@ -29,5 +29,5 @@ MODULES: dict[str, object] = {
         get_event_loop=loops.get_running_loop,
         timeout=combinators.Timeout,
     ),
-    "subflows": _module("subflows", {context: "Context Handle", values: "Limits Result Usage"}, **ERRORS),
+    "subflows": _module("subflows", {context: "Context Handle", values: "Citation Limits Result Usage"}, **ERRORS),
 }

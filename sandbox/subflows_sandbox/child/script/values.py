@@ -85,6 +85,19 @@ class Usage(Frozen):
 
 
 @sealed
+class Citation(Frozen):
+    __match_args__ = ("url", "title", "text")
+    __dataclass_fields__ = _Fields(*__match_args__)
+
+    def __init__(self, url: str, title: str = "", text: str = "") -> None:
+        _fields_of(self).update(url=url, title=title, text=text)
+
+
+def citations_from(written: list[list[str]]) -> tuple[Citation, ...]:
+    return tuple(Citation(*each) for each in written)
+
+
+@sealed
 class Limits(Frozen):
     """The host checks the fields, when they are given to a subflow."""
 
@@ -92,7 +105,7 @@ class Limits(Frozen):
 @sealed
 class Result(Frozen):
     __match_args__ = ("name", "path", "status", "output", "text", "error", "error_kind", "id", "resumable", "usage")
-    __dataclass_fields__ = _Fields(*__match_args__, "diff")
+    __dataclass_fields__ = _Fields(*__match_args__, "diff", "citations")
 
     path: str
     status: str

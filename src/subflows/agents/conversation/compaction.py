@@ -45,7 +45,8 @@ def _unmarked(message: Message) -> Message:
 
 
 def note_tokens(message: Message, reply: Reply) -> None:
-    if reply.usage is not None and reply.usage.input_tokens:
+    """Not for a reply that used the provider's tools, whose count adds up several passes over the conversation."""
+    if reply.usage is not None and reply.usage.input_tokens and not reply.provider_calls:
         message[_TOKENS] = reply.usage.input_tokens + reply.usage.output_tokens
 
 
@@ -66,7 +67,7 @@ async def plan(messages: Sequence[Message], own: int, request: Request, threshol
     if has_nothing_to_summarise or await _fits(messages, request, threshold):
         return None
     earlier = to_summarise(messages[:cut], own)
-    return cut, dataclasses.replace(request, messages=earlier, output_schema=None, tools=())
+    return cut, dataclasses.replace(request, messages=earlier, output_schema=None, tools=(), web_search=None)
 
 
 async def _fits(messages: Sequence[Message], request: Request, threshold: int) -> bool:

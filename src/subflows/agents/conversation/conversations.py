@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
+from subflows.core.results import Citation
 from subflows.models.protocol import Message, Reply, ToolCall
 
 # How an agent's errors begin when a reply is no whole answer. A recording tells the reply's `finish` by them.
@@ -29,6 +31,12 @@ def opening(prompt: str, attachments: Sequence[dict[str, Any]]) -> Message:
 def assistant(text: str, calls: Sequence[ToolCall], reply: Reply, earlier: Sequence[Message]) -> Message:
     """The reply as a message. Every call in a conversation gets an id of its own, whatever the provider sent."""
     message: Message = {**(reply.extra or {}), "role": "assistant", "content": text}
+    if reply.provider_calls:
+        message["provider_calls"] = list(map(asdict, reply.provider_calls))
+    if reply.citations:
+        message["citations"] = list(map(asdict, reply.citations))
+    if reply.finish == "paused" and not calls:
+        message["paused"] = True
     if calls:
         taken = {call["id"] for old in earlier for call in old.get("tool_calls", ())}
         message["content"] = text or None
@@ -44,8 +52,11 @@ def assistant(text: str, calls: Sequence[ToolCall], reply: Reply, earlier: Seque
     return message
 
 
-def tool_result(call: dict[str, Any], text: str) -> Message:
-    return {"role": "tool", "tool_call_id": call["id"], "content": text}
+def tool_result(call: dict[str, Any], text: str, attachments: Sequence[dict[str, Any]] = ()) -> Message:
+    message: Message = {"role": "tool", "tool_call_id": call["id"], "content": text}
+    if attachments:
+        message["attachments"] = list(attachments)
+    return message
 
 
 def unanswered(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -60,6 +71,7 @@ def unanswered(messages: Sequence[Message]) -> list[dict[str, Any]]:
 
 def continued(messages: Sequence[Message]) -> list[Message]:
     """A copy that can take a new prompt. Providers refuse a conversation in which a call has no result."""
+    messages = messages[: _start_of_pause(messages)]
     return [*messages, *(tool_result(call, "Error: this call did not finish.") for call in unanswered(messages))]
 
 
@@ -73,8 +85,32 @@ def sort_results(messages: list[Message]) -> None:
 
 
 def ends_with_answer(messages: Sequence[Message]) -> bool:
-    """Otherwise there is something to do: a call to answer, or a message to reply to."""
-    return messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    """Otherwise there is something to do: a call to answer, a turn to finish, or a message to reply to."""
+    last = messages[-1]
+    return last["role"] == "assistant" and "tool_calls" not in last and "paused" not in last
+
+
+def is_paused(messages: Sequence[Message]) -> bool:
+    """Whether the provider has stopped in mid-turn. Nothing may follow but the rest of that turn."""
+    return bool(messages) and "paused" in messages[-1]
+
+
+def said_in_pause(messages: Sequence[Message]) -> str:
+    """The text so far of the turn that is paused at the end of these messages."""
+    return "".join(message["content"] for message in messages[_start_of_pause(messages) :])
+
+
+def _start_of_pause(messages: Sequence[Message]) -> int:
+    start = len(messages)
+    while start and "paused" in messages[start - 1]:
+        start -= 1
+    return start
+
+
+def citations(messages: Sequence[Message]) -> tuple[Citation, ...]:
+    """Each once, in the order in which they were first cited."""
+    cited = (Citation(**each) for message in messages for each in message.get("citations", ()))
+    return tuple(dict.fromkeys(cited))
 
 
 def has_reply(messages: Sequence[Message]) -> bool:

@@ -31,6 +31,8 @@ def why_never_served(row: JobRow, settings: Settings) -> str | None:
         return "its attachments were cut"
     if settings.runner is not None and settings.once is False:
         return EACH_RUN
+    if settings.searches_again:
+        return EACH_RUN
     if settings.runner is None and settings.calls_again and settings.has_own_tools:
         return EACH_RUN
     return None
@@ -84,7 +86,9 @@ class EarlierWork:
             worktree.trail.withdraw(offer)
 
     def _go_back(self, conversation: Conversation) -> None:
-        conversation.go_back(self.row, keeps_turns=retracing.can_retrace(self._assignment.settings))
+        settings = self._assignment.settings
+        has_old_searches = settings.searches_again and not self.row.attempt
+        conversation.go_back(self.row, keeps_turns=retracing.can_retrace(settings) and not has_old_searches)
 
     # An unfinished row
 

@@ -11,6 +11,7 @@ from subflows.agents.settings import Settings
 from subflows.core.details import AgentDetails, BatchClaim
 from subflows.core.jobs.messages import Inboxes, SentMessage
 from subflows.core.jobs.tree import Job
+from subflows.core.results import Citation
 from subflows.core.rows import JobRow
 from subflows.models.protocol import Message, Reply, ToolCall
 from subflows.tools.files.footprints import Footprint
@@ -25,6 +26,7 @@ class Conversation:
     __slots__ = (
         "_messages",
         "_only_prompt",
+        "citations",
         "claim",
         "cuts",
         "footprint",
@@ -41,6 +43,7 @@ class Conversation:
         self.text: str | None = None  # the model's latest; None until it has answered once
         self.messages_read: tuple[int, ...] = ()  # the numbers of the `SentMessage`s that are among its messages
         self.cuts: tuple[str, ...] = ()  # what the model was not shown of the attachments
+        self.citations: tuple[Citation, ...] = ()  # of all replies since the prompt
         self.claim: BatchClaim | None = None  # set while its next request is in a provider's batch
         self.footprint: str | None = None  # packed; out of date while the agent has its files open
         self.row_id: int | None = None  # set if its messages are only in the store
@@ -79,6 +82,15 @@ class Conversation:
         if notes_tokens:
             compaction.note_tokens(message, reply)
         self._messages.append(message)
+        if "citations" in message:
+            self._gather_citations()
+
+    def _gather_citations(self) -> None:
+        self.citations = conversations.citations(self._messages[self.prompt_at :])
+
+    @property
+    def is_paused(self) -> bool:
+        return conversations.is_paused(self._messages)
 
     def take_back_reply(self) -> Reply | None:
         """The last message, if it is a reply that called no tool and has not been judged yet."""
@@ -90,8 +102,8 @@ class Conversation:
     def add_from_user(self, text: str) -> None:
         self._messages.append({"role": "user", "content": text})
 
-    def add_result(self, call: dict[str, Any], text: str) -> None:
-        self._messages.append(conversations.tool_result(call, text))
+    def add_result(self, call: dict[str, Any], text: str, attachments: Sequence[dict[str, Any]] = ()) -> None:
+        self._messages.append(conversations.tool_result(call, text, attachments))
 
     def sort_results(self) -> None:
         conversations.sort_results(self._messages)
@@ -117,6 +129,9 @@ class Conversation:
     # Messages that were sent to it
 
     def unread(self, job: Job) -> list[SentMessage]:
+        """Those that it can read now. A paused turn must end first."""
+        if self.is_paused:
+            return []
         inbox = job.run.local(Inboxes).get(job.path, ())
         return [message for message in inbox if message.number not in self.messages_read]
 
@@ -141,7 +156,7 @@ class Conversation:
         stored = AgentDetails.of(row)
         self._messages = self._messages or stored.messages or []
         self.text, self.cuts, self.footprint = stored.text, stored.cuts, stored.footprint
-        self.messages_read = _messages_read(row)
+        self.messages_read, self.citations = _messages_read(row), stored.citations
         if not self._messages:
             self.row_id = row.id
 
@@ -151,13 +166,14 @@ class Conversation:
         self._messages, self.cuts, self.footprint = stored.messages or [], stored.cuts, stored.footprint
         self.messages_read = _messages_read(row)
         self.text = conversations.last_text(self._messages[self.prompt_at :])
+        self._gather_citations()
         if stored.claim is not None:
             self.claim = dataclasses.replace(stored.claim, is_of_this_run=row.attempt > 0)
 
     def go_back(self, row: JobRow, *, keeps_turns: bool) -> None:
         """Start again from the prompt, with the row's turns ahead of it, or only the messages that it was sent."""
         stored = AgentDetails.of(row)
-        self._messages, self.text, self.footprint = [], None, None
+        self._messages, self.text, self.footprint, self.citations = [], None, None, ()
         if not keeps_turns:
             self.claim, self.cuts = None, ()
         if stored.messages and (keeps_turns or stored.messages_read):
@@ -169,6 +185,7 @@ class Conversation:
     ) -> str | None:
         """Go through the turns that are ahead. Gives the first tool whose result differs, and stops there."""
         changed = await retracing.go_through(self._messages, footprint, settings, use_tools)
+        self._gather_citations()
         if changed is not None:
             self.leave_batch()
         return changed

@@ -25,6 +25,7 @@ from subflows.core.usage import Usage
 from subflows.models.client.endpoints import Endpoint
 from subflows.models.client.estimates import rough_tokens
 from subflows.models.pricing.billing import BATCH_SHARE
+from subflows.models.pricing.searches import tokens_with_searches
 
 LONG_ANSWER = 2000
 """Tokens. For `cost_high`, while nothing is known of an agent's answers."""
@@ -201,8 +202,20 @@ def _rest_of_unseen(open: list[Agent], usual_beyond_prompt: float, input_price: 
         beyond_prompt = max(shared[id(agent.assignment.settings)] * input_price, usual_beyond_prompt)
         rest.cost += max(_own_tokens(agent) * input_price + beyond_prompt - agent.usage.cost, 0)
         rest.unknown += (agent.parent.limits.max_output_tokens or LONG_ANSWER) * output_price
+        if (search := agent.assignment.settings.web_search) is not None:
+            usual = _cost_of_searches(agent, 1, input_price)
+            rest.cost += max(usual - usual_beyond_prompt, 0)
+            rest.unknown += _cost_of_searches(agent, search.max_uses, input_price) - usual
     rest.unknown += rest.cost / 2  # tokenizers differ
     return rest
+
+
+def _cost_of_searches(agent: Agent, searches: int, input_price: float) -> float:
+    endpoint, prompt = agent.assignment.settings.endpoint, math.ceil(_own_tokens(agent))
+    if endpoint.traits.stands_in or endpoint.known_info is None:
+        return 0
+    added = tokens_with_searches(prompt, searches, endpoint.traits.name or "") - prompt
+    return added * input_price + searches * (endpoint.known_info.billing.search_fee or 0)
 
 
 def _left(expected: float, spent: float) -> float:

@@ -13,7 +13,7 @@ from subflows.core.details import AgentDetails
 from subflows.core.jobs.messages import ONE_TURN, Recipient
 from subflows.core.jobs.states import STOPPED
 from subflows.core.jobs.tree import Flow, Job
-from subflows.core.results import Result
+from subflows.core.results import Citation, Result
 from subflows.core.rows import INVALID, JobRow
 from subflows.core.sessions.state import session_of
 from subflows.schemas.compiler import Answer, Invalid, Schema
@@ -56,6 +56,10 @@ class Agent(Recipient):
         return self.conversation.cuts
 
     @property
+    def citations(self) -> tuple[Citation, ...]:
+        return self.conversation.citations
+
+    @property
     def has_effects(self) -> bool:
         return self.assignment.settings.has_own_tools
 
@@ -69,7 +73,10 @@ class Agent(Recipient):
     def outcome(self, text: str | None = None, resumable: bool = False) -> Result[Any]:
         conversation = self.conversation
         has_reply = self.reused or conversation.has_reply()
-        return Job.outcome(self, conversation.text, has_reply and self.assignment.settings.runner is None)
+        result = Job.outcome(self, conversation.text, has_reply and self.assignment.settings.runner is None)
+        if conversation.citations:
+            return dataclasses.replace(result, citations=conversation.citations)
+        return result
 
     def size(self) -> int:
         said = sum(len(message["content"] or "") for message in self.conversation.messages)
@@ -126,6 +133,7 @@ class Agent(Recipient):
             claim=conversation.claim,
             messages_read=conversation.messages_read,
             footprint=footprint,
+            citations=conversation.citations,
         )
         if self.ending is None:
             details.note_inbox(takes_messages=not has_one_turn(settings), is_by_model=self.is_by_model)

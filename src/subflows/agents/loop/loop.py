@@ -117,7 +117,7 @@ class AgentLoop:
             while reply is None:
                 if inboxes:
                     conversation.read_inbox(job)
-                if assignment.settings.compact:
+                if assignment.settings.compact and not conversation.is_paused:
                     await self._compact()
                 try:
                     reply = await self.caller.ask(request_for(job, assignment, messages, self.files))
@@ -127,16 +127,20 @@ class AgentLoop:
             try:
                 if turn.fault is not None:
                     raise turn.fault
-                if turn.calls:
+                if turn.calls or turn.reply.finish == "paused":
                     self._check_turns()
                     await job.commit()
-                    await self._use_tools()
+                    if turn.calls:
+                        await self._use_tools()
                     continue
                 if inboxes and conversation.unread(job):
                     await job.commit()
                     continue
                 if assignment.schema is None:
-                    answer = Answer(turn.text, turn.text)
+                    text = turn.text
+                    if "paused" in messages[-2]:
+                        text = conversations.said_in_pause(messages[:-1]) + text
+                    answer = Answer(text, text)
                 else:
                     answer = await assignment.read(turn.text)
                 if assignment.settings.validate is not None:
@@ -148,8 +152,8 @@ class AgentLoop:
                 continue
             if inboxes and conversation.unread(job):  # it came while the answer was being checked
                 continue
-            if assignment.schema is None and conversation.text != turn.text:
-                conversation.note_text(turn.text)
+            if assignment.schema is None and conversation.text != answer.json:
+                conversation.note_text(answer.json)
             self.has_answer = True
             return answer
 
@@ -166,8 +170,11 @@ class AgentLoop:
     def _take(self, reply: Reply) -> Turn:
         settings, schema = self._assignment.settings, self._assignment.schema
         json_schema = None if schema is None else schema.json_schema
-        turn = read_turn(reply, settings.tools, json_schema, repairs_calls=settings.runner is None)
-        was_cut_short = reply.finish != "stop" and self._job.halted
+        turn = read_turn(reply, settings.functions, json_schema, repairs_calls=settings.runner is None)
+        for call in reply.provider_calls:
+            used = {"tool": call.name, "arguments": call.arguments, "error": call.error}
+            self._job.run.emit("provider.tool", self._job, None, used)
+        was_cut_short = reply.finish not in ("stop", "paused") and self._job.halted
         if was_cut_short:  # a resume would take it for a whole answer
             self._conversation.note_text(turn.text or self._conversation.text or "")
         else:
@@ -204,7 +211,7 @@ class AgentLoop:
         job.check_stop()
         self._folder = self._folder or WorkFolder(job)
         self.files = self.files or JobFiles(job, None, {})
-        round = Round(job, self._assignment.settings.tools, self._folder, self.files, self._conversation)
+        round = Round(job, self._assignment.settings.functions, self._folder, self.files, self._conversation)
         await round.run()
         await job.commit()
         if round.failures or self._repeats is not None:
@@ -249,6 +256,7 @@ def request_for(job: Job, assignment: Assignment, messages: list[Message], files
         None,  # the cache's plan, which the client adds
         None if files is None else files.path,
         None if settings.runner is None else job.run.deps,
+        settings.web_search,
     )
 
 

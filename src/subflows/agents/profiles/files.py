@@ -7,14 +7,14 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from subflows.agents.profiles.profile import Profile
 from subflows.core import files
 from subflows.core.errors import UsageError
-from subflows.tools.functions import Tool
+from subflows.tools.functions import GivenTool, tool_for
 
 logger = logging.getLogger("subflows")
 
@@ -27,6 +27,7 @@ _OTHER_NAMES = {
     "list_files": ("glob", "ls", "list", "list_directory"),
     "read_file": ("read", "read_many_files"),
     "search_files": ("grep", "search", "search_file_content"),
+    "web_search": ("websearch", "google_web_search"),
     "write_file": ("write", "edit", "multiedit"),
     "edit_file": ("write", "edit", "multiedit"),
 }
@@ -37,7 +38,7 @@ _FILES_NAMED = 3
 
 
 def load_profiles(
-    folder: str | os.PathLike[str], tools: Iterable[Callable[..., Any]] = (), encoding: str | None = None
+    folder: str | os.PathLike[str], tools: Iterable[GivenTool] = (), encoding: str | None = None
 ) -> list[Profile]:
     """A profile for each `.md` file in `folder` and its subfolders. Of two with one name, the higher one counts.
 
@@ -46,7 +47,7 @@ def load_profiles(
     """
     top, encoding = Path(folder).expanduser(), files.checked_encoding(encoding)
     paths = _profile_files(top)
-    offered = [Tool(tool).name for tool in tools] if paths else []
+    offered = [tool_for(tool).name for tool in tools] if paths else []
     found: dict[str, tuple[Path, Profile]] = {}
     warnings: defaultdict[str, list[str]] = defaultdict(list)  # a collection has hundreds of files that are alike
     for path in paths:

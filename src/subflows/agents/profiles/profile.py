@@ -10,6 +10,7 @@ from subflows.agents.profiles.options import checked_sampling
 from subflows.core.errors import UsageError
 from subflows.core.limits import check_flag, check_number
 from subflows.models.protocol import Model, Request
+from subflows.models.search import WebSearch
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Profile:
     """A `Model`, or its name."""
     reasoning: str | None = None
     """The reasoning effort, such as `"low"` or `"high"`."""
-    tools: Sequence[str | Callable[..., Any]] = ()
+    tools: Sequence[str | Callable[..., Any] | WebSearch] = ()
     """Which of the session's tools its agents may call."""
     capabilities: Sequence[str] = ()
     """Labels for choosing among profiles."""
@@ -62,6 +63,6 @@ class Profile:
             object.__setattr__(self, "sampling", checked_sampling(self.sampling))
         for name in ("tools", "capabilities"):
             value = getattr(self, name)
-            if isinstance(value, str):
+            if isinstance(value, str | WebSearch):
                 value = [value]
             object.__setattr__(self, name, tuple(value or ()))

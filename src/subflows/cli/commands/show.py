@@ -120,11 +120,16 @@ def _job_lines(job: JobRecord, row: JobRow, system: str | None) -> Iterator[str]
     said = None
     for message in row.details.messages or ():
         said = _content(message.get("content"))
+        for used in message.get("provider_calls", ()):
+            yield from _section(f"the provider runs {used['name']}", terminal.joined(used["arguments"], used["error"]))
         yield from _section(message["role"], said)
+        yield from _section("attached", "\n".join(each["name"] for each in message.get("attachments", ())))
         for call in message.get("tool_calls", ()):
             yield from _section(f"assistant calls {call['function']['name']}", call["function"]["arguments"])
     if job.output != said:
         yield from _section("output", job.output)
+    sources = dict.fromkeys(terminal.joined(each.url, each.title) for each in job.citations)
+    yield from _section("sources", "\n".join(sources))
     yield from _section("error", job.error)
 
 

@@ -72,6 +72,7 @@ def describe_job(job: JobRecord) -> dict[str, Any]:
         "reused": job.reused,
         "reason": job.reason,
         "cuts": list(job.cuts),
+        "citations": list(map(dataclasses.asdict, job.citations)),
     }
 
 

@@ -209,9 +209,9 @@ class Streams:
     def on_event(self, event: Event) -> None:
         if event.type in _MARGINS:
             self._add(event)
-        elif event.type in ("tool.started", "tool.ended", "job.retrying", "job.ended"):
+        elif event.type in ("tool.started", "tool.ended", "provider.tool", "job.retrying", "job.ended"):
             self._finish(event)
-            if event.type == "tool.started":
+            if event.type in ("tool.started", "provider.tool"):
                 call = f"{event.data['tool']} {as_text(event.data['arguments'])}"
                 _say(event, ">", terminal.one_line(call))
             elif event.type == "tool.ended":

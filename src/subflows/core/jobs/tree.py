@@ -34,7 +34,7 @@ from subflows.core.jobs.table import JobTable
 from subflows.core.kinds import KINDS, JobKind
 from subflows.core.limits import EVERY_LIMIT, Limits, merge
 from subflows.core.records import Question, RunStatus, was_served
-from subflows.core.results import ErrorKind, JobStatus, Result, Status, cause_of
+from subflows.core.results import Citation, ErrorKind, JobStatus, Result, Status, cause_of
 from subflows.core.rows import JobRow
 from subflows.core.scheduling.ledgers import Ledger, ledger_for
 from subflows.core.scheduling.pauses import Activity, Countdown
@@ -114,6 +114,10 @@ class Job:
 
     @property
     def cuts(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def citations(self) -> tuple[Citation, ...]:
         return ()
 
     @property

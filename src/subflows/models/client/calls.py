@@ -21,11 +21,13 @@ from subflows.models.client.endpoints import Endpoint
 from subflows.models.client.rate_limiter import Ticket
 from subflows.models.client.reservations import Needs, PriceUnknown, Reservation, UsageStats
 from subflows.models.pricing.prices import Price
+from subflows.models.pricing.searches import tokens_with_searches
 from subflows.models.protocol import ModelInfo, Reply, Request
 
 UNKNOWN_MODEL_CAP = 4096
 
 _request_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Request)))
+_reply_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Reply)))
 _token_parts = operator.attrgetter("cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
 
 
@@ -237,17 +239,39 @@ class ModelCall:
                 f"price=(dollars per input token, per output token) or --price, or use {other}."
             )
         stats = caller.group.stats(endpoint, has_price=info.price is not None)
-        input_price, output_price = info.billing.rates(info.price or (0, 0), self._input_tokens or 0)
+        input_tokens, searches = self._input_tokens or 0, self._most_searches(info)
+        if searches:
+            input_tokens = tokens_with_searches(input_tokens, searches, self._name)
+        if in_dollars is not None and not endpoint.traits.is_runner:
+            lacks_fee = searches and info.billing.search_fee is None and endpoint.traits.reports_cost
+            self._check_fees(stats, lacks_search_fee=bool(lacks_fee))
+        input_price, output_price = info.billing.rates(info.price or (0, 0), input_tokens)
         needs = Needs(
-            input_tokens=self._input_tokens or 0,
+            input_tokens=input_tokens,
             price=(input_price * self._price_share, output_price * self._price_share),
             max_output=_max_output(request, info) or max(UNKNOWN_MODEL_CAP, 4 * self._cut_at, stats.longest or 0),
             reasoning=request.reasoning,
             cut_at=self._cut_at,
             concurrency=caller.concurrency(),
             billing=info.billing,
+            searches=searches,
         )
         return Reservation(caller.ledgers, stats, needs, on_decided)
+
+    def _check_fees(self, stats: UsageStats, *, lacks_search_fee: bool) -> None:
+        if lacks_search_fee:
+            unknown = f"the fee for a web search on {self._name} is unknown"
+        elif stats.is_unpriced:
+            unknown = f"a reply of {self._name} has used a tool or a tier whose price is unknown"
+        else:
+            return
+        raise PriceUnknown(f"a budget in dollars can't be kept, since {unknown}. The host must budget tokens instead.")
+
+    def _most_searches(self, info: ModelInfo) -> int:
+        search = self._request.web_search
+        if search is None or self._endpoint.traits.stands_in:
+            return info.billing.own_searches
+        return max(search.max_uses, info.billing.own_searches)
 
     def _check_runner_price(self) -> None:
         """Only a runner's first answer shows whether it reports its cost."""
@@ -281,7 +305,9 @@ class ModelCall:
         """Account for a reply. Returns it, unless it is to be asked for again with a larger cap."""
         caller, usage = self._caller, reply.usage
         if usage is not None and (usage := self._with_cost(usage)) is not reply.usage:
-            reply = Reply(reply.text, reply.tool_calls, usage, reply.finish, reply.extra)
+            if reply.provider_calls:  # a price for tokens says nothing of their fees
+                usage = unpriced(usage)
+            reply = _with_usage(reply, usage)
         if self._cached is not None:
             self._cached.answered(reply)
         caller.on_outcome(reply)
@@ -371,6 +397,12 @@ def _with_cap(request: Request, cap: int) -> Request:
     capped = Request(*_request_fields(request))
     capped.max_output_tokens = cap
     return capped
+
+
+def _with_usage(reply: Reply, usage: Usage) -> Reply:
+    priced = Reply(*_reply_fields(reply))
+    priced.usage = usage
+    return priced
 
 
 def _priced(usage: Usage, price: Price | None, share: float = 1) -> Usage:

@@ -16,6 +16,7 @@ from subflows.models.client.endpoints import Endpoint, Endpoints
 from subflows.models.client.names import ModelNames
 from subflows.models.client.wrappers import fallbacks_of
 from subflows.models.protocol import Model, Reply, Request, Resources
+from subflows.models.search import WEB_SEARCH
 from subflows.models.traits import ModelTraits
 
 
@@ -75,5 +76,29 @@ class ModelClient:
 
 
 def _call(endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool) -> Awaitable[Reply]:
+    if request.web_search is None:
+        return _start(endpoint, request, caller, has_fallback)
+    return _start_if_able(endpoint, request, caller, has_fallback)
+
+
+def _start(endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool) -> Awaitable[Reply]:
     in_batch = caller.call_in_batch(endpoint, request, has_fallback)
     return in_batch or ModelCall(endpoint, request, caller, has_fallback).run()
+
+
+async def _start_if_able(endpoint: Endpoint, request: Request, caller: Caller, has_fallback: bool) -> Reply:
+    await check_can_search(endpoint, request.resources)
+    return await _start(endpoint, request, caller, has_fallback)
+
+
+async def check_can_search(endpoint: Endpoint, resources: Resources) -> None:
+    if not (await endpoint.info(resources)).web_search:
+        name = endpoint.traits.name or type(endpoint.model).__name__
+        if endpoint.traits.is_runner:
+            name = "a profile's runner"
+        raise ProviderError(
+            f"{name} has no web search of its own, so nothing was sent. Leave {WEB_SEARCH!r} out of the agent's tools, "
+            "or choose a model on Anthropic's or OpenAI's own API, or a Gemini.",
+            retry=False,
+            billed=False,
+        )

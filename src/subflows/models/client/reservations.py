@@ -63,18 +63,19 @@ class UsageStats:
     probe: Reservation | None = None
     """That one call."""
     is_unpriced: bool = False
-    """It is a runner that has reported tokens with no price, so no cost budget can hold it."""
+    """It has reported something that has no price, so no cost budget can hold it."""
 
     def learn(self, usage: Usage, needs: Needs, cap: int, *, answered: bool) -> None:
         output, reasoning = usage.output_tokens, usage.reasoning_tokens
         self.thinks |= reasoning > 0
+        self.is_unpriced |= not usage.cost_known and any(needs.price)
         self.reasons_past_cap |= needs.billing.reasons_past_cap or (reasoning > 0 and output > cap)
         uncapped = reasoning if self.reasons_past_cap else 0
         if answered:
             capped = output - uncapped
             self.shortest = capped if self.shortest is None else min(self.shortest, capped)
             self.longest = max(self.longest or 0, capped)
-        listed = usage.input_tokens * needs.price[0] + output * needs.price[1] + needs.billing.fee
+        listed = usage.input_tokens * needs.price[0] + output * needs.price[1] + needs.fees
         extra = _NO_EXTRA
         if usage.input_tokens > needs.input_tokens or usage.cost > listed or uncapped:
             extra = _Extra(max(0, usage.input_tokens - needs.input_tokens), max(0.0, usage.cost - listed), uncapped)
@@ -125,6 +126,12 @@ class Needs:
     concurrency: int
     """How many requests should be able to fly together."""
     billing: Billing = field(default_factory=Billing)
+    searches: int = 0
+    """The most that the provider may run for it. `input_tokens` has what they add."""
+
+    @property
+    def fees(self) -> float:
+        return self.billing.fee + self.searches * (self.billing.search_fee or 0)
 
 
 class Reservation:
@@ -159,6 +166,8 @@ class Reservation:
         if self._refusal is not None:
             why, ledger = self._refusal
             cut = "the answer was cut off; " if self._needs.cut_at else ""
+            if searches := self._needs.searches:
+                why += f" That is with room for {searches} web searches, and a lower max_uses needs less."
             raise BudgetExceeded(f"budget exceeded: {cut}{why}", ledger)
 
     def attempt(self) -> Ledger | None:
@@ -254,7 +263,7 @@ class Reservation:
     def _fixed_cost(self) -> float:
         needs, extra = self._needs, self._extra
         input_cost = (needs.input_tokens + extra.input_tokens) * needs.price[0]
-        return input_cost + extra.reasoning_tokens * needs.price[1] + needs.billing.fee + extra.cost
+        return input_cost + extra.reasoning_tokens * needs.price[1] + needs.fees + extra.cost
 
     def _affords(self, tokens: float, cost: float) -> float:
         """The output tokens that so much pays for, beside the input."""

@@ -9,7 +9,7 @@ from typing import Any
 from subflows.core.events.readers import Event
 from subflows.store.reading.snapshots import RunSnapshot
 
-_AFTER_A_REPLY = ("tool.started", "job.ended", "output.rejected", "message")
+_AFTER_A_REPLY = ("tool.started", "provider.tool", "job.ended", "output.rejected", "message")
 
 
 @dataclass(frozen=True, slots=True)

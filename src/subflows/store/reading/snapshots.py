@@ -149,7 +149,8 @@ class RunSnapshot:
         id = f"{self.id}:{row.path}" if row.details.has_conversation else None
         return JobSnapshot(
             row.name, row.path, row.kind, cast(JobStatus, status), row.usage, error, error_kind,
-            row.created_at, row.started_at, row.ended_at, id, row.reused, row.reason, row.details.cuts, row.output,
+            row.created_at, row.started_at, row.ended_at, id, row.reused, row.reason, row.details.cuts,
+            row.details.citations, row.output,
         )  # fmt: skip
 
     # Some of its jobs

@@ -5,29 +5,34 @@ import { bytes, costOf, count, duration, hasEnded, indented, moment, plural, pre
 const said = (title, text, state, tag = "p") => part(title, text != null && textBlock(text || "(empty)", tag), state);
 const valuePart = (title, text, state) => said(title, indented(text), state, /^\s*[[{]/.test(text) ? "pre" : "p");
 const isRepair = (message) => message?.role === "user" && /^(structured output|the answer was refused)/.test(message.content ?? "");
+const attached = (message) => message.attachments?.map(({ name, size }) => `${name} (${bytes(size)})`).join("\n");
+const providerCall = ({ name, arguments: given, error }) =>
+  part(["Run by the provider ", el("code", null, name)], [textBlock(indented(given)), error && textBlock(error, "p")]);
 
 function conversation(job) {
   const { messages } = job;
-  const results = new Map(messages.filter((each) => each.role === "tool").map((each) => [each.tool_call_id, each.content]));
+  const results = new Map(messages.filter((each) => each.role === "tool").map((each) => [each.tool_call_id, each]));
   let repairs = 0;
   return messages.map((message, at) => {
     const text = message.content == null ? null : pretty(message.content);
-    const files = message.attachments?.map(({ name, size }) => `${name} (${bytes(size)})`).join("\n");
+    const files = attached(message);
     if (at > 0 && isRepair(message)) return said(`Repair ${++repairs}`, text, "retrying");
     if (message.role === "user") return [said(at ? "Message" : "Prompt", text), files && said("Attachments", files)];
     if (message.role !== "assistant") return null;
     const last = at === messages.length - 1;
-    if (last && job.output != null && indented(text ?? "") === indented(job.output)) return null;
+    const provided = (message.provider_calls ?? []).map(providerCall);
+    if (last && job.output != null && indented(text ?? "") === indented(job.output)) return provided;
     const title = isRepair(messages[at + 1]) || (last && job.error_kind === "output") ? "Rejected reply" : "Reply";
     const calls = (message.tool_calls ?? []).map((call) => {
       const result = results.get(call.id);
       return part(["Tool call ", el("code", null, call.function.name)], [
         textBlock(indented(call.function.arguments)),
         el("h4", null, result == null ? "No result" : "Result"),
-        result != null && textBlock(indented(result)),
+        result != null && textBlock(indented(result.content)),
+        result?.attachments && textBlock(attached(result), "p"),
       ]);
     });
-    return [(text || !calls.length) && valuePart(title, text ?? ""), calls];
+    return [provided, (text || !calls.length) && valuePart(title, text ?? ""), calls];
   });
 }
 
@@ -66,6 +71,7 @@ export function jobDetails(job, run) {
     answer: job.answer != null && said("Answer", shownJson(job.answer), "answered"),
     output: job.output != null && job.deadline == null && valuePart(job.question != null ? "Answer" : "Output", job.output, "completed"),
     diff: job.diff != null && (job.diff ? part("Changes to files", diffBlock(job.diff.trimEnd().split("\n"))) : said("Changes to files", "None.")),
+    sources: job.citations.length > 0 && said("Sources", [...new Set(job.citations.map(({ url, title }) => `${url} ${title}`.trim()))].join("\n")),
     cuts: job.cuts.length > 0 && said("Not shown to the model", job.cuts.join("\n"), "retrying"),
     retries: job.retries.map(retry),
     question: job.question != null && said("Question", job.question),
