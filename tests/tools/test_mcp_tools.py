@@ -111,6 +111,14 @@ async def test_every_page_of_tools_gets_names_that_providers_take(program, monke
     assert capfd.readouterr() == ("", "")
 
 
+async def test_a_server_gets_the_hosts_proxy_and_authorities_and_cant_show_the_password(program, monkeypatch):
+    monkeypatch.setenv("https_proxy", "ada:planted-password@127.0.0.1:9")
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "/etc/company.pem")
+    async with program().connect() as (echo, *_):
+        seen = json.loads(await echo())["env"]
+    assert (seen["https_proxy"], seen["NODE_EXTRA_CA_CERTS"]) == ("ada:[hidden]@127.0.0.1:9", "/etc/company.pem")
+
+
 async def test_a_call_can_fail_or_be_cancelled_and_the_server_can_die(program):
     async def lost(tool):
         with pytest.raises(SubflowsError, match="has stopped"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,6 +15,13 @@ from subflows.core.jobs.tree import Job
 
 MAX_ITEMS = 100_000
 """That a tool may yield."""
+IMAGE_TYPES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+}
+"""Those that providers take, and how each begins."""
 
 
 async def call_for_value(job: Job, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -39,6 +47,10 @@ async def call_for_value(job: Job, function: Callable[..., Any], args: list[Any]
         if inspect.isasyncgen(value):
             await value.aclose()
     return items
+
+
+def image_type(content: bytes) -> str | None:
+    return next((kind for kind, start in IMAGE_TYPES.items() if re.match(start, content, re.DOTALL)), None)
 
 
 def as_data(value: Any) -> str:

@@ -14,25 +14,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from subflows.agents.attachments import office
-from subflows.agents.attachments.parts import PDF
+from subflows.agents.attachments.parts import MAX_BYTES, PDF
 from subflows.agents.attachments.paths import allowed_file, open_without_links
 from subflows.agents.store_reads import NotReadYet, StoreReads
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.files import NotText, decode
 from subflows.core.jobs.tree import Flow, Run
 from subflows.core.sessions.state import session_of
+from subflows.tools.outputs import IMAGE_TYPES
 
 MAX_COUNT = 20
-MAX_BYTES = 20 * 2**20  # of one job's together; in base64 that still fits the 32 MB that Anthropic allows a request
 
 _SETTLED_SECONDS = 2  # the coarsest clock of a file system: a younger file can change and keep its times
-_SIGNATURES = {
-    "image/png": rb"\x89PNG\r\n\x1a\n",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8[79]a",
-    "image/webp": rb"RIFF....WEBP",
-    PDF: rb"(\xef\xbb\xbf)?\s{0,1000}%PDF-\d",
-}
+_SIGNATURES = {**IMAGE_TYPES, PDF: rb"(\xef\xbb\xbf)?\s{0,1000}%PDF-\d"}
 
 Reference = dict[str, Any]
 
@@ -101,7 +95,7 @@ def gather(flow: Flow, items: list[object], reads: StoreReads) -> list[Reference
         key: object = None
         content: bytes | None = None
         if isinstance(item, Mapping):
-            name, key = _artifact(flow, item)
+            name, key = allowed_artifact(flow, item)
         elif flow.confined:
             raise UsageError("a script can attach only its own run's artifacts. Pass what ctx.artifact returned.")
         elif isinstance(item, bytes | bytearray | memoryview):
@@ -144,7 +138,7 @@ def gather(flow: Flow, items: list[object], reads: StoreReads) -> list[Reference
     return references
 
 
-def _artifact(flow: Flow, item: Mapping[Any, Any]) -> tuple[str, str]:
+def allowed_artifact(flow: Flow, item: Mapping[Any, Any]) -> tuple[str, str]:
     name, sha256 = item.get("artifact"), item.get("sha256")
     if not isinstance(name, str) or not isinstance(sha256, str) or not re.fullmatch("[0-9a-f]{64}", sha256):
         raise UsageError("a dict among the attachments must be what ctx.artifact returned, unchanged.")

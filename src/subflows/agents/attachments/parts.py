@@ -31,12 +31,17 @@ from subflows.models.protocol import Message, ModelInfo, Request
 PDF = "application/pdf"
 UNSEEN_IMAGE = "This is an image, which this model can't see."
 MAX_NATIVE_PAGES = 100  # Anthropic's limit for a request, and the lowest
+MAX_IMAGES = 100  # the same
+MAX_BYTES = 20 * 2**20  # of one job's together; in base64 that still fits the 32 MB that Anthropic allows a request
 
 _FULL_PAGE_TOKENS = 3000  # for the text of a page that could not be read in time
 _EXTRACTS_KEPT = 64
 _CHARACTERS_KEPT = 2**25
 _ROOM_FOR_ANSWER = 4096  # tokens, or a tenth of a small context
 _UNSEEN = Extract("", "Say so if the task depends on it.", (UNSEEN_IMAGE,))
+_CROWDED_OUT = Extract(
+    "", "", (f"This image is left out, since a request holds {MAX_IMAGES} images and {MAX_BYTES // 2**20} MB.",)
+)
 _TEXT, _HTML = "text/plain", "text/html"
 _PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)?<(!doctype\s+)?html", re.IGNORECASE)
 
@@ -65,23 +70,27 @@ async def expand(request: Request, run: Run, info: ModelInfo, may_cut: bool) -> 
     messages: list[Message] = []
     cuts: list[tuple[str, str]] = []
     pages = MAX_NATIVE_PAGES if info.pdfs else 0
-    for message in request.messages:
+    crowded_out = _crowded_out(request.messages)
+    for place, message in enumerate(request.messages):
         if "attachments" in message:
             message = dict(message)
             references = message.pop("attachments")
             shown: list[_Native | Extract] = []
             for reference in references:
-                is_image = reference["media_type"].startswith("image/")
-                if is_image and info.images:
-                    shown.append(await _native(run, reference, 1))
-                elif is_image:
+                is_image = _is_image(reference)
+                if is_image and not info.images:
                     shown.append(_UNSEEN)
+                elif place in crowded_out:
+                    shown.append(_CROWDED_OUT)
+                elif is_image:
+                    shown.append(await _native(run, reference, 1))
                 elif pages and 0 < (count := await _pages(run, reference)) <= pages:
                     pages -= count
                     shown.append(await _native(run, reference, count))
                 else:
                     shown.append(await _extract(run, reference))
-            if info.context_tokens:  # later turns don't count, so that each request has the same start
+            if info.context_tokens and message["role"] != "tool":
+                # Later turns don't count, so that each request has the same start.
                 so_far = dataclasses.replace(request, messages=[*messages, message])
                 shown = await _fit(shown, so_far, info.context_tokens, may_cut)
             for reference, each in zip(references, shown, strict=True):
@@ -90,6 +99,25 @@ async def expand(request: Request, run: Run, info: ModelInfo, may_cut: bool) -> 
             message["content"] = _compose(references, shown, message["content"])
         messages.append(message)
     return dataclasses.replace(request, messages=messages), cuts
+
+
+def _crowded_out(messages: Sequence[Message]) -> set[int]:
+    """The places of the tools' results whose images leave no room for those of the prompts and of later results."""
+    places = [place for place, message in enumerate(messages) if "attachments" in message]
+    results = [place for place in places if messages[place]["role"] == "tool"]
+    sizes = {place: [each["size"] for each in messages[place]["attachments"] if _is_image(each)] for place in places}
+    count, size = sum(map(len, sizes.values())), sum(map(sum, sizes.values()))
+    left_out = set()
+    for place in results:
+        if count <= MAX_IMAGES and size <= MAX_BYTES:
+            break
+        left_out.add(place)
+        count, size = count - len(sizes[place]), size - sum(sizes[place])
+    return left_out
+
+
+def _is_image(reference: dict[str, Any]) -> bool:
+    return str(reference["media_type"]).startswith("image/")
 
 
 async def tokens(messages: Sequence[Message], model: str | None, run: Run | None) -> int:

@@ -63,13 +63,17 @@ async def go_through(
             if id in open_calls and not _is_called_again(names[id], settings, footprint, place):
                 messages.append(result)
         await use_tools()
-        today = {result["tool_call_id"]: result["content"] for result in messages[reply + 1 :]}
-        differing = (each for each in stored if today[each["tool_call_id"]] != each["content"])
+        today = {result["tool_call_id"]: _said(result) for result in messages[reply + 1 :]}
+        differing = (each for each in stored if today[each["tool_call_id"]] != _said(each))
         changed = next((names[each["tool_call_id"]] for each in differing), None)
         rest = footprint.ahead[len(stored) :]
         footprint.ahead = rest if changed is None else _corrections(rest)
     footprint.made_here = 0
     return changed
+
+
+def _said(result: Message) -> list[object]:
+    return [result["content"], *result.get("attachments", ())]
 
 
 def _is_called_again(name: str, settings: Settings, footprint: Footprint, place: int) -> bool:

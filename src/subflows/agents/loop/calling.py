@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from subflows.agents.conversation import conversations
 from subflows.agents.conversation.assignments import Assignment
 from subflows.agents.conversation.state import Conversation
 from subflows.agents.costs.confirmation import Confirmation
@@ -76,6 +77,8 @@ class JobCaller(Caller):
         settings, claim = self._settings, self._conversation.claim
         if not is_summary:
             request.stream = self.on_delta
+        if len(request.messages) > 1 and not self.has_attachments:  # a tool may have given an image
+            self.has_attachments = conversations.has_attachments(request.messages)
         if claim is not None and claim.is_summary != is_summary:  # that summary is no longer needed
             self._conversation.leave_batch()
         self._is_summary, self._in_call, reply = is_summary, True, None
@@ -309,6 +312,6 @@ def _refusal(cuts: list[tuple[str, str]], model: str) -> str:
     if any(note == UNSEEN_IMAGE for _, note in cuts):
         notes += ' If it does take images, give it model_info={"supports_vision": True}.'
     return (
-        f"{model} can't be shown all that is attached. {notes} Attach the missing part in another form, or use a "
+        f"{model} can't be shown all that is attached. {notes} Give it the missing part in another form, or use a "
         "model that takes it. To go on without it, pass allow_cuts=True, or --allow-cuts."
     )

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import anyio
 
 from subflows.agents.conversation import conversations
 from subflows.agents.conversation.state import Conversation
+from subflows.agents.tool_calls import images
 from subflows.agents.tool_calls.sites import ToolSite
 from subflows.core.errors import error_text
 from subflows.core.events.debugging import logger
@@ -16,7 +18,6 @@ from subflows.core.jobs.states import Failure
 from subflows.core.jobs.tree import Job
 from subflows.tools.functions import BadArguments, Slip, Tool, ToolContext, site_of
 from subflows.tools.job_files import JobFiles
-from subflows.tools.outputs import as_data
 from subflows.tools.work_folders import WorkFolder
 
 MOST_REPEATS = 3
@@ -64,6 +65,8 @@ class Round:
         messages = self._conversation.messages
         ids = [each["id"] for message in messages for each in message.get("tool_calls", ())]
         uses = [ToolUse(self, each, ids.index(each["id"]) + 1) for each in conversations.unanswered(messages)]
+        for stored in itertools.takewhile(lambda message: message["role"] == "tool", reversed(messages)):
+            images.take_over(self.agent, stored.get("attachments", ()))
         self._running = len(uses)
         self.files.unseen.clear()
         if len(uses) == 1:
@@ -84,10 +87,10 @@ class Round:
     def note_failure(self, failed: FailedCall) -> None:
         self.failures.add(failed)
 
-    def end_call(self, tool_call: dict[str, Any], result: str | None) -> None:
+    def end_call(self, tool_call: dict[str, Any], result: str | None, attachments: Sequence[images.Reference]) -> None:
         """A call with no result was cut short, so a resume makes it again."""
         if result is not None:
-            self._conversation.add_result(tool_call, result)
+            self._conversation.add_result(tool_call, result, attachments)
         self._running -= 1
         self._update_idle()
 
@@ -114,14 +117,15 @@ class ToolUse:
         tool = round.tools.get(self._name)
         cap = (tool and tool.max_output) or self._flow.limits.max_tool_output
         result: str | None = None
+        attachments: Sequence[images.Reference] = ()
         error: str | None = "cancelled"
         try:
             if tool is None:
                 offered = ", ".join(round.tools) or "none"
                 raise Slip(f"there is no tool {self._name!r}. Your tools: {offered}.")
             site = ToolSite(agent, round, self._number, tool, round.folder, round.files, self._tool_call["id"])
-            result = _capped(as_data(await site.call(arguments)), cap)
-            error = None
+            result = _capped(await site.call(arguments), cap)
+            attachments, error = site.images.attachments, None
             round.note_success()
         except Failure as failure:  # it was stopped before it could finish, so the agent may not go on either
             agent.give_up(failure.with_traceback(None))
@@ -129,7 +133,7 @@ class ToolUse:
             error = self._note_failure(raised, arguments, cap)
             result = f"Error: {error}"
         finally:
-            round.end_call(self._tool_call, result)
+            round.end_call(self._tool_call, result, attachments)
             agent.run.emit("tool.ended", agent, None, {**about, "error": error})
 
     def _note_failure(self, raised: BaseException, arguments: str, cap: int | None) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 
 from subflows.agents.questions import Ask
+from subflows.agents.tool_calls.images import ToolImages
 from subflows.core.jobs.functions import Workflow
 from subflows.core.jobs.states import STOPPED, Failure
 from subflows.core.jobs.tree import Flow, Job
@@ -126,11 +127,15 @@ class ToolSite(SideJobs):
         self.files = files
         self.tool_name = tool.name
         self.call_id = call_id
+        self.images = ToolImages(job, tool.name)
         self.wants_whole_values = job.kind == "tool"
         self.max_output = tool.max_output or self._flow.limits.max_tool_output
 
     async def call(self, arguments: str, timeout: float | None = None) -> Any:
-        """The caller notes the outcome with no `await` after this, as `JobFiles.changing` needs."""
+        """Gives a workflow the value, and a model its text.
+
+        The caller notes the outcome with no `await` after this, as `JobFiles.changing` needs.
+        """
         job, run, tool = self._job, self._job.run, self._tool
         context = ToolContext(run.id, job.path, session_of(run).owner, run.deps, self)
         if tool.is_ready_made:  # it would take a slip as it stands
@@ -154,7 +159,10 @@ class ToolSite(SideJobs):
             run.activity.begin_call(job)
             stack.callback(run.activity.end_call, job)
             await stack.enter_async_context(self.files.changing(alone=is_writer))
-            return await self._within(timeout or tool.timeout or self._flow.limits.tool_timeout, args, kwargs)
+            value = await self._within(timeout or tool.timeout or self._flow.limits.tool_timeout, args, kwargs)
+            if self.wants_whole_values:
+                return self.images.for_workflow(value)
+            return await self.images.for_model(value)
 
     async def _within(self, seconds: float | None, args: list[Any], kwargs: dict[str, Any]) -> Any:
         job, tool = self._job, self._tool

@@ -21,6 +21,7 @@ from mcp.shared.exceptions import SessionNotFoundError
 
 from subflows.core.errors import SubflowsError, UsageError, error_text
 from subflows.core.secrets.values import Secrets
+from subflows.tools.commands.network import network_variables, proxy_urls
 
 MAX_TOOLS = 1000
 
@@ -38,7 +39,9 @@ class Connection:
         settings += [value.partition(" ")[2] for value in headers.values()]  # what follows "Bearer"
         if remote:
             settings += [value for _, value in parse_qsl(urlsplit(server).query)]
-        given = (server, args, env, headers)
+        if not remote:  # the host's are no settings of the server: errors may show them, but for a proxy's password
+            self.env = network_variables(env) | env
+        given = (server, args, env, headers, proxy_urls(self.env))
         self._keys = Secrets(*given)
         self._settings = Secrets(*given, wary=True, also=[value for value in settings if len(value) >= 4])
         self.client: Client | None = None

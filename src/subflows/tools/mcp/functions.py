@@ -1,17 +1,18 @@
-"""An MCP server's tools as functions, with names that every provider takes and results as text."""
+"""An MCP server's tools as functions, with names that every provider takes."""
 
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from mcp import types
 
 from subflows.core.errors import SubflowsError, unknown
 from subflows.models.protocol import EMIT_RESULT
+from subflows.tools.mcp import results
 from subflows.tools.mcp.connection import Connection
 
 
@@ -29,26 +30,12 @@ class Function:
             "parameters": {"type": "object", "properties": {}, **tool.input_schema},
         }
 
-    async def __call__(self, /, **arguments: Any) -> str:
-        result = await self._connection.call(self._tool, arguments)
-        lines = [_text(block) for block in result.content]
-        if result.structured_content is not None and not _repeats(lines, result.structured_content):
-            lines.append(json.dumps(result.structured_content, ensure_ascii=False))
+    async def __call__(self, /, **arguments: Any) -> str | list[str | bytes]:
+        connection = self._connection
+        result = await connection.call(self._tool, arguments)
         if result.is_error:
-            raise SubflowsError(self._connection.hide("\n".join(lines)) or "the tool failed, and did not say why.")
-        return self._connection.hide("\n".join(lines), only_keys=True) or "[The tool succeeded, and returned nothing.]"
-
-
-def _repeats(texts: list[str], data: Any) -> bool:
-    """Whether the texts already hold the structured data, as the protocol asks. Some servers only sum it up."""
-    values = []
-    for text in texts:
-        try:
-            values.append(json.loads(text))
-        except (ValueError, RecursionError):
-            values.append(text)
-    wrapped = [{"result": each} for each in (*values, *texts, values, texts)]  # as the Python SDK wraps a plain value
-    return data in values or data in wrapped
+            raise SubflowsError(results.as_text(result, connection.hide) or "the tool failed, and did not say why.")
+        return results.as_value(result, partial(connection.hide, only_keys=True))
 
 
 def functions_of(
@@ -81,15 +68,3 @@ def _names(given: list[str], prefix: str) -> dict[str, str]:
         if len(plain) > 64 or plain == EMIT_RESULT or (uses[plain] > 1 and plain != prefix + name):
             names[name] = f"{plain[:55]}_{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
     return names
-
-
-def _text(block: types.ContentBlock) -> str:
-    if isinstance(block, types.TextContent):
-        return block.text
-    if isinstance(block, types.ResourceLink):
-        return f"[A link to {block.name}: {block.uri}]"
-    if isinstance(block, types.EmbeddedResource):
-        if isinstance(block.resource, types.TextResourceContents):
-            return block.resource.text
-        return f"[Left out: {block.resource.uri}, which is not text.]"
-    return f"[Left out: {block.mime_type}, which is not text.]"

@@ -20,7 +20,7 @@ class MCPTools:
     Args:
         server: A program to start, or the `http://` or `https://` address of a running server.
         args: The program's arguments.
-        env: Its environment, beyond a few basics such as `PATH` and `HOME`. It inherits none of your keys.
+        env: Its environment, beyond a few basics such as `PATH`, `HOME` and your proxy. It inherits none of your keys.
         headers: Sent with each HTTP request.
         prefix: Put before each tool's name.
         approval: The tools that a person must allow each time, or `True` for all.
@@ -73,7 +73,7 @@ class MCPTools:
         return f"MCPTools({self._label!r})"
 
     @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[Sequence[Callable[..., Awaitable[str]]]]:
+    async def connect(self) -> AsyncIterator[Sequence[Callable[..., Awaitable[Any]]]]:
         """The server's tools as async functions, for the length of the block. A session calls this for you."""
         from subflows.tools.mcp.connection import Connection
         from subflows.tools.mcp.functions import functions_of
