@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,10 @@ BATCH_SHARE = 0.5
 REGIONAL = 1.1
 """What Anthropic and OpenAI multiply every rate by when a request stays in one region."""
 
+# For a search tool with no limit of its own. Anthropic pauses a turn after ten rounds of its tools. The others state no
+# limit, and none ran more in the recorded traffic.
+_MOST_SEARCHES = 10
+_SEARCH_TOOL = re.compile(r"web_search|google_?search|enterprise_?web_?search|nova_grounding", re.IGNORECASE)
 _OPENROUTER = 1.05  # its fee on top of the provider's bill, with the user's own key
 
 
@@ -49,7 +54,7 @@ class Billing:
             markup = _OPENROUTER
         elif profile.family == "claude" and profile.is_dearer_in_a_region and "inference_geo" not in options:
             markup = REGIONAL  # a workspace may be set to one region. A region in the options is in the price already
-        return Billing(thinks, profile.reasons_past_cap, profile.search_fee, markup, short_price)
+        return Billing(thinks, profile.reasons_past_cap, markup=markup, short_price=short_price)
 
     def rates(self, highest: tuple[float, float], input_tokens: int) -> tuple[float, float]:
         """The most that an input token and an output token can cost in a request of this size."""
@@ -57,6 +62,23 @@ class Billing:
         if self.short_price and input_tokens <= SHORT_PROMPT:
             rates = self.short_price
         return rates[0] * self.markup, rates[1] * self.markup
+
+
+def own_tools(options: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """The tools among a model's options, by their type. Gemini's have none, and are named by their keys."""
+    tools = options.get("tools")
+    listed = [tool for tool in tools if isinstance(tool, Mapping)] if isinstance(tools, list | tuple) else []
+    return {str(tool.get("type") or " ".join(tool)): tool for tool in listed}
+
+
+def own_searches(options: Mapping[str, Any]) -> int:
+    limits = [tool.get("max_uses") for kind, tool in own_tools(options).items() if _SEARCH_TOOL.search(kind)]
+    if options.get("web_search_options") is not None:
+        limits.append(None)
+    for_all_tools = options.get("max_tool_calls")
+    if not isinstance(for_all_tools, int):
+        return sum(limit if isinstance(limit, int) else _MOST_SEARCHES for limit in limits)
+    return min(for_all_tools, sum(limit if isinstance(limit, int) else for_all_tools for limit in limits))
 
 
 def _is_told_to_think(options: Mapping[str, Any]) -> bool:

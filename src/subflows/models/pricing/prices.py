@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from decimal import Decimal
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 import anyio
 
 from subflows.core.errors import UsageError, unknown
-from subflows.core.imports import load
 from subflows.core.limits import check_number
 from subflows.core.scheduling.tasks import current_tasks
-from subflows.core.usage import UnpricedUsage, Usage, make_usage
-from subflows.models.pricing.billing import BATCH_SHARE, REGIONAL, SHORT_PROMPT, Billing
+from subflows.core.usage import Usage, make_usage, unpriced
+from subflows.models.pricing.billing import BATCH_SHARE, REGIONAL, SHORT_PROMPT, Billing, own_searches, own_tools
+from subflows.models.pricing.counts import Counts, lifetimes
+from subflows.models.pricing.genai import GenaiPrice
 from subflows.models.profiles.table import profile_of
+from subflows.models.search import WEB_SEARCH
 
 GivenPrice = tuple[float, float] | Mapping[str, float]
 
@@ -28,31 +27,29 @@ _RATES = ("input", "output", "cache_read", "cache_write")
 _PAST_EVERY_TIER = 10**8  # tokens
 _ORDINARY_PROMPT = 1000
 _REGIONAL_HOST = re.compile(r"[a-z]+\.api\.openai\.com")
+_PREVIEW_SEARCH = 0.025  # OpenAI's older search tool, on a model that doesn't reason
+_FILTERS_WITH_CODE = re.compile(r"web_(search|fetch)_202[6-9]")  # beside these tools, Anthropic runs code for nothing
 
 
-@dataclass(frozen=True, slots=True)
-class Counts:
-    """What a provider says that a reply used, in any API."""
+class ListPrice(Protocol):
+    """One model's entry in a price list. Amounts are US dollars."""
 
-    input: int
-    output: int = 0
-    cache_read: int = 0
-    """Part of `input`, as `cache_write` is."""
-    cache_write: int = 0
-    cache_write_1h: int = 0
-    """Part of `cache_write`."""
-    reasoning: int = 0
-    """Part of `output`."""
-    cost: float | None = None
-    """In US dollars, if the server states it."""
-    service_tier: str | None = None
-    speed: str | None = None
-    region: str | None = None
-    batch: bool = False
+    def has_rates_for(self, counts: Counts) -> bool:
+        """Whether it lists their tier, speed and cache lifetimes. Flex is never dearer, so the usual rates will do."""
+
+    def cost_of(self, counts: Counts) -> float:
+        """Of the tokens. Where it lacks a rate, the usual one stands in."""
+
+    def fee(self, tool: str, uses: int) -> float | None:
+        """For so many uses of a provider's tool in one request, if it is listed."""
 
 
-ListPrice = Callable[[Counts], float]
-"""The US dollars that a price list asks for these counts."""
+class _Cost(NamedTuple):
+    dollars: float
+    is_whole: bool = True
+
+
+_UNKNOWN = _Cost(0.0, is_whole=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +100,7 @@ class Prices:
     Args:
         provider: Its id in that list. Without one, the list knows it by `address` or not at all.
         options: What is in each request. A service tier, fast mode, a region and a long-lived cache cost more.
-        otherwise: Its list price if genai-prices has none.
+        otherwise: Its list price where genai-prices has none.
     """
 
     def __init__(
@@ -126,11 +123,14 @@ class Prices:
         self._provider = "openai" if is_regional_host else provider
         self._address = f"https://{url.hostname}{url.path}" if url.scheme == "https" else None
         self._is_looked_up = not (self._provider or self._address)
-        self._list_price = otherwise
+        self._lists = [] if otherwise is None else [otherwise]
         self._context_tokens: int | None = None
+        self._call_fee = self._profile.search_fee
+        self._lifetime = _lifetime_in(self._options)
+        self._others: dict[str, Prices] = {}  # of the models that have advised it, or stood in for it
 
     async def highest(self) -> tuple[float, float] | None:
-        """The most that an input token and an output token can cost."""
+        """The most that an input token and an output token can cost. `None` too if its options' rates aren't listed."""
         if self._given is not None:
             return self._given.highest
         if not await self._is_listed():
@@ -142,110 +142,120 @@ class Prices:
         if self._given is not None or not await self._is_listed():
             return self._given
         size = _ORDINARY_PROMPT
-        plain = self._listed_cost(Counts(size))
-        output = self._listed_cost(Counts(size, output=size)) - plain
-        read = self._listed_cost(Counts(size, cache_read=size))
-        written = self._listed_cost(Counts(size, cache_write=size))
+        plain = self._listed_cost(Counts(size)).dollars
+        output = self._listed_cost(Counts(size, output=size)).dollars - plain
+        read = self._listed_cost(Counts(size, cache_read=size)).dollars
+        written = self._listed_cost(Counts(size, cache_write=size)).dollars
         return Price(plain / size, output / size, read / size, written / size)
 
     async def billing(self, served_by: str) -> Billing:
-        if self._given is not None or not await self._is_listed():
-            return Billing.of(self._model, served_by, self._options)
-        return Billing.of(self._model, served_by, self._options, self._dearest_rates(SHORT_PROMPT))
+        is_at_list_price = await self._is_listed() and self._given is None
+        short_price = self._dearest_rates(SHORT_PROMPT) if is_at_list_price else None
+        billing = Billing.of(self._model, served_by, self._options, short_price)
+        if self._call_fee:  # it covers the searches
+            return replace(billing, fee=self._call_fee, search_fee=0.0)
+        one, two = self._fee(WEB_SEARCH, 1), self._fee(WEB_SEARCH, 2)
+        searches = own_searches(self._options)
+        if one.dollars and one == two:  # only the first is billed
+            searches = min(searches, 1)
+        return replace(billing, search_fee=one.dollars if one.is_whole else None, own_searches=searches)
 
     async def context_tokens(self) -> int | None:
         await self._is_listed()
         return self._context_tokens
 
     async def usage(self, counts: Counts) -> Usage:
-        cache_read = min(counts.cache_read, counts.input)
-        cache_write = min(counts.cache_write, counts.input - cache_read)
-        if (cache_read, cache_write) != (counts.cache_read, counts.cache_write):
-            counts = replace(counts, cache_read=cache_read, cache_write=cache_write)
-        parts = (cache_read, cache_write, min(counts.reasoning, counts.output))
-        if self._given is not None:
-            cost = self._given.cost_of(counts)
-        elif counts.cost is not None:
-            cost = counts.cost
-        elif await self._is_listed():
-            cost = self._listed_cost(counts) + self._profile.search_fee
+        counts = counts.within_input()
+        if counts.cost is not None and self._given is None:
+            cost, is_whole = counts.cost, True
         else:
-            return UnpricedUsage(counts.input, counts.output, 0.0, *parts)
-        return make_usage(counts.input, counts.output, cost, *parts)
+            cost, is_whole = await self._cost(counts)
+        reasoning = min(counts.reasoning, counts.output)
+        usage = make_usage(counts.input, counts.output, cost, counts.cache_read, counts.cache_write, reasoning)
+        return usage if is_whole else unpriced(usage)
 
-    def _dearest_rates(self, size: int) -> tuple[float, float]:
+    async def _cost(self, counts: Counts) -> _Cost:
+        """A given price is for this model's tokens. Fees are the list's, and a batch doesn't lower them."""
+        await self._is_listed()
+        if counts.billed is None and not counts.uses and not self._call_fee:
+            return self._cost_of_tokens(counts)
+        parts = [_Cost(self._call_fee), *(self._fee(*use) for use in (counts.uses or {}).items())]
+        for tokens in (counts,) if counts.billed is None else counts.billed:
+            parts.append(await self._cost_of_pass(replace(tokens, batch=counts.batch)))
+        return _Cost(sum(part.dollars for part in parts), all(part.is_whole for part in parts))
+
+    async def _cost_of_pass(self, counts: Counts) -> _Cost:
+        if counts.model is None or counts.model == self._model:
+            return self._cost_of_tokens(counts)
+        if counts.model not in self._others:
+            self._others[counts.model] = Prices(counts.model, provider=self._provider, address=self._address)
+        usage = await self._others[counts.model].usage(counts)
+        return _Cost(usage.cost, usage.cost_known)
+
+    def _cost_of_tokens(self, counts: Counts) -> _Cost:
+        if self._given is not None:
+            return _Cost(self._given.cost_of(counts))
+        return self._listed_cost(counts) if self._lists else _UNKNOWN
+
+    def _fee(self, tool: str, uses: int) -> _Cost:
+        offered = " ".join(own_tools(self._options))
+        if tool == WEB_SEARCH and self._call_fee:
+            return _Cost(0.0)
+        if tool == WEB_SEARCH and "web_search_preview" in offered and self._profile.reasoning == "never":
+            return _Cost(uses * _PREVIEW_SEARCH)
+        if tool == "code_execution" and _FILTERS_WITH_CODE.search(offered):
+            return _Cost(0.0)
+        fees = (listed.fee(tool, uses) for listed in self._lists)
+        return next((_Cost(fee) for fee in fees if fee is not None), _UNKNOWN)
+
+    def _dearest_rates(self, size: int) -> tuple[float, float] | None:
         """For a prompt of so many tokens."""
-        keeps_for_hours = re.search(r"'ttl': '\d+h", repr(dict(self._options)))  # at any depth
-        plain = self._listed_cost(Counts(size))
-        written = self._listed_cost(Counts(size, cache_write=size, cache_write_1h=size if keeps_for_hours else 0))
-        output = self._listed_cost(Counts(size, output=size)) - plain
-        return _rounded(max(plain, written) / size), _rounded(output / size)
+        plain = self._listed_cost(Counts(size)).dollars
+        written = self._listed_cost(Counts(size, cache_write=size))
+        output = self._listed_cost(Counts(size, output=size)).dollars - plain
+        if not written.is_whole:
+            return None
+        return _rounded(max(plain, written.dollars) / size), _rounded(output / size)
 
-    def _listed_cost(self, counts: Counts) -> float:
-        """What the reply doesn't say of its tier, speed and region is as the request asked."""
-        assert self._list_price is not None
+    def _listed_cost(self, counts: Counts) -> _Cost:
+        counts = self._as_asked(counts)
+        listed = next((listed for listed in self._lists if listed.has_rates_for(counts)), None)
+        cost = (listed or self._lists[0]).cost_of(counts)
+        if self._is_regional or (counts.region or self._options.get("inference_geo")) == "us":
+            cost *= REGIONAL
+        return _Cost(cost, listed is not None and not counts.has_other_lifetime)
+
+    def _as_asked(self, counts: Counts) -> Counts:
+        """What the reply doesn't say of its tier, its speed and its cache's lifetime is as the request asked."""
         tier = counts.service_tier or self._options.get("service_tier")
         speed = counts.speed or self._options.get("speed")
         if (tier, speed) != (counts.service_tier, counts.speed):
             counts = replace(counts, service_tier=tier, speed=speed)
-        cost = self._list_price(counts)
-        if self._is_regional or (counts.region or self._options.get("inference_geo")) == "us":
-            return cost * REGIONAL
-        return cost
+        if self._lifetime and counts.cache_write and counts.cache_write_12h is None:
+            counts = replace(counts, **lifetimes({f"ttl_{self._lifetime}_tokens": counts.cache_write}))
+        return counts
 
     async def _is_listed(self) -> bool:
         if not self._is_looked_up:
             with anyio.CancelScope(shield=True):  # a reply that has been paid for may be waiting
-                await current_tasks().in_thread(self._look_up)
-        return self._list_price is not None
+                found = await current_tasks().in_thread(self._look_up)
+            if found is not None and not self._is_looked_up:
+                self._lists.insert(0, found)
+                self._context_tokens = found.context_tokens
+                self._call_fee = self._call_fee or found.call_fee
+            self._is_looked_up = True
+        return bool(self._lists)
 
-    def _look_up(self) -> None:
-        genai_prices = load("genai_prices")
-        where = {"provider_id": self._provider} if self._provider else {"provider_api_url": self._address}
+    def _look_up(self) -> GenaiPrice | None:
         with suppress(LookupError):
-            found = genai_prices.calc_price(genai_prices.Usage(), self._model, **where)
-            self._list_price = partial(_genai_cost, found)
-            self._context_tokens = found.model.context_window
-        self._is_looked_up = True
+            return GenaiPrice(self._model, self._provider, self._address)
+        return None
 
 
-def _genai_cost(found: Any, counts: Counts) -> float:
-    """Adds up the list's rates. Its own `calc_price` checks them all again each time, for a tenth of a call's CPU."""
-    context = {}
-    if counts.batch:
-        context["processing"] = "batch"
-    elif counts.service_tier:
-        context["service_tier"] = counts.service_tier
-    if counts.speed == "fast" and not counts.batch:
-        context["speed"] = "fast"
-    if not any(model is found.model for model in found.provider.models):
-        context = {}  # its prices are another provider's, whose tiers are not this one's
-    listed = vars(found.model.get_prices(datetime.fromtimestamp(current_tasks().time(), UTC), context))
-
-    def rate(*keys: str) -> float:
-        """The first that is listed."""
-        for key in keys:
-            if (price := listed.get(key)) is not None:
-                return _rate_for(price, counts.input)
-        return 0.0
-
-    kept_an_hour = min(counts.cache_write_1h, counts.cache_write)
-    per_million = (
-        (counts.input - counts.cache_read - counts.cache_write) * rate("input_mtok")
-        + counts.cache_read * rate("cache_read_mtok", "input_mtok")
-        + (counts.cache_write - kept_an_hour) * rate("cache_write_mtok", "input_mtok")
-        + kept_an_hour * rate("cache_write_1h_mtok", "cache_write_mtok", "input_mtok")
-        + counts.output * rate("output_mtok")
-    )
-    return per_million / 1e6 + rate("requests_kcount") / 1e3
-
-
-def _rate_for(price: Any, input_tokens: int) -> float:
-    """A price with tiers has a dearer rate, for all of the tokens, once the prompt is past a tier's start."""
-    if isinstance(price, Decimal):
-        return float(price)
-    passed = [tier.price for tier in price.tiers if input_tokens > tier.start]
-    return float(passed[-1] if passed else price.base)
+def _lifetime_in(options: Mapping[str, Any]) -> str | None:
+    """The longest that they ask a cache to keep anything, at any depth, if that is an hour or more."""
+    hours = re.findall(r"'ttl': '(\d+)h", repr(dict(options)))
+    return f"{max(map(int, hours))}h" if hours else None
 
 
 def _rounded(rate: float) -> float:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from subflows.core.errors import ProviderError
 from subflows.core.usage import Usage
-from subflows.models.pricing.prices import Counts
+from subflows.models.pricing.counts import Counts
 from subflows.models.protocol import Reply, Request
 from subflows.models.wire.failures import StreamError
 from subflows.models.wire.tool_calls import is_json_object

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from subflows.models.pricing.prices import Counts
+from subflows.models.pricing.counts import Counts
 from subflows.models.protocol import Reply, ToolCall
 from subflows.models.wire.failures import ErrorEvent, ReplyTooLarge, StreamError
 from subflows.models.wire.requests import Exchange

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import anyio
 import anyio.lowlevel
 
-from subflows.models.pricing.prices import Counts
+from subflows.models.pricing.counts import Counts
 from subflows.models.protocol import Reply, Request
 from subflows.models.wire.failures import Rejected, Stalled, StreamError, Unanswered, WebPage, WireError, reason_for
 from subflows.models.wire.streams import Event, EventReader, FrameReader, Piece, ReplyStream

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from subflows.models.pricing.prices import Counts
+from subflows.models.pricing.counts import Counts, value_at
 from subflows.models.protocol import Reply, ToolCall
 from subflows.models.providers.anthropic.messages import RECEIVED
+from subflows.models.providers.anthropic.usage import counts_in, provider_calls
 from subflows.models.wire import endings
 from subflows.models.wire.failures import StreamError
+from subflows.models.wire.provider_tools import Source, citations, objects_in
+from subflows.models.wire.received import as_object
 from subflows.models.wire.requests import Exchange
 from subflows.models.wire.streams import Event, Item, ReplyStream
 from subflows.models.wire.thinking import THINKING
 
 _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "signature_delta": "signature"}
+_PAUSES = ("pause_turn", "compaction")
+_INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class MessageStream(ReplyStream):
@@ -47,6 +52,8 @@ class MessageStream(ReplyStream):
 
     def _note(self, message: Mapping[str, Any], usage: Mapping[str, Any] | None) -> None:
         self._message |= {field: value for field, value in message.items() if value is not None}
+        if usage and usage.get("iterations"):  # the opening's counts were of the first pass, which may be a compaction
+            self._usage |= {field: usage[field] for field in _INPUT_COUNTS if usage.get(field) is not None}
         self._usage |= {field: count for field, count in (usage or {}).items() if count or field not in self._usage}
 
     def _start(self, index: object, block: Item) -> None:
@@ -82,12 +89,15 @@ class MessageStream(ReplyStream):
             self._count(len(json.dumps(delta)))
             block["citations"] = block.get("citations") or []
             block["citations"].append(delta["citation"])
+        elif kind == "compaction_delta":  # it comes whole
+            self._count(len(json.dumps(delta)))
+            block |= {field: value for field, value in delta.items() if field != "type"}
 
     def _reply(self) -> Reply:
         reason = self._message.get("stop_reason")
         if not reason:
             raise StreamError(endings.ENDED_EARLY)
-        finish = endings.finish(reason, is_closed_set=True)
+        finish = "paused" if reason in _PAUSES else endings.finish(reason, is_closed_set=True)
         blocks = self._whole_blocks()
         if finish != "stop":  # thinking that was cut off has no signature, and can't go back
             blocks = [block for block in blocks if block["type"] != "thinking" or block.get("signature")]
@@ -97,6 +107,8 @@ class MessageStream(ReplyStream):
             raise StreamError(endings.NO_CALL_CAME)
 
         reply = Reply(text, calls, None, finish, RECEIVED.keep(blocks))
+        reply.citations = citations(_sources(blocks))
+        reply.provider_calls = tuple(provider_calls(blocks))
         if finish == "refusal":
             reply.text = self._message.get("stop_details", {}).get("explanation") or text
         elif finish == "stop" and not calls and not text.strip() and THINKING in (reply.extra or ()):
@@ -108,32 +120,25 @@ class MessageStream(ReplyStream):
         for block, pieces in self._blocks:
             for field, parts in pieces.items():
                 text = "".join(parts)
-                block[field] = json.loads(text) if field == "input" else (block.get(field) or "") + text
+                block[field] = as_object(text) if field == "input" else (block.get(field) or "") + text
         return [
             block if call is None else {**block, "id": call.id, "name": call.name, "input": call.arguments}
             for block, call in self._with_calls([block for block, _ in self._blocks], "tool_use")
         ]
 
     def _counts(self) -> Counts | None:
-        usage = self._usage
-        read = usage.get("cache_read_input_tokens") or 0
-        written = usage.get("cache_creation_input_tokens") or 0
-        input_tokens = (usage.get("input_tokens") or 0) + read + written
-        if input_tokens <= 0:
-            return None
-        output_tokens = 0
-        if self._message.get("stop_reason"):  # the output is counted only then
-            output_tokens = max(0, usage.get("output_tokens") or 0)
-        return Counts(
-            input_tokens,
-            output_tokens,
-            cache_read=read,
-            cache_write=written,
-            cache_write_1h=(usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
-            reasoning=(usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0,
-            speed=usage.get("speed"),
-            region=usage.get("inference_geo"),
-        )
+        return counts_in(self._usage, self._message, [block for block, _ in self._blocks])
+
+
+def _sources(blocks: Sequence[Item]) -> Iterator[Source]:
+    """A citation of a page that was fetched has only the page's title."""
+    pages: dict[object, object] = {}
+    for block in blocks:
+        if block["type"] == "web_fetch_tool_result" and (title := value_at(block, "content.content.title")):
+            pages[title] = value_at(block, "content.url")
+        for cited in objects_in(block.get("citations")):
+            title = cited.get("title") or cited.get("document_title")
+            yield cited.get("url") or cited.get("source") or pages.get(title), title, cited.get("cited_text")
 
 
 def _as_if_streamed(block: Item) -> Item:

@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from subflows.models.pricing.prices import Counts
-from subflows.models.protocol import Reply, ToolCall
+from subflows.models.pricing.counts import Counts, count_at, lifetimes, stated_cost, value_at
+from subflows.models.protocol import ProviderCall, Reply, ToolCall
+from subflows.models.search import WEB_SEARCH
 from subflows.models.wire import endings
 from subflows.models.wire.failures import ErrorEvent, StreamError
+from subflows.models.wire.provider_tools import Source, annotated, citations, objects_in, paid_uses, provider_call
 from subflows.models.wire.requests import CALL_EXTRAS, Exchange
 from subflows.models.wire.streams import Event, ReplyStream
 from subflows.models.wire.thinking import DETAILS, REASONING
 from subflows.models.wire.tool_calls import is_json_object
 
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
+_SOURCE_LISTS = frozenset(("search_results", "citations", "web_search"))  # Perplexity's, xAI's and Z.ai's
+_SEARCH_COUNTS = (
+    "server_tool_use_details.web_search_requests",
+    "server_tool_use.web_search_requests",
+    "num_search_queries",
+)
+_CACHE_READS = ("prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens")
+_CACHE_WRITES = ("prompt_tokens_details.cache_write_tokens", "cache_creation_input_tokens")
+_LIFETIMES = ("prompt_tokens_details.cache_write_tokens_details", "prompt_tokens_details.cache_creation_token_details")
+_MOST_SEARCHES = 1000
 _BLANK_CHUNK = {"id": "chatcmpl", "object": "chat.completion.chunk", "created": 0, "model": ""}
 
 
@@ -29,6 +42,9 @@ class ChatStream(ReplyStream):
         self._refusal: list[str] = []
         self._reasoning: dict[str, list[str]] = {}
         self._details: list[tuple[dict[str, Any], list[str]]] = []  # each with the pieces of its text
+        self._annotations: list[dict[str, Any]] = []
+        self._source_lists: dict[str, Any] = {}  # each chunk may have all of them again
+        self._executed: dict[str, dict[str, Any]] = {}  # Groq's own tools, each as it was last reported
         self._finish: str | None = None
         self._was_counted = False  # the usage came after all of the reply
 
@@ -37,17 +53,42 @@ class ChatStream(ReplyStream):
         self._first_chunk = self._first_chunk or chunk
         if chunk.get("choices"):
             self._take_choice(chunk["choices"][0])
+        if not _SOURCE_LISTS.isdisjoint(chunk):
+            self._source_lists |= {field: chunk[field] for field in _SOURCE_LISTS if chunk.get(field)}
+        self._service_tier = chunk.get("service_tier") or self._service_tier
         has_grown = self.size > size
         if has_grown:
             self._was_counted = False
         if usage := chunk.get("usage") or chunk.get("x_groq", {}).get("usage"):
             self._usage = usage
             self._was_counted = not has_grown
-            self._service_tier = chunk.get("service_tier")
             self.is_ollama = chunk.get("system_fingerprint") == "fp_ollama"
 
     def _counts(self) -> Counts | None:
-        return counts_in(self._usage, self._service_tier)
+        counts = counts_in(self._usage, self._service_tier)
+        if counts and (calls := self._provider_calls()):
+            return replace(counts, uses=paid_uses(calls))
+        return counts
+
+    def _provider_calls(self) -> list[ProviderCall]:
+        """Most servers tell only how many searches they ran, or only what those found."""
+        if self._executed:
+            return [_executed_call(tool) for tool in self._executed.values()]
+        searches = min(count_at(self._usage, *_SEARCH_COUNTS), _MOST_SEARCHES)
+        if not searches and citations(self._sources("")):
+            searches = 1
+        return [ProviderCall(WEB_SEARCH) for _ in range(searches)]
+
+    def _sources(self, text: str) -> Iterator[Source]:
+        yield from annotated(self._annotations, text)
+        if not self._source_lists:
+            return
+        results = objects_in(self._source_lists.get("search_results") or self._source_lists.get("web_search"))
+        found = {str(result.get("url") or result.get("link")): result for result in results}
+        cited = self._source_lists.get("citations")
+        for url in cited if isinstance(cited, list) else found:
+            result = found.get(str(url), {})
+            yield url, result.get("title"), result.get("snippet") or result.get("content")
 
     def _reply(self) -> Reply:
         text = "".join(self._text or self._refusal)
@@ -66,6 +107,8 @@ class ChatStream(ReplyStream):
             extra[CALL_EXTRAS] = call_extras
         finish = "refusal" if self._refusal else endings.finish(self._finish or "stop")
         reply = Reply(text, calls, None, finish, extra or None)
+        reply.citations = citations(self._sources(text))
+        reply.provider_calls = tuple(self._provider_calls())
         endings.recover_answer(reply, self._exchange.request, reasoning, self.counts)
         return reply
 
@@ -120,6 +163,9 @@ class ChatStream(ReplyStream):
             self._refusal.append(refusal)
         for detail in delta.get(DETAILS) or ():
             self._count(self._add_detail(detail))
+        if "annotations" in delta or "executed_tools" in delta:
+            self._annotations += objects_in(delta.get("annotations"))
+            self._executed |= {str(tool.get("index")): tool for tool in objects_in(delta.get("executed_tools"))}
         for part in delta.get("tool_calls") or ():
             self._take_call(part, part.get("function") or {})
         if function := delta.get("function_call"):  # the older form
@@ -156,21 +202,31 @@ class ChatStream(ReplyStream):
 
 def counts_in(usage: object, service_tier: str | None = None) -> Counts | None:
     """What a chat completion's `usage` says."""
-    match usage:
-        case {"prompt_tokens": int(read), "completion_tokens": int(written)} if read > 0 and written >= 0:
-            pass
-        case _:
-            return None
-    uncounted = max(0, _number(usage, "total_tokens") - read - written)  # some count reasoning only in the total
+    if not isinstance(usage, dict):
+        return None
+    read, written, cost = usage.get("prompt_tokens"), usage.get("completion_tokens"), stated_cost(usage)
+    if not isinstance(read, int) or not isinstance(written, int) or read < 0 or written < 0:
+        return None
+    if not read and not cost:  # it didn't count
+        return None
+    uncounted = max(0, count_at(usage, "total_tokens") - read - written)  # some count reasoning only in the total
+    cache_write = count_at(usage, *_CACHE_WRITES)
     return Counts(
         read,
         written + uncounted,
-        cache_read=_number(usage, "prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens", "cached_tokens"),
-        cache_write=_number(usage, "prompt_tokens_details.cache_write_tokens", "cache_creation_input_tokens"),
-        reasoning=_number(usage, "completion_tokens_details.reasoning_tokens", "reasoning_tokens") or uncounted,
-        cost=_cost(usage),
-        service_tier=service_tier,
+        cache_read=count_at(usage, *_CACHE_READS),
+        cache_write=cache_write,
+        **lifetimes(cache_write and next(filter(None, (value_at(usage, path) for path in _LIFETIMES)), None)),
+        reasoning=count_at(usage, "completion_tokens_details.reasoning_tokens", "reasoning_tokens") or uncounted,
+        cost=cost,
+        service_tier=service_tier or usage.get("service_tier"),
     )
+
+
+def _executed_call(tool: Mapping[str, Any]) -> ProviderCall:
+    kind = tool.get("type")
+    is_search = kind in ("search", "browser_search", "browser.search") or tool.get("name") == "browser.search"
+    return provider_call(WEB_SEARCH if is_search else tool.get("name") or kind, tool.get("arguments"))
 
 
 def _whole_detail(detail: dict[str, Any], pieces: list[str]) -> dict[str, Any]:
@@ -187,22 +243,3 @@ def _split_content(content: Any) -> tuple[str, str]:
 
 def _text_of(content: Any) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-
-
-def _at(value: object, path: str) -> object:
-    for field in path.split("."):
-        value = value.get(field) if isinstance(value, dict) else None
-    return value
-
-
-def _number(usage: object, *paths: str) -> int:
-    return next((count for path in paths if isinstance(count := _at(usage, path), int) and count > 0), 0)
-
-
-def _cost(usage: object) -> float | None:
-    """In US dollars. With the user's own key, OpenRouter's `cost` is only its fee."""
-    paths = ["cost", "cost.total_cost"]
-    if _at(usage, "is_byok"):
-        paths.append("cost_details.upstream_inference_cost")
-    amounts = [amount for path in paths if isinstance(amount := _at(usage, path), int | float) and 0 <= amount < 1e6]
-    return float(sum(amounts)) if amounts else None

@@ -6,13 +6,14 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 from subflows.core.errors import SetupError
-from subflows.models.pricing.prices import Counts, ListPrice, Price
+from subflows.models.pricing.counts import Counts
+from subflows.models.pricing.prices import ListPrice, Price
 from subflows.models.profiles.table import Abilities
+from subflows.models.search import WEB_SEARCH
 from subflows.models.wire.servers import Server, server_of
 
 OLLAMA = "ollama_chat"
@@ -96,23 +97,66 @@ def list_price_in(row: Mapping[str, Any]) -> ListPrice | None:
     """For the many providers and regions that genai-prices lacks."""
     if _price_in(row, Counts(0)) is None:
         return None
-    return partial(_cost_by, row)
+    return _RowPrice(row)
 
 
-def _cost_by(row: Mapping[str, Any], counts: Counts) -> float:
-    price = _price_in(row, counts)
-    assert price is not None
-    surcharges = row.get("provider_specific_entry") or {}
-    return price.cost_of(counts) * float(surcharges.get(counts.speed, 1))
+@dataclass(frozen=True, slots=True, repr=False)
+class _RowPrice:
+    row: Mapping[str, Any]
+
+    def has_rates_for(self, counts: Counts) -> bool:
+        if "litellm_provider" not in self.row:  # they are the user's own
+            return True
+        needed = []
+        if (tier := _tier_of(counts)) not in ("", "flex"):
+            needed.append(f"input_cost_per_token_{tier}")
+        if counts.cache_write_1h:
+            needed.append("cache_creation_input_token_cost_above_1hr")
+        if counts.cache_write_12h:
+            needed.append("cache_creation_input_token_cost_above_12hr")
+        has_speed = counts.speed in (None, "standard", *self._surcharges)
+        return has_speed and all(self.row.get(name) is not None for name in needed)
+
+    def cost_of(self, counts: Counts) -> float:
+        price = _price_in(self.row, counts)
+        assert price is not None
+        return price.cost_of(counts) * float(self._surcharges.get(counts.speed, 1))
+
+    def fee(self, tool: str, uses: int) -> float | None:
+        if tool == WEB_SEARCH:
+            fee = max((self.row.get("search_context_cost_per_query") or {}).values(), default=None)
+        else:
+            fee = self.row.get(f"{tool}_grounding_cost_per_query")
+        if fee is None:
+            return None
+        is_googles = str(self.row.get("litellm_provider")).startswith(("gemini", "vertex_ai-language"))
+        if is_googles and self.row.get("web_search_billing_unit") != "per_query":  # before Gemini 3, for each prompt
+            return float(fee)
+        return float(fee) * uses
+
+    @property
+    def _surcharges(self) -> Mapping[str | None, float]:
+        return self.row.get("provider_specific_entry") or {}
+
+
+def _tier_of(counts: Counts) -> str:
+    return "priority" if counts.special_tier == "fast" else counts.special_tier or ""
 
 
 def _price_in(row: Mapping[str, Any], counts: Counts) -> Price | None:
-    """The dearest rates that a request meets, for its length and its service tier."""
-    service_tier = "priority" if counts.service_tier == "fast" else counts.service_tier or ""
+    """The rates of a request's service tier, or else the usual ones. Of those, the dearest that its length meets."""
+    tier = _tier_of(counts)
     bands = [band for band in row.get("tiered_pricing") or () if band.get("range", [0])[0] <= counts.input]
 
     def rate(names: str) -> float | None:
-        pattern = re.compile(rf"(?:{names})(?:_above_(\d+)k_tokens)?(?:_{re.escape(service_tier)})?")
+        in_tier = dearest(names, f"_{tier}") if tier else None
+        usual = dearest(names, "")
+        if in_tier is None or usual is None:
+            return usual
+        return in_tier if tier == "flex" else max(in_tier, usual)
+
+    def dearest(names: str, ending: str) -> float | None:
+        pattern = re.compile(rf"(?:{names})(?:_above_(\d+)k_tokens)?{re.escape(ending)}")
         rates = []
         for band in (row, *bands):
             for name, value in band.items():
@@ -125,6 +169,8 @@ def _price_in(row: Mapping[str, Any], counts: Counts) -> Price | None:
     if input is None or output is None:
         return None
     read = rate("cache_read_input_token_cost")
-    for_hours = r"(?:_above_\d+hr)?" if counts.cache_write_1h else ""
-    written = rate(f"cache_creation_input_token_cost{for_hours}")
-    return Price(input, output, input if read is None else read, written or input)
+    written = rate("cache_creation_input_token_cost") or input
+    for hours, tokens in ((1, counts.cache_write_1h), (12, counts.cache_write_12h)):
+        if tokens and (dearer := rate(f"cache_creation_input_token_cost_above_{hours}hr")):
+            written += (dearer - written) * tokens / max(tokens, counts.cache_write)
+    return Price(input, output, input if read is None else read, written)

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from subflows.models.pricing.prices import Counts
-from subflows.models.protocol import Reply, ToolCall
+from subflows.models.pricing.counts import Counts, count_at, lifetimes, stated_cost, value_at
+from subflows.models.protocol import ProviderCall, Reply, ToolCall
 from subflows.models.providers.openai.items import RECEIVED
+from subflows.models.search import WEB_SEARCH
 from subflows.models.wire import endings
 from subflows.models.wire.failures import ErrorEvent, StreamError
+from subflows.models.wire.provider_tools import annotated, citations, paid_uses, provider_call
 from subflows.models.wire.requests import Exchange
 from subflows.models.wire.streams import Event, Item, ReplyStream
+from subflows.models.wire.tool_calls import is_json_object
+
+_CALLS_FOR_THE_CLIENT = ("function_call", "custom_tool_call", "computer_call", "local_shell_call", "apply_patch_call")
+_OTHER_CALLS = {"program": "program", "search_results": WEB_SEARCH, "fetch_url_results": "fetch_url"}
+_ARGUMENTS = ("queries", "code", "prompt", "revised_prompt")
+_FREE_TOOLS = ("tool_search", "program", "clock")
 
 
 class ResponseStream(ReplyStream):
@@ -63,23 +71,42 @@ class ResponseStream(ReplyStream):
         finish = endings.finish(reason, is_closed_set=True)
 
         items = self._whole_items()
-        text = _answer_in(items)
+        broken = self._broken_starts(items)
+        standing = [item for item in items if not any(item is start for start in broken)]
+        text = _answer_in(standing)
         parts = [part for item in items if item["type"] == "message" for part in item["content"]]
         refusals = [part["refusal"] for part in parts if part["type"] == "refusal"]
         uses = [item for item in items if item["type"] == "function_call"]
         calls = [ToolCall(use["name"], use["arguments"], use["call_id"]) for use in uses]
         reply = Reply(text, calls, None, finish, RECEIVED.keep(items))
+        cited = (annotated(part.get("annotations"), part["text"]) for part in _texts_in(standing))
+        reply.citations = citations(source for sources in cited for source in sources)
+        reply.provider_calls = tuple(_provider_calls(items))
         if refusals or finish == "refusal":
             reply.finish, reply.text = "refusal", "".join(refusals) or text
-        elif finish == "length" or any(item.get("status") == "incomplete" for item in items):
+        elif finish == "length" or any(item.get("status") == "incomplete" for item in standing if not _tool_of(item)):
             reply.finish = "length"
         elif not calls and not text.strip() and len(items) > len(_answers(items)):
             reply.finish = "empty"
         return reply
 
-    def _whole_items(self) -> list[Item]:
+    def _broken_starts(self, items: Sequence[Item]) -> list[Item]:
+        """A model may break off an answer in JSON, and give all of it in a message of its own."""
+        messages = _answers(items)
+        if self._exchange.request.output_schema is None or len(messages) < 2 or is_json_object(_answer_in(messages)):
+            return []
+        *earlier, last = (_answer_in([message]) for message in messages)
+        if not is_json_object(last):
+            return []
+        starts = zip(messages, earlier, strict=False)
+        return [message for message, text in starts if text.lstrip().startswith("{") and not is_json_object(text)]
+
+    def _indexed_items(self) -> list[tuple[object, Item]]:
         listed = self._response.get("output") or ()
-        indexed = self._done if len(self._done) >= len(listed) else list(enumerate(listed))
+        return self._done if len(self._done) >= len(listed) else list(enumerate(listed))
+
+    def _whole_items(self) -> list[Item]:
+        indexed = self._indexed_items()
         for place, (index, item) in enumerate(indexed):
             if item["type"] == "function_call":
                 self._calls.add(index=place, id=item.get("call_id"), name=item.get("name"))
@@ -98,22 +125,73 @@ class ResponseStream(ReplyStream):
 
     def _counts(self) -> Counts | None:
         usage = self._response.get("usage") or {}
-        if (usage.get("input_tokens") or 0) <= 0:
+        read, cost = max(0, usage.get("input_tokens") or 0), stated_cost(usage)
+        if not read and not cost:  # it didn't count
             return None
         cache = usage.get("input_tokens_details") or {}
         return Counts(
-            usage["input_tokens"],
+            read,
             max(0, usage.get("output_tokens") or 0),
             cache_read=cache.get("cached_tokens") or 0,
             cache_write=cache.get("cache_write_tokens") or 0,
+            **lifetimes(cache.get("cache_write_tokens_details")),
             reasoning=(usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0,
+            cost=cost,
             service_tier=self._response.get("service_tier"),
+            uses=self._uses(),
         )
+
+    def _uses(self) -> dict[str, int]:
+        """Opening a page that a search found has no fee, and nor has an MCP server's tool."""
+        paid = [item for _, item in self._indexed_items() if _tool_of(item) and _may_have_a_fee(item)]
+        searches = count_at(self._response, "tool_usage.web_search.num_requests")
+        if not paid and not searches:
+            return {}
+        uses = paid_uses(_provider_calls(paid), _FREE_TOOLS)
+        if searches:
+            uses[WEB_SEARCH] = searches
+        return uses
+
+
+def _tool_of(item: Item) -> str | None:
+    """The name of the provider's tool that an item is a use of, if it is one."""
+    kind = item.get("type", "")
+    if kind in _CALLS_FOR_THE_CLIENT or item.get("execution") == "client":
+        return None
+    if kind == "shell_call" and value_at(item, "environment.type") in (None, "local"):
+        return None
+    if kind == "mcp_call":
+        return f"{item.get('server_label')}.{item.get('name')}"
+    if kind.endswith("_call") or kind.startswith("openrouter:"):
+        return str(kind.removesuffix("_call").removeprefix("openrouter:"))
+    return _OTHER_CALLS.get(kind)
+
+
+def _may_have_a_fee(item: Item) -> bool:
+    return item["type"] != "mcp_call" and value_at(item, "action.type") not in ("open_page", "find_in_page", "find")
+
+
+def _provider_calls(items: Sequence[Item]) -> Iterator[ProviderCall]:
+    for item in items:
+        if name := _tool_of(item):
+            error = item.get("error")
+            if item.get("status") in ("failed", "incomplete"):
+                error = error or item["status"]
+            yield provider_call(name, _arguments_of(item), error)
+
+
+def _arguments_of(item: Item) -> object:
+    if isinstance(action := item.get("action"), dict):
+        return {field: value for field, value in action.items() if field != "sources"}  # those are its results
+    return item.get("arguments") or {field: item[field] for field in _ARGUMENTS if item.get(field)}
 
 
 def _answer_in(items: Sequence[Item]) -> str:
-    parts = [part for message in _answers(items) for part in message["content"]]
-    return "".join(part["text"] for part in parts if part["type"] == "output_text")
+    return "".join(part["text"] for part in _texts_in(items))
+
+
+def _texts_in(items: Sequence[Item]) -> list[Item]:
+    return [part for message in _answers(items) for part in message["content"] if part["type"] == "output_text"]
 
 
 def _answers(items: Sequence[Item]) -> list[Item]:
