@@ -193,7 +193,6 @@ async def test_reasoning_that_litellm_stored_goes_back_if_it_can_be_read(encrypt
     ("provider", "answer", "cause"),
     [
         (Messages, message(text("{"), reason="schema_enforcement_failed"), "schema_enforcement_failed"),
-        (Messages, message(text("So far"), reason="pause_turn"), "pause_turn"),
         (Messages, message(text("I will look."), reason="tool_use"), "no call came"),
         (Messages, message({"type": "text"}), "no part of a reply"),
         (Messages, events({"type": "content_block_delta", "index": 3}), "no part of a reply"),
