@@ -133,6 +133,23 @@ def claude_request(body):
         yield "max_tokens is more than the model's maximum"
 
 
+def claude_server_tools(body):
+    names = [tool.get("name") for tool in body.get("tools", ())]
+    if len(set(names)) < len(names):
+        yield "tools: Tool names must be unique"
+    waiting = {}
+    for message in body["messages"]:
+        for block in message["content"] if isinstance(message["content"], list) else [{"type": "text"}]:
+            if block["type"] == "server_tool_use":
+                waiting[block["id"]] = block["name"]
+            elif block["type"] == "web_search_tool_result" and not waiting.pop(block["tool_use_id"], None):
+                yield "unexpected `tool_use_id` found in `web_search_tool_result` blocks"
+            elif message["role"] == "user" and block["type"] != "tool_result" and waiting:
+                yield "`web_search` tool use was found without a corresponding `web_search_tool_result` block"
+    if set(waiting.values()) - set(names):
+        yield "`web_search` tool use was found, but no `web_search` tool was provided"
+
+
 def responses_request(body):
     reasons = re.match(r"o\d|gpt-[5-9]", body["model"])
     if reasons and body.get("reasoning", {}).get("effort") != "none":

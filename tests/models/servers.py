@@ -151,7 +151,7 @@ class OpenAI(Provider):
     FIELDS = frozenset(["role", "content", "tool_calls", "tool_call_id", "reasoning_content", "reasoning_details"])
 
     def objections(self, body: Any) -> Iterator[str]:
-        for function in (tool["function"] for tool in body.get("tools", ())):
+        for function in (tool["function"] for tool in body.get("tools", ()) if tool["type"] == "function"):
             yield from rules.openai(function["parameters"], function.get("strict"))
         if described := body.get("response_format", {}).get("json_schema"):
             yield from rules.openai(described["schema"], described["strict"])
@@ -163,7 +163,11 @@ class OpenAI(Provider):
         for message in body["messages"]:
             if unknown := message.keys() - self.FIELDS:
                 yield f"unknown fields in a message: {unknown}"
+            if message["role"] != "tool" and waiting:
+                yield "every tool call needs a tool message"
             if message["role"] == "tool":
+                if any(part["type"] != "text" for part in _blocks(message)):
+                    yield "Image URLs are only allowed for messages with role 'user'"
                 waiting = [id for id in waiting if id != message["tool_call_id"]]
             waiting += [call["id"] for call in message.get("tool_calls") or ()]
             if any(len(id) > 40 for id in waiting):
@@ -217,7 +221,9 @@ class Anthropic(Provider):
                 yield "Invalid `signature` in `thinking` block. The block is bound to a different conversation"
         yield from rules.claude_request(body)
         for tool in body.get("tools", ()):
-            yield from rules.claude_tool(tool["input_schema"])
+            if tool.get("type", "custom") == "custom":
+                yield from rules.claude_tool(tool["input_schema"])
+        yield from rules.claude_server_tools(body)
         if output := body.get("output_format") or body.get("output_config", {}).get("format"):
             yield from rules.claude_output(output["schema"])
         if "budget_tokens" in body.get("thinking", {}) and body.get("tool_choice", {}).get("type") in ("any", "tool"):
@@ -303,7 +309,8 @@ class Responses(Provider):
         yield from _misfits(ResponseCreateParamsStreaming, body)
         yield from rules.responses_request(body)
         for tool in body.get("tools", ()):
-            yield from rules.openai(tool["parameters"], tool["strict"])
+            if tool["type"] == "function":
+                yield from rules.openai(tool["parameters"], tool["strict"])
         if described := body.get("text", {}).get("format"):
             yield from rules.openai(described["schema"], described["strict"])
         for item in body["input"]:
@@ -404,7 +411,7 @@ class Gemini(Provider):
     SIGNATURE = "Z2VtaW5pIHNpZ25lZCB0aGlzLCBhdCBzb21lIGxlbmd0aA=="
 
     def objections(self, body: Any) -> Iterator[str]:
-        declarations = [each for tool in body.get("tools", ()) for each in tool["function_declarations"]]
+        declarations = [each for tool in body.get("tools", ()) for each in tool.get("function_declarations", ())]
         for declaration in declarations:
             yield from rules.gemini(declaration["parametersJsonSchema"])
         if schema := body.get("generationConfig", {}).get("response_json_schema"):
@@ -451,7 +458,7 @@ def _unmarked(value: Any) -> Any:
 
 
 def _blocks(message: Any) -> list[Any]:
-    return message["content"] if isinstance(message["content"], list) else []
+    return message["content"] if isinstance(message.get("content"), list) else []
 
 
 def _call_id(say: Say, index: int) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import aclosing
+from dataclasses import replace
 
 import pytest
 
@@ -47,7 +48,8 @@ def test_a_claude_has_one_profile_through_every_class_and_cloud(model):
 @pytest.mark.parametrize("name", ["anthropic/claude-sonnet-4-5", "anthropic/claude-opus-5-5"])
 async def test_a_claude_has_the_same_limits_and_prices_through_litellm(name):
     async with aclosing(Resources()) as resources:
-        assert await subflows.LiteLLM(name).info(resources) == await subflows.Anthropic(name).info(resources)
+        own = await subflows.Anthropic(name).info(resources)
+        assert await subflows.LiteLLM(name).info(resources) == replace(own, web_search=False)
 
 
 @pytest.mark.parametrize("provider", [Anthropic, Messages])

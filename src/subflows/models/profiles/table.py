@@ -21,6 +21,7 @@ _MODEL_INFO = {
     "supports_pdf_input": "pdfs",
     "supports_response_schema": "takes_schema",
     "supports_function_calling": "takes_tools",
+    "supports_web_search": "web_search",
 }
 
 
@@ -34,6 +35,7 @@ class Abilities:
     pdfs: bool = True
     takes_schema: bool = False
     takes_tools: bool = True
+    web_search: bool = False
 
     def corrected(self, model_info: Mapping[str, Any]) -> Self:
         """With what the option `model_info` states, or a row of litellm's table, which has the same keys."""
@@ -49,6 +51,8 @@ class ModelProfile(Abilities):
     can_be_forced: bool = True
     """It can be made to call a tool."""
     takes_sampling: bool = True
+    searches_alone: bool = False
+    """It can't search in a request that has functions or a schema."""
     is_chat_only: bool = False
     """OpenAI doesn't have it in the Responses API."""
 
@@ -109,6 +113,7 @@ _TABLE = (
     _row(r"claude-opus-4[-.]7\b", cache=replace(CLAUDE_CACHE, least_tokens=2048)),
     _row(r"claude-(haiku-4|opus-4[-.][56]\b)", cache=replace(CLAUDE_CACHE, least_tokens=4096)),
     _row(r"claude-(instant|v?2|3-(5-)?(haiku|sonnet|opus))", cache=None),  # the clouds refuse a mark for some of these
+    _row(r"claude-([a-z]+-[4-9]|mythos)", web_search=True),
     # OpenAI
     _row(rf"gpt-\d|daybreak|(^|/)chat-latest|{_O}\d", family="gpt", takes_schema=True, reasoning="by default"),
     _row(r"gpt-\d|daybreak|(^|/)chat-latest", **_limits(272_000, 128_000)),
@@ -137,7 +142,11 @@ _TABLE = (
     _row(rf"gpt-4|gpt-5(?!\.)|{_O}[13]\b", image_tokens=pictures.gpt),
     _row(r"(gpt-4\.1|gpt-5|o4)-(mini|nano)", image_tokens=pictures.small_gpt),
     _row(r"gpt-4o-mini", image_tokens=pictures.gpt_4o_mini),
+    _row(rf"gpt-(4o|4\.1|[5-9])|daybreak|(^|/)chat-latest|{_O}[34]\b", web_search=True),
+    _row(rf"gpt-4\.1-nano|gpt-5.*-chat|{_O}3-mini", web_search=False),
     # Other makers
+    _row(r"gemini-([2-9]|[a-z-]+-latest)", web_search=True),
+    _row(r"gemini-[12]\b", searches_alone=True),
     _row(r"gemini", family="gemini", image_tokens=pictures.gemini),
     _row(r"gemini-(2\.5|[3-9])|deepseek-(r|v[4-9])|gpt-oss|qwq|qwen3|magistral|minimax-m", reasoning="by default"),
     _row(r"glm-(4\.[5-9]|[5-9])|kimi-k(2\.[5-9]|[3-9])|thinking|reasoning", reasoning="by default"),

@@ -17,7 +17,7 @@ from subflows.models.profiles.cache_marks import CacheRules, has_own_marks
 from subflows.models.profiles.table import Abilities, ModelProfile, profile_of
 from subflows.models.protocol import Model, ModelInfo, Reply, Request, Resources
 from subflows.models.traits import ModelTraits, is_model
-from subflows.models.wire import endings
+from subflows.models.wire import endings, offered_tools
 from subflows.models.wire.failures import Failures, WireError
 from subflows.models.wire.requests import Exchange
 from subflows.models.wire.servers import Server, adapted
@@ -27,7 +27,7 @@ from subflows.models.wire.transport import Transfer
 STALL_TIMEOUT = 600.0
 """Some reasoning models send nothing at all while they think."""
 
-_SET_PER_REQUEST = ("model", "messages", "tools", "response_format", "stream", "n")
+_SET_PER_REQUEST = ("model", "messages", "response_format", "stream", "n")
 CAPS = ("max_tokens", "max_completion_tokens")
 SHAPING = (
     "extra_body", "frequency_penalty", "logit_bias", "presence_penalty", "reasoning_effort", "seed", "stop",
@@ -59,6 +59,11 @@ class RemoteModel(ABC):
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise UsageError(f"a model's name is non-empty text, such as 'openai/gpt-6-luna', not {name!r}.")
+        if "tools" in options:
+            raise UsageError(
+                f"{type(self).__name__} sets 'tools' itself for each request. Give your own to the session, and those "
+                "that the provider runs as extra_body={'tools': [...]}."
+            )
         for option in _SET_PER_REQUEST:
             if option in options:
                 raise UsageError(f"{type(self).__name__} sets {option!r} itself for each request. Leave it out.")
@@ -81,6 +86,7 @@ class RemoteModel(ABC):
         self.fallbacks = _fallbacks(fallbacks)
         self.stall_timeout = stall_timeout
         self._options = options
+        self._provider_tools = offered_tools.given_in(options)
         self._take_options()
 
     @abstractmethod
@@ -127,6 +133,7 @@ class RemoteModel(ABC):
             context_tokens=abilities.context_tokens,
             images=abilities.images,
             pdfs=abilities.pdfs,
+            web_search=abilities.web_search,
             usual_price=await self._prices.usual(),
             billing=await self._prices.billing(served_by),
         )
@@ -182,6 +189,12 @@ class RemoteModel(ABC):
     @abstractmethod
     def _exchange(self, request: Request) -> Exchange:
         """How the request's schema and tools travel."""
+
+    def _may_force_answer(self, exchange: Exchange) -> bool:
+        """Whether the model may be made to call `emit_result`. That would keep it from any other tool."""
+        request = exchange.request
+        has_others = bool(request.tools or request.web_search or self._provider_tools)
+        return bool(exchange.tool_names) and not has_others and self.profile.can_be_forced
 
     @abstractmethod
     def _transfer(self, exchange: Exchange) -> Transfer: ...

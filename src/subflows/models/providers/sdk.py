@@ -20,6 +20,7 @@ from subflows.core.fingerprints import digest
 from subflows.core.imports import load
 from subflows.core.scheduling.tasks import current_tasks
 from subflows.models.configs import ModelConfig
+from subflows.models.profiles.table import Abilities
 from subflows.models.protocol import Reply, Request, Resources
 from subflows.models.providers.native import NativeModel
 from subflows.models.providers.remote import CAPS, no_batches
@@ -44,6 +45,7 @@ _CLOUDS = {
 }
 """By a word in the name of a client's class: the prefix of its models' names, and its id in the price table."""
 _OWN_SHAPING = ("output_config", "reasoning", "stop_sequences", "text")
+_WRITTEN_APART = (*CAPS, "max_output_tokens", "tools")
 _OLLAMA_PORT = ":11434"
 
 
@@ -102,6 +104,10 @@ class SdkModel(NativeModel):
             model = model.removeprefix(f"{host}/")
         return host, model, f"{host}/{model}"
 
+    def _assumed_abilities(self) -> Abilities:
+        abilities = super()._assumed_abilities()
+        return replace(abilities, web_search=False) if self._host == "bedrock" else abilities
+
     def _price_list_id(self) -> str:
         return self._cloud[1] if self._cloud else self.provider
 
@@ -151,8 +157,8 @@ class SdkModel(NativeModel):
     # For writing a body
 
     def _options_for(self, request: Request) -> dict[str, Any]:
-        """Without any output cap, which each API names in its own way."""
-        fields = {name: value for name, value in self._fields.items() if name not in (*CAPS, "max_output_tokens")}
+        """Without tools and any output cap, which each API takes in its own way."""
+        fields = {name: value for name, value in self._fields.items() if name not in _WRITTEN_APART}
         return {**fields, **(request.sampling or {}), "model": self._model}
 
     def _leave_out(self, fields: dict[str, Any], options: tuple[str, ...], when: str = "") -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from subflows.models.profiles.table import Abilities
 from subflows.models.protocol import EMIT_RESULT, Message, Reply, Request
+from subflows.models.wire import turns
 from subflows.models.wire.dialects import Dialect, Form, form
 from subflows.models.wire.servers import Server
 from subflows.models.wire.thinking import BOUND_TO, DETAILS, REASONING, THINKING, BoundThinking
@@ -114,10 +115,17 @@ class Exchange:
             needs_newer = "max_completion_tokens" in body or (self.server.is_openai and not self._translated)
             body.pop("max_tokens", None)
             body["max_completion_tokens" if needs_newer else "max_tokens"] = cap
+        if options.get("tools") and self._tools:
+            body["tools"] = [*body["tools"], *options["tools"]]
         if "tools" not in body:
             body.pop("tool_choice", None)
             body.pop("parallel_tool_calls", None)
         return body
+
+    def chat_turns(self, messages: Sequence[Message]) -> list[Message]:
+        """The body's messages, once they are marked, with the turns that the chat format needs besides."""
+        needs_reply = self.server.needs_reply_to_results
+        return turns.with_images_after_results(turns.continued(messages), needs_reply=needs_reply)
 
     def without_stale_thinking(self, opening: object, messages: list[Message]) -> list[Message]:
         """`opening` is what is sent before the messages. The reply's thinking is bound to both."""

@@ -24,6 +24,8 @@ class Server:
     """It takes `reasoning_details` back, which hold the signatures of the provider behind a gateway."""
     takes_schema: bool = True
     """It has a JSON Schema mode."""
+    needs_reply_to_results: bool = False
+    """It refuses a user's message straight after a tool's."""
     is_openai: bool = False
     """It has strict tools, combines them with a schema, and shows that schema to the model."""
 
@@ -35,7 +37,7 @@ _SERVERS = (
     Server("deepseek", ("deepseek.com",), "reasoning_content", True, takes_details=False, takes_schema=False),
     Server("fireworks_ai", ("fireworks.ai",), "reasoning_content", takes_details=False),
     Server("groq", ("groq.com",), "reasoning", takes_details=False),
-    Server("mistral", ("mistral.ai",), None, takes_details=False),
+    Server("mistral", ("mistral.ai",), None, takes_details=False, needs_reply_to_results=True),
     Server("moonshot", ("moonshot.ai", "moonshot.cn"), "reasoning_content", True, takes_details=False),
     Server("openrouter", ("openrouter.ai",), "reasoning"),
     Server("zai", ("z.ai", "bigmodel.cn"), "reasoning_content", takes_details=False, takes_schema=False),

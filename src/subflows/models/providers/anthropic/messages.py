@@ -2,32 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from subflows.models.protocol import Message
-from subflows.models.wire.received import ANSWER_TAKEN, Received, as_object
+from subflows.models.search import WEB_SEARCH
+from subflows.models.wire.received import ANSWER_TAKEN, AS_RECEIVED, Received, as_object
 from subflows.models.wire.streams import Item
 from subflows.models.wire.thinking import THINKING
+from subflows.models.wire.turns import GO_ON, continued
+
+Turn = dict[str, Any]
 
 RECEIVED = Received(THINKING, ("thinking", "redacted_thinking"), "tool_use", "id")
+_PROVIDERS_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
-def turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """The API's `messages`. Neighbours of one role are joined, since a turn's tool results must be in one message."""
-    joined: list[dict[str, Any]] = []
+def turns(messages: Sequence[Message], tool_names: Collection[str | None]) -> list[Turn]:
+    """The API's `messages`. A paused reply of the model's own stays the last, as it came, so that its turn goes on."""
+    messages = continued(messages, goes_on=lambda message: AS_RECEIVED in message)
+    written = []
     for message in messages:
+        is_paused = message is messages[-1] and message["role"] == "assistant"
         for role, blocks in _turns_of(message):
-            blocks = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
-            if all(block["type"] in RECEIVED.reasoning_types for block in blocks):
-                continue  # the API refuses blank text, and a message that says nothing
-            if role == message["role"] or message["role"] == "tool":
+            blocks = list(filter(_says_something, blocks))
+            if blocks and message["role"] in (role, "tool") and not is_paused:
                 _mark_end(blocks, message)
-            if joined and joined[-1]["role"] == role:
-                joined[-1]["content"] += blocks
-            else:
-                joined.append({"role": role, "content": blocks})
+            written.append((role, blocks))
+    joined = _joined(written)
+    broken = _broken_uses(joined, tool_names)
+    if not broken:
+        return joined
+    kept = [(turn["role"], _without_uses(turn["content"], broken)) for turn in joined]
+    if kept[-1][0] == "assistant" and kept[-1][1] != joined[-1]["content"]:  # it can't go on by itself any more
+        kept.append(("user", _content(GO_ON)))
+    return _joined(kept)
+
+
+def _says_something(block: Item) -> bool:
+    """The API refuses blank text."""
+    return block["type"] != "text" or bool(block["text"].strip())
+
+
+def _joined(written: Sequence[tuple[str, list[Item]]]) -> list[Turn]:
+    """Neighbours of one role are joined, since a turn's tool results must be in one message."""
+    joined: list[Turn] = []
+    for role, blocks in written:
+        if all(block["type"] in RECEIVED.reasoning_types for block in blocks):
+            continue  # the API refuses a message that says nothing
+        if joined and joined[-1]["role"] == role:
+            joined[-1]["content"] += blocks
+        else:
+            joined.append({"role": role, "content": blocks})
     return joined
+
+
+def _broken_uses(joined: Sequence[Turn], tool_names: Collection[str | None]) -> set[str]:
+    """The ids of the uses of the provider's own tools that lack their call or their result, which the API refuses.
+
+    A call may wait for its result only while its tool is offered, and the user has said nothing since.
+    """
+    waiting: dict[str, Item] = {}
+    broken: set[str] = set()
+    for turn in joined:
+        for block in turn["content"]:
+            if block["type"] in _PROVIDERS_CALLS:
+                waiting[block["id"]] = block
+            elif turn["role"] == "user":
+                if block["type"] != "tool_result":
+                    broken.update(waiting)
+            elif "tool_use_id" in block and waiting.pop(block["tool_use_id"], None) is None:
+                broken.add(block["tool_use_id"])
+    if WEB_SEARCH not in tool_names:  # the provider's other tools are the model's own, and so in every request
+        broken.update(id for id, call in waiting.items() if call["name"] == WEB_SEARCH)
+    return broken
+
+
+def _without_uses(blocks: list[Item], ids: Collection[str]) -> list[Item]:
+    kept = [block for block in blocks if block.get("id") not in ids and block.get("tool_use_id") not in ids]
+    if any(block.get("tool_use_id") in ids for block in blocks):  # its citations would lead nowhere
+        return [{field: value for field, value in block.items() if field != "citations"} for block in kept]
+    return kept
 
 
 def _mark_end(blocks: list[Item], message: Message) -> None:
@@ -60,11 +115,9 @@ def _turns_of(message: Message) -> Iterator[tuple[str, list[Item]]]:
 
 
 def _result(id: str, content: str | Sequence[Item]) -> Item:
-    return {
-        "type": "tool_result",
-        "tool_use_id": id,
-        "content": content if isinstance(content, str) else _content(content),
-    }
+    if not isinstance(content, str):
+        content = list(filter(_says_something, _content(content)))
+    return {"type": "tool_result", "tool_use_id": id, "content": content}
 
 
 def _content(content: str | Sequence[Item] | None) -> list[Item]:

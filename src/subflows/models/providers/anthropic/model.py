@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -20,6 +21,7 @@ from subflows.models.protocol import Message, Reply, Request
 from subflows.models.providers.anthropic.messages import RECEIVED, turns
 from subflows.models.providers.anthropic.stream import MessageStream
 from subflows.models.providers.sdk import SdkModel
+from subflows.models.wire import offered_tools
 from subflows.models.wire.batch_apis import AnthropicBatches
 from subflows.models.wire.received import AS_RECEIVED
 from subflows.models.wire.requests import Exchange
@@ -66,8 +68,10 @@ class Anthropic(SdkModel):
         return client
 
     def _exchange(self, request: Request) -> Exchange:
-        binds = self.profile.binds_thinking
-        return Exchange(request, self.name, self._abilities, "claude", beside_tools=True, binds_thinking=binds)
+        abilities, binds = self._abilities, self.profile.binds_thinking
+        if request.web_search:  # a search always cites, and Claude's schema mode has no citations
+            abilities = replace(abilities, takes_schema=False)
+        return Exchange(request, self.name, abilities, "claude", beside_tools=True, binds_thinking=binds)
 
     def _body(self, exchange: Exchange) -> dict[str, Any]:
         request, chat = exchange.request, exchange.body(is_final=False)
@@ -80,13 +84,14 @@ class Anthropic(SdkModel):
 
         messages = RECEIVED.messages(request, chat["messages"], self.name)
         tools = [_tool(tool["function"]) for tool in chat.get("tools", ())]
+        tools += map(dict, offered_tools.for_claude(self._provider_tools, request.web_search))
         messages = exchange.without_stale_thinking([self._path, body.get("system"), tools], messages)
         if request.cache is not None:
             messages = request.cache.messages(messages, "cache_control", EPHEMERAL)
             tools = _mark_opening(body, tools, request.cache)
-        body["messages"] = turns(messages)
+        body["messages"] = turns(messages, {tool.get("name") for tool in tools})
         self._set_thinking(body, request.reasoning)
-        self._set_tools(body, tools, answers_by_tool=bool(tools) and not request.tools)
+        self._set_tools(body, tools, may_force=self._may_force_answer(exchange))
         return body
 
     def _restore(self, exchange: Exchange, reply: Reply) -> Reply:
@@ -137,7 +142,7 @@ class Anthropic(SdkModel):
             body.setdefault("thinking", {"type": "adaptive", "display": "summarized"})
             body["output_config"] = {**body.get("output_config", {}), "effort": effort}
 
-    def _set_tools(self, body: dict[str, Any], tools: list[Item], *, answers_by_tool: bool) -> None:
+    def _set_tools(self, body: dict[str, Any], tools: list[Item], *, may_force: bool) -> None:
         choice = body.pop("tool_choice", None)
         is_parallel = body.pop("parallel_tool_calls", True)
         if not tools:
@@ -149,8 +154,7 @@ class Anthropic(SdkModel):
         if isinstance(choice, str):
             choice = {"type": _TOOL_CHOICES.get(choice, choice)}
         thinks = body.get("thinking", {}).get("type", "disabled") != "disabled"
-        can_be_forced = self._is_makers_own and self.profile.can_be_forced and not thinks
-        if choice is None and answers_by_tool and can_be_forced:
+        if choice is None and may_force and self._is_makers_own and not thinks:
             choice = {"type": "any"}
         if not is_parallel:
             choice = {"type": "auto", **(choice or {}), "disable_parallel_tool_use": True}

@@ -12,7 +12,7 @@ from subflows.models.profiles.table import Abilities
 from subflows.models.protocol import ModelInfo, Request, Resources
 from subflows.models.providers.chat.stream import ChatStream
 from subflows.models.providers.native import NativeModel, check_address
-from subflows.models.wire import servers
+from subflows.models.wire import offered_tools, servers
 from subflows.models.wire.connections import JsonApi
 from subflows.models.wire.requests import Exchange
 from subflows.models.wire.transport import Transfer
@@ -68,9 +68,12 @@ class OpenAICompatible(NativeModel):
 
     async def info(self, resources: Resources) -> ModelInfo:
         context_tokens = self._abilities.context_tokens or await self._prices.context_tokens()
-        return await self._info(replace(self._abilities, context_tokens=context_tokens), self._cap(), self.served_by)
+        abilities = replace(self._abilities, context_tokens=context_tokens, web_search=False)
+        return await self._info(abilities, self._cap(), self.served_by)
 
     def _exchange(self, request: Request) -> Exchange:
+        if request.web_search:
+            raise offered_tools.no_search(self.name)
         is_openai = self._server.is_openai
         return Exchange(
             request,
@@ -89,6 +92,7 @@ class OpenAICompatible(NativeModel):
         request = exchange.request
         cap = self._cap(request.max_output_tokens)
         body = exchange.chat_body(self._fields, cap, show_schema=not self._server.is_openai)
+        body["messages"] = exchange.chat_turns(body["messages"])
         await self._api.post({**body, **(request.sampling or {}), "model": self.name}, request, transfer)
 
 

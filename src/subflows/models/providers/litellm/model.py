@@ -12,12 +12,14 @@ from typing import Any
 from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.fingerprints import digest
 from subflows.models.pricing.prices import Prices
-from subflows.models.profiles.cache_marks import EPHEMERAL, TOOLS, CachePlan, CacheRules, Mark, with_mark_in_content
+from subflows.models.profiles.cache_marks import EPHEMERAL, TOOLS, CacheRules, Mark, with_mark_in_content
 from subflows.models.protocol import ModelInfo, Reply, Request, Resources
+from subflows.models.providers.litellm import gemini
 from subflows.models.providers.litellm.relay import ImageDropped, Relay
 from subflows.models.providers.litellm.routes import OLLAMA, Route, find_route, list_price_in
 from subflows.models.providers.litellm.runtime import Runtime
 from subflows.models.providers.remote import CAPS, SHAPING, RemoteModel, lowest_cap
+from subflows.models.wire import offered_tools
 from subflows.models.wire.dialects import Dialect
 from subflows.models.wire.failures import Failures, Rejected, WireError, is_unreachable
 from subflows.models.wire.received import AS_RECEIVED
@@ -32,6 +34,7 @@ _A_DAY = 86_400
 _TAKE_CACHE_MARKS = ("anthropic", "azure_ai", "bedrock", "openrouter", "vertex_ai")
 _HAVE_OWN_CLASSES = ("anthropic", "openai")
 _CLIENT_OPTIONS = ("client", "shared_session", "keepalive_timeout")
+_FOR_TOOLS = ("tool_choice", "parallel_tool_calls")
 _ANSWER_TOOL = "json_tool_call"  # litellm's stand-in for a JSON Schema mode
 
 
@@ -113,6 +116,8 @@ class LiteLLM(RemoteModel):
         if route.provider == "anthropic" and self.profile.family == "claude":
             abilities = replace(self.profile, takes_schema=route.abilities.takes_schema).corrected(model_info)
             route = replace(route, abilities=abilities)
+        can_search = self._is_gemini(route) and route.row.get("supports_web_search", self.profile.web_search)
+        route = replace(route, abilities=replace(route.abilities, web_search=bool(can_search)))
         own_rates = list_price_in(self._options) or list_price_in(model_info)
         has_our_prices = route.provider in _HAVE_OWN_CLASSES and own_rates is None
         self._prices = Prices(
@@ -129,6 +134,10 @@ class LiteLLM(RemoteModel):
         self._server, self._is_ollama = route.server, route.provider == OLLAMA
         self._route, self._is_routed = route, True
 
+    def _is_gemini(self, route: Route) -> bool:
+        """Whether requests are in Gemini's own format."""
+        return route.provider in ("gemini", "vertex_ai", "vertex_ai_beta") and self.profile.family == "gemini"
+
     # A call
 
     def _exchange(self, request: Request) -> Exchange:
@@ -136,6 +145,11 @@ class LiteLLM(RemoteModel):
         abilities = route.abilities
         if dialect == "claude" and not route.row.get("supports_native_structured_output"):
             abilities = replace(abilities, takes_schema=False)  # litellm would imitate it with a forced tool
+        if self._is_gemini(route):
+            tools = gemini.provider_tools_of(route, self._options, request)
+            abilities = gemini.abilities_beside(tools, abilities, route, request)
+        elif request.web_search:
+            raise offered_tools.no_search(self.name)
         return Exchange(
             request,
             self.name,
@@ -211,8 +225,7 @@ class LiteLLM(RemoteModel):
         if self.profile.family == "claude":
             self._fit_thinking(litellm, arguments, cap)
         self._set_tools(arguments, exchange)
-        if request.cache is not None:
-            _mark_for_cache(arguments, request.cache)
+        _set_messages(arguments, exchange)
         return arguments
 
     def _set_sampling(self, arguments: dict[str, Any], sampling: Mapping[str, Any]) -> None:
@@ -253,37 +266,30 @@ class LiteLLM(RemoteModel):
 
     def _set_tools(self, arguments: dict[str, Any], exchange: Exchange) -> None:
         route, request = self._route, exchange.request
-        if "tools" not in arguments:
-            if route.provider == "bedrock" and any(message.get("tool_calls") for message in request.messages):
-                # Past calls need some tool to be defined. litellm adds one by itself only for Anthropic's own API.
-                arguments["tools"] = [{"type": "function", "function": copy.deepcopy(_PLACEHOLDER_TOOL)}]
-            return
-        thinks = "reasoning_effort" in arguments or "thinking" in arguments
-        has_choice = route.row.get("supports_tool_choice") and route.row.get("supports_forced_tool_use", True)
-        if exchange.mode == "tool" and not request.tools and has_choice and self.profile.can_be_forced and not thinks:
-            arguments.setdefault("tool_choice", "required")
-        if route.provider in ("gemini", "vertex_ai") and self.profile.family == "gemini":
-            _declare_in_json_schema(arguments)
+        if "tools" in arguments:
+            thinks = "reasoning_effort" in arguments or "thinking" in arguments
+            has_choice = route.row.get("supports_tool_choice") and route.row.get("supports_forced_tool_use", True)
+            if has_choice and not thinks and "web_search_options" not in arguments and self._may_force_answer(exchange):
+                arguments.setdefault("tool_choice", "required")
+        elif route.provider == "bedrock" and any(message.get("tool_calls") for message in request.messages):
+            # Past calls need some tool to be defined. litellm adds one by itself only for Anthropic's own API.
+            arguments["tools"] = [{"type": "function", "function": copy.deepcopy(_PLACEHOLDER_TOOL)}]
+        if self._is_gemini(route):
+            gemini.set_tools(arguments, gemini.provider_tools_of(route, self._options, request), route)
+        elif self._provider_tools:  # in `extra_body` they would take the place of the agent's own
+            arguments["tools"] = [*arguments.get("tools", ()), *copy.deepcopy(arguments["extra_body"].pop("tools"))]
+            arguments |= {name: self._options[name] for name in _FOR_TOOLS if name in self._options}
 
 
-def _mark_for_cache(arguments: dict[str, Any], plan: CachePlan) -> None:
-    """litellm wants a tool result's mark on the message, and any other on a part."""
+def _set_messages(arguments: dict[str, Any], exchange: Exchange) -> None:
+    plan = exchange.request.cache
+    if plan is None:
+        arguments["messages"] = exchange.chat_turns(arguments["messages"])
+        return
+    marked = exchange.chat_turns(plan.messages(arguments["messages"], "cache_control", dict(EPHEMERAL)))
+    # litellm wants a tool result's mark on the message, and any other on a part.
     arguments["messages"] = [
-        message if message["role"] == "tool" else with_mark_in_content(message, "cache_control")
-        for message in plan.messages(arguments["messages"], "cache_control", dict(EPHEMERAL))
+        message if message["role"] == "tool" else with_mark_in_content(message, "cache_control") for message in marked
     ]
     if Mark(TOOLS) in plan.marks and arguments.get("tools"):
         arguments["tools"][-1]["cache_control"] = dict(EPHEMERAL)
-
-
-def _declare_in_json_schema(arguments: dict[str, Any]) -> None:
-    """litellm would squeeze tools into Gemini's older form, which has no recursion, free-form objects or any-values."""
-    if "web_search_options" in arguments:  # it becomes a tool too, which only litellm can add
-        return
-    declarations = []
-    for tool in arguments["tools"]:
-        function = tool["function"]
-        schema = function.pop("parameters")
-        declarations.append({**function, "parametersJsonSchema": schema})
-    extra = arguments.get("extra_body") or {}
-    arguments["extra_body"] = {**extra, "tools": [{"function_declarations": declarations}, *extra.get("tools", ())]}

@@ -23,6 +23,7 @@ from subflows.core.errors import ProviderError, SetupError, UsageError
 from subflows.core.usage import Usage
 from subflows.models.protocol import Message, ModelInfo, Reply, Request, Resources
 from subflows.models.providers.local.grammar import grammars
+from subflows.models.wire.turns import continued
 
 DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_OUTPUT_TOKENS = 512
@@ -223,7 +224,7 @@ def _message_for(request: Request) -> dict[str, Any]:
     system = [{"role": "system", "content": request.system}] if request.system else []
     schema = request.output_schema
     return {
-        "messages": system + [_plain(message) for message in request.messages],
+        "messages": system + [_plain(message) for message in continued(request.messages)],
         "grammars": [] if schema is None else grammars(schema),
         "max_tokens": request.max_output_tokens or DEFAULT_MAX_OUTPUT_TOKENS,
         "sampling": dict(request.sampling or {}),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from subflows.models.protocol import Message
 from subflows.models.wire.received import ANSWER_TAKEN, INVALID_JSON, Received, as_object
 from subflows.models.wire.streams import Item
+from subflows.models.wire.turns import continued
 
 RECEIVED = Received("reasoning_items", ("reasoning",), "function_call", "call_id")
 BREAKPOINT = "prompt_cache_breakpoint"
@@ -16,7 +17,7 @@ BREAKPOINT = "prompt_cache_breakpoint"
 def input_items(messages: Sequence[Message], *, is_stored: bool) -> list[Item]:
     """The API's `input`. `is_stored` says that the provider keeps replies, and so can find an item by its id."""
     items: list[Item] = []
-    for message in messages:
+    for message in continued(messages):
         if message["role"] == "tool":
             items.append(_output(message["tool_call_id"], message["content"]))
         elif message["role"] != "assistant":
@@ -43,8 +44,8 @@ def _acceptable(items: list[Item], is_stored: bool) -> list[Item]:
         items = items[:-1]
     if is_stored or not any(map(_is_only_an_id, items)):
         return items
-    # An item's id ties it to the reasoning before it, so the ids go too.
-    others = [item for item in items if item.get("type") != "reasoning"]
+    # An item's id ties it to the reasoning before it, so the ids go too, and a search, which needs its id.
+    others = [item for item in items if item.get("type") not in ("reasoning", "web_search_call")]
     return [{field: value for field, value in item.items() if field != "id"} for item in others]
 
 

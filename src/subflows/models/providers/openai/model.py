@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -16,6 +16,7 @@ from subflows.models.providers.openai.items import BREAKPOINT, RECEIVED, input_i
 from subflows.models.providers.openai.stream import ResponseStream
 from subflows.models.providers.remote import lowest_cap
 from subflows.models.providers.sdk import SdkModel
+from subflows.models.wire import offered_tools
 from subflows.models.wire.batch_apis import OpenAIBatches
 from subflows.models.wire.dialects import Dialect
 from subflows.models.wire.requests import Exchange
@@ -89,14 +90,27 @@ class OpenAI(SdkModel):
             body["text"] = {**body.get("text", {}), "verbosity": verbosity}
         if described := chat.get("response_format"):
             body["text"] = {**body.get("text", {}), "format": {"type": "json_schema", **described["json_schema"]}}
-        if "tools" in chat:
-            body["tools"] = [{"type": "function", "strict": False, **tool["function"]} for tool in chat["tools"]]
-            if not request.tools and self.profile.can_be_forced:
-                body.setdefault("tool_choice", "required")
-        else:
+        self._set_tools(body, exchange, chat.get("tools", ()))
+        return body
+
+    def _set_tools(self, body: dict[str, Any], exchange: Exchange, functions: Sequence[Mapping[str, Any]]) -> None:
+        search = exchange.request.web_search
+        tools = [
+            *({"type": "function", "strict": False, **tool["function"]} for tool in functions),
+            *offered_tools.for_openai(self._provider_tools, search, self.name),
+        ]
+        if not tools:
             body.pop("tool_choice", None)
             body.pop("parallel_tool_calls", None)
-        return body
+            return
+        body["tools"] = tools
+        if self._may_force_answer(exchange):
+            body.setdefault("tool_choice", "required")
+        if search is None:
+            return
+        body["max_tool_calls"] = min(search.max_uses, body.get("max_tool_calls") or search.max_uses)
+        if self._is_makers_own and body.get("reasoning", {}).get("effort") == "minimal":
+            raise offered_tools.unsendable(f"{self.name} can't search with the least reasoning. Set reasoning='low'.")
 
     def _restore(self, exchange: Exchange, reply: Reply) -> Reply:
         cap = self._cap_to_send(exchange.request.max_output_tokens)
