@@ -12,9 +12,9 @@ from subflows.models.providers.anthropic.messages import RECEIVED
 from subflows.models.providers.anthropic.usage import counts_in, provider_calls
 from subflows.models.wire import endings
 from subflows.models.wire.failures import StreamError
-from subflows.models.wire.provider_tools import Source, citations, objects_in
 from subflows.models.wire.received import as_object
 from subflows.models.wire.requests import Exchange
+from subflows.models.wire.sources import Source, citations, objects_in
 from subflows.models.wire.streams import Event, Item, ReplyStream
 from subflows.models.wire.thinking import THINKING
 

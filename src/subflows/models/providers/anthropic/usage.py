@@ -9,7 +9,7 @@ from typing import Any
 from subflows.models.pricing.counts import Counts, count_at, lifetimes, stated_cost, value_at
 from subflows.models.protocol import ProviderCall
 from subflows.models.search import WEB_SEARCH
-from subflows.models.wire.provider_tools import objects_in, paid_uses, provider_call
+from subflows.models.wire.sources import objects_in, paid_uses, provider_call
 from subflows.models.wire.streams import Item
 
 _CODE = "code_execution"

@@ -12,8 +12,8 @@ from subflows.models.protocol import ProviderCall, Reply, ToolCall
 from subflows.models.search import WEB_SEARCH
 from subflows.models.wire import endings
 from subflows.models.wire.failures import ErrorEvent, StreamError
-from subflows.models.wire.provider_tools import Source, annotated, citations, objects_in, paid_uses, provider_call
 from subflows.models.wire.requests import CALL_EXTRAS, Exchange
+from subflows.models.wire.sources import Source, annotated, citations, objects_in, paid_uses, provider_call
 from subflows.models.wire.streams import Event, ReplyStream
 from subflows.models.wire.thinking import DETAILS, REASONING
 from subflows.models.wire.tool_calls import is_json_object

@@ -8,7 +8,7 @@ from typing import Any
 from subflows.models.pricing.counts import Counts, count_at, value_at
 from subflows.models.protocol import ProviderCall
 from subflows.models.search import WEB_SEARCH
-from subflows.models.wire.provider_tools import Source, objects_in, paid_uses, provider_call
+from subflows.models.wire.sources import Source, objects_in, paid_uses, provider_call
 
 
 class Notes:

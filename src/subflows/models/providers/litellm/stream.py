@@ -11,8 +11,8 @@ from subflows.models.providers.chat.stream import counts_in
 from subflows.models.providers.litellm.formats import Notes, notes_for
 from subflows.models.wire import endings
 from subflows.models.wire.failures import ReplyTooLarge, StreamError
-from subflows.models.wire.provider_tools import citations
 from subflows.models.wire.requests import Exchange
+from subflows.models.wire.sources import citations
 from subflows.models.wire.streams import MAX_REPLY, Event, ReplyStream
 from subflows.models.wire.thinking import THINKING
 

@@ -11,8 +11,8 @@ from subflows.models.providers.openai.items import RECEIVED
 from subflows.models.search import WEB_SEARCH
 from subflows.models.wire import endings
 from subflows.models.wire.failures import ErrorEvent, StreamError
-from subflows.models.wire.provider_tools import annotated, citations, paid_uses, provider_call
 from subflows.models.wire.requests import Exchange
+from subflows.models.wire.sources import annotated, citations, paid_uses, provider_call
 from subflows.models.wire.streams import Event, Item, ReplyStream
 from subflows.models.wire.tool_calls import is_json_object
 
