@@ -155,8 +155,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _stored(prune)
 
-    check = command("check", "check:check", "check a script or graph, then try it for free on invented answers")
-    _workflow(check)
+    check = command("check", "check:check", "try a script or graph for free, or with no FILE, a real model")
+    _workflow(check, nargs="?")
+    check.add_argument("-y", "--yes", action="store_true", help="with no FILE: pay for trying M without being asked")
     _hosts(check)
     check.add_argument("--trusted", action="store_true", help="run FILE's own code as ordinary Python, with no sandbox")
     check.add_argument(
@@ -216,8 +217,10 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _workflow(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="file.py (its `main`), file.py:function, a graph, or a saved name")
+def _workflow(parser: argparse.ArgumentParser, **file: Any) -> None:
+    parser.add_argument(
+        "file", metavar="FILE", help="file.py (its `main`), file.py:function, a graph, or a saved name", **file
+    )
     parser.add_argument("input", metavar="INPUT", nargs="?", help="JSON if it parses, else text")
     parser.add_argument("--input-file", metavar="F", help="read INPUT from a file, or from standard input for -")
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from subflows.cli import FAILED, INTERRUPTED
+from subflows.cli.commands.check_model import check_model
 from subflows.cli.commands.run import reusing
 from subflows.cli.display import terminal
 from subflows.cli.sessions import build_session, run_in, with_flags
@@ -28,6 +29,8 @@ _IMPORTS_US = re.compile(r"^(import .*|from )\bsubflows\b", re.MULTILINE)
 
 
 def check(args: argparse.Namespace) -> int:
+    if args.file is None:
+        return check_model(args)
     report: dict[str, Any] = {"ok": False, "sandboxed": True, "refused": None, "dry_run": None, "walls": []}
     with contextlib.redirect_stdout(sys.stderr):
         is_data = is_graph(split_target(locate(args.file, project(args), args.encoding))[0])
