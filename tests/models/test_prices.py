@@ -8,7 +8,8 @@ import pytest
 
 import subflows
 from subflows import Reply, Usage, UsageError
-from subflows.models.pricing.prices import Counts, Price, Prices
+from subflows.models.pricing.counts import Counts
+from subflows.models.pricing.prices import Price, Prices
 from subflows.models.profiles.table import profile_of
 
 pytestmark = pytest.mark.anyio

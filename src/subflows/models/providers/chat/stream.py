@@ -126,7 +126,10 @@ class ChatStream(ReplyStream):
             {"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]},
         ]
         if self._usage:
-            chunks.append({"choices": [], "usage": self._usage})
+            usage = self._usage
+            if isinstance(value_at(usage, "cost"), dict):  # Perplexity's, about which litellm would warn
+                usage = {**usage, "cost": stated_cost(usage)}
+            chunks.append({"choices": [], "usage": usage})
         head = {field: self._first_chunk.get(field) or blank for field, blank in _BLANK_CHUNK.items()}
         if self._service_tier:
             head["service_tier"] = self._service_tier

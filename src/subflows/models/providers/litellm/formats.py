@@ -27,6 +27,10 @@ class Notes:
         """Whether a call that litellm passes on is one that the provider has run."""
         return False
 
+    def extra(self) -> dict[str, Any]:
+        """The fields by which litellm gives the provider its own calls back."""
+        return {}
+
     def counts(self, litellms: Counts | None) -> Counts | None:
         return litellms
 
@@ -41,6 +45,7 @@ class GeminiNotes(Notes):
         self._queries: dict[str, None] = {}
         self._calls: list[ProviderCall] = []
         self._chunks: list[dict[str, Any]] = []  # supports count them through the whole stream
+        self._signed: dict[object, dict[str, Any]] = {}  # each call with its result, as litellm takes them back
         self._pages: dict[object, ProviderCall] = {}
         self._tier: str | None = None
 
@@ -50,6 +55,7 @@ class GeminiNotes(Notes):
         for candidate in objects_in(data.get("candidates"))[:1]:
             for part in objects_in(value_at(candidate, "content.parts")):
                 self._take_part(part)
+                self._keep(part)
             if isinstance(grounding := candidate.get("groundingMetadata"), dict):
                 self._take_grounding(grounding)
             for page in objects_in(value_at(candidate, "urlContextMetadata.urlMetadata")):
@@ -70,6 +76,23 @@ class GeminiNotes(Notes):
                 self._calls.append(provider_call("code_execution", {"code": code}))
             case {"codeExecutionResult": {"outcome": str(outcome)}} if outcome != "OUTCOME_OK" and self._calls:
                 self._calls[-1].error = outcome
+
+    def _keep(self, part: dict[str, Any]) -> None:
+        match part:
+            case {"toolCall": dict(use)}:
+                fields, signature = {"args": use.get("args")}, "thought_signature"
+            case {"toolResponse": dict(use)}:
+                fields, signature = {"response": use.get("response")}, "response_thought_signature"
+            case _:
+                return
+        if "thoughtSignature" in part:
+            fields[signature] = part["thoughtSignature"]
+        self._signed.setdefault(use.get("id"), {"id": use.get("id"), "tool_type": use.get("toolType")}).update(fields)
+
+    def extra(self) -> dict[str, Any]:
+        if not self._signed:
+            return {}
+        return {"provider_specific_fields": {"server_side_tool_invocations": list(self._signed.values())}}
 
     def _take_queries(self, queries: object) -> None:
         if isinstance(queries, list):

@@ -17,6 +17,7 @@ from subflows.models.search import WEB_SEARCH
 from subflows.models.wire.servers import Server, server_of
 
 OLLAMA = "ollama_chat"
+_UPLIFT = "uplift"  # our own key in a row: what the route multiplies its rates by
 _WITH_OWN_CLIENT = ("aiohttp_openai", "text-completion-openai")
 
 
@@ -72,6 +73,8 @@ def find_route(litellm: Any, name: str, options: Mapping[str, Any]) -> Route:
 
     known = _row_of(litellm, provider, model, options.get("base_model") or "")
     row = {**known, **(options.get("model_info") or {})}
+    if provider.startswith("vertex_ai") and _is_in_a_region(litellm, options):
+        row[_UPLIFT] = row.get("regional_endpoint_uplift_multiplier")
     is_unknown = "max_input_tokens" not in known  # its server will say so if it has no vision or tools
     is_ollama = provider == OLLAMA
     assumed = Abilities(images=is_ollama or is_unknown, pdfs=False, takes_schema=is_ollama, takes_tools=is_unknown)
@@ -83,12 +86,20 @@ def find_route(litellm: Any, name: str, options: Mapping[str, Any]) -> Route:
     return Route(target, provider, model, address, row, abilities, has_key, server)
 
 
+def _is_in_a_region(litellm: Any, options: Mapping[str, Any]) -> bool:
+    variable = os.environ.get("VERTEXAI_LOCATION") or os.environ.get("VERTEX_LOCATION")
+    location = options.get("vertex_location") or litellm.vertex_location or variable or "global"
+    return str(location).lower() != "global"
+
+
 def _row_of(litellm: Any, provider: str, model: str, base_model: str) -> Mapping[str, Any]:
     """`base_model` is the one behind a deployment's name."""
     if provider == OLLAMA:
         # For a model with no row, litellm blocks the loop to ask the default address about it, whatever `api_base` is.
         row = {"litellm_provider": provider, "mode": "chat", "input_cost_per_token": 0, "output_cost_per_token": 0}
         litellm.model_cost.setdefault(f"{provider}/{model}", row | {"supports_function_calling": True})
+    if provider == "bedrock":
+        model = re.sub(r"^(converse|invoke)/", "", model)  # which only picks its API
     names = (base_model, f"{provider}/{base_model}", base_model.partition("/")[2], f"{provider}/{model}", model)
     return next(filter(None, map(litellm.model_cost.get, names)), {})
 
@@ -120,7 +131,7 @@ class _RowPrice:
     def cost_of(self, counts: Counts) -> float:
         price = _price_in(self.row, counts)
         assert price is not None
-        return price.cost_of(counts) * float(self._surcharges.get(counts.speed, 1))
+        return price.cost_of(counts) * float(self._surcharges.get(counts.speed, 1)) * float(self.row.get(_UPLIFT) or 1)
 
     def fee(self, tool: str, uses: int) -> float | None:
         if tool == WEB_SEARCH:

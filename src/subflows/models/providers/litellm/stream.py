@@ -87,6 +87,8 @@ class TranslatedStream(ReplyStream):
             reply.extra = {THINKING: blocks}
         elif reasoning:
             reply.extra = {"reasoning_content": reasoning}
+        if kept := self._notes.extra():
+            reply.extra = {**(reply.extra or {}), **kept}
         endings.recover_answer(reply, self._exchange.request, reasoning, self.counts)
         return reply
 
