@@ -9,7 +9,8 @@ import subflows
 from subflows.models.pricing.counts import Counts
 from subflows.models.pricing.prices import Price, Prices
 from subflows.models.protocol import Resources
-from subflows.models.providers.litellm.routes import list_price_in
+from subflows.models.providers.litellm import runtime
+from subflows.models.providers.litellm.routes import find_route, list_price_in
 from tests.models.clients import KEY
 from tests.models.servers import Raw
 from tests.models.test_chat_replies import answer_to, delta, used, whole
@@ -163,6 +164,14 @@ async def test_litellms_table_prices_what_the_first_list_lacks():
         usages = [await prices.usage(Counts(1000, service_tier=tier)) for tier in ("dear", "flex", "other")]
         assert [usage.cost for usage in usages[:2]] == pytest.approx([0.006, flex])
         assert [usage.cost_known for usage in usages] == [True, True, False]
+
+
+@pytest.mark.parametrize(("location", "share"), [("global", 1), ("europe-west1", 1.1)])
+def test_a_region_of_vertex_is_dearer(location, share):
+    rates = {"input_cost_per_token": 1, "output_cost_per_token": 1, "regional_endpoint_uplift_multiplier": 1.1}
+    options = {"vertex_location": location, "model_info": rates}
+    route = find_route(runtime._import(), "vertex_ai/gemini-3-flash-preview", options)
+    assert list_price_in(route.row).cost_of(Counts(10)) == pytest.approx(10 * share)
 
 
 async def test_a_batch_halves_each_pass_and_no_fee():

@@ -18,6 +18,7 @@ from subflows.models.wire.servers import Server, server_of
 
 OLLAMA = "ollama_chat"
 _UPLIFT = "uplift"  # our own key in a row: what the route multiplies its rates by
+_ONE_FEE_FOR_A_PROMPT = ("gemini", "vertex_ai-language", "perplexity")
 _WITH_OWN_CLIENT = ("aiohttp_openai", "text-completion-openai")
 
 
@@ -140,8 +141,8 @@ class _RowPrice:
             fee = self.row.get(f"{tool}_grounding_cost_per_query")
         if fee is None:
             return None
-        is_googles = str(self.row.get("litellm_provider")).startswith(("gemini", "vertex_ai-language"))
-        if is_googles and self.row.get("web_search_billing_unit") != "per_query":  # before Gemini 3, for each prompt
+        may_bill_once = str(self.row.get("litellm_provider")).startswith(_ONE_FEE_FOR_A_PROMPT)
+        if may_bill_once and self.row.get("web_search_billing_unit") != "per_query":  # as from Gemini 3 on
             return float(fee)
         return float(fee) * uses
 
