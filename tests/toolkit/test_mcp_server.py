@@ -166,3 +166,102 @@ async def test_a_scripts_question_is_put_to_the_client_once(mode):
             result = await client.call_tool("get_workflow", {"id": "workflow-1", "wait": 100})
     report = json.loads(result.content[0].text)
     assert (asked, report["questions"][0]["text"]) == (["integer", "string", "boolean"], "3 of [1]?")
+
+
+@contextlib.asynccontextmanager
+async def following(script, elicit, mode):
+    """Gives a function that calls `get_workflow`."""
+
+    async def get():
+        result = await client.call_tool("get_workflow", {"id": "workflow-1", "wait": 100})
+        return json.loads(result.content[0].text)
+
+    session = Session(FakeModel())
+    async with session, Client(build_server(session, "by hand"), mode=mode, elicitation_callback=elicit) as client:
+        await client.call_tool("start_workflow", {"script": script})
+        yield get
+
+
+def accept(answer):
+    return types.ElicitResult(action="accept", content={"answer": answer})
+
+
+both_modes = pytest.mark.parametrize("mode", ["legacy", "auto"])
+ONE_QUESTION = 'return (await ctx.ask("n", "How many?", {"type": "integer", "multipleOf": 2})).output'
+
+
+@pytest.mark.anyio
+@both_modes
+async def test_what_is_typed_or_picked_is_read_as_the_schema_wants(mode):
+    cases = [
+        ({"enum": ["ship", "1"]}, {"type": "string", "enum": ["ship", "1"]}, "1", "1"),
+        ({"type": "integer", "enum": [1, 2]}, {"type": "string", "enum": ["1", "2"]}, "2", 2),
+        ({"enum": ["1", 1]}, {"type": "string", "enum": ['"1"', "1"]}, '"1"', "1"),
+        ({"type": "boolean"}, {"type": "boolean"}, "no", False),
+        (None, {"type": "string"}, '"quoted"', '"quoted"'),
+        ({"type": ["string", "null"]}, None, "later", "later"),
+        ({"anyOf": [{"const": "7"}]}, None, "7", "7"),
+        ({"type": "array"}, None, ["a"], ["a"]),
+    ]
+
+    async def elicit(context, params):
+        _, field, given, _ = cases[int(params.message.split()[-1])]
+        assert field in (None, params.requested_schema["properties"]["answer"])
+        return accept(given)
+
+    schemas = [case[0] for case in cases]
+    script = f"return [(await ctx.ask(f'q{{n}}', str(n), schema)).output for n, schema in enumerate({schemas})]"
+    async with following(script, elicit, mode) as get:
+        assert (await get())["result"] == [case[-1] for case in cases]
+
+
+@pytest.mark.anyio
+@both_modes
+@pytest.mark.parametrize(("answers", "result"), [([3, None, 4], 4), ([3, 3, 3], None)])
+async def test_an_answer_that_does_not_fit_is_asked_for_again_with_the_reason(mode, answers, result):
+    messages = []
+
+    async def elicit(context, params):
+        messages.append(params.message)
+        return accept(answers[len(messages) - 1])
+
+    async with following(ONE_QUESTION, elicit, mode) as get:
+        report = await get()
+    assert (report["result"], len(messages), "multiple of 2" in messages[1]) == (result, 3, True)
+    assert report.get("how_to_answer") == (None if result else "by hand")
+
+
+@pytest.mark.anyio
+@both_modes
+async def test_a_form_that_is_lost_or_dismissed_comes_again_and_the_model_still_hears_of_the_run(mode):
+    responses = [None, None, None, types.ElicitResult(action="cancel"), accept(4)]
+
+    async def elicit(context, params):
+        if (response := responses.pop(0)) is None:
+            patience.cancel()
+            await anyio.sleep_forever()
+        return response
+
+    heard = []
+    async with following(ONE_QUESTION, elicit, mode) as get:
+        for _ in range(6):
+            with anyio.CancelScope() as patience:
+                heard.append(((await get())["status"], len(responses)))
+    assert heard == [("paused", 2), ("paused", 1), ("completed", 0)]
+
+
+@pytest.mark.anyio
+@both_modes
+@pytest.mark.parametrize(
+    "asking", ["await ctx.wait([ctx.ask(f'q{n}', 'Go?') for n in ns])", "[await ctx.ask(f'q{n}', 'Go?') for n in ns]"]
+)
+async def test_no_number_of_questions_breaks_a_call(mode, asking):
+    async def elicit(context, params):
+        return accept("go")
+
+    async with following(f"ns = range(12)\nreturn [each.output for each in {asking}]", elicit, mode) as get:
+        report = await get()
+        if mode == "auto":
+            assert "get_workflow again" in report["how_to_answer"]
+            report = await get()
+    assert report["result"] == ["go"] * 12

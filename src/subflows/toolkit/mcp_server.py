@@ -5,24 +5,26 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+from collections import defaultdict
 from importlib.metadata import version
 from typing import Any
 
 import anyio
-from mcp import MCPError, types
+from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from subflows.core.errors import UsageError
-from subflows.core.records import Question, run_of
+from subflows.core.records import run_of
 from subflows.session import Session
 from subflows.toolkit import Toolkit
+from subflows.toolkit.forms import Forms, Interview
 
 _READ_ONLY = {"get_workflow", "list_workflows"}
 _INSTRUCTIONS = (
     "Use start_workflow for work that splits into many model calls: one subagent per file or item, reviews, races. "
     "It returns at once; get_workflow with `wait` gives the result."
 )
+_MORE_FORMS = "Call get_workflow again, and the user is shown these questions as forms."
 
 
 async def serve(session: Session, answering: str | None = None) -> None:
@@ -41,7 +43,8 @@ async def serve(session: Session, answering: str | None = None) -> None:
 
 
 def build_server(session: Session, answering: str | None = None) -> Server[Any]:
-    toolkit, elicitor = Toolkit(session), Elicitor(session)
+    toolkit = Toolkit(session)
+    forms: defaultdict[str, Forms] = defaultdict(Forms)
 
     async def list_tools(context: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
         tools = [
@@ -55,26 +58,27 @@ def build_server(session: Session, answering: str | None = None) -> Server[Any]:
     ) -> types.CallToolResult | types.InputRequiredResult:
         arguments = params.arguments or {}
         id = arguments.get("id")
-        followed = id if params.name == "get_workflow" and isinstance(id, str) and id in session.workflows else ""
-        if followed:
-            for name, response in (params.input_responses or {}).items():
-                await elicitor.take(followed, name, response)
+        if params.name == "get_workflow" and isinstance(id, str) and id in session.workflows:
+            return await follow(id, context, params)
+        return _result(await toolkit.call(params.name, arguments, str(context.request_id)), answering)
+
+    async def follow(
+        id: str, context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        interview = Interview(session, id, forms[id], context)
+        await interview.take_up(params)
         while True:
-            async with anyio.create_task_group() as group:
-                if followed:
-                    group.start_soon(_report_progress, session, followed, context)
-                text = await toolkit.call(params.name, arguments, str(context.request_id))
-                group.cancel_scope.cancel()
-            answer = json.loads(text)
-            outcome = "questions" in answer and await elicitor.ask(followed, context)
-            if isinstance(outcome, types.InputRequiredResult):
-                return outcome
-            if not outcome:
-                break
-        if answering and "questions" in answer:
-            text = json.dumps(answer | {"how_to_answer": answering})
-        mistaken = answer.keys() == {"error"}
-        return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=mistaken)
+            question = interview.next_question() if interview.has_begun else None  # the user need not sit out `wait`
+            if question is None:
+                async with anyio.create_task_group() as group:
+                    group.start_soon(_report_progress, session, id, context)
+                    text = await toolkit.call(params.name, params.arguments or {}, str(context.request_id))
+                    group.cancel_scope.cancel()
+                question = interview.next_question()
+                if question is None or "questions" not in json.loads(text):
+                    return _result(text, _MORE_FORMS if interview.has_more else answering)
+            if (form := await interview.ask(question)) is not None:
+                return form
 
     return Server(
         "subflows",
@@ -83,6 +87,14 @@ def build_server(session: Session, answering: str | None = None) -> Server[Any]:
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
+
+
+def _result(text: str, how_to_answer: str | None) -> types.CallToolResult:
+    answer = json.loads(text)
+    if how_to_answer and "questions" in answer:
+        text = json.dumps(answer | {"how_to_answer": how_to_answer})
+    mistaken = answer.keys() == {"error"}
+    return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=mistaken)
 
 
 async def _report_progress(session: Session, id: str, context: ServerRequestContext[Any]) -> None:
@@ -96,61 +108,3 @@ async def _report_progress(session: Session, id: str, context: ServerRequestCont
         if ended > reported:
             reported = ended
             await context.session.report_progress(ended, len(jobs), f"{event.path!r:.200} {event.data['status']}")
-
-
-_FIELD = "answer"
-_PLAIN_TYPES = ("boolean", "integer", "number", "string")
-_PLAIN_KEYWORDS = ("type", "enum", "minimum", "maximum", "minLength", "maxLength")
-
-
-class Elicitor:
-    """Each question is put once. One that the user declines, or answers wrongly, stays open for other means."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._put: set[tuple[str, str, str]] = set()
-
-    async def ask(self, id: str, context: ServerRequestContext[Any]) -> bool | types.InputRequiredResult:
-        """Whether a question was answered. A client that takes no requests gets the form as the call's result."""
-        capabilities = context.session.client_capabilities
-        offered = None if capabilities is None else capabilities.elicitation
-        if offered is None or (offered.form is None and offered.url is not None):
-            return False
-        questions = self._session.workflows[id].questions.values()
-        question = next((each for each in questions if (id, each.name, each.text) not in self._put), None)
-        if question is None:
-            return False
-        self._put.add((id, question.name, question.text))
-        message, form = f"{id} asks: {question.text}", _form(question)
-        if not context.session.can_send_request:
-            request = types.ElicitRequest(params=types.ElicitRequestFormParams(message=message, requested_schema=form))
-            return types.InputRequiredResult(input_requests={question.name: request})
-        try:
-            response = await context.session.elicit_form(message, form, context.request_id)
-        except MCPError:
-            return False
-        await self.take(id, question.name, response)
-        return True
-
-    async def take(self, id: str, name: str, response: object) -> None:
-        question = self._session.workflows[id].questions.get(name)
-        if question is None or not isinstance(response, types.ElicitResult) or response.action != "accept":
-            return
-        value: Any = (response.content or {}).get(_FIELD)
-        with contextlib.suppress(UsageError, ValueError):
-            if not _plain(question):
-                value = json.loads(str(value))
-            await self._session.answer(id, name, value)
-
-
-def _plain(question: Question) -> dict[str, Any] | None:
-    """The question's schema as a form's field, if a form can show it."""
-    schema = {"type": "string"} if question.schema is None else question.schema
-    if not isinstance(schema, dict) or schema.get("type") not in _PLAIN_TYPES:
-        return None
-    return {keyword: schema[keyword] for keyword in _PLAIN_KEYWORDS if keyword in schema}
-
-
-def _form(question: Question) -> dict[str, Any]:
-    field = _plain(question) or {"type": "string", "description": f"JSON that fits {json.dumps(question.schema)}"}
-    return {"type": "object", "properties": {_FIELD: field}, "required": [_FIELD]}
