@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -12,15 +13,18 @@ from subflows.core.errors import ProviderError, UsageError, error_text
 from subflows.core.jobs.tree import Job, Run
 from subflows.core.usage import Usage
 from subflows.models.protocol import Message, Reply, Request
+from subflows.models.search import WEB_SEARCH
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
 
 _PROVIDERS = {
     "azure": "azure.ai.openai", "azure_ai": "azure.ai.inference", "bedrock": "aws.bedrock", "gemini": "gcp.gemini",
-    "mistral": "mistral_ai", "vertex_ai": "gcp.vertex_ai", "watsonx": "ibm.watsonx.ai", "xai": "x_ai",
+    "ollama_chat": "ollama", "vertex_ai": "gcp.vertex_ai", "watsonx": "ibm.watsonx.ai", "xai": "x_ai",
+    "cohere_chat": "cohere", "moonshot": "moonshot_ai", "vertex_ai_beta": "gcp.vertex_ai",
 }  # fmt: skip
 _FAMILIES = {"gpt-": "openai", "claude-": "anthropic", "local": "local"}
+_FINISH_REASONS = {"refusal": "content_filter", "empty": "stop", "paused": "pause_turn"}
 _NOTED = {
     "job.started",
     "job.retrying",
@@ -118,7 +122,7 @@ class Traces:
         if job.kind in ("agent", "workflow"):
             operation = f"invoke_{job.kind}"
             attributes["gen_ai.operation.name"] = operation
-            attributes[f"gen_ai.{job.kind}.name"] = job.name
+            attributes["gen_ai.agent.name"] = job.name
             attributes["gen_ai.conversation.id"] = job.id
         span = self._start((job, None), job.parent, f"{operation} {job.name}", at, attributes)
         if job.context is not None:
@@ -151,32 +155,40 @@ class Traces:
             span.set_attribute("gen_ai.input.messages", _json([_message(each) for each in request.messages]))
             if request.system:
                 span.set_attribute("gen_ai.system_instructions", _json([_text(request.system)]))
+            if tools := _tools(request):
+                span.set_attribute("gen_ai.tool.definitions", _json(tools))
         self._enter(span)
 
     def _end_call(self, span: Span, at: int, reply: Reply | None, error: BaseException | None) -> None:
         if isinstance(reply, Reply):
-            finish = {"refusal": "content_filter", "empty": "stop"}.get(reply.finish, reply.finish)
-            reason = "tool_call" if reply.tool_calls and finish == "stop" else finish
-            span.set_attribute("gen_ai.response.finish_reasons", [reason])
+            span.set_attribute("gen_ai.response.finish_reasons", [_finish_reason(reply)])
+            if reply.provider_calls:
+                span.set_attribute("subflows.provider_calls", [call.name for call in reply.provider_calls])
             if reply.usage is not None:
                 span.set_attributes(_usage(reply.usage, "gen_ai"))
             if self._content and span.is_recording():
-                parts = [_text(reply.text)] if reply.text else []
-                parts += [_tool_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
-                answer = {"role": "assistant", "parts": parts, "finish_reason": reason}
-                span.set_attribute("gen_ai.output.messages", _json([answer]))
-        elif isinstance(error, Exception):
-            status = error.status if isinstance(error, ProviderError) else None
-            if isinstance(error, ProviderError) and error.usage is not None:
+                span.set_attribute("gen_ai.output.messages", _json([_message(_as_message(reply))]))
+        else:
+            self._fail_call(span, error)
+        span.end(at)
+
+    def _fail_call(self, span: Span, error: BaseException | None) -> None:
+        if not isinstance(error, ProviderError) or error.billed:  # else the model never began
+            span.set_attribute("gen_ai.response.finish_reasons", ["error"])
+        if isinstance(error, ProviderError):
+            if error.usage is not None:
                 span.set_attributes(_usage(error.usage, "gen_ai"))
-            self._fail(span, str(status or type(error).__name__), error_text(error))
+            self._fail(span, str(error.status or type(error).__name__), error_text(error))
+        elif isinstance(error, Exception):
+            self._fail(span, type(error).__name__, error_text(error))
         else:
             self._fail(span, "cancelled", None)
-        span.end(at)
 
     def _start_tool(self, job: Job, at: int, data: Mapping[str, Any]) -> None:
         attributes = {
             "gen_ai.operation.name": "execute_tool",
+            "gen_ai.agent.name": job.name,
+            "gen_ai.conversation.id": job.id,
             "gen_ai.tool.name": data["tool"],
             "gen_ai.tool.type": "function",
             "gen_ai.tool.call.id": data["call_id"],
@@ -216,32 +228,88 @@ def _usage(usage: Usage, space: str) -> dict[str, Any]:
         "input_tokens": usage.input_tokens,
         "output_tokens": usage.output_tokens,
         "cache_read.input_tokens": usage.cache_read_tokens or None,
-        "cache_creation.input_tokens": usage.cache_write_tokens or None,
+        "cache_write.input_tokens": usage.cache_write_tokens or None,
         "reasoning.output_tokens": usage.reasoning_tokens or None,
     }
     tokens = {f"{space}.usage.{name}": count for name, count in counts.items()}
     return _present({**tokens, "subflows.usage.cost": usage.cost if usage.cost_known else None})
 
 
+def _finish_reason(reply: Reply) -> str:
+    if reply.tool_calls and reply.finish == "stop":
+        return "tool_call"
+    return _FINISH_REASONS.get(reply.finish, reply.finish)
+
+
+def _tools(request: Request) -> list[dict[str, Any]]:
+    """Only by name, since their schemas would be repeated in every span."""
+    tools = [{"type": "function", "name": tool["function"]["name"]} for tool in request.tools]
+    if request.web_search is not None:
+        tools.append({"type": WEB_SEARCH, "name": WEB_SEARCH})
+    return tools
+
+
+def _as_message(reply: Reply) -> Message:
+    calls = [{"id": call.id, "function": asdict(call)} for call in reply.tool_calls]
+    return {
+        "role": "assistant",
+        "content": reply.text,
+        "tool_calls": calls,
+        "provider_calls": list(map(asdict, reply.provider_calls)),
+        "citations": list(map(asdict, reply.citations)),
+    }
+
+
 def _message(message: Message) -> dict[str, Any]:
-    content = message["content"] or []
+    content = message["content"]
     if message["role"] == "tool":
-        parts = [{"type": "tool_call_response", "id": message["tool_call_id"], "response": message["content"]}]
-    elif isinstance(content, str):
-        parts = [_text(content)]
-    else:  # an image or a PDF would be megabytes of base64
-        parts = [_text(part["text"] if part["type"] == "text" else "[left out of the trace]") for part in content]
+        response = content if isinstance(content, str) else _parts(content)
+        answer = {"type": "tool_call_response", "id": message["tool_call_id"], "response": response}
+        return {"role": "tool", "parts": [answer]}
+    parts = [part for call in message.get("provider_calls", ()) for part in _provider_call(call)]
+    if content:
+        parts += _parts(content)
+        if citations := message.get("citations"):  # the conventions have no part for them, but let a part have more
+            parts[-1]["citations"] = citations
     for call in message.get("tool_calls", ()):
-        parts.append(_tool_call(call["id"], call["function"]["name"], call["function"]["arguments"]))
+        name, arguments = call["function"]["name"], _parsed(call["function"]["arguments"])
+        parts.append({"type": "tool_call", "id": call["id"] or None, "name": name, "arguments": arguments})
     return {"role": message["role"], "parts": parts}
+
+
+def _parts(content: str | Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    if isinstance(content, str):
+        return [_text(content)]
+    return list(map(_part, content))
+
+
+def _part(part: Mapping[str, Any]) -> dict[str, Any]:
+    """An image or a PDF is without its content, which would be megabytes of base64."""
+    if part["type"] == "text":
+        return _text(part["text"])
+    return {"type": "blob", "modality": "image" if part["type"] == "image_url" else "document"}
 
 
 def _text(text: str) -> dict[str, Any]:
     return {"type": "text", "content": text}
 
 
-def _tool_call(id: str, name: str, arguments: str) -> dict[str, Any]:
-    return {"type": "tool_call", "id": id or None, "name": name, "arguments": arguments}
+def _provider_call(call: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    details = {"type": call["name"], "arguments": _parsed(call["arguments"])}
+    yield {"type": "server_tool_call", "name": call["name"], "server_tool_call": details}
+    if call["error"] is not None:
+        outcome = {"type": call["name"], "error": call["error"]}
+        yield {"type": "server_tool_call_response", "server_tool_call_response": outcome}
+
+
+def _parsed(arguments: str) -> Any:
+    """As the model wrote them, if they can't be written again as JSON."""
+    try:
+        value = json.loads(arguments)
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        return arguments
+    return value
 
 
 def _json(value: object) -> str:
