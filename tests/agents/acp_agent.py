@@ -17,6 +17,22 @@ def say(text):
     update("agent_message_chunk", content={"type": "text", "text": text})
 
 
+def play(steps):
+    """Each step is an update, a request for permission with these options, or more fields for the response."""
+    more = {}
+    for step in steps:
+        if "sessionUpdate" in step:
+            update(step["sessionUpdate"], **step)
+        elif "options" in step:
+            options = [{"optionId": kind, "name": kind, "kind": kind} for kind in step["options"]]
+            params = {"sessionId": "s", "toolCall": {"toolCallId": "1", **step["call"]}, "options": options}
+            send(id="ask", method="session/request_permission", params=params)
+            say(json.loads(input())["result"]["outcome"].get("optionId", "cancelled"))
+        else:
+            more |= step
+    return more
+
+
 def edit():
     say("I will edit it.")
     call = {"toolCallId": "1", "title": "Write made.txt", "kind": "edit", "rawInput": {"path": "made.txt"}}
@@ -48,10 +64,19 @@ def spend(steps):
     say("spent")
 
 
-prompts = []
+# With arguments, it has these ways to sign in, takes this one, and refuses this request until then.
+ways, right_way, guarded = sys.argv[1:] or ("[]", "", "")
+prompts, tried = [], []
 while line := sys.stdin.readline():
     message = json.loads(line)
     result = {"protocolVersion": 1, "sessionId": "s"}
+    if message["method"] == "initialize":
+        result["authMethods"], offered = json.loads(ways), message["params"]["clientCapabilities"]["session"]
+    elif message["method"] == "authenticate":
+        tried.append(message["params"]["methodId"])
+    if message["method"] in (guarded, "authenticate") and right_way not in tried:
+        send(id=message["id"], error={"code": -32000, "message": "Authentication required", "data": {"tried": tried}})
+        continue
     if message["method"] == "session/prompt":
         prompts.append(message["params"]["prompt"][0]["text"])
         task, result = prompts[0].split()[0], {"stopReason": "end_turn"}
@@ -73,6 +98,15 @@ while line := sys.stdin.readline():
         elif task == "proxy":
             update("tool_call", toolCallId="1", title="curl", rawInput={"proxy": os.environ["https_proxy"]})
             say(f"{os.environ['https_proxy']} {os.environ['NODE_EXTRA_CA_CERTS']}")
+        elif task == "play":
+            steps = json.loads(prompts[0].splitlines()[0].partition(" ")[2])
+            result |= play([step for step in steps if "tokenUsage" in offered or "token_usage" not in step.values()])
+        elif task == "tried":
+            say(" ".join(["tried", *tried]))
+        elif task == "expire":
+            say("I have begun.")
+            send(id=message["id"], error={"code": -32000, "message": f"Authentication required {len(prompts)}"})
+            continue
         elif task == "hang":
             say(str(os.getpid()))
             continue

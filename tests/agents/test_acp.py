@@ -4,8 +4,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import given, seed
+from hypothesis import strategies as st
 
-from subflows import ACPAgent, Budget, Limits, Profile, Session, UsageError
+from subflows import ACPAgent, Budget, Limits, Profile, Session, Usage, UsageError
+from subflows.agents.acp.meter import Meter
 from subflows.testing import FakeModel
 from tests.cli.command import subflows, write
 from tests.models.servers import OpenAI, Say
@@ -159,6 +162,146 @@ async def test_allow_covers_only_what_the_file_tools_could_do(repo, tmp_path_fac
         record = await session.wait(await session.start(one, f"ask {json.dumps(covered + asked)}"))
     assert json.loads(record.result.output) == [True] * len(covered) + [False] * len(asked)
     assert (len(questions), outside in questions[1]) == (len(asked), True)
+
+
+def play(*steps):
+    return f"play {json.dumps(steps)}"
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "answer", "chosen"),
+    [
+        ("execute", "allow_always reject_once", None, "allow_always"),
+        ("edit", "allow_always allow_once", None, "allow_once"),
+        ("edit", "allow_always reject_once", True, "allow_always"),
+        ("edit", "allow_always reject_always reject_once", False, "reject_once"),
+        ("switch_mode", "allow_always reject_always", False, "reject_always"),
+        ("fetch", "allow_always", False, "cancelled"),
+        ("fetch", "reject_once", None, "reject_once"),
+    ],
+)
+async def test_always_needs_a_person_unless_allow_covers_every_later_call(repo, kind, options, answer, chosen):
+    prompt = play({"call": {"kind": kind, "rawInput": {"path": "app.py"}}, "options": options.split()})
+    async with session_with(allow=["execute", "edit", "switch_mode"], workspace=repo) as session:
+        id = await session.start(one, prompt)
+        record = await session.wait(id, "paused")
+        assert ["from now on" in each.text for each in record.questions.values()] == [True] * (answer is not None)
+        if answer is not None:
+            await session.answer(id, "job/approve-1", answer)
+        assert (await session.wait(id)).result.output == chosen
+
+
+def chunk(text, id=None):
+    return {"sessionUpdate": "agent_message_chunk", "content": {"type": "text", "text": text}, "messageId": id}
+
+
+async def test_its_messages_stay_apart_and_the_last_one_answers_a_schema():
+    link = chunk("", "b") | {"content": {"type": "resource_link", "name": "a", "uri": "file:///a.py"}}
+    call = {"sessionUpdate": "tool_call", "toolCallId": "1", "title": "Look"}
+    prompt = play(chunk("First", "a"), call, chunk("Se", "b"), chunk("e "), link, chunk("4", "c"), chunk("2", "c"))
+
+    async def main(ctx):
+        plain = await ctx.agent("plain", prompt, profile="coder")
+        return plain.output, (await ctx.agent("typed", prompt, int, profile="coder")).output
+
+    events = []
+    async with session_with(on_event=events.append) as session:
+        assert await session.run(main) == ("See file:///a.py\n\n42", 42)
+    texts = [event.data["text"] for event in events if (event.type, event.path) == ("text", "plain")]
+    assert "".join(texts) == "First\n\nSee file:///a.py\n\n42"
+
+
+def running(total, **parts):
+    return {"sessionUpdate": "usage_update", "used": 1, "size": 1, "cumulativeUsage": {"totalTokens": total, **parts}}
+
+
+def of_a_call(total, **parts):
+    return {"sessionUpdate": "token_usage", "usage": {"totalTokens": total, **parts}}
+
+
+def of_the_turn(total, **parts):
+    return {"usage": {"totalTokens": total, **parts}}
+
+
+@pytest.mark.parametrize(
+    ("steps", "tokens"),
+    [
+        ([running(500), running(1500)], (1500, 0, 0, 0, 0)),
+        ([running(100, inputTokens=80), running(30, outputTokens=10)], (100, 30, 0, 0, 0)),
+        ([running(100), running(100, inputTokens=80, outputTokens=20)], (100, 0, 0, 0, 0)),
+        ([of_a_call(100, outputTokens=20, thoughtTokens=5), of_a_call(50, cachedReadTokens=40)], (130, 20, 40, 0, 5)),
+        ([of_a_call(60), running(60), running(100), of_a_call(40), of_the_turn(100)], (100, 0, 0, 0, 0)),
+        ([of_the_turn(100, inputTokens=3, outputTokens=7, cachedWriteTokens=90)], (93, 7, 0, 90, 0)),
+        ([of_the_turn("many")], (0, 0, 0, 0, 0)),
+    ],
+    ids=["total", "reset", "split later", "calls", "all ways", "turn", "nonsense"],
+)
+async def test_its_tokens_are_charged_once_however_it_reports_them(steps, tokens):
+    budget = Budget("team", tokens=10**6)
+    async with session_with(budget=budget) as session:
+        usage = (await session.run(one, play(*steps, chunk("Done.")))).usage
+        spent = await session.spent(budget)
+    assert usage == Usage(*tokens[:2], 0.25, *tokens[2:])
+    assert (spent.input_tokens, spent.output_tokens) == tokens[:2]
+
+
+@seed(1)
+@given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 50), st.booleans()), min_size=1), st.randoms())
+def test_two_accounts_of_the_same_tokens_are_charged_once_in_any_order(calls, random):
+    of_calls, totals, total = [], [], 0
+    for read, written, is_split in calls:
+        total += read + written
+        of_calls.append(of_a_call(read + written, **{"outputTokens": written} if is_split else {}))
+        totals.append(running(total))
+    meter = Meter()
+    while accounts := [each for each in (of_calls, totals) if each]:
+        more = meter.note(random.choice(accounts).pop(0))
+        assert min(more.input_tokens, more.output_tokens) >= 0
+    usage = meter.take()
+    assert usage.input_tokens + usage.output_tokens == total
+
+
+WAYS = [
+    {"id": "chatgpt", "name": "Login with ChatGPT", "description": "Or set OPENAI_API_KEY."},
+    {"id": "new-api-key", "name": "Make an API key in your browser"},
+    {"id": "setup-api-key", "name": "API key", "type": "terminal"},
+    {"id": "codex-api-key", "name": "Use CODEX_API_KEY"},
+    {"id": "openai-api-key", "name": "Use OPENAI_API_KEY"},
+    {"id": "own", "name": "Own", "type": "env_var", "vars": [{"name": "OWN"}, {"name": "URL", "optional": True}]},
+    {"id": "cached_token", "name": "Your last login"},
+]
+
+
+async def signing_in(right_way, guarded="session/new", prompt="tried", **options):
+    agent = ACPAgent(sys.executable, ["-S", HERE / "acp_agent.py", json.dumps(WAYS), right_way, guarded], **options)
+    async with session_with(agent) as session:
+        return await session.run(one, prompt)
+
+
+@pytest.mark.parametrize(
+    ("guarded", "options", "tried"),
+    [
+        ("session/new", {"env": {"OPENAI_API_KEY": "planted"}}, "openai-api-key"),
+        ("session/prompt", {"env": {"OPENAI_API_KEY": "planted"}}, "openai-api-key codex-api-key"),
+        ("session/new", {"env": {"OWN": "planted"}}, "own"),
+        ("session/new", {}, "cached_token"),
+        ("nothing", {"auth": "chatgpt"}, "chatgpt"),
+    ],
+)
+async def test_it_is_signed_in_by_a_way_that_needs_no_person_or_was_chosen(guarded, options, tried):
+    assert (await signing_in(tried.split()[-1], guarded, **options)).output == f"tried {tried}"
+
+
+async def test_it_is_not_signed_in_unasked_nor_given_a_prompt_again_that_it_has_begun():
+    assert (await signing_in("cached_token", "nothing")).output == "tried"
+    assert "Authentication required 1" in (await signing_in("cached_token", "nothing", "expire")).error
+
+
+async def test_no_login_is_opened_and_the_error_names_the_choices():
+    error = (await signing_in("chatgpt", env={"CODEX_API_KEY": "planted"})).error
+    assert "{'tried': ['codex-api-key', 'openai-api-key', 'cached_token']}" in error
+    assert [text in error for text in ("auth=", "'chatgpt' (Login", "'own' (OWN)", "setup")] == [1, 1, 1, 0]
+    assert "is none of its ways" in (await signing_in("setup-api-key", auth="setup-api-key")).error
 
 
 async def test_a_cancel_ends_the_process_and_what_it_had_reported_is_charged():

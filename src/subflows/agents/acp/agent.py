@@ -28,6 +28,8 @@ class ACPAgent:
         allow: The kinds of action that need no approval, such as `"read"` and `"edit"`, on the paths that the file
             tools could read or write. This is no sandbox: the program decides what it asks about, and can do whatever
             your account can.
+        auth: The id of one of the agent's ways to sign in. Without it, only a way that needs no person is used, such
+            as a key in `env`, and only if the agent asks.
     """
 
     def __init__(
@@ -37,11 +39,15 @@ class ACPAgent:
         *,
         env: Mapping[str, str] | None = None,
         allow: Iterable[str] = (),
+        auth: str | None = None,
     ) -> None:
         if not find_spec("acp"):
             raise UsageError("ACPAgent needs the protocol's SDK. Install it with: pip install 'subflows[acp]'")
         if not isinstance(args, list | tuple):
             raise UsageError("an ACPAgent's args must be a list of strings.")
+        if not isinstance(auth, str | None):
+            raise UsageError(f"auth must be the id of one of the agent's ways to sign in; got {type(auth).__name__}.")
+        self._auth = auth
         self._program = Program([command, *args], env, network=True)
         self._allow = frozenset([allow] if isinstance(allow, str) else allow)
         for kind in self._allow.difference(KINDS):
@@ -60,4 +66,4 @@ class ACPAgent:
 def conversation_with(agent: ACPAgent) -> Conversation:
     from subflows.agents.acp.conversations import Conversation
 
-    return Conversation(agent._program, agent._allow)  # noqa: SLF001 - public, they'd be a promise
+    return Conversation(agent._program, agent._allow, agent._auth)  # noqa: SLF001 - public, they'd be a promise

@@ -23,6 +23,14 @@ _BY_PATH = ("changes", "fileChanges", "files")  # as mappings, their keys are pa
 _WORKING_FOLDER = ("cwd", "workdir")
 
 
+def is_covered_for_good(kind: str, allow: frozenset[str]) -> bool:
+    """Whether `allow` covers every later call too, of which an agent that is told "always" will not ask.
+
+    Another path may be out of bounds, and another mode may stop the asking altogether.
+    """
+    return kind in allow and kind not in (*PATH_KINDS, "switch_mode")
+
+
 def is_in_bounds(call: dict[str, Any], folder: Folder) -> bool:
     """For a call of one of `PATH_KINDS`. This blocks."""
     paths, writes = paths_in(call), call["kind"] in _WRITING

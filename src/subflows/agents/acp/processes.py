@@ -4,32 +4,45 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import re
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
 
 import acp
 from acp import schema
+from acp.connection import StreamDirection, StreamEvent
 
+from subflows.agents.acp import sign_in
+from subflows.agents.acp.meter import TURN_USAGE
 from subflows.core.errors import SubflowsError, UsageError
 from subflows.tools.commands.programs import Program, end_group
 from subflows.tools.worktrees.worktrees import Worktree
 
 Report = tuple[dict[str, Any], "Future[bool] | None"]
-"""An update as JSON, or a tool call together with the verdict that the agent waits for."""
+"""An update as JSON, or a tool call together with the verdict that the agent waits for.
+
+The call has `isForGood` if the only yes that the agent offers covers later calls too.
+"""
 
 START_SECONDS = 120
 _END_SECONDS = 1
 _SHOWN = 1000
 _LONGEST_LINE = 32 * 2**20
+_WORK = ("agent_message_chunk", "agent_thought_chunk", "tool_call")
+
+
+class _NotSignedIn(Exception):
+    pass
 
 
 class Process:
     """It is also the protocol's client. It offers the agent no files and no terminal, since the agent has its own."""
 
-    def __init__(self, program: Program, folder: Path, worktree: Worktree | None) -> None:
+    def __init__(self, program: Program, folder: Path, worktree: Worktree | None, auth: str | None) -> None:
         self._program = program
         self._secrets = program.secrets()
         self._folder = folder
@@ -38,21 +51,30 @@ class Process:
         self._process: asyncio.subprocess.Process | None = None
         self._connection: Any = None
         self._session_id = ""
+        self._result: dict[str, Any] = {}  # of our last request, with the fields that the SDK drops
+        self._auth = auth
+        self._methods: list[sign_in.Method] = []
+        self._untried: list[str] = []
+        self._has_worked = False  # in this turn, so that its prompt may not be sent again
         self._stderr_tail = b""
 
     async def prompt(self, text: str, send: Callable[[Report], None]) -> str:
         """Gives the reason why its turn ended."""
-        self._send = send
+        self._send, self._has_worked = send, False
         try:
             if self._process is None:
                 async with asyncio.timeout(START_SECONDS):
                     await self._start()
             block = schema.TextContentBlock(type="text", text=text)
-            return str((await self._connection.prompt(session_id=self._session_id, prompt=[block])).stop_reason)
+            turn = await self._signed_in(partial(self._connection.prompt, session_id=self._session_id, prompt=[block]))
+            self._report_turn_usage()
+            return str(turn.stop_reason)
+        except _NotSignedIn as error:
+            problem = f"is not signed in ({self._secrets.hide(str(error))[:300]}). {sign_in.advice(self._methods)}"
         except TimeoutError:
             problem = f"did not start in {START_SECONDS} s. Check that it speaks the Agent Client Protocol"
         except acp.RequestError as error:
-            problem = f"failed: {error} {error.data or ''}".strip()
+            problem = f"failed: {_said(error)}"
         except (ConnectionError, ValueError):
             problem = "has stopped, or does not speak the Agent Client Protocol"
             await asyncio.wait([self._listener], timeout=_END_SECONDS)
@@ -63,12 +85,12 @@ class Process:
         raise SubflowsError(f"the agent {self._program.name} {problem}.{said}")
 
     async def _start(self) -> None:
-        pipe = asyncio.subprocess.PIPE
+        pipe, environment = asyncio.subprocess.PIPE, self._program.environment(self._worktree)
         try:
             self._process = process = await asyncio.create_subprocess_exec(
                 *self._program.argv(Path.cwd(), None),
                 cwd=self._folder,
-                env=self._program.environment(self._worktree),
+                env=environment,
                 stdin=pipe,
                 stdout=pipe,
                 stderr=pipe,
@@ -79,10 +101,57 @@ class Process:
             raise UsageError(f"can't start the agent {self._program.name} ({error.strerror}).") from None
         assert process.stderr is not None
         self._listener = asyncio.create_task(self._listen(process.stderr))
-        self._connection = acp.connect_to_agent(cast(acp.Client, self), process.stdin, process.stdout)
-        ours = schema.Implementation(name="subflows", version=version("subflows"))
-        await self._connection.initialize(protocol_version=acp.PROTOCOL_VERSION, client_info=ours)
-        self._session_id = (await self._connection.new_session(cwd=str(self._folder), mcp_servers=[])).session_id
+        client = cast(acp.Client, self)
+        self._connection = acp.connect_to_agent(client, process.stdin, process.stdout, observers=[self._keep_result])
+        await self._connection.initialize(
+            protocol_version=acp.PROTOCOL_VERSION,
+            client_capabilities=schema.ClientCapabilities.model_validate({"session": {"tokenUsage": {}}}),
+            client_info=schema.Implementation(name="subflows", version=version("subflows")),
+        )
+        self._methods = sign_in.methods_in(self._result)
+        if self._auth is None:
+            self._untried = sign_in.unattended(self._methods, environment)
+        elif self._auth in (method["id"] for method in self._methods if sign_in.can_be_chosen(method)):
+            self._untried = [self._auth]
+            await self._sign_in("")
+        else:
+            raise _NotSignedIn(f"auth={self._auth!r} is none of its ways")
+        session = await self._signed_in(partial(self._connection.new_session, cwd=str(self._folder), mcp_servers=[]))
+        self._session_id = session.session_id
+
+    async def _signed_in(self, request: Callable[[], Awaitable[Any]]) -> Any:
+        """Sign in only when the agent asks, since that may replace the login that it has stored."""
+        while True:
+            try:
+                return await request()
+            except acp.RequestError as error:
+                if self._has_worked or not _wants_sign_in(error):
+                    raise
+                if not self._methods and "auth" not in _said(error).lower():  # the code is JSON-RPC's for any failure
+                    raise
+                await self._sign_in(_said(error))
+
+    async def _sign_in(self, refusal: str) -> None:
+        while self._untried:
+            method = self._untried.pop(0)
+            try:
+                await asyncio.wait_for(self._connection.authenticate(method_id=method), START_SECONDS)
+            except acp.RequestError as error:
+                refusal = f"{method}: {_said(error)}"
+            else:
+                return
+        raise _NotSignedIn(refusal)
+
+    def _keep_result(self, event: StreamEvent) -> None:
+        if event.direction is StreamDirection.INCOMING and isinstance(result := event.message.get("result"), dict):
+            self._result = result
+
+    def _report_turn_usage(self) -> None:
+        try:
+            usage = schema.Usage.model_validate(self._result.get("usage"))
+        except ValueError:
+            return
+        self._send(({"sessionUpdate": TURN_USAGE, "usage": _as_json(usage)}, None))
 
     async def _listen(self, stderr: asyncio.StreamReader) -> None:
         while chunk := await stderr.read(2**16):
@@ -106,19 +175,31 @@ class Process:
     # What the agent calls
 
     async def session_update(self, session_id: str, update: Any, **_: Any) -> None:
+        self._has_worked |= update.session_update in _WORK
         self._send((_as_json(update), None))
 
     async def request_permission(
         self, session_id: str, tool_call: schema.ToolCallUpdate, options: list[schema.PermissionOption], **_: Any
     ) -> schema.RequestPermissionResponse:
-        verdict: Future[bool] = Future()
-        self._send((_as_json(tool_call), verdict))
-        wanted = "allow_once" if await asyncio.wrap_future(verdict) else "reject_once"
-        for option in options:
-            if option.kind == wanted:
-                chosen = schema.AllowedOutcome(outcome="selected", option_id=option.option_id)
-                return schema.RequestPermissionResponse(outcome=chosen)
-        return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome(outcome="cancelled"))
+        offered = {option.kind: option.option_id for option in reversed(options)}
+        chosen = offered.get("reject_once", offered.get("reject_always"))
+        if (yes := offered.get("allow_once", offered.get("allow_always"))) is not None:
+            verdict: Future[bool] = Future()
+            self._send((_as_json(tool_call) | {"isForGood": "allow_once" not in offered}, verdict))
+            if await asyncio.wrap_future(verdict):
+                chosen = yes
+        if chosen is None:
+            return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome(outcome="cancelled"))
+        return schema.RequestPermissionResponse(outcome=schema.AllowedOutcome(outcome="selected", option_id=chosen))
+
+
+def _said(error: acp.RequestError) -> str:
+    return f"{error} {error.data or ''}".strip()
+
+
+def _wants_sign_in(error: acp.RequestError) -> bool:
+    has_the_code = error.code == acp.RequestError.auth_required().code
+    return has_the_code or bool(re.search("authentication.required", _said(error), re.IGNORECASE))
 
 
 def _as_json(message: Any) -> dict[str, Any]:
