@@ -11,9 +11,13 @@ import pytest
 import subflows
 from subflows import Limits, Profile, Script, Session
 from subflows.agents.attachments import parts
+from subflows.agents.batches import batches
 from subflows.cli import main as command_line
 from subflows.testing import FakeModel, Replay, call
 from tests.agents.test_attachments import Viewer
+from tests.models.batch_server import BatchServer
+from tests.models.clients import HOSTED, model_on
+from tests.models.servers import Say
 
 pytestmark = pytest.mark.anyio
 
@@ -79,6 +83,26 @@ async def test_image_bytes_reach_the_model_and_are_named_in_their_place(value, t
     label, _, said = request.messages[-1]["content"]
     name = json.loads(label["text"].removeprefix("Attachment ").removesuffix(":"))
     assert said["text"] == text.replace("IMAGE", f"[Image: {name}]")
+
+
+@pytest.mark.parametrize("provider", HOSTED)
+async def test_a_provider_is_sent_the_image_in_each_later_turn(provider):
+    calls = Say(calls=[("shot", {})])
+    with provider(calls, calls, Say("seen")) as server:
+        async with Session(model_on(server), tools=[giving(png(), "no image")]) as session:
+            (await session.run(look, {"system": "Look closely. " * 500})).unwrap()  # long enough to be cached
+    encoded = base64.b64encode(png()).decode()
+    assert [json.dumps(each.body).count(encoded) for each in server.requests] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "openai"])
+async def test_a_batch_is_sent_the_image(provider, monkeypatch, tmp_path):
+    monkeypatch.setattr(batches, "GATHER_SECONDS", 0.01)
+    monkeypatch.setattr(batches, "POLL_SECONDS", (0.02, 0.02))
+    with BatchServer(provider, lambda texts: ["shot"] if len(texts) == 1 else "seen") as server:
+        async with Session(server.model(), tools=[giving(png())], store=tmp_path / "db") as session:
+            await session.run(look_for_id)
+    assert base64.b64encode(png()).decode() in json.dumps(server.batches[1].requests)
 
 
 async def test_a_cap_on_the_text_leaves_the_image():
@@ -223,6 +247,21 @@ def test_a_recording_holds_the_images_hash(tmp_path, capsys):
     subflows.run_sync(look_for_id, model=Replay(recording), tools=[giving(png(1))])
     with pytest.raises(AssertionError, match="attaches shot-"):
         subflows.run_sync(look_for_id, model=Replay(recording), tools=[giving(png(2))])
+
+
+async def test_a_resume_serves_a_workflow_the_same_reference(tmp_path):
+    async def main(ctx):
+        image = (await ctx.tool("shot", "shot")).unwrap()["page"]
+        if not ctx.deps:
+            raise ValueError
+        return (await ctx.agent("look", "Look.", attachments=image)).unwrap()
+
+    model, tools = FakeModel(), [giving({"page": png(1)}, {"page": png(2)})]
+    async with Session(model, tools=tools, store=tmp_path / "db") as session:
+        record = await session.wait(await session.start(main))
+    async with Session(model, tools=tools, store=tmp_path / "db") as session:
+        await session.wait(await session.resume(record.id, main, deps=True))
+    assert images_in(model.requests[0]) == [png(1)]
 
 
 async def test_a_script_gets_a_reference_that_it_can_attach():

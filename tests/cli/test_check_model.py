@@ -9,6 +9,7 @@ import subflows
 from benchmarks.billing_server import CLAUDE, GPT, BillingServer
 from subflows.cli import trials
 from subflows.cli.commands import check_model
+from subflows.core.errors import SetupError
 from tests.cli.command import COMMAND, on_terminal
 from tests.models.clients import HOSTED, KEY, model_on
 from tests.models.servers import Direct, Fail, Messages, Ollama, Say, Silence
@@ -99,6 +100,12 @@ def test_a_cache_holds_if_it_is_written_and_then_read(check, monkeypatch, kind, 
     assert 0 < usage["cost"] == pytest.approx(server.bill)
 
 
+def test_a_key_that_stops_working_ends_it(check):
+    with Direct(working(Ada=Fail(401))) as server:
+        done = check(model_on(server))
+    assert (statuses(done)["tool turn"], len(server.requests)) == ("not tried", 2)
+
+
 def test_a_provider_that_ignores_the_marks_fails_the_cache(check):
     with Messages(working()) as server:
         assert statuses(check(model_on(server))) == ALL_HELD | {"cache": "failed"}
@@ -128,7 +135,7 @@ def test_a_run_that_is_cut_short_still_reports(check):
 def test_a_missing_key_is_wrong_use(check):
     class Keyless:
         async def complete(self, request):
-            raise subflows.SetupError("it needs an API key")
+            raise SetupError("it needs an API key")
 
     done = check(Keyless())
     assert (done.returncode, done.stdout, "needs an API key" in done.stderr) == (2, "", True)
@@ -138,7 +145,7 @@ def test_what_the_budget_cant_pay_for_is_not_tried_and_is_no_success(check):
     with Direct(working()) as server:
         done = check(model_on(server, price=(0.001, 0.001)))
     assert (done.returncode, statuses(done)["tool turn"]) == (1, "not tried")
-    assert "at most $0.1." in done.stderr
+    assert "at most $0.10." in done.stderr
     assert 0 < sum(map(sum, server.bills)) * 0.001 <= 0.1
 
 
@@ -171,7 +178,7 @@ def test_it_asks_first(tmp_path, typed, status, requests):
     with Direct(working()) as server:
         command = [*COMMAND, "check", "--model", "served", "--base-url", server.url, "--price", "1,5"]
         with on_terminal(tmp_path, command) as (child, until, type):
-            assert "at most $0.1." in until("[y/N]")
+            assert "at most $0.10." in until("[y/N]")
             assert not server.requests
             type(typed)
             assert (child.wait(60), len(server.requests)) == (status, requests)

@@ -31,7 +31,7 @@ def said_in(body):
     for turn in body.get("messages") or body["input"]:
         if turn.get("role") in ("user", None):
             content = turn.get("content") or turn.get("output") or []
-            parts = [content] if isinstance(content, str) else [p.get("text") or p["content"] for p in content]
+            parts = [content] if isinstance(content, str) else [p.get("text") or p.get("content", "") for p in content]
             texts += [part if isinstance(part, str) else part[0]["text"] for part in parts]
     return tuple(texts)
 

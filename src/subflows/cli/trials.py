@@ -31,6 +31,7 @@ _PERSON = {
 }
 _FILLER = "The old road runs past the mill and over the hill to the sea. "
 _FILLER_TOKENS = 14  # at least, since no tokenizer joins words
+_LEAST_CACHED = 1024  # tokens; the clouds may want more than the maker of a model that takes fewer
 _CACHE_MARGIN = 1.05
 
 Status = Literal["held", "failed", "not applicable", "not tried"]
@@ -74,7 +75,9 @@ class Trials:
     def fit_to(self, model: ModelTraits) -> None:
         if model.cache_rules is not None:
             makers = profile_of(model.name or "").cache or model.cache_rules  # a gateway's rules may be more hopeful
-            self.cached_tokens = int(_CACHE_MARGIN * max(model.cache_rules.least_tokens, makers.least_tokens))
+            self.cached_tokens = int(
+                _CACHE_MARGIN * max(_LEAST_CACHED, model.cache_rules.least_tokens, makers.least_tokens)
+            )
 
     async def door_code(self) -> str:
         """Look up the code of the door."""
@@ -105,8 +108,10 @@ class Trials:
         is_first = outcome is self.outcomes[0]
         if is_first and isinstance(cause, SetupError):
             raise cause
-        outcome.detail = str(failed.error)
-        outcome.status = "not tried" if failed.error_kind == "budget" else "failed"
+        outcome.status, outcome.detail = "failed", str(failed.error)
+        if failed.error_kind == "budget":
+            outcome.status = "not tried"
+            outcome.detail += " See --cost-budget and --token-budget."
         if is_first:  # if the plainest request gets no reply, the key, the name or the address is wrong
             return failed.error_kind == "output"
         return not (isinstance(cause, ProviderError) and cause.lasting)

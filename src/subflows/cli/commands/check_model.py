@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import math
 import os
 from typing import Any
 
@@ -100,7 +101,8 @@ def _plan(name: str | None, trials: Trials, limits: Limits) -> str:
     cache = "" if trials.cached_tokens is None else "a cache write and read, "
     plan = f"This sends {name} real requests, to try text, a schema, a tool turn, {cache}and a cancel."
     if limits.cost_budget is not None:
-        return f"{plan} It costs at most ${limits.cost_budget:g}."
+        cents = math.ceil(round(100 * limits.cost_budget, 6))
+        return f"{plan} It costs at most ${cents / 100:.2f}."
     if limits.token_budget is not None:
         return f"{plan} It uses at most {limits.token_budget:,} tokens; a limit in dollars needs a known --price."
     return f"{plan} It has no budget."
