@@ -1,6 +1,7 @@
-"""What each provider documents that it refuses. Written apart from the code that must get past it."""
+"""What each provider refuses, by its docs or in a recording. Written apart from the code that must get past it."""
 
 import functools
+import itertools
 import json
 import re
 
@@ -25,6 +26,14 @@ FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4",
 LATEST_CLAUDE = r"claude-(opus|sonnet)-(5-[5-9]|[6-9])|claude-(fable|mythos)-(5-[1-9]|[6-9])"
 ADAPTIVE_CLAUDE = r"claude-opus-4-[78]|claude-[a-z]+-[5-9]"
 SAMPLING = {"temperature", "top_p", "top_k"}
+
+
+GPT_EFFORTS = {
+    r"gpt-6\.2-sol": {"low", "medium", "high", "xhigh", "max"},
+    r"gpt-6-luna": {"none", "low", "medium", "high", "xhigh", "max"},
+    r"gpt-5\.4": {"none", "low", "medium", "high", "xhigh"},
+    r"gpt-5(-mini|-nano)?": {"minimal", "low", "medium", "high"},
+}
 
 
 def parts(node, only_required=False):
@@ -110,14 +119,90 @@ def claude_output(schema):
         yield "recursive schemas are not supported"
     if any(node.get("minItems", 0) > 1 for node in every):
         yield "minItems is 0 or 1"
-    if sum(len(node.get("properties", ())) - len(node.get("required", ())) for node in every) > 24:
-        yield "too many optional parameters"
-    if sum(len(node.get("anyOf", ())) > 1 for node in every) > 16:
-        yield "too many parameters with union types"
+    optional = sum(len(node.get("properties", ())) - len(node.get("required", ())) for node in every)
+    unions = sum(len(node.get("anyOf", ())) > 1 or isinstance(node.get("type"), list) for node in every)
+    if optional > 24:
+        yield "Schemas contains too many optional parameters"
+    if unions > 16:
+        yield "Schemas contains too many parameters with union types"
+    if optional == 24 or unions == 16:
+        yield "Schema is too complex for compilation"
+
+
+def claude_tools(tools):
+    own = [tool for tool in tools if tool.get("type", "custom") == "custom"]
+    if sum(bool(tool.get("strict")) for tool in own) > 20:
+        yield "Too many strict tools"
+    for tool in own:
+        schema = tool["input_schema"]
+        if not isinstance(schema, dict):
+            yield "input_schema: Input does not match the expected shape"
+        elif tool.get("strict") and True in schema.get("properties", {}).values():
+            yield "property 'properties' is not supported"
+        else:
+            yield from claude_tool(schema)
+            yield from claude_output(schema) if tool.get("strict") else ()
+
+
+def claude_version(body, version):
+    if body.get("anthropic_version", version)[-10:] >= "2026-10-21":
+        yield from (f"{option}: Extra inputs are not permitted" for option in body.keys() & SAMPLING)
+
+
+def _temperature(body, highest):
+    if not 0 <= (body.get("temperature") or 0) <= highest:
+        yield f"temperature: range: 0..{highest}"
+
+
+def _content_in(messages):
+    return [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+
+
+def _effort(model, effort):
+    for names, efforts in GPT_EFFORTS.items():
+        if re.fullmatch(names, model) and effort not in (None, *efforts):
+            yield f"Unsupported value: '{effort}' is not supported with the '{model}' model"
+
+
+def _deepseek_thinks(body):
+    is_off = body.get("thinking", {}).get("type") == "disabled" or body.get("reasoning_effort") == "none"
+    return body["model"].startswith(("deepseek-v4", "deepseek-reasoner")) and not is_off
+
+
+def chat_request(body):
+    model, content = body["model"], _content_in(body["messages"])
+    yield from _temperature(body, 2)
+    yield from _effort(model, body.get("reasoning_effort"))
+    kinds = {"text"} if model == "deepseek-v4-flash" else {"text", "image_url", "file"}
+    yield from (f"unknown variant `{part['type']}`" for part in content if part["type"] not in kinds)
+    for url in (part["image_url"]["url"] for part in content if part["type"] == "image_url"):
+        if url.startswith("data:") and not re.fullmatch(r"data:image/\w+;base64,[A-Za-z0-9+/]+=*", url):
+            yield "Failed to load image"
+    if _deepseek_thinks(body):
+        if body.get("tool_choice", "auto") not in ("auto", "none"):
+            yield "Thinking mode does not support this tool_choice"
+        if any(message.get("tool_calls") and "reasoning_content" not in message for message in body["messages"]):
+            yield "The `reasoning_content` in the thinking mode must be passed back to the API"
+    if model == "o1-mini" and body["messages"][0]["role"] == "system":
+        yield "'messages[0].role' does not support 'system' with this model"
+    if "web_search_options" in body and model.startswith("gpt") and "search" not in model:
+        yield "Web search options not supported with this model"
+    if body.get("logprobs") and model.startswith("ministral"):
+        yield "Logprobs are not enabled for this model"
 
 
 def claude_request(body):
-    model, thinking = body["model"], body.get("thinking", {}).get("type")
+    model, thinking = body.get("model", ""), body.get("thinking", {}).get("type")
+    yield from _temperature(body, 1)
+    if "4-6" in model and body.get("output_config", {}).get("effort") == "xhigh":
+        yield "This model does not support effort level 'xhigh'"
+    if re.search("4-[156]", model) and body.keys() >= {"temperature", "top_p"}:
+        yield "`temperature` and `top_p` cannot both be specified for this model"
+    if thinking in ("enabled", "adaptive") and (body.get("temperature", 1) != 1 or "top_k" in body):
+        yield "`temperature` may only be set to 1, and `top_k` must be unset, when thinking is enabled"
+    is_on_bedrock = body.get("anthropic_version", "").startswith("bedrock")
+    if is_on_bedrock and any(block.get("source", {}).get("type") == "url" for block in _content_in(body["messages"])):
+        yield "URL sources are not supported"
     if re.search(ADAPTIVE_CLAUDE, model):
         yield from (f"`{option}` is deprecated for this model" for option in body.keys() & SAMPLING)
         if thinking == "enabled":
@@ -160,10 +245,23 @@ def responses_request(body):
         yield "max_output_tokens: integer below minimum value"
     if not body.get("tools") and body.get("tool_choice", "auto") != "auto":
         yield "tool_choice must be specified with tools"
+    yield from _temperature(body, 2)
+    yield from _effort(body["model"], body.get("reasoning", {}).get("effort"))
+    if body.get("previous_response_id"):  # a stand-in stores none
+        yield "Previous response not found"
+    outputs = [part for item in body["input"] if isinstance(item.get("output"), list) for part in item["output"]]
+    for part in [*_content_in(body["input"]), *outputs]:
+        if re.search(r"^data:audio|\.mp3$", part.get("file_data") or part.get("file_url") or ""):
+            yield "The file type you uploaded is not supported"
     kinds = [item.get("type") for item in body["input"]]
+    if body["model"].startswith("deepseek"):
+        if _deepseek_thinks(body) and body.get("tool_choice", "auto") not in ("auto", "none"):
+            yield "Thinking mode does not support this tool_choice"
+        if any(one == "function_call" and other in (None, "message") for one, other in itertools.pairwise(kinds)):
+            yield "No tool output found for tool call"
     for place, item in enumerate(body["input"]):
         following = body["input"][place + 1 : place + 2]
-        if item.get("type") == "reasoning" and (not following or following[0].get("role") == "user"):
+        if item.get("type") == "reasoning" and not (following and _is_a_replys(following[0])):
             yield "an item of type reasoning was provided without its required following item"
     calls, outputs = (
         sorted(item["call_id"] for item, kind in zip(body["input"], kinds, strict=True) if kind == wanted)
@@ -171,6 +269,11 @@ def responses_request(body):
     )
     if calls != outputs or any(len(id) > 64 for id in calls):
         yield "every function call needs one output, and a call_id of at most 64 characters"
+
+
+def _is_a_replys(item):
+    """A message that was written anew has no id, which is what ties it to its reasoning."""
+    return "role" not in item or (item["role"] == "assistant" and "id" in item)
 
 
 def gemini(schema):

@@ -130,6 +130,10 @@ class Provider:
         """Why the real provider would answer 400, if it would."""
         yield from ()
 
+    def objections_to(self, received: Received) -> Iterator[str]:
+        """The same, for a provider whose rules depend on the headers too."""
+        return self.objections(received.body)
+
     def cap(self, body: Any) -> int | None:
         return body.get("max_tokens") or body.get("max_completion_tokens") or body.get("max_output_tokens")
 
@@ -159,6 +163,7 @@ class OpenAI(Provider):
             yield "tools must not be empty"
         if "max_tokens" in body and re.match(r"o\d|gpt-5", body["model"]):
             yield "max_tokens is not supported with this model"
+        yield from rules.chat_request(body)
         waiting: list[str] = []
         for message in body["messages"]:
             if unknown := message.keys() - self.FIELDS:
@@ -220,9 +225,7 @@ class Anthropic(Provider):
             if any(block.get("signature") != self.signature(body, place) for block in thoughts):
                 yield "Invalid `signature` in `thinking` block. The block is bound to a different conversation"
         yield from rules.claude_request(body)
-        for tool in body.get("tools", ()):
-            if tool.get("type", "custom") == "custom":
-                yield from rules.claude_tool(tool["input_schema"])
+        yield from rules.claude_tools(body.get("tools", ()))
         yield from rules.claude_server_tools(body)
         if output := body.get("output_format") or body.get("output_config", {}).get("format"):
             yield from rules.claude_output(output["schema"])
@@ -233,12 +236,16 @@ class Anthropic(Provider):
             yield "thinking.budget_tokens must be at least 1024, and less than max_tokens"
         if budget and uses and not any(block["type"] == "thinking" for block in blocks):
             yield "Expected thinking or redacted_thinking, but found tool_use"
-        if body["max_tokens"] > 64_000 and "4-5" in body["model"]:
+        if body["max_tokens"] > 64_000 and "4-5" in body.get("model", ""):
             yield "max_tokens is more than the model's maximum"
+
+    def objections_to(self, received: Received) -> Iterator[str]:
+        yield from rules.claude_version(received.body, received.headers.get("anthropic-version", ""))
+        yield from self.objections(received.body)
 
     def signature(self, body: Any, place: int | None = None) -> str:
         """The latest models sign their thinking together with all that came before it."""
-        if not re.search(rules.LATEST_CLAUDE, body["model"]):
+        if not re.search(rules.LATEST_CLAUDE, body.get("model", "")):
             return self.SIGNATURE
         system = body.get("system")
         blocks = [{"type": "text", "text": system}] if isinstance(system, str) else system
@@ -525,7 +532,7 @@ class _Handler(BaseHTTPRequestHandler):
             answer = provider.answers[min(len(provider.requests), len(provider.answers) - 1)]
             provider.requests.append(received)
             provider.changed.notify_all()
-        if objection := next(provider.objections(received.body), None):
+        if objection := next(provider.objections_to(received), None):
             answer = Fail(400, objection)
         match answer(received) if callable(answer) else answer:
             case Fail(status, message, headers, fields):

@@ -14,11 +14,13 @@ from subflows.core.values import as_json
 from subflows.models.configs import ModelConfig, NotStorable, storable
 from subflows.models.pricing.prices import GivenPrice, Price, Prices
 from subflows.models.profiles.cache_marks import CacheRules, has_own_marks
+from subflows.models.profiles.efforts import nearest
 from subflows.models.profiles.table import Abilities, ModelProfile, profile_of
 from subflows.models.protocol import Model, ModelInfo, Reply, Request, Resources
 from subflows.models.traits import ModelTraits, is_model
 from subflows.models.wire import endings, offered_tools
 from subflows.models.wire.failures import Failures, WireError
+from subflows.models.wire.refusals import Refusals
 from subflows.models.wire.requests import Exchange
 from subflows.models.wire.servers import Server, adapted
 from subflows.models.wire.streams import ReplyStream
@@ -86,6 +88,7 @@ class RemoteModel(ABC):
         self.fallbacks = _fallbacks(fallbacks)
         self.stall_timeout = stall_timeout
         self._options = options
+        self._refusals = Refusals()
         self._provider_tools = offered_tools.given_in(options)
         self._take_options()
 
@@ -194,7 +197,22 @@ class RemoteModel(ABC):
         """Whether the model may be made to call `emit_result`. That would keep it from any other tool."""
         request = exchange.request
         has_others = bool(request.tools or request.web_search or self._provider_tools)
-        return bool(exchange.tool_names) and not has_others and self.profile.can_be_forced
+        can_be_forced = self.profile.can_be_forced and not self._refusals.of_forcing
+        return bool(exchange.tool_names) and not has_others and can_be_forced
+
+    def _effort(self, exchange: Exchange, wanted: str) -> str:
+        """The nearest that the model has."""
+        exchange.effort = nearest(wanted, self._refusals.efforts or self.profile.efforts)
+        return exchange.effort
+
+    def _fit_chat_effort(self, exchange: Exchange, body: dict[str, Any]) -> None:
+        if isinstance(wanted := body.get("reasoning_effort"), str):
+            body["reasoning_effort"] = self._effort(exchange, wanted)
+
+    def _abilities_for(self, request: Request, abilities: Abilities) -> Abilities:
+        if self._refusals.has_schema_of(request):
+            return dataclasses.replace(abilities, takes_schema=False)
+        return abilities
 
     @abstractmethod
     def _transfer(self, exchange: Exchange) -> Transfer: ...
@@ -208,10 +226,17 @@ class RemoteModel(ABC):
 
     def _explain(self, error: WireError, exchange: Exchange, stream: ReplyStream) -> ProviderError:
         failure = self._failures().explain(error, began=stream.has_begun)
-        if self._server and (server := adapted(exchange.server, failure, sent_schema=exchange.mode == "native")):
-            self._server = server  # so the next try is written differently
+        if self._learn(failure, exchange):  # so the next try is written differently
             return ProviderError(str(failure), status=failure.status, retry=True, billed=False)
         return failure
+
+    def _learn(self, failure: ProviderError, exchange: Exchange) -> bool:
+        if self._refusals.learn(failure, exchange):
+            return True
+        if self._server and (server := adapted(exchange.server, failure, sent_schema=exchange.mode == "native")):
+            self._server = server
+            return True
+        return False
 
     def _restore(self, exchange: Exchange, reply: Reply) -> Reply:
         """The reply, ready for the conversation."""

@@ -154,6 +154,10 @@ class SdkModel(NativeModel):
     @abstractmethod
     def _body(self, exchange: Exchange) -> dict[str, Any]: ...
 
+    def _headers_for(self, body: Json | None) -> Mapping[str, str]:
+        """Those that a body needs, or with `None`, any body in a batch. The SDK may log them."""
+        return {}
+
     # For writing a body
 
     def _options_for(self, request: Request) -> dict[str, Any]:
@@ -188,7 +192,7 @@ class SdkModel(NativeModel):
 
     async def _post(self, client: Any, body: dict[str, Any]) -> Any:
         """The SDK's stream, once the response has begun."""
-        options = self._sdk_options(read_seconds=None)  # `stall_timeout` decides
+        options = self._sdk_options(body, read_seconds=None)  # `stall_timeout` decides
         stream_class = load(self.provider).AsyncStream[object]
         post = partial(client.post, self._path, options=options, cast_to=object, stream=True, stream_cls=stream_class)
         try:
@@ -196,10 +200,10 @@ class SdkModel(NativeModel):
         except UnicodeEncodeError:  # half a surrogate pair, as in an undecodable file name; nothing was sent
             return await post(body=json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace")))
 
-    def _sdk_options(self, read_seconds: float | None) -> dict[str, Any]:
+    def _sdk_options(self, body: Json | None, read_seconds: float | None) -> dict[str, Any]:
         """The SDK must not retry: each try is paid for, and a batch whose response was lost would be created twice."""
         timeout = load("httpx2").Timeout(read_seconds, connect=CONNECT_SECONDS)
-        return {**self._request_options, "max_retries": 0, "timeout": timeout}
+        return {**self._request_options, "max_retries": 0, "timeout": timeout, "headers": {**self._headers_for(body)}}
 
     async def _client_in(self, resources: Resources) -> Any:
         clients = resources.get(_Clients)
@@ -243,8 +247,9 @@ class SdkModel(NativeModel):
 
     async def _send_for_batch(self, resources: Resources, method: str, path: str, **given: Any) -> Any:
         client = await self._client_in(resources)
-        options = self._sdk_options(self.stall_timeout)
-        options |= {name: given.pop(name) for name in ("headers", "params") if name in given}
+        options = self._sdk_options(None, self.stall_timeout)
+        options["headers"] |= given.pop("headers", {})
+        options["params"] = given.pop("params", {})
         try:
             with sending():
                 return await getattr(client, method)(path, cast_to=load("httpx2").Response, options=options, **given)

@@ -128,13 +128,16 @@ def _openai_holds(root: Node, defs: dict[str, Node]) -> bool:
 
 
 def _claude_holds(root: Node, defs: dict[str, Node]) -> bool:
-    """litellm writes every reference out in full, so that is how they count. Recursion passes any count."""
+    """litellm writes every reference out in full, so that is how they count. Recursion passes any count.
+
+    Claude publishes limits of 24 optional fields and 16 unions, and refuses a schema that only reaches them.
+    """
     counts: Counter[str] = Counter()
     waiting = [root]
     while waiting:
         node = waiting.pop()
         counts.update(nodes=1, optional=len(_optional(node)), unions=len(node.get("anyOf", ())) > 1)
-        if _is_free(node) or counts["nodes"] > 500 or counts["optional"] > 24 or counts["unions"] > 16:
+        if _is_free(node) or counts["nodes"] > 500 or counts["optional"] >= 24 or counts["unions"] >= 16:
             return False
         waiting += [defs[name_of(node)]] if "$ref" in node else children(node)
     return True

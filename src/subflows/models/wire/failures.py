@@ -40,7 +40,8 @@ _CAUSES = (
     ),
     (
         r"context_length_exceeded|exceed_context_size|maximum context length|exceeds? (the )?context (limit|window)"
-        r"|exceeds the (available context|maximum number of tokens)|(prompt|input) is too long|Request too large for",
+        r"|exceeds the (available context|maximum number of tokens)|(prompt|input) (is )?too long|Request too large for"
+        r"|too_many_prompt_tokens|Input Tokens Exceeded",
         _FIXES[413],
         False,
     ),
@@ -59,6 +60,12 @@ _CAUSES = (
         r"|not a multimodal model|unknown variant `image_url`",
         "Choose a model that can see images.",
         False,
+    ),
+    (
+        r'"(code|type)": *"(model_not_found|invalid_model|unknown_model)"|Model not found|Model Not Exist'
+        r"|model identifier is invalid|supported API model names|is not a valid model ID|Invalid model name",
+        _FIXES[404],
+        True,
     ),
     (r"stopped with MISSING_THOUGHT_SIGNATURE", "Continue a conversation on the model that began it.", False),
     (r"No endpoints found that", "Choose a model that takes this request.", False),

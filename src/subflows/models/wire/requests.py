@@ -57,6 +57,8 @@ class Exchange:
         self.request = request
         self.server = server
         self.mode = mode = _mode(request, abilities, dialect, beside_tools, server)
+        self.is_forced = False  # whoever writes the body notes these two, for a refusal to be understood
+        self.effort: str | None = None
         self._model = model
         self._translated = translated
         self._binds_thinking = binds_thinking
@@ -175,7 +177,7 @@ class Exchange:
         if own:
             sent |= self._reasoning(message)
         if self.server.needs_reasoning and self.server.reasoning and self._tools:
-            sent.setdefault(self.server.reasoning, " ")
+            sent.setdefault(self.server.reasoning, self.server.no_reasoning)
         extras = message.get(CALL_EXTRAS, {}) if own else {}
         calls = []
         for call in sent.pop("tool_calls", None) or ():
@@ -194,7 +196,8 @@ class Exchange:
         if self._binds_thinking:
             wanted.append(BOUND_TO)
         fields = {field: message[field] for field in wanted if field in message}
-        received = next((field for field in REASONING if message.get(field)), None)
+        kept = [field for field in REASONING if isinstance(message.get(field), str)]  # even an empty one is wanted back
+        received = max(kept, key=lambda field: bool(message[field]), default=None)
         if received and server.reasoning:
             fields[received if server.reasoning == "as received" else server.reasoning] = message[received]
         return fields

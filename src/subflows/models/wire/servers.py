@@ -20,6 +20,8 @@ class Server:
     """The field of a past assistant message in which it wants the model's reasoning back, if it does."""
     needs_reasoning: bool = False
     """With tools, it refuses a past assistant message that lacks that field."""
+    no_reasoning: str = ""
+    """What stands in that field for a message that had none."""
     takes_details: bool = True
     """It takes `reasoning_details` back, which hold the signatures of the provider behind a gateway."""
     takes_schema: bool = True
@@ -38,12 +40,13 @@ _SERVERS = (
     Server("fireworks_ai", ("fireworks.ai",), "reasoning_content", takes_details=False),
     Server("groq", ("groq.com",), "reasoning", takes_details=False),
     Server("mistral", ("mistral.ai",), None, takes_details=False, needs_reply_to_results=True),
-    Server("moonshot", ("moonshot.ai", "moonshot.cn"), "reasoning_content", True, takes_details=False),
+    Server("moonshot", ("moonshot.ai", "moonshot.cn"), "reasoning_content", True, " ", takes_details=False),
     Server("openrouter", ("openrouter.ai",), "reasoning"),
     Server("zai", ("z.ai", "bigmodel.cn"), "reasoning_content", takes_details=False, takes_schema=False),
 )
 
 _REFUSED = r"unsupported|not (supported|permitted|allowed|a field)|unavailable|unknown|unrecognized|extra inputs"
+_WANTS_REASONING = r"reasoning_content.{0,60}((passed|sent) back|is (missing|required))|missing\W+reasoning_content"
 
 
 def server_at(host: str) -> Server:
@@ -61,9 +64,13 @@ def server_of(provider: str, host: str | None) -> Server:
 
 
 def adapted(server: Server, error: ProviderError, *, sent_schema: bool) -> Server | None:
-    """The server as this refusal shows it to be, if it refused a field that a request can do without."""
+    """The server as this refusal shows it to be, if it wants a field that a request can add or do without."""
     said = str(error)
-    if error.status not in (400, 422) or not re.search(_REFUSED, said, re.IGNORECASE):
+    if error.status not in (400, 422):
+        return None
+    if not server.needs_reasoning and re.search(_WANTS_REASONING, said, re.IGNORECASE):
+        return replace(server, reasoning="reasoning_content", needs_reasoning=True, no_reasoning=" ")
+    if not re.search(_REFUSED, said, re.IGNORECASE):
         return None
     if server.takes_details and "reasoning_details" in said:
         return replace(server, takes_details=False)

@@ -16,7 +16,7 @@ from subflows.models.profiles.cache_marks import (
     Mark,
     with_mark_in_content,
 )
-from subflows.models.profiles.table import CLAUDE_CACHE
+from subflows.models.profiles.rows import CLAUDE_CACHE
 from subflows.models.protocol import Message, Reply, Request
 from subflows.models.providers.anthropic.messages import RECEIVED, turns
 from subflows.models.providers.anthropic.stream import MessageStream
@@ -31,6 +31,12 @@ from subflows.models.wire.thinking import fit_budget
 _BUDGETS = {"minimal": 1024, "low": 1024, "medium": 2048, "high": 4096, "xhigh": 8192, "max": 16_384}  # as litellm's
 _UNKNOWN_CAP = 4096  # the API needs a cap, and every model can write this much
 _TOOL_CHOICES = {"auto": "auto", "required": "any", "any": "any", "none": "none"}
+_SAMPLING = ("temperature", "top_p", "top_k")
+_LEAST_TOP_P = 0.95  # while it thinks
+# The SDK's own version of the API has no sampling, for any model. Two clouds want the version in the body.
+_VERSION_WITH_SAMPLING = "2023-06-01"
+_FIRST_VERSION_WITHOUT = "2026-10-21"
+_CLOUD_VERSIONS = {"AsyncAnthropicBedrock": "bedrock-2023-05-31", "AsyncAnthropicVertex": "vertex-2023-10-16"}
 _PLACEHOLDER_TOOL = {"name": "unused", "description": "Never call this.", "input_schema": {"type": "object"}}
 
 
@@ -68,7 +74,7 @@ class Anthropic(SdkModel):
         return client
 
     def _exchange(self, request: Request) -> Exchange:
-        abilities, binds = self._abilities, self.profile.binds_thinking
+        abilities, binds = self._abilities_for(request, self._abilities), self.profile.binds_thinking
         if request.web_search:  # a search always cites, and Claude's schema mode has no citations
             abilities = replace(abilities, takes_schema=False)
         return Exchange(request, self.name, abilities, "claude", beside_tools=True, binds_thinking=binds)
@@ -90,9 +96,21 @@ class Anthropic(SdkModel):
             messages = request.cache.messages(messages, "cache_control", EPHEMERAL)
             tools = _mark_opening(body, tools, request.cache)
         body["messages"] = turns(messages, {tool.get("name") for tool in tools})
-        self._set_thinking(body, request.reasoning)
-        self._set_tools(body, tools, may_force=self._may_force_answer(exchange))
+        self._set_thinking(body, exchange)
+        self._fit_sampling(body)
+        self._set_tools(body, tools, exchange)
         return body
+
+    def _headers_for(self, body: Mapping[str, Any] | None) -> Mapping[str, str]:
+        may_sample = self.profile.takes_sampling if body is None else _has_sampling(body)
+        if may_sample and not self._users_version():
+            return {"anthropic-version": _VERSION_WITH_SAMPLING}
+        return {}
+
+    def _users_version(self) -> str:
+        """The version of the API that the model's options ask for, if they do."""
+        headers = {name.lower(): value for name, value in self._headers.items()}
+        return headers.get("anthropic-version") or str(self._fields.get("anthropic_version", ""))
 
     def _restore(self, exchange: Exchange, reply: Reply) -> Reply:
         blocks = (reply.extra or {}).get(AS_RECEIVED)
@@ -107,16 +125,34 @@ class Anthropic(SdkModel):
         if stop := body.pop("stop", None):
             body["stop_sequences"] = [stop] if isinstance(stop, str) else list(stop)
         self._leave_out(body, ("seed", "frequency_penalty", "presence_penalty", "logit_bias"))
-        if not self.profile.takes_sampling:
-            if body.get("temperature") == 1:  # what it always uses
-                del body["temperature"]
-            self._leave_out(body, ("temperature", "top_p", "top_k"))
         return body
 
-    def _set_thinking(self, body: dict[str, Any], effort: str | None) -> None:
+    def _fit_sampling(self, body: dict[str, Any]) -> None:
+        if not _has_sampling(body):
+            return
+        version = self._users_version()
+        if not self.profile.takes_sampling:
+            self._leave_out_sampling(body, _SAMPLING)
+        elif version[-10:] >= _FIRST_VERSION_WITHOUT:
+            self._leave_out_sampling(body, _SAMPLING, f" in version {version} of the API")
+        elif self._is_makers_own and _thinks(body):
+            takes_top_p = body.get("top_p", 1) >= _LEAST_TOP_P
+            self._leave_out_sampling(body, ("temperature", "top_k") if takes_top_p else _SAMPLING, " while it thinks")
+        elif self.profile.takes_one_sampler and "temperature" in body:
+            self._leave_out(body, ("top_p",), " beside temperature")
+        for kind in type(self._client).__mro__:
+            if kind.__name__ in _CLOUD_VERSIONS and _has_sampling(body):
+                body.setdefault("anthropic_version", _CLOUD_VERSIONS[kind.__name__])
+
+    def _leave_out_sampling(self, body: dict[str, Any], options: tuple[str, ...], when: str = "") -> None:
+        if body.get("temperature") == 1:  # what it uses anyway
+            del body["temperature"]
+        self._leave_out(body, options, when)
+
+    def _set_thinking(self, body: dict[str, Any], exchange: Exchange) -> None:
         own_effort = body.pop("reasoning_effort", None)
-        if effort := effort or own_effort:
-            self._set_effort(body, effort)
+        if effort := exchange.request.reasoning or own_effort:
+            self._set_effort(body, self._effort(exchange, effort))
         thinking = body.get("thinking") or {}
         if not (wanted := thinking.get("budget_tokens")):
             return
@@ -129,20 +165,18 @@ class Anthropic(SdkModel):
             turn["content"] = [block for block in turn["content"] if block["type"] not in RECEIVED.reasoning_types]
 
     def _set_effort(self, body: dict[str, Any], effort: str) -> None:
-        style = self.profile.thinking
-        if effort == "none" and style != "always":
+        if effort == "none":
             body["thinking"] = {"type": "disabled"}
-        elif style == "budget":
+        elif self.profile.thinking == "budget":
             if effort not in _BUDGETS:
                 self._leave_out({"reasoning": effort}, ("reasoning",), f"={effort!r}")
                 return
             body["thinking"] = {"type": "enabled", "budget_tokens": _BUDGETS[effort]}
         else:
-            effort = "low" if effort == "none" else self.profile.efforts.get(effort, effort)
             body.setdefault("thinking", {"type": "adaptive", "display": "summarized"})
             body["output_config"] = {**body.get("output_config", {}), "effort": effort}
 
-    def _set_tools(self, body: dict[str, Any], tools: list[Item], *, may_force: bool) -> None:
+    def _set_tools(self, body: dict[str, Any], tools: list[Item], exchange: Exchange) -> None:
         choice = body.pop("tool_choice", None)
         is_parallel = body.pop("parallel_tool_calls", True)
         if not tools:
@@ -153,13 +187,20 @@ class Anthropic(SdkModel):
         body["tools"] = tools
         if isinstance(choice, str):
             choice = {"type": _TOOL_CHOICES.get(choice, choice)}
-        thinks = body.get("thinking", {}).get("type", "disabled") != "disabled"
-        if choice is None and may_force and self._is_makers_own and not thinks:
-            choice = {"type": "any"}
+        if choice is None and self._is_makers_own and self._may_force_answer(exchange) and not _thinks(body):
+            choice, exchange.is_forced = {"type": "any"}, True
         if not is_parallel:
             choice = {"type": "auto", **(choice or {}), "disable_parallel_tool_use": True}
         if choice is not None:
             body["tool_choice"] = choice
+
+
+def _has_sampling(body: Mapping[str, Any]) -> bool:
+    return any(option in body for option in _SAMPLING)
+
+
+def _thinks(body: Mapping[str, Any]) -> bool:
+    return bool(body.get("thinking", {}).get("type", "disabled") != "disabled")
 
 
 def _tool(function: Mapping[str, Any]) -> Item:

@@ -78,7 +78,7 @@ class OpenAICompatible(NativeModel):
         return Exchange(
             request,
             self.name,
-            self._abilities,
+            self._abilities_for(request, self._abilities),
             dialect="openai",
             tool_dialect="openai" if is_openai else "plain",
             beside_tools=is_openai,
@@ -92,6 +92,7 @@ class OpenAICompatible(NativeModel):
         request = exchange.request
         cap = self._cap(request.max_output_tokens)
         body = exchange.chat_body(self._fields, cap, show_schema=not self._server.is_openai)
+        self._fit_chat_effort(exchange, body)
         body["messages"] = exchange.chat_turns(body["messages"])
         await self._api.post({**body, **(request.sampling or {}), "model": self.name}, request, transfer)
 

@@ -142,7 +142,7 @@ class LiteLLM(RemoteModel):
 
     def _exchange(self, request: Request) -> Exchange:
         route, dialect = self._route, self._dialect()
-        abilities = route.abilities
+        abilities = self._abilities_for(request, route.abilities)
         if dialect == "claude" and not route.row.get("supports_native_structured_output"):
             abilities = replace(abilities, takes_schema=False)  # litellm would imitate it with a forced tool
         if self._is_gemini(route):
@@ -222,6 +222,7 @@ class LiteLLM(RemoteModel):
         for field in arguments.keys() & {"messages", "tools", "response_format"}:
             arguments[field] = copy.deepcopy(arguments[field])  # litellm edits them in place, and requests share them
         self._set_sampling(arguments, request.sampling or {})
+        self._fit_chat_effort(exchange, arguments)
         if self.profile.family == "claude":
             self._fit_thinking(litellm, arguments, cap)
         self._set_tools(arguments, exchange)
@@ -270,6 +271,7 @@ class LiteLLM(RemoteModel):
             thinks = "reasoning_effort" in arguments or "thinking" in arguments
             has_choice = route.row.get("supports_tool_choice") and route.row.get("supports_forced_tool_use", True)
             if has_choice and not thinks and "web_search_options" not in arguments and self._may_force_answer(exchange):
+                exchange.is_forced = "tool_choice" not in arguments
                 arguments.setdefault("tool_choice", "required")
         elif route.provider == "bedrock" and any(message.get("tool_calls") for message in request.messages):
             # Past calls need some tool to be defined. litellm adds one by itself only for Anthropic's own API.

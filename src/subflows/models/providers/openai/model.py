@@ -71,13 +71,14 @@ class OpenAI(SdkModel):
 
     def _exchange(self, request: Request) -> Exchange:
         tool_dialect: Dialect = "openai" if self._is_makers_own else "plain"
-        return Exchange(request, self.name, self._abilities, "openai", tool_dialect, beside_tools=True)
+        abilities = self._abilities_for(request, self._abilities)
+        return Exchange(request, self.name, abilities, "openai", tool_dialect, beside_tools=True)
 
     def _body(self, exchange: Exchange) -> dict[str, Any]:
         request, chat = exchange.request, exchange.body()
         body = {"store": False, **self._options_for(request)}
         self._leave_out(body, ("seed", "stop", "top_k", "frequency_penalty", "presence_penalty", "logit_bias"))
-        self._set_reasoning(body, request.reasoning)
+        self._set_reasoning(body, exchange)
         self._set_cap(body, request.max_output_tokens)
         if chat["messages"] and chat["messages"][0]["role"] == "system":
             body["instructions"] = chat["messages"][0]["content"]
@@ -104,8 +105,8 @@ class OpenAI(SdkModel):
             body.pop("parallel_tool_calls", None)
             return
         body["tools"] = tools
-        if self._may_force_answer(exchange):
-            body.setdefault("tool_choice", "required")
+        if "tool_choice" not in body and self._may_force_answer(exchange):
+            body["tool_choice"], exchange.is_forced = "required", True
         if search is None:
             return
         body["max_tool_calls"] = min(search.max_uses, body.get("max_tool_calls") or search.max_uses)
@@ -119,11 +120,11 @@ class OpenAI(SdkModel):
             reply.finish = "length"  # llama.cpp says that a reply which it cut off is completed
         return exchange.restore(reply)
 
-    def _set_reasoning(self, body: dict[str, Any], effort: str | None) -> None:
-        own_effort = body.pop("reasoning_effort", None)
-        if effort := effort or own_effort:
+    def _set_reasoning(self, body: dict[str, Any], exchange: Exchange) -> None:
+        own_effort = body.pop("reasoning_effort", None) or body.get("reasoning", {}).get("effort")
+        if effort := exchange.request.reasoning or own_effort:
+            effort = self._effort(exchange, effort)
             body["reasoning"] = {**body.get("reasoning", {}), "effort": effort}
-        effort = body.get("reasoning", {}).get("effort")
         reasons = self.profile.reasoning if self._is_makers_own else "on request"
         if reasons == "never":
             if effort == "none":
