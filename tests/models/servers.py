@@ -425,6 +425,9 @@ class Gemini(Provider):
             yield from rules.gemini(schema)
             if declarations:
                 yield "Function calling with a response mime type: 'application/json' is unsupported"
+        searches = any("googleSearch" in tool for tool in body.get("tools", ()))
+        if searches and declarations and not body.get("toolConfig", {}).get("includeServerSideToolInvocations"):
+            yield "Please enable tool_config.include_server_side_tool_invocations"
         if Anthropic.SIGNATURE in json.dumps(body):
             yield "Corrupted thought signature"
 

@@ -8,13 +8,14 @@ import pytest
 
 import subflows
 from subflows import ProviderError, UsageError
+from subflows.agents.conversation import conversations
 from subflows.models.profiles.cache_marks import CachePlan, Mark
 from subflows.models.protocol import EMIT_RESULT, Resources
 from subflows.models.providers.litellm import gemini
 from subflows.models.providers.litellm.routes import find_route
 from subflows.models.search import WebSearch
 from tests.models.clients import KEY, QUESTION, ask, model_on, request
-from tests.models.servers import Anthropic, Direct, Gemini, Messages, OpenAI, Responses, Say
+from tests.models.servers import Anthropic, Direct, Gemini, Messages, OpenAI, Raw, Responses, Say
 
 pytestmark = pytest.mark.anyio
 
@@ -73,14 +74,36 @@ async def test_gemini_is_asked_for_its_answer_in_a_way_that_leaves_it_the_search
     assert ("JSON Schema" in json.dumps(body.get("system_instruction"))) != has_mode
 
 
+@pytest.mark.parametrize("search", [WebSearch(), None])
+async def test_what_gemini_found_goes_back_with_a_functions_result_while_it_can_search(search):
+    use = {"toolType": "GOOGLE_SEARCH_WEB", "id": "u1"}
+    found = [
+        {"toolCall": {**use, "args": {"queries": ["q"]}}, "thoughtSignature": "b25l"},
+        {"toolResponse": {**use, "response": {"search_suggestions": "s"}}, "thoughtSignature": "dHdv"},
+    ]
+    chunks = [Gemini._chunk(None, part) for part in found]
+    chunks.append(Gemini._chunk(None, {"functionCall": {"name": "look", "args": {}}}, (9, 9), finishReason="STOP"))
+    with Gemini(Raw([chunk.encode() for chunk in chunks]), Say("Done.")) as server:
+        model = model_on(server, GEMINI_3)
+        reply = await ask(model, tools=[LOOK], web_search=WebSearch())
+        called = conversations.assistant("", reply.tool_calls, reply, [])
+        result = conversations.tool_result(called["tool_calls"][0], "Seen.")
+        await ask(model, tools=[LOOK], web_search=search, messages=[QUESTION, called, result])
+    parts = server.requests[1].body["contents"][1]["parts"]
+    assert [part for part in parts if part.keys() & {"toolCall", "toolResponse"}] == (found if search else [])
+
+
 def test_vertex_blocks_domains_and_is_not_sent_the_field_that_it_lacks():
     import litellm
 
-    route, arguments = find_route(litellm, "vertex_ai/gemini-3.5-flash", {}), {"tools": json.loads(json.dumps([LOOK]))}
+    route, arguments = (
+        find_route(litellm, "vertex_ai/gemini-3.5-flash", {}),
+        {"messages": [], "tools": json.loads(json.dumps([LOOK]))},
+    )
     tools = gemini.provider_tools_of(route, {}, request(None, web_search=WebSearch(blocked_domains=["a.org"])))
     gemini.set_tools(arguments, tools, route)
     assert arguments["extra_body"]["tools"][1:] == [{"googleSearch": {"excludeDomains": ["a.org"]}}]
-    assert arguments.keys() == {"tools", "extra_body"}
+    assert arguments.keys() == {"messages", "tools", "extra_body"}
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ class PromptCache:
     def _parts(self, traits: ModelTraits, request: Request) -> list[Part]:
         """In the order in which providers read them. Another schema or effort makes another cache entry."""
         described, size = self._describe(request.tools, request.output_schema)
-        parts = [Part(TOOLS, "tools", (traits.account, request.reasoning, described), size, "")]
+        parts = [Part(TOOLS, "tools", (traits.account, request.reasoning, request.web_search, described), size, "")]
         if request.system:
             parts.append(Part(SYSTEM, "system", None, 0, request.system))
         parts += (_part(place, message) for place, message in enumerate(request.messages))

@@ -22,8 +22,10 @@ AUTHOR = "written_by"
 """On an assistant message: the one model that may get its reasoning, signatures and call ids back."""
 CALL_EXTRAS = "call_extras"
 """On an assistant message: more fields for its tool calls, by their ids."""
+PROVIDERS_FIELDS = "provider_specific_fields"
+"""On an assistant message: parts of the reply that the chat format has no place for, under litellm's name."""
 
-_FOR_LITELLM = (THINKING, "reasoning_items")
+_FOR_LITELLM = (THINKING, "reasoning_items", PROVIDERS_FIELDS)
 _AS_JSON = "Give your final answer as JSON alone, fitting this JSON Schema:\n"
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _PUBLIC = ("role", "content", "tool_calls")
