@@ -480,7 +480,8 @@ def _misfits(params: Any, body: Any) -> Iterator[str]:
     """Where a body is not of an SDK's type for it."""
     yield from (f"{field}: Extra inputs are not permitted" for field in body.keys() - params.__annotations__.keys())
     try:
-        _exhaust(_adapter(params).validate_python(body))
+        adapter = _adapter(params)  # held, since two threads may each make one and its lazy parts need it
+        _exhaust(adapter.validate_python(body))
     except pydantic.ValidationError as error:
         yield str(error)[:400]
 
