@@ -247,4 +247,6 @@ async def test_a_budget_is_told_of_the_searches_that_a_models_options_allow(kind
     model = getattr(subflows, kind)(name, api_key=KEY, extra_body=fields, price=price)
     async with aclosing(Resources()) as resources:
         billing = (await model.info(resources)).billing
-    assert (billing.fee, billing.search_fee, billing.own_searches) == expected
+    billed = min(billing.own_searches, 1) if billing.bills_one_search else billing.own_searches
+    assert (billing.fee, billing.search_fee, billed) == expected
+    assert billing.fees_for(billing.own_searches) == billed * (billing.search_fee or 0)

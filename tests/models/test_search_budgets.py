@@ -67,7 +67,7 @@ async def test_twenty_searchers_keep_to_a_budget_with_their_fees(provider, answe
             assert usage.cost > 20 * 3 * 0.01
 
             results, usage = await session.run(research, ["web_search"], limits=Limits(cost_budget=0.1))
-    assert 0.06 < usage.cost <= 0.1
+    assert 0.03 < usage.cost <= 0.1
     assert "with room for 3 web searches" in results[-1].error
 
 

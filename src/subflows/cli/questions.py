@@ -10,32 +10,13 @@ from typing import Any
 import anyio
 
 from subflows.cli.display import terminal
-from subflows.cli.targets import parse
 from subflows.core.errors import UsageError
 from subflows.core.jobs.tree import Run
 from subflows.core.jobs.waits import Timer
 from subflows.core.records import Question
 from subflows.core.sessions.state import SessionRun
 from subflows.session import Session, parts_of
-
-_BOOLEANS = dict.fromkeys(("y", "yes", "true"), True) | dict.fromkeys(("n", "no", "false"), False)
-
-
-async def answer_with_text(session: Session, id: str, name: str, text: str, reason: str | None = None) -> Any:
-    """Give the first reading that fits: as JSON, as text, as yes or no. Returns it, or raises the first refusal."""
-    parsed = parse(text, "the answer")
-    readings = [text] if parsed is text else [parsed, text]
-    if (word := text.strip().lower()) in _BOOLEANS:
-        readings.append(_BOOLEANS[word])
-    refusals = []
-    for value in readings:
-        try:
-            await session.answer(id, name, value, reason)
-        except UsageError as refusal:
-            refusals.append(refusal)
-        else:
-            return value
-    raise refusals[0]
+from subflows.toolkit.answers import answer_with_text
 
 
 def show_question(id: str, question: Question) -> None:

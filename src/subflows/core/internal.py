@@ -95,6 +95,12 @@ def kind_of(handle: Handle[Any]) -> str:
     return job_of(handle).kind
 
 
+def artifact_bytes(handle: Handle[Any]) -> int:
+    """Of those that the job itself has kept."""
+    job = job_of(handle)
+    return sum(reference["size"] for reference in job.run.artifacts.by_job.get(job.path, {}).values())
+
+
 def set_site(handle: Handle[Any], source_name: str, line: int | None) -> None:
     """Say which line of the language's source started a job, for errors."""
     job_of(handle).note_site(None if line is None else (source_name, line))

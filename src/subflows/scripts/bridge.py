@@ -171,7 +171,7 @@ class Bridge:
         """A tool's value is as large as the script chooses, and the run's record holds it."""
         handle = self.jobs[number].handle
         if handle.result is not None and internal.kind_of(handle) == "tool":
-            self.keep(values.weight(handle.result.output), number)
+            self.keep(values.weight(handle.result.output) + internal.artifact_bytes(handle), number)
 
     def item_of(self, function: int) -> Handle[Any] | None:
         return None if function == ROOT else self.jobs[function].item

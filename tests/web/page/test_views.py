@@ -14,7 +14,7 @@ from subflows.testing import call, reply
 from subflows.web.server import serving
 from tests.models.batch_server import BatchServer
 from tests.stage import echo
-from tests.web.page.parts import button, on_both_stores, row
+from tests.web.page.parts import MARKUP, button, on_both_stores, row
 
 pytestmark = pytest.mark.anyio
 
@@ -390,3 +390,19 @@ async def test_a_subflows_changes_to_files_are_shown(page, address, place, model
         id = (await session.wait(await session.start(lambda ctx: ctx.workflow("edit", edit, worktree=True)))).id
     await page.goto(f"{address}#/{id}/jobs/0")
     await expect(panel(page).locator("[data-line=added]")).to_have_text("+fresh line")
+
+
+async def test_a_providers_calls_and_its_sources_are_shown_as_text(page, address, session, model):
+    cited = subflows.Citation("https://example.com/tides", MARKUP)
+    search = subflows.ProviderCall("web_search", '{"query": "tides"}')
+    model.answer = lambda request: subflows.Reply("At six.", citations=[cited], provider_calls=[search])
+
+    async def flow(ctx):
+        await ctx.agent("tides", "When?")
+
+    id = (await session.wait(await session.start(flow))).id
+    await page.goto(f"{address}#/{id}")
+    await row(page, "tides").click()
+    job = page.get_by_role("complementary")
+    await expect(job.locator("h3")).to_have_text(["Output", "Sources", "Prompt", "Run by the provider web_search"])
+    await expect(job).to_contain_text(f"{cited.url} {MARKUP}")

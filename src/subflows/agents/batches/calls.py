@@ -22,6 +22,7 @@ from subflows.models.client.reservations import Reservation
 from subflows.models.client.wrappers import complete_with
 from subflows.models.pricing.billing import BATCH_SHARE
 from subflows.models.protocol import Reply, Request
+from subflows.models.search import WEB_SEARCH
 from subflows.models.wire.batch_apis import BatchApi, Json, Outcome
 
 
@@ -183,11 +184,13 @@ class BatchCall(ModelCall):
         try:
             with anyio.CancelScope(shield=True):
                 reply = await read(outcome)
+                fees = await self._search_fees(reply)
         except ProviderError as error:
             return self._retry_or_raise(error)
         if reply.usage is not None:
             reply.usage = self._with_cost(reply.usage)
-            reply.saved = reply.usage.cost / BATCH_SHARE - reply.usage.cost
+            for_tokens = max(reply.usage.cost - fees, 0)
+            reply.saved = for_tokens / BATCH_SHARE - for_tokens
         cap, had_budget = claim.cap, any(claim.reserved)
         self._drop_claim(reply, reply.usage)
         if cap is None or not had_budget or not self._was_cut_by_budget(reply, cap):
@@ -196,6 +199,13 @@ class BatchCall(ModelCall):
         self._caller.on_cut_off(reply)
         self._caller.on_retry(LimitError(f"cut off at the {cap:,} tokens that the budget allowed"), 0, None)
         return None
+
+    async def _search_fees(self, reply: Reply) -> float:
+        """A batch doesn't lower them."""
+        searches = sum(call.name == WEB_SEARCH for call in reply.provider_calls)
+        if not searches:
+            return 0
+        return (await self._endpoint.info(self._request.resources)).billing.fees_for(searches)
 
     def _retry_or_raise(self, error: ProviderError) -> Reply | None:
         usage = error.usage

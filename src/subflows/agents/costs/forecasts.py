@@ -215,7 +215,7 @@ def _cost_of_searches(agent: Agent, searches: int, input_price: float) -> float:
     if endpoint.traits.stands_in or endpoint.known_info is None:
         return 0
     added = tokens_with_searches(prompt, searches, endpoint.traits.name or "") - prompt
-    return added * input_price + searches * (endpoint.known_info.billing.search_fee or 0)
+    return added * input_price + endpoint.known_info.billing.fees_for(searches)
 
 
 def _left(expected: float, spent: float) -> float:

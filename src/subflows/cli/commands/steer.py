@@ -9,10 +9,10 @@ import anyio
 
 from subflows.cli import hints
 from subflows.cli.display import terminal
-from subflows.cli.questions import answer_with_text
 from subflows.cli.stores import existing_store, find_run, open_store
 from subflows.core.records import WorkflowRecord
 from subflows.session import Session
+from subflows.toolkit.answers import answer_with_text
 
 
 def answer(args: argparse.Namespace) -> int:

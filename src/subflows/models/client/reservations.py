@@ -131,7 +131,7 @@ class Needs:
 
     @property
     def fees(self) -> float:
-        return self.billing.fee + self.searches * (self.billing.search_fee or 0)
+        return self.billing.fee + self.billing.fees_for(self.searches)
 
 
 class Reservation:

@@ -39,6 +39,8 @@ class Billing:
     """The most US dollars for each web search that a request allows, if that is known."""
     own_searches: int = 0
     """The most searches that a tool among the model's own options allows each request."""
+    bills_one_search: bool = False
+    """A request's searches after the first are free."""
 
     @staticmethod
     def of(
@@ -55,6 +57,11 @@ class Billing:
         elif profile.family == "claude" and profile.is_dearer_in_a_region and "inference_geo" not in options:
             markup = REGIONAL  # a workspace may be set to one region. A region in the options is in the price already
         return Billing(thinks, profile.reasons_past_cap, markup=markup, short_price=short_price)
+
+    def fees_for(self, searches: int) -> float:
+        """As far as they are known."""
+        billed = min(searches, 1) if self.bills_one_search else searches
+        return billed * (self.search_fee or 0)
 
     def rates(self, highest: tuple[float, float], input_tokens: int) -> tuple[float, float]:
         """The most that an input token and an output token can cost in a request of this size."""

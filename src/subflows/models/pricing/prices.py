@@ -155,10 +155,12 @@ class Prices:
         if self._call_fee:  # it covers the searches
             return replace(billing, fee=self._call_fee, search_fee=0.0)
         one, two = self._fee(WEB_SEARCH, 1), self._fee(WEB_SEARCH, 2)
-        searches = own_searches(self._options)
-        if one.dollars and one == two:  # only the first is billed
-            searches = min(searches, 1)
-        return replace(billing, search_fee=one.dollars if one.is_whole else None, own_searches=searches)
+        return replace(
+            billing,
+            search_fee=one.dollars if one.is_whole else None,
+            own_searches=own_searches(self._options),
+            bills_one_search=bool(one.dollars) and one == two,
+        )
 
     async def context_tokens(self) -> int | None:
         await self._is_listed()

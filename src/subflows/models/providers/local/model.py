@@ -20,6 +20,7 @@ from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from subflows.core.errors import ProviderError, SetupError, UsageError
+from subflows.core.secrets.values import Secrets
 from subflows.core.usage import Usage
 from subflows.models.protocol import Message, ModelInfo, Reply, Request, Resources
 from subflows.models.providers.local.grammar import grammars
@@ -147,9 +148,9 @@ class _Child:
             try:
                 kind, value = await self._receive()
             except ProviderError as error:
-                raise SetupError(str(error)) from None
+                raise SetupError(_without_passwords(str(error))) from None
             if kind == "error":
-                raise SetupError(value)
+                raise SetupError(_without_passwords(value))
             if kind == "progress":
                 _show(value)
             self._loaded = kind == "ready"
@@ -249,3 +250,8 @@ def _plain(message: Message) -> dict[str, str]:
 def _show(line: str) -> None:
     if sys.stderr:
         print(f"\r\x1b[K{line}" if sys.stderr.isatty() else line, file=sys.stderr, flush=True)
+
+
+def _without_passwords(text: str) -> str:
+    """A download's error may quote a proxy's address."""
+    return Secrets([value for name, value in os.environ.items() if name.upper().endswith("_PROXY")]).hide(text)
