@@ -22,6 +22,7 @@ class WebSearch:
 
     Args:
         max_uses: The most searches in one request. A budget reserves for all of them, and for the input that they add.
+            Gemini takes no such cap, so there it only sizes the reservation.
         allowed_domains: Search only these, such as `["python.org"]`.
         blocked_domains: Search all but these.
         once: For `reuse`. `True` lets an earlier run's answer stand. With `False`, each new run searches again.

@@ -5,6 +5,8 @@ from __future__ import annotations
 import weakref
 from functools import cached_property
 
+import anyio
+
 from subflows.core.scheduling.tasks import Tasks
 from subflows.models.client.circuit_breaker import CircuitBreaker
 from subflows.models.client.rate_limiter import RateLimiter
@@ -37,9 +39,17 @@ class Endpoint:
         return info.usual_price or self.traits.price or Price.of(info.price)
 
     async def info(self, resources: Resources) -> ModelInfo:
-        if self.known_info is None:
-            self.known_info = await self.traits.info(resources)
-        return self.known_info
+        """It is looked up once. Callers go on in the order in which they came, which is their order at a budget."""
+        if self.known_info is not None and not self._looking_up.locked():
+            return self.known_info
+        async with self._looking_up:
+            if self.known_info is None:
+                self.known_info = await self.traits.info(resources)
+            return self.known_info
+
+    @cached_property
+    def _looking_up(self) -> anyio.Lock:
+        return anyio.Lock(fast_acquire=True)
 
 
 class Endpoints:

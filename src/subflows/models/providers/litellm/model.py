@@ -87,9 +87,6 @@ class LiteLLM(RemoteModel):
             billing = replace(billing, thinks=True)
         if billing.short_price is not None:  # it is at its list price
             billing = replace(billing, markup=max(billing.markup, row.get("regional_endpoint_uplift_multiplier") or 1))
-            if "web_search_options" in self._options:
-                fees = row.get("search_context_cost_per_query") or {}
-                billing = replace(billing, fee=max([billing.fee, *fees.values()]))
         return replace(info, billing=billing)
 
     async def complete(self, request: Request) -> Reply:
