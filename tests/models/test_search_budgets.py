@@ -6,8 +6,11 @@ import pytest
 
 import subflows
 from subflows import Limits, Session, WebSearch
+from subflows.agents.batches import batches
+from subflows.core.records import run_of
+from tests.models import batch_server
 from tests.models.clients import model_on
-from tests.models.servers import Messages, Raw, Responses
+from tests.models.servers import Messages, Raw, Received, Responses
 
 pytestmark = pytest.mark.anyio
 
@@ -86,3 +89,27 @@ async def test_the_cost_is_confirmed_before_the_first_search():
             assert (await session.wait(id, "paused")).questions
             await session.cancel(id)
     assert not server.requests
+
+
+async def test_a_paused_search_goes_on_in_the_next_batch_and_its_fees_are_not_halved(monkeypatch):
+    replies = (json.loads(claude(asked).pieces[0]) for asked in map(turn_of, (1, 2)))
+    first, second = ({"result": {"type": "succeeded", "message": reply}} for reply in replies)
+    monkeypatch.setattr(batch_server, "_anthropic_line", lambda line: line)
+    monkeypatch.setattr(batches, "GATHER_SECONDS", 0.01)
+    monkeypatch.setattr(batches, "POLL_SECONDS", (0.02, 0.02))
+    lines = [first, second]
+
+    async def ask(ctx):
+        return await ctx.agent("ask", "When?", tools=["web_search"])
+
+    with batch_server.BatchServer("anthropic", lambda texts: lines.pop(0)) as server:
+        async with Session(server.model(), tools=[WebSearch(1)], limits=Limits(cost_budget=1)) as session:
+            record = await session.wait(await session.start(ask))
+    result = record.result
+    assert (result.output, result.citations[0].url, server.sizes) == ("At six.", URL, [1, 1])
+    for_tokens = (result.usage.input_tokens * batch_server.PRICE[0] + 100 * batch_server.PRICE[1]) / 2
+    assert (result.usage.cost, run_of(record).savings.batches) == pytest.approx((for_tokens + 0.01, for_tokens))
+
+
+def turn_of(messages):
+    return Received("", {}, {"tools": [{"max_uses": 1}], "messages": [{}] * messages}, 0)
