@@ -69,7 +69,7 @@ async def test_what_jobs_share_is_written_once_and_nothing_else_is(server, kind,
 async def test_each_stage_of_a_pipeline_is_written_once(server, kind):
     await run(server, work.pipelines, 6, kind)
     assert server.written == 2 * 9000
-    assert server.read >= 9 * 9000  # the first review may come before anything shows that it has siblings
+    assert server.read >= 8 * 9000  # the first two reviews may each come alone, and one ended job shows no sibling
 
 
 @each_model
