@@ -229,3 +229,10 @@ MIXED = [
 async def test_a_past_search_is_left_out_only_where_claude_would_refuse_it(later, search, expected):
     body = await sent(Messages, messages=[QUESTION, *later], web_search=search, tools=[LOOK])
     assert kinds(body)[1:] == expected
+
+
+@pytest.mark.parametrize("provider", [Messages, Responses, Direct])
+async def test_replies_that_merely_follow_each_other_get_no_turn_between_them(provider):
+    replies = [{"role": "assistant", "content": text} for text in ("One.", "Two.")]
+    body = json.dumps(await sent(provider, messages=[QUESTION, *replies, QUESTION]))
+    assert ("One." in body, "Two." in body, "Go on." in body) == (True, True, False)

@@ -14,7 +14,7 @@ from subflows.core.jobs.states import Failure
 from subflows.core.usage import NO_USAGE
 from subflows.exports.differences import changed_lines
 from subflows.exports.recordings import DIGESTED, RecordedJob, read_recording, written_form
-from subflows.models.protocol import Message, NotRecorded, ProviderCall, Reply, Request, ToolCall
+from subflows.models.protocol import PAUSED, Message, NotRecorded, ProviderCall, Reply, Request, ToolCall
 
 CANCEL_WAIT = 30
 """Seconds that a request which was cancelled in the recorded run waits to be cancelled again."""
@@ -119,7 +119,7 @@ def _reply_in(job: RecordedJob, asked: Sequence[Message]) -> Reply | None:
                 reply["content"],
                 calls,
                 NO_USAGE,
-                "paused" if "paused" in reply else reply.get("finish", "stop"),
+                "paused" if PAUSED in reply else reply.get("finish", "stop"),
                 citations=conversations.citations([reply]),
                 provider_calls=[ProviderCall(**each) for each in reply.get("provider_calls", ())],
             )

@@ -20,6 +20,9 @@ Message = dict[str, Any]
 
 JsonSchema = dict[str, Any] | bool
 
+PAUSED = "paused"
+"""On an assistant message: the provider stopped there, in mid-turn."""
+
 EMIT_RESULT = "emit_result"
 """The tool through which a model with no JSON Schema mode answers. Its arguments are the answer."""
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from subflows.core.results import Citation
-from subflows.models.protocol import Message, Reply, ToolCall
+from subflows.models.protocol import PAUSED, Message, Reply, ToolCall
 
 # How an agent's errors begin when a reply is no whole answer. A recording tells the reply's `finish` by them.
 CUT_OFF = "the reply was cut off at the length limit"
@@ -36,7 +36,7 @@ def assistant(text: str, calls: Sequence[ToolCall], reply: Reply, earlier: Seque
     if reply.citations:
         message["citations"] = list(map(asdict, reply.citations))
     if reply.finish == "paused" and not calls:
-        message["paused"] = True
+        message[PAUSED] = True
     if calls:
         taken = {call["id"] for old in earlier for call in old.get("tool_calls", ())}
         message["content"] = text or None
@@ -87,12 +87,12 @@ def sort_results(messages: list[Message]) -> None:
 def ends_with_answer(messages: Sequence[Message]) -> bool:
     """Otherwise there is something to do: a call to answer, a turn to finish, or a message to reply to."""
     last = messages[-1]
-    return last["role"] == "assistant" and "tool_calls" not in last and "paused" not in last
+    return last["role"] == "assistant" and "tool_calls" not in last and PAUSED not in last
 
 
 def is_paused(messages: Sequence[Message]) -> bool:
     """Whether the provider has stopped in mid-turn. Nothing may follow but the rest of that turn."""
-    return bool(messages) and "paused" in messages[-1]
+    return bool(messages) and PAUSED in messages[-1]
 
 
 def said_in_pause(messages: Sequence[Message]) -> str:
@@ -102,7 +102,7 @@ def said_in_pause(messages: Sequence[Message]) -> str:
 
 def _start_of_pause(messages: Sequence[Message]) -> int:
     start = len(messages)
-    while start and "paused" in messages[start - 1]:
+    while start and PAUSED in messages[start - 1]:
         start -= 1
     return start
 

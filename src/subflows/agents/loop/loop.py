@@ -18,7 +18,7 @@ from subflows.agents.settings import Settings
 from subflows.agents.tool_calls.rounds import Repeats, Round
 from subflows.core.jobs.states import Failure, JobState
 from subflows.core.jobs.tree import Job
-from subflows.models.protocol import Message, Reply, Request, discard
+from subflows.models.protocol import PAUSED, Message, Reply, Request, discard
 from subflows.schemas.answers import OutputError
 from subflows.schemas.compiler import Answer
 from subflows.tools.files.footprints import Footprint
@@ -138,7 +138,7 @@ class AgentLoop:
                     continue
                 if assignment.schema is None:
                     text = turn.text
-                    if "paused" in messages[-2]:
+                    if PAUSED in messages[-2]:
                         text = conversations.said_in_pause(messages[:-1]) + text
                     answer = Answer(text, text)
                 else:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from subflows.models.protocol import EMIT_RESULT, Message, Request
+from subflows.models.protocol import EMIT_RESULT, PAUSED, Message, Request
 from subflows.models.wire.requests import AUTHOR
 from subflows.models.wire.streams import Item
 from subflows.models.wire.thinking import BOUND_TO
@@ -54,7 +54,8 @@ class Received:
         conversation = written[len(written) - len(request.messages) :]  # after the system prompt
         for stored, message in zip(request.messages, conversation, strict=True):
             if message["role"] == "assistant":
-                message = {field: message[field] for field in ("role", "content", "tool_calls") if field in message}
+                common = ("role", "content", "tool_calls", PAUSED)
+                message = {field: message[field] for field in common if field in message}
                 if stored.get(AUTHOR) == model:
                     kept = (AS_RECEIVED, self.reasoning_field, BOUND_TO)
                     message |= {field: stored[field] for field in kept if field in stored}

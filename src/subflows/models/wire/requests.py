@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from subflows.models.profiles.table import Abilities
-from subflows.models.protocol import EMIT_RESULT, Message, Reply, Request
+from subflows.models.protocol import EMIT_RESULT, PAUSED, Message, Reply, Request
 from subflows.models.wire import turns
 from subflows.models.wire.dialects import Dialect, Form, form
 from subflows.models.wire.servers import Server
@@ -28,7 +28,7 @@ PROVIDERS_FIELDS = "provider_specific_fields"
 _FOR_LITELLM = (THINKING, "reasoning_items", PROVIDERS_FIELDS)
 _AS_JSON = "Give your final answer as JSON alone, fitting this JSON Schema:\n"
 _NO_PARAMETERS = {"type": "object", "properties": {}}
-_PUBLIC = ("role", "content", "tool_calls")
+_PUBLIC = ("role", "content", "tool_calls", PAUSED)  # `turns.continued` takes the last one off
 
 
 class Exchange:

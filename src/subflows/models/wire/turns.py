@@ -6,10 +6,10 @@ They are added last, since the marks for a cache go by a message's place in the 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import groupby, zip_longest
+from itertools import groupby
 from typing import Any
 
-from subflows.models.protocol import Message
+from subflows.models.protocol import PAUSED, Message
 
 GO_ON = "Go on."
 _MARK = "cache_control"
@@ -18,8 +18,10 @@ _MARK = "cache_control"
 def continued(messages: Sequence[Message], goes_on: Callable[[Message], bool] = lambda message: False) -> list[Message]:
     """With a user's turn after each paused reply, unless its provider `goes_on` from that reply by itself."""
     sent = []
-    for message, following in zip_longest(messages, messages[1:]):
-        is_paused = message["role"] == "assistant" and (following is None or following["role"] == "assistant")
+    for message in messages:
+        is_paused = PAUSED in message
+        if is_paused:
+            message = {field: value for field, value in message.items() if field != PAUSED}
         if not is_paused or goes_on(message):
             sent.append(message)
         elif message["content"]:

@@ -85,9 +85,9 @@ class GeminiNotes(Notes):
                 fields, signature = {"response": use.get("response")}, "response_thought_signature"
             case _:
                 return
-        if "thoughtSignature" in part:
-            fields[signature] = part["thoughtSignature"]
-        self._signed.setdefault(use.get("id"), {"id": use.get("id"), "tool_type": use.get("toolType")}).update(fields)
+        fields |= {signature: part.get("thoughtSignature"), "id": use.get("id"), "tool_type": use.get("toolType")}
+        known = self._signed.setdefault(use.get("id"), {})
+        known |= {name: value for name, value in fields.items() if value is not None}
 
     def extra(self) -> dict[str, Any]:
         if not self._signed:

@@ -8,47 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from subflows.models.profiles.table import Abilities, profile_of
-from subflows.models.protocol import Reply, Request
-from subflows.models.providers.litellm.relay import Relay
+from subflows.models.protocol import Request
 from subflows.models.providers.litellm.routes import Route
 from subflows.models.wire import offered_tools
 from subflows.models.wire.offered_tools import Tool, has_gemini_search
-from subflows.models.wire.requests import PROVIDERS_FIELDS, Exchange
-from subflows.models.wire.streams import Event
-
-
-class GeminiRelay(Relay):
-    """Keeps what Gemini's own tools found, which it wants back with the results of the functions that it called."""
-
-    def __init__(self, exchange: Exchange, stall_timeout: float | None, **options: Any) -> None:
-        super().__init__(exchange, stall_timeout, **options)
-        self._uses: dict[str, dict[str, Any]] = {}  # by their ids, in the form that litellm sends back
-
-    def _take(self, event: Event) -> None:
-        super()._take(event)
-        match event.data:
-            case {"candidates": [{"content": {"parts": list(parts)}}, *_]}:
-                for part in parts:
-                    self._note_use(part)
-
-    def _note_use(self, part: Any) -> None:
-        match part:
-            case {"toolCall": dict(use)}:
-                fields = {"args": use.get("args"), "thought_signature": part.get("thoughtSignature")}
-            case {"toolResponse": dict(use)}:
-                fields = {"response": use.get("response"), "response_thought_signature": part.get("thoughtSignature")}
-            case _:
-                return
-        fields |= {"id": use.get("id"), "tool_type": use.get("toolType")}
-        known = self._uses.setdefault(str(use.get("id")), {})
-        known |= {name: value for name, value in fields.items() if value is not None}
-
-    def reply(self) -> Reply:
-        reply = super().reply()
-        if self._uses and reply.tool_calls:
-            kept = {"server_side_tool_invocations": list(self._uses.values())}
-            reply.extra = {**(reply.extra or {}), PROVIDERS_FIELDS: kept}
-        return reply
+from subflows.models.wire.requests import PROVIDERS_FIELDS
 
 
 def provider_tools_of(route: Route, options: Mapping[str, Any], request: Request) -> list[Tool]:

@@ -169,8 +169,7 @@ class LiteLLM(RemoteModel):
         return "plain"
 
     def _transfer(self, exchange: Exchange) -> Relay:
-        kind = gemini.GeminiRelay if self._is_gemini(self._route) else Relay
-        return kind(exchange, self.stall_timeout, takes_litellms_cost=self._takes_litellms_cost)
+        return Relay(exchange, self.stall_timeout, takes_litellms_cost=self._takes_litellms_cost)
 
     async def _send(self, exchange: Exchange, transfer: Transfer) -> None:
         assert isinstance(transfer, Relay)
