@@ -60,6 +60,14 @@ def changes(store: Store, bookmarks: Sequence[Bookmark]) -> dict[int, Change | N
 
 
 def _change(store: Store, bookmark: Bookmark, version: Version) -> Change:
+    """A write may leave a run paused, as parking does. Taken for running, it would be cancelled with its session."""
+    change = _look(store, bookmark, version)
+    while change.is_pause_over and change.run.is_outdated():
+        change = _look(store, bookmark, version)
+    return change
+
+
+def _look(store: Store, bookmark: Bookmark, version: Version) -> Change:
     run = store.run(bookmark.owner, id_of(bookmark.number))
     events, cursor = read_on(run, bookmark.cursor, run.summary.events)
     while cursor.event < run.summary.events:

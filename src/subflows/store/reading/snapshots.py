@@ -254,8 +254,13 @@ class RunSnapshot:
     def is_pause_over(self) -> bool:
         """Whether an answer is waiting for the run's driver, or may have been taken since this snapshot."""
         with self._tables.database.read() as db:
-            latest = db.execute("SELECT updated FROM runs WHERE number = ?", (self.number,)).fetchall()
-            return latest != [(self._row.updated_at,)] or is_answered(db, self._row)
+            if is_answered(db, self._row):
+                return True
+        return self.is_outdated()  # asked second, so an answer that is taken between the two is not missed
+
+    def is_outdated(self) -> bool:
+        """Whether the run has been written since this snapshot."""
+        return self._tables.all("SELECT updated FROM runs WHERE number = ?", self.number) != [(self._row.updated_at,)]
 
     # All its jobs, without reading their JSON
 
