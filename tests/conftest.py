@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import hypothesis
 import pytest
@@ -50,3 +51,18 @@ def model():
 async def session(model):
     async with subflows.Session(model) as session:
         yield session
+
+
+LONGEST = ("simulation/test_simulation.py", "cluster/test_batches.py", "test_forecasts.py", "test_recorded_traffic.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would put a file of one long test last
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that no core is idle at the end. After these few, that is guessed by their size."""
+    sizes = Counter(item.path for item in items)
+    items.sort(key=lambda item: (not item.path.as_posix().endswith(LONGEST), -sizes[item.path]))
