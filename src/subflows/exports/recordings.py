@@ -24,7 +24,7 @@ from subflows.core.results import Citation, ErrorKind
 from subflows.core.rows import JobRow
 from subflows.core.values import explain
 from subflows.exports.jobs import prompt_place
-from subflows.models.protocol import Message, ProviderCall
+from subflows.models.protocol import PAUSED, Message, ProviderCall
 
 if TYPE_CHECKING:
     from subflows.store.reading.snapshots import RunSnapshot
@@ -33,7 +33,7 @@ DIGESTED = ("schema", "tools", "sampling")
 """The parts of a request of which a store keeps only a digest."""
 
 _HEADER = {"subflows recording": 1}
-_FROM_THE_PROVIDER = ("provider_calls", "citations", "paused")
+_FROM_THE_PROVIDER = ("provider_calls", "citations", PAUSED)
 _SHORT_SYSTEM = 80  # characters; a longer system prompt stands once, under a name
 _CONVERSATIONS_KEPT = 10_000  # that a later job may name as its start; an older one is written out again
 _ODD_BREAKS = re.compile("[\x85\u2028\u2029]")

@@ -8,6 +8,7 @@ from typing import Any
 from subflows.models.pricing.counts import Counts, count_at, value_at
 from subflows.models.protocol import ProviderCall
 from subflows.models.search import WEB_SEARCH
+from subflows.models.wire.requests import PROVIDERS_FIELDS
 from subflows.models.wire.sources import Source, objects_in, paid_uses, provider_call
 
 
@@ -92,7 +93,7 @@ class GeminiNotes(Notes):
     def extra(self) -> dict[str, Any]:
         if not self._signed:
             return {}
-        return {"provider_specific_fields": {"server_side_tool_invocations": list(self._signed.values())}}
+        return {PROVIDERS_FIELDS: {"server_side_tool_invocations": list(self._signed.values())}}
 
     def _take_queries(self, queries: object) -> None:
         if isinstance(queries, list):
