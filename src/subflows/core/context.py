@@ -210,7 +210,7 @@ class Context(Generic[DepsT]):
         workflow: Callable[[Context, ItemT], Awaitable[T]],
         items: Iterable[ItemT] | AsyncIterable[ItemT],
         *,
-        key: Callable[[ItemT], str | float] | None = None,
+        key: Callable[[ItemT], object] | str | None = None,
         window: int | None = None,
         ordered: bool = False,
     ) -> AsyncIterator[tuple[ItemT, Settled[T]]]:

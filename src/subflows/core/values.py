@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import datetime
+import decimal
 import functools
 import inspect
 import json
+import math
 import operator
 import typing
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -122,6 +125,30 @@ def _from_numpy(value: Any) -> Any:
     elif value.dtype.kind in "mM" and value.dtype.name.endswith("[ns]"):  # or it would become a bare count
         value = value.astype(f"{value.dtype.kind}8[us]")
     return value.tolist()
+
+
+def plain(value: Any) -> Any:
+    """A table's cell in Python's own types, with `None` for whatever stands for a missing value."""
+    kind: Any = type(value)
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(value)
+    if kind in _SCALARS:
+        return value
+    if kind is list or kind is tuple:
+        return kind(map(plain, value))
+    if kind is dict:
+        return {name: plain(member) for name, member in value.items()}
+    if kind.__name__ in _MISSING or (kind is decimal.Decimal and value.is_nan()):
+        return None
+    if kind.__module__.startswith("numpy") and hasattr(kind, "tolist"):
+        if value.ndim == 0 and value.dtype.names:
+            return {name: plain(value[name]) for name in value.dtype.names}
+        return plain(_from_numpy(value))
+    if isinstance(value, datetime.datetime) and hasattr(kind, "to_pydatetime"):
+        return value.to_pydatetime(warn=False)  # type: ignore[attr-defined]
+    if isinstance(value, datetime.timedelta) and hasattr(kind, "to_pytimedelta"):
+        return value.to_pytimedelta()  # type: ignore[attr-defined]
+    return value
 
 
 def _scalar(value: Any) -> Any:

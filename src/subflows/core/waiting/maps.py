@@ -17,6 +17,7 @@ from subflows.core.jobs.tree import Flow, calling_flow
 from subflows.core.results import Result
 from subflows.core.scheduling.pauses import Wakeup
 from subflows.core.scheduling.tasks import StrayCancellation
+from subflows.core.tables.reading import key_function, read_items
 from subflows.core.waiting.windows import Window
 
 ItemT = TypeVar("ItemT")
@@ -43,19 +44,18 @@ class Map(Generic[ItemT, T]):
         name: str,
         workflow: Workflow,
         items: Iterable[ItemT] | AsyncIterable[ItemT],
-        key: Callable[[ItemT], object] | None,
+        key: Callable[[ItemT], object] | str | None,
         window: int | None,
         ordered: bool,
         site: tuple[str, int] | None = None,
     ) -> None:
         arguments_for(workflow, ...)
-        if key is not None and not callable(key):
-            raise UsageError(f'the key of map {name!r} must be a function, such as `lambda row: row["id"]`.')
+        items = read_items(f"map {name!r}", items)
+        self._key = None if key is None else key_function(f"map {name!r}", key, items)
         source = _iterator_of(name, items)
         self._window = Window(flow, name, window, ordered, _length_of(items), self._wake)
         self._run = flow.run
         self._workflow = workflow
-        self._key = key
         self._site = site
         self._source = source if isinstance(source, Iterator) else _Reader(self, flow, source)
         self._unstarted: deque[tuple[str, ItemT]] = deque()

@@ -1,0 +1,1 @@
+"""Tables as the items of a map, and its results as columns."""
