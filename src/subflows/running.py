@@ -37,11 +37,13 @@ T = TypeVar("T")
 logger = logging.getLogger("subflows")
 
 _THREAD_POLL_SECONDS = 0.1  # nothing tells the event loop that a thread has ended
+_FOR_THE_RUN = ("deps", "reuse", "rerun", "overrides")
 _NOBODY = "Nothing can answer under run_sync with no store. Use a Session and its `answer`, or `subflows run`."
 
 
 class Options(TypedDict, total=False):
     model: str | Model | None
+    models: Iterable[str | Model]
     profiles: Iterable[Profile]
     tools: Iterable[Any]
     limits: Limits | None
@@ -59,6 +61,7 @@ class Options(TypedDict, total=False):
     deps: Any
     reuse: str | None
     rerun: Iterable[str]
+    overrides: Mapping[str, Mapping[str, Any]] | None
 
 
 async def run(workflow: Callable[..., Awaitable[T]], input: Any = None, **options: Unpack[Options]) -> T:
@@ -67,7 +70,7 @@ async def run(workflow: Callable[..., Awaitable[T]], input: Any = None, **option
     Args:
         workflow: An async function, a `Script`, a `Graph`, or what `load` gave.
         input: What the workflow gets after `ctx`.
-        **options: Any argument of `Session`, and the `deps`, `reuse` and `rerun` of `Session.run`.
+        **options: Any argument of `Session`, and the `deps`, `reuse`, `rerun` and `overrides` of `Session.run`.
     """
     for_session, for_run = _split(options)
     async with Session(**for_session) as session:
@@ -78,7 +81,7 @@ def _split(options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
     for option in options.keys() - Options.__optional_keys__:
         raise unknown("option", option, Options.__annotations__)
     for_session: dict[str, Any] = dict(options)
-    return for_session, {name: for_session.pop(name) for name in ("deps", "reuse", "rerun") if name in for_session}
+    return for_session, {name: for_session.pop(name) for name in _FOR_THE_RUN if name in for_session}
 
 
 def run_sync(workflow: Callable[..., Awaitable[T]], input: Any = None, **options: Unpack[Options]) -> T:

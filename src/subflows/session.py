@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from subflows.agents.factory import JobFactory
+from subflows.agents.overrides import GivenOverrides, checked_overrides
 from subflows.agents.profiles.profile import Profile
 from subflows.agents.registry import Registry
 from subflows.backends.local import LocalBackend
@@ -309,6 +310,7 @@ class Session:
         deps: Any = None,
         reuse: str | None = None,
         rerun: Iterable[str] = (),
+        overrides: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> T:
         """Run a workflow to its end. Returns its value, or raises its exception or `RunCancelled`.
 
@@ -320,8 +322,11 @@ class Session:
             reuse: An earlier run. Its agents and steps are served wherever their path and request are the same.
                 With `"latest"`, each is served from the owner's newest run of this workflow that has it.
             rerun: Globs of job paths. Those jobs run again, even if they could be served.
+            overrides: For each glob of agents' paths, the `model`, `reasoning`, `system`, `sampling` or `profile` that
+                those agents get, over what their calls gave. A glob that fits no agent is logged as a warning.
         """
-        request = RunRequest(workflow, input, limits, deps, reuse, _globs(rerun), background=False)
+        globs, overrides = _globs(rerun), _checked(overrides)
+        request = RunRequest(workflow, input, limits, deps, reuse, globs, background=False, overrides=overrides)
         value: T = await self._backend.value(await self._parts.start(request), request)
         return value
 
@@ -334,6 +339,7 @@ class Session:
         deps: Any = None,
         reuse: str | None = None,
         rerun: Iterable[str] = (),
+        overrides: Mapping[str, Mapping[str, Any]] | None = None,
         tool_call_id: str | None = None,
         detach: bool = False,
     ) -> str:
@@ -345,7 +351,8 @@ class Session:
             tool_call_id: A label of yours, such as the id of the model's call. Events and notifications carry it.
             detach: Let the run go on after this session has closed. This needs a `cluster`, whose workers drive it.
         """
-        request = RunRequest(workflow, input, limits, deps, reuse, _globs(rerun), tool_call_id, detach)
+        globs, overrides = _globs(rerun), _checked(overrides)
+        request = RunRequest(workflow, input, limits, deps, reuse, globs, tool_call_id, detach, overrides=overrides)
         return (await self._parts.start(request)).id
 
     async def resume(
@@ -356,6 +363,7 @@ class Session:
         limits: Limits | None = None,
         deps: Any = None,
         rerun: Iterable[str] = (),
+        overrides: Mapping[str, Mapping[str, Any]] | None = None,
         detach: bool = False,
     ) -> str:
         """Continue a stored run that is not live, in the background and under the same id.
@@ -369,9 +377,11 @@ class Session:
             limits: The fields that it sets override the run's stored limits.
             deps: As for `run`. Give them again, since they are not stored.
             rerun: Globs of job paths. Those jobs run again, even if they could be served.
+            overrides: As for `run`. They replace the stored ones, which hold otherwise.
             detach: Let the run go on after this session has closed. This needs a `cluster`.
         """
-        request = RunRequest(workflow, limits=limits, deps=deps, rerun=_globs(rerun), detach=detach)
+        globs, overrides = _globs(rerun), _checked(overrides)
+        request = RunRequest(workflow, limits=limits, deps=deps, rerun=globs, detach=detach, overrides=overrides)
         self._backend.check(request)
         await self._backend.resume(self._state, id, request)
         return id
@@ -543,6 +553,10 @@ def _backend_for(registry: Registry, store: str | os.PathLike[str] | None, clust
 async def _result_of(function: Callable[[Any], Any], argument: Any) -> Any:
     value = function(argument)
     return await value if inspect.isawaitable(value) else value
+
+
+def _checked(overrides: object) -> GivenOverrides | None:
+    return None if overrides is None else checked_overrides(overrides)
 
 
 def _globs(rerun: Iterable[str] | None) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from subflows.agents.guides import guided
 from subflows.agents.loop.agent import Agent
 from subflows.agents.loop.continuing import find_conversation
 from subflows.agents.loop.loading import LoadingAgent
+from subflows.agents.overrides import InForce
 from subflows.agents.profiles.options import checked_history, checked_sampling
 from subflows.agents.questions import Ask, Form
 from subflows.agents.registry import Registry
@@ -77,6 +78,7 @@ class JobFactory:
         if not isinstance(prompt, str):
             raise UsageError(f"the prompt of job {name!r} must be a string; got {type(prompt).__name__}.")
         schema = None if output_schema is None else compiled(output_schema)
+        options = flow.run.local(InForce).applied(flow, name, options)
         if not options:
             return Agent(flow, name, Assignment(prompt, schema, self.final_settings(self.registry.default)))
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
+from subflows.agents.factory import factory_of
+from subflows.agents.overrides import put_in_force
 from subflows.backends.memory_replays import RecentRuns
 from subflows.backends.requests import Adopter, RunRequest
 from subflows.core.errors import UsageError, unknown
@@ -167,6 +169,8 @@ class LocalBackend:
 
 
 def first_attempt(session: SessionState, request: RunRequest) -> Run:
-    return session.prepare(
+    run = session.prepare(
         request.workflow, request.input, request.limits, request.deps, request.tool_call_id, untrusted=request.untrusted
     )
+    put_in_force(run, request.overrides, factory_of(session).registry)
+    return run

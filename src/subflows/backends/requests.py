@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from subflows.agents.overrides import GivenOverrides
 from subflows.core.jobs.replay import Reuse
 from subflows.core.limits import Limits
 from subflows.core.sessions.state import SessionState
@@ -36,6 +37,8 @@ class RunRequest:
     """For `"latest"`: the store's families that are of this workflow."""
     sees_store: bool = True
     """Else `"latest"` looks only among the session's own runs."""
+    overrides: GivenOverrides | None = None
+    """With `None`, a resume keeps the stored ones."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,8 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
+from subflows.agents.factory import factory_of
+from subflows.agents.overrides import GivenOverrides, put_in_force
 from subflows.agents.registry import Registry
 from subflows.backends.local import LocalBackend, first_attempt
 from subflows.backends.recovery import Recovery
@@ -90,6 +92,7 @@ class StoredBackend(LocalBackend):
         limits = session.limits_for(request.limits)
         definition = definitions.define(request.workflow, request.input, limits, request.limits, self._registry)
         definition = replace(definition, untrusted=request.untrusted, budgets=session.budgets)
+        definition = definitions.with_overrides(definition, request.overrides)
         if request.reuse is not None:
             await self.store.flush(request.reuse)
         return await self._begin(NextAttempt(session, request, definition, None))
@@ -110,6 +113,7 @@ class StoredBackend(LocalBackend):
         stored = await self.store.read(lambda: earlier.definition)
         definition = definitions.revise(stored, request.workflow, session.limits, request.limits, self._registry)
         definition = replace(definition, budgets=tuple(dict.fromkeys(stored.budgets + session.budgets)))
+        definition = definitions.with_overrides(definition, request.overrides)
         await self._begin(NextAttempt(session, request, definition, earlier))
 
     async def recover(self, session: SessionState, adopter: Adopter) -> list[str]:
@@ -124,7 +128,7 @@ class StoredBackend(LocalBackend):
             run = first_attempt(session, request)
         else:
             workflow = request.workflow or definitions.recall(earlier.id, definition.workflow, self._registry)
-            run = later_attempt(session, earlier, definition, workflow, request.deps)
+            run = later_attempt(session, earlier, definition, workflow, request.deps, request.overrides)
         take = partial(replace(attempt, definition=definition).take, self._blocking)
         has_results = earlier is not None or request.reuse_kind is not None
         await self.store.begin(run, take, replay=has_results, rerun=request.rerun)
@@ -221,11 +225,19 @@ async def cancel_batches(session: SessionState, registry: Registry, store: Async
 
 
 def later_attempt(
-    session: SessionState, stored: RunSnapshot, definition: Definition, workflow: Workflow, deps: Any
+    session: SessionState,
+    stored: RunSnapshot,
+    definition: Definition,
+    workflow: Workflow,
+    deps: Any,
+    overrides: GivenOverrides | None = None,
 ) -> Run:
     """A run that goes by what is stored, for a resume or on a worker."""
     input = definitions.rebuild_input(definition.input, workflow)
-    return session.prepare(
+    registry = factory_of(session).registry
+    if overrides is None:
+        overrides = definitions.recall_overrides(stored.id, definition, registry)
+    run = session.prepare(
         workflow,
         input,
         definition.limits,
@@ -234,6 +246,8 @@ def later_attempt(
         untrusted=definition.untrusted,
         budgets=definition.budgets,
     )
+    put_in_force(run, overrides, registry)
+    return run
 
 
 def _attempt_in(session: SessionState, id: object) -> Run | None:

@@ -245,7 +245,7 @@ def _session(parser: argparse.ArgumentParser) -> None:
         "--price", metavar="IN,OUT", help="M's price in US dollars for a million input and output tokens, such as 3,15"
     )
     parser.add_argument(
-        "--batch", action="store_true", help="send M's requests as batches: half the price, within 24 hours"
+        "--batch", action="store_true", help="send M's and --override's requests as batches: half price, within a day"
     )
     parser.add_argument("--project", metavar="DIR", help="the folder for file tools and .subflows (default: this one)")
     parser.add_argument("--write", action="store_true", help="also offer tools that write, edit, delete and move files")
@@ -297,12 +297,27 @@ def _driving(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rerun", metavar="GLOB", action="append", default=[], help="run these finished jobs again; may be repeated"
     )
+    parser.add_argument(
+        "--override",
+        metavar="GLOB=MODEL",
+        action="append",
+        type=_override,
+        default=[],
+        help="give MODEL to the agents whose paths fit GLOB; may be repeated",
+    )
     parser.add_argument("--stream", action="store_true", help="show what agents write, as they write it")
     _hosts(parser)
     _json(parser)
     _session(parser)
     _store(parser)
     _cluster(parser)
+
+
+def _override(text: str) -> tuple[str, dict[str, str]]:
+    glob, _, model = (part.strip() for part in text.rpartition("="))
+    if not glob or not model:
+        raise argparse.ArgumentTypeError(f"{text!r} is not GLOB=MODEL, such as '*/label=anthropic/claude-haiku-5-5'")
+    return glob, {"model": model}
 
 
 def _stored(parser: argparse.ArgumentParser) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 import anyio
 
 from subflows.agents.acp.agent import ACPAgent
+from subflows.agents.overrides import GivenOverrides
 from subflows.agents.profiles.files import load_profiles
 from subflows.agents.profiles.guidance import Guidance
 from subflows.agents.profiles.profile import Profile
@@ -31,6 +32,7 @@ from subflows.models.client.names import by_config, by_name
 from subflows.models.configs import ModelConfig
 from subflows.models.protocol import Model
 from subflows.models.search import WEB_SEARCH, WebSearch
+from subflows.models.traits import ModelTraits, is_model
 from subflows.session import Session, parts_of
 from subflows.store.rows import Definition, StoredModel
 from subflows.tools.commands.command import command
@@ -50,6 +52,10 @@ def project_tools(args: argparse.Namespace, writable: bool) -> list[Callable[...
 
 def limits_of(args: argparse.Namespace) -> Limits:
     return Limits(**{name: getattr(args, name) for name in LIMITS if name in args})
+
+
+def overrides_of(args: argparse.Namespace) -> GivenOverrides | None:
+    return dict(getattr(args, "override", ())) or None
 
 
 def cluster_of(args: argparse.Namespace) -> str | None:
@@ -119,8 +125,19 @@ def with_flags(args: argparse.Namespace, **changes: object) -> argparse.Namespac
 
 
 def flags_to_resume(args: argparse.Namespace, stored: Definition) -> argparse.Namespace:
-    """The flags that were given, over the run's stored limits and model."""
-    return argparse.Namespace(**given(stored.limits) | vars(args) | {"model": model_again(args, stored.model)})
+    """The flags that were given, over the run's stored limits, model and overrides."""
+    override = getattr(args, "override", ()) or list(stored.overrides.items())
+    again = {"model": model_again(args, stored.model), "override": override}
+    return argparse.Namespace(**given(stored.limits) | vars(args) | again)
+
+
+def _batched_overrides(args: argparse.Namespace, model: str | Model | None) -> list[Model]:
+    """Where the session's model sends batches, so do those that stand in for it."""
+    if not is_model(model) or not (traits := ModelTraits.of(model)).is_batched:
+        return []
+    named = [options.get("model") for options in (overrides_of(args) or {}).values()]
+    names = dict.fromkeys(name for name in named if isinstance(name, str) and name != traits.name)
+    return [by_name(name, batch=True) for name in names]
 
 
 def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **callbacks: Any) -> Session:
@@ -145,8 +162,10 @@ def build_session(args: argparse.Namespace, workflow: Workflow | None = None, **
     if (agents := folder / PROJECT_FOLDER / "agents").is_dir():
         taken = {getattr(profile, "name", None) for profile in profiles}
         profiles += [profile for profile in load_profiles(agents, tools, args.encoding) if profile.name not in taken]
+    model = model_of(args)
     session = Session(
-        model_of(args),
+        model,
+        models=_batched_overrides(args, model),
         profiles=profiles,
         tools=tools,
         limits=limits_of(args),

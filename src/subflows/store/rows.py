@@ -244,6 +244,8 @@ class Definition:
     """A model wrote the input."""
     budgets: tuple[str, ...] = ()
     """The names of those of every session that has run it."""
+    overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """A model that was given as an object is `{"name": ...}`, since its name alone may lead to another account."""
 
     @property
     def needs_code(self) -> bool:

@@ -6,6 +6,7 @@ import json
 from dataclasses import asdict, replace
 from typing import Any
 
+from subflows.agents.overrides import GivenOverrides
 from subflows.agents.registry import Registry
 from subflows.core import values
 from subflows.core.errors import GraphError, UsageError
@@ -14,6 +15,7 @@ from subflows.core.limits import Limits, merge
 from subflows.graphs.graph import Graph, Interpreted, restore_graph, saved_id_of
 from subflows.graphs.http_secrets import without_secrets
 from subflows.models.configs import NotStorable
+from subflows.models.traits import ModelTraits, is_model
 from subflows.scripts import Script
 from subflows.store.rows import Definition, StoredFunction, StoredGraph, StoredModel, StoredScript, StoredWorkflow
 from subflows.workflows.saved import SavedWorkflows
@@ -40,6 +42,29 @@ def revise(
     if workflow is None:
         return revised
     return replace(revised, workflow=_stored_form(workflow, registry))
+
+
+def with_overrides(definition: Definition, overrides: GivenOverrides | None) -> Definition:
+    if overrides is None:
+        return definition
+    stored = {glob: dict(options) for glob, options in overrides.items()}
+    for options in stored.values():
+        if is_model(model := options.get("model")):
+            options["model"] = {"name": ModelTraits.of(model).name}
+    return replace(definition, overrides=stored)
+
+
+def recall_overrides(id: str, definition: Definition, registry: Registry) -> GivenOverrides:
+    overrides = {glob: dict(options) for glob, options in definition.overrides.items()}
+    for glob, options in overrides.items():
+        if isinstance(model := options.get("model"), dict):
+            if model["name"] not in registry.model_names:
+                raise UsageError(
+                    f"{id} gave {glob!r} a model as an object ({model['name'] or 'it has no name'}), which is not "
+                    "stored. Pass its overrides in again, or give that model to Session(models=...)."
+                )
+            options["model"] = model["name"]
+    return overrides
 
 
 def model_of(registry: Registry) -> StoredModel:

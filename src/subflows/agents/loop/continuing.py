@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from subflows.agents.conversation import conversations
 from subflows.agents.loop.agent import Agent
+from subflows.agents.overrides import InForce
 from subflows.agents.registry import Registry
 from subflows.agents.settings import Settings
 from subflows.agents.store_reads import StoreReads
@@ -16,6 +17,7 @@ from subflows.core.jobs.quotas import Author
 from subflows.core.jobs.tree import Flow, Run
 from subflows.core.rows import JobRow
 from subflows.core.sessions.state import SessionRun, session_of
+from subflows.models.client.endpoints import Endpoint
 from subflows.models.protocol import Message
 
 
@@ -42,7 +44,7 @@ class EarlierConversation:
                 on_limit="fail",
                 validate=None,
             )
-            is_offered = registry.offers_model(settings.real_model or settings.model)
+            is_offered = _is_offered(flow, registry, settings.real_model or settings.model)
             if keeps_model and not is_offered and not _may_inherit_model(flow, self.agent):
                 raise self._not_offered()
             return settings
@@ -50,7 +52,7 @@ class EarlierConversation:
         changes = registry.changes(earlier.system, model, earlier.reasoning, None)
         settings = dataclasses.replace(registry.default, **changes)
         is_confined = any(each.confined for each in flow.lineage())
-        if keeps_model and is_confined and not registry.offers_model(settings.model):
+        if keeps_model and is_confined and not _is_offered(flow, registry, settings.model):
             raise self._not_offered()
         if keeps_model and self._would_leak_to(settings):
             raise UsageError(
@@ -71,6 +73,10 @@ class EarlierConversation:
         if private_name is None or target.own_server or target.stands_in:
             return False
         return _without_provider(private_name) == _without_provider(target.name or "")
+
+
+def _is_offered(flow: Flow, registry: Registry, model: Endpoint) -> bool:
+    return registry.offers_model(model) or flow.run.local(InForce).has_model(model)
 
 
 def _without_provider(name: str) -> str:

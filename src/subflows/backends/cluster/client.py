@@ -25,6 +25,7 @@ from subflows.core.events.readers import Event
 from subflows.core.records import WorkflowRecord
 from subflows.core.scheduling.tasks import Signal, Tasks
 from subflows.core.sessions.state import SessionRun, SessionState
+from subflows.models.traits import is_model
 from subflows.models.wire.loop import LoopThread
 from subflows.store.async_store import POLL_SECONDS
 from subflows.store.rows import Lease, id_of
@@ -71,6 +72,10 @@ class ClusterBackend(StoredBackend):
     def check(self, request: RunRequest) -> None:
         if request.deps is not None:
             raise UsageError("deps can't travel to a worker. Give them in the worker's --app, and data as the input.")
+        if any(is_model(options.get("model")) for options in (request.overrides or {}).values()):
+            raise UsageError(
+                "a model can't travel to a worker. Override with its name, and give the object in the worker's --app."
+            )
 
     async def value(self, run: SessionRun, request: RunRequest) -> Any:
         assert isinstance(run, RemoteRun)

@@ -8,7 +8,7 @@ from subflows.cli import FAILED, hints
 from subflows.cli.display import terminal
 from subflows.cli.display.progress import Progress
 from subflows.cli.driving import json_only, see_through
-from subflows.cli.sessions import build_session, flags_to_resume, limits_of, model_again, with_flags
+from subflows.cli.sessions import build_session, flags_to_resume, limits_of, model_again, overrides_of, with_flags
 from subflows.cli.stores import find_run, has_store, open_store, project
 from subflows.cli.targets import load_target, read_input
 from subflows.cli.trust import ask_about, names_in
@@ -37,7 +37,14 @@ def run(args: argparse.Namespace) -> int:
     async def start() -> str:
         await ask_about(session, names_in(workflow))
         # The run is given the limits too, because a session's own are not stored for a resume.
-        return await session.start(workflow, input, limits=limits_of(args), reuse=settings.reuse, rerun=settings.rerun)
+        return await session.start(
+            workflow,
+            input,
+            limits=limits_of(args),
+            reuse=settings.reuse,
+            rerun=settings.rerun,
+            overrides=overrides_of(settings),
+        )
 
     return see_through(args, session, start, progress)
 
@@ -47,10 +54,16 @@ def reusing(args: argparse.Namespace, workflow: Workflow) -> argparse.Namespace:
 
 
 def _reusing(args: argparse.Namespace, id: str) -> argparse.Namespace:
-    """The flags that were given, over that run's model."""
+    """The flags that were given, over that run's model and overrides."""
     with open_store(args) as store:
         earlier = find_run(store, args, id).definition
-    return with_flags(args, reuse=id, model=model_again(args, earlier.model))
+    flags = with_flags(args, reuse=id, model=model_again(args, earlier.model))
+    if args.model or overrides_of(args) or not earlier.overrides:
+        return flags
+    terminal.say(f"Keeping the overrides of {id}, for {', '.join(earlier.overrides)}. Name a --model to drop them.")
+    if any(isinstance(options.get("model"), dict) for options in earlier.overrides.values()):
+        raise UsageError("one of those has a model that was an object, and is not stored. Give --override or --model.")
+    return with_flags(flags, override=list(earlier.overrides.items()))
 
 
 def _reusing_latest(args: argparse.Namespace, workflow: Workflow) -> argparse.Namespace:
@@ -93,7 +106,9 @@ def resume(args: argparse.Namespace) -> int:
     async def start() -> str:
         names = _names_in_stored(stored.workflow) if workflow is None else names_in(workflow)
         await ask_about(session, names)
-        return await session.resume(args.id, workflow, limits=limits_of(args), rerun=args.rerun)
+        return await session.resume(
+            args.id, workflow, limits=limits_of(args), rerun=args.rerun, overrides=overrides_of(args)
+        )
 
     return see_through(args, session, start, progress)
 

@@ -30,7 +30,8 @@ def prepare() -> None:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(self.format(record))
+        if not getattr(record, "is_event", False):  # whoever follows the run shows that
+            say(self.format(record))
 
 
 def harmless(text: str) -> str:

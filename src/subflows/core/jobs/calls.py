@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import functools
 import inspect
-import logging
 import math
 import threading
 from collections.abc import Callable
@@ -17,8 +16,6 @@ from subflows.core.jobs.states import STOPPED, Failure
 from subflows.core.jobs.tree import Job
 from subflows.core.scheduling.tasks import StrayCancellation
 from subflows.core.values import as_text
-
-logger = logging.getLogger("subflows")
 
 _callers: contextvars.ContextVar[tuple[tuple[object, str], ...]] = contextvars.ContextVar("subflows", default=())
 """The jobs whose functions the calling code lies in, each as its run's `token` and its path."""
@@ -87,6 +84,5 @@ async def _in_thread(job: Job, function: functools.partial[Any]) -> Any:
                 message = (
                     f"abandoned the thread of {name} in job {job.path!r}: still running {grace:g} s after a cancel"
                 )
-                logger.warning("%s: %s", job.run.id, message)
-                job.run.log(job, message)
+                job.run.warn(job, message)
         raise

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from subflows.core.details import AgentDetails
 from subflows.core.errors import UsageError
+from subflows.core.jobs.paths import fits
 from subflows.core.jobs.tree import Job, Run
 from subflows.core.kinds import KINDS
 from subflows.core.rows import JobRow
@@ -119,10 +119,6 @@ def _fitting(paths: Collection[str], pattern: str) -> list[str]:
     if not is_glob(pattern):
         return [pattern] if pattern in paths else []
     return [path for path in paths if fits(path, pattern)]
-
-
-def fits(path: str, pattern: str) -> bool:
-    return path == pattern or fnmatchcase(path, pattern)
 
 
 def choose(id: str, message: SentMessage, fitting: Iterable[Addressee]) -> list[str]:

@@ -1,8 +1,14 @@
-"""A set of paths that takes about ten bytes for each."""
+"""Jobs' paths: whether one fits a glob, and a set of them that takes about ten bytes for each."""
 
 from __future__ import annotations
 
 import hashlib
+from fnmatch import fnmatchcase
+
+
+def fits(path: str, glob: str) -> bool:
+    """A path fits itself, whatever brackets it has."""
+    return path == glob or fnmatchcase(path, glob)
 
 
 class PathSet:

@@ -824,6 +824,9 @@ class Flow(Job):
 
     def settle(self) -> None:
         self.gate.clear()
+        if self.parent is None and self.ending is None and self.failure is None and not self.halted:
+            for callback in self.run.local(_LastSteps):
+                callback()
         super().settle()
 
 
@@ -843,6 +846,10 @@ def _check_storable(result: Any) -> None:
 
 class _Borrowers(set[Job]):
     """The unsettled agents that another run may serve, and that don't count as paid so far."""
+
+
+class _LastSteps(list[Callback]):
+    """What is done when a run's work is all done, while its events are still stored."""
 
 
 class _Cascade:
@@ -1045,6 +1052,11 @@ class Run:
     def log(self, job: Job, message: str) -> None:
         self.report("log", job, {"message": message})
 
+    def warn(self, job: Job, message: str) -> None:
+        """In the host's log, and in the run's own for whoever follows it from elsewhere."""
+        logging.getLogger("subflows").warning("%s: %s", self.id, message, extra={"is_event": True})
+        self.log(job, message)
+
     def trace(self, type: str, job: Job, data: Any) -> None:
         if self.parked:
             return
@@ -1062,6 +1074,9 @@ class Run:
         self.emit("run.paused" if is_paused else "run.continued", self.root)
 
     # Ending
+
+    def before_completing(self, callback: Callback) -> None:
+        self.local(_LastSteps).append(callback)
 
     def fail(self, error: Exception) -> None:
         """End the run at once, for a reason that is not the workflow's."""

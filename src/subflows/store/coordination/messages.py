@@ -8,6 +8,7 @@ from __future__ import annotations
 from subflows.core.errors import UsageError
 from subflows.core.jobs import messages
 from subflows.core.jobs.messages import Addressee, SentMessage
+from subflows.core.jobs.paths import fits
 from subflows.store.database import Transaction, chunks, marks, repeated
 from subflows.store.format.codec import dumps, loads, may_be_changed
 from subflows.store.format.job_rows import JOINED, PATH, ids_of, latest_ids, read_jobs
@@ -72,10 +73,10 @@ def _decide(db: Transaction, run: RunRow, message: SentMessage) -> Outcome:
     if not ids and messages.is_glob(message.pattern):
         sql = f"SELECT jobs.id, {PATH} FROM {JOINED} WHERE jobs.id BETWEEN ? AND ? AND {_IS_UNSETTLED}"
         unsettled = db.execute(sql, (first, highest)).fetchall()
-        ids = [id for id, path in unsettled if may_be_changed(path) or messages.fits(path, message.pattern)]
+        ids = [id for id, path in unsettled if may_be_changed(path) or fits(path, message.pattern)]
     for some in chunks(ids):
         rows += read_jobs(db, f"jobs.id IN ({marks(len(some))})", some)
-    fitting = [Addressee.of_row(row) for row in rows if messages.fits(row.path, message.pattern)]
+    fitting = [Addressee.of_row(row) for row in rows if fits(row.path, message.pattern)]
     try:
         return messages.choose(id, message, fitting)
     except UsageError as refusal:

@@ -248,6 +248,8 @@ def pack_definition(definition: Definition) -> str:
         fields["untrusted"] = True
     if definition.budgets:
         fields["budgets"] = definition.budgets
+    if definition.overrides:
+        fields["overrides"] = definition.overrides
     if definition.model.config is not None:
         fields["recipe"] = definition.model.config
     if definition.model.refusal is not None:
@@ -265,6 +267,7 @@ def unpack_definition(text: str) -> Definition:
         model=_model_from(fields),
         untrusted="untrusted" in fields,
         budgets=tuple(fields.get("budgets", ())),
+        overrides=fields.get("overrides", {}),
     )
 
 
