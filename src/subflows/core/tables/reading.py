@@ -151,8 +151,7 @@ def key_function(what: str, key: Any, items: Any) -> Callable[[Any], Any]:
     def cell(row: Any) -> Any:
         if not hasattr(row, "keys"):
             raise UsageError(
-                f"the key of {what} is the column {key!r}, but an item is a {type(row).__name__}, which has no "
-                "columns. Pass a function that gives an item's key."
+                f"the key of {what} must be a function: an item of type {type(row).__name__} has no column {key!r}."
             )
         if key not in (columns := row.keys()):
             raise unknown(f"key column of {what}:", key, columns)
