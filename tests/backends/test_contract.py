@@ -258,3 +258,19 @@ async def test_the_toolkit_starts_reads_lists_and_cancels(session, key, told):
     assert (report["result"], report["log"], report["counts"]) == (f"re: {key}", ["hello"], {"completed": 1})
     assert [run["status"] for run in (await call("list_workflows"))["runs"]] == ["cancelled", "completed"]
     assert [each for each in told if each.question is None] == []
+
+
+@with_a_store
+async def test_overrides_are_stored_with_a_run_and_a_resume_may_replace_them(session, key):
+    async def systems():
+        record = await session.wait(id)
+        return [job.output for job in record.jobs.values() if job.name.endswith("system")]
+
+    order = Order(key=key, names=["system", "flaky-system"])
+    id = await session.start(app.steps, order, overrides={"*system": {"system": "first"}})
+    assert await systems() == ["first", None]
+    await session.resume(id, app.steps)
+    assert (await systems(), calls(key)) == (["first", None], ["system", "flaky-system", "flaky-system"])
+    release(f"{key}.flaky-system")
+    await session.resume(id, app.steps, overrides={"system": {"system": "first"}, "flaky*": {"system": "second"}})
+    assert (await systems(), calls(key).count("system")) == (["first", "second"], 1)

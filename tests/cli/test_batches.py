@@ -49,3 +49,12 @@ def test_cancelling_a_parked_run_cancels_its_batch(tmp_path, monkeypatch):
         anyio.run(park)
         done = subflows(tmp_path, "cancel", "workflow-1", "--store", "runs.db")
     assert (done.returncode, server.batches[0].was_cancelled) == (0, True), done.stderr
+
+
+def test_a_model_that_overrides_a_batched_one_is_batched_too(cli, tmp_path, monkeypatch):
+    write(tmp_path, FLOW)
+    with BatchServer("anthropic") as server:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "test")
+        done = cli("run flow.py --model anthropic/claude-sonnet-4-5 --batch --override '*=anthropic/claude-haiku-4-5'")
+    assert (done.returncode, server.sizes) == (0, [3]), done.stderr

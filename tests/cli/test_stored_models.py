@@ -77,3 +77,17 @@ def test_a_fallback_is_made_again_with_its_options(cli, monkeypatch):
         fail_half_way(LiteLLM(NAME, fallbacks=[LiteLLM("hosted_vllm/small", temperature=0.7)]))
         assert cli("resume 1 --store runs.db").stdout == "B.\n"
     assert (server.requests[-1].body["model"], server.requests[-1].body["temperature"]) == ("small", 0.7)
+
+
+@pytest.mark.parametrize("line", ["resume 1", "run two.script --reuse 1"])
+def test_an_override_holds_for_whatever_goes_on_from_its_run(cli, tmp_path, server, line):
+    (tmp_path / "two.script").write_text(TWO)
+    assert cli(f"run two.script --model {NAME} --override b=hosted_vllm/small").returncode == 1
+    assert cli(line).stdout == "B.\n"
+    assert [each.body["model"] for each in server.requests] == ["big", "small", "small"]
+
+
+def test_an_override_that_fits_nothing_is_said_once(cli, tmp_path, server):
+    (tmp_path / "one.script").write_text("return (await ctx.agent('a', 'x')).ok")
+    assert cli(f"run one.script --model {NAME} --override c=hosted_vllm/small").stderr.count("fitted no agent") == 1
+    assert "is not GLOB=MODEL" in cli("run one.script --override small").stderr

@@ -49,7 +49,7 @@ async def answer(request):
         raise RuntimeError("the model broke")
     if request.name.startswith("slow"):
         await anyio.sleep(0.05)
-    return f"re: {key}"
+    return request.system if request.name.endswith("system") else f"re: {key}"
 
 
 def whoami(context: subflows.ToolContext) -> str:
