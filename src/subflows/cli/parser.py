@@ -229,6 +229,24 @@ def _workflow(parser: argparse.ArgumentParser, **file: Any) -> None:
     parser.add_argument("--input-file", metavar="F", help="read INPUT from a file, or from standard input for -")
 
 
+def _table(parser: argparse.ArgumentParser) -> None:
+    """FILE and TABLE, with the flags of a `Layout` other than `--encoding`."""
+    parser.add_argument(
+        "file", metavar="FILE", help="the workflow for one row: a file, file.py:function or a saved name"
+    )
+    parser.add_argument("table", metavar="TABLE", help="a .csv, .tsv, .jsonl, .parquet or .xlsx file")
+    parser.add_argument("--sheet", metavar="NAME", help="of a workbook that has several tables")
+    parser.add_argument(
+        "--header-row", metavar="N", type=_positive, help="the line with the columns' names, if in doubt"
+    )
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
 def _hosts(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-host", metavar="H", action="append", default=[], help="for a graph's http nodes; may be repeated"

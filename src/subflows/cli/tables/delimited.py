@@ -1,0 +1,91 @@
+"""CSV, with any of the usual separators. Every cell is text."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from subflows.cli.tables.grids import SAMPLE, Grid, filled, header_in
+from subflows.cli.tables.table import Layout, Record
+from subflows.cli.tables.texts import encoding_of, lines_of
+
+MAX_CELL = 2**24
+"""Characters. A quote that is never closed would otherwise take the rest of the file into memory."""
+
+_SEPARATORS = ",;\t|"
+_DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's
+
+
+class Delimited(Grid):
+    def __init__(self, path: Path, layout: Layout) -> None:
+        super().__init__(path)
+        csv.field_size_limit(max(MAX_CELL, csv.field_size_limit()))
+        self.encoding = encoding_of(path, layout.encoding)
+        self._declared = _DECLARED.fullmatch(next(lines_of(path, self.encoding), ""))
+        self._is_spaced = False
+        self.separator = self._choose_separator(layout.header_row)
+        _, names = header_in(self._sample(self.separator, layout.header_row), layout.header_row) or (0, [])
+        self._is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
+        self.scan(layout.header_row)
+
+    def _choose_separator(self, header_row: int | None) -> str:
+        if self._declared:
+            return self._declared[1]
+        usual = "\t" if self.path.suffix.lower() == ".tsv" else ","
+        return max(usual + _SEPARATORS, key=lambda separator: _fit(self._sample(separator, header_row), header_row))
+
+    def _sample(self, separator: str, header_row: int | None) -> list[Record]:
+        return list(itertools.islice(self._parse(separator, strict=False), SAMPLE + (header_row or 0)))
+
+    def lines(self) -> Iterator[Record]:
+        return self._parse(self.separator, strict=True)
+
+    def _parse(self, separator: str, strict: bool) -> Iterator[Record]:
+        lines = lines_of(self.path, self.encoding)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=self._is_spaced, strict=strict)
+        if self._declared:
+            next(reader)
+        line = reader.line_num + 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = reader.line_num + 1
+        except csv.Error:
+            if strict:
+                raise self.refusal(
+                    line,
+                    'a cell starts with a quote (") and does not end with one. '
+                    'Close it, and write each quote inside the cell twice ("").',
+                ) from None
+
+    def check_width(self, line: int, cells: Sequence[Any]) -> None:
+        width = self.places[-1] + 1
+        if len(cells) < width or filled(cells[width:]):
+            raise self.refusal(
+                line,
+                f"the header in line {self.header_line} has {width} cells, and this row has {len(cells)}. "
+                f"Put quotes around text that holds {self.separator!r} or a line break, and leave no cell out. "
+                "If the names are in another line, give --header-row.",
+            )
+
+
+def _fit(sample: list[Record], header_row: int | None) -> tuple[float, int]:
+    """How well a separator splits a file: the share of rows that are as wide as the header, and that width."""
+    header = header_in(sample, header_row)
+    if header is None or len(header[1]) < 2:
+        return 0, 0
+    line, names = header
+    widths = [len(cells) for each, cells in sample if each > line and filled(cells)]
+    share = (widths.count(len(names)) + 1) / (len(widths) + 1)
+    has_title = any(filled(cells) for each, cells in sample if each < line)
+    if has_title and share <= 0.5:  # one column, in which some text has this character
+        return 0, 0
+    return share, len(names)
+
+
+def read(path: Path, layout: Layout) -> Delimited:
+    return Delimited(path, layout)

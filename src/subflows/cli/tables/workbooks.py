@@ -1,0 +1,132 @@
+"""One sheet of an Excel workbook. It needs the `tables` extra, so it is imported on first use."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import itertools
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import openpyxl
+from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.styles.numbers import is_datetime
+
+from subflows.cli.tables.grids import SAMPLE, Grid, filled, header_in
+from subflows.cli.tables.table import Layout, Record, find
+from subflows.core.errors import UsageError
+
+_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # of a control character, which XML can't hold
+
+
+class Formatted(NamedTuple):
+    """A number or a date, with the way that its cell shows it."""
+
+    value: Any
+    format: str
+
+
+class Sheet(Grid):
+    unit = "row"
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        super().__init__(path)
+        self._valueless: set[int] = set()  # the columns with a cell that may be a formula which was never worked out
+        try:
+            self.name = self._choose(layout)
+            self.scan(layout.header_row)
+            self._check_formulas()
+        except UsageError:
+            raise
+        except Exception as error:  # zipfile's, XML's and openpyxl's own
+            problem = f"it can't be read as a workbook ({error}). Save it again as xlsx, with no password."
+            raise self.refusal(None, problem) from None
+
+    @contextlib.contextmanager
+    def _open(self, data_only: bool = True) -> Iterator[Any]:
+        warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions, which are not read
+        with open(self.path, "rb") as file:
+            yield openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
+
+    def _choose(self, layout: Layout) -> str:
+        """A sheet of notes beside a table leaves no doubt."""
+        with self._open() as book:
+            if layout.sheet is not None:
+                names = [sheet.title for sheet in book.worksheets]
+                if (name := find(layout.sheet, names)) is None:
+                    raise self.refusal(
+                        None, f"it has no sheet {layout.sheet!r}. Give --sheet one of: {_listed(names)}."
+                    )
+                return name
+            widths = {sheet.title: self._width(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+        tables = [name for name, width in widths.items() if width > 1]
+        tables = tables or [name for name, width in widths.items() if width] or list(widths)[:1]
+        if len(tables) > 1:
+            raise self.refusal(None, f"several sheets have a table. Give --sheet one of: {_listed(tables)}.")
+        if len(widths) > 1:
+            self.notes.append(f"They are from the sheet {tables[0]!r}.")
+        return str(tables[0])
+
+    def _width(self, sheet: Any) -> int:
+        sample = list(itertools.islice(_lines_of(sheet, set()), SAMPLE))
+        _, names = header_in(sample, None) or (0, [])
+        return len(filled(names))
+
+    def lines(self) -> Iterator[Record]:
+        with self._open() as book:
+            yield from _lines_of(book[self.name], self._valueless)
+
+    def _check_formulas(self) -> None:
+        """A program that writes a formula leaves it without a value, and it would pass for an empty cell."""
+        if self._valueless.isdisjoint(self.places):
+            return
+        with self._open() as values, self._open(data_only=False) as formulas:
+            for row, written in zip(_rows_of(values[self.name]), _rows_of(formulas[self.name]), strict=True):
+                for cell, source in zip(row, written, strict=True):
+                    if source.data_type == "f" and _is_valueless(cell) and cell.row >= self.header_line:
+                        fix = "Open the workbook in a spreadsheet program, and save it."
+                        raise self.refusal(cell.row, f"the formula in {cell.coordinate} has no value yet. {fix}")
+
+    def value_of(self, cell: Any) -> Any:
+        if not isinstance(cell, Formatted):
+            return super().value_of(cell)
+        if isinstance(cell.value, datetime.datetime) and cell.value.time() == datetime.time():
+            return cell.value.date() if is_datetime(cell.format.lower()) == "date" else cell.value
+        if type(cell.value) is int and re.fullmatch("00+", cell.format):  # a postcode, or an id such as 007
+            return str(cell.value).zfill(len(cell.format))
+        return cell.value
+
+
+def _rows_of(sheet: Any) -> Any:
+    sheet.reset_dimensions()  # some programs state too few rows, and the rest would be lost
+    return sheet.iter_rows()
+
+
+def _lines_of(sheet: Any, valueless: set[int]) -> Iterator[Record]:
+    for line, row in enumerate(_rows_of(sheet), 1):
+        valueless.update(place for place, cell in enumerate(row) if _is_valueless(cell))
+        yield line, list(map(_content, row))
+
+
+def _is_valueless(cell: Any) -> bool:
+    return isinstance(cell, ReadOnlyCell) and cell.value is None and cell.data_type == "n"
+
+
+def _content(cell: Any) -> Any:
+    value = cell.value
+    if isinstance(value, str):
+        return _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), value)
+    if value is None or cell.number_format == "General":
+        return value
+    return Formatted(value, cell.number_format)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def read(path: Path, layout: Layout) -> Sheet:
+    return Sheet(path, layout)
