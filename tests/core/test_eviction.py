@@ -8,7 +8,6 @@ import pytest
 
 import subflows
 from subflows import UsageError
-from subflows.cli.display.progress import Progress
 from subflows.core.jobs.tree import Job
 from subflows.core.records import run_of
 from subflows.core.waiting import eviction
@@ -199,17 +198,3 @@ async def test_a_run_that_a_cap_stopped_resumes_where_it_was(stored, model):
     assert len(model.requests) == ROWS + 2
     events = [event async for event in stored.events(id)]
     assert {event.path for event in events if event.type == "job.ended"} == PATHS
-
-
-async def test_progress_counts_the_items_of_the_outer_map(model):
-    async def inner(ctx, item):
-        await ctx.workflow("sub", say, 0)
-        return [pair async for pair in ctx.map("inner", say, [1, 2])]
-
-    async def outer(ctx):
-        return len([pair async for pair in ctx.map("rows", inner, ["a/b", "c", "d"], key=str)])
-
-    progress = Progress()
-    async with subflows.Session(model, on_event=progress.on_event) as session:
-        progress.records = session.workflows
-        assert " | 3 of 3 items | " in progress.summary(await finished(session, outer))

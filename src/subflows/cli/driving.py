@@ -12,7 +12,7 @@ import anyio
 from subflows.cli import FAILED, INTERRUPTED, PAUSED, WRONG_USE, hints
 from subflows.cli.display import terminal
 from subflows.cli.display.descriptions import describe, result_text
-from subflows.cli.display.progress import Progress, setup_error_of
+from subflows.cli.display.progress import Progress, say_failures, setup_error_of
 from subflows.cli.display.tracebacks import is_complaint, user_traceback
 from subflows.cli.questions import Attendant
 from subflows.cli.sessions import run_in
@@ -90,8 +90,8 @@ def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress,
         elif error is not None:
             terminal.say(user_traceback(error))
         terminal.say(progress.summary(record))
-        if result.ok and progress.failures:
-            progress.say_failures()
+        if result.ok and run.counts.failures:
+            say_failures(run.counts)
             if stored:
                 terminal.say(f"Retry only those with: {hints.resume_command(args, record)}")
         if result.ok and not args.json and result.output is not None:

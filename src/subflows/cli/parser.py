@@ -104,7 +104,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     show = command("show", "show:show", "show a stored run, or one job with its conversation")
     _id(show)
-    show.add_argument("job", metavar="JOB", nargs="?", help="a job's path")
+    show.add_argument("job", metavar="JOB", nargs="?", help="a job's or a map's path")
+    show.add_argument("--failed", action="store_true", help="list only what failed, also inside maps")
     show.add_argument("--html", metavar="FILE", help="write the inspector's view of the run as one file")
     _stored(show)
 
@@ -114,6 +115,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--format", type=str.lower, choices=("jsonl", "csv", "replay"), default="jsonl", help="(default jsonl)"
     )
+    export.add_argument("--failed", action="store_true", help="only the jobs that failed")
     _place(export)
 
     diff = command("diff", "diff:diff", "compare two stored runs, job by job")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
 from subflows.core.bills import Forecast, Savings
+from subflows.core.counts import Counts
 from subflows.core.kinds import KINDS, JobKind
 from subflows.core.limits import Bottleneck
 from subflows.core.results import Citation, ErrorKind, JobStatus, Limited, Result
@@ -113,6 +115,23 @@ def was_served(job: JobView) -> bool:
     return job.reused and not KINDS[job.kind].has_jobs
 
 
+def distinct_failures(failed: Iterable[JobView]) -> list[JobView]:
+    """These failed jobs, but for each subflow that only passes on the error of another among them."""
+    jobs = {job.path: job for job in failed}
+    repeats = set()
+    for path, job in jobs.items():
+        while path := path.rpartition("/")[0]:
+            if path in jobs and str(job.error) in str(jobs[path].error):
+                repeats.add(path)
+    return [job for path, job in jobs.items() if path not in repeats]
+
+
+def first_failures(run: RunView, most: int) -> list[JobView]:
+    if not run.endings["failed"]:
+        return []
+    return distinct_failures(itertools.islice(run.job_table.failed(), PAGE))[:most]
+
+
 class JobSource(Protocol):
     """A run's jobs. A job's position is its place in start order. Reading one that is only in a store blocks."""
 
@@ -149,6 +168,10 @@ class RunView(Protocol):
     @property
     def endings(self) -> Counter[str]:
         """How many of its jobs have each final status."""
+
+    @property
+    def counts(self) -> Counts:
+        """What people and models are told."""
 
     @property
     def questions(self) -> Mapping[str, Question]: ...

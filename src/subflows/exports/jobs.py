@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,6 +12,7 @@ from subflows.agents.conversation.conversations import essence
 from subflows.core.details import CallDetails, QuestionDetails
 from subflows.core.fingerprints import digest, digest_value, parts_of
 from subflows.core.kinds import KINDS
+from subflows.core.records import distinct_failures
 from subflows.core.rows import JobRow
 from subflows.core.usage import usage_json
 from subflows.store.reading.snapshots import RunSnapshot
@@ -26,15 +27,33 @@ def pages(run: RunSnapshot, *, conversations: bool = False) -> Iterator[list[Job
         yield [rows[position] for position in sorted(rows)]
 
 
+def rows_at(run: RunSnapshot, positions: Sequence[int], *, conversations: bool = False) -> Iterator[JobRow]:
+    for start in range(0, len(positions), _PAGE):
+        yield from run.jobs_at(positions[start : start + _PAGE], conversations=conversations).values()
+
+
+def fits(path: str, glob: str | None) -> bool:
+    return glob is None or path == glob or fnmatchcase(path, glob)
+
+
+def failures(run: RunSnapshot, is_wanted: Callable[[str], bool]) -> list[int]:
+    """The positions of the failed jobs with such paths, with each failure once."""
+    positions, jobs = {}, []
+    for row in rows_at(run, run.find_positions(0, None, ["failed"])):
+        if is_wanted(row.path):
+            positions[row.path] = row.position
+            jobs.append(run.view_of(row))
+    return [positions[job.path] for job in distinct_failures(jobs)]
+
+
 def matching(run: RunSnapshot, glob: str | None) -> Iterator[JobRow]:
     """With their conversations."""
     for page in pages(run, conversations=glob is None):
         if glob is None:
             yield from page
         else:
-            wanted = [row.position for row in page if row.path == glob or fnmatchcase(row.path, glob)]
-            rows = run.jobs_at(wanted, conversations=True)
-            yield from (rows[position] for position in sorted(rows))
+            wanted = [row.position for row in page if fits(row.path, glob)]
+            yield from rows_at(run, wanted, conversations=True)
 
 
 def prompt_place(row: JobRow) -> int:

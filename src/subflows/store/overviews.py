@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from subflows.core.counts import Counts, MapCount
 from subflows.core.jobs.log import Entry
 from subflows.core.jobs.tree import Job
 from subflows.core.kinds import KINDS
@@ -13,31 +14,8 @@ from subflows.core.records import was_served
 from subflows.core.usage import NO_USAGE, Tally
 
 # Every commit rewrites the overview, so each of its lists is bounded.
-MOST_MAPS = 20
 MOST_SPANS = 100
 MOST_MODELS = 20
-
-
-@dataclass(slots=True)
-class MapCount:
-    """A map that lies in no other."""
-
-    path: str
-    total: int | None
-    """Its items, if their number is known."""
-    began_at: float
-    first: int
-    """Its jobs lie among the positions from this up to `end`."""
-    end: int
-    started: int = 0
-    completed: int = 0
-    failed: int = 0
-    cancelled: int = 0
-    failed_jobs: int = 0
-    """Inside its items. An item may complete all the same."""
-    ended_at: float | None = None
-    """Of the item that ended last."""
-    spent: Tally = field(default_factory=lambda: Tally(NO_USAGE))
 
 
 @dataclass(slots=True)
@@ -51,11 +29,16 @@ class Overview:
     """Open questions and timers."""
     reused: int = 0
     run_again: int = 0
-    maps: list[MapCount] = field(default_factory=list)
+    counts: Counts = field(default_factory=Counts)
     spans: list[list[int]] | None = field(default_factory=list)
-    """The positions of the jobs outside those maps, as `[first, end]`. `None` if they are too scattered."""
+    """The positions of the jobs outside `maps`, as `[first, end]`. `None` if they are too scattered."""
     models: dict[str, Tally] = field(default_factory=dict)
     """What the agents that have ended spent, in every attempt."""
+
+    @property
+    def maps(self) -> list[MapCount]:
+        """The counted maps that have no subflow to stand for them."""
+        return [each for each in self.counts.maps if not each.is_subflow]
 
 
 class OverviewBuilder:
@@ -64,47 +47,31 @@ class OverviewBuilder:
     def __init__(self, overview: Overview) -> None:
         self._overview = overview
         self._begun: set[Job] = set()
-        self._maps: dict[str, MapCount] = {}
-        self._next = 0
 
-    def read(self, entries: Iterable[Entry[Job]]) -> None:
+    def read(self, entries: Iterable[Entry[Job]], counts: Counts) -> None:
         overview = self._overview
-        for type, job, at, data in entries:
+        overview.counts = counts
+        maps = {each.path for each in overview.maps}
+        for type, job, _, _ in entries:
             if type == "job.queued":
-                self._queued(job)
+                self._queued(job, maps)
             elif type == "job.started":
                 self._begun.add(job)
                 overview.run_again += job.reason is not None  # while it is queued, an older run may yet serve it
                 self._count_open(job, 1)
                 self._move_agent(job, "queued", "running")
             elif type == "job.ended":
-                self._ended(job, at)
-            elif type == "map.started" and job.item is None and len(overview.maps) < MOST_MAPS:
-                assert isinstance(data, dict)
-                self._maps[data["name"]] = MapCount(data["name"], data["total"], at, self._next, self._next)
-                overview.maps.append(self._maps[data["name"]])
+                self._ended(job)
 
-    def _map_of(self, job: Job) -> tuple[MapCount | None, bool]:
-        """The counted map that a job lies in, and whether it is one of its items."""
-        item = job.item
-        if item is None:
-            return None, False
-        while item.outer is not None:
-            item = item.outer
-        return self._maps.get(item.window.path), item.path == job.path
-
-    def _queued(self, job: Job) -> None:
+    def _queued(self, job: Job, maps: set[str]) -> None:
         overview, spans = self._overview, self._overview.spans
         overview.agents["queued"] += KINDS[job.kind].calls_model
-        self._next = job.order + 1
-        counted, is_item = self._map_of(job)
-        if counted is not None:
-            counted.end = self._next
-            counted.started += is_item
-        elif spans and spans[-1][1] == job.order:
-            spans[-1][1] = self._next
+        if job.item is not None and job.item.outermost.window.path in maps:
+            return
+        if spans and spans[-1][1] == job.order:
+            spans[-1][1] += 1
         elif spans is not None and len(spans) < MOST_SPANS:
-            spans.append([job.order, self._next])
+            spans.append([job.order, job.order + 1])
         else:
             overview.spans = None
 
@@ -119,7 +86,7 @@ class OverviewBuilder:
             self._overview.agents[before] -= 1
             self._overview.agents[after] += 1
 
-    def _ended(self, job: Job, at: float) -> None:
+    def _ended(self, job: Job) -> None:
         assert job.ending is not None
         overview, status, usage = self._overview, job.ending.status, job.ending.usage
         self._move_agent(job, "running" if job in self._begun else "queued", status)
@@ -134,12 +101,3 @@ class OverviewBuilder:
                 overview.models[model].add(usage)
             elif len(overview.models) < MOST_MODELS:
                 overview.models[model] = Tally(usage)
-        counted, is_item = self._map_of(job)
-        if counted is None:
-            return
-        if is_item:
-            setattr(counted, status, getattr(counted, status) + 1)
-            counted.spent.add(usage)
-            counted.ended_at = at
-        elif status == "failed" and not KINDS[job.kind].has_jobs:
-            counted.failed_jobs += 1

@@ -9,6 +9,7 @@ from typing import Any
 from subflows.backends.requests import RunRequest
 from subflows.core.jobs.functions import Workflow
 from subflows.core.limits import Limits
+from subflows.core.records import JobRecord, first_failures
 from subflows.session import Session, dry_session, parts_of
 from subflows.toolkit.reports import PAGE_CHARACTERS, PAGE_LINES, job_line
 from subflows.workflows.dry_runs import DryRunFactory
@@ -70,5 +71,5 @@ async def dry_run(
         "input_tokens": input_tokens,
         "input_cost": None if input_cost is None else round(input_cost, 6),
         "error": error,
-        "failed_jobs": [job_line(job) for job in record.jobs.values() if job.status == "failed"][:PAGE_LINES],
+        "failed_jobs": [job_line(JobRecord(job)) for job in first_failures(run, PAGE_LINES)],
     }

@@ -14,6 +14,7 @@ from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
+from subflows.core.counts import Counts
 from subflows.core.records import run_of
 from subflows.session import Session
 from subflows.toolkit import Toolkit
@@ -98,13 +99,18 @@ def _result(text: str, how_to_answer: str | None) -> types.CallToolResult:
 
 
 async def _report_progress(session: Session, id: str, context: ServerRequestContext[Any]) -> None:
-    """Where the run stands, and then each job that ends. The protocol wants a number that only grows."""
-    jobs = session.workflows[id].jobs
-    reported = run_of(session.workflows[id]).endings.total()
-    events, ended = session.events(id), 0
-    await context.session.report_progress(reported, len(jobs) or None, f"{id} {session.workflows[id].status}")
-    async for event in events:
-        ended += event.type == "job.ended"
+    """Where the run stands, and then each item or other job that ends. The protocol wants a number that only grows."""
+    run, events = run_of(session.workflows[id]), session.events(id)
+    reported, total = _ended_of(run.counts)
+    await context.session.report_progress(reported, total or None, f"{id} {run.status}")
+    async for _ in events:
+        ended, total = _ended_of(run.counts)
         if ended > reported:
             reported = ended
-            await context.session.report_progress(ended, len(jobs), f"{event.path!r:.200} {event.data['status']}")
+            await context.session.report_progress(ended, total, run.counts.text())
+
+
+def _ended_of(counts: Counts) -> tuple[int, int]:
+    endings = counts.progress()
+    total = endings.pop("all")
+    return sum(endings.values()), total

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from subflows.core.errors import UsageError
 from subflows.core.jobs.log import LOGS_KEPT
 from subflows.core.jobs.tree import Run
-from subflows.core.records import JobRecord, Question, WorkflowRecord, run_of
+from subflows.core.records import JobRecord, Question, WorkflowRecord, first_failures, run_of
 from subflows.core.usage import Usage, usage_json
 from subflows.core.values import as_text
 from subflows.session import Session
@@ -37,9 +37,12 @@ def _cut(text: str, width: int) -> str:
 def run_report(record: WorkflowRecord, offset: int, agents_offset: int) -> dict[str, Any]:
     report: dict[str, Any] = {"id": record.id, "status": record.status}
     run = run_of(record)
-    if run.endings["failed"] and not offset:
-        failed = itertools.islice(run.job_table.failed(), _FAILURES)
-        report |= {"failed_count": run.endings["failed"], "failed": [job_line(JobRecord(job)) for job in failed]}
+    counts = run.counts
+    if counts.failures and not offset:
+        failed = [job_line(JobRecord(job)) for job in first_failures(run, _FAILURES)]
+        report |= {"failed_count": counts.failures, "failed": failed}
+    if counts.items.started and not offset:
+        report["items"] = str(counts.items)
     report |= {"result": None, "error": None}
     if record.status == "completed":
         report |= _page("result", record.result, offset)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from subflows.core.counts import MapCount
 from subflows.core.kinds import KINDS
-from subflows.store.overviews import MapCount
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.rows import ENDED, JobHeading
 

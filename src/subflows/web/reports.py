@@ -51,9 +51,11 @@ def listing(store: Store, owner: str | None, status: str | None, name: str, befo
 def summary(run: RunSnapshot, most_questions: int | None = None) -> Json:
     run, stored = run.with_earlier_jobs(), run.summary
     endings = {"all": stored.jobs} | {status: stored.endings.get(status, 0) for status in ENDED}
+    progress = stored.overview.counts.progress() | {"failures": run.counts.failures}
     if run.has_earlier_jobs:
         states = Counter(line.state for line in outline(run))
         endings = {"all": states.total()} | {status: states[status] for status in ENDED}
+        progress = endings | {"failures": states["failed"]}
     rows, answered = run.question_rows(most_questions), run.answered(most_questions)
     taken = {row.path for row, _ in answered}  # an answer may arrive between the two reads, and no question is both
     rows = [row for row in rows if row.path not in taken]
@@ -70,7 +72,8 @@ def summary(run: RunSnapshot, most_questions: int | None = None) -> Json:
         "error_kind": stored.error_kind,
         "usage": usage_json(stored.usage),
         "jobs": endings,
-        "progress": endings,
+        "progress": progress,
+        "items": dataclasses.asdict(run.counts.items) if run.counts.items.started else None,
         "events": stored.events,
         "questions": list(map(dataclasses.asdict, questions_in(rows).values())),
         "open_questions": run.count_questions() if is_cut else len(rows),

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
+from subflows.core.counts import ItemCount, MapCount
 from subflows.core.usage import usage_json
-from subflows.store.overviews import MapCount
 from subflows.store.reading.snapshots import LOADED_JOBS, RunSnapshot
 from subflows.store.rows import ENDED
 from subflows.web.outline import Line, folding, matching, outline, state_of
@@ -69,7 +69,7 @@ def rows(run: RunSnapshot, query: Query) -> Json:
     if query.is_filtered:
         lines = _filtered(run, lines, query)
     else:
-        folded ^= {-number for number, each in enumerate(maps_of(run), 1) if each.started > OPEN_ITEMS}
+        folded ^= {-number for number, each in enumerate(maps_of(run), 1) if each.items.started > OPEN_ITEMS}
     lines = folding(lines, folded)
     shown = described(run, lines[query.offset : query.offset + query.limit])
     for row in shown:
@@ -124,16 +124,17 @@ def described(run: RunSnapshot, lines: Sequence[Line]) -> list[Json]:
     return shown
 
 
+def map_state(run: RunSnapshot, items: ItemCount) -> str:
+    has_unread = items.total is not None and items.started < items.total
+    if items.ended < items.started or (has_unread and run.status not in ENDED):
+        return state_of(run, "running")
+    if items.failed:
+        return "failed"
+    return "cancelled" if items.cancelled else "completed"
+
+
 def map_row(run: RunSnapshot, counted: MapCount, index: int) -> Json:
-    ended = counted.completed + counted.failed + counted.cancelled
-    has_unread = counted.total is not None and counted.started < counted.total
-    if ended < counted.started or (has_unread and run.status not in ENDED):
-        state = state_of(run, "running")
-    elif counted.failed or counted.cancelled:
-        state = "failed" if counted.failed else "cancelled"
-    else:
-        state = "completed"
-    items = {name: getattr(counted, name) for name in ("total", "started", *ENDED, "failed_jobs")}
+    state = map_state(run, counted.items)
     return {
         "index": index,
         "name": counted.path.rpartition("/")[2],
@@ -142,7 +143,7 @@ def map_row(run: RunSnapshot, counted: MapCount, index: int) -> Json:
         "has_jobs": True,
         "status": state,
         "state": state,
-        "items": items,
+        "items": dataclasses.asdict(counted.items),
         "opens": run.is_large,
         "usage": usage_json(counted.spent.total()),
         "created_at": counted.began_at,

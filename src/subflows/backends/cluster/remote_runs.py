@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from subflows.backends.cluster.changes import Bookmark, Change
 from subflows.backends.requests import RunRequest
+from subflows.core.counts import Counts
 from subflows.core.events.readers import Event
 from subflows.core.jobs.table import LoadedJobs
 from subflows.core.jobs.tree import output_of
@@ -41,6 +42,7 @@ class RemoteRun:
         self._mirror = LoadedJobs()
         self.job_table: JobSource = self._mirror
         self.endings: Counter[str] = Counter()
+        self.counts = Counts()
         self.result: Any = None
         self.questions: dict[str, Question] = {}
         self.asked = dict(asked)  # each attempt repeats the open ones, and the host is told only once
@@ -73,6 +75,7 @@ class RemoteRun:
         self.savings, self.forecast, self.limited_by = stored.savings, stored.forecast, stored.limited_by
         self._update_questions(change)
         self.endings = Counter(stored.summary.endings)
+        self.counts = stored.counts
         self._update_jobs(change)
         if not stored.live:
             self.result = stored.result

@@ -12,7 +12,7 @@ from subflows.cli.display import terminal
 from subflows.cli.stores import find_run, open_store
 from subflows.core.errors import UsageError
 from subflows.exports import tables
-from subflows.exports.jobs import matching
+from subflows.exports.jobs import failures, fits, matching, rows_at
 
 
 def export(args: argparse.Namespace) -> int:
@@ -22,8 +22,10 @@ def export(args: argparse.Namespace) -> int:
     with open_store(args) as store:
         run = find_run(store, args, args.id)
         rows = matching(run, args.glob)
+        if args.failed:
+            rows = rows_at(run, failures(run, lambda path: fits(path, args.glob)), conversations=True)
         first = list(itertools.islice(rows, 1))
-        if args.glob is not None and not first:
+        if args.glob is not None and not first and next(matching(run, args.glob), None) is None:
             raise UsageError(f"no job of {run.id} fits {args.glob!r}. Give a glob of paths, such as 'read/*', or none.")
         _print(write(run, itertools.chain(first, rows)))
     if run.status != "completed":

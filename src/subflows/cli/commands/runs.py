@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from typing import Any
 
 from subflows.cli.display import terminal
 from subflows.cli.display.descriptions import outline, when
@@ -28,11 +29,7 @@ def runs(args: argparse.Namespace) -> int:
             found = store.runs(args.owner, args.status, one_more)
     newest = found[: args.limit]
     if args.json:
-        listed = [
-            outline(WorkflowRecord(run)) | {"job_counts": {"all": run.summary.jobs, **run.summary.endings}}
-            for run in newest
-        ]
-        terminal.output_json(listed)
+        terminal.output_json(list(map(_listed, newest)))
     elif newest:
         heading = ("ID", "STATUS", "STARTED", "JOBS", "COST", "WORKFLOW")
         terminal.output(terminal.table([heading, *map(_cells, newest)]))
@@ -43,11 +40,15 @@ def runs(args: argparse.Namespace) -> int:
     return 0
 
 
+def _listed(run: RunSnapshot) -> dict[str, Any]:
+    return outline(WorkflowRecord(run)) | {"job_counts": {"all": run.summary.jobs, **run.summary.endings}}
+
+
 def _cells(run: RunSnapshot) -> tuple[str, ...]:
-    counts = run.summary.endings
-    jobs = f"{counts.get('completed', 0)}/{run.summary.jobs}"
-    if counts.get("failed"):
-        jobs += f", {counts['failed']} failed"
+    counts = run.counts.progress()
+    jobs = f"{counts['completed']:,}/{counts['all']:,}"
+    if run.counts.failures:
+        jobs += f", {run.counts.failures:,} failed"
     return run.id, run.status, when(run.root.created_at), jobs, cost_text(run.root.usage), run.root.name
 
 

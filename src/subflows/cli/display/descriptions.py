@@ -6,9 +6,12 @@ import dataclasses
 import json
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any
 
+from subflows.cli.display import terminal
 from subflows.core.bills import cost_text
+from subflows.core.counts import Errors
 from subflows.core.records import JobRecord, WorkflowRecord, run_of
 from subflows.core.usage import Usage, usage_json
 from subflows.core.values import as_text
@@ -38,18 +41,23 @@ def result_text(result: Any) -> str:
 def outline(record: WorkflowRecord) -> dict[str, Any]:
     """What is known of a stored run without reading its jobs."""
     paused = record.status == "paused"  # in memory, a parked run looks cancelled
+    items = run_of(record).counts.items
     return {
         "id": record.id,
         "name": record.name,
         "status": record.status,
         "error": None if paused else record.error,
         "usage": usage_json(record.usage),
+        "items": dataclasses.asdict(items) if items.started else None,
         "started_at": record.started_at,
         "ended_at": None if paused else record.ended_at,
     }
 
 
-def describe(record: WorkflowRecord) -> dict[str, Any]:
+def describe(record: WorkflowRecord, jobs: Iterable[JobRecord] | None = None) -> dict[str, Any]:
+    """With these jobs, or else with all."""
+    if jobs is None:
+        jobs = record.jobs.values()
     questions = () if record.status in ENDED else record.questions.values()
     forecast = record.forecast
     return outline(record) | {
@@ -58,7 +66,7 @@ def describe(record: WorkflowRecord) -> dict[str, Any]:
         "forecast": None if forecast is None else dataclasses.asdict(forecast),
         "questions": list(map(dataclasses.asdict, questions)),
         "artifacts": list(record.artifacts.values()),
-        "jobs": list(map(describe_job, record.jobs.values())),
+        "jobs": list(map(describe_job, jobs)),
     }
 
 
@@ -75,6 +83,15 @@ def describe_job(job: JobRecord) -> dict[str, Any]:
         "citations": list(map(dataclasses.asdict, job.citations)),
         "limited": job.limited,
     }
+
+
+def error_lines(errors: Errors, failures: int) -> list[str]:
+    """The commonest errors of so many failures."""
+    commonest = errors.commonest()
+    lines = [f"  {count:,} x {terminal.one_line(error)}" for error, count in commonest.items()]
+    if commonest and (rest := failures - sum(commonest.values())):
+        lines.append(f"  {rest:,} with other errors")
+    return lines
 
 
 def usage_text(usage: Usage) -> str:

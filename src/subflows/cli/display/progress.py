@@ -10,7 +10,8 @@ from collections.abc import Mapping
 import anyio
 
 from subflows.cli.display import terminal
-from subflows.cli.display.descriptions import usage_text
+from subflows.cli.display.descriptions import error_lines, usage_text
+from subflows.core.counts import Counts, is_passed_on, plural
 from subflows.core.errors import SetupError
 from subflows.core.events.readers import Event
 from subflows.core.kinds import KINDS
@@ -20,10 +21,7 @@ from subflows.core.results import cause_of
 from subflows.core.values import as_text
 
 _LINES_PER_STATUS = 100  # after this many jobs, only the totals are shown
-_ERRORS_SHOWN = 3
-_OPEN_STATUSES = {"job.queued": "queued", "job.started": "running"}
 _MARGINS = {"text": "|", "reasoning": "~"}
-_STATUSES = ("queued", "running", "reused", "completed", "failed", "cancelled")
 _BOTTLENECKS: dict[Bottleneck, str] = {
     "rate_limit": "the rate limit",
     "server": "the server",
@@ -40,15 +38,11 @@ class Progress:
         self.streams = Streams() if stream else None
         self.live = terminal.is_live()
         self.began = time.monotonic()
-        self.open: dict[tuple[str, str | None], str] = {}
-        self.counts: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()  # of the lines of each sort
         self.errors: set[str] = set()
-        self.failures: Counter[str] = Counter()  # of agents and steps, by their errors
         self._forecast = ""
         self._forecast_due = 0.0
         self.setup_error: SetupError | None = None
-        self.maps: dict[str, int | None] = {}  # each one's total, for the maps outside other maps
-        self.items = 0  # of those maps, that have ended
         self.records: Mapping[str, WorkflowRecord] = {}
 
     def on_event(self, event: Event) -> None:
@@ -66,57 +60,15 @@ class Progress:
                 terminal.say(
                     "cut        " + terminal.one_line(f"{event.path}: {event.data['name']}: {event.data['note']}", 400)
                 )
-        elif event.type == "map.started":
-            if self._map_above(event.data["name"]) is None:
-                self.maps[event.data["name"]] = event.data["total"]
         elif event.type == "log":
             prefix = f"{event.path}: " if event.path else ""
             terminal.say(prefix + event.data["message"])
         elif event.type == "emit":
             _show_emitted(event.data["name"], event.data["value"])
-        elif event.type in ("job.queued", "job.started", "job.ended"):
-            self._count_job(event)
-
-    def _count_job(self, event: Event) -> None:
-        job = (event.run_id, event.path)
-        status = _OPEN_STATUSES.get(event.type) or _ending(event)
-        if job in self.open:
-            self.counts[self.open.pop(job)] -= 1
-        self.counts[status] += 1
-        if event.type != "job.ended":
-            self.open[job] = status
-            return
-        if event.data["kind"] == "workflow":
-            self._count_item(event)
-        elif status == "failed":
-            error = terminal.one_line(str(event.data["error"]), 200)
-            if error not in self.failures and len(self.failures) >= _LINES_PER_STATUS:
-                error = "other errors"
-            self.failures[error] += 1
-        if self.counts[status] <= _LINES_PER_STATUS:
-            self.report(event)
-
-    def _map_above(self, path: str) -> str | None:
-        while path and path not in self.maps:
-            path = path.rpartition("/")[0]
-        return path or None
-
-    def _count_item(self, event: Event) -> None:
-        """A subflow under a map is one of its items, unless it lies in another subflow under that map."""
-        path = str(event.path)
-        if (name := self._map_above(path)) is None:
-            return
-        while (path := path.rpartition("/")[0]) != name and path:
-            if (event.run_id, path) in self.open:
-                return
-        self.items += 1
-
-    def _items_text(self) -> str:
-        if not self.maps:
-            return ""
-        totals = [total for total in self.maps.values() if total is not None]
-        of_total = f" of {sum(totals):,}" if len(totals) == len(self.maps) else ""
-        return f"{self.items:,}{of_total} items | "
+        elif event.type == "job.ended" and not is_passed_on(event.data["error"] or ""):
+            self.counts[_ending(event)] += 1
+            if self.counts[_ending(event)] <= _LINES_PER_STATUS:
+                self.report(event)
 
     def report(self, event: Event) -> None:
         status, error = _ending(event), event.data["error"]
@@ -134,35 +86,27 @@ class Progress:
             self.setup_error = self.setup_error or setup_error
 
     def summary(self, record: WorkflowRecord) -> str:
-        jobs = ", ".join(f"{self.counts[status]:,} {status}" for status in _STATUSES if self.counts[status])
-        if record.status == "paused":
-            jobs = jobs.replace(" running", " waiting")
-        return (
-            f"{record.id} {record.status} | {self._items_text()}{jobs or 'no jobs'} | "
-            f"{usage_text(record.usage)} | {time.monotonic() - self.began:.1f} s{self._outlook(record)}"
-        )
-
-    def _outlook(self, record: WorkflowRecord) -> str:
-        """What a run has saved, once it has ended, and until then what limits it and its forecast."""
+        run = run_of(record)
+        spent = f"{usage_text(record.usage)} | {time.monotonic() - self.began:.1f} s"
         if record.ended_at is not None:
-            saved = str(run_of(record).savings)
-            return f" | {saved}" if saved else ""
+            parts = [run.counts.text(), spent, str(run.savings)]
+        else:
+            limit = record.limited_by and f"limited by {_BOTTLENECKS[record.limited_by]}"
+            parts = [run.counts.text(), self._forecast_of(record), spent, limit or ""]
+        return terminal.joined(f"{record.id} {record.status}", *parts)
+
+    def _status_line(self, record: WorkflowRecord) -> str:
+        """A terminal cuts off what does not fit, which must not be the forecast."""
+        line = self.summary(record)
+        if len(line) < shutil.get_terminal_size().columns or not run_of(record).counts.items.started:
+            return line
+        return line.removeprefix(f"{record.id} running | ")
+
+    def _forecast_of(self, record: WorkflowRecord) -> str:
         if (began := time.monotonic()) >= self._forecast_due:  # making one reads every job in memory
             self._forecast = _forecast_text(record)
             self._forecast_due = began + max(0.5, 50 * (time.monotonic() - began))
-        if (limited_by := record.limited_by) is None:
-            return self._forecast
-        return f" | limited by {_BOTTLENECKS[limited_by]}{self._forecast}"
-
-    def say_failures(self) -> None:
-        total = self.failures.total()
-        noun = "jobs" if total > 1 else "job"
-        terminal.say(f"{total:,} {noun} failed:")
-        commonest = self.failures.most_common(_ERRORS_SHOWN)
-        for error, count in commonest:
-            terminal.say(f"  {count:,} x {error}")
-        if rest := total - sum(count for _, count in commonest):
-            terminal.say(f"  {rest:,} with other errors")
+        return self._forecast
 
     async def follow(self, record: WorkflowRecord) -> None:
         """Keep the totals on show until cancelled."""
@@ -172,12 +116,19 @@ class Progress:
             while True:
                 await anyio.sleep(interval)
                 if self.live:
-                    terminal.status(self.summary(record))
+                    terminal.status(self._status_line(record))
                 elif not terminal.is_prompting() and not said == record.status == "paused":  # a pause may last days
                     said = record.status
                     terminal.say(self.summary(record))
         finally:
             terminal.status("")
+
+
+def say_failures(counts: Counts) -> None:
+    failed = {"item": counts.items.failed, "job": counts.failures - counts.items.failed}
+    terminal.say(" and ".join(plural(count, noun) for noun, count in failed.items() if count) + " failed:")
+    for line in error_lines(counts.errors, counts.failures):
+        terminal.say(line)
 
 
 def _show_emitted(name: str, value: object) -> None:
@@ -195,7 +146,7 @@ def _forecast_text(record: WorkflowRecord) -> str:
     forecast = record.forecast
     if forecast is None:
         return ""
-    text = f" | forecast ${forecast.cost:,.2f} to ${forecast.cost_high:,.2f}"
+    text = f"forecast ${forecast.cost:,.2f} to ${forecast.cost_high:,.2f}"
     if forecast.seconds is None or record.status != "running":
         return text
     left = max(forecast.seconds - (time.time() - (record.started_at or 0)), 0)

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping
 
 from subflows.cli.display import terminal
 from subflows.core.bills import cost_text
+from subflows.core.counts import MapCount
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.web.outline import Line, outline
-from subflows.web.reports import Json, brief, details
+from subflows.web.reports import Json, details
+from subflows.web.rows import described, map_state
 
 _BY_URGENCY = ("waiting", "failed", "running", "queued", "cancelled", "completed")
 _FAILURES_FIRST = 5  # more would crowd out what is running
@@ -25,9 +27,9 @@ class Tree:
 
     def heading(self) -> str:
         run = self.run
-        return (
-            f"{run['id']} {run['status']} | {terminal.one_line(run['name'], 60)} | {_counted(run['jobs']) or 'no jobs'}"
-        )
+        counts = self.stored.counts
+        counted = _counted(run["jobs"]) if run["has_earlier_jobs"] else counts.text(_counted(counts.jobs))
+        return f"{run['id']} {run['status']} | {terminal.one_line(run['name'], 60)} | {counted}"
 
     def draw(self, height: int) -> list[str]:
         """No line holds a control character."""
@@ -51,9 +53,11 @@ class Tree:
         return [*above, *jobs, *below][: max(height, 1)]
 
     def _jobs(self, room: int) -> Iterator[str]:
-        lines = outline(self.stored)
-        shown = _choose(lines, room)
-        rows = self.stored.jobs_at(list(shown))
+        lines = self._outline()
+        chosen = _choose(lines, room)
+        shown = [line for line in lines if line.position in chosen]
+        rows = {row["index"]: row for row in described(self.stored, shown)}
+        maps = {each.path: each for each in self.stored.counts.maps}
         folded: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
         children: defaultdict[int | None, list[Line]] = defaultdict(list)
         for line in lines:
@@ -64,8 +68,16 @@ class Tree:
 
         def branch(parent: int | None, depth: int) -> Iterator[str]:
             for line in children[parent]:
-                within = "" if children[line.position] else _counted(folded[line.position])
-                yield self._line(brief(self.stored, rows[line.position]), depth, within)
+                job = rows[line.position]
+                if line.path in maps:
+                    note = _map_note(maps[line.path])
+                elif job["status"] == "failed":
+                    note = terminal.one_line(job["error"])
+                elif folded[line.position] and not children[line.position]:
+                    note = f"+ {_counted(folded[line.position])}"
+                else:
+                    note = ""
+                yield self._line(job, depth, note)
                 if children[line.position]:
                     yield from branch(line.position, depth + 1)
             if folded[parent]:
@@ -73,22 +85,33 @@ class Tree:
 
         return branch(None, 0)
 
-    def _line(self, job: Json, depth: int, within: str) -> str:
+    def _outline(self) -> list[Line]:
+        """A map is one line."""
+        stored, maps = self.stored, self.stored.summary.overview.maps
+        lines = outline(stored, stored.headings_outside_maps(), maps)
+        for place, line in enumerate(lines):
+            if line.kind == "map":
+                state = map_state(stored, maps[-line.position - 1].items)
+                lines[place] = line._replace(status="cancelled" if state == "interrupted" else state)
+        return lines
+
+    def _line(self, job: Json, depth: int, note: str) -> str:
         state = job["status"]
-        if job["retrying"]:
+        if job.get("retrying"):
             state = "retrying"
-        elif job["reused"]:
+        elif job.get("reused"):
             state = "reused"
-        timed = job["started_at"] is not None and not job["reused"]
+        timed = job["started_at"] is not None and not job.get("reused")
         took = _duration((job["ended_at"] or self.now) - job["started_at"]) if timed else ""
         cost = f"${job['usage']['cost']:.4f}" if job["usage"]["cost"] else ""
         name = terminal.one_line(job["name"], 80)
-        if job["kind"] == "workflow":
+        if job["has_jobs"]:
             name += "/"
-        note = f"+ {within}" if within else ""
-        if job["status"] == "failed":
-            note = terminal.one_line(job["error"])
         return f"{state:<9} {took:>8} {cost:>8}  {'  ' * depth}{name}  {note}".rstrip()
+
+
+def _map_note(counted: MapCount) -> str:
+    return terminal.joined(str(counted.items), next(iter(counted.errors.commonest()), None))
 
 
 def _choose(lines: list[Line], room: int) -> set[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
+from subflows.core.counts import MapCount
 from subflows.core.results import Result
 
 J = TypeVar("J")
@@ -17,6 +18,7 @@ class ItemSource(Protocol):
     path: str
     depth: int
     most_costly: int
+    count: MapCount
 
     @property
     def is_full(self) -> bool: ...
@@ -41,6 +43,10 @@ class Item(Generic[J]):
         self.jobs: list[J] = []  # until they leave memory
         self._value = value
         self._releases: list[Callable[[], object]] = []
+
+    @property
+    def outermost(self) -> Item[J]:
+        return self if self.outer is None else self.outer.outermost
 
     def lineage(self) -> Iterator[Item[J]]:
         item: Item[J] | None = self

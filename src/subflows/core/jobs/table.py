@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, Protocol, TypeVar
 
+from subflows.core.jobs.counting import JobCounter
 from subflows.core.jobs.journal import StoredJobs
 from subflows.core.jobs.paths import PathSet
 from subflows.core.kinds import KINDS
@@ -48,6 +49,7 @@ class JobTable(Generic[J]):
         """A job that could be reused has left, and no store has it."""
         self.endings: Counter[str] = Counter()
         """How many jobs have each final status."""
+        self.counter = JobCounter()
         self.last_rank = 0
         self.winners: dict[str, str] = {}
         """The path that won each race."""

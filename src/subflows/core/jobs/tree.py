@@ -20,6 +20,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
+from subflows.core.counts import Counts
 from subflows.core.details import CallDetails, Details, FlowDetails
 from subflows.core.errors import LimitError, RunCancelled, UsageError, traceback_text
 from subflows.core.frozen import quick_maker
@@ -964,6 +965,10 @@ class Run:
         return self.job_table.endings
 
     @property
+    def counts(self) -> Counts:
+        return self.job_table.counter.counts.when(self.status)
+
+    @property
     def parked(self) -> bool:
         """The store keeps it as it was, whatever happens to it in memory."""
         return self.left_as is not None
@@ -1030,6 +1035,7 @@ class Run:
             return
         entry = (type, job, at or self.tasks.time(), data)
         self.events.add(entry)
+        self.job_table.counter.note(type, job)
         if self.journal is not None:
             self.journal.note(job)
         if self.tracers:

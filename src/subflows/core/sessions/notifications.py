@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
 from subflows.core.bills import cost_text
-from subflows.core.records import Question, RunView
+from subflows.core.counts import Counts, plural
+from subflows.core.records import Question, RunView, first_failures
 from subflows.core.values import as_text
 
 NOTIFIED = ("completed", "failed")
@@ -46,16 +46,23 @@ def retry_advice(id: str, *, is_stored: bool) -> str:
     return f"To retry only the failed jobs, {how}."
 
 
+def _counted(counts: Counts) -> str:
+    jobs = counts.jobs
+    endings = ", ".join(f"{jobs[ending]} {ending}" for ending in ("completed", "failed", "cancelled"))
+    if not counts.items.started:
+        return f"{plural(jobs.total(), 'job')}: {endings}."
+    if not jobs.total():
+        return f"{counts.items}."
+    return f"{counts.items}. {plural(jobs.total(), 'other job')}: {endings}."
+
+
 def ending_notification(run: RunView, *, is_stored: bool) -> Notification:
     root, is_ok = run.root, run.status == "completed"
-    total = len(run.job_table.positions(only_agents=False))
-    counts = ", ".join(f"{run.endings[ending]} {ending}" for ending in ("completed", "failed", "cancelled"))
     detail = as_text(run.result) if is_ok else str(root.error)
     if len(detail) > _PREVIEW:
         detail = f"{detail[:_PREVIEW]}... ({len(detail):,} characters in all)"
-    lines = [f"{run.id} {run.status}. {total} job{'' if total == 1 else 's'}: {counts}."]
-    failed = itertools.islice(run.job_table.failed(), _FAILURES) if run.endings["failed"] else ()
-    lines += [f"Failed: {job.path[:200]!r}: {str(job.error)[:200]}" for job in failed]
+    lines = [f"{run.id} {run.status}. {_counted(run.counts)}"]
+    lines += [f"Failed: {job.path[:200]!r}: {str(job.error)[:200]}" for job in first_failures(run, _FAILURES)]
     if root.usage.input_tokens or str(run.savings):
         lines.append("Cost: " + "; ".join(filter(None, [cost_text(root.usage), str(run.savings)])) + ".")
     if is_ok and run.endings["failed"]:

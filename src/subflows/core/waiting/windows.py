@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from subflows.core.counts import ItemCount, MapCount
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.fingerprints import digest, item_digest, short_digest
 from subflows.core.jobs.functions import Workflow
@@ -70,6 +71,8 @@ class Window:
         self._named: set[str] = set()  # and not yet started
         self._repeats: dict[str, int] = {}
         self._results: deque[Item[Job]] = deque()  # settled items; if ordered, every started one
+        position = flow.run.job_table.count
+        self.count = MapCount(self.path, ItemCount(total), flow.run.tasks.time(), position, position)
         self._announce(total)
 
     def _announce(self, total: int | None) -> None:
@@ -77,6 +80,8 @@ class Window:
         flow.check(self.name)
         flow.quota.check_depth()
         flow.run.job_table.taken.add(self.path)
+        if flow.item is None:
+            flow.run.job_table.counter.list_map(self.count)
         flow.run.emit("map.started", flow, None, {"name": self.path, "total": total})
 
     @property
@@ -224,6 +229,7 @@ class InlineWindow(Window):
 
     def _announce(self, total: int | None) -> None:
         """Its flow stands for it."""
+        self.count.path, self.count.is_subflow = self.flow.path, True
 
     async def wait_for_room(self) -> int:
         """How many items may begin. It waits until they are enough to be worth a query of the store."""

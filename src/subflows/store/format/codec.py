@@ -19,6 +19,7 @@ from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from subflows.core.bills import NO_SAVINGS, Forecast, Savings
+from subflows.core.counts import Counts, Errors, ItemCount, MapCount
 from subflows.core.details import BatchIntent, Details, Stored
 from subflows.core.kinds import KINDS, JobKind
 from subflows.core.limits import from_given, given
@@ -26,7 +27,7 @@ from subflows.core.rows import JobRow
 from subflows.core.usage import NO_USAGE, Tally, UnpricedUsage, Usage
 from subflows.store.database import chunks
 from subflows.store.format.texts import MARK, TextReader, damaged, unzipped
-from subflows.store.overviews import MapCount, Overview
+from subflows.store.overviews import Overview
 from subflows.store.rows import (
     Definition,
     Lease,
@@ -176,40 +177,48 @@ def unpack_summary(text: str) -> RunSummary:
         tries=tries,
         most_completed=most_completed,
         notifier=fields.get("notifier"),
-        overview=_overview_from(fields["overview"]),
+        overview=_overview_from(fields["overview"], jobs, endings),
     )
 
 
 def _overview_fields(overview: Overview) -> list[Any]:
     counts = (+overview.agents, overview.running, overview.waits, overview.reused, overview.run_again)
-    maps = [[*_map_counts(each), _usage_numbers(each.spent.total())] for each in overview.maps]
     models = {name: _usage_numbers(spent.total()) for name, spent in overview.models.items()}
-    return [counts, maps, overview.spans, models]
+    told = overview.counts
+    totals = [+told.jobs, told.reused, _item_numbers(told.items), told.reused_in_items, told.errors.commonest()]
+    return [counts, list(map(_map_fields, told.maps)), overview.spans, models, totals]
 
 
-_map_counts = operator.attrgetter(
-    "path",
-    "total",
-    "began_at",
-    "first",
-    "end",
-    "started",
-    "completed",
-    "failed",
-    "cancelled",
-    "failed_jobs",
-    "ended_at",
-)
+_item_numbers = operator.attrgetter("total", "started", "completed", "failed", "cancelled", "failed_jobs")
 
 
-def _overview_from(fields: list[Any]) -> Overview:
+def _map_fields(counted: MapCount) -> list[Any]:
+    total, *items = _item_numbers(counted.items)
+    place = [counted.path, total, counted.began_at, counted.first, counted.end]
+    spent = _usage_numbers(counted.spent.total())
+    return [*place, *items, counted.ended_at, spent, counted.is_subflow, counted.errors.commonest()]
+
+
+def _map_from(fields: list[Any]) -> MapCount:
+    path, total, began_at, first, end, *items, ended_at, spent = fields[:12]
+    is_subflow, errors = fields[12:] or (False, {})
+    tally = Tally(_usage_from(spent))
+    return MapCount(path, ItemCount(total, *items), began_at, first, end, is_subflow, ended_at, tally, Errors(errors))
+
+
+def _overview_from(fields: list[Any], jobs: int, endings: dict[str, int]) -> Overview:
     (agents, *counts), maps, spans, models = fields[:4]
     overview = Overview(Counter(agents), *counts)
     overview.spans = spans
-    for *map_counts, spent in maps:
-        overview.maps.append(MapCount(*map_counts))
-        overview.maps[-1].spent = Tally(_usage_from(spent))
     overview.models = {name: Tally(_usage_from(spent)) for name, spent in models.items()}
+    if len(fields) > 4:
+        others, reused, items, reused_in_items, errors = fields[4]
+        overview.counts = Counts(Counter(others), reused, ItemCount(*items), reused_in_items, errors=Errors(errors))
+    else:  # it was stored when every job was counted
+        every_job = Counter({**endings, "running": overview.running, "waiting": overview.waits})
+        every_job["queued"] = jobs - every_job.total()
+        overview.counts = Counts(+every_job, overview.reused)
+    overview.counts.maps = list(map(_map_from, maps))
     return overview
 
 

@@ -39,6 +39,7 @@ JOINED = "jobs LEFT JOIN jobs AS source ON source.id = jobs.source"
 IN_LINEAGE = "(jobs.run = ? OR jobs.run IN (SELECT source FROM sources WHERE sources.run = ?))"
 """Given a run's number twice: it, or one whose rows it may refer to."""
 PATH = "coalesce(jobs.path, source.path)"
+IS_OUTSIDE_MAPS = "coalesce(source.key, jobs.key) < 0"
 _SELECT = (
     f"SELECT jobs.id, jobs.attempt, jobs.kind, jobs.status, jobs.source, jobs.created, {PATH}, "
     "coalesce(jobs.request, source.request), jobs.data, source.data"

@@ -21,6 +21,7 @@ from subflows.store.format.codec import ORIGIN_PATTERNS, events_pattern, key, lo
 from subflows.store.format.drafts import Piece, read_drafts
 from subflows.store.format.job_rows import (
     IS_AGENT,
+    IS_OUTSIDE_MAPS,
     IS_SUBFLOW,
     JOINED,
     PATH,
@@ -68,6 +69,7 @@ class RunSnapshot:
         self._latest = (self._first, highest)
         self.tool_call_id = summary.tool_call_id
         self.endings = Counter(summary.endings)
+        self.counts = summary.overview.counts.when(row.status)
         self.has_earlier_jobs = False
         self.savings = summary.savings
         self.forecast = summary.forecast if self.is_at_work else None
@@ -275,7 +277,16 @@ class RunSnapshot:
 
     def headings(self, first: int = 0, end: int | None = None) -> list[JobHeading]:
         """Those at these positions, in start order."""
-        sql = f"SELECT jobs.id - ?, {PATH}, jobs.kind, jobs.status FROM {JOINED} WHERE {_LATEST} ORDER BY jobs.id"
+        return self._headings(_LATEST, first, end)
+
+    def headings_outside_maps(self) -> list[JobHeading]:
+        spans, where = self.summary.overview.spans, f"{_LATEST} AND {IS_OUTSIDE_MAPS}"
+        if spans is None or self.has_earlier_jobs:
+            return self._headings(where, 0, None)
+        return [heading for first, end in spans for heading in self._headings(where, first, end)]
+
+    def _headings(self, where: str, first: int, end: int | None) -> list[JobHeading]:
+        sql = f"SELECT jobs.id - ?, {PATH}, jobs.kind, jobs.status FROM {JOINED} WHERE {where} ORDER BY jobs.id"
         return list(map(JobHeading._make, self._tables.all(sql, self._first, *self._ids_at(first, end))))
 
     def find_positions(

@@ -243,7 +243,7 @@ class RunJournal:
         batch = self._rows(jobs, status, release)
         entries = list(run.events.since(self.entries))
         self.entries += len(entries)
-        self._overview_builder.read(entries)
+        self._overview_builder.read(entries, run.job_table.counter.counts)
         events = [flatten(entry) for entry in entries if entry[0] not in DELTAS]  # the conversation has that
         if root.ending is not None:
             events.append(flatten(("run.ended", root, root.ended_at or 0, None)))

@@ -16,7 +16,7 @@ function runNote(run) {
 function runRow(run, now) {
   const jobs = run.progress;
   const name = el("a", { href: `#/${run.id}` }, el("bdi", null, run.name), el("small", null, run.id));
-  const failures = jobs.failed > 0 && el("span", { "data-state": "failed" }, `${count(jobs.failed)} failed`);
+  const failures = jobs.failures > 0 && el("span", { "data-state": "failed" }, `${count(jobs.failures)} failed`);
   return el("tr", { "data-key": run.id },
     el("td.status", null, badge(run.status)),
     el("td.name", null, el("div", null, name, runNote(run))),

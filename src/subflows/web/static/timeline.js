@@ -168,11 +168,11 @@ export function timeline(page) {
   }
 
   function refresh() {
-    const { states, progress } = page.run;
+    const { states, jobs } = page.run;
     const { status = "", path = "", map } = place();
     if (search.value.trim() !== path) search.value = path;
     for (const state of JOB_STATES) if (states[state] || state === status) statesSeen.add(state);
-    const choices = [["", "All", progress.all], ...[...statesSeen].map((state) => [state, badge(state), states[state] ?? 0])];
+    const choices = [["", "All", jobs.all], ...[...statesSeen].map((state) => [state, badge(state), states[state] ?? 0])];
     const labelled = choices.map(([value, label, number]) => [value, label, map == null && el("b", null, count(number))]);
     update(filters, chips(labelled, status, (status) => narrow({ status })));
     const out = link({ map: null, pages: null, status: null });
