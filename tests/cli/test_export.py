@@ -6,7 +6,6 @@ import pytest
 
 import subflows
 from subflows.exports import tables
-from subflows.exports.differences import changed_lines
 from subflows.testing import FakeModel
 from tests.cli.command import write
 
@@ -74,22 +73,17 @@ def test_diff_says_what_changed_in_each_job(cli, store):
     found = json.loads(cli("diff 1 2 --json").stdout)
     assert found["counts"] == {"added": 1, "removed": 1, "changed": 2, "same": 1}
     assert [(job["path"], job["change"], job["differences"]) for job in found["jobs"]] == [
-        ("new", "added", {}),
         ("edited", "changed", {"prompt": ["- c", "+ C\x1b"], "output": ["- c", "+ C\x1b"]}),
-        ("told", "changed", {"system": ["- Be kind.", "+ Be brief."]}),
+        ("new", "added", {}),
         ("gone", "removed", {}),
+        ("told", "changed", {"system": ["- Be kind.", "+ Be brief."]}),
     ]
-    assert found["jobs"][0]["b"]["usage"]["cost"] > 0
+    assert found["jobs"][1]["b"]["usage"]["cost"] > 0
     text = cli("diff 1 2").stdout
     assert "  prompt changed\n    - c\n    + C\\x1b\n" in text
     assert "1 added, 1 removed, 2 changed, 1 same" in text
     assert json.loads(cli("diff 2 2 --json").stdout)["jobs"] == []
     assert json.loads(cli("diff 2 1 --json").stdout)["counts"] == found["counts"]
-
-
-def test_a_difference_deep_in_a_long_text_is_shown():
-    start = "same\n" * 5000 + "x" * 5000
-    assert changed_lines(f"{start}old", f"{start}new") == ["  same", f"- ...{'x' * 40}old", f"+ ...{'x' * 40}new"]
 
 
 def test_reuse_latest_finds_the_file_however_it_is_typed(cli, tmp_path, monkeypatch):

@@ -121,6 +121,7 @@ def build_parser() -> argparse.ArgumentParser:
     diff = command("diff", "diff:diff", "compare two stored runs, job by job")
     diff.add_argument("a", metavar="A", type=_run_id, help="the earlier run, such as workflow-3, or just 3")
     diff.add_argument("b", metavar="B", type=_run_id, help="the later run")
+    diff.add_argument("glob", metavar="GLOB", nargs="?", help="list only the jobs whose paths fit, such as 'rows/17*'")
     _stored(diff)
 
     watch = command("watch", "watch:watch", "follow a stored run as a live tree, in whichever process")

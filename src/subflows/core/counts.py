@@ -22,8 +22,7 @@ class Errors(Counter[str]):
 
     @staticmethod
     def of(error: str | None) -> Errors:
-        """`unwrap` puts its job's path in front, which would make every item's error a different one."""
-        return Errors({_PASSED_ON.sub("", error or "failed")[:_ERROR_WIDTH]: 1})
+        return Errors({own_error(error or "failed")[:_ERROR_WIDTH]: 1})
 
     def add(self, others: Errors) -> None:
         for error, count in others.items():
@@ -136,6 +135,11 @@ class Counts:
         jobs = {**self.jobs, "reused": self.reused, "completed": self.jobs["completed"] - self.reused}
         statuses = (*OPEN, "reused", "completed", "failed", "cancelled")
         return ", ".join(f"{jobs[status]:,} {status}" for status in statuses if jobs.get(status))
+
+
+def own_error(error: str) -> str:
+    """Without the paths that `unwrap` puts in front, which would make every item's error a different one."""
+    return _PASSED_ON.sub("", error)
 
 
 def is_passed_on(error: str) -> bool:

@@ -1,103 +1,187 @@
-"""Two stored runs, job by job."""
+"""Two stored runs, job by job and change by change, with what matters most first. All of it blocks.
+
+Each run is read once, a page at a time. Pairing, sorting and grouping are left to a temporary SQLite database, which
+spills to disk, so memory does not grow with the runs.
+"""
 
 from __future__ import annotations
 
-import functools
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import sqlite3
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal, Self
 
-from subflows.core.details import AgentDetails, QuestionDetails
-from subflows.core.fingerprints import changed_parts
 from subflows.core.rows import JobRow
-from subflows.exports.differences import changed_lines
-from subflows.exports.jobs import output_of, pages, prompt_of, prompt_place
+from subflows.exports.parts import PRESENCE, Differ, Difference
 from subflows.store.reading.snapshots import RunSnapshot
+from subflows.store.store import Store
 
-# Many jobs in a row often have the same change to one long system prompt.
-_changed_lines = functools.lru_cache(maxsize=8)(changed_lines)
+Change = Literal["added", "removed", "changed"]
+PathFilter = Callable[[str], bool]
+
+_PAGE = 100  # rows in memory at once; each may hold a long conversation
+_PATHS_AT_ONCE = 10_000
+_TABLES = f"""
+CREATE TABLE unpaired (path TEXT PRIMARY KEY, position INTEGER) WITHOUT ROWID;
+CREATE TABLE jobs (id INTEGER PRIMARY KEY, path BLOB, change TEXT, rank INTEGER, before INTEGER, after INTEGER);
+CREATE TABLE parts (job INTEGER, path BLOB, part TEXT, rank INTEGER, key TEXT, lines TEXT, repeats BLOB);
+CREATE INDEX parts_by_job ON parts (job);
+CREATE INDEX parts_by_key ON parts (key);
+CREATE INDEX outcomes ON parts (path, key) WHERE rank <= {PRESENCE};
+"""
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
+class JobChange:
     path: str
-    change: Literal["added", "removed", "changed", "same"]
+    change: Change
     before: JobRow | None
     after: JobRow | None
-    differences: dict[str, list[str]] = field(default_factory=dict)
+    differences: dict[str, list[str]]
     """Each part that changed, with its lines. A part of which only a digest is stored has none."""
 
 
-def compare(old: RunSnapshot, new: RunSnapshot) -> Iterator[Comparison]:
-    """The new run's jobs in start order, then those that it no longer has."""
-    for page in pages(new):
-        earlier = _same_paths(old, page)
-        asked_anew = [row for row in page if row.path in earlier and earlier[row.path].fingerprint != row.fingerprint]
-        whole_before = old.jobs_at([earlier[row.path].position for row in asked_anew], conversations=True)
-        whole_after = new.jobs_at([row.position for row in asked_anew], conversations=True)
-        for after in page:
-            if (before := earlier.get(after.path)) is None:
-                yield Comparison(after.path, "added", None, after)
-                continue
-            differences = _request_differences(
-                whole_before.get(before.position, before), whole_after.get(after.position, after)
-            )
-            differences |= _differences(_ending(old, before), _ending(new, after))
-            yield Comparison(after.path, "changed" if differences else "same", before, after, differences)
-    for page in pages(old):
-        later = _same_paths(new, page)
-        yield from (Comparison(row.path, "removed", row, None) for row in page if row.path not in later)
+@dataclass(frozen=True, slots=True)
+class Group:
+    """One change, and how many jobs have it. A job whose subflow has the same outcome, or came or went, is left out."""
+
+    key: str
+    change: Change
+    part: str | None
+    """`None` for the jobs that were added, and for those that were removed."""
+    lines: list[str]
+    """As in the first of its jobs."""
+    count: int
 
 
-def _same_paths(run: RunSnapshot, rows: list[JobRow]) -> dict[str, JobRow]:
-    """A run also keeps rows of earlier attempts, and of the run that it reused. Those are not its jobs."""
-    return {row.path: row for row in run.jobs_named([row.path for row in rows]) if row.attempt == run.attempt}
+class Comparison:
+    """From `old` to `new`. Use it in a `with` block.
+
+    Args:
+        most: Compare only the first so many jobs of `new`.
+    """
+
+    def __init__(self, store: Store, old: RunSnapshot, new: RunSnapshot, most: int | None = None) -> None:
+        self._old, self._new = old, new
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._filters: dict[int, PathFilter] = {}  # by the ids that queries give
+        self.counts = dict.fromkeys(("added", "removed", "changed", "same"), 0)
+        self.differences: dict[str, list[str]] = {}
+        """Of the runs themselves: their results, their errors, and the artifacts that no job has kept."""
+        end = new.next_position()
+        self.is_whole = most is None or end <= most
+        try:
+            self._db.executescript(_TABLES)
+            self._db.create_function("is_wanted", 2, self._is_wanted)
+            self._compare(Differ(store, old, new), min(end, most or end))
+        except BaseException:
+            self._db.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._db.close()
+
+    # Reading
+
+    def groups(self, wanted: PathFilter | None = None, offset: int = 0, limit: int = -1) -> Iterator[Group]:
+        """Changed outcomes, then added and removed jobs, then changed work, then changed requests."""
+        sql = f"""
+            SELECT key, part, lines, count(*), min(rowid) AS first FROM parts WHERE {self._fits(wanted)}
+            AND NOT {self._is_repeat(wanted)} GROUP BY key ORDER BY rank, first LIMIT ? OFFSET ?
+        """
+        for key, part, lines, count, _ in self._db.execute(sql, (limit, offset)):
+            yield Group(key, "changed" if part else key, part, json.loads(lines), count)
+
+    def jobs(
+        self, wanted: PathFilter | None = None, offset: int = 0, limit: int = -1, group: Group | None = None
+    ) -> Iterator[JobChange]:
+        """Those that differ, by the same order of what has changed. Or else those of one group, in start order."""
+        sql = f"SELECT id, change, before, after FROM jobs WHERE {self._fits(wanted)} ORDER BY rank, id"
+        values: list[object] = [limit, offset]
+        if group is not None:
+            sql = f"""
+                SELECT id, change, before, after FROM parts JOIN jobs ON id = job WHERE key = ?
+                AND {self._fits(wanted, "parts.path")} AND NOT {self._is_repeat(wanted)} ORDER BY parts.rowid
+            """
+            values.insert(0, group.key)
+        found = self._db.execute(f"{sql} LIMIT ? OFFSET ?", values)
+        while page := found.fetchmany(_PAGE):
+            old = self._old.jobs_at([before for _, _, before, _ in page if before is not None])
+            new = self._new.jobs_at([after for _, _, _, after in page if after is not None])
+            for id, change, before, after in page:
+                parts = self._db.execute("SELECT part, lines FROM parts WHERE job = ? ORDER BY rowid", (id,))
+                differences = {part: json.loads(lines) for part, lines in parts if part}
+                path = (new.get(after) or old[before]).path
+                yield JobChange(path, change, old.get(before), new.get(after), differences)
+
+    def _fits(self, wanted: PathFilter | None, column: str = "path") -> str:
+        if wanted is None:
+            return "1"
+        self._filters[id(wanted)] = wanted
+        return f"is_wanted({id(wanted)}, {column})"
+
+    def _is_repeat(self, wanted: PathFilter | None) -> str:
+        """Whether the job's subflow has the same change, and stands for it."""
+        return f"(repeats IS NOT NULL AND {self._fits(wanted, 'repeats')})"
+
+    def _is_wanted(self, filter: int, path: bytes | None) -> bool:
+        return path is not None and self._filters[filter](path.decode("utf-8", "surrogatepass"))
+
+    # Comparing
+
+    def _compare(self, differ: Differ, end: int) -> None:
+        for start in range(0, self._old.next_position(), _PATHS_AT_ONCE):
+            headings = self._old.headings(start, start + _PATHS_AT_ONCE)
+            paths = [(each.path, each.position) for each in headings]
+            self._db.executemany("INSERT OR REPLACE INTO unpaired VALUES (?, ?)", paths)
+        for start in range(0, end, _PAGE):
+            self._compare_page(differ, start)
+        if not self.is_whole:
+            return
+        removed = self._db.execute("SELECT position FROM unpaired ORDER BY position")
+        while page := removed.fetchmany(_PAGE):
+            for row in self._old.jobs_at([position for (position,) in page]).values():
+                self._add(row, "removed", row.position, None, [Difference("", PRESENCE, [], "removed")])
+        self.differences = {each.part: each.lines for each in differ.of_run()}
+
+    def _compare_page(self, differ: Differ, start: int) -> None:
+        pairs = {each.position: self._take(each.path) for each in self._new.headings(start, start + _PAGE)}
+        old = self._old.jobs_at([each for each in pairs.values() if each is not None], conversations=True)
+        for position, after in self._new.jobs_at(list(pairs), conversations=True).items():
+            earlier = pairs[position]
+            if earlier is None or earlier not in old:
+                self._add(after, "added", None, position, [Difference("", PRESENCE, [], "added")])
+            elif differences := differ.of_job(old[earlier], after):
+                self._add(after, "changed", earlier, position, differences)
+            else:
+                self.counts["same"] += 1
+
+    def _take(self, path: str) -> int | None:
+        """The position of the old run's job with this path."""
+        found = self._db.execute("SELECT position FROM unpaired WHERE path = ?", (path,)).fetchone()
+        self._db.execute("DELETE FROM unpaired WHERE path = ?", (path,))
+        return None if found is None else int(found[0])
+
+    def _add(
+        self, row: JobRow, change: Change, before: int | None, after: int | None, differences: list[Difference]
+    ) -> None:
+        self.counts[change] += 1
+        path, subflow = _stored(row.path), _stored(row.path.removesuffix(row.name).removesuffix("/"))
+        job = (path, change, min(each.rank for each in differences), before, after)
+        id = self._db.execute("INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?, ?)", job).lastrowid
+        for part, rank, lines, key in differences:
+            repeats = subflow if rank <= PRESENCE and self._has(subflow, key) else None
+            values = (id, path, part or None, rank, key, json.dumps(lines), repeats)
+            self._db.execute("INSERT INTO parts VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+
+    def _has(self, path: bytes, key: str) -> bool:
+        sql = f"SELECT 1 FROM parts INDEXED BY outcomes WHERE path = ? AND key = ? AND rank <= {PRESENCE}"
+        return bool(path and self._db.execute(sql, (path, key)).fetchall())
 
 
-def _request_differences(before: JobRow, after: JobRow) -> dict[str, list[str]]:
-    if before.fingerprint == after.fingerprint:
-        return {}
-    if before.kind != after.kind:
-        return {"kind": changed_lines(before.kind, after.kind)}
-    texts = _differences(_request(before), _request(after))
-    return {part: texts.get(part, []) for part in changed_parts(before.fingerprint, after.fingerprint)}
-
-
-def _request(row: JobRow) -> dict[str, str]:
-    """The parts of its request that are stored as text."""
-    agent, question = AgentDetails.of(row), QuestionDetails.of(row).question
-    texts = {
-        "model": agent.model or "(the run's model)",
-        "system": agent.system or "",
-        "reasoning": agent.reasoning or "",
-    }
-    if question is not None:
-        texts["question"] = question
-    if row.details.messages:
-        attached = row.details.messages[prompt_place(row)].get("attachments", ())
-        texts["prompt"] = prompt_of(row) or ""
-        texts["attachments"] = "\n".join(f"{each['name']} {each['sha256'][:12]}" for each in attached)
-    return texts
-
-
-def _ending(run: RunSnapshot, row: JobRow) -> dict[str, Any]:
-    job = run.view_of(row)
-    return {"status": job.status, "output": output_of(row), "error": job.error}
-
-
-def _differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, list[str]]:
-    found = {}
-    for part in (part for part in before if part in after):
-        old, new = _text(before[part]), _text(after[part])
-        if old != new:
-            lines = _changed_lines(old, new)
-            found[part] = lines if old and new else [line for line in lines if line not in ("- ", "+ ")]
-    return found
-
-
-def _text(value: Any) -> str:
-    """A field a line, whatever order the model wrote them in."""
-    if value is None or isinstance(value, str):
-        return value or ""
-    return json.dumps(value, indent=1, sort_keys=True, ensure_ascii=False)
+def _stored(path: str) -> bytes:
+    return path.encode("utf-8", "surrogatepass")

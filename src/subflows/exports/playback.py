@@ -12,7 +12,7 @@ from subflows.agents.conversation import compaction, conversations
 from subflows.core.fingerprints import parts_of
 from subflows.core.jobs.states import Failure
 from subflows.core.usage import NO_USAGE
-from subflows.exports.differences import changed_lines
+from subflows.exports.differences import changed_lines, shortened
 from subflows.exports.recordings import DIGESTED, RecordedJob, read_recording, written_form
 from subflows.models.protocol import PAUSED, Message, ProviderCall, Reply, Request, ToolCall
 
@@ -140,13 +140,17 @@ def _message_differences(job: RecordedJob, asked: Sequence[Message]) -> list[str
     for place, message in enumerate(asked):
         recorded = job.messages[place] if place < len(job.messages) else None
         if recorded is None:
-            return [f"message {place + 1} is new", *changed_lines("", _transcript(message))[1:]]
+            return [f"message {place + 1} is new", *_changes("", _transcript(message))]
         if written_form(recorded) != written_form(message):
-            return [f"message {place + 1} changed", *changed_lines(_transcript(recorded), _transcript(message))]
+            return [f"message {place + 1} changed", *_changes(_transcript(recorded), _transcript(message))]
     following = job.messages[len(asked) : len(asked) + 1]
     if following and following[0]["role"] == "assistant" and len(asked) > job.own:
         return []
     return [f"no reply is recorded after message {len(asked)}"]
+
+
+def _changes(before: str, after: str) -> list[str]:
+    return shortened(changed_lines(before, after), 40)
 
 
 def _transcript(message: Message) -> str:

@@ -142,7 +142,7 @@ class Api:
     async def comparison(self, request: Request) -> Response:
         run = await self._find(request)
         other = await self.read(self.store.run, self.owner, request.query_params.get("with", ""))
-        return _json(await anyio.to_thread.run_sync(bills.comparison, run, other))  # the reader's thread stays free
+        return _json(await anyio.to_thread.run_sync(bills.comparison, self.store, run, other))  # frees the reader
 
     async def export(self, request: Request) -> Response:
         run, format = await self._find(request), request.query_params.get("format", "jsonl")

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
-
 from subflows.core.usage import usage_json
-from subflows.exports.comparisons import compare
+from subflows.exports.comparisons import Comparison
+from subflows.exports.differences import shortened
 from subflows.store.reading.snapshots import RunSnapshot
+from subflows.store.store import Store
 from subflows.web.reports import Json, brief, summary
 from subflows.web.rows import described, map_row, maps_of, top_lines
 
 _PARTS = 50
 _PARTS_READ = 2000
 _CHANGES = 100
+_LINES = 400
 _COMPARED = 50_000
 
 
@@ -32,19 +33,16 @@ def costs(run: RunSnapshot) -> Json:
     }
 
 
-def comparison(run: RunSnapshot, other: RunSnapshot) -> Json:
-    """From `other` to `run`: how many jobs differ in each way, and the first of those."""
-    counts = dict.fromkeys(("added", "removed", "changed", "same"), 0)
+def comparison(store: Store, run: RunSnapshot, other: RunSnapshot) -> Json:
+    """From `other` to `run`: how many jobs differ in each way, and those that matter most."""
     changes: list[Json] = []
-    comparisons = compare(other, run)
-    for each in itertools.islice(comparisons, _COMPARED):
-        counts[each.change] += 1
-        if each.change != "same" and len(changes) < _CHANGES:
+    with Comparison(store, other, run, _COMPARED) as found:
+        for each in found.jobs(limit=_CHANGES):
             before = None if each.before is None else brief(other, each.before)
             after = None if each.after is None else brief(run, each.after)
-            differences = [{"part": part, "lines": lines} for part, lines in each.differences.items()]
+            parts = [{"part": part, "lines": shortened(lines, _LINES)} for part, lines in each.differences.items()]
             changes.append(
-                {"path": each.path, "change": each.change, "before": before, "after": after, "differences": differences}
+                {"path": each.path, "change": each.change, "before": before, "after": after, "differences": parts}
             )
-    is_whole = next(comparisons, None) is None
-    return {"before": summary(other), "after": summary(run), "counts": counts, "changes": changes, "whole": is_whole}
+    runs = {"before": summary(other), "after": summary(run)}
+    return runs | {"counts": found.counts, "changes": changes, "whole": found.is_whole}

@@ -21,7 +21,7 @@ from subflows.core.details import AgentDetails, TimerDetails
 from subflows.core.kinds import KINDS, Kind
 from subflows.core.rows import JobRow
 from subflows.core.usage import NO_USAGE, Usage
-from subflows.store.database import Transaction, select_among
+from subflows.store.database import Transaction, chunks, select_among
 from subflows.store.format import codec
 from subflows.store.format.lineages import SERIALS, mark_for
 from subflows.store.format.texts import MARK, SHORTEST, TextReader, TextWriter
@@ -56,6 +56,11 @@ def _kind_is(fits: Callable[[Kind], bool]) -> str:
 IS_AGENT = _kind_is(lambda kind: kind.calls_model)
 IS_SUBFLOW = _kind_is(lambda kind: kind.has_jobs)
 IS_TIMER = _kind_is(lambda kind: issubclass(kind.details, TimerDetails))
+
+
+def has_key(key: str, value: str) -> str:
+    """`key = value`, for the index of negative keys. Given `=` or `IN`, SQLite would go through all of a run's."""
+    return f"{key} BETWEEN {value} AND {value} AND {key} < 0"
 
 
 def ids_of(run: int) -> tuple[int, int]:
@@ -249,16 +254,24 @@ def latest_ids(db: Transaction, run: int, sources: Sequence[int], paths: Iterabl
     wanted = {codec.key(path): path for path in paths}
     own = [-hash_of(path) for path in wanted.values()]
     items = list({hash_of(item) for path in wanted.values() for item in item_paths_of(path)})
-    sql = "SELECT id, path FROM jobs WHERE run = ? AND key < 0 AND key IN ({})"
-    found = [row for each in [run, *sources] for row in select_among(db, sql, own, each)]
+    found = [row for each in [run, *sources] for row in _with_negative_keys(db, "path", each, own)]
     sql = f"SELECT id, path FROM jobs WHERE {IN_LINEAGE} AND key > 0 AND key IN ({{}})"
     found += select_among(db, sql, items, run, run)
     full = {id: path for id, path in found if path in wanted}
-    sql = "SELECT id, source FROM jobs WHERE run = ? AND key < 0 AND key IN ({})"
-    references = select_among(db, sql, list(set(map(reference_key, full))), run)
+    references = _with_negative_keys(db, "source", run, map(reference_key, full))
     rows = [(id, path) for id, path in full.items() if id // SERIALS == run]
     rows += [(id, full[source]) for id, source in references if source in full]
     return sorted({path: id for id, path in sorted(rows)}.values())
+
+
+def _with_negative_keys(db: Transaction, column: str, run: int, keys: Iterable[int]) -> list[Any]:
+    """Each such row's id and this column."""
+    found = []
+    for some in chunks(list(set(keys))):
+        wanted = f"(VALUES {', '.join(['(?)'] * len(some))}) AS wanted"
+        sql = f"SELECT id, {column} FROM {wanted} CROSS JOIN jobs WHERE run = ? AND {has_key('key', 'column1')}"
+        found += db.execute(sql, (*some, run)).fetchall()
+    return found
 
 
 def _read_turns(db: Transaction, ids: list[int]) -> dict[int, list[str]]:

@@ -23,7 +23,7 @@ from subflows.core.rows import FORCED, JobRow
 from subflows.core.scheduling.tasks import Signal
 from subflows.store.database import Transaction, chunks, marks, repeated, select_among
 from subflows.store.format import codec
-from subflows.store.format.job_rows import KEYS, hash_of, ids_of, item_paths_of, read_jobs
+from subflows.store.format.job_rows import KEYS, has_key, hash_of, ids_of, item_paths_of, read_jobs
 from subflows.store.format.lineages import SERIALS, Finder, Lineage
 from subflows.store.format.tables import Tables
 from subflows.store.reading.snapshots import RunSnapshot
@@ -38,10 +38,8 @@ _MOST_SOURCES = 8
 """Of the runs that the reused run refers to, how many are read ahead for a map's items. The rest are searched."""
 
 _REFERRED = "SELECT source FROM jobs WHERE id BETWEEN ? AND ? AND source < ?"
-_IS_REFERRED = (
-    "EXISTS (SELECT 1 FROM jobs AS served WHERE served.run = ? AND served.key < 0 "
-    f"AND served.key = (jobs.id & {KEYS - 1}) - {2 * KEYS} AND served.source = jobs.id)"
-)
+_REFERS = has_key("served.key", f"(jobs.id & {KEYS - 1}) - {2 * KEYS}")
+_IS_REFERRED = f"EXISTS (SELECT 1 FROM jobs AS served WHERE served.run = ? AND {_REFERS} AND served.source = jobs.id)"
 """By the run with this number. It spells out `reference_key`."""
 
 
