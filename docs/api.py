@@ -17,7 +17,7 @@ This page lists every public name in `subflows` and `subflows.testing`. It is wr
 GROUPS = {
     "Running": ["run", "run_sync", "Session", "Limits", "Budget", "Traces"],
     "In a workflow": ["Context", "Handle", "Result", "Usage", "Remaining", "Citation"],
-    "In the host": ["WorkflowRecord", "JobRecord", "Event", "Notification"],
+    "In the host": ["WorkflowRecord", "JobRecord", "Event", "Notification", "Evaluation"],
     "Tools and profiles": [
         "tool", "ToolContext", "ask_user", "as_tool", "file_tools", "command", "ACPAgent", "MCPTools", "Profile",
         "load_profiles", "WebSearch",

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from subflows.core.sessions.notifications import Notification as Notification
     from subflows.core.usage import Usage as Usage
     from subflows.core.waiting.handles import Handle as Handle
+    from subflows.evaluations.reports import Evaluation as Evaluation
     from subflows.graphs.graph import Graph as Graph
     from subflows.models.client.wrappers import WrapperModel as WrapperModel
     from subflows.models.protocol import Model as Model
@@ -87,6 +88,7 @@ else:
         "core.results": ["Citation", "JobError", "Result"],
         "core.usage": ["Usage"],
         "workflows.flow_tools": ["as_tool"],
+        "evaluations.reports": ["Evaluation"],
         "graphs.graph": ["Graph"],
         "models.providers.anthropic.model": ["Anthropic"],
         "models.providers.litellm.model": ["LiteLLM"],

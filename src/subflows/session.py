@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -39,6 +39,10 @@ from subflows.scripts import Script
 from subflows.tools.worktrees.worktrees import Workspace
 from subflows.workflows.origins import LATEST, Origin, newest_of
 from subflows.workflows.saved import SavedWorkflows
+
+if TYPE_CHECKING:
+    from subflows.evaluations.plans import Plan
+    from subflows.evaluations.reports import Evaluation
 
 T = TypeVar("T")
 
@@ -101,6 +105,11 @@ class SessionParts:
         if self.backend.store is None and isinstance(request.workflow, Script):
             self.sources[run] = request.workflow.source
         return run
+
+    async def evaluate(self, plan: Plan, request: RunRequest, resume: str | None) -> SessionRun | WorkflowRecord:
+        from subflows.evaluations.runs import begin
+
+        return await begin(plan, request, resume, self.state, self.backend, self.registry, self.start)
 
     async def resolve_reuse(self, request: RunRequest, origin: Origin) -> RunRequest:
         request = replace(request, origins=origin.keys)
@@ -385,6 +394,43 @@ class Session:
         self._backend.check(request)
         await self._backend.resume(self._state, id, request)
         return id
+
+    async def evaluate(
+        self,
+        workflow: Callable[..., Awaitable[Any]],
+        cases: Any,
+        variants: Mapping[str, Mapping[str, Mapping[str, Any]]],
+        *,
+        score: Callable[[Any, Any], Any] | None = None,
+        at_least: float | None = None,
+        limits: Limits | None = None,
+        deps: Any = None,
+        resume: str | None = None,
+    ) -> Evaluation:
+        """Run a workflow on each case under each variant, and report how good and how costly each variant is.
+
+        It is one run, in which the variants share the agents that they don't change.
+
+        Args:
+            workflow: Called with a `ctx` and one case.
+            cases: An iterable, or a pandas, polars or Arrow table.
+            variants: A name for each set of `overrides`, whose globs start at `workflow`. `{}` changes nothing.
+            score: Gets a case and its output, and gives a bool or 0 to 1. Sync or async. A failed case scores 0.
+                Without it, a score is the agreement with the first variant.
+            at_least: The score that is good enough. A variant then stops once it is known to reach that, to miss it,
+                or to cost more than one that reaches it.
+            limits: As for `run`. At a budget, the report has the cases so far.
+            deps: As for `run`.
+            resume: The id of an evaluation to go on with, which had the same cases, variants and `at_least`.
+        """
+        from subflows.evaluations.plans import Plan
+        from subflows.evaluations.reports import Evaluation
+
+        plan = Plan.checked(workflow, cases, variants, score, at_least)
+        request = RunRequest(None, limits=limits, deps=deps, background=False)
+        run = await self._parts.evaluate(plan, request, resume)
+        result = run.result if isinstance(run, WorkflowRecord) else await self._backend.value(run, request)
+        return Evaluation(run.id, plan, result)
 
     async def recover(
         self,

@@ -46,6 +46,8 @@ class Settings:
     on_limit: OnLimit = "fail"
     once: bool | None = None
     """Its runner's."""
+    doubts_tools: bool = False
+    """A tool that doesn't say `once` is called again before another job's answer is served, as with `once=False`."""
     guidance: Guidance | None = None
     """Its profile's instructions and skills, until they are added to `system` and `tools`."""
     workspace: Workspace | None = None
@@ -148,7 +150,12 @@ class Settings:
     @cached_property
     def calls_again(self) -> bool:
         """Whether each new run calls one of its tools again."""
-        return any(tool.once is False for tool in self.tools.values())
+        return any(map(self.repeats, self.tools.values()))
+
+    def repeats(self, tool: Tool) -> bool:
+        if tool.once is None:
+            return self.doubts_tools and not tool.works_on_files
+        return not tool.once
 
 
 def _runner_known_as(runner: Any) -> list[str]:

@@ -36,6 +36,8 @@ class LocalBackend:
 
     store: AsyncStore | None = None
     """Known once it is open."""
+    has_workers = False
+    """Other processes do its runs."""
 
     def __init__(self) -> None:
         self._ledgers: dict[str, MemoryLedger] = {}

@@ -47,11 +47,15 @@ def revise(
 def with_overrides(definition: Definition, overrides: GivenOverrides | None) -> Definition:
     if overrides is None:
         return definition
+    return replace(definition, overrides=stored_overrides(overrides))
+
+
+def stored_overrides(overrides: GivenOverrides) -> dict[str, dict[str, Any]]:
     stored = {glob: dict(options) for glob, options in overrides.items()}
     for options in stored.values():
         if is_model(model := options.get("model")):
             options["model"] = {"name": ModelTraits.of(model).name}
-    return replace(definition, overrides=stored)
+    return stored
 
 
 def recall_overrides(id: str, definition: Definition, registry: Registry) -> GivenOverrides:

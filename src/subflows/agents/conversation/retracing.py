@@ -84,7 +84,7 @@ def _is_called_again(name: str, settings: Settings, footprint: Footprint, place:
         return True
     if tool.works_on_files:
         return tool.once is not True
-    return tool.once is False and place >= footprint.made_here
+    return settings.repeats(tool) and place >= footprint.made_here
 
 
 def _corrections(messages: Sequence[Message]) -> list[Message]:

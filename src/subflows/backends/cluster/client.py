@@ -41,6 +41,8 @@ LEAVING_SECONDS = 30
 
 
 class ClusterBackend(StoredBackend):
+    has_workers = True
+
     def __init__(self, registry: Registry, store: Any, url: str) -> None:
         self.address = address_of(url)
         check_store(store)

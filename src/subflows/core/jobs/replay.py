@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Generic, Literal, Protocol, TypeVar
 
@@ -82,6 +82,8 @@ class Replay(Generic[J]):
         self.borrowed: set[str] = set()  # the paths that another run has served in an earlier attempt
         self.held: dict[J, None] = {}
         self.checking: set[J] = set()  # stored outputs that are being validated in another process
+        self.stand_in: Callable[[J, JobRow | None], bool] | None = None
+        """Sees each job first, with its row. It gives True if it has served, failed or launched the job."""
         self._served = 0
         self._redone: set[str] = set()  # paths that `rerun` has forced in an earlier attempt on a cluster
         self._cancel_tick: Callback | None = None
@@ -141,6 +143,8 @@ class Replay(Generic[J]):
         return self.forces(subflow)
 
     def launch(self, job: J, row: JobRow | None) -> None:
+        if self.stand_in is not None and self.stand_in(job, row):
+            return
         is_settled = row is not None and (row.status == "completed" or bool(row.attempt and row.started_at))
         if self.has_older_runs and not is_settled and KINDS[job.kind].is_reusable and job.reason != FORCED:
             self.search(job, row)

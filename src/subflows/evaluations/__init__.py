@@ -1,0 +1,1 @@
+"""`session.evaluate`: evidence for the cheapest variant of a workflow that is good enough."""
