@@ -62,7 +62,7 @@ def _says(text: str, value: Any) -> bool:
         return _TRUTHS.get(words) is value
     if isinstance(value, int | float):
         number = _number(words)
-        return number is not None and (number == value or is_same(float(number), value))
+        return number is not None and is_same(float(number) if isinstance(value, float) else number, value)
     try:
         return is_same(json.loads(text), value)
     except ValueError:

@@ -17,7 +17,7 @@ from subflows.core.jobs.tree import Flow, Job, Run
 from subflows.core.kinds import KINDS
 from subflows.core.results import Result, cause_of
 from subflows.core.rows import JobRow
-from subflows.core.usage import Usage
+from subflows.core.usage import NO_USAGE, Usage, unpriced
 
 _NO_ACCESS = (403, 404)
 
@@ -48,13 +48,13 @@ class Trial:
     texts: list[str] = field(default_factory=list)
     """The answers of its agents that have no schema."""
     saved: float = 0.0
-    is_saving_known: bool = True
+    is_priced: bool = True
 
     @property
     def cost(self) -> float | None:
         """As if nothing were shared."""
         usage = self.flow.usage
-        return usage.cost + self.saved if usage.cost_known and self.is_saving_known else None
+        return usage.cost + self.saved if usage.cost_known and self.is_priced else None
 
 
 class Sharing:
@@ -90,16 +90,14 @@ class Sharing:
 
 def _share(trial: Trial, agent: Agent, own_row: JobRow | None) -> bool:
     """Whether it has taken up another variant's agent. One whose tools act on its workflow can't."""
-    if agent.has_effects or not (trial.shared or trial.lends):
-        return False
-    request = agent.path.removeprefix(trial.flow.prefix), agent.fingerprint()
-    shared = trial.shared.get(request)
-    if shared is None:
-        if trial.lends:
+    shared = None
+    if not agent.has_effects and (trial.shared or trial.lends):
+        request = agent.path.removeprefix(trial.flow.prefix), agent.fingerprint()
+        shared = trial.shared.get(request)
+        if shared is None and trial.lends:
             agent.watch(lambda _: _lend(trial, agent, request, own_row))
-        return False
-    agent.watch(lambda _: _note_saving(trial, agent, shared, own_row))
-    if _has_worked(agent, own_row):
+    agent.watch(lambda _: _note_cost(trial, agent, shared, own_row))
+    if shared is None or _has_worked(agent, own_row):
         return False
     if shared.row.status == "failed":
         _fail_as(agent, shared.row)
@@ -130,16 +128,22 @@ def _lend(trial: Trial, agent: Agent, request: tuple[str, str], own_row: JobRow 
     trial.shared[request] = Shared(row, _spent(agent, own_row))
 
 
-def _note_saving(trial: Trial, agent: Agent, shared: Shared, own_row: JobRow | None) -> None:
-    """One whose tools gave other results has paid for some of its turns."""
-    if agent.status == "cancelled":
-        return
-    trial.saved += max(shared.usage.cost - _spent(agent, own_row).cost, 0)
-    trial.is_saving_known &= shared.usage.cost_known
+def _note_cost(trial: Trial, agent: Agent, shared: Shared | None, own_row: JobRow | None) -> None:
+    """A shared agent whose tools gave other results has paid for some of its turns."""
+    spent = _spent(agent, own_row)
+    if shared is None:
+        trial.is_priced &= spent.cost_known
+    elif agent.status != "cancelled":
+        trial.saved += max(shared.usage.cost - spent.cost, 0)
+        trial.is_priced &= shared.usage.cost_known
 
 
 def _spent(agent: Agent, own_row: JobRow | None) -> Usage:
-    return agent.usage if own_row is None else agent.usage + own_row.usage
+    """A model or a runner that has no price and reports nothing is not thereby free."""
+    usage = agent.usage if own_row is None else agent.usage + own_row.usage
+    if agent.status == "completed" and usage == NO_USAGE and agent.assignment.settings.endpoint.usual_price is None:
+        return unpriced(usage)
+    return usage
 
 
 def _stands(trial: Trial, failed: JobRow) -> bool:
