@@ -16,11 +16,11 @@ from subflows.agents.settings import Settings
 from subflows.core.errors import UsageError
 from subflows.core.jobs.states import Failure
 from subflows.models.client.estimates import likely_tokens, most_tokens
+from subflows.models.profiles.pictures import USUAL_IMAGE_TOKENS
 from subflows.models.protocol import Message, Reply, Request
 
 _TOKENS = "context_tokens"
 """On an assistant message: the tokens of its request and of itself."""
-_IMAGE_TOKENS = 1500  # for each in a tool's result that no provider has counted yet
 _SUMMARISE = (
     "Stop here, and write notes for yourself to go on from, since this conversation is about to be replaced by them. "
     "Keep every fact, name, figure and decision that the task still needs, and say what is left to do."
@@ -91,7 +91,7 @@ async def _fits(messages: Sequence[Message], request: Request, threshold: int) -
             request = Request(request.name, request.path, request.prompt, messages[place + 1 :])
             break
     results = (message for message in request.messages if message["role"] == "tool")
-    threshold -= _IMAGE_TOKENS * sum(len(result.get("attachments", ())) for result in results)
+    threshold -= USUAL_IMAGE_TOKENS * sum(len(result.get("attachments", ())) for result in results)
     if await most_tokens(request, None, negligible=math.inf) <= threshold:
         return True
     return threshold > 0 and await likely_tokens(request) <= threshold

@@ -28,6 +28,7 @@ from subflows.models.client.endpoints import Endpoint
 from subflows.models.client.estimates import rough_tokens
 from subflows.models.pricing.billing import BATCH_SHARE
 from subflows.models.pricing.searches import tokens_with_searches
+from subflows.models.profiles.pictures import USUAL_IMAGE_TOKENS
 
 LONG_ANSWER = 2000
 """Tokens. For `cost_high`, while nothing is known of an agent's answers."""
@@ -37,7 +38,7 @@ DRIFT = 0.1
 """By how much more unread items may cost. The first items of an input are no random sample of it."""
 ENOUGH_TEMPLATES = 3
 """Once so many have finished jobs, the middle one stands for a template that has none."""
-ATTACHMENT_TOKENS = 1500  # for an image, and for each 50 KB of another file that is not text
+_BYTES_LIKE_AN_IMAGE = 50_000  # so much of any other file that is not text is taken to cost as an image does
 
 
 class Agent(Protocol):
@@ -309,9 +310,9 @@ def _own_tokens(agent: Agent) -> float:
     for attachment in agent.assignment.attachments:
         kind = attachment["media_type"]
         if kind.startswith("image/"):
-            tokens += ATTACHMENT_TOKENS
+            tokens += USUAL_IMAGE_TOKENS
         elif kind.startswith("text/") or kind.endswith(("json", "xml")):
             tokens += attachment["size"] / 4
         else:
-            tokens += ATTACHMENT_TOKENS * math.ceil(attachment["size"] / 50_000)
+            tokens += USUAL_IMAGE_TOKENS * math.ceil(attachment["size"] / _BYTES_LIKE_AN_IMAGE)
     return tokens

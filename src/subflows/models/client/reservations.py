@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from subflows.core.errors import LimitError, UsageError
 from subflows.core.scheduling.ledgers import NOTHING, Amount, Hold, Ledger
+from subflows.core.scheduling.slots import FIRST_WIDTH
 from subflows.core.scheduling.stakes import Stake
 from subflows.core.usage import NO_USAGE, Usage, unpriced
 from subflows.models.client.prospects import Prospects, amount_of, rest_of_agent
@@ -24,8 +25,6 @@ THINKING_ROOM = 4096
 """The smallest cap worth waiting for if the model thinks. Until it has answered once, that is `ROOMY`."""
 KEPT_FROM_BATCHES = 0.25
 """The share of what a budget has left that batches leave to its other runs, since they hold theirs for hours."""
-USUAL_WIDTH = 16
-"""With more requests in flight than this, they don't share a budget more thinly until lengths are known."""
 _REPLIES_REMEMBERED = 32
 _MOSTLY_FRAMING = 1000  # tokens; what a shorter prompt was billed on top is taken to come with every request
 
@@ -233,7 +232,7 @@ class Reservation:
             if busy := next(filter(self._is_worth_waiting_for, short), None):
                 return busy
             self._extra = likely  # no wait could make room for more
-        if needs.concurrency > USUAL_WIDTH and not needs.is_batched:
+        if needs.concurrency > FIRST_WIDTH and not needs.is_batched:  # a wider run shares a budget no more thinly
             enough = max(enough, self._cap_at_usual_width(cap))
         for ledger in self.ledgers:
             tokens, cost = self._free_in(ledger)
@@ -340,9 +339,9 @@ class Reservation:
 
     def _cap_at_usual_width(self, most: int) -> int:
         """0 once the lengths are known. The first answers are the shortest, so that takes more than are in flight."""
-        shares = 2 * USUAL_WIDTH + 2
+        shares = 2 * FIRST_WIDTH + 2
         extra_in_flight = min(ledger.held.count for ledger in self.ledgers) - shares
-        if self._stats.answers >= 2 * max(USUAL_WIDTH, extra_in_flight):
+        if self._stats.answers >= 2 * max(FIRST_WIDTH, extra_in_flight):
             return 0
         left = ((each.max_tokens - each.spent.tokens, each.max_cost - each.spent.cost) for each in self.ledgers)
         return int(min(most, *(self._affords(tokens / shares, cost / shares) for tokens, cost in left)))

@@ -7,6 +7,8 @@ import struct
 
 Size = tuple[int, int]
 
+USUAL_IMAGE_TOKENS = 1500
+"""For an estimate that reads neither the image nor the model's rule."""
 PAGE: Size = (1654, 2339)
 """A page of a PDF as a provider draws it, at most: A4 at 200 dots an inch."""
 _UNKNOWN: Size = (6400, 4800)  # 30,000 patches, which is the most that OpenAI takes
