@@ -115,6 +115,26 @@ async def test_a_variant_of_the_last_stage_pays_for_no_other_but_reports_them(mo
     assert len(steps) == 24
 
 
+async def test_two_nameless_models_of_one_class_share_no_answer():
+    given = {answer: {"label": {"model": FakeModel(lambda _, said=answer: f'"{said}"')}} for answer in ("no", "yes")}
+    async with Session(Models()) as session:
+        report = await session.evaluate(label, range(20), given, score=is_yes, at_least=0.5)
+    assert (report["no"].score, report["yes"].score) == (0, 1)
+    assert "overrides=report['yes'].overrides" in str(report)
+
+
+async def test_a_case_may_ask_a_person():
+    async def workflow(ctx, case):
+        return (await ctx.ask("sure", "Sure?")).unwrap()
+
+    async def on_event(event):
+        if event.type == "run.paused":
+            await session.answer(event.run_id, "plain/0/case/sure", "yes")
+
+    async with Session(Models(), on_event=on_event) as session:
+        assert (await session.evaluate(workflow, [0], {"plain": {}}, score=is_yes))["plain"].score == 1
+
+
 @pytest.mark.parametrize(("changes", "requests"), [(False, 2), (True, 3)])
 async def test_a_shared_agents_tools_really_run_and_its_answer_stands_only_if_they_agree(changes, requests):
     looked = []

@@ -19,7 +19,6 @@ from subflows.agents.registry import Registry
 from subflows.core.context import Context, flow_of
 from subflows.core.errors import ProviderError, SubflowsError, UsageError
 from subflows.core.jobs.calls import call
-from subflows.core.jobs.functions import name_of
 from subflows.core.jobs.steps import Step
 from subflows.core.jobs.tree import Flow, Job
 from subflows.core.results import Result, cause_of
@@ -56,13 +55,14 @@ class Evaluator:
     """It is called once, as the workflow of one attempt."""
 
     def __init__(self, plan: Plan, registry: Registry) -> None:
-        self.name = f"evaluate {name_of(plan.workflow)}"
+        self.name = f"evaluate {plan.name}"
         self._plan = plan
         self._variants = [
             Variant(name, Overrides(overrides, registry), len(plan.variants))
             for name, overrides in plan.variants.items()
         ]
         self._reference = self._variants[0] if plan.score is None else None
+        self._varied = {model for variant in self._variants for model in variant.overrides.models}
         self._windows: dict[Variant, Window] = {}
         self._stretch: dict[int, _Case] = {}  # by their places in the order
 
@@ -70,8 +70,8 @@ class Evaluator:
         plan, self._root = self._plan, flow_of(ctx)
         self._sharing = Sharing(self._root.run)
         self._wakeup = Wakeup(self._root.run.tasks)
-        for start in range(0, len(plan.cases), STRETCH):
-            end = min(start + STRETCH, len(plan.cases))
+        for start in range(0, len(plan.usable), STRETCH):
+            end = min(start + STRETCH, len(plan.usable))
             self._stretch = {place: _Case(plan.order[place]) for place in range(start, end)}
             while (variant := next_variant(self._variants, plan.at_least, end)) is not None:
                 await self._advance(variant, min(variant.position + variant.wave(plan.at_least), end))
@@ -97,7 +97,7 @@ class Evaluator:
         self._count(variant, cases, outcomes)
         if variant.position < end:
             variant.limit = self._limit_of(variant)
-        variant.stopped = variant.why_stop(self._plan.at_least, len(self._plan.cases))
+        variant.stopped = variant.why_stop(self._plan.at_least, len(self._plan.usable))
 
     def _can_be_scored(self, variant: Variant, case: _Case) -> bool:
         return variant is self._reference or case.reference is None or case.reference.error is None
@@ -142,7 +142,7 @@ class Evaluator:
 
     def _window_of(self, variant: Variant) -> Window:
         if variant not in self._windows:
-            total = len(self._plan.cases) if self._plan.at_least is None else None
+            total = len(self._plan.usable) if self._plan.at_least is None else None
             self._windows[variant] = Window(self._root, variant.name, None, False, total, lambda: self._wakeup.set())
         return self._windows[variant]
 
@@ -156,7 +156,8 @@ class Evaluator:
         scored = run.replay.latest_row(item.prefix + "score")
         others = (other for other in self._variants if other is not variant)
         lends = any(other.stopped is None for other in others)
-        trial = Trial(flow, case.shared, lends, was_scored=scored is not None and scored.status == "completed")
+        was_scored = scored is not None and scored.status == "completed"
+        trial = Trial(flow, case.shared, self._varied, lends, was_scored)
         self._sharing.add(trial)
         run.local(InForce).add(flow, variant.overrides)
         item.admit(flow)

@@ -20,7 +20,7 @@ _STAKES = tuple(1 / (1 + 2.0**power) for power in range(-4, 8))
 _STEPS = 100
 """A score counts in part for the two hundredths around it. That keeps its mean, and can only widen the interval."""
 _HALVINGS = 40
-MOST_CASES = 10_000_000
+_MOST_CASES = 10_000_000
 """That `cases_to_settle` looks ahead."""
 
 
@@ -75,8 +75,8 @@ class Scores:
         def settles(cases: int) -> bool:
             return any(_log_sum([growth * cases / seen for growth in side]) >= self._goal for side in growths)
 
-        cases = bisect.bisect_left(range(MOST_CASES), True, lo=min(seen, MOST_CASES), key=settles)
-        return cases if cases < MOST_CASES else None
+        cases = bisect.bisect_left(range(_MOST_CASES), True, lo=min(seen, _MOST_CASES), key=settles)
+        return cases if cases < _MOST_CASES else None
 
     def _lowest(self, counts: Mapping[float, float]) -> float:
         """The capital falls as the mean that it bets against rises."""

@@ -32,28 +32,34 @@ def _own_copy(case: Any) -> Any:
 
 @dataclass(frozen=True)
 class Plan:
+    name: str
     workflow: Workflow
     cases: Sequence[Any]
+    usable: Sequence[int]
+    """The positions of the cases that may run."""
     variants: dict[str, dict[str, dict[str, Any]]]
     score: Callable[[Any, Any], Any] | None
     at_least: float | None
     input_of: Callable[[Any], Any] = _own_copy
     """What the workflow sees of a case."""
+    command: Mapping[str, Any] | None = None
+    """What the command line needs for a resume."""
 
     @staticmethod
     def checked(workflow: Workflow, cases: Any, variants: object, score: Any, at_least: Any) -> Plan:
         arguments_for(workflow, ...)
         if score is not None and not callable(score):
             raise UsageError(f"score must be a function of a case and its output; got {type(score).__name__}.")
-        checked, bar = _checked_variants(variants), _checked_bar(at_least)
+        checked, bar = _checked_variants(variants), checked_bar(at_least)
         if score is None and len(checked) == 1:
             raise UsageError("one variant has no other to agree with. Give a score, or a second variant.")
-        return Plan(workflow, _listed(cases), checked, score, bar)
+        listed = _listed(cases)
+        return Plan(name_of(workflow), workflow, listed, range(len(listed)), checked, score, bar)
 
     @cached_property
     def order(self) -> Sequence[int]:
         """The cases' positions, shuffled in the same way by every process and every version of Python."""
-        return array("L", sorted(range(len(self.cases)), key=lambda case: hashlib.sha256(b"%d" % case).digest()))
+        return array("L", sorted(self.usable, key=lambda case: hashlib.sha256(b"%d" % case).digest()))
 
     @cached_property
     def score_version(self) -> str:
@@ -68,7 +74,9 @@ class Plan:
         """The run's input. A resume must give the same."""
         variants = [[name, stored_overrides(overrides)] for name, overrides in self.variants.items()]
         cases = [len(self.cases), _digest_all(self.cases) if is_stored else None]
-        described = {**FORMAT, "cases": cases, "variants": variants, "at_least": self.at_least}
+        described: dict[str, Any] = {**FORMAT, "cases": cases, "variants": variants, "at_least": self.at_least}
+        if self.command is not None:
+            described["command"] = self.command
         return dict(json.loads(json.dumps(described)))
 
 
@@ -111,7 +119,7 @@ def _checked_variants(variants: object) -> dict[str, dict[str, dict[str, Any]]]:
     return checked
 
 
-def _checked_bar(at_least: Any) -> float | None:
+def checked_bar(at_least: Any) -> float | None:
     if at_least is None:
         return None
     if not isinstance(at_least, numbers.Real) or not 0 < float(at_least) < 1:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from subflows.evaluations.intervals import MOST_CASES
 from subflows.evaluations.plans import FORMAT, Plan
 from subflows.evaluations.variants import Variant, by_cost
+from subflows.models.traits import is_model
 from subflows.workflows.definitions import stored_overrides
 
 _STOPS = {
@@ -85,7 +85,7 @@ class VariantReport:
     unscored: int
     error: str | None
     unmatched: list[str]
-    overrides: Mapping[str, Mapping[str, Any]] = field(compare=False)
+    overrides: Mapping[str, Mapping[str, Any]] = field(repr=False, compare=False)
     wrong: list[Any] = field(repr=False, compare=False)
     wrong_paths: list[str] = field(repr=False)
 
@@ -126,14 +126,31 @@ class Evaluation(Mapping[str, VariantReport]):
         return len(self._variants)
 
     def __repr__(self) -> str:
-        lines = report_lines(self._result)
-        if self.best is not None and (overrides := dict(self[self.best].overrides)):
-            lines.append(f"Apply it with: overrides={overrides!r}")
-            if (in_a_map := under_a_map(overrides)) != overrides:
-                lines.append(f"Under a map:   overrides={in_a_map!r}")
-        elif self.best is not None:
-            lines.append("It needs no overrides.")
-        return "\n".join(lines)
+        return "\n".join([*report_lines(self._result), *self._how_to_apply()])
+
+    def _how_to_apply(self) -> Iterator[str]:
+        if self.best is None:
+            return
+        overrides = dict(self[self.best].overrides)
+        in_a_map = under_a_map(overrides)
+        if not overrides:
+            yield "It needs no overrides."
+        elif any(is_model(options.get("model")) for options in overrides.values()):  # it may print its key
+            yield f"Apply it with: overrides=report[{self.best!r}].overrides"
+            if in_a_map.keys() != overrides.keys():
+                yield f"Under a map, its globs are {', '.join(map(repr, in_a_map))}."
+        else:
+            yield f"Apply it with: overrides={overrides!r}"
+            if in_a_map != overrides:
+                yield f"Under a map:   overrides={in_a_map!r}"
+
+
+def is_cut_short(result: Mapping[str, Any]) -> bool:
+    """Whether a variant lacks cases that a resume would run."""
+    return any(
+        entry["stopped"] in ("limit", "unavailable") or (entry["stopped"] == "cases" and entry["unscored"])
+        for entry in result["variants"].values()
+    )
 
 
 def under_a_map(overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -201,7 +218,7 @@ def _needed(entry: Mapping[str, Any]) -> str:
     if entry["unscored"]:
         return "A resume runs its unscored ones again."
     if entry["needed"] is None:
-        return f"Its score is too near the bar for even {MOST_CASES:,}."
+        return "Its score is too near the bar to say how many would."
     unit = 10 ** max(len(str(entry["needed"])) - 2, 0)
     return f"About {math.ceil(entry['needed'] / unit) * unit:,} would, if its score holds."
 

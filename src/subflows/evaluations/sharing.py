@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from subflows.core.kinds import KINDS
 from subflows.core.results import Result, cause_of
 from subflows.core.rows import JobRow
 from subflows.core.usage import NO_USAGE, Usage, unpriced
+from subflows.models.client.endpoints import Endpoint
 
 _NO_ACCESS = (403, 404)
 
@@ -28,8 +30,17 @@ class Shared(NamedTuple):
     """What it cost the variant that ran it, in all attempts."""
 
 
-SharedAgents = dict[tuple[str, str], Shared]
-"""One case's, by their paths within the case and their fingerprints."""
+class Request(NamedTuple):
+    path: str
+    """Within its case."""
+    fingerprint: str
+    profile: str | None
+    model: Endpoint | None
+    """If a variant gave it. A fingerprint can't tell apart two objects of one class with one name, or none."""
+
+
+SharedAgents = dict[Request, Shared]
+"""One case's."""
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +50,8 @@ class Trial:
     flow: Flow
     """Of the case's own workflow."""
     shared: SharedAgents
+    varied: Container[Endpoint]
+    """The models that the variants give."""
     lends: bool
     """Whether another variant may yet come to this case."""
     was_scored: bool
@@ -49,6 +62,11 @@ class Trial:
     """The answers of its agents that have no schema."""
     saved: float = 0.0
     is_priced: bool = True
+
+    def request_of(self, agent: Agent) -> Request:
+        settings = agent.assignment.settings
+        model = settings.model if settings.model in self.varied else None
+        return Request(agent.path.removeprefix(self.flow.prefix), agent.fingerprint(), settings.profile, model)
 
     @property
     def cost(self) -> float | None:
@@ -92,7 +110,7 @@ def _share(trial: Trial, agent: Agent, own_row: JobRow | None) -> bool:
     """Whether it has taken up another variant's agent. One whose tools act on its workflow can't."""
     shared = None
     if not agent.has_effects and (trial.shared or trial.lends):
-        request = agent.path.removeprefix(trial.flow.prefix), agent.fingerprint()
+        request = trial.request_of(agent)
         shared = trial.shared.get(request)
         if shared is None and trial.lends:
             agent.watch(lambda _: _lend(trial, agent, request, own_row))
@@ -117,10 +135,12 @@ def _has_worked(agent: Agent, row: JobRow | None) -> bool:
     return not row.reused or bool(agent.assignment.settings.tools)
 
 
-def _lend(trial: Trial, agent: Agent, request: tuple[str, str], own_row: JobRow | None) -> None:
+def _lend(trial: Trial, agent: Agent, request: Request, own_row: JobRow | None) -> None:
     result = agent.result
     assert result is not None
     if result.status == "cancelled" or result.error_kind == "budget" or _loss_in(trial, agent, result):
+        return
+    if not result.ok and agent.assignment.settings.tools:  # they may give something else next time
         return
     row = agent.row(0)
     if own_row is not None and agent.reused:

@@ -209,3 +209,10 @@ def test_the_command_line_runs_a_projects_workflows_on_a_worker_in_another_names
         assert cli("show", id, "--html", "run.html").returncode == 0
         assert "Go?" in (tmp_path / "run.html").read_text()
         assert (cli("prune", "--older-than", "0").returncode, id in cli("runs").stdout) == (0, False)
+
+
+@on_asyncio
+async def test_an_evaluation_is_refused(open_session):
+    async with open_session() as session:
+        with pytest.raises(UsageError, match="can't run on a cluster"):
+            await session.evaluate(app.gate, [1], {"plain": {}}, score=lambda *_: True)
