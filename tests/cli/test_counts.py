@@ -97,6 +97,7 @@ async def main(ctx):
     async for _ in ctx.map("rows", one, range(120), key=str):
         pass
     await ctx.step("sum", label, 0)
+    return list(range(120))
 """
 
 
@@ -112,7 +113,8 @@ def test_the_commands_fold_a_map_and_lead_down_to_what_failed(cli, tmp_path):
         shown = [" ".join(line.split()) for line in cli("show 1").stdout.splitlines()]
         assert shown[3] == f"rows map failed $0.0000 {counted}"
         assert shown[4].startswith("sum step completed")
-        assert shown[5:] == ["", "errors in rows:", f"3 x {OVERLOADED}"]
+        assert shown[5:10] == ["", "errors in rows:", f"3 x {OVERLOADED}", "", "result:"]
+        assert shown[50:] == ["... and 507 more characters, which --json has"]
         cli("resume 1 flow.py")
     failed = [f"rows/{n}/label" for n in (1, 51, 101)]
     assert [line.split()[0] for line in cli("show 1 --failed").stdout.splitlines()[3:]] == failed

@@ -29,6 +29,8 @@ from subflows.store.store import Store
 from subflows.web.rows import map_state
 
 _LISTED = 100
+_RESULT_LINES = 40
+_RESULT_CHARACTERS = 10_000
 
 
 class _Cells(NamedTuple):
@@ -131,7 +133,18 @@ def _run_lines(run: RunSnapshot) -> Iterator[str]:
     if record.status == "failed":
         yield from _section("error", record.error)
     elif record.result is not None:
-        yield from _section("result", result_text(record.result))
+        yield from _result(result_text(record.result), is_of_a_map=bool(run.counts.maps))
+
+
+def _result(text: str, *, is_of_a_map: bool) -> Iterator[str]:
+    """What a map has led to is often as long as the map."""
+    if not is_of_a_map:
+        yield from _section("result", text)
+        return
+    start = "\n".join(text[:_RESULT_CHARACTERS].split("\n")[:_RESULT_LINES])
+    yield from _section("result", start)
+    if start != text:
+        yield f"... and {len(text) - len(start):,} more characters, which --json has"
 
 
 def _outline(run: RunSnapshot) -> list[_Cells]:

@@ -201,9 +201,12 @@ def _map_fields(counted: MapCount) -> list[Any]:
 
 def _map_from(fields: list[Any]) -> MapCount:
     path, total, began_at, first, end, *items, ended_at, spent = fields[:12]
+    counted = ItemCount(total, *items)
+    if len(fields) == 12:  # it was stored when the jobs in failed items were counted too
+        counted.failed_jobs = max(counted.failed_jobs - counted.failed, 0)
     is_subflow, errors = fields[12:] or (False, {})
     tally = Tally(_usage_from(spent))
-    return MapCount(path, ItemCount(total, *items), began_at, first, end, is_subflow, ended_at, tally, Errors(errors))
+    return MapCount(path, counted, began_at, first, end, is_subflow, ended_at, tally, Errors(errors))
 
 
 def _overview_from(fields: list[Any], jobs: int, endings: dict[str, int]) -> Overview:
