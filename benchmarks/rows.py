@@ -4,6 +4,7 @@ Each case runs in a process of its own, so that its peak memory and its CPU time
 """
 
 import asyncio
+import csv
 import json
 import random
 import resource
@@ -12,13 +13,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import anyio
 from measure import ANSWER, Finding, Instant, heading, row
 from prompts import SYSTEM, prose, text_of_row
 
 import subflows
+from subflows import cli
 from subflows.testing import FakeModel, call
 
 REUSED, ADDED = 100_000, 100
@@ -34,6 +38,21 @@ class Counting(Instant):
 
 async def read(ctx: subflows.Context, text: str) -> Finding:
     return (await ctx.agent("read", text, Finding, system=SYSTEM)).unwrap()
+
+
+async def read_row(ctx: subflows.Context, row: dict[str, str]) -> Finding:
+    return await read(ctx, row["text"])
+
+
+def map_file(folder: str, count: int) -> dict[str, float]:
+    with open(f"{folder}/in.csv", "w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "text"])
+        writer.writerows(enumerate(rows(0, count)))
+    command = ["map", f"{__file__}:read_row", f"{folder}/in.csv", "--out", f"{folder}/out.csv", "--key", "id"]
+    with mock.patch("subflows.models.client.names.by_name", return_value=Instant()), redirect_stdout(sys.stderr):
+        assert cli.main([*command, "--project", folder, "--model", "instant"]) == 0
+    return {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000}
 
 
 def rows(start: int, end: int) -> Iterator[str]:
@@ -116,10 +135,15 @@ def main(folder: str, many: int) -> None:
     distinct = len(SYSTEM) + len(ANSWER) + many * len(text_of_row(0))
     row(f"{what}: the store", large["size"] / 1e6, distinct / 1e6, "MB", "the distinct text")
 
+    with tempfile.TemporaryDirectory(dir=folder) as own:
+        from_file = apart("map_file", own, many)
+    row(f"{what} of a CSV, by `subflows map`: peak memory", from_file["peak"], large["peak"], "MB", "`ctx.map`")
+
 
 if __name__ == "__main__":
     if len(sys.argv) == 3:
-        print(json.dumps(asyncio.run(globals()[sys.argv[1]](*json.loads(sys.argv[2])))))
+        figures = globals()[sys.argv[1]](*json.loads(sys.argv[2]))
+        print(json.dumps(asyncio.run(figures) if asyncio.iscoroutine(figures) else figures))
     else:
         with tempfile.TemporaryDirectory() as scratch:
             main(scratch, int(sys.argv[1]) if sys.argv[1:] else 1_000_000)

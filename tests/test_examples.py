@@ -1,5 +1,3 @@
-import csv
-import io
 from pathlib import Path
 
 import anyio
@@ -48,34 +46,14 @@ async def test_the_background_host_cancels_what_is_left(capsys):
     assert printed.endswith("workflow-1 completed\nworkflow-2 cancelled\nworkflow-3 completed\n")
 
 
-def sort_ticket(request):
-    return {"product": "=1+1", "wish": "advice", "sure": request.model is not None or "warranty" not in request.prompt}
+async def test_extract_asks_the_strong_model_only_when_the_cheap_one_is_unsure():
+    def reply(request):
+        return {"product": "fan", "wish": "advice", "sure": request.model is not None or "hums" in request.prompt}
 
-
-async def test_extract_asks_the_strong_model_when_unsure_and_pays_only_for_a_new_row(tmp_path):
-    header, rows = (EXAMPLES / "tickets.csv").read_text("utf-8").split("\n", 1)
-    fake, file, extract = FakeModel(sort_ticket), tmp_path / "tickets.csv", subflows.load(EXAMPLES / "extract.py")
-    async with subflows.Session(fake, store=tmp_path / "runs.db") as session:
-        for added in ("", "1,,The fan hums.\n2,,\n"):
-            file.write_text(f"{header}\n{added}{rows}", "utf-8")
-            table = list(csv.DictReader(io.StringIO(await session.run(extract, str(file), reuse="latest"))))
-    assert [request.prompt[:10] for request in fake.requests if request.model] == ["It stopped"]
-    assert [request.prompt for request in fake.requests[6:]] == ["The fan hums."]
-    assert [row["id"] for row in table] == ["1", "2", "1041", "1042", "1043", "1044", "1045"]
-    assert (table[0]["product"], table[5]["sure"]) == ("'=1+1", "True")
-    assert "has no message" in table[1]["error"]
-
-
-async def test_extract_reads_a_csv_as_a_spreadsheet_saves_it(tmp_path):
-    (tmp_path / "saved.csv").write_text("Tickets;\n\nID; Message\n-7;Crème, again\n;\n", "utf-16", newline="\r\n")
-    extract = subflows.load(EXAMPLES / "extract.py")
-    table = await subflows.run(extract, str(tmp_path / "saved.csv"), model=FakeModel(sort_ticket))
-    assert table.splitlines()[1:] == ['-7,"Crème, again",\'=1+1,advice,True,']
-
-
-def test_extract_refuses_a_quote_that_would_swallow_the_rows_after_it():
-    with pytest.raises(csv.Error):
-        subflows.load(f"{EXAMPLES / 'extract.py'}:parse")(b'id,message\n1,"It hums.\n2,It leaks.\n')
+    fake, extract = FakeModel(reply), subflows.load(EXAMPLES / "extract.py")
+    for message in ("It hums.", "Hm."):
+        assert (await subflows.run(extract, {"message": message}, model=fake)).sure
+    assert [(request.name, request.prompt) for request in fake.requests[1:]] == [("cheap", "Hm."), ("strong", "Hm.")]
 
 
 def test_each_example_fits_on_a_screen():

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import anyio
 
@@ -33,7 +34,11 @@ def json_only(args: argparse.Namespace) -> contextlib.AbstractContextManager[obj
 
 
 def see_through(
-    args: argparse.Namespace, session: Session, start: Callable[[], Awaitable[str]], progress: Progress
+    args: argparse.Namespace,
+    session: Session,
+    start: Callable[[], Awaitable[str]],
+    progress: Progress,
+    show: Callable[[Any], str] = result_text,
 ) -> int:
     """Open the session, follow the run that `start` gives, close the session, and report. Returns the exit status."""
     unanswered = False
@@ -47,7 +52,7 @@ def see_through(
         run_in(session, main)
     if not session.workflows:
         return INTERRUPTED
-    return report(args, next(iter(session.workflows.values())), progress, unanswered)
+    return report(args, next(iter(session.workflows.values())), progress, unanswered, show)
 
 
 async def follow(session: Session, id: str, progress: Progress) -> bool:
@@ -67,7 +72,13 @@ def _agents_in_memory(run: RunView) -> list[JobView]:
     return [job for job in run.jobs.values() if KINDS[job.kind].calls_model] if isinstance(run, Run) else []
 
 
-def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress, unanswered: bool = False) -> int:
+def report(
+    args: argparse.Namespace,
+    record: WorkflowRecord,
+    progress: Progress,
+    unanswered: bool = False,
+    show: Callable[[Any], str] = result_text,
+) -> int:
     """Print a run's result or error, and how to go on with it. Returns the exit status."""
     run = run_of(record)
     result = run.root.result
@@ -95,7 +106,7 @@ def report(args: argparse.Namespace, record: WorkflowRecord, progress: Progress,
             if stored:
                 terminal.say(f"Retry only those with: {hints.resume_command(args, record)}")
         if result.ok and not args.json and result.output is not None:
-            terminal.output(result_text(result.output))
+            terminal.output(show(result.output))
     if unanswered and status == INTERRUPTED:
         status = PAUSED if stored else FAILED
         if not stored:

@@ -39,7 +39,7 @@ SESSION_FLAGS = (
 
 FIRST_QUESTIONS = 20
 
-_PYTHON_FILE = re.compile(r"\.py(:\w+)?$", re.IGNORECASE)
+_WORKFLOW_FILE = re.compile(r"\.(py|script|json|ya?ml|toml)(:\w+)?$", re.IGNORECASE)
 
 
 def command(args: argparse.Namespace, name: str, words: Sequence[str], flags: Sequence[str] = STORE_FLAGS) -> str:
@@ -74,7 +74,7 @@ def resume_command(args: argparse.Namespace, record: WorkflowRecord, needs_file:
     """A run that the command line started is named after its file. That is offered to the user, and never loaded."""
     file = getattr(args, "file", None)
     if file is None and needs_file:
-        file = record.name if _PYTHON_FILE.search(record.name) else "FILE"
+        file = record.name if _WORKFLOW_FILE.search(record.name) else "FILE"
     words = [record.id, file] if file else [record.id]
     return command(args, "resume", words, SESSION_FLAGS)
 

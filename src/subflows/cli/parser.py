@@ -85,11 +85,17 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = command("run", "run:run", "run a workflow and print its result")
     _workflow(run)
-    run.add_argument("--sandbox", action="store_true", help="run FILE as a script, not as trusted code")
-    run.add_argument(
-        "--reuse", metavar="ID", type=_reused_id, help="serve unchanged jobs from this stored run, or from the latest"
-    )
-    _driving(run)
+    map = command("map", "map:map", "run a workflow on each row of a table, and write the rows with their results")
+    _table(map)
+    map.add_argument("--out", metavar="OUT", required=True, help="the table to write, in the format of its suffix")
+    map.add_argument("--key", metavar="COLUMN", help="what tells the rows apart (default: all of their cells)")
+    map.add_argument("--limit", metavar="N", type=_positive, help="try the first N rows, and say what all would cost")
+    for each in (run, map):
+        each.add_argument("--sandbox", action="store_true", help="run FILE as a script, not as trusted code")
+        each.add_argument(
+            "--reuse", metavar="ID", type=_reused_id, help="serve unchanged jobs from this stored run, or the latest"
+        )
+        _driving(each)
 
     resume = command("resume", "run:resume", "go on with a stored run, without repeating its finished jobs")
     _id(resume)

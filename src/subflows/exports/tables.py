@@ -51,7 +51,7 @@ def as_csv(run: RunSnapshot, rows: Iterable[JobRow]) -> Iterator[str]:
         writer = csv.writer(_Echo())
         yield writer.writerow(columns)
         for record in map(json.loads, waiting):
-            yield writer.writerow([_cell(record.get(column)) for column in columns])
+            yield writer.writerow([csv_cell(record.get(column)) for column in columns])
 
 
 class _Echo:
@@ -92,7 +92,8 @@ def _fields(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _cell(value: Any) -> str:
+def csv_cell(value: Any) -> str:
+    """Text that a spreadsheet does not take for a formula."""
     text = "" if value is None else as_text(value)
     if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text):
         return f"'{text}"

@@ -37,6 +37,15 @@ def loaded_from(workflow: Workflow) -> tuple[str, str] | None:
         return None
 
 
+def stand_for(workflow: Workflow, wrapper: Workflow, role: str) -> Workflow:
+    """Make the runs of `wrapper` those of one workflow with all that play this role for the same loaded one."""
+    place = loaded_from(workflow)
+    if place is None:
+        raise UsageError(f"a {type(workflow).__name__} can't be told from other workflows. Give an `async def`.")
+    file, name = place
+    return _found_in(Path(file), f"{name} {role}", wrapper)
+
+
 def _found_in(file: Path, name: str | None, workflow: Workflow) -> Workflow:
     with contextlib.suppress(TypeError):
         _places[workflow] = (os.path.abspath(file), name or "main")

@@ -10,6 +10,7 @@ from subflows.cli.display.progress import Progress
 from subflows.cli.driving import json_only, see_through
 from subflows.cli.sessions import build_session, flags_to_resume, limits_of, model_again, overrides_of, with_flags
 from subflows.cli.stores import find_run, has_store, open_store, project
+from subflows.cli.tables.maps import Plan, resume_map
 from subflows.cli.targets import load_target, read_input
 from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import UsageError
@@ -87,9 +88,11 @@ def resume(args: argparse.Namespace) -> int:
     if is_final(run.status, run.endings):
         raise UsageError(
             f"{args.id} has completed with no failed job, so it can't be resumed. "
-            f"To go on from its results, give `run` --reuse {args.id}."
+            f"To go on from its results, give `{'map' if Plan.of(stored) else 'run'}` --reuse {args.id}."
         )
     run.check_resumable()
+    if (plan := Plan.of(stored)) is not None:
+        return resume_map(args, run, plan)
     if args.file is None and stored.needs_code:
         command = hints.resume_command(args, WorkflowRecord(run), needs_file=True)
         raise UsageError(f"{args.id} ran Python, whose code is not stored. Give its file: {command}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
 import itertools
 import re
@@ -10,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from subflows.cli.tables.grids import SAMPLE, Grid, filled, header_in
+from subflows.cli.tables.results import Results, text_of
 from subflows.cli.tables.table import Layout, Record
 from subflows.cli.tables.texts import encoding_of, lines_of
+from subflows.exports.tables import csv_cell
 
 MAX_CELL = 2**24
 """Characters. A quote that is never closed would otherwise take the rest of the file into memory."""
@@ -35,8 +38,13 @@ class Delimited(Grid):
     def _choose_separator(self, header_row: int | None) -> str:
         if self._declared:
             return self._declared[1]
-        usual = "\t" if self.path.suffix.lower() == ".tsv" else ","
-        return max(usual + _SEPARATORS, key=lambda separator: _fit(self._sample(separator, header_row), header_row))
+        separators = _usual_separator(self.path) + _SEPARATORS
+        return max(separators, key=lambda separator: _fit(self._sample(separator, header_row), header_row))
+
+    @property
+    def is_plain_utf8(self) -> bool:
+        with open(self.path, "rb") as file:
+            return self.encoding == "utf-8" and file.read(3) != codecs.BOM_UTF8
 
     def _sample(self, separator: str, header_row: int | None) -> list[Record]:
         return list(itertools.islice(self._parse(separator, strict=False), SAMPLE + (header_row or 0)))
@@ -80,12 +88,37 @@ def _fit(sample: list[Record], header_row: int | None) -> tuple[float, int]:
         return 0, 0
     line, names = header
     widths = [len(cells) for each, cells in sample if each > line and filled(cells)]
-    share = (widths.count(len(names)) + 1) / (len(widths) + 1)
-    has_title = any(filled(cells) for each, cells in sample if each < line)
-    if has_title and share <= 0.5:  # one column, in which some text has this character
-        return 0, 0
-    return share, len(names)
+    return (widths.count(len(names)) + 1) / (len(widths) + 1), len(names)
 
 
 def read(path: Path, layout: Layout) -> Delimited:
     return Delimited(path, layout)
+
+
+def write(path: Path, results: Results) -> None:
+    """A CSV keeps its separator and its cells. Any other text is kept from becoming a formula."""
+    table, separator = results.table, _usual_separator(path)
+    is_from_excel = isinstance(table, Grid)
+    if isinstance(table, Delimited):
+        is_from_excel = not table.is_plain_utf8
+        if path.suffix.lower() == table.path.suffix.lower():
+            separator = table.separator
+    encoding = "utf-8-sig" if is_from_excel else "utf-8"  # Excel knows UTF-8 only by that mark
+
+    def own(cells: Sequence[Any]) -> Sequence[Any]:
+        return cells if isinstance(table, Delimited) else [_inert(table.content_of(cell)) for cell in cells]
+
+    with open(path, "w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file, delimiter=separator)
+        writer.writerow(
+            [*own(table.header if isinstance(table, Grid) else table.columns), *map(_inert, results.columns)]
+        )
+        writer.writerows([*own(cells), *map(_inert, added)] for cells, added in results.rows())
+
+
+def _inert(value: Any) -> str:
+    return csv_cell(value) if isinstance(value, str) else text_of(value)
+
+
+def _usual_separator(path: Path) -> str:
+    return "\t" if path.suffix.lower() == ".tsv" else ","

@@ -14,6 +14,7 @@ SAMPLE = 100
 """How many rows are looked at to find the header."""
 
 _LABEL_AND_VALUE = 2  # as in "Exported by", "Ann"
+_TITLE_ROWS = 3
 _TOTAL = re.compile(r"(grand )?totals?:?( [-+$€£\d.,]+)+", re.IGNORECASE)
 
 
@@ -30,32 +31,28 @@ def header_in(sample: Sequence[Record], header_row: int | None) -> Record | None
     rows = [(line, cells) for line, cells in sample if filled(cells)]
     if header_row is not None:
         return next((row for row in rows if row[0] == header_row), None)
-    if not rows:
-        return None
-    widths = [len(filled(cells)) for _, cells in rows]
-    enough = min(max(widths), _LABEL_AND_VALUE + 1)
-    for wide in (enough, min(enough, _LABEL_AND_VALUE)):
-        place = next(place for place, width in enumerate(widths) if width >= wide)
-        if place and _is_under_title(sample, rows[place], max(widths[:place])):
-            return rows[place]
-    return rows[0]
+    for least in (_LABEL_AND_VALUE + 1, _LABEL_AND_VALUE):
+        wide = next((place for place, (_, cells) in enumerate(sample) if len(filled(cells)) >= least), None)
+        if wide and _is_under_title(sample, wide):
+            return sample[wide]
+    return next(iter(rows), None)
 
 
-def _is_under_title(sample: Sequence[Record], row: Record, width_above: int) -> bool:
-    _, cells = row
-    if not all(isinstance(cells[place], str) for place in filled(cells)) and width_above > 1:
+def _is_under_title(sample: Sequence[Record], place: int) -> bool:
+    _, names = sample[place]
+    above = [filled(cells) for _, cells in sample[:place] if filled(cells)]
+    below = [filled(cells) for _, cells in sample[place + 1 :] if filled(cells)]
+    if not above or above[-1] == filled(names)[1:]:  # a header whose first column has no name
         return False
-    _, previous = sample[sample.index(row) - 1]
-    if not filled(previous):
+    if sum(len(row) > 1 for row in below) * 2 <= len(below):  # one column, in which a row has more
+        return False
+    if not filled(sample[place - 1][1]):
         return True
-    is_sentence = any(isinstance(cell, str) and cell.startswith(" ") for cell in cells)  # whose commas lack quotes
-    return width_above == 1 and not is_sentence
+    is_sentence = any(isinstance(cell, str) and cell.startswith(" ") for cell in names)  # whose commas lack quotes
+    return len(above) <= _TITLE_ROWS and all(len(row) == 1 for row in above) and not is_sentence
 
 
 class Grid(Table):
-    header: Sequence[Any]
-    """The names as the file spells them, one for each column."""
-
     @abstractmethod
     def lines(self) -> Iterator[Record]:
         """Every row of the file, whatever it holds."""
@@ -76,8 +73,8 @@ class Grid(Table):
         corner = self.places[0] - 1  # pandas and R give their index no name
         if any(corner in filled(cells) for line, cells in sample if line > self.header_line):
             self.places.insert(0, corner)
-        self.header = [names[place] for place in self.places]
-        self.columns = [str(self.value_of(name) or "") for name in self.header]
+        self.header = [names[place] for place in self.places]  # as the file spells them
+        self.columns = ["" if is_blank(name) else str(self.value_of(name)).strip() for name in self.header]
         self.check_names(self.header_line)
         self._count()
 
@@ -114,7 +111,7 @@ class Grid(Table):
         """Nobody sees the spaces around a cell's text. In one of several lines, they may be indentation."""
         if isinstance(cell, str) and "\n" not in cell:
             return cell.strip() or None
-        return cell
+        return self.content_of(cell)
 
 
 def _cell_at(cells: Sequence[Any], place: int) -> Any:

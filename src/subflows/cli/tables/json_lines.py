@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from subflows.cli.tables.results import Results, json_of
 from subflows.cli.tables.table import Layout, Record, Table
 from subflows.cli.tables.texts import encoding_of, lines_of
+from subflows.core.values import plain
 
 MAX_COLUMNS = 16_384
 """Every row has them all, so keys that are data would make the work quadratic."""
+
+
+class _Number(float):
+    """It knows how it was written, so that `1.10` is `1.10` in a CSV too."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
 
 
 class JsonLines(Table):
@@ -38,6 +48,8 @@ class JsonLines(Table):
 
     def _object(self, line: int, text: str) -> dict[str, Any]:
         fix = 'Write one whole object on each line, such as {"id": 1}.'
+        if text.startswith("["):
+            raise self.refusal(line, f"it starts an array, and is not an object. {fix}")
         try:
             value = _DECODER.decode(text)
         except json.JSONDecodeError as error:
@@ -58,8 +70,28 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_distinct)
+_DECODER = json.JSONDecoder(object_pairs_hook=_distinct, parse_float=_Number)
 
 
 def read(path: Path, layout: Layout) -> JsonLines:
     return JsonLines(path, layout)
+
+
+def write(path: Path, results: Results) -> None:
+    columns = results.columns
+    with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        for own, added in zip(
+            itertools.islice(_own_members(results.table), results.count), results.added(), strict=True
+        ):
+            members = ", ".join(filter(None, (own, _members(columns, added))))
+            file.write(f"{{{members}}}\n")
+
+
+def _own_members(table: Table) -> Iterator[str]:
+    if isinstance(table, JsonLines):
+        return (text[1:-1].strip() for _, text in table.texts())
+    return (_members(table.columns, map(table.content_of, cells)) for _, cells in table.records())
+
+
+def _members(names: list[str], values: Iterable[Any]) -> str:
+    return ", ".join(f"{json_of(name)}: {json_of(plain(value))}" for name, value in zip(names, values, strict=True))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import sqlite3
 import unicodedata
 from abc import ABC, abstractmethod
@@ -61,6 +63,7 @@ def find(name: object, columns: Iterable[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
+@functools.lru_cache(maxsize=1024)
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
@@ -83,16 +86,24 @@ class Table(ABC):
     def records(self) -> Iterator[Record]:
         """One cell for each column, as the file has it. An empty one is `None`."""
 
+    def content_of(self, cell: Any) -> Any:
+        """What a cell holds, for a file of another format."""
+        return cell
+
     def value_of(self, cell: Any) -> Any:
         """What a workflow gets for a cell."""
-        return plain(cell)
+        return plain(self.content_of(cell))
 
     def __len__(self) -> int:
         return self.count
 
     def __iter__(self) -> Iterator[Row]:
-        for index, (_, cells) in enumerate(self.records()):
-            row = Row(zip(self.columns, map(self.value_of, cells), strict=True))
+        return self.rows(self.columns, self.count)
+
+    def rows(self, names: Sequence[str], count: int) -> Iterator[Row]:
+        """The first so many, with these names for the columns."""
+        for index, (_, cells) in enumerate(itertools.islice(self.records(), count)):
+            row = Row(zip(names, map(self.value_of, cells), strict=True))
             row.rows_above = index
             yield row
 
@@ -133,7 +144,7 @@ class Table(ABC):
             seen.add(name)
 
     def check_unchanged(self) -> None:
-        if self._stamp_now() != self._stamp:
+        if not self.path.exists() or self._stamp_now() != self._stamp:
             raise UsageError(f"{self.path} has changed while it was in use, so the results may not fit its rows.")
 
     def _stamp_now(self) -> tuple[int, int]:

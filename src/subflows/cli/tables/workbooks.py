@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import decimal
 import itertools
+import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import openpyxl
+from openpyxl.cell import WriteOnlyCell
 from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.styles.numbers import is_datetime
 
 from subflows.cli.tables.grids import SAMPLE, Grid, filled, header_in
-from subflows.cli.tables.table import Layout, Record, find
+from subflows.cli.tables.results import Results, text_of
+from subflows.cli.tables.table import Layout, Record, Table, find
 from subflows.core.errors import UsageError
 
-_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # of a control character, which XML can't hold
+MAX_ROWS, MAX_COLUMNS, MAX_CELL = 2**20, 2**14, 2**15 - 1
+"""Excel's."""
+
+_DIGITS = 15  # that Excel keeps of a number
+_NOT_XML = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
+_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # of a control character
 
 
 class Formatted(NamedTuple):
-    """A number or a date, with the way that its cell shows it."""
+    """A value other than text, with the way that its cell shows it."""
 
     value: Any
     format: str
@@ -90,9 +99,9 @@ class Sheet(Grid):
                         fix = "Open the workbook in a spreadsheet program, and save it."
                         raise self.refusal(cell.row, f"the formula in {cell.coordinate} has no value yet. {fix}")
 
-    def value_of(self, cell: Any) -> Any:
+    def content_of(self, cell: Any) -> Any:
         if not isinstance(cell, Formatted):
-            return super().value_of(cell)
+            return cell
         if isinstance(cell.value, datetime.datetime) and cell.value.time() == datetime.time():
             return cell.value.date() if is_datetime(cell.format.lower()) == "date" else cell.value
         if type(cell.value) is int and re.fullmatch("00+", cell.format):  # a postcode, or an id such as 007
@@ -119,8 +128,8 @@ def _content(cell: Any) -> Any:
     value = cell.value
     if isinstance(value, str):
         return _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), value)
-    if value is None or cell.number_format == "General":
-        return value
+    if value is None:
+        return None
     return Formatted(value, cell.number_format)
 
 
@@ -130,3 +139,68 @@ def _listed(names: list[str]) -> str:
 
 def read(path: Path, layout: Layout) -> Sheet:
     return Sheet(path, layout)
+
+
+def check_room(table: Table, count: int) -> None:
+    fix = "Give --out a file of another format."
+    if count >= MAX_ROWS or len(table.columns) > MAX_COLUMNS - 2:
+        raise table.refusal(None, f"a sheet holds only {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns. {fix}")
+    if not isinstance(table, Sheet):
+        for line, cells in itertools.islice(table.records(), count):
+            if any(len(_escaped(cell)) > MAX_CELL for cell in cells):
+                raise table.refusal(line, f"a workbook's cell holds only {MAX_CELL:,} characters. {fix}")
+
+
+def write(path: Path, results: Results) -> None:
+    table, book = results.table, openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet(table.name if isinstance(table, Sheet) else "Results")
+    sheet.freeze_panes = "A2"
+
+    def append(own: Iterable[Any], added: Iterable[Any]) -> None:
+        sheet.append([_cell(sheet, content) for content in (*own, *added)])
+
+    try:
+        append(table.header if isinstance(table, Grid) else table.columns, results.columns)
+        for own, added in results.rows():
+            append(own, added)
+    finally:
+        book.save(path)  # which alone removes openpyxl's temporary file
+
+
+def _cell(sheet: Any, content: Any) -> Any:
+    """Text is marked as text, whatever it looks like. So is a value that Excel would round, or has no type for."""
+    value = content.value if isinstance(content, Formatted) else content
+    if value is None or isinstance(value, bool):
+        return value
+    cell = WriteOnlyCell(sheet)
+    if _is_number(value):
+        cell.value, cell.data_type = str(value), "n"  # openpyxl would drop the 17th digit
+    elif _is_time(value) or isinstance(content, Formatted):
+        cell.value = value
+    elif len(text := _escaped(value)) <= MAX_CELL:
+        cell.value, cell.data_type = text, "s"
+    else:
+        raise UsageError(
+            f"a result has {len(text):,} characters, and a workbook's cell holds only {MAX_CELL:,}. "
+            "Map again with --reuse latest, and give --out a file of another format."
+        )
+    if isinstance(content, Formatted):
+        cell.number_format = content.format
+    return cell
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, int | decimal.Decimal):
+        exact = decimal.Decimal(value)
+        return exact.is_finite() and len(exact.as_tuple().digits) <= _DIGITS
+    return isinstance(value, float) and math.isfinite(value)
+
+
+def _is_time(value: Any) -> bool:
+    if not isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return False
+    return getattr(value, "tzinfo", None) is None and getattr(value, "year", 1900) >= 1900
+
+
+def _escaped(value: Any) -> str:
+    return _NOT_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text_of(value))

@@ -67,6 +67,8 @@ class Replay(Generic[J]):
 
     reuse: Reuse | None = None
     """How the run was asked to reuse others, even if there was none yet."""
+    is_unasked = False
+    """The host chose to reuse a run, and not the user, so a step that doesn't say `once` runs as in any new run."""
     has_older_runs = False
     completed_in = 0
     """The latest attempt that completed the run. Its failures are what the later ones are for."""

@@ -114,6 +114,8 @@ def once_of(flow: Flow, name: str, function: object, once: bool | None, *, has_k
     if once is None and has_key:
         return True
     if once is None and flow.run.replay is not None and flow.run.replay.reuse is not None:
+        if flow.run.replay.is_unasked:
+            return False
         raise UsageError(
             f"this run has reuse, so step {name!r} must say whether an earlier run's result may be served. Give it "
             "once=True if so (an effect, a snapshot, costly work), or once=False to call it in each new run (it reads "
