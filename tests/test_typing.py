@@ -10,6 +10,7 @@ import subflows
 
 PROGRAM = """
 from typing import Any, Literal, assert_type
+import polars
 import pydantic
 import subflows
 from subflows import Handle, Result
@@ -19,6 +20,9 @@ class Finding(pydantic.BaseModel):
 
 async def child(ctx: subflows.Context, n: int) -> float:
     return n / 2
+
+async def label(ctx: subflows.Context, row: dict[str, str]) -> str:
+    return row["text"]
 
 async def count() -> int:
     return 1
@@ -44,6 +48,14 @@ async def flow(ctx: subflows.Context) -> bytes:
         else:
             assert_type(result.error, str)
     assert_type([r.output for r in await ctx.wait([handle]) if r.ok], list[Finding])  # mypy only
+    async for number, halved in ctx.map("m", child, [1], key=lambda n: n + 1, max_failures=0.1):
+        assert_type(number, int)
+        assert_type(halved, Result[float])
+    async for row, _ in ctx.map("m", label, polars.DataFrame(), key="id"):
+        assert_type(row, dict[str, Any])
+    assert_type(await ctx.map("m", label, polars.DataFrame()).to_frame(), polars.DataFrame)
+    await ctx.map("m", child, range(3)).to_frame()
+    ctx.map("m", child, ["one"])  # type: ignore
     ctx.workflow("w", flow)
     ctx.step("s", round, 1.5)
     ctx.workflow("w", child, "one")  # type: ignore

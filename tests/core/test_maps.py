@@ -101,8 +101,8 @@ async def test_default_keys_follow_the_item_and_count_its_repeats(session):
     ("items", "options", "message"),
     [
         ([*range(600), "0"], {"key": lambda item: item}, "has the key '0' twice"),
-        ([1], {"key": lambda item: None}, "must be non-empty text or a number; got None"),
-        ([1], {"key": lambda item: " "}, "must be non-empty text or a number"),
+        ([1], {"key": lambda item: None}, "must be non-empty text, a number, a date or a UUID; got None"),
+        ([1], {"key": lambda item: " "}, "must be non-empty text"),
         ([1], {"key": "id"}, "must be a function"),
         ([object()], {}, "Pass key="),
         ([1], {"window": 0}, "whole number above 0"),

@@ -3,6 +3,7 @@ import datetime
 import json
 
 import numpy
+import pydantic
 import pytest
 
 import subflows
@@ -59,6 +60,19 @@ def test_a_table_keeps_its_labels_and_its_gaps():
     assert json.loads(values.as_json(table)) == shown
     assert values.as_json(pandas.Series([1, 2], ["a", "a"])) == '[["a",1],["a",2]]'
     assert values.encode({"n": pandas.NA, "at": [pandas.NaT]}) == '{"n":null,"at":[null]}'
+    assert values.as_json(pandas.Series([1.5, None], pandas.to_datetime([None, "2025-03-04"]))) == (
+        '{"None":1.5,"2025-03-04T00:00:00":null}'
+    )
+    for missing in (pandas.NA, pandas.NaT):
+        nested = [{missing}, pydantic.create_model("Row", at=(object, ...))(at=missing)]
+        assert values.encode(nested) == values.as_json(nested) == '[[null],{"at":null}]'
+
+
+def test_nan_is_a_missing_value_where_the_type_has_no_nan():
+    assert values.decode(values.encode([numpy.nan, "a"]), list[str | None]) == [None, "a"]
+    assert numpy.isnan(values.decode("NaN", float | None))
+    with pytest.raises(ValueError, match="valid string"):
+        values.decode("NaN", str)
 
 
 def test_a_result_that_is_bytes_is_rebuilt_as_the_same_bytes():

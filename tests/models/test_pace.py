@@ -164,7 +164,7 @@ async def test_a_default_window_follows_the_width_and_a_given_one_holds():
         assert session.workflows[id].limited_by == "window"
         await session.wait(id)
         assert model.peak == 40
-        await session.run(rows, 200)
+        await session.run(rows, 250)  # the first 50 go alone
         assert model.peak == 200
 
 

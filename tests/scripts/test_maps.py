@@ -104,9 +104,41 @@ ALIKE = {
         winner, rest = await ctx.wait([handle for _, handle in kept], "first")
         kept[0][0].log("late")
         return [winner.path, len([result async for result in ctx.as_completed(rest)])]""",
+    "text": """
+        try:
+            ctx.map("m", echo, "abc")
+        except UsageError as error:
+            return str(error)[:60]""",
+    "a column as the key": """
+        rows = [{"id": 1}, {"id": datetime.date(2026, 1, 2)}, {"di": 2}]
+        return [await collect(ctx.map(f"m{len(items)}", ask_model, items, key="id", ordered=True))
+                for items in (rows[:1] + rows[2:], [1])] + [
+                result.path async for _, result in ctx.map("dates", ask_model, rows[:2], key="id", ordered=True)]""",
+    "a typo in every item": """
+        async def typo(ctx, n):
+            await ctx.agent("a", "p")
+            raise ValueError("typo")
+        seen = await collect(ctx.map("m", typo, range(300)))
+        return [len(seen), seen[-1][:10], "(50 of 50)" in seen[-1], "ValueError: typo" in seen[-1]]""",
+    "too many failures": """
+        async def invert(ctx, n): return 1 / n
+        seen = await collect(ctx.map("m", invert, [0, 1, 0, 2], window=1, max_failures=1))
+        return [*seen[:-1], seen[-1][:100]]""",
+    "items that wait make room": """
+        begun, all_begun = [], asyncio.Event()
+        async def one(ctx, n):
+            question = ctx.ask("q", "Well?")
+            begun.append(n)
+            if len(begun) == 70:
+                all_begun.set()
+            await all_begun.wait()
+        return len(await collect(ctx.map("m", one, range(70))))""",
     "mistakes": """
         seen = []
-        for arguments, options in [((echo, 5), {}), ((echo, []), {"window": 0}), ((echo, []), {"key": "id"})]:
+        for arguments, options in [
+            ((echo, 5), {}), ((echo, []), {"window": 0}), ((echo, []), {"key": 1}), ((echo, {"a": 1}), {}),
+            ((echo, []), {"max_failures": 1.5}), ((echo, []), {"max_failures": "some"}),
+        ]:
             try:
                 ctx.map("m", *arguments, **options)
             except UsageError as error:
@@ -120,7 +152,7 @@ async def test_a_script_maps_as_a_function_does(body):
     exec(source(body), names := {"__name__": __name__.partition(".")[0]})
     # The sources use asyncio's queues and events, so the function needs its loop, whichever the test has.
     expected = await anyio.to_thread.run_sync(lambda: subflows.run_sync(names["main"], model=FakeModel()))
-    assert await subflows.run(Script(source(body)), model=FakeModel()) == expected
+    assert await subflows.run(Script(source(body)), model=FakeModel(), limits=Limits(max_script_jobs=99)) == expected
 
 
 async def test_the_cap_on_agents_stops_an_endless_map():
@@ -205,7 +237,7 @@ async def test_a_default_window_grows_when_an_endpoint_has_room(model):
         if number == 199:
             await ctx.agent("last", "p")
         await ctx.agent("held", "p")
-    return len([each async for each in ctx.map("rows", row, range(200), key=str)])
+    return len([each async for each in ctx.map("rows", row, range(200), key=str, max_failures=None)])
     """
     async with subflows.Session(model, limits=subflows.Limits(cost_budget=5)) as session:
         id = await session.start(subflows.Script(source))

@@ -32,8 +32,9 @@ from subflows.core.limits import Limits, OnLimit, Remaining
 from subflows.core.results import Settled
 from subflows.core.sessions.state import session_of
 from subflows.core.usage import Usage
+from subflows.core.waiting.failures import MaxFailures
 from subflows.core.waiting.handles import Completions, Handle, listed, wait_all
-from subflows.core.waiting.maps import Map
+from subflows.core.waiting.maps import Frame, Map, MapResults
 from subflows.core.waiting.races import wait_first
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ else:
 
 T = TypeVar("T")
 ItemT = TypeVar("ItemT")
+FrameT = TypeVar("FrameT", bound=Frame)
 Args = TypeVarTuple("Args")
 
 
@@ -204,6 +206,19 @@ class Context(Generic[DepsT]):
         flow.check(name)
         return self._admit(session_of(flow.run).services.factory.make_apply(flow, name, diff))
 
+    @overload
+    def map(
+        self,
+        name: str,
+        workflow: Callable[[Context, Any], Awaitable[T]],
+        items: FrameT,
+        *,
+        key: Callable[[dict[str, Any]], object] | str | None = None,
+        window: int | None = None,
+        ordered: bool = False,
+        max_failures: MaxFailures = "auto",
+    ) -> MapResults[dict[str, Any], T, FrameT]: ...
+    @overload
     def map(
         self,
         name: str,
@@ -213,24 +228,49 @@ class Context(Generic[DepsT]):
         key: Callable[[ItemT], object] | str | None = None,
         window: int | None = None,
         ordered: bool = False,
-    ) -> AsyncIterator[tuple[ItemT, Settled[T]]]:
+        max_failures: MaxFailures = "auto",
+    ) -> MapResults[ItemT, T, Any]: ...
+    def map(
+        self,
+        name: str,
+        workflow: Workflow,
+        items: Any,
+        *,
+        key: Callable[[Any], object] | str | None = None,
+        window: int | None = None,
+        ordered: bool = False,
+        max_failures: MaxFailures = "auto",
+    ) -> Any:
         """Run a subflow `name/<key>` for each item, and give each item back with its result, to an `async for`.
 
-        After `break`, the items that have started finish and no more start. Reaching a job cap, a budget or
-        `outage_timeout` raises `LimitError` from the loop, once the other started items have had their results.
+        After `break`, the items that have started finish and no more start. Reaching a job cap, a budget,
+        `outage_timeout` or `max_failures` raises `LimitError`, once the other started items have had their results.
+
+        Or `await ctx.map(...).to_frame()` gives the rows in their order, in the same kind of table (pandas for other
+        items), with the outputs' fields, `error` and `cost` as more columns. An item or an output that has no fields
+        is the column `item` or `output`. Where a name is taken, a field gets `output_` before it, and `error` and
+        `cost` get `map_`. `cost` is in dollars, and missing if a price is unknown. In polars and Arrow, outputs that
+        share no type become JSON text.
 
         Args:
             name: Unique in the run.
             workflow: Called with a `ctx` and one item.
-            items: Read only as the window has room.
-            key: Gives each item's own text or number. The default is a digest of the item.
+            items: Read only as the window has room. A pandas, polars or Arrow table gives its rows as dicts of plain
+                values, with `None` for what is missing. A pandas index is among them if it has a name, and whole
+                numbers that pandas made floats for a gap among them are whole again. Text, a mapping and a lazy
+                table are refused.
+            key: A column's name, or a function that gives each item's own text, number, date or UUID. The default is
+                a digest of the item. A table's keys are all checked before its first row starts.
             window: The most items that have been read and not yet given back. The default keeps every slot busy.
             ordered: Give results in the order of `items`, and not as they settle.
+            max_failures: How many items may fail: a count, a share such as `0.05`, or `None` for any number. A share
+                is of all items, or of those so far if they have no length. With `"auto"`, the map stops if the first
+                50 items that sent a request all fail, unless one has completed with answers from the store. Until an
+                item has completed, at most 50 work at once, besides those that wait for a person, a timer or a batch.
         """
         caller = sys._getframe(1)  # noqa: SLF001 - as in `_admit`
         site = (caller.f_code.co_filename, caller.f_lineno)
-        results: Map[ItemT, T] = Map(self._flow, name, workflow, items, key, window, ordered, site=site)
-        return cast("AsyncIterator[tuple[ItemT, Settled[T]]]", results)
+        return Map(self._flow, name, workflow, items, key, window, ordered, site, max_failures)
 
     @overload
     def step(

@@ -24,6 +24,7 @@ from subflows.core.scheduling.tasks import Tasks
 from subflows.core.sessions.state import session_of
 from subflows.core.waiting import handles
 from subflows.core.waiting.crowds import Scripts
+from subflows.core.waiting.failures import MaxFailures
 from subflows.core.waiting.handles import Handle, job_of
 from subflows.core.waiting.maps import GROUP, Map
 from subflows.core.waiting.windows import InlineWindow, Window
@@ -121,10 +122,17 @@ def resume_requests(ctx: Context) -> None:
 
 
 def open_window(
-    ctx: Context, name: str, on_change: Callable[[], object], *, size: int | None, ordered: bool, total: int | None
+    ctx: Context,
+    name: str,
+    on_change: Callable[[], object],
+    *,
+    size: int | None,
+    ordered: bool,
+    total: int | None,
+    max_failures: MaxFailures,
 ) -> Window:
     """A map whose items the language reads itself, as it must if they are in another process."""
-    return Window(flow_of(ctx), name, size, ordered, total, on_change)
+    return Window(flow_of(ctx), name, size, ordered, total, on_change, max_failures)
 
 
 def start_item(

@@ -85,15 +85,28 @@ def _screened(value: Any, on_iterator: Callable[[Any], Any]) -> Any:
         items = [_screened(item, on_iterator) for item in value]
         return value if all(map(operator.is_, items, value)) else items
     if isinstance(value, dict):
-        members = {key: _screened(item, on_iterator) for key, item in value.items()}
-        return value if all(map(operator.is_, members.values(), value.values())) else members
+        members = {_present(key): _screened(item, on_iterator) for key, item in value.items()}
+        is_same = all(map(operator.is_, members.values(), value.values())) and all(map(operator.is_, members, value))
+        return value if is_same else members
     if isinstance(value, Iterator):
         return _screened(on_iterator(value), on_iterator)
     if dataclasses.is_dataclass(kind) and not hasattr(kind, "__pydantic_serializer__"):
         fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind)}
         members = _screened(fields, on_iterator)
         return value if members is fields else members
-    return None if kind.__name__ in _MISSING else value
+    if isinstance(value, set | frozenset) and any(map(_is_missing, value)):
+        return set(map(_present, value))
+    if hasattr(kind, "model_copy") and (gaps := [name for name, field in vars(value).items() if _is_missing(field)]):
+        return value.model_copy(update=dict.fromkeys(gaps))
+    return _present(value)
+
+
+def _is_missing(value: Any) -> bool:
+    return type(value).__name__ in _MISSING
+
+
+def _present(value: Any) -> Any:
+    return None if _is_missing(value) else value
 
 
 def _contents(value: Any, unknown: Callable[[Any], Any]) -> Any:
@@ -102,13 +115,17 @@ def _contents(value: Any, unknown: Callable[[Any], Any]) -> Any:
     if isinstance(value, BaseException):
         return error_text(value)
     if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # such as a database's row, or pandas' table
+        if kind.__module__.startswith("pandas") and getattr(value, "ndim", None) == 1:
+            value = value.astype(object).where(value.notna(), None)  # JSON has no NaN
         keys = list(value.keys())
         if len(set(keys)) < len(keys) and hasattr(kind, "items"):
             return list(value.items())
+        if kind.__module__.startswith("pandas"):  # a look-up is slow, and misses a label that has a gap
+            return dict(value.items())
         return {key: value[key] for key in keys}
     if kind.__module__.startswith("numpy") and hasattr(kind, "tolist"):
         return _from_numpy(value)
-    for method in ("tolist", "to_dicts", "to_pylist"):
+    for method in ("tolist", "to_dicts", "to_pylist", "as_py"):
         if hasattr(kind, method):
             return getattr(value, method)()
     if isinstance(value, Collection) and len(value) <= MOST_ITEMS:
@@ -148,6 +165,8 @@ def plain(value: Any) -> Any:
         return value.to_pydatetime(warn=False)  # type: ignore[attr-defined]
     if isinstance(value, datetime.timedelta) and hasattr(kind, "to_pytimedelta"):
         return value.to_pytimedelta()  # type: ignore[attr-defined]
+    if kind.__name__ in ("Period", "Interval") and kind.__module__.startswith("pandas"):
+        return str(value)
     return value
 
 
@@ -156,6 +175,10 @@ def _scalar(value: Any) -> Any:
     kind = type(value)
     if kind.__module__.startswith("numpy") and getattr(value, "ndim", None) == 0:
         return _from_numpy(value)
+    if _is_missing(value):
+        return None
+    if kind.__module__.startswith("pyarrow") and hasattr(kind, "as_py"):
+        return value.as_py()
     if hasattr(kind, "tolist"):
         raise ValueError(f"a {kind.__name__} would come back as a list; convert it with .tolist()")
     raise ValueError(f"JSON can't hold a {kind.__name__}")
@@ -200,8 +223,15 @@ def encode(value: Any, annotation: Any = Any, *, by_alias: bool = False) -> str:
 
 
 def decode(text: str, annotation: Any = Any) -> Any:
-    """Raises `ValueError` if the JSON does not fit the type."""
-    return _adapter(annotation).validate_json(text, by_name=True)
+    """Raises `ValueError` if the JSON does not fit the type. NaN is a missing value where the type takes no NaN."""
+    adapter = _adapter(annotation)
+    try:
+        return adapter.validate_json(text, by_name=True)
+    except ValueError:
+        if "NaN" in text:
+            with contextlib.suppress(ValueError):
+                return adapter.validate_json(json.dumps(plain(json.loads(text))), by_name=True)
+        raise
 
 
 def from_shown(value: Any, annotation: Any) -> Any:

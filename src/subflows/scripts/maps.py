@@ -36,8 +36,11 @@ class ScriptMap:
         size: int | None,
         ordered: bool,
         total: int | None,
+        max_failures: Any,
     ) -> None:
-        self.window = internal.open_window(ctx, name, self._report, size=size, ordered=ordered, total=total)
+        self.window = internal.open_window(
+            ctx, name, self._report, size=size, ordered=ordered, total=total, max_failures=values.argument(max_failures)
+        )
         self.number = bridge.new_map_number()
         self._bridge = bridge
         self._line = line
@@ -45,7 +48,7 @@ class ScriptMap:
         self._named: list[str] = []  # those that have not started
         self._named_bytes = 0
         self._error: SubflowsError | None = None  # why the next item has no name
-        self._told_size = self.window.size
+        self._told_size = self.window.allowed
         if (memory := bridge.limits.max_script_memory) is not None:
             self.window.max_bytes = min(self.window.max_bytes, memory // _SHARE_OF_MEMORY)
         bridge.keep(_MAP_BYTES + _RECORD_BYTES + values.weight(name))
@@ -111,6 +114,6 @@ class ScriptMap:
         while self.window.has_result:
             ready.append(self.window.take()[0])
         is_stopped = self.window.limit is not None
-        if ready or is_stopped or self.window.size > self._told_size:
-            self._told_size = self.window.size
+        if ready or is_stopped or self.window.allowed != self._told_size:
+            self._told_size = self.window.allowed
             self._bridge.send("items", self.number, ready, is_stopped, self._told_size)

@@ -145,7 +145,7 @@ def saved(
     return bridge.adopt(handle, line, item=bridge.item_of(caller), size=values.weight(input))
 
 
-@_handler(*_START, _STR, object, bool, _INT, replies=True)
+@_handler(*_START, _STR, object, bool, _INT, object, replies=True)
 def open_map(
     bridge: Bridge, caller: int, line: int | None, name: Any, workflow: str | None, size: Any, *options: Any
 ) -> tuple[int, int]:
@@ -156,7 +156,7 @@ def open_map(
         internal.arguments_for(saved[0], ...)
     opened = ScriptMap(bridge, bridge.function(caller).ctx, line, name, saved, argument(size), *options)
     bridge.maps[opened.number] = opened
-    return opened.number, opened.window.size
+    return opened.number, opened.window.allowed
 
 
 @_handler(int, bool, list)

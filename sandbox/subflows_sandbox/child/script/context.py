@@ -140,9 +140,17 @@ class Context:
         return self._start("subflow", name, limits, bool(worktree), subflow=subflow)
 
     def map(
-        self, name: str, workflow: Any, items: Any, *, key: Any = None, window: int | None = None, ordered: bool = False
+        self,
+        name: str,
+        workflow: Any,
+        items: Any,
+        *,
+        key: Any = None,
+        window: int | None = None,
+        ordered: bool = False,
+        max_failures: Any = "auto",
     ) -> Map:
-        return Map(Items(self._number, name, workflow, items, key, window, bool(ordered)))
+        return Map(Items(self._number, name, workflow, items, key, window, bool(ordered), max_failures))
 
     def _call(self, operation: str, *arguments: Any) -> Any:
         return link.call(operation, self._number, link.line(), *arguments)

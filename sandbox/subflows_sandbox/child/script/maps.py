@@ -53,19 +53,23 @@ class Map:
 class Items:
     """Items start only while a task is in `next`. An error in the reading is raised after the results before it."""
 
-    def __init__(self, caller: int, name: str, workflow: Any, items: Any, key: Any, window: Any, ordered: bool) -> None:
+    def __init__(
+        self, caller: int, name: str, workflow: Any, items: Any, key: Any, window: Any, ordered: bool, max_failures: Any
+    ) -> None:
         saved = workflow if isinstance(workflow, str) else None
         if saved is None:
             arguments_for(workflow, ...)
-        if key is not None and not callable(key):
-            raise UsageError(f'the key of map {name!r} must be a function, such as `lambda row: row["id"]`.')
+        if key is not None and not callable(key) and not isinstance(key, str):
+            raise UsageError(
+                f'the key of map {name!r} must be a column\'s name, or a function such as `lambda row: row["id"]`.'
+            )
         self._source = _iterator_of(name, items)
-        options = (saved, plain(window), ordered, _length_of(items))
+        options = (saved, plain(window), ordered, _length_of(items), plain(max_failures))
         self._number, self._size = link.call("open_map", caller, link.line(), plain(name), *options)
         self._caller = caller
         self._name = name
         self._workflow = workflow
-        self._key: Callable[[Any], object] | None = key
+        self._key: Callable[[Any], object] | str | None = key
         self._unstarted: deque[tuple[Any, Any, int]] = deque()  # each with what names it, and its bytes
         self._started: dict[int, tuple[Any, Job]] = {}  # by job number, until the result has been given
         self._ready: deque[int] = deque()  # the host names a job here just before it sends the job's result
@@ -190,12 +194,24 @@ class Items:
             self._end_reading()
 
     def _add(self, item: Any) -> None:
-        label = self._text_of(item) if self._key is None else plain(self._key(item))
+        label = self._text_of(item) if self._key is None else plain(_key_text(self._key_of(item)))
         size = len(framed([label]))
         if isinstance(self._workflow, str):
             size = max(size, len(framed([item])))
         self._unstarted.append((item, label, size))
         self._waiters.wake()
+
+    def _key_of(self, item: Any) -> object:
+        key, what = self._key, f"map {self._name!r}"
+        if callable(key):
+            return key(item)
+        if not isinstance(item, Mapping):
+            raise UsageError(
+                f"the key of {what} must be a function: an item of type {type(item).__name__} has no column {key!r}."
+            )
+        if key not in item:
+            raise UsageError(f"unknown key column of {what}: {key!r}. Choose from {', '.join(map(repr, item))}.")
+        return item[key]
 
     def _text_of(self, item: Any) -> str:
         try:
@@ -272,11 +288,30 @@ def hear(number: int, ready: list[int], is_stopped: bool, size: int) -> None:
 
 
 def _iterator_of(name: str, items: Iterable[Any] | AsyncIterable[Any]) -> Iterator[Any] | AsyncIterator[Any]:
+    if isinstance(items, str | bytes | bytearray):
+        raise UsageError(
+            f"map {name!r} was given text, whose items would be its characters. Pass a list, such as text.splitlines()."
+        )
+    if isinstance(items, Mapping):
+        raise UsageError(
+            f"map {name!r} was given a mapping, whose items would be its keys alone. "
+            "Pass its .items(), .values() or .keys()."
+        )
     if isinstance(items, AsyncIterable):
         return aiter(items)
     if isinstance(items, Iterable) or hasattr(items, "__getitem__"):
         return iter(items)
     raise UsageError(f"map {name!r} needs a workflow and then an iterable of items; got {type(items).__name__}.")
+
+
+def _key_text(key: object) -> object:
+    """A date or a decimal can't be sent as it is."""
+    datetime, decimal = map(sys.modules.get, ("datetime", "decimal"))
+    if datetime and isinstance(key, datetime.date | datetime.time):
+        return key.isoformat()
+    if decimal and isinstance(key, decimal.Decimal) and not key.is_nan():
+        return str(key)
+    return key
 
 
 def _length_of(items: object) -> int | None:

@@ -73,11 +73,16 @@ class BatchCall(ModelCall):
         run, resources = self._job.run, self._request.resources
         route = Route(batch_api(resources), self._endpoint, self._name, resources)
         queue = run.local(Batches).queue(run, route)
+        item = self._job.item
         while True:
+            if item is not None:
+                item.count_waits(1)
             try:
                 if (reply := await self._try(route, queue)) is not None:
                     return reply
             finally:
+                if item is not None:
+                    item.count_waits(-1)
                 self._caller.slot.release()
                 if self._conversation.claim is None:
                     self._close(NO_USAGE)

@@ -310,6 +310,8 @@ class JobCaller(Caller):
     def on_sent(self, endpoint: Endpoint, request: Request) -> None:
         run = self._job.run
         self._in_flight = True
+        if self._job.item is not None:
+            self._job.item.note_sent()
         if run.journal is not None:  # only a stored run is ever suspended
             run.activity.begin_call(self._job)
         if run.tracers:

@@ -25,6 +25,7 @@ class ItemSource(Protocol):
     @property
     def unread(self) -> int: ...
     def widen(self, request_bytes: int, max_requests: int) -> None: ...
+    def note(self, item: Item[Any]) -> None: ...
     def stop(self, limit: Exception) -> None: ...
     def retire(self, item: Item[Any]) -> None: ...
 
@@ -32,13 +33,20 @@ class ItemSource(Protocol):
 class Item(Generic[J]):
     """One item's subflow, and all that lies under it. The items of a map inside it are items of their own."""
 
-    __slots__ = ("_releases", "_value", "jobs", "met_limit", "outer", "path", "result", "window")
+    __slots__ = (
+        "_releases", "_value", "has_sent", "jobs", "met_limit", "outer", "path", "result", "waits", "was_served",
+        "window",
+    )  # fmt: skip
 
     def __init__(self, window: ItemSource, outer: Item[J] | None, path: str, value: Any) -> None:
         self.window = window
         self.outer = outer
         self.path = path
         self.met_limit = False
+        # These three take in the items under it.
+        self.has_sent = False  # a request to a model
+        self.was_served = False  # a model's answer, from the store
+        self.waits = 0  # its open questions and timers, and its requests in batches
         self.result: Result[Any] | None = None
         self.jobs: list[J] = []  # until they leave memory
         self._value = value
@@ -57,6 +65,22 @@ class Item(Generic[J]):
     def widen_windows(self, request_bytes: int, max_requests: int) -> None:
         for item in self.lineage():
             item.window.widen(request_bytes, max_requests)
+
+    def note_sent(self) -> None:
+        if self.has_sent:
+            return
+        for item in self.lineage():
+            item.has_sent = True
+            item.window.note(item)
+
+    def note_served(self) -> None:
+        for item in self.lineage():
+            item.was_served = True
+
+    def count_waits(self, change: int) -> None:
+        for item in self.lineage():
+            item.waits += change
+            item.window.note(item)
 
     def meet_limit(self, error: Exception) -> None:
         """A limit that the whole map shares has refused some of this item's work."""

@@ -267,6 +267,8 @@ class Job:
         self.reused, self.rank = True, row.rank
         self.output, self.shown = output, row.output
         self.started_at = self.created_at
+        if self.item is not None and KINDS[self.kind].calls_model:
+            self.item.note_served()
         self.settle()
 
     def start(self, timeout: float | None = None) -> None:

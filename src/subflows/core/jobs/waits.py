@@ -34,6 +34,8 @@ class Wait(Job):
         if self.ending is None:
             self.is_open = True
             self.run.activity.count_open_waits(1)
+            if self.item is not None:
+                self.item.count_waits(1)
             self.opened()
         if not self.has_task:
             self.set_idle(True)
@@ -59,6 +61,8 @@ class Wait(Job):
             self.is_open = False
             self.set_idle(False)
             self.run.activity.count_open_waits(-1)
+            if self.item is not None:
+                self.item.count_waits(-1)
         super().settle()
 
 

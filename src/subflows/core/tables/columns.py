@@ -18,7 +18,7 @@ def result_columns(result: Result[Any], taken: Container[Any] = ()) -> dict[str,
     that is called `error` or `cost`, and those two have `map_`. The cost is `None` where a model's price is unknown.
     """
     error, cost = own_columns(taken)
-    fields = _fields_of(result.output)
+    fields = {} if result.output is None else fields_of(result.output, "output")
     columns: dict[str, Any] = {}
     for field, value in fields.items():
         name = field
@@ -40,15 +40,14 @@ def own_columns(taken: Container[Any] = ()) -> tuple[str, str]:
     return error, cost
 
 
-def _fields_of(output: Any) -> dict[str, Any]:
-    if output is None:
-        return {}
-    if isinstance(output, tuple) and hasattr(output, "_asdict"):
-        output = output._asdict()
-    output = _unpacked(output)
-    if isinstance(output, dict):
-        return {str(name): value for name, value in output.items()}
-    return {"output": output}
+def fields_of(value: Any, otherwise: str) -> dict[str, Any]:
+    """Those of a mapping, a model, a dataclass or a named tuple. Anything else is one field, with this name."""
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    value = _unpacked(value)
+    if isinstance(value, dict):
+        return {str(name): member for name, member in value.items()}
+    return {otherwise: value}
 
 
 def _unpacked(value: Any) -> Any:

@@ -47,29 +47,34 @@ class Table:
         if name in self._index:
             cells = self.frame.to_native().index[start : start + SLICE_ROWS].get_level_values(name).tolist()
         else:
-            cells = _values_of(self.frame.get_column(name), start)
+            cells = self.frame.get_column(name)[start : start + SLICE_ROWS].to_list()
         if name in self._whole:
             return [cell if cell is None else int(cell) for cell in map(plain, cells)]
         return [plain(cell) for cell in cells]
 
 
-class Column:
-    """A series or an array, as plain values."""
-
-    def __init__(self, length: int, read: Callable[[int], Any]) -> None:
-        self._length = length
-        self._read = read
-
-    def __len__(self) -> int:
-        return self._length
+class Series(Table):
+    """A table of one column, whose items are its cells."""
 
     def __iter__(self) -> Iterator[Any]:
-        for start in range(0, self._length, SLICE_ROWS):
-            yield from map(plain, self._read(start))
+        return self.column(self.columns[-1])
+
+
+class Array:
+    """NumPy's or pandas', as plain values."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(plain, self._array)
 
 
 def read_items(what: str, items: Any) -> Any:
-    """A table as a `Table`, a series or an array as a `Column`, and other items as they are.
+    """A table as a `Table`, a series or an array as its plain values, and other items as they are.
 
     Args:
         what: Who reads them, for an error, such as `map 'rows'`.
@@ -85,14 +90,21 @@ def read_items(what: str, items: Any) -> Any:
         )
     if not any(kind.__module__.partition(".")[0] in _LIBRARIES for kind in type(items).__mro__):
         return items
-    if type(items).__module__.startswith("numpy") and getattr(items, "ndim", 0) > 0:
-        return Column(len(items), lambda start: items[start : start + SLICE_ROWS])
+    if type(items).__module__.startswith("numpy"):
+        return _read_array(items)
     return _read_native(what, items)
+
+
+def _read_array(items: Any) -> Any:
+    is_array = hasattr(items, "tolist") and getattr(items, "ndim", 0) > 0
+    return Array(items) if is_array else items
 
 
 def _read_native(what: str, items: Any) -> Any:
     import narwhals as nw
 
+    if (pandas := nw.dependencies.get_pandas()) is not None and isinstance(items, pandas.DataFrame | pandas.Series):
+        items = items.copy(deep=False)  # the loop may add to the user's, or drop rows from it
     if (arrow := nw.dependencies.get_pyarrow()) is not None:
         if isinstance(items, arrow.RecordBatch):
             items = arrow.Table.from_batches([items])
@@ -105,16 +117,12 @@ def _read_native(what: str, items: Any) -> Any:
     if isinstance(read, nw.LazyFrame):
         raise UsageError(f"{what} was given a lazy table, which has no rows yet. Pass its .collect().")
     if isinstance(read, nw.Series):
-        return Column(len(read), lambda start: _values_of(read, start))
+        return Series(read.alias(read.name or "item").to_frame())
     if not isinstance(read, nw.DataFrame):
-        return items
+        return _read_array(items)
     if len(read) and not read.columns and not _index_columns(read):
         raise UsageError(f"{what} was given a table that has rows but no columns.")
     return Table(read)
-
-
-def _values_of(series: nw.Series[Any], start: int) -> list[Any]:
-    return series[start : start + SLICE_ROWS].to_list()
 
 
 def _index_columns(frame: nw.DataFrame[Any]) -> list[Any]:
@@ -142,7 +150,7 @@ def key_function(what: str, key: Any, items: Any) -> Callable[[Any], Any]:
     """`key` is such a function already, or the name of a column of these items, which `read_items` gave."""
     if callable(key):
         return key  # type: ignore[no-any-return]
-    if isinstance(items, Table):
+    if type(items) is Table:
         if key not in items.columns:
             raise unknown(f"key column of {what}:", key, items.columns)
     elif not isinstance(key, str):

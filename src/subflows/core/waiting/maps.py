@@ -7,26 +7,51 @@ import contextvars
 import inspect
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from subflows.core.errors import UsageError
 from subflows.core.jobs.functions import Workflow, arguments_for
 from subflows.core.jobs.tree import Flow, calling_flow
-from subflows.core.results import Result
+from subflows.core.results import Result, Settled
 from subflows.core.scheduling.pauses import Wakeup
 from subflows.core.scheduling.tasks import StrayCancellation
-from subflows.core.tables.reading import key_function, read_items
+from subflows.core.tables import frames
+from subflows.core.tables.columns import fields_of, result_columns
+from subflows.core.tables.keys import check_keys
+from subflows.core.tables.reading import Table, key_function, read_items
+from subflows.core.waiting.failures import MaxFailures
 from subflows.core.waiting.windows import Window
 
 ItemT = TypeVar("ItemT")
 T = TypeVar("T")
+ItemT_co = TypeVar("ItemT_co", covariant=True)
+T_co = TypeVar("T_co", covariant=True)
+FrameT_co = TypeVar("FrameT_co", covariant=True)
 
 GROUP = 64
 """The most items that start in one turn of the event loop, and that one query of the store is made for."""
 TURN_SECONDS = 0.005
 """How long a map holds the event loop before it lets other tasks run."""
+
+
+class Frame(Protocol):
+    """To a type checker, a table of pandas, polars or Arrow."""
+
+    @property
+    def columns(self) -> Any: ...
+    @property
+    def shape(self) -> Any: ...
+
+
+class MapResults(Protocol[ItemT_co, T_co, FrameT_co]):
+    """To a type checker, a `Map`."""
+
+    def __aiter__(self) -> Self: ...
+    async def __anext__(self) -> tuple[ItemT_co, Settled[T_co]]: ...
+    async def aclose(self) -> None: ...
+    async def to_frame(self) -> FrameT_co: ...
 
 
 class Map(Generic[ItemT, T]):
@@ -48,12 +73,17 @@ class Map(Generic[ItemT, T]):
         window: int | None,
         ordered: bool,
         site: tuple[str, int] | None = None,
+        max_failures: MaxFailures = "auto",
     ) -> None:
         arguments_for(workflow, ...)
-        items = read_items(f"map {name!r}", items)
-        self._key = None if key is None else key_function(f"map {name!r}", key, items)
+        self._what = what = f"map {name!r}"
+        items = read_items(what, items)
+        self._table = items if isinstance(items, Table) else None
+        self._key = None if key is None else key_function(what, key, items)
+        if key is not None and self._table is not None:
+            check_keys(what, key, self._table)
         source = _iterator_of(name, items)
-        self._window = Window(flow, name, window, ordered, _length_of(items), self._wake)
+        self._window = Window(flow, name, window, ordered, _length_of(items), self._wake, max_failures)
         self._run = flow.run
         self._workflow = workflow
         self._site = site
@@ -65,6 +95,8 @@ class Map(Generic[ItemT, T]):
         self._is_closed = False
         self._turn_ends = 0.0
         self._started_in_turn = 0
+        self._has_begun = False
+        self._on_read: Callable[[str, ItemT], object] | None = None
         self.callers = 0  # tasks in `__anext__`
 
     def __aiter__(self) -> Self:
@@ -72,6 +104,7 @@ class Map(Generic[ItemT, T]):
 
     async def __anext__(self) -> tuple[ItemT, Result[T]]:
         window = self._window
+        self._has_begun = True
         self.callers += 1
         try:
             self._run.activity.note_move()
@@ -92,6 +125,32 @@ class Map(Generic[ItemT, T]):
         finally:
             self.callers -= 1
         raise StopAsyncIteration
+
+    async def to_frame(self) -> Any:
+        """Run every item, and give the rows in their order, with the columns of their results."""
+        if self._has_begun or self._is_closed:
+            raise UsageError(f"{self._what} has been read already. Use either `async for` or one to_frame().")
+        self._has_begun = True
+        if self._table is None:
+            await self._run.tasks.in_thread(frames.load_pandas, self._what)
+        results: dict[str, Any] = {}  # by the items' names, in their order
+        rows: list[frames.Row] = []
+
+        def note(name: str, item: ItemT) -> None:
+            results[name] = None
+            if self._table is None:
+                rows.append(fields_of(item, "item"))  # now, since its workflow may change it
+
+        def build() -> Any:
+            table = frames.table_of(rows) if self._table is None else self._table
+            return frames.extended(table, [result_columns(result, table.columns) for result in results.values()])
+
+        self._on_read = note
+        async for _, result in self:
+            results[result.name] = result
+        if not self._has_read_all or None in results.values():
+            raise UsageError(f"{self._what} was closed or read elsewhere, so to_frame() lacks some of its rows.")
+        return await self._run.tasks.in_thread(build)
 
     async def aclose(self) -> None:
         """Read and start no more. Items that have started finish."""
@@ -116,6 +175,8 @@ class Map(Generic[ItemT, T]):
     def add(self, item: ItemT) -> None:
         window = self._window
         name = window.name_item(item) if self._key is None else window.name_key(self._key(item))
+        if self._on_read is not None:
+            self._on_read(name, item)
         self._unstarted.append((name, item))
         self._wake()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,8 +15,10 @@ from subflows.core.jobs.tree import Flow, Job
 from subflows.core.limits import fixed_concurrency
 from subflows.core.results import Result
 from subflows.core.scheduling.pauses import Wakeup
+from subflows.core.tables.keys import key_text, repeated_key
 from subflows.core.values import explain
 from subflows.core.waiting.eviction import Eviction
+from subflows.core.waiting.failures import MaxFailures, tolerance_for
 from subflows.core.waiting.handles import want
 
 SMALLEST_DEFAULT_WINDOW = 128
@@ -42,14 +43,22 @@ class Window:
     Args:
         size: The most items at once. `None` is enough to keep the slots and the store busy.
         total: How many items there will be, if that is known.
-        on_change: Called when an item has settled, before the run can pause.
+        on_change: Called when an item has settled or there is more room, before the run can pause.
     """
 
     def __init__(
-        self, flow: Flow, name: str, size: int | None, ordered: bool, total: int | None, on_change: Callable[[], object]
+        self,
+        flow: Flow,
+        name: str,
+        size: int | None,
+        ordered: bool,
+        total: int | None,
+        on_change: Callable[[], object],
+        max_failures: MaxFailures = None,
     ) -> None:
         if size is not None and (type(size) is not int or size < 1):
             raise UsageError(f"the window of map {name!r} must be a whole number above 0, or None; got {size!r}.")
+        self._tolerance = tolerance_for(name, max_failures, total)
         self.flow = flow
         self.name = name
         self.path = flow.prefix + name
@@ -88,8 +97,16 @@ class Window:
     def room(self) -> int:
         if self.limit is not None:
             return 0
-        started = len(self._results) if self._ordered else len(self._results) + self.running
-        return self.size - started - len(self._named)
+        return self.allowed - self._held - len(self._named)
+
+    @property
+    def allowed(self) -> int:
+        """Its size, or less while `max_failures` holds items back."""
+        return int(min(self.size, self._held + self._tolerance.room))
+
+    @property
+    def _held(self) -> int:
+        return len(self._results) if self._ordered else len(self._results) + self.running
 
     @property
     def is_full(self) -> bool:
@@ -140,13 +157,10 @@ class Window:
 
     def name_key(self, key: object) -> str:
         """The name of the item that has this key."""
-        if isinstance(key, bool) or not isinstance(key, str | numbers.Real) or not str(key).strip():
-            raise UsageError(f"a key of map {self.name!r} must be non-empty text or a number; got {key!r:.100}.")
-        name = f"{self.name}/{key}"
+        what = f"map {self.name!r}"
+        name = f"{self.name}/{key_text(what, key)}"
         if self._is_used(name):
-            raise UsageError(
-                f"map {self.name!r} has the key {key!r:.100} twice. Give each item a key of its own, or leave key= out."
-            )
+            raise repeated_key(what, key)
         self._named.add(name)
         return name
 
@@ -176,12 +190,20 @@ class Window:
         self._unstarted -= 1
         if self._ordered:
             self._results.append(item)
+        self._tolerance.start(item)
         flow.watch(self._settled)
         self.flow.admit(flow)
         want(flow.run, (flow,))
         return flow
 
-    def stop(self, limit: Exception) -> None:
+    def note(self, item: Item[Job]) -> None:
+        """The item has sent its first request, or has begun or ceased to wait."""
+        before = self._tolerance.room
+        self._tolerance.note(item)
+        if self._tolerance.room > before:
+            self._on_change()
+
+    def stop(self, limit: Exception | None) -> None:
         self.limit = self.limit or limit
 
     def retire(self, item: Item[Job]) -> None:
@@ -192,11 +214,15 @@ class Window:
         """Raise if a limit has stopped the map. Call it once nothing is `running`, and `take` gives no more."""
         if self.limit is not None:
             raise LimitError(f"map {self.name!r} stopped before its end: {self.limit}") from self.limit
+        if (limit := self._tolerance.finish()) is not None:
+            raise LimitError(f"map {self.name!r} failed: {limit}") from limit
 
     def _settled(self, job: Job) -> None:
         item = job.item
         assert item is not None
+        assert job.result is not None
         self.running -= 1
+        self.stop(self._tolerance.settle(item, job.result))
         item.settle(job.result)
         if not self._ordered and not item.met_limit:
             self._results.append(item)
