@@ -39,6 +39,7 @@ def see_through(
     start: Callable[[], Awaitable[str]],
     progress: Progress,
     show: Callable[[Any], str] = result_text,
+    may_retry: Callable[[Any], bool] = lambda output: True,
 ) -> int:
     """Open the session, follow the run that `start` gives, close the session, and report. Returns the exit status."""
     unanswered = False
@@ -52,7 +53,7 @@ def see_through(
         run_in(session, main)
     if not session.workflows:
         return INTERRUPTED
-    return report(args, next(iter(session.workflows.values())), progress, unanswered, show)
+    return report(args, next(iter(session.workflows.values())), progress, unanswered, show, may_retry)
 
 
 async def follow(session: Session, id: str, progress: Progress) -> bool:
@@ -78,6 +79,7 @@ def report(
     progress: Progress,
     unanswered: bool = False,
     show: Callable[[Any], str] = result_text,
+    may_retry: Callable[[Any], bool] = lambda output: True,
 ) -> int:
     """Print a run's result or error, and how to go on with it. Returns the exit status."""
     run = run_of(record)
@@ -103,7 +105,7 @@ def report(
         terminal.say(progress.summary(record))
         if result.ok and run.counts.failures:
             say_failures(run.counts)
-            if stored:
+            if stored and may_retry(result.output):
                 terminal.say(f"Retry only those with: {hints.resume_command(args, record)}")
         if result.ok and not args.json and result.output is not None:
             terminal.output(show(result.output))

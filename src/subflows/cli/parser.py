@@ -97,6 +97,24 @@ def build_parser() -> argparse.ArgumentParser:
         )
         _driving(each)
 
+    evaluate = command("evaluate", "evaluate:evaluate", "find the cheapest model that is good enough for a table")
+    _table(evaluate)
+    evaluate.add_argument(
+        "--try",
+        metavar="MODEL",
+        dest="tries",
+        nargs="+",
+        action="extend",
+        required=True,
+        help="a model for every agent, or GLOB=MODEL for those whose paths fit; give several",
+    )
+    evaluate.add_argument(
+        "--expected", metavar="COLUMN", help="has the right answers (default: agree with the first model)"
+    )
+    evaluate.add_argument("--at-least", metavar="X", type=_share, help="the score that is good enough, as 0.9 or 90%%")
+    evaluate.add_argument("--sandbox", action="store_true", help="run FILE as a script, not as trusted code")
+    _driving(evaluate)
+
     resume = command("resume", "run:resume", "go on with a stored run, without repeating its finished jobs")
     _id(resume)
     resume.add_argument("file", metavar="FILE", nargs="?", help="the workflow; a script's source is stored")
@@ -248,6 +266,14 @@ def _table(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--header-row", metavar="N", type=_positive, help="the line with the columns' names, if in doubt"
     )
+
+
+def _share(text: str) -> float:
+    number = text.strip().removesuffix("%")
+    try:
+        return float(number) if number == text.strip() else float(number) / 100
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share such as 0.9 or 90%") from None
 
 
 def _positive(text: str) -> int:

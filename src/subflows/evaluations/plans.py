@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from subflows.agents.overrides import checked_overrides
+from subflows.agents.overrides import GivenOverrides, checked_overrides
 from subflows.core.errors import UsageError
 from subflows.core.fingerprints import digest, digest_value
 from subflows.core.jobs.functions import Workflow, arguments_for, name_of
@@ -37,7 +37,7 @@ class Plan:
     cases: Sequence[Any]
     usable: Sequence[int]
     """The positions of the cases that may run."""
-    variants: dict[str, dict[str, dict[str, Any]]]
+    variants: Mapping[str, GivenOverrides]
     score: Callable[[Any, Any], Any] | None
     at_least: float | None
     input_of: Callable[[Any], Any] = _own_copy
@@ -80,9 +80,9 @@ class Plan:
         return dict(json.loads(json.dumps(described)))
 
 
-def is_evaluation(data: object) -> bool:
-    """Of a run's input or result."""
-    return isinstance(data, dict) and FORMAT.items() <= data.items() and "variants" in data
+def described_in(stored_input: str) -> dict[str, Any] | None:
+    """What `as_json` gave, if this is an evaluation's input."""
+    return json.loads(stored_input) if stored_input.startswith('{"evaluation":1,"cases":') else None
 
 
 def _digest_all(cases: Iterable[Any]) -> str:

@@ -195,7 +195,7 @@ def _dollars(amount: float) -> str:
 
 
 def _notes(name: str, entry: Mapping[str, Any], at_least: float | None) -> Iterator[str]:
-    if entry["stopped"] == "unmatched":
+    if entry["unmatched"] and entry["cases"]:
         globs = ", ".join(map(repr, entry["unmatched"]))
         yield f"{name} is no evidence: {globs} fitted no agent. A glob must fit a whole path in the workflow."
     troubles = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,7 @@ from subflows.core.errors import UsageError
 from subflows.core.records import WorkflowRecord
 from subflows.core.sessions.state import SessionRun, SessionState
 from subflows.evaluations.evaluator import Evaluator
-from subflows.evaluations.plans import Plan, is_evaluation
+from subflows.evaluations.plans import Plan, described_in
 
 
 async def begin(
@@ -41,15 +40,15 @@ async def begin(
     from subflows.store.rows import is_final
 
     stored = await backend.store.run(session.owner, resume)
-    _check_same(resume, json.loads(await backend.store.read(lambda: stored.definition.input)), described)
+    _check_same(resume, described_in(await backend.store.read(lambda: stored.definition.input)), described)
     if is_final(stored.status, stored.endings):
         return await backend.inspect(session, resume)
     await backend.resume(session, resume, request)
     return session.runs[resume]
 
 
-def _check_same(id: str, stored: Any, described: dict[str, Any]) -> None:
-    if not is_evaluation(stored):
+def _check_same(id: str, stored: dict[str, Any] | None, described: dict[str, Any]) -> None:
+    if stored is None:
         raise UsageError(f"{id} is not an evaluation. Give the id of one, or leave resume out.")
     if changed := [name for name, value in described.items() if stored.get(name) != value]:
         raise UsageError(f"{id} had other {' and '.join(changed)}. Give the same to resume it, or start a new one.")

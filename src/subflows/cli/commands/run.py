@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from subflows.cli import FAILED, hints
+from subflows.cli.commands.evaluate import resume_evaluation
 from subflows.cli.display import terminal
 from subflows.cli.display.progress import Progress
 from subflows.cli.driving import json_only, see_through
@@ -16,6 +17,7 @@ from subflows.cli.trust import ask_about, names_in
 from subflows.core.errors import UsageError
 from subflows.core.jobs.functions import Workflow
 from subflows.core.records import WorkflowRecord
+from subflows.evaluations.plans import described_in
 from subflows.store.rows import StoredGraph, StoredScript, StoredWorkflow, is_final
 from subflows.workflows.origins import LATEST, Origin
 from subflows.workflows.saved import WORKFLOWS, SavedWorkflows, locate
@@ -93,6 +95,8 @@ def resume(args: argparse.Namespace) -> int:
     run.check_resumable()
     if (plan := Plan.of(stored)) is not None:
         return resume_map(args, run, plan)
+    if (described := described_in(stored.input)) is not None:
+        return resume_evaluation(flags_to_resume(args, stored), described)
     if args.file is None and stored.needs_code:
         command = hints.resume_command(args, WorkflowRecord(run), needs_file=True)
         raise UsageError(f"{args.id} ran Python, whose code is not stored. Give its file: {command}")
