@@ -8,6 +8,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 
 from subflows import UsageError
 from subflows.cli.tables import delimited
@@ -80,6 +81,8 @@ def test_a_csv_as_people_save_it_reads_like_a_clean_one(content):
         (",a,b\n\n0,x,y\n\n1,x,y\n", ["", "a", "b"], 2),
         ("url\na\nb;c\nd\ne|f\n", ["url"], 4),
         ("By,Ann\nOn,Monday\n\na,b,c\n1,2,3\n", ["a", "b", "c"], 1),
+        ("id;sum\n1;1,5\n2;2,5\n3;3,5\n", ["id", "sum"], 3),
+        ("id;sum, net\n1;1,5\n", ["id", "sum, net"], 1),
         ("a,b\n", ["a", "b"], 0),
     ],
 )
@@ -143,10 +146,21 @@ def test_a_workbooks_sheet_is_chosen_only_if_the_others_are_notes():
     assert len(read(None, "t.xlsx", sheet="june")) == 0
 
 
-def test_a_formula_without_a_value_is_not_an_empty_cell():
+def test_a_formula_without_a_value_is_neither_empty_nor_zero():
     workbook(May=[["id", "twice"], [1, "=A2*2"]])
     with pytest.raises(UsageError, match="row 2: the formula in B2 has no value"):
         read(None, "t.xlsx")
+
+    def with_values(*value):
+        with xlsxwriter.Workbook("t.xlsx") as book:
+            sheet = book.add_worksheet()
+            sheet.write_column("A1", ["n", 0])
+            sheet.write_formula("A3", "=A2+2", None, *value)
+        return [row["n"] for row in read(None, "t.xlsx")]
+
+    assert with_values(2) == [0, 2]
+    with pytest.raises(UsageError, match="row 3: the formula in A3 has no value"):
+        with_values()
 
 
 def test_a_csv_keeps_its_cells_and_gains_no_formula():

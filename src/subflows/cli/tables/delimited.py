@@ -19,7 +19,8 @@ from subflows.exports.tables import csv_cell
 MAX_CELL = 2**24
 """Characters. A quote that is never closed would otherwise take the rest of the file into memory."""
 
-_SEPARATORS = ",;\t|"
+_SEPARATORS = "\t;,|"
+"""Where two fit alike, the first is the less likely to be part of the text."""
 _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's
 
 
@@ -38,8 +39,9 @@ class Delimited(Grid):
     def _choose_separator(self, header_row: int | None) -> str:
         if self._declared:
             return self._declared[1]
-        separators = _usual_separator(self.path) + _SEPARATORS
-        return max(separators, key=lambda separator: _fit(self._sample(separator, header_row), header_row))
+        fits = {separator: _fit(self._sample(separator, header_row), header_row) for separator in _SEPARATORS}
+        best = max(fits, key=fits.__getitem__)
+        return best if any(fits[best]) else _usual_separator(self.path)
 
     @property
     def is_plain_utf8(self) -> bool:
@@ -87,6 +89,9 @@ def _fit(sample: list[Record], header_row: int | None) -> tuple[float, int]:
     if header is None or len(header[1]) < 2:
         return 0, 0
     line, names = header
+    is_under_title = any(filled(cells) for each, cells in sample if each < line)
+    if is_under_title and re.search("[\t;]", "".join(names)):  # a row of data, split at a decimal comma
+        return 0, 0
     widths = [len(cells) for each, cells in sample if each > line and filled(cells)]
     return (widths.count(len(names)) + 1) / (len(widths) + 1), len(names)
 

@@ -9,6 +9,7 @@ import itertools
 import math
 import re
 import warnings
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,8 +44,9 @@ class Sheet(Grid):
 
     def __init__(self, path: Path, layout: Layout) -> None:
         super().__init__(path)
-        self._valueless: set[int] = set()  # the columns with a cell that may be a formula which was never worked out
+        self._may_lack_values = False
         try:
+            self._placeholders = _placeholders_in(path)
             self.name = self._choose(layout)
             self.scan(layout.header_row)
             self._check_formulas()
@@ -80,22 +82,30 @@ class Sheet(Grid):
         return str(tables[0])
 
     def _width(self, sheet: Any) -> int:
-        sample = list(itertools.islice(_lines_of(sheet, set()), SAMPLE))
+        sample = list(itertools.islice(self._lines_of(sheet), SAMPLE))
         _, names = header_in(sample, None) or (0, [])
         return len(filled(names))
 
     def lines(self) -> Iterator[Record]:
         with self._open() as book:
-            yield from _lines_of(book[self.name], self._valueless)
+            yield from self._lines_of(book[self.name])
+
+    def _lines_of(self, sheet: Any) -> Iterator[Record]:
+        for line, row in enumerate(_rows_of(sheet), 1):
+            self._may_lack_values = self._may_lack_values or any(map(self._is_valueless, row))
+            yield line, list(map(_content, row))
+
+    def _is_valueless(self, cell: Any) -> bool:
+        return isinstance(cell, ReadOnlyCell) and cell.data_type == "n" and cell.value in self._placeholders
 
     def _check_formulas(self) -> None:
-        """A program that writes a formula leaves it without a value, and it would pass for an empty cell."""
-        if self._valueless.isdisjoint(self.places):
+        """A program that writes a formula leaves it without a value, and it would pass for an empty cell, or for 0."""
+        if not self._may_lack_values:
             return
         with self._open() as values, self._open(data_only=False) as formulas:
             for row, written in zip(_rows_of(values[self.name]), _rows_of(formulas[self.name]), strict=True):
                 for cell, source in zip(row, written, strict=True):
-                    if source.data_type == "f" and _is_valueless(cell) and cell.row >= self.header_line:
+                    if source.data_type == "f" and self._is_valueless(cell) and cell.row >= self.header_line:
                         fix = "Open the workbook in a spreadsheet program, and save it."
                         raise self.refusal(cell.row, f"the formula in {cell.coordinate} has no value yet. {fix}")
 
@@ -114,14 +124,11 @@ def _rows_of(sheet: Any) -> Any:
     return sheet.iter_rows()
 
 
-def _lines_of(sheet: Any, valueless: set[int]) -> Iterator[Record]:
-    for line, row in enumerate(_rows_of(sheet), 1):
-        valueless.update(place for place, cell in enumerate(row) if _is_valueless(cell))
-        yield line, list(map(_content, row))
-
-
-def _is_valueless(cell: Any) -> bool:
-    return isinstance(cell, ReadOnlyCell) and cell.value is None and cell.data_type == "n"
+def _placeholders_in(path: Path) -> tuple[int | None, ...]:
+    """What stands for the value of a formula that was never worked out."""
+    with zipfile.ZipFile(path) as package:
+        settings = package.read("xl/workbook.xml") if "xl/workbook.xml" in package.namelist() else b""
+    return (None, 0) if re.search(b'fullCalcOnLoad="(1|true)"', settings) else (None,)
 
 
 def _content(cell: Any) -> Any:
