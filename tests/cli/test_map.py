@@ -92,7 +92,7 @@ def test_the_latest_map_is_that_of_the_same_file(cli, paid):
     assert (column("label"), paid[4:]) == (["A", "B", "NEW"], ["new"])
 
 
-@pytest.mark.parametrize("limit", ["--max-jobs 2"])
+@pytest.mark.parametrize("limit", ["--max-jobs 2", "--max-failures 0 --max-concurrency 1"])
 def test_a_stopped_map_marks_the_rows_that_it_did_not_reach(cli, paid, limit):
     table("a", "flaky", *range(140))
     done = cli(f"{MAP} {limit}")

@@ -96,8 +96,8 @@ def test_no_row_of_data_is_taken_for_the_header(content, columns, count):
     [
         ("t.csv", 'id,message\n1,"a\nb"\n2,"It hums.\n3,It leaks.\n', "line 4: a cell starts with a quote"),
         ("t.csv", 'id,message\n1,"It hums.\n2,"It leaks."\n', "line 2: a cell starts with a quote"),
-        ("t.csv", "id,message\n1,a,b\n2,c\n3,d\n", "line 2: the header in line 1 has 2 cells, and this row has 3"),
-        ("t.csv", "id;message\n1;a\n2\n", "line 3: .* this row has 1"),
+        ("t.csv", "id,message\n1,a,b\n2,c\n3,d\n", "line 2: the number of cells is 3, .* in line 1, is 2"),
+        ("t.csv", "id;message\n1;a\n2\n", "line 3: the number of cells is 1"),
         ("t.csv", "message\nWell, no\nYes, please\n", "line 2: .* Put quotes"),
         ("t.csv", "id,note,note \n1,a,b\n", "line 1: two columns are named 'note'"),
         ("t.csv", "Who,,What\nid,name,message\n1,a,b\n", "line 2: 'name' is in column 2, .* --header-row"),

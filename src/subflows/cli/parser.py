@@ -90,6 +90,7 @@ def build_parser() -> argparse.ArgumentParser:
     map.add_argument("--out", metavar="OUT", required=True, help="the table to write, in the format of its suffix")
     map.add_argument("--key", metavar="COLUMN", help="what tells the rows apart (default: all of their cells)")
     map.add_argument("--limit", metavar="N", type=_positive, help="try the first N rows, and say what all would cost")
+    _max_failures(map)
     for each in (run, map):
         each.add_argument("--sandbox", action="store_true", help="run FILE as a script, not as trusted code")
         each.add_argument(
@@ -119,6 +120,7 @@ def build_parser() -> argparse.ArgumentParser:
     _id(resume)
     resume.add_argument("file", metavar="FILE", nargs="?", help="the workflow; a script's source is stored")
     resume.add_argument("--sandbox", action="store_true", help="run FILE as a script, as it is if the run was one")
+    _max_failures(resume)
     _driving(resume)
 
     runs = command("runs", "runs:runs", "list the stored runs, newest first")
@@ -274,6 +276,25 @@ def _share(text: str) -> float:
         return float(number) if number == text.strip() else float(number) / 100
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a share such as 0.9 or 90%") from None
+
+
+def _max_failures(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-failures",
+        metavar="N",
+        type=_failures,
+        default=argparse.SUPPRESS,
+        help="stop a table's map past N failed rows, a share such as 0.05, or none (default: if the first 50 fail)",
+    )
+
+
+def _failures(text: str) -> float | str | None:
+    word = text.strip().lower()
+    if word in ("auto", "none"):
+        return None if word == "none" else word
+    if not re.fullmatch(r"[0-9]+|0?\.[0-9]+|[0-9]{1,2}(\.[0-9]+)?%", word):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, a share such as 5%, `auto` or `none`")
+    return int(word) if word.isdecimal() else _share(word)
 
 
 def _positive(text: str) -> int:

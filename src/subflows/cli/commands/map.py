@@ -35,6 +35,7 @@ def map(args: argparse.Namespace) -> int:
         out=_absolute(args.out),
         key=args.key,
         limit=args.limit,
+        max_failures=getattr(args, "max_failures", "auto"),
         encoding=args.encoding,
         sheet=args.sheet,
         header_row=args.header_row,

@@ -95,6 +95,8 @@ def resume(args: argparse.Namespace) -> int:
     run.check_resumable()
     if (plan := Plan.of(stored)) is not None:
         return resume_map(args, run, plan)
+    if "max_failures" in args:
+        raise UsageError(f"--max-failures is for a run of `subflows map`, and {args.id} is none. Leave it out.")
     if (described := described_in(stored.input)) is not None:
         return resume_evaluation(flags_to_resume(args, stored), described)
     if args.file is None and stored.needs_code:

@@ -77,7 +77,7 @@ class Delimited(Grid):
         if len(cells) < width or filled(cells[width:]):
             raise self.refusal(
                 line,
-                f"the header in line {self.header_line} has {width} cells, and this row has {len(cells)}. "
+                f"the number of cells is {len(cells)}, and the header's, in line {self.header_line}, is {width}. "
                 f"Put quotes around text that holds {self.separator!r} or a line break, and leave no cell out. "
                 "If the names are in another line, give --header-row.",
             )

@@ -6,7 +6,7 @@ import argparse
 import json
 import tempfile
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class Plan:
     out: str
     key: str | None = None
     limit: int | None = None
+    max_failures: Any = "auto"
     encoding: str | None = None
     sheet: str | None = None
     header_row: int | None = None
@@ -96,7 +97,9 @@ class TableMap:
         with tempfile.TemporaryFile() as waiting:
             results = Results(self._table, len(self._rows), waiting)
             try:
-                rows = ctx.map("rows", self._taking_rows, self._rows, key=self._key)
+                rows = ctx.map(
+                    "rows", self._taking_rows, self._rows, key=self._key, max_failures=self.plan.max_failures
+                )
                 async for row, result in rows:
                     results.add(row.rows_above, result)
             except LimitError:
@@ -174,6 +177,8 @@ def resume_map(args: argparse.Namespace, run: RunSnapshot, plan: Plan) -> int:
         each = load_target(with_flags(args, file=args.file or _stored_file(args, run, plan)), sandbox)
     if each is None:
         return FAILED
+    if "max_failures" in args:
+        plan = replace(plan, max_failures=args.max_failures)
     map = TableMap(plan, each)
 
     async def begin(session: Session) -> str:
