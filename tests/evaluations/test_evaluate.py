@@ -270,7 +270,7 @@ async def test_an_unknown_price_is_not_taken_for_free():
     async with Session(Models()) as session:
         report = await session.evaluate(label, range(40), given, score=is_yes, at_least=0.5)
     assert (report["unpriced"].cost, report["unpriced"].stopped, report.best) == (None, "passed", "large")
-    assert "no known price" in str(report)
+    assert "large is the cheapest with a known price" in str(report)
 
 
 async def test_a_glob_that_fitted_nothing_is_no_evidence(caplog):

@@ -78,9 +78,13 @@ class Evaluator:
             if all(variant.stopped for variant in self._variants):
                 break
         for variant in self._variants:
-            for glob in variant.overrides.unfitted if variant.scores.count else ():
-                self._root.run.warn(self._root, f"in the variant {variant.name!r}, {variant.overrides.complaint(glob)}")
+            if variant.scores.count and variant.stopped != "errors":
+                self._warn_of_unfitted(variant)
         return report_json(plan, self._variants)
+
+    def _warn_of_unfitted(self, variant: Variant) -> None:
+        for glob in variant.overrides.unfitted:
+            self._root.run.warn(self._root, f"in the variant {variant.name!r}, {variant.overrides.complaint(glob)}")
 
     # Waves
 

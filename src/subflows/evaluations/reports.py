@@ -195,7 +195,7 @@ def _dollars(amount: float) -> str:
 
 
 def _notes(name: str, entry: Mapping[str, Any], at_least: float | None) -> Iterator[str]:
-    if entry["unmatched"] and entry["cases"]:
+    if entry["unmatched"] and entry["cases"] and entry["stopped"] != "errors":
         globs = ", ".join(map(repr, entry["unmatched"]))
         yield f"{name} is no evidence: {globs} fitted no agent. A glob must fit a whole path in the workflow."
     troubles = []
@@ -228,6 +228,15 @@ def _verdict(result: Mapping[str, Any]) -> Iterator[str]:
     if best is None:
         yield f"No variant is proved to reach {bar}."
     if likely is not None and likely != best:
-        yield f"Likely, but unproved: {likely} is the cheapest whose score reaches {bar}."
+        yield f"Likely, but unproved: {likely} is the {_rank(result, likely)} whose score reaches {bar}."
     if best is not None:
-        yield f"Best: {best} is the cheapest that is proved to reach {bar}."
+        yield f"Best: {best} is the {_rank(result, best)} that is proved to reach {bar}."
+
+
+def _rank(result: Mapping[str, Any], name: str) -> str:
+    """Without prices, the order in which the variants were given decides."""
+    if result["variants"][name]["cost"] is None:
+        return "first"
+    if any(entry["cases"] and entry["cost"] is None for entry in result["variants"].values()):
+        return "cheapest with a known price"
+    return "cheapest"

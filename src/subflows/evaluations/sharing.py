@@ -17,7 +17,7 @@ from subflows.core.jobs.states import Failure
 from subflows.core.jobs.tree import Flow, Job, Run
 from subflows.core.kinds import KINDS
 from subflows.core.results import Result, cause_of
-from subflows.core.rows import JobRow
+from subflows.core.rows import FORCED, JobRow
 from subflows.core.usage import NO_USAGE, Usage, unpriced
 from subflows.models.client.endpoints import Endpoint
 
@@ -115,7 +115,7 @@ def _share(trial: Trial, agent: Agent, own_row: JobRow | None) -> bool:
         if shared is None and trial.lends:
             agent.watch(lambda _: _lend(trial, agent, request, own_row))
     agent.watch(lambda _: _note_cost(trial, agent, shared, own_row))
-    if shared is None or _has_worked(agent, own_row):
+    if shared is None or agent.reason == FORCED or _has_worked(agent, own_row):
         return False
     if shared.row.status == "failed":
         _fail_as(agent, shared.row)

@@ -75,9 +75,13 @@ def _see_through(args: argparse.Namespace, resume: str | None) -> int:
             return (await parts_of(session).evaluate(plan, request, resume)).id
 
         status = see_through(args, session, start, progress, partial(_in_words, args), is_cut_short)
-    if status == 0 and any(is_cut_short(record.result) for record in session.workflows.values()):
+    if status == 0 and any(_has_failed(record.result) for record in session.workflows.values()):
         return FAILED
     return status
+
+
+def _has_failed(result: Mapping[str, Any]) -> bool:
+    return is_cut_short(result) or all(entry["failed"] == entry["cases"] for entry in result["variants"].values())
 
 
 def _plan(args: argparse.Namespace, workflow: Workflow, waiting: IO[bytes]) -> Plan:
