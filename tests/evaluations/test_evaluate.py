@@ -48,10 +48,10 @@ async def label(ctx, case):
 
 async def stages(ctx, case):
     async def read(ctx, part):
-        return await ctx.agent("read", f"{case} {part}")
+        return (await ctx.agent("read", f"{case} {part}")).id
 
     async for _, result in ctx.map("parts", read, ["a"]):
-        draft = await ctx.agent("draft", f"{case} draft", resume=result.unwrap().id)
+        draft = await ctx.agent("draft", f"{case} draft", resume=result.unwrap())
     return (await ctx.agent("label", f"{case} {draft.unwrap()}", Literal["yes", "no"])).unwrap()
 
 
@@ -249,6 +249,17 @@ async def test_an_outage_is_unscored_even_if_the_workflow_passes_over_it():
     assert (report["medium"].score, report["medium"].cases, report["medium"].unscored) == (1, 29, 1)
     assert (report["large"].score, report["large"].stopped) == (None, "unavailable")
     assert "no such key" in str(report)
+
+
+@pytest.mark.fake_clock
+async def test_a_long_outage_of_a_shared_stage_scores_no_variant_0():
+    async def fail(request):
+        if request.name == "read":
+            raise ProviderError("no connection", retry=True)
+
+    async with Session(Models(fail), limits=Limits(max_retries=None, outage_timeout=60)) as session:
+        report = await session.evaluate(stages, range(30), variants("medium", "large"), score=is_yes)
+    assert [(each.score, each.stopped) for each in report.values()] == [(None, "unavailable")] * 2
 
 
 async def test_a_workflow_that_always_fails_scores_0_and_is_not_run_on_every_case():

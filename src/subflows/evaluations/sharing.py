@@ -19,6 +19,7 @@ from subflows.core.kinds import KINDS
 from subflows.core.results import Result, cause_of
 from subflows.core.rows import FORCED, JobRow
 from subflows.core.usage import NO_USAGE, Usage, unpriced
+from subflows.models.client.calls import Outage
 from subflows.models.client.endpoints import Endpoint
 
 _NO_ACCESS = (403, 404)
@@ -200,5 +201,5 @@ def _loss_in(trial: Trial, job: Job, result: Result[Any]) -> str | None:
 def _is_outage(error: BaseException | None) -> bool:
     """As against a refusal of this very request, which the variant would meet in production too."""
     if isinstance(error, ProviderError):
-        return error.retry or error.lasting or error.status in _NO_ACCESS
+        return isinstance(error, Outage) or error.retry or error.lasting or error.status in _NO_ACCESS
     return isinstance(error, OSError)
