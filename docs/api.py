@@ -82,7 +82,7 @@ def entry(name: str) -> list[str]:
     methods = []
     for base in reversed(thing.__mro__) if name in WITH_MEMBERS else ():
         for key, member in vars(base).items():
-            if key.startswith("_"):
+            if key.startswith("_") or base.__module__ == "collections.abc":
                 continue
             if isinstance(member, property):
                 attributes.append(f"- `{key}`: {' '.join(prose(member).split())}")

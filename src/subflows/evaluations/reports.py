@@ -96,16 +96,17 @@ class Evaluation(Mapping[str, VariantReport]):
     That has `score` (the mean over its scored `cases`), `low` and `high` (the intervals of all variants hold together
     at 95%), `cost` (US dollars for one case as if nothing were shared, or `None` if a price is unknown), `wrong` (the
     cases that scored under 1) and `overrides`. [Evaluations](evaluations.md) has its other fields.
+
+    Attributes:
+        best: The name of the cheapest variant whose `low` reaches `at_least`, or `None`.
+        likely: The same for `score`, which is no proof.
+        at_least: The score that is good enough, if one was given.
+        id: That of its run.
     """
 
-    id: str
-    """Of its run."""
-    at_least: float | None
-    """The score that is good enough."""
     best: str | None
-    """The cheapest variant whose `low` reaches `at_least`."""
     likely: str | None
-    """The cheapest variant whose `score` reaches `at_least`. That is no proof."""
+    at_least: float | None
 
     def __init__(self, id: str, plan: Plan, result: Mapping[str, Any]) -> None:
         self.id, self.at_least, self.best, self.likely = id, result["at_least"], result["best"], result["likely"]
