@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 
 from subflows.cli import FAILED, hints
-from subflows.cli.commands.evaluate import resume_evaluation
 from subflows.cli.display import terminal
 from subflows.cli.display.progress import Progress
 from subflows.cli.driving import json_only, see_through
@@ -98,6 +97,8 @@ def resume(args: argparse.Namespace) -> int:
     if "max_failures" in args:
         raise UsageError(f"--max-failures is for a run of `subflows map`, and {args.id} is none. Leave it out.")
     if (described := described_in(stored.input)) is not None:
+        from subflows.cli.commands.evaluate import resume_evaluation
+
         return resume_evaluation(flags_to_resume(args, stored), described)
     if args.file is None and stored.needs_code:
         command = hints.resume_command(args, WorkflowRecord(run), needs_file=True)
