@@ -22,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PAGES += [ROOT / "skills" / "subflows" / "SKILL.md"]
 TUTORIAL = ROOT / "docs" / "start" / "tutorial.md"
+TABLES = ROOT / "docs" / "guides" / "tables.md"
 PYDANTIC_AI = ROOT / "docs" / "guides" / "pydantic-ai.md"
 SDK = re.compile(r"^(?:import|from) (openai|anthropic|pydantic_ai)\b", re.MULTILINE)
 COMMAND = re.compile(r"^subflows (\w+)(.*)", re.MULTILINE)
@@ -40,6 +41,7 @@ def blocks(label, sdk=False):
         for page in PAGES
         for number, found in enumerate(FENCE.finditer(page.read_text()))
         if found[2] == label and page != TUTORIAL and bool(SDK.search(found[3])) == sdk
+        if (label, page) != ("sh", TABLES)
     ]
 
 
@@ -174,6 +176,12 @@ def test_the_tutorial_from_start_to_end(tmp_path):
             subprocess.run([sys.executable, "-B", name], cwd=tmp_path, check=True)
         elif label != "text":
             run_lines(code, tmp_path)
+
+
+def test_the_commands_of_the_guide_to_tables_from_start_to_end(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    run_lines("".join(code for _, label, code in FENCE.findall(TABLES.read_text()) if label == "sh"), tmp_path)
+    assert [(tmp_path / name).read_text().count("no message") for name in ("week-1.csv", "week-2.csv")] == [1, 0]
 
 
 def run_lines(code, folder):

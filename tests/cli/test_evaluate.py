@@ -39,6 +39,7 @@ def test_it_tries_each_model_on_the_labelled_rows_and_says_how_to_apply_the_best
     assert done.stdout.endswith(f"--model large --base-url {server.url} --price 1,1 --out OUT --override '*=large'\n")
     result = json.loads(cli("show 1 --json").stdout)["result"]
     assert (result["best"], result["variants"]["small"]["score"]) == ("large", 0.5)
+    assert "Best: large" in cli("show 1").stdout
     assert "delivery 0" in cli("show 1", result["variants"]["small"]["wrong"][0] + "/case/label").stdout
 
 

@@ -166,3 +166,10 @@ def test_wrong_use_is_refused_before_any_request(cli, paid, flags, message):
     Path("link.csv").symlink_to("t.csv")
     done = cli(f"{MAP} {flags}")
     assert (done.returncode, message in done.stderr, paid) == (2, True, [])
+
+
+@pytest.mark.parametrize("glob", ["label", "*/label", "rows/*/label"])
+def test_an_override_may_start_at_the_rows_workflow(cli, glob):
+    table("a")
+    assert "fit" not in cli(MAP, "--key", "id", "--override", f"{glob}=small").stderr
+    assert re.search(r'override \S+: {"model": ?"small"}', cli("show 1").stdout)

@@ -229,6 +229,8 @@ async def test_a_budget_leaves_cases_unscored_and_a_resume_goes_on(tmp_path):
         short = await session.evaluate(*arguments, score=is_yes, limits=Limits(cost_budget=20))
         assert (short["medium"].score, short["medium"].stopped) == (1, "limit")
         assert 0 < short["medium"].cases < 8
+        with pytest.raises(UsageError, match="is an evaluation"):
+            await session.resume(short.id, label)
         whole = await session.evaluate(*arguments, score=is_yes, limits=Limits(cost_budget=100), resume=short.id)
         assert (whole["medium"].cases, whole["medium"].cost, model.count("medium")) == (12, 3, 12)
         assert await session.evaluate(*arguments, score=is_yes, resume=short.id) == whole

@@ -111,6 +111,11 @@ class StoredBackend(LocalBackend):
             raise already_running(id)
         earlier.check_resumable()
         stored = await self.store.read(lambda: earlier.definition)
+        if stored.is_evaluation and request.input is None:
+            raise UsageError(
+                f"{id} is an evaluation, whose cases are not stored. Use session.evaluate(..., resume={id!r}), "
+                "or `subflows resume` if the command line started it."
+            )
         definition = definitions.revise(stored, request.workflow, session.limits, request.limits, self._registry)
         definition = replace(definition, budgets=tuple(dict.fromkeys(stored.budgets + session.budgets)))
         definition = definitions.with_overrides(definition, request.overrides)

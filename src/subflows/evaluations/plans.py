@@ -18,6 +18,7 @@ from subflows.core.fingerprints import digest, digest_value
 from subflows.core.jobs.functions import Workflow, arguments_for, name_of
 from subflows.core.tables.reading import read_items
 from subflows.core.values import as_text, unbound
+from subflows.store.rows import Definition
 from subflows.workflows.definitions import stored_overrides
 
 FORMAT = {"evaluation": 1}
@@ -80,9 +81,9 @@ class Plan:
         return dict(json.loads(json.dumps(described)))
 
 
-def described_in(stored_input: str) -> dict[str, Any] | None:
-    """What `as_json` gave, if this is an evaluation's input."""
-    return json.loads(stored_input) if stored_input.startswith('{"evaluation":1,"cases":') else None
+def described_in(stored: Definition) -> dict[str, Any] | None:
+    """What `as_json` gave, if this run is an evaluation."""
+    return json.loads(stored.input) if stored.is_evaluation else None
 
 
 def _digest_all(cases: Iterable[Any]) -> str:

@@ -40,7 +40,7 @@ async def begin(
     from subflows.store.rows import is_final
 
     stored = await backend.store.run(session.owner, resume)
-    _check_same(resume, described_in(await backend.store.read(lambda: stored.definition.input)), described)
+    _check_same(resume, described_in(await backend.store.read(lambda: stored.definition)), described)
     if is_final(stored.status, stored.endings):
         return await backend.inspect(session, resume)
     await backend.resume(session, resume, request)

@@ -253,6 +253,10 @@ class Definition:
         return isinstance(self.workflow, StoredFunction) and self.workflow.saved is None
 
     @property
+    def is_evaluation(self) -> bool:
+        return self.input.startswith('{"evaluation":1,"cases":')
+
+    @property
     def is_sandboxed(self) -> bool:
         if isinstance(self.workflow, StoredGraph):
             return bool(self.workflow.document.get("sandbox", False))

@@ -10,9 +10,9 @@ from subflows.cli import FAILED
 from subflows.cli.commands.run import reusing
 from subflows.cli.display import terminal
 from subflows.cli.driving import json_only
-from subflows.cli.sessions import limits_of, overrides_of, with_flags
+from subflows.cli.sessions import limits_of, with_flags
 from subflows.cli.stores import has_store, open_store, project
-from subflows.cli.tables.maps import Plan, TableMap
+from subflows.cli.tables.maps import Plan, TableMap, overrides_of_rows
 from subflows.cli.targets import load_target
 from subflows.core.jobs.functions import Workflow
 from subflows.scripts import Script
@@ -55,7 +55,7 @@ def map(args: argparse.Namespace) -> int:
             limits=limits_of(args),
             reuse=settings.reuse,
             rerun=settings.rerun,
-            overrides=overrides_of(settings),
+            overrides=overrides_of_rows(settings),
         )
 
     return table_map.see_through(args, settings, begin)

@@ -96,7 +96,7 @@ def resume(args: argparse.Namespace) -> int:
         return resume_map(args, run, plan)
     if "max_failures" in args:
         raise UsageError(f"--max-failures is for a run of `subflows map`, and {args.id} is none. Leave it out.")
-    if (described := described_in(stored.input)) is not None:
+    if (described := described_in(stored)) is not None:
         from subflows.cli.commands.evaluate import resume_evaluation
 
         return resume_evaluation(flags_to_resume(args, stored), described)

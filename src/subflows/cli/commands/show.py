@@ -23,6 +23,7 @@ from subflows.core.kinds import KINDS
 from subflows.core.records import JobRecord, WorkflowRecord
 from subflows.core.rows import JobRow
 from subflows.core.values import as_text
+from subflows.evaluations.reports import report_lines
 from subflows.exports.jobs import failures, rows_at
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.store import Store
@@ -120,6 +121,8 @@ def _heading(run: RunSnapshot) -> str:
 def _run_lines(run: RunSnapshot) -> Iterator[str]:
     record = WorkflowRecord(run)
     yield _heading(run)
+    for pattern, options in run.definition.overrides.items():
+        yield terminal.one_line(f"override {pattern}: {as_text(options)}")
     if rows := _outline(run):
         yield "\n" + _table(rows)
     if unlisted := max(run.counts.items.started - sum(each.items.started for each in run.counts.maps), 0):
@@ -132,6 +135,8 @@ def _run_lines(run: RunSnapshot) -> Iterator[str]:
         yield f"... and {len(record.artifacts) - _LISTED:,} more, which --json lists"
     if record.status == "failed":
         yield from _section("error", record.error)
+    elif record.result is not None and run.definition.is_evaluation:
+        yield from _section("result", "\n".join(report_lines(record.result)))
     elif record.result is not None:
         yield from _result(result_text(record.result), is_of_a_map=bool(run.counts.maps))
 

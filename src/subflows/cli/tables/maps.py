@@ -12,6 +12,7 @@ from typing import Any
 
 import anyio
 
+from subflows.agents.overrides import GivenOverrides
 from subflows.cli import FAILED, hints
 from subflows.cli.display import terminal
 from subflows.cli.display.progress import Progress
@@ -149,6 +150,13 @@ class TableMap:
         return status or (FAILED if self._has_failures else 0)
 
 
+def overrides_of_rows(args: argparse.Namespace) -> GivenOverrides | None:
+    """A glob may start at FILE's workflow, as in an evaluation."""
+    if (given := overrides_of(args)) is None:
+        return None
+    return {glob if glob.startswith(("*", "rows/")) else f"*/{glob}": options for glob, options in given.items()}
+
+
 def _in_words(outcome: dict[str, Any]) -> str:
     rows, all_rows = outcome["rows"], outcome["table_rows"]
     which = f"{rows:,} row{'s' * (rows != 1)}" if rows == all_rows else f"the first {rows:,} of {all_rows:,} rows"
@@ -183,7 +191,7 @@ def resume_map(args: argparse.Namespace, run: RunSnapshot, plan: Plan) -> int:
 
     async def begin(session: Session) -> str:
         return await session.resume(
-            args.id, map.workflow, limits=limits_of(args), rerun=args.rerun, overrides=overrides_of(args)
+            args.id, map.workflow, limits=limits_of(args), rerun=args.rerun, overrides=overrides_of_rows(args)
         )
 
     return map.see_through(args, flags_to_resume(args, run.definition), begin)
