@@ -1,59 +1,46 @@
-"""Summarise each file of a folder, then the whole. Run: subflows run examples/digest.py docs/recipes"""
+"""Pick the key sentence from the opening of each text file in a folder.
+Run: subflows run examples/digest.py docs/recipes"""
 
 import re
 from pathlib import Path
 
-import anyio
-import chardet
-import pydantic
-
 import subflows
 
-MAX_FILES, MAX_CHARS = 50, 1000  # Sized for the embedded model; a hosted one can read far more.
-SYSTEM = "Provide a concise, objective summary of the input text in one short sentence."
+SUFFIXES = {".md", ".rst", ".txt"}
+OPENING = 6  # sentences; a hosted model can read far more than the embedded one
 
 
-class Note(pydantic.BaseModel):
-    summary: str = pydantic.Field(min_length=1, max_length=200)
-    topic: str = pydantic.Field(max_length=40)  # Last, so that the model draws it from its summary.
-
-    def __str__(self) -> str:  # max_length may stop a small model in mid-sentence, so end at the last whole one.
-        text = " ".join(self.summary.split()) + " "
-        return text[: text.rfind(". ") + 1] or text.strip() + "..."
+def text_files(folder: Path) -> list[Path]:
+    files = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() in SUFFIXES]
+    return [path for path in files if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
 
 
-def read(path: Path) -> tuple[str, str]:  # Its first prose (code makes a small model ramble), and what was left out.
-    try:
-        with path.open("rb") as file:
-            data = file.read(16 * MAX_CHARS)
-    except OSError as error:
-        return "", f"skipped: {error.strerror}"
-    guess = chardet.detect(data, prefer_superset=True, exclude_encodings=["utf-7"])
-    encoding = (guess["confidence"] >= 0.05 and guess["encoding"]) or "utf-8"  # A weaker guess may garble it.
-    if re.search("[\0\ufffd]", text := data.decode(encoding, "replace").replace("\r\n", "\n")[: MAX_CHARS + 1]):
-        return "", "skipped: binary" if "\0" in text else "skipped: not UTF-8"
-    start = re.sub(r"(?ms)^```.*?(^```|\Z)|^\|.*?$", "", text[:MAX_CHARS]).strip() or text[:MAX_CHARS].strip()
-    return start, "skipped: empty" if not start else f"first {MAX_CHARS} characters" if text[MAX_CHARS:] else ""
+def opening_of(path: Path) -> list[str]:
+    _, read_file, *_ = subflows.file_tools(path.parent)  # it reads any encoding, and no secret file
+    text = read_file(path.name)
+    text = re.sub(r"(?ms)^```.*?(^```|\Z)|^[#|].*?$", "", text)  # without code, headings and tables
+    text = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", text)  # a link's words without its address
+    pieces = [" ".join(piece.split()) for piece in re.split(r"(?<=[.!?])\s+|\n\s*\n", text)]
+    return [piece for piece in pieces if piece.endswith((".", "!", "?"))][:OPENING]
 
 
-def scan(root: Path) -> dict[str, tuple[str, str]]:
-    found = (path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
-    names = sorted(name for name in found if "/." not in f"/{name}")  # Nothing hidden, such as .git or .env.
-    rest = {f"{len(names) - MAX_FILES} more files": ("", "skipped: over MAX_FILES")} if names[MAX_FILES:] else {}
-    return {name: read(root / name) for name in names[:MAX_FILES]} | rest
+async def key_sentence(ctx: subflows.Context, path: Path) -> str:
+    sentences = (await ctx.step("read", opening_of, path, once=False)).unwrap()
+    if not sentences:
+        raise ValueError("it has no whole sentence")
+    prompt = "Quote the main sentence of this text.\n\n" + " ".join(sentences)
+    schema = {"enum": sentences}  # the model can give nothing but one of these
+    return str((await ctx.agent("pick", prompt, schema)).unwrap())
 
 
 async def main(ctx: subflows.Context, folder: str) -> str:
-    files = await anyio.to_thread.run_sync(scan, Path(folder))
-    jobs = {name: ctx.agent(f"read/{name}", text, Note, system=SYSTEM) for name, (text, _) in files.items() if text}
-    if not jobs:
-        raise subflows.UsageError(f"found no text files under {folder!r}. Name a folder that has some, such as docs.")
-    results = {name: await job for name, job in jobs.items()}
-    notes = [r.unwrap() for r in results.values() if r.ok] or [results[min(results)].unwrap()]  # All failed: raise.
-    ask = f"This folder has {len(notes)} documents. Together they cover these topics: "
-    overview = await ctx.agent("overview", ask + ", ".join(note.topic for note in notes) + ".", Note, system=SYSTEM)
-    lines = [f"# Digest of {folder}", "", str(overview.output or f"No overview: {overview.error}"), ""]
-    for name, (_, remark) in files.items():
-        said = f": {r.output or f'failed: {r.error}'}" if (r := results.get(name)) else ""
-        lines.append(f"- {name} ({remark}){said}" if remark else f"- {name}{said}")
+    files = text_files(Path(folder))
+    if not files:
+        raise subflows.UsageError(f"found no .md, .rst or .txt file in {folder!r}. Name a folder that has some.")
+    lines = []
+    async for path, result in ctx.map("files", key_sentence, files, key=lambda path: path.as_posix(), ordered=True):
+        if result.ok:
+            lines.append(f"{path}: {result.output}")
+        else:
+            lines.append(f"{path} failed: {result.error}")
     return "\n".join(lines)

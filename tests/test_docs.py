@@ -55,7 +55,7 @@ def test_python(page, code, tmp_path, monkeypatch):
     if page.name != "local-model.md":
         monkeypatch.setattr("subflows.models.client.names.by_name", lambda name: FakeModel())
     elif not find_spec("mistralrs"):
-        pytest.skip("needs subflows[local]")
+        pytest.skip("needs the extra `local`")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "block.py").write_text(code)
     assert runpy.run_path("block.py", run_name="__main__")

@@ -1,4 +1,4 @@
-"""Runs as OpenTelemetry spans, under the GenAI conventions. Needs the extra `subflows[traces]`."""
+"""Runs as OpenTelemetry spans, under the GenAI conventions. Needs the extra `traces`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from subflows.core.errors import ProviderError, UsageError, error_text
+from subflows.core.errors import ProviderError, UsageError, error_text, how_to_install
 from subflows.core.jobs.tree import Job, Run
 from subflows.core.usage import Usage
 from subflows.models.protocol import Message, Reply, Request
@@ -49,7 +49,7 @@ class Traces:
 
     def __init__(self, tracer_provider: TracerProvider | None = None, content: bool = False) -> None:
         if not find_spec("opentelemetry") or not find_spec("opentelemetry.trace"):
-            raise UsageError("Traces needs OpenTelemetry. Install it with: pip install 'subflows[traces]'")
+            raise UsageError(f"Traces needs OpenTelemetry. {how_to_install('traces')}")
         if tracer_provider is not None and not hasattr(tracer_provider, "get_tracer"):
             raise UsageError(f"Traces takes a TracerProvider; got {type(tracer_provider).__name__}.")
         if not isinstance(content, bool):

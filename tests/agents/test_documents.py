@@ -164,7 +164,7 @@ async def test_a_bomb_or_a_missing_extra_raises_at_the_call(monkeypatch):
         with pytest.raises(LimitError, match=excess):
             await read(edited(empty, "word/document.xml", lambda xml, filling=filling: xml + filling))
     monkeypatch.setattr(office, "find_spec", lambda name: None)
-    with pytest.raises(UsageError, match=r"pip install 'subflows\[documents\]'"):
+    with pytest.raises(UsageError, match=r"pip install .\.\[documents\]"):
         await read(empty)
 
 

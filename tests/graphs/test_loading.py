@@ -147,5 +147,5 @@ def test_saved_graphs_go_by_id_name_or_file(tmp_path, monkeypatch):
 
 def test_a_missing_extra_is_one_sentence(monkeypatch):
     monkeypatch.setattr("subflows.graphs.graph._PACKAGES", ["not_installed"])
-    with pytest.raises(UsageError, match=r"pip install 'subflows\[graphs\]'"):
+    with pytest.raises(UsageError, match=r"pip install .\.\[graphs\]"):
         Graph({})

@@ -42,7 +42,7 @@ async def ask(prompt, resources, source=None, **options):
 @pytest.fixture(scope="module")
 def extra():
     if not (find_spec("mistralrs") and find_spec("huggingface_hub")):
-        unavailable("pip install 'subflows[local]'")
+        unavailable("the extra `local` is not installed")
 
 
 @pytest.fixture(scope="module", params=["asyncio", "trio"])
@@ -276,7 +276,7 @@ async def test_a_cached_model_loads_once_in_silence_and_a_crash_is_an_error(load
 
 async def test_a_missing_extra_names_the_install_command(fresh, monkeypatch):
     monkeypatch.setitem(sys.modules, "mistralrs", None)
-    with pytest.raises(SetupError, match=r"pip install 'subflows\[local\]'"):
+    with pytest.raises(SetupError, match=r"pip install .\.\[local\]"):
         await ask(CAPITAL, fresh)
 
 

@@ -136,7 +136,7 @@ def test_a_missing_extra_is_one_sentence(tmp_path):
     program = "import sys; sys.modules['mcp_types'] = None; from subflows.cli import main; sys.exit(main(['mcp']))"
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, input="")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert "subflows[mcp]" in done.stderr
+    assert ".[mcp]" in done.stderr
 
 
 def test_a_server_started_in_the_home_folder_offers_no_files(tmp_path, monkeypatch):

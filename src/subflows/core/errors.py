@@ -124,6 +124,11 @@ def error_text(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def how_to_install(extra: str) -> str:
+    """From a clone, because the name `subflows` on PyPI is not this project's."""
+    return f'In your clone of subflows, run: pip install ".[{extra}]"'
+
+
 def unknown(what: str, value: object, choices: Iterable[str], hint: str = "") -> UsageError:
     """The error for a value that is not among its choices."""
     listed = ", ".join(map(repr, choices))

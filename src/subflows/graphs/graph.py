@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from subflows.core.context import Context
-from subflows.core.errors import GraphError, UsageError
+from subflows.core.errors import GraphError, UsageError, how_to_install
 from subflows.graphs.http_secrets import lacks_secrets, put_secrets_back
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Graph:
         _sandbox: bool = False,
     ) -> None:
         if not all(map(importlib.util.find_spec, _PACKAGES)):
-            raise UsageError("for graphs the host needs more packages: pip install 'subflows[graphs]'.")
+            raise UsageError(f"for graphs the host needs more packages. {how_to_install('graphs')}")
         from subflows.graphs.compiled import CompiledGraph
         from subflows.graphs.http import Hosts
         from subflows.graphs.offers import Grants

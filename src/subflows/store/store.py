@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from subflows.core.errors import UsageError
+from subflows.core.errors import UsageError, how_to_install
 from subflows.core.jobs.replay import Reuse
 from subflows.core.rows import Answers, GivenAnswer, JobRow, Stamp
 from subflows.core.scheduling.budgets import Budget
@@ -391,5 +391,5 @@ def _database_at(place: str | os.PathLike[str]) -> tuple[Database, Path | None]:
     try:
         from subflows.store.databases.postgres import PostgreSQL
     except ImportError as error:
-        raise UsageError("a PostgreSQL store needs psycopg. Run: pip install 'subflows[postgres]'") from error
+        raise UsageError(f"a PostgreSQL store needs psycopg. {how_to_install('postgres')}") from error
     return PostgreSQL(os.fspath(place)), None

@@ -1,4 +1,4 @@
-"""The toolkit as an MCP server. Needs the extra `subflows[mcp]`."""
+"""The toolkit as an MCP server. Needs the extra `mcp`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A coding agent that speaks the Agent Client Protocol, as a profile's runner. Needs the extra `subflows[acp]`."""
+"""A coding agent that speaks the Agent Client Protocol, as a profile's runner. Needs the extra `acp`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from subflows.core.errors import UsageError, unknown
+from subflows.core.errors import UsageError, how_to_install, unknown
 from subflows.models.protocol import Reply, Request
 from subflows.tools.commands.programs import Program
 
@@ -42,7 +42,7 @@ class ACPAgent:
         auth: str | None = None,
     ) -> None:
         if not find_spec("acp"):
-            raise UsageError("ACPAgent needs the protocol's SDK. Install it with: pip install 'subflows[acp]'")
+            raise UsageError(f"ACPAgent needs the protocol's SDK. {how_to_install('acp')}")
         if not isinstance(args, list | tuple):
             raise UsageError("an ACPAgent's args must be a list of strings.")
         if not isinstance(auth, str | None):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from subflows.agents.attachments.check import checked, unmarked
 from subflows.agents.attachments.package import SHEET, Package, read_part
 from subflows.agents.attachments.text import Extract, Reading, TooMuch
-from subflows.core.errors import LimitError, UsageError
+from subflows.core.errors import LimitError, UsageError, how_to_install
 
 MAX_PARTS = 10_000
 MAX_XML_BYTES = 32 * 2**20
@@ -80,7 +80,9 @@ def _main_part(archive: zipfile.ZipFile) -> tuple[str | None, str]:
 
 def _check(name: str, archive: zipfile.ZipFile) -> None:
     if not all(map(find_spec, _LIBRARIES)):
-        raise UsageError(f"can't attach {name!r}: for Office files the host needs pip install 'subflows[documents]'.")
+        raise UsageError(
+            f"can't attach {name!r}: for Office files the host needs more packages. {how_to_install('documents')}"
+        )
     parts = archive.infolist()
     if any(part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for part in parts):
         raise zipfile.BadZipFile  # Office writes no others, and zipfile unpacks them without a bound

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from subflows.core.errors import SubflowsError, UsageError, unknown
+from subflows.core.errors import SubflowsError, UsageError, how_to_install, unknown
 from subflows.core.secrets.values import Secrets
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def address_of(url: object) -> Address:
     if not 1 <= heartbeat_timeout <= 86_400:
         raise UsageError("heartbeat_timeout must be a number of seconds, from 1 to 86400.")
     if importlib.util.find_spec("temporalio") is None:
-        raise UsageError("a cluster needs temporalio. Run: pip install 'subflows[temporal]'")
+        raise UsageError(f"a cluster needs temporalio. {how_to_install('temporal')}")
     server = parts.netloc if port else f"{parts.netloc.removesuffix(':')}:7233"
     return Address(server, unquote(parts.path.strip("/")) or "subflows", options.get("namespace"), heartbeat_timeout)
 

@@ -13,13 +13,13 @@ from subflows.cli import INTERRUPTED, hints
 from subflows.cli.display import terminal
 from subflows.cli.sessions import build_session
 from subflows.cli.stores import store_of, store_to_write
-from subflows.core.errors import StoreError, UsageError
+from subflows.core.errors import StoreError, UsageError, how_to_install
 from subflows.session import Session
 
 
 def mcp(args: argparse.Namespace) -> int:
     if importlib.util.find_spec("mcp_types") is None:  # version 1 of the SDK, which won't do, lacks it too
-        raise UsageError("the MCP server needs an extra, which `pip install 'subflows[mcp]'` installs.")
+        raise UsageError(f"the MCP server needs the MCP SDK. {how_to_install('mcp')}")
     try:
         store_to_write(args)
     except StoreError as error:  # clients often start their servers in a folder that can't be written

@@ -15,14 +15,14 @@ import anyio.to_thread
 from subflows.cli.display import terminal
 from subflows.cli.sessions import build_session, flags_to_resume, run_in
 from subflows.cli.stores import existing_store
-from subflows.core.errors import UsageError
+from subflows.core.errors import UsageError, how_to_install
 from subflows.session import Session
 from subflows.store.rows import Definition
 
 
 def ui(args: argparse.Namespace) -> int:
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
-        raise UsageError("the inspector needs an extra, which `pip install 'subflows[ui]'` installs.")
+        raise UsageError(f"the inspector needs a web server. {how_to_install('ui')}")
     from subflows.web.guard import Ticket
     from subflows.web.server import serving
 

@@ -13,7 +13,7 @@ from types import ModuleType
 
 from subflows.cli.tables.results import Results
 from subflows.cli.tables.table import Layout, Table
-from subflows.core.errors import UsageError
+from subflows.core.errors import UsageError, how_to_install
 
 _MODULES = {
     ".csv": "delimited",
@@ -85,4 +85,4 @@ def _format_of(path: Path) -> ModuleType:
     try:
         return importlib.import_module(f"subflows.cli.tables.{name}")
     except ModuleNotFoundError as error:
-        raise UsageError(f"{path} needs {error.name}. Install it with: pip install 'subflows[tables]'") from None
+        raise UsageError(f"{path} needs {error.name}. {how_to_install('tables')}") from None

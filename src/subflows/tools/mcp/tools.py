@@ -1,4 +1,4 @@
-"""An MCP server as a source of tools. Needs the extra `subflows[mcp]`."""
+"""An MCP server as a source of tools. Needs the extra `mcp`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from subflows.core.errors import UsageError
+from subflows.core.errors import UsageError, how_to_install
 from subflows.core.limits import check_number
 from subflows.tools.mcp.configs import about_server, servers_in
 
@@ -46,7 +46,7 @@ class MCPTools:
         once: bool | Iterable[str] | None = None,
     ) -> None:
         if not find_spec("mcp"):
-            raise UsageError("MCPTools needs the MCP SDK. Install it with: pip install 'subflows[mcp]'")
+            raise UsageError(f"MCPTools needs the MCP SDK. {how_to_install('mcp')}")
         if not isinstance(server, str | os.PathLike) or not os.fspath(server).strip():
             raise UsageError('an MCP server is a program or a URL, as in MCPTools("uvx", ["mcp-server-time"]).')
         if not isinstance(args, list | tuple) or not all(isinstance(arg, str | os.PathLike) for arg in args):

@@ -19,7 +19,7 @@ import anyio
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from subflows.core.errors import ProviderError, SetupError, UsageError
+from subflows.core.errors import ProviderError, SetupError, UsageError, how_to_install
 from subflows.core.secrets.values import Secrets, proxy_urls
 from subflows.core.usage import Usage
 from subflows.models.protocol import Message, ModelInfo, Reply, Request, Resources
@@ -35,7 +35,7 @@ _PIPE_ERRORS = (anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedRes
 
 
 class Local:
-    """A model that runs on this machine. It needs the extra `subflows[local]`.
+    """A model that runs on this machine. It needs the extra `local`.
 
     `source` is a Hugging Face name or a folder of safetensors weights. A session loads it on first use, sends it
     one request at a time, and unloads it when it ends.
@@ -133,7 +133,7 @@ class _Child:
     @classmethod
     async def start(cls, source: str) -> _Child:
         if not all(map(importlib.util.find_spec, ("mistralrs", "huggingface_hub"))):
-            raise SetupError("the embedded model is not installed; run: pip install 'subflows[local]'")
+            raise SetupError(f"the embedded model is not installed. {how_to_install('local')}")
         log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
         try:
             # -P keeps this package's modules from shadowing the libraries that they are named after.

@@ -235,7 +235,7 @@ def main(source: str) -> None:
     except Unusable as error:
         send("error", str(error))
     except ImportError as error:
-        send("error", f"the embedded model can't start ({first_line(error)}); run: pip install 'subflows[local]'")
+        send("error", f"the embedded model can't start ({first_line(error)}). Install the extra `local` again.")
     except BaseException as error:  # A Rust panic is no Exception.
         send("error", f"could not load {source!r} ({first_line(error)}); fetch it again, or name another model.")
     else:
