@@ -39,15 +39,28 @@ NEVER_MADE = (*GROUPS["In the host"], "Context", "Handle", "Result", "ToolContex
 
 WITH_MEMBERS = (*NEVER_MADE, "Session", "Toolkit", "Script", "Graph")
 
+INTERNAL = "Internal:"
+"""A member whose docstring begins so is left out, and is not promised."""
+
 
 def signature(name: str, function) -> str:
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.name != "self" and not parameter.name.startswith("_")
+        if parameter.name != "self" and not parameter.name.startswith("_") and not is_internal(function, parameter.name)
     ]
     awaited = "await " if inspect.iscoroutinefunction(function) else ""
     return f"`{awaited}{name}{inspect.Signature(parameters)}`"
+
+
+def is_internal(thing, field: str) -> bool:
+    return dataclasses.is_dataclass(thing) and (about_field(thing, field) or "").startswith(INTERNAL)
+
+
+def about_field(kind, name: str) -> str | None:
+    """The docstring that stands under it."""
+    found = re.search(rf'^    {name}: [^\n]*\n    """(.*?)"""', inspect.getsource(kind), re.MULTILINE | re.DOTALL)
+    return found and " ".join(found[1].split())
 
 
 def prose(thing) -> str:
@@ -58,16 +71,15 @@ def prose(thing) -> str:
 
 
 def fields(kind) -> list[str]:
-    """A dataclass's, each with the docstring that stands under it."""
-    source, lines = inspect.getsource(kind), []
+    """A dataclass's."""
+    lines = []
     for field in dataclasses.fields(kind):
-        if field.name.startswith("_"):
+        if field.name.startswith("_") or is_internal(kind, field.name):
             continue
-        found = re.search(rf'^    {field.name}: [^\n]*\n    """(.*?)"""', source, re.MULTILINE | re.DOTALL)
-        if found is None:
+        if (about := about_field(kind, field.name)) is None:
             raise ValueError(f"{kind.__name__}.{field.name} is public, so it needs a docstring.")
         default = f" (default `{field.default}`)" if kind is subflows.Limits else ""
-        lines.append(f"- `{field.name}`{default}: {' '.join(found[1].split())}")
+        lines.append(f"- `{field.name}`{default}: {about}")
     return lines
 
 
@@ -86,8 +98,10 @@ def entry(name: str) -> list[str]:
                 continue
             if isinstance(member, property):
                 attributes.append(f"- `{key}`: {' '.join(prose(member).split())}")
-            elif inspect.isfunction(member):
+            elif inspect.isfunction(member) and not prose(member).startswith(INTERNAL):
                 methods += [f"#### `{name}.{key}`", signature(key, member), prose(member)]
+    if name == "MCPTools":
+        methods += [f"#### `{name}.from_file`", signature("from_file", thing.from_file), prose(thing.from_file)]
     return [*parts, "\n".join(attributes), *methods]
 
 

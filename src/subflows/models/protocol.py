@@ -129,20 +129,19 @@ class Request:
     web_search: WebSearch | None = None
     """The search that the provider is to offer its model, beside `tools`."""
     receipt: Receipt | None = field(default=None, repr=False, compare=False)
-    """For our own model classes: where to leave what is known of a reply that does not end."""
+    """Internal: where to leave what is known of a reply that does not end."""
     listener: Listener | None = field(default=None, repr=False, compare=False)
-    """For our own model classes: whom to tell what the response shows of its server."""
+    """Internal: whom to tell what the response shows of its server."""
     withheld: Withheld | None = field(default=None, repr=False, compare=False)
-    """For our own model classes: the tools that the agent had until this request, its last."""
+    """Internal: the tools that the agent had until this request, its last."""
+    tool_events: ToolEvents = field(default=_NO_EVENTS, repr=False, compare=False)
+    """For a profile's runner: `started(id, tool, arguments)` and `ended(id, error=None)` report its tool calls."""
 
     def as_defined(self) -> Request:
-        """For our own model classes: with the `withheld` tools, for a provider that can define and yet forbid them."""
+        """Internal: with the `withheld` tools, for a provider that can define and yet forbid them."""
         if self.withheld is None:
             return self
         return replace(self, tools=self.withheld.tools, web_search=self.withheld.web_search)
-
-    tool_events: ToolEvents = field(default=_NO_EVENTS, repr=False, compare=False)
-    """For a profile's runner: `started(id, tool, arguments)` and `ended(id, error=None)` report its tool calls."""
 
 
 @dataclass(slots=True)
@@ -191,7 +190,7 @@ class Reply:
     provider_calls: Sequence[ProviderCall] = ()
     """The tools that the provider ran for it. They are never among `tool_calls`."""
     cached_for_an_hour: int = field(default=0, repr=False, compare=False)
-    """For our own model classes: the part of the cache writes that was dearer for its longer life."""
+    """Internal: the part of the cache writes that was dearer for its longer life."""
 
 
 @dataclass(frozen=True, slots=True)
