@@ -174,6 +174,22 @@ async def test_a_yes_is_stored_and_holds_until_the_forecast_doubles_and_a_no_can
     assert await go_on(True) == ("completed", [], 100)
 
 
+async def test_a_map_on_a_model_with_no_price_has_no_forecast_between_its_items():
+    class Unpriced:
+        async def complete(self, request):
+            return Reply("said", usage=subflows.Usage(input_tokens=9))
+
+    async def one(ctx, number):
+        await ctx.agent("say", str(number))
+        return session.workflows["workflow-1"].forecast
+
+    async def flow(ctx):
+        return [result.unwrap() async for _, result in ctx.map("rows", one, range(3), window=1)]
+
+    async with Session(Unpriced()) as session:
+        assert await session.run(flow) == [None] * 3
+
+
 async def test_confirm_cost_needs_a_price_and_its_name_is_not_for_scripts():
     class Unpriced:
         async def complete(self, request):

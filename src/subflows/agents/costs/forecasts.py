@@ -168,9 +168,9 @@ def _seconds(run: Run, rest: _Rest, durations: _Sample, is_batched: bool) -> flo
 def _rest_of_agents(agents: list[Agent], endpoint: Endpoint) -> _Rest:
     rest = _Rest()
     finished = [agent for agent in agents if agent.ending is not None]
+    input_price, output_price = _price_of(endpoint, finished)  # a map's next items need one, though none is open
     if len(finished) == len(agents):
         return rest
-    input_price, output_price = _price_of(endpoint, finished)
     means, unseen = [], []
     for siblings in _as_siblings(agents) if finished else [agents]:
         open = [agent for agent in siblings if agent.ending is None]

@@ -146,11 +146,13 @@ def _forecast_text(record: WorkflowRecord) -> str:
     forecast = record.forecast
     if forecast is None:
         return ""
-    text = f"forecast ${forecast.cost:,.2f} to ${forecast.cost_high:,.2f}"
-    if forecast.seconds is None or record.status != "running":
-        return text
-    left = max(forecast.seconds - (time.time() - (record.started_at or 0)), 0)
-    return f"{text}, {left:.0f} s left" if left < 120 else f"{text}, {left / 60:.0f} min left"
+    parts = []
+    if forecast.cost_high:  # a model on this machine is free
+        parts.append(f"forecast ${forecast.cost:,.2f} to ${forecast.cost_high:,.2f}")
+    if forecast.seconds is not None and record.status == "running":
+        left = max(forecast.seconds - (time.time() - (record.started_at or 0)), 0)
+        parts.append(f"{left:.0f} s left" if left < 120 else f"{left / 60:.0f} min left")
+    return ", ".join(parts)
 
 
 def setup_error_of(job: JobView) -> SetupError | None:
