@@ -161,14 +161,26 @@ def under_a_map(overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 def report_lines(result: Mapping[str, Any]) -> list[str]:
     """All but the line that applies the best."""
-    lines = [*_table(result), ""]
-    if result["reference"] is not None:
-        lines.append(f"A score is the agreement with {result['reference']}, which may itself be wrong.")
-    for name, entry in result["variants"].items():
-        lines += _notes(name, entry, result["at_least"])
-    if result["at_least"] is not None:
-        lines += _verdict(result)
+    lines = [*_table(result), "", *remarks(result)]
     return lines if lines[-1] else lines[:-1]
+
+
+def remarks(result: Mapping[str, Any]) -> Iterator[str]:
+    """What the figures don't say, and then the verdict."""
+    if result["reference"] is not None:
+        yield f"A score is the agreement with {result['reference']}, which may itself be wrong."
+    for name, entry in result["variants"].items():
+        yield from _notes(name, entry, result["at_least"])
+    if result["at_least"] is not None:
+        yield from _verdict(result)
+
+
+def standing(result: Mapping[str, Any], name: str) -> str:
+    """Why a variant stopped, unless that goes without saying."""
+    stopped = result["variants"][name]["stopped"]
+    if stopped == "cases" and result["at_least"] is None:
+        return ""
+    return _STOPS[stopped]
 
 
 def _table(result: Mapping[str, Any]) -> list[str]:
@@ -179,8 +191,7 @@ def _table(result: Mapping[str, Any]) -> list[str]:
         costs = ["unknown", "unknown"]
         if entry["cost"] is not None:
             costs = [_dollars(entry["cost"]), _dollars(entry["cost"] * result["cases"])]
-        is_plain_end = entry["stopped"] == "cases" and result["at_least"] is None
-        stop = "" if is_plain_end else _STOPS[entry["stopped"]]
+        stop = standing(result, name)
         rows.append([name, score, f"{low:.1%} to {high:.1%}", f"{entry['cases']:,}", *costs, stop])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []

@@ -29,6 +29,8 @@ class Hunk:
     old: list[bytes] = field(default_factory=list)
     new: list[bytes] = field(default_factory=list)
     is_at_the_end: bool = False
+    written: list[bytes] = field(default_factory=list)
+    """Its header and its lines, as the patch has them."""
 
 
 @dataclass(slots=True)
@@ -129,7 +131,7 @@ class _Parser:
         return change
 
     def _hunk(self) -> Hunk:
-        header = _HUNK.match(self._next())
+        first, header = self._at, _HUNK.match(self._next())
         if header is None:
             raise ValueError(f"line {self._at} has no line numbers")
         start, old_count, new_count = (int(number or 1) for number in header.groups())
@@ -149,6 +151,7 @@ class _Parser:
             if mark != b"-":
                 hunk.new.append(text)
             marks = marks[:1] + mark
+        hunk.written = self._lines[first : self._at]
         while self._peek().isspace():
             self._next()
         goes_on = self._peek().startswith((b"+", b"-", b" ")) and self._peek() != b"-- \n" and not self._is_at_names()
