@@ -161,18 +161,16 @@ def under_a_map(overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 def report_lines(result: Mapping[str, Any]) -> list[str]:
     """All but the line that applies the best."""
-    lines = [*_table(result), "", *remarks(result)]
+    lines = [*_table(result), "", *remarks(result), *verdict(result)]
     return lines if lines[-1] else lines[:-1]
 
 
 def remarks(result: Mapping[str, Any]) -> Iterator[str]:
-    """What the figures don't say, and then the verdict."""
+    """What the figures don't say."""
     if result["reference"] is not None:
         yield f"A score is the agreement with {result['reference']}, which may itself be wrong."
     for name, entry in result["variants"].items():
         yield from _notes(name, entry, result["at_least"])
-    if result["at_least"] is not None:
-        yield from _verdict(result)
 
 
 def standing(result: Mapping[str, Any], name: str) -> str:
@@ -235,7 +233,9 @@ def _needed(entry: Mapping[str, Any]) -> str:
     return f"About {math.ceil(entry['needed'] / unit) * unit:,} would, if its score holds."
 
 
-def _verdict(result: Mapping[str, Any]) -> Iterator[str]:
+def verdict(result: Mapping[str, Any]) -> Iterator[str]:
+    if result["at_least"] is None:
+        return
     best, likely, bar = result["best"], result["likely"], f"{result['at_least'] * 100:g}%"
     if best is None:
         yield f"No variant is proved to reach {bar}."

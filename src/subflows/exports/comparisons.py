@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -59,42 +60,73 @@ class Comparison:
     """From `old` to `new`. Use it in a `with` block.
 
     Args:
-        most: Compare only the first so many jobs of `new`.
+        at_once: If false, nothing is compared but by `advance`. What has been found so far can be read meanwhile.
     """
 
-    def __init__(self, store: Store, old: RunSnapshot, new: RunSnapshot, most: int | None = None) -> None:
+    def __init__(self, store: Store, old: RunSnapshot, new: RunSnapshot, *, at_once: bool = True) -> None:
         self._old, self._new = old, new
         self._db = sqlite3.connect("", check_same_thread=False)
-        self._filters: dict[int, PathFilter] = {}  # by the ids that queries give
+        self._filters = weakref.WeakValueDictionary[int, PathFilter]()  # by the ids that queries give
+        self._steps = self._compare(store)
         self.counts = dict.fromkeys(("added", "removed", "changed", "same"), 0)
         self.differences: dict[str, list[str]] = {}
         """Of the runs themselves: their results, their errors, and the artifacts that no job has kept."""
-        end = new.next_position()
-        self.is_whole = most is None or end <= most
+        self.is_whole = False
         try:
             self._db.executescript(_TABLES)
             self._db.create_function("is_wanted", 2, self._is_wanted)
-            self._compare(Differ(store, old, new), min(end, most or end))
+            while at_once and self.advance():
+                pass
         except BaseException:
-            self._db.close()
+            self.close()
             raise
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._db.close()
+
+    def advance(self) -> bool:
+        """Compares a few more jobs, and returns whether any are left."""
+        next(self._steps, None)
+        return not self.is_whole
 
     # Reading
 
-    def groups(self, wanted: PathFilter | None = None, offset: int = 0, limit: int = -1) -> Iterator[Group]:
-        """Changed outcomes, then added and removed jobs, then changed work, then changed requests."""
+    def parts(self, wanted: PathFilter | None = None) -> dict[str, int]:
+        """How many jobs have a change in each part, or were `added` or `removed`, in the order of `groups`."""
+        sql = f"""
+            SELECT coalesce(part, key) AS name, count(*) FROM parts WHERE {self._fits(wanted)}
+            AND NOT {self._is_repeat(wanted)} GROUP BY name ORDER BY min(rank), min(rowid)
+        """
+        return dict(self._db.execute(sql))
+
+    def groups(
+        self,
+        wanted: PathFilter | None = None,
+        offset: int = 0,
+        limit: int = -1,
+        *,
+        part: str | None = None,
+        key: str | None = None,
+    ) -> Iterator[Group]:
+        """Changed outcomes, then added and removed jobs, then changed work, then changed requests.
+
+        Args:
+            part: Only those of this one of `parts`.
+            key: Only the one that has it.
+        """
         sql = f"""
             SELECT key, part, lines, count(*), min(rowid) AS first FROM parts WHERE {self._fits(wanted)}
-            AND NOT {self._is_repeat(wanted)} GROUP BY key ORDER BY rank, first LIMIT ? OFFSET ?
+            AND NOT {self._is_repeat(wanted)} AND key = coalesce(?, key) AND coalesce(? = coalesce(part, key), 1)
+            GROUP BY key ORDER BY rank, first LIMIT ? OFFSET ?
         """
-        for key, part, lines, count, _ in self._db.execute(sql, (limit, offset)):
-            yield Group(key, "changed" if part else key, part, json.loads(lines), count)
+        for its_key, its_part, lines, count, _ in self._db.execute(sql, (key, part, limit, offset)):
+            yield Group(its_key, "changed" if its_part else its_key, its_part, json.loads(lines), count)
 
     def jobs(
         self, wanted: PathFilter | None = None, offset: int = 0, limit: int = -1, group: Group | None = None
@@ -133,20 +165,23 @@ class Comparison:
 
     # Comparing
 
-    def _compare(self, differ: Differ, end: int) -> None:
+    def _compare(self, store: Store) -> Iterator[None]:
+        differ = Differ(store, self._old, self._new)
         for start in range(0, self._old.next_position(), _PATHS_AT_ONCE):
             headings = self._old.headings(start, start + _PATHS_AT_ONCE)
             paths = [(each.path, each.position) for each in headings]
             self._db.executemany("INSERT OR REPLACE INTO unpaired VALUES (?, ?)", paths)
-        for start in range(0, end, _PAGE):
+            yield
+        for start in range(0, self._new.next_position(), _PAGE):
             self._compare_page(differ, start)
-        if not self.is_whole:
-            return
+            yield
         removed = self._db.execute("SELECT position FROM unpaired ORDER BY position")
         while page := removed.fetchmany(_PAGE):
             for row in self._old.jobs_at([position for (position,) in page]).values():
                 self._add(row, "removed", row.position, None, [Difference("", PRESENCE, [], "removed")])
+            yield
         self.differences = {each.part: each.lines for each in differ.of_run()}
+        self.is_whole = True
 
     def _compare_page(self, differ: Differ, start: int) -> None:
         pairs = {each.position: self._take(each.path) for each in self._new.headings(start, start + _PAGE)}

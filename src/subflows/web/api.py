@@ -24,7 +24,7 @@ from subflows.exports.jobs import matching
 from subflows.exports.recordings import as_recording
 from subflows.session import Session, parts_of
 from subflows.store.reading.snapshots import RunSnapshot
-from subflows.web import bills, reports, rows
+from subflows.web import bills, changes, reports, rows, scores
 from subflows.web.outline import STATES, STATUSES
 from subflows.web.page import assemble
 from subflows.web.reports import NotFound, encode
@@ -50,6 +50,7 @@ class Api:
         self.store = parts.backend.store.blocking
         self.owner = parts.owner
         self.resumes = resumes
+        self.comparisons = changes.Comparisons(self.store)
         self.html, self.policy = assemble()
         self.closing = False
         """Set it to end every stream."""
@@ -64,6 +65,9 @@ class Api:
             Route(f"{run}/rows", self.rows),
             Route(f"{run}/costs", self.costs),
             Route(f"{run}/comparison", self.comparison),
+            Route(f"{run}/changes", self.changes),
+            Route(f"{run}/evaluation", self.evaluation),
+            Route(f"{run}/wrong", self.wrong),
             Route(f"{run}/export", self.export),
             Route(f"{run}/events", self.events),
             Route(f"{run}/workflow", self.workflow),
@@ -137,12 +141,28 @@ class Api:
         return await self._report(request, rows.rows, query)
 
     async def costs(self, request: Request) -> Response:
-        return await self._report(request, bills.costs)
+        run, under = (await self._find(request)).with_earlier_jobs(), request.query_params.get("under", "")
+        return _json(await anyio.to_thread.run_sync(bills.costs, run, under, _offset(request)))  # frees the reader
 
     async def comparison(self, request: Request) -> Response:
-        run = await self._find(request)
-        other = await self.read(self.store.run, self.owner, request.query_params.get("with", ""))
-        return _json(await anyio.to_thread.run_sync(bills.comparison, self.store, run, other))  # frees the reader
+        return await self._compare(request, self.comparisons.jobs)
+
+    async def changes(self, request: Request) -> Response:
+        return await self._compare(request, self.comparisons.groups)
+
+    async def _compare(self, request: Request, report: Callable[..., Any]) -> Response:
+        run, given = await self._find(request), request.query_params
+        other = await self.read(self.store.run, self.owner, given.get("with", ""))
+        path, part, group = given.get("path", ""), given.get("part"), given.get("group")
+        query = changes.Query(_offset(request), path, part, group, anew="anew" in given)
+        return _json(await anyio.to_thread.run_sync(report, other, run, query))
+
+    async def evaluation(self, request: Request) -> Response:
+        return await self._report(request, scores.evaluation)
+
+    async def wrong(self, request: Request) -> Response:
+        variant = request.query_params.get("variant", "")
+        return await self._report(request, scores.wrong_cases, variant, _offset(request))
 
     async def export(self, request: Request) -> Response:
         run, format = await self._find(request), request.query_params.get("format", "jsonl")
@@ -240,8 +260,11 @@ def _query(request: Request) -> rows.Query:
     given = request.query_params
     folds = filter(None, given.get("fold", "").split(","))
     toggled = {-_number("fold", each[1:]) if each[0] == "-" else _number("fold", each) for each in folds}
-    offset = _number("offset", given.get("offset") or "0")
-    return rows.Query(offset, _limit(request, 100), path=given.get("path", ""), toggled=toggled)
+    return rows.Query(_offset(request), _limit(request, 100), path=given.get("path", ""), toggled=toggled)
+
+
+def _offset(request: Request) -> int:
+    return _number("offset", request.query_params.get("offset") or "0")
 
 
 def _limit(request: Request, default: int) -> int:

@@ -80,7 +80,7 @@ def _drawn(run: RunSnapshot, node: Json, laps: list[Json], jobs: list[Line]) -> 
     has_one_job_a_lap = node["type"] != "map" and len(own) >= len(ran)
     if last["status"] == "cancelled" and has_one_job_a_lap and latest is not None and latest.status in ENDED:
         last["status"] = latest.status  # a failure elsewhere stopped the node, and its job was let finish
-    items = {_LATER_RUN.sub("", line.path): line for line in jobs if line.path.count("/") == 1}
+    items = _items(jobs) if node["type"] == "map" else {}
     failed_items = sum(line.status == "failed" for line in items.values())
     shown = sorted(jobs, key=lambda line: line.status != "failed")[:_JOBS_SHOWN] if len(jobs) > _JOBS_SHOWN else jobs
     return {
@@ -90,5 +90,23 @@ def _drawn(run: RunSnapshot, node: Json, laps: list[Json], jobs: list[Line]) -> 
         "job": None if latest is None else latest.position,
         "laps": laps,
         "items": {"all": len(items), "failed": failed_items} if node["type"] == "map" else None,
+        "failed_inside": _failed_inside(jobs, 2 if node["type"] == "map" else 1),
         "jobs": [{"index": line.position, "path": line.path, "state": line.state} for line in shown],
     }
+
+
+def _items(jobs: list[Line]) -> dict[tuple[int | None, str], Line]:
+    """The last try of each item, in each lap of its map."""
+    return {(line.parent, line.path.rpartition("/")[2].partition("#")[0]): line for line in jobs if line.depth == 1}
+
+
+def _failed_inside(jobs: list[Line], least_depth: int) -> int:
+    """The failures that the node, or its item, went on from. The jobs are in the order of their tree."""
+    count, under_a_failure = 0, set[int | None]()
+    for line in jobs:
+        if line.parent in under_a_failure:
+            under_a_failure.add(line.position)
+        elif line.status == "failed":
+            under_a_failure.add(line.position)
+            count += line.depth >= least_depth
+    return count

@@ -10,7 +10,7 @@ from pathlib import Path
 from subflows.core.errors import UsageError
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.store import Store, is_part_of_a_store
-from subflows.web import bills, reports, rows
+from subflows.web import bills, reports, rows, scores
 from subflows.web.outline import outline
 from subflows.web.page import assemble
 
@@ -39,9 +39,13 @@ def _write_private(path: Path, content: bytes) -> None:
 
 def _everything(store: Store, run: RunSnapshot) -> reports.Json:
     details, run = reports.details(run), run.with_earlier_jobs()
+    evaluation = scores.evaluation(run)
     return {
         "run": details,
-        "costs": bills.costs(run),
+        "costs": bills.every_level(run),
+        "models": bills.models(run),
+        "evaluation": evaluation,
+        "wrong": [scores.wrong_cases(run, each["name"], limit=each["wrong"]) for each in evaluation["variants"]],
         "jobs": _jobs(run),
         "workflow": reports.workflow(run),
         "values": reports.value_texts(run),

@@ -19,6 +19,7 @@ from subflows.core.usage import usage_json
 from subflows.store.reading.snapshots import RunSnapshot, questions_in
 from subflows.store.rows import ENDED, JobHeading, StoredEvent, StoredGraph, id_of
 from subflows.store.store import Store
+from subflows.tools.worktrees import diffs
 from subflows.web import drawings
 from subflows.web.outline import STATES, STATUSES, outline, state_of, status_of
 
@@ -155,6 +156,9 @@ def details(run: RunSnapshot, most_questions: int | None = None) -> Json:
         "kind": definition.workflow.kind,
         "model": definition.model.name,
         "limits": given(definition.limits),
+        "limited_by": run.limited_by,
+        "is_evaluation": definition.is_evaluation,
+        "overrides": list(definition.overrides),
         "resumable": run.is_resumable and not definition.needs_code,
         "artifacts": list(run.artifacts.values()),
         "resumed_at": first[0].created_at if first else None,
@@ -169,7 +173,8 @@ def values(run: RunSnapshot) -> Json:
 
 def value_texts(run: RunSnapshot) -> Json:
     """The same as JSON text, since a browser would reorder keys and drop a `.0`."""
-    return {"input": run.definition.input, "result": json.dumps(run.result, ensure_ascii=False)}
+    result, overrides = (json.dumps(each, ensure_ascii=False) for each in (run.result, run.definition.overrides))
+    return {"input": run.definition.input, "result": result, "overrides": overrides}
 
 
 def workflow(run: RunSnapshot) -> Json:
@@ -246,7 +251,7 @@ def in_full(run: RunSnapshot, row: JobRow, retries: Sequence[StoredEvent]) -> Js
         "answer": answered and answered.json,
         "arguments": call.arguments,
         "traceback": call.traceback,
-        "diff": tree and tree.diff,
+        "files": None if tree is None or tree.diff is None else _changed_files(tree.diff),
         "batch": _batch(agent.claim) if agent.claim is not None and is_open else None,
         "draft": run.draft_of(row.path) if KINDS[row.kind].calls_model and is_open and run.live else {},
         "takes_messages": KINDS[row.kind].calls_model and agent.takes_messages and is_open and run.status not in ENDED,
@@ -258,11 +263,24 @@ def in_full(run: RunSnapshot, row: JobRow, retries: Sequence[StoredEvent]) -> Js
         "messages": list(map(_message, agent.messages or ())),
         "retries": [{"time": event.time, **event.data} for event in retries if event.time >= row.created_at],
         "output": row.output,
-        "citations": [{"url": each.url, "title": each.title} for each in agent.citations],
+        "citations": [{"url": each.url, "title": each.title, "text": each.text} for each in agent.citations],
         "question": QuestionDetails.of(row).question,
         "schema": QuestionDetails.of(row).schema,
         "deadline": TimerDetails.of(row).deadline,
     }
+
+
+def _changed_files(diff: str) -> list[Json]:
+    return [
+        {
+            "old": change.old,
+            "new": change.new,
+            "is_binary": change.is_binary,
+            "modes": [change.old_mode, change.new_mode],
+            "lines": [line.decode().rstrip("\r\n") for hunk in change.hunks for line in hunk.written],
+        }
+        for change in diffs.parse(diff)
+    ]
 
 
 def _message(message: Json) -> Json:

@@ -9,6 +9,7 @@ import socket
 from collections.abc import AsyncIterator, Iterator
 
 import anyio
+import anyio.to_thread
 import uvicorn
 
 from subflows.core.errors import UsageError
@@ -42,6 +43,7 @@ async def serving(
             async def serve() -> None:
                 with anyio.CancelScope(shield=True):  # it is stopped by its flag, so that it closes its connections
                     await server.serve([listener])
+                    await anyio.to_thread.run_sync(api.comparisons.close)
 
             group.start_soon(serve)
             try:

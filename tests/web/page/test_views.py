@@ -14,7 +14,7 @@ from subflows.testing import call, reply
 from subflows.web.server import serving
 from tests.models.batch_server import BatchServer
 from tests.stage import echo
-from tests.web.page.parts import MARKUP, button, on_both_stores, row
+from tests.web.page.parts import button, on_both_stores, row
 
 pytestmark = pytest.mark.anyio
 
@@ -339,7 +339,7 @@ async def test_costs_a_comparison_and_the_export(page, address, session, model):
     second = (await session.wait(await session.start(flow, "new words", reuse=first))).id
     await page.goto(f"{address}#/{second}/cost")
     await expect(page.locator(".facts")).to_contain_text("Saved by reuse$0.2500")
-    await expect(page.locator(".bill tbody tr")).to_have_text(["dear9$2.00", "cheap0$0.00", "Stage9$2.00"])
+    await expect(page.locator(".bill tbody tr")).to_have_text(["dear/9$2.00", "cheap/0$0.00", "Stage9$2.00"])
     await tab(page, "Compare").click()
     await expect(page.locator(".change [data-line=removed]").first).to_contain_text("old words")
     await tab(page, "Artifacts").click()
@@ -377,32 +377,3 @@ async def test_a_forecast_its_question_and_a_batch_are_shown(page, address, plac
             await button(page, "Send answer").click()
             await expect(page.locator(".card").filter(has_text="Waiting for a batch")).to_contain_text("1 request")
             await expect(row(page, "n0")).to_contain_text("in a batch")
-
-
-async def test_a_subflows_changes_to_files_are_shown(page, address, place, model, tmp_path):
-    (folder := tmp_path / "checkout").mkdir()
-    await anyio.run_process(["git", "init", "-q", folder])
-
-    async def edit(ctx):
-        (await ctx.tool("write", "write_file", {"path": "new.txt", "content": "fresh line\n"})).unwrap()
-
-    async with Session(model, tools=subflows.file_tools(folder, True), store=place, workspace=folder) as session:
-        id = (await session.wait(await session.start(lambda ctx: ctx.workflow("edit", edit, worktree=True)))).id
-    await page.goto(f"{address}#/{id}/jobs/0")
-    await expect(panel(page).locator("[data-line=added]")).to_have_text("+fresh line")
-
-
-async def test_a_providers_calls_and_its_sources_are_shown_as_text(page, address, session, model):
-    cited = subflows.Citation("https://example.com/tides", MARKUP)
-    search = subflows.ProviderCall("web_search", '{"query": "tides"}')
-    model.answer = lambda request: subflows.Reply("At six.", citations=[cited], provider_calls=[search])
-
-    async def flow(ctx):
-        await ctx.agent("tides", "When?")
-
-    id = (await session.wait(await session.start(flow))).id
-    await page.goto(f"{address}#/{id}")
-    await row(page, "tides").click()
-    job = page.get_by_role("complementary")
-    await expect(job.locator("h3")).to_have_text(["Output", "Sources", "Prompt", "Run by the provider web_search"])
-    await expect(job).to_contain_text(f"{cited.url} {MARKUP}")

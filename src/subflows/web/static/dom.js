@@ -150,17 +150,6 @@ export function textBlock(text, selector = "pre") {
   return Object.assign(block, { wholeText: text });
 }
 
-const DIFF_LINES = 3000;
-
-export function diffBlock(lines) {
-  const kind = (line) => (/^(diff |\+\+\+ |--- |@@)/.test(line) ? "file" : { "+": "added", "-": "removed" }[line[0]]);
-  const more = lines.length - DIFF_LINES;
-  return el("pre.text.diff", null,
-    lines.slice(0, DIFF_LINES).map((line) => el("span", { "data-line": kind(line) }, line, "\n")),
-    more > 0 && `… and ${more.toLocaleString("en")} more lines`,
-  );
-}
-
 export function part(title, content, state) {
   return el("section.part", { "data-state": state }, el("h3", null, title), content);
 }

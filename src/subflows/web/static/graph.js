@@ -69,11 +69,12 @@ function edgeLine({ edge, stops }, lane) {
 const lapsRun = (node) => node.laps.filter((lap) => lap.status !== "skipped");
 
 // What its colour can't say.
-function troubleOf({ items, ...node }) {
+function troubleOf({ items, failed_inside: inside, ...node }) {
   const laps = lapsRun(node);
   const failed = laps.filter((lap) => lap.status === "failed").length;
   if (items?.failed) return `${items.failed} of ${plural(items.all, "item")} failed`;
-  return laps.length > 1 && failed > 0 && `${failed} of ${laps.length} laps failed`;
+  if (laps.length > 1 && failed > 0) return `${failed} of ${laps.length} laps failed`;
+  return inside > 0 && `${plural(inside, "job")} failed inside`;
 }
 
 function captionOf(node) {
@@ -121,7 +122,7 @@ export function graphView(graph) {
   const edges = [...graph.edges, ...graph.removed_edges.map((edge) => ({ ...edge, removed: true }))];
   BOX.width = widthFor(nodes);
   const { places, routes, width, bottom } = arrange({ nodes, edges });
-  let lane = bottom;
+  let lane = bottom + (nodes.some(troubleOf) ? 10 : 0);
   const lines = routes.map((route) => edgeLine(route, route.edge.loop ? (lane += 28) : 0));
   const arrow = svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 6, markerHeight: 6, orient: "auto" },
     svg("path", { d: "M0 0l8 4-8 4z" }),

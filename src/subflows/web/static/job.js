@@ -1,5 +1,6 @@
 // One job: what it was asked, what was said, and how it ended. And what a person can do to it.
-import { badge, diffBlock, el, facts, fill, owned, part, textBlock } from "./dom.js";
+import { changedFiles } from "./diffs.js";
+import { badge, el, facts, fill, owned, part, textBlock } from "./dom.js";
 import { bytes, costOf, count, duration, hasEnded, indented, moment, plural, pretty, shownJson, stateOf, timeOfDay, tokens } from "./words.js";
 
 const said = (title, text, state, tag = "p") => part(title, text != null && textBlock(text || "(empty)", tag), state);
@@ -36,6 +37,21 @@ function conversation(job) {
   });
 }
 
+const LIMITS = { budget: "its budget was running out", timeout: "its time was running out", turns: "it had used up its turns" };
+
+// The address is a model's word. So only a web page's is a link, and its real host stands beside the title.
+function citedSource([url, citations]) {
+  const address = URL.canParse(url) && new URL(url);
+  const isWebPage = ["http:", "https:"].includes(address.protocol);
+  const title = el("bdi", null, citations[0].title || url);
+  const passages = new Set(citations.map(({ text }) => text).filter(Boolean));
+  return el("li", null,
+    isWebPage ? el("a", { href: address.href, target: "_blank", rel: "noopener noreferrer" }, title) : title,
+    " ", el("small", null, isWebPage ? address.host : citations[0].title && url),
+    [...passages].map((text) => textBlock(text, "blockquote")),
+  );
+}
+
 export const batchText = (batch) =>
   `${batch.id ?? "Being submitted"}: ${plural(batch.requests, "request")} to ${batch.model}, since ${moment(batch.submitted_at)}`;
 
@@ -63,16 +79,16 @@ export function jobDetails(job, run) {
       ["Cost", (usage.cost || usage.cost_known === false) && costOf(usage)],
       ["Deadline", job.deadline && moment(job.deadline)],
       ["Ran again", job.reason],
-      ["Limited by", job.limited],
     ]),
     error: job.error != null && said(ending, job.error, job.state),
+    limited: job.limited && said("A limited answer", `It was told to answer with what it had, because ${LIMITS[job.limited]}.`, "retrying"),
     arguments: job.arguments != null && valuePart("Arguments", job.arguments),
     traceback: job.traceback != null && said("Traceback", job.traceback, null, "pre"),
     batch: job.batch && said("Waiting for a batch", batchText(job.batch), "waiting"),
     answer: job.answer != null && said("Answer", shownJson(job.answer), "answered"),
     output: job.output != null && job.deadline == null && valuePart(job.question != null ? "Answer" : "Output", job.output, "completed"),
-    diff: job.diff != null && (job.diff ? part("Changes to files", diffBlock(job.diff.trimEnd().split("\n"))) : said("Changes to files", "None.")),
-    sources: job.citations.length > 0 && said("Sources", [...new Set(job.citations.map(({ url, title }) => `${url} ${title}`.trim()))].join("\n")),
+    files: job.files != null && part("Changes to files", changedFiles(job.files)),
+    sources: job.citations.length > 0 && part("Sources", el("ol.cited", null, [...Map.groupBy(job.citations, ({ url }) => url)].map(citedSource))),
     cuts: job.cuts.length > 0 && said("Not shown to the model", job.cuts.join("\n"), "retrying"),
     retries: job.retries.map(retry),
     question: job.question != null && said("Question", job.question),

@@ -1,15 +1,25 @@
 // One run: its totals, what it waits for, its tabs and the side panel.
+import { compareTab } from "./compare.js";
+import { costTab } from "./costs.js";
 import { badge, el, empty, every, fill, isPressed, owned, progress, textBlock, unpressed, update } from "./dom.js";
 import { nodeDetails } from "./graph.js";
 import { batchText, jobActions, jobDetails, jobHeading } from "./job.js";
 import { logsTab } from "./logs.js";
 import { closePanel, go, link, place } from "./place.js";
 import { questionList } from "./questions.js";
-import { artifactsTab, compareTab, costTab, valuesTab, workflowTab } from "./tabs.js";
+import { evaluationTab } from "./scores.js";
+import { artifactsTab, valuesTab, workflowTab } from "./tabs.js";
 import { timeline } from "./timeline.js";
 import { costOf, count, duration, hasEnded, moment, money, settled, tokens } from "./words.js";
 
-const TABS = { jobs: timeline, workflow: workflowTab, logs: logsTab, cost: costTab, values: valuesTab, artifacts: artifactsTab, compare: compareTab };
+const TABS = {
+  jobs: timeline, evaluation: evaluationTab, workflow: workflowTab, logs: logsTab, cost: costTab, values: valuesTab,
+  artifacts: artifactsTab, compare: compareTab,
+};
+const PACES = {
+  rate_limit: "the provider's rate limit", server: "how much the model's server takes at once", open_files: "open files (ulimit -n)",
+  max_concurrency: "max_concurrency", budget: "the budget", confirm_cost: "confirm_cost", window: "a map's window",
+};
 const LOST = "The server does not answer, so what is shown may be out of date. If subflows ui was started again, open its new address.";
 
 function totals(run, seconds) {
@@ -52,6 +62,8 @@ function notices(run, isServed, isCancelling) {
     ),
     isCancelling && card("retrying", "Cancelling", el("p", null, "Waiting for the run's process to stop its jobs. The request stands if you leave.")),
     run.waits_for_batch && card("waiting", "Waiting for a batch", run.batches.map((batch) => el("p.text", null, batchText(batch)))),
+    run.limited_by && aside("pace", `Its pace is limited by ${PACES[run.limited_by] ?? run.limited_by}.`),
+    run.overrides.length > 0 && aside("overrides", el("a", link({ tab: "values" }), "Overrides"), " apply to ", run.overrides.map((glob) => [code(glob), " "])),
     run.has_earlier_jobs && aside("earlier", "The last attempt stopped before it got back to all the jobs. Those of earlier attempts are shown too."),
     !run.live && (run.status !== "completed" || run.jobs.failed > 0) && (why || how) && aside("idle", why, how),
   ];
@@ -177,7 +189,8 @@ export function runView({ source, signal, report, loader }, id) {
     const { kind, artifacts } = page.run;
     const tab = tabNow();
     const names = {
-      jobs: "Jobs", workflow: { script: "Script", graph: "Graph" }[kind] ?? "Workflow", logs: "Logs", cost: "Cost",
+      jobs: "Jobs", evaluation: page.run.is_evaluation && "Evaluation",
+      workflow: { script: "Script", graph: "Graph" }[kind] ?? "Workflow", logs: "Logs", cost: "Cost",
       values: "Result and input", artifacts: ["Artifacts", artifacts.length > 0 && el("small", null, ` ${artifacts.length}`)],
       compare: source.live && "Compare",
     };

@@ -1,6 +1,8 @@
 // Where the views get their data: the server, or the snapshot in an exported file.
 import { parse } from "./words.js";
 
+export const ROWS_ON_A_PAGE = 50; // of costs and of wrong cases, as the server gives them
+
 async function request(path, query = {}, options = {}) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
   const response = await fetch(`api/runs${path}?${new URLSearchParams(given)}`, options).catch(() => {
@@ -19,8 +21,10 @@ export const server = {
   rows: (id, query) => request(`/${id}/rows`, query),
   job: (id, index) => request(`/${id}/jobs/${index}`),
   logs: (id, after, limit) => request(`/${id}/events`, { type: "log,emit,run.started", after, limit }),
-  costs: (id) => request(`/${id}/costs`),
-  comparison: (id, other) => request(`/${id}/comparison`, { with: other }),
+  costs: (id, under, offset) => request(`/${id}/costs`, { under, offset }),
+  changes: (id, query) => request(`/${id}/changes`, query),
+  evaluation: (id) => request(`/${id}/evaluation`),
+  wrong: (id, variant, offset) => request(`/${id}/wrong`, { variant, offset }),
   download: (id, format) => `api/runs/${id}/export?format=${format}`,
   workflow: (id) => request(`/${id}/workflow`),
   values: (id) => request(`/${id}/values`, { text: 1 }),
@@ -55,8 +59,17 @@ export function fromSnapshot(snapshot) {
     run: async () => snapshot.run,
     workflow: async () => snapshot.workflow,
     values: async () => snapshot.values,
-    costs: async () => snapshot.costs,
+    evaluation: async () => snapshot.evaluation,
     follow() {},
+
+    async costs(id, under, offset) {
+      const level = Object.hasOwn(snapshot.costs, under) ? snapshot.costs[under] : { parts: [], total: 0 };
+      return { ...level, parts: level.parts.slice(offset, offset + ROWS_ON_A_PAGE), models: snapshot.models };
+    },
+
+    async wrong(id, variant, offset) {
+      return snapshot.wrong[snapshot.evaluation.variants.findIndex(({ name }) => name === variant)].slice(offset, offset + ROWS_ON_A_PAGE);
+    },
 
     async rows(id, { offset, limit, status, path = "", fold }) {
       const fits = (job) => ({ reused: job.reused, again: job.reason })[status] ?? job.state === status;

@@ -19,6 +19,7 @@ function jobNote(job) {
   if (job.kind === "map") return mapNote(job.items);
   return [
     job.reason && el("span.note.vital", { "data-state": "again" }, job.reason),
+    job.limited && el("span.note.vital", { "data-state": "retrying" }, `limited by ${job.limited}`),
     job.in_batch && el("span.note", { "data-state": "waiting" }, "in a batch"),
     job.state === "failed" && el("span.note", null, job.error),
   ];
