@@ -257,6 +257,10 @@ class Definition:
         return self.input.startswith('{"evaluation":1,"cases":')
 
     @property
+    def is_table_map(self) -> bool:
+        return isinstance(self.workflow, StoredFunction) and self.input.startswith('{"subflows map":')
+
+    @property
     def is_sandboxed(self) -> bool:
         if isinstance(self.workflow, StoredGraph):
             return bool(self.workflow.document.get("sandbox", False))

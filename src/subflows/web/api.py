@@ -23,8 +23,8 @@ from subflows.exports import tables
 from subflows.exports.jobs import matching
 from subflows.exports.recordings import as_recording
 from subflows.session import Session, parts_of
-from subflows.store.reading.snapshots import RunSnapshot
-from subflows.web import bills, changes, reports, rows, scores
+from subflows.store.reading.snapshots import ORIGINS, RunSnapshot, questions_in
+from subflows.web import bills, changes, logs, reports, rows, scores
 from subflows.web.outline import STATES, STATUSES
 from subflows.web.page import assemble
 from subflows.web.reports import NotFound, encode
@@ -34,6 +34,8 @@ MAX_BODY = 2**20
 MAX_PAGE = 1000
 _LAST = 2**31 - 1
 _POLL_SECONDS = 0.2
+_BEAT_SECONDS = 2
+"""A stream is never quiet for much longer, so the page can tell a quiet run from a silent server."""
 _CANCEL_SECONDS = 10
 _QUESTIONS = 20
 """In what is sent at each change of a run, which may have thousands."""
@@ -70,6 +72,7 @@ class Api:
             Route(f"{run}/wrong", self.wrong),
             Route(f"{run}/export", self.export),
             Route(f"{run}/events", self.events),
+            Route(f"{run}/logs", self.logs),
             Route(f"{run}/workflow", self.workflow),
             Route(f"{run}/values", self.values),
             Route(f"{run}/artifacts/{{sha256}}", self.artifact),
@@ -113,7 +116,7 @@ class Api:
 
     async def _changes(self, request: Request) -> AsyncIterator[str]:
         """Goes on after the run ends, since it may be resumed."""
-        last = None
+        last, beat = None, anyio.current_time() + _BEAT_SECONDS
         while not self.closing:
             began = anyio.current_time()
             try:
@@ -125,7 +128,12 @@ class Api:
             if report is not None:
                 yield f"retry: 1000\ndata: {encode(report)}\n\n"
             last = now
-            await anyio.sleep(max(_POLL_SECONDS, 4 * (anyio.current_time() - began)))  # a huge run gets fewer looks
+            look = anyio.current_time() + max(_POLL_SECONDS, 4 * (anyio.current_time() - began))  # fewer if it is huge
+            while beat < look:
+                await anyio.sleep_until(beat)
+                yield "event: beat\ndata:\n\n"
+                beat = anyio.current_time() + _BEAT_SECONDS
+            await anyio.sleep_until(look)
 
     async def jobs(self, request: Request) -> Response:
         query = replace(_query(request), status=_status(request, STATUSES), only_jobs=True)
@@ -136,7 +144,7 @@ class Api:
 
     async def rows(self, request: Request) -> Response:
         given = request.query_params
-        state, start = _status(request, (*STATES, "reused", "again")), _number("start", given.get("start") or "0")
+        state, start = _status(request, (*STATES, *ORIGINS)), _number("start", given.get("start") or "0")
         query = replace(_query(request), state=state, map=given.get("map"), start=start)
         return await self._report(request, rows.rows, query)
 
@@ -181,6 +189,13 @@ class Api:
         after = _number("after", query.get("after") or "0", most=2**53)
         return await self._report(request, reports.events, after, types, _limit(request, MAX_PAGE))
 
+    async def logs(self, request: Request) -> Response:
+        query = request.query_params
+        after = _number("after", query.get("after") or "0", most=2**53)
+        before = _number("before", query["before"], most=2**53) if "before" in query else None
+        find, limit = query.get("find", ""), _limit(request, MAX_PAGE)
+        return await self._report(request, logs.stretch, after, before, find, limit)
+
     async def workflow(self, request: Request) -> Response:
         return await self._report(request, reports.workflow)
 
@@ -193,11 +208,13 @@ class Api:
         return Response(content, headers={"content-disposition": "attachment"}, media_type="application/octet-stream")
 
     async def answer(self, request: Request) -> Response:
-        await self._find(request)
-        body = await _body(request)
+        run, body = await self._find(request), await _body(request)
         if not isinstance(body, dict) or not isinstance(body.get("name"), str) or "value" not in body:
             raise UsageError('an answer is a JSON object such as {"name": "approve", "value": true}.')
-        await self.session.answer(request.path_params["id"], body["name"], body["value"], body.get("reason"))
+        asked = questions_in((await self.read(run.questions_named, [body["name"]])).values()).get(body["name"])
+        if asked is not None and body.get("text", asked.text) != asked.text:
+            raise UsageError("the question has changed since it was shown. Read it again, and then answer it.")
+        await self.session.answer(run.id, body["name"], body["value"], body.get("reason"))
         return await self._changed_run(request)
 
     async def send(self, request: Request) -> Response:
@@ -209,6 +226,8 @@ class Api:
     async def cancel_job(self, request: Request) -> Response:
         run = (await self._find(request)).with_earlier_jobs()
         row = await self.read(reports.row_at, run, _number("a job's index", request.path_params["index"]))
+        if request.query_params.get("path", row.path) != row.path:
+            raise UsageError("the run was resumed, and its jobs have new numbers. Open the job again.")
         await self.send_message(self.owner, run.id, SentMessage(0, row.path, "", is_from_model=False, cancels=True))
         return await self._changed_run(request)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from subflows.core.errors import UsageError
 from subflows.store.reading.snapshots import RunSnapshot
 from subflows.store.store import Store, is_part_of_a_store
-from subflows.web import bills, reports, rows, scores
+from subflows.web import bills, logs, reports, rows, scores
 from subflows.web.outline import outline
 from subflows.web.page import assemble
 
@@ -49,7 +49,7 @@ def _everything(store: Store, run: RunSnapshot) -> reports.Json:
         "jobs": _jobs(run),
         "workflow": reports.workflow(run),
         "values": reports.value_texts(run),
-        "logs": reports.events(run, 0, ["log", "emit", "run.started"])["events"],
+        "logs": logs.whole(run),
         "contents": _contents(store, run),
     }
 

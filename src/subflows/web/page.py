@@ -10,8 +10,8 @@ from string import Template
 
 # Each after those that it imports: they are joined into one module, because a lone file can't import.
 _MODULES = (
-    "dom", "words", "place", "sources", "forms", "questions", "runs", "timeline", "diffs", "job", "graph", "logs",
-    "tabs", "costs", "compare", "scores", "run", "main",
+    "dom", "words", "actions", "place", "sources", "forms", "questions", "runs", "timeline", "diffs", "job",
+    "graph", "logs", "tabs", "costs", "compare", "scores", "run", "main",
 )  # fmt: skip
 _IMPORT = re.compile(r"^import [^;]*;$", re.MULTILINE)
 

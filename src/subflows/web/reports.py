@@ -16,8 +16,8 @@ from subflows.core.kinds import KINDS
 from subflows.core.limits import given
 from subflows.core.rows import JobRow
 from subflows.core.usage import usage_json
-from subflows.store.reading.snapshots import RunSnapshot, questions_in
-from subflows.store.rows import ENDED, JobHeading, StoredEvent, StoredGraph, id_of
+from subflows.store.reading.snapshots import RunSnapshot, caseless, questions_in
+from subflows.store.rows import ENDED, Definition, JobHeading, StoredEvent, StoredGraph, id_of
 from subflows.store.store import Store
 from subflows.tools.worktrees import diffs
 from subflows.web import drawings
@@ -38,7 +38,7 @@ def listing(store: Store, owner: str | None, status: str | None, name: str, befo
     step = _RUNS_AT_ONCE if name else limit + 1
     while len(found) <= limit:
         page = store.runs(owner, status, step, before)
-        found += [run for run in page if name.casefold() in f"{run.summary.name}\0{run.id}".casefold()]
+        found += [run for run in page if caseless(name) in caseless(f"{run.summary.name}\0{run.id}")]
         if len(page) < step:
             break
         before = page[-1].id
@@ -121,6 +121,8 @@ def _counts(run: RunSnapshot) -> tuple[Json, Json]:
         overview = run.summary.overview
         statuses["agents"] = overview.agents.total()
         states.update(reused=overview.reused, again=overview.run_again)
+        if run.lineage.parent is not None:
+            states["new"] = run.count_new()
     return statuses, states
 
 
@@ -159,12 +161,22 @@ def details(run: RunSnapshot, most_questions: int | None = None) -> Json:
         "limited_by": run.limited_by,
         "is_evaluation": definition.is_evaluation,
         "overrides": list(definition.overrides),
-        "resumable": run.is_resumable and not definition.needs_code,
+        "resumable": run.is_resumable and _resumed_with(definition) is None,
+        "resumed_with": _resumed_with(definition),
         "artifacts": list(run.artifacts.values()),
         "resumed_at": first[0].created_at if first else None,
         "updated_at": run.updated_at,
         "now": time.time(),
     }
+
+
+def _resumed_with(stored: Definition) -> str | None:
+    """What a resume needs that the server lacks: the `command` line, `session.evaluate`, or the workflow's `code`."""
+    if stored.is_evaluation:
+        return "command" if "command" in json.loads(stored.input) else "evaluate"
+    if stored.is_table_map:
+        return "command"
+    return "code" if stored.needs_code else None
 
 
 def values(run: RunSnapshot) -> Json:
@@ -261,6 +273,7 @@ def in_full(run: RunSnapshot, row: JobRow, retries: Sequence[StoredEvent]) -> Js
         "reasoning": agent.reasoning,
         "runner": agent.is_runner,
         "messages": list(map(_message, agent.messages or ())),
+        "unread": run.unread_messages(row),
         "retries": [{"time": event.time, **event.data} for event in retries if event.time >= row.created_at],
         "output": row.output,
         "citations": [{"url": each.url, "title": each.title, "text": each.text} for each in agent.citations],

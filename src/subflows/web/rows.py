@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from subflows.core.counts import ItemCount, MapCount
 from subflows.core.usage import usage_json
-from subflows.store.reading.snapshots import LOADED_JOBS, RunSnapshot
+from subflows.store.reading.snapshots import LOADED_JOBS, ORIGINS, RunSnapshot, caseless
 from subflows.store.rows import ENDED
 from subflows.web.outline import Line, folding, matching, outline, state_of
 from subflows.web.reports import Json, NotFound, brief
@@ -22,7 +22,7 @@ class Query:
     offset: int = 0
     limit: int = 100
     state: str | None = None
-    """One of `STATES`, or `reused` or `again`."""
+    """One of `STATES`, or of `ORIGINS`."""
     path: str = ""
     toggled: Collection[int] = ()
     """The subflows and maps that are not folded or unfolded as they are at first."""
@@ -78,13 +78,13 @@ def rows(run: RunSnapshot, query: Query) -> Json:
 
 
 def _filtered(run: RunSnapshot, lines: list[Line], query: Query) -> list[Line]:
-    part, served = query.path.casefold(), None
-    if query.state in ("reused", "again"):
+    part, served = caseless(query.path), None
+    if query.state in ORIGINS:
         served = set(run.find_positions(0, None, origin=query.state))
 
     def is_wanted(line: Line) -> bool:
         fits_state = query.state in (None, line.state) if served is None else line.position in served
-        return fits_state and query.status in (None, line.status) and part in line.path.casefold()
+        return fits_state and query.status in (None, line.status) and part in caseless(line.path)
 
     return matching(lines, is_wanted)
 
@@ -97,7 +97,7 @@ def _page(run: RunSnapshot, query: Query) -> Json:
         if found is None:
             raise NotFound(f"{run.id} has no map {query.map!r}.")
         start, end, prefix = max(start, found.first), found.end, f"{found.path}/"
-    origin = query.state if query.state in ("reused", "again") else None
+    origin = query.state if query.state in ORIGINS else None
     statuses: Sequence[str] = ()
     if query.state is not None and origin is None:
         statuses = [query.state] if query.state in ENDED else ["queued", "running"]

@@ -52,7 +52,7 @@ async def test_a_cleared_field_is_empty_or_null_and_never_its_default(page, addr
     await page.get_by_role("radio", name="None").check()
     await button(page, "Send answer").click()
     cleared = dict.fromkeys(("coupon", "copies", "weight", "street", "size"))
-    assert (await session.wait(id)).result == Order(**cleared, note="", tags=[], price=typed["Price"])
+    assert (await session.wait(id)).result == Order(**cleared, note="", tags=[], kept=[], price=typed["Price"])
 
 
 class Stay(pydantic.BaseModel):
@@ -137,6 +137,107 @@ async def test_typing_goes_on_while_the_run_changes(page, address, session, mode
     await page.keyboard.press("Control+Enter")
     await expect(page.get_by_role("status")).to_have_text("completed")
     assert (await session.wait(id)).result == "the blue one"
+
+
+class Deploy(pydantic.BaseModel):
+    target: str = "production"
+    wipe: bool = True
+
+
+def posts_of(page):
+    posts = []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.post_data_json))
+    return posts
+
+
+@pytest.mark.parametrize("key", ["Control+Enter", "Enter"])
+async def test_a_key_that_is_pressed_twice_gives_one_answer(page, address, session, key):
+    async def flow(ctx):
+        return [each.output for each in await ctx.wait([ctx.ask(name, "Where to?", Deploy) for name in "ab"])]
+
+    id, posts = await session.start(flow), posts_of(page)
+    await page.goto(f"{address}#/{id}")
+    await expect(page.locator("form")).to_have_count(2)
+    await page.get_by_label("Target").first.fill("staging")
+    await page.keyboard.press(key)
+    await page.keyboard.press(key)
+    await expect(page.locator("form")).to_have_count(1)
+    await expect(page.get_by_role("heading", level=1)).to_be_focused()
+    await page.keyboard.press(key)
+    await page.get_by_label("Target").fill("two")
+    await page.keyboard.press("Shift+Enter")
+    await page.keyboard.type("lines")
+    await button(page, "Send answer").click()
+    assert (await session.wait(id)).result == [Deploy(target="staging"), Deploy(target="two\nlines")]
+    assert len(posts) == 2
+
+
+async def test_an_action_is_refused_if_what_was_shown_has_changed(page, address, session):
+    id = await opened(page, address, session, None)
+    await session.wait(id, "paused")
+    stale = {"name": "q", "text": "An older question?", "value": "yes"}
+    answer = await page.request.post(f"{address}api/runs/{id}/answer", data=stale)
+    cancel = await page.request.post(f"{address}api/runs/{id}/jobs/0/cancel?path=another")
+    assert (answer.status, cancel.status, list((await session.inspect(id)).questions)) == (400, 400, ["q"])
+
+
+async def test_a_long_form_shows_why_it_was_refused_and_where(page, address, session):
+    parts = {f"part{number}": (str, "x") for number in range(25)}
+    await opened(page, address, session, pydantic.create_model("Long", due=datetime.date, weight=float, **parts))
+    await page.get_by_label("Due").fill("01/03/2027")
+    for reason, label in (("Weight needs a value", "Weight"), ("valid date", "Due")):
+        await page.get_by_label("Part24").fill("y")
+        await button(page, "Send answer").click()
+        await expect(page.get_by_role("alert").filter(has_text=reason)).to_be_in_viewport(ratio=0.9)
+        await expect(page.get_by_label(label)).to_be_in_viewport()
+        await expect(page.get_by_label(label)).to_be_focused()
+        await page.get_by_label("Weight").fill("1")
+
+
+class Made(pydantic.BaseModel):
+    cc: list[str] = pydantic.Field(default_factory=lambda: ["team"])
+    bcc: list[str] = pydantic.Field(default_factory=lambda: ["boss"])
+    title: str = pydantic.Field(default_factory=lambda: "made")
+    extra: dict[str, int] = pydantic.Field(default_factory=lambda: {"made": 1})
+    copies: int = pydantic.Field(default_factory=lambda: 7)
+    sheets: int = pydantic.Field(default_factory=lambda: 7)
+    home: Street = pydantic.Field(default_factory=lambda: Street(city="Bern"))
+
+
+async def test_a_default_that_the_form_cannot_show_applies_only_where_it_says_so(page, address, session):
+    id = await opened(page, address, session, Made)
+    await page.get_by_label("Bcc").fill("dropped")
+    await page.locator("[data-path=bcc]").get_by_label("Leave out").check()
+    await expect(page.get_by_label("Bcc")).to_have_value("")
+    await page.get_by_label("Sheets").fill("2")
+    left = await page.locator(".entry:has(> .leave :checked)").evaluate_all("all => all.map(one => one.dataset.path)")
+    assert left == ["bcc", "copies", "home"]
+    await expect(page.get_by_label("City")).to_be_hidden()
+    await button(page, "Send answer").click()
+    assert (await session.wait(id)).result == Made(cc=[], title="", extra={}, sheets=2)
+
+
+async def test_a_half_filled_form_goes_to_json_and_back_with_all_that_was_typed(page, address, session):
+    id = await opened(page, address, session, Order)
+    await page.get_by_label("Note").fill("A long note")
+    await page.get_by_label("Weight").fill("1,5")
+    await button(page, "Edit as JSON").click()
+    box = page.get_by_label("Your answer")
+    draft = json.loads(await box.input_value())
+    assert (draft["note"], draft["weight"], draft["price"]) == ("A long note", "1,5", None)
+    for text, problem in (("{", "is not JSON"), (json.dumps(draft | {"odd": 1}), "no fields for all")):
+        await box.fill(text)
+        await button(page, "Use the form").click()
+        await expect(page.locator(".problem")).to_contain_text(problem)
+        await expect(box).to_have_value(text)
+    await box.fill(json.dumps(draft | {"price": 2, "tags": ["two\nlines"]}))
+    await button(page, "Use the form").click()
+    await expect(page.get_by_label("Weight")).to_have_value("1,5")
+    await page.get_by_label("Weight").fill("2.5")
+    await page.keyboard.press("Enter")
+    assert (await session.wait(id)).result == Order(
+        note="A long note", weight=2.5, price=2, tags=["two\nlines"], kept=[]
+    )
 
 
 TEXTS = ["plain", " padded ", "null", "12", 'say "hi"', "two\nlines", "é😀", MARKUP]

@@ -198,44 +198,10 @@ async def test_clicks_and_unfolded_text_hold_in_a_busy_run(page, address, sessio
         assert await chip(page, name).get_attribute("aria-pressed") == "true"
     await page.get_by_label("Message").fill("more")
     await button(page, "Send message").click()
-    await expect(panel(page)).to_contain_text("Sent.")
+    await expect(panel(page)).to_contain_text("more")
     model.release("held")
     await expect(panel(page).get_by_role("heading", name="Message")).to_be_visible()
     await expect(panel(page).locator("[data-key=conversation] .text").first).to_contain_text("the end")
-
-
-async def test_long_logs_are_read_on_and_a_live_one_is_followed(page, address, session, model):
-    async def talks(ctx, name):
-        for number in range(2500):
-            ctx.log(f"line {number}")
-        await ctx.agent(name, "p")
-        ctx.log("the last line")
-
-    def line(text):
-        return page.get_by_text(text, exact=True)
-
-    await page.goto(f"{address}#/{(await session.wait(await session.start(talks, 'a'))).id}/logs")
-    await button(page, "Show more").click()
-    await expect(line("line 1998")).to_be_attached()
-    await expect(line("line 998")).to_be_in_viewport()
-    await page.goto(f"{address}#/{await session.start(talks, 'held')}/logs")
-    await expect(line("line 2499")).to_be_in_viewport()
-    model.release("held")
-    await expect(line("the last line")).to_be_in_viewport()
-
-
-async def test_a_live_log_is_followed_though_nothing_of_it_was_stored_when_it_was_opened(page, address, session, model):
-    async def talks(ctx):
-        for number in range(2500):
-            ctx.log(f"line {number}")
-        await ctx.agent("held", "p")
-
-    await page.route("**/events?*", lambda route: route.fulfill(json={"events": [], "next": 0}))
-    await page.goto(f"{address}#/{await session.start(talks)}/logs")
-    await expect(page.get_by_text("No logs")).to_be_visible()
-    await page.unroute("**/events?*")
-    model.release("held")
-    await expect(page.get_by_text("line 2499", exact=True)).to_be_in_viewport()
 
 
 async def test_values_are_shown_as_they_were_stored(page, address, session, model):

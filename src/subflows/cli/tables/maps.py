@@ -32,7 +32,7 @@ from subflows.core.jobs.tree import Run
 from subflows.core.records import WorkflowRecord
 from subflows.session import Session
 from subflows.store.reading.snapshots import RunSnapshot
-from subflows.store.rows import Definition, StoredFunction
+from subflows.store.rows import Definition
 from subflows.workflows.loading import is_python, split_target, stand_for
 
 _MARK = "subflows map"
@@ -60,7 +60,7 @@ class Plan:
 
     @staticmethod
     def of(stored: Definition) -> Plan | None:
-        if not isinstance(stored.workflow, StoredFunction) or not stored.input.startswith(f'{{"{_MARK}":'):
+        if not stored.is_table_map:
             return None
         return Plan(**json.loads(stored.input)[_MARK])
 

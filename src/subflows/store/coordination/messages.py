@@ -57,9 +57,7 @@ class StoredMessages:
 
     def of_run(self, number: int, *, only_undecided: bool) -> list[tuple[SentMessage, Outcome | None]]:
         """For its driver, oldest first."""
-        where = "run = ? AND outcome IS NULL" if only_undecided else "run = ?"
-        rows = self._tables.all(f"SELECT number, data, outcome FROM messages WHERE {where} ORDER BY number", number)
-        return [(SentMessage(number, *loads(data)), outcome and loads(outcome)) for number, data, outcome in rows]
+        return self._tables.messages(number, only_undecided=only_undecided)
 
 
 def _decide(db: Transaction, run: RunRow, message: SentMessage) -> Outcome:

@@ -9,11 +9,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from subflows.core.errors import error_text
+from subflows.core.jobs.messages import SentMessage
 from subflows.core.results import ErrorKind
 from subflows.core.rows import JobRow
 from subflows.core.usage import usage_json
 from subflows.store.database import Database, Transaction, chunks, marks, repeated, select_among
-from subflows.store.format.codec import EventRow, compressed, dumps, key, pack_events, pack_summary, unpack_summary
+from subflows.store.format.codec import (
+    EventRow,
+    compressed,
+    dumps,
+    key,
+    loads,
+    pack_events,
+    pack_summary,
+    unpack_summary,
+)
 from subflows.store.format.drafts import DraftColumns, delete_drafts, write_drafts
 from subflows.store.format.job_rows import COLUMNS, IS_SUBFLOW, JobColumns, ids_of, read_jobs
 from subflows.store.format.texts import write_texts
@@ -60,6 +70,12 @@ class Tables:
     def jobs(self, where: str, *parameters: Any, first: int = 0, conversations: bool = False) -> list[JobRow]:
         with self.database.read() as db:
             return read_jobs(db, where, parameters, first, conversations=conversations)
+
+    def messages(self, run: int, *, only_undecided: bool) -> list[tuple[SentMessage, Any]]:
+        """Oldest first, each with its outcome if it has one."""
+        where = "run = ? AND outcome IS NULL" if only_undecided else "run = ?"
+        rows = self.all(f"SELECT number, data, outcome FROM messages WHERE {where} ORDER BY number", run)
+        return [(SentMessage(number, *loads(data)), outcome and loads(outcome)) for number, data, outcome in rows]
 
     def find(self, db: Transaction, owner: str | None, number: int) -> RunRow:
         found = self.select_runs(db, "number = ? AND owner = ?", number, json.dumps(owner))

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import copy
+import unicodedata
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, Self, cast
 
-from subflows.core.details import QuestionDetails
+from subflows.core.details import AgentDetails, QuestionDetails
 from subflows.core.events.readers import Event
+from subflows.core.jobs.messages import SentMessage, is_glob
+from subflows.core.jobs.paths import fits
 from subflows.core.jobs.table import FAILURES_AT_HAND, LoadedJobs
 from subflows.core.kinds import KINDS
 from subflows.core.records import PAGE, JobSnapshot, Question
@@ -40,6 +44,9 @@ LOADED_JOBS = 20_000
 
 _LATEST = "jobs.id BETWEEN ? AND ?"
 _IS_OPEN = f"jobs.run = ? AND jobs.id + 0 >= ? AND {IS_OPEN_QUESTION}"  # the sum keeps it to the questions' indexes
+ORIGINS = ("reused", "again", "new")
+"""Of a job that is no subflow: it was served, it ran again for a reason, or it began with no earlier result."""
+
 _IDS_AT_ONCE = 50_000
 _COMMITS_AT_ONCE = 8
 _COMMITS_SEARCHED_AT_ONCE = 32
@@ -302,27 +309,37 @@ class RunSnapshot:
         """Of the jobs that fit, in start order.
 
         Args:
-            origin: `"reused"`, or `"again"` for those that ran again.
+            origin: One of `ORIGINS`.
             prefix: Of their paths.
             part: Of their paths, in any letter case.
         """
         conditions: list[str] = [_LATEST]
-        parameters: list[Any] = [*self._ids_at(first, end)]
+        parameters: list[Any] = []
         if statuses:
             conditions.append(f"jobs.status IN ({marks(len(statuses))})")
             parameters += statuses
         if origin is not None:
-            was_served = "jobs.source IS NOT NULL OR" if origin == "reused" else ""
-            conditions.append(f"NOT {IS_SUBFLOW} AND ({was_served} jobs.data LIKE ?)")
-            parameters.append(ORIGIN_PATTERNS[origin])
+            condition, patterns = _has_origin(origin)
+            conditions.append(condition)
+            parameters += patterns
         if prefix:
             conditions.append(f"substr({PATH}, 1, {len(key(prefix)):d}) = ?")
             parameters.append(key(prefix))
-        if part:
-            conditions.append(f"replace(lower({PATH}), lower(?), '') <> lower({PATH})")
-            parameters.append(key(part))
-        sql = f"SELECT jobs.id FROM {JOINED} WHERE {' AND '.join(conditions)} ORDER BY jobs.id LIMIT ?"
-        return [id - self._first for (id,) in self._tables.all(sql, *parameters, limit)]
+        jobs = f"FROM {JOINED} WHERE {' AND '.join(conditions)} ORDER BY jobs.id"
+        if not part:
+            found = self._tables.all(f"SELECT jobs.id {jobs} LIMIT ?", *self._ids_at(first, end), *parameters, limit)
+            return [id - self._first for (id,) in found]
+
+        # A database knows the letter case of ASCII alone, or of its own locale.
+        wanted, end = caseless(key(part)), self.next_position() if end is None else end
+        spans = (self._ids_at(start, min(start + _IDS_AT_ONCE, end)) for start in range(first, end, _IDS_AT_ONCE))
+        rows = (row for span in spans for row in self._tables.all(f"SELECT jobs.id, {PATH} {jobs}", *span, *parameters))
+        return list(islice((id - self._first for id, path in rows if wanted in caseless(path)), limit))
+
+    def count_new(self) -> int:
+        condition, patterns = _has_origin("new")
+        sql = f"SELECT count(*) FROM {JOINED} WHERE {_LATEST} AND {condition}"
+        return int(self._tables.all(sql, *self._latest, *patterns)[0][0])
 
     def _ids_at(self, first: int, end: int | None) -> tuple[int, int]:
         highest = self._latest[1]
@@ -374,19 +391,52 @@ class RunSnapshot:
 
     def find_events(self, types: Sequence[str], after: int = 0, limit: int | None = None) -> list[StoredEvent]:
         """Those of these types, or of any type if none is given."""
+        return list(islice(self.scan_events(types, after), limit))
+
+    def scan_events(self, types: Sequence[str], after: int = 0) -> Iterator[StoredEvent]:
+        """The same, read as they are needed."""
+        while commits := self._commits(types, "upto > ? ORDER BY upto", after):
+            for commit in commits:
+                yield from (event for event in _events_in(commit, types) if event.number > after)
+            after = commits[-1][0]
+
+    def scan_events_back(self, types: Sequence[str], before: int) -> Iterator[StoredEvent]:
+        """Newest first."""
+        sql = "SELECT min(upto) FROM events WHERE run = ? AND upto >= ?"
+        upto = self._tables.all(sql, self.number, before)[0][0] or before
+        while commits := self._commits(types, "upto <= ? ORDER BY upto DESC", upto):
+            for commit in commits:
+                yield from (event for event in reversed(_events_in(commit, types)) if event.number < before)
+            upto = commits[-1][0] - 1
+
+    def _commits(self, types: Sequence[str], rest: str, number: int) -> list[Any]:
         # The patterns only spare the parsing of commits that can't hold one.
         may_hold_one = " OR ".join(["types LIKE ?"] * len(types)) or "1 = 1"
-        patterns = list(map(events_pattern, types))
-        sql = f"SELECT upto, data FROM events WHERE run = ? AND upto > ? AND ({may_hold_one}) ORDER BY upto LIMIT ?"
-        found: list[StoredEvent] = []
-        while commits := self._tables.all(sql, self.number, after, *patterns, _COMMITS_SEARCHED_AT_ONCE):
-            for upto, data in commits:
-                later = [event for event in unpack_events(upto, data) if event.number > after]
-                found += [event for event in later if not types or event.type in types]
-                if limit is not None and len(found) >= limit:
-                    return found[:limit]
-                after = upto
-        return found
+        sql = f"SELECT upto, data FROM events WHERE run = ? AND ({may_hold_one}) AND {rest} LIMIT ?"
+        return self._tables.all(sql, self.number, *map(events_pattern, types), number, _COMMITS_SEARCHED_AT_ONCE)
+
+    # Messages
+
+    def unread_messages(self, row: JobRow) -> list[str]:
+        """What was sent to this agent and is not in its conversation, oldest first."""
+        if row.reused or not KINDS[row.kind].calls_model:
+            return []
+        agent, unread = AgentDetails.of(row), []
+        is_listening = row.status not in ENDED and agent.takes_messages
+        for message, reached in self._messages:
+            may_come = is_listening and (agent.is_by_model or not message.is_from_model)
+            is_pending = reached is None or (is_glob(message.pattern) and message.pattern not in reached)
+            is_its = row.path in (reached or ()) or (may_come and is_pending and fits(row.path, message.pattern))
+            if is_its and message.number not in agent.messages_read:
+                unread.append(message.text)
+        return unread
+
+    @cached_property
+    def _messages(self) -> list[tuple[SentMessage, set[str] | None]]:
+        """Those that were not refused, with the paths that each has reached, if the run's driver has decided."""
+        stored = self._tables.messages(self.number, only_undecided=False)
+        kept = [(each, outcome) for each, outcome in stored if not each.cancels and not isinstance(outcome, str)]
+        return [(each, None if outcome is None else set(outcome)) for each, outcome in kept]
 
 
 class PagedJobs:
@@ -504,6 +554,24 @@ def _read_questions(tables: Tables, runs: Sequence[RunSnapshot]) -> defaultdict[
 def questions_in(rows: Iterable[JobRow]) -> dict[str, Question]:
     asked = {row.path: QuestionDetails.of(row) for row in rows}
     return {path: Question(path, each.question or "", each.schema) for path, each in asked.items()}
+
+
+def caseless(text: str) -> str:
+    """For a search that minds neither letter case nor how an accent is encoded."""
+    return unicodedata.normalize("NFC", text.casefold())
+
+
+def _has_origin(origin: str) -> tuple[str, list[str]]:
+    """A condition, and its parameters."""
+    if origin == "new":  # while a job is queued, an older run may yet serve it
+        has_begun = f"NOT {IS_SUBFLOW} AND jobs.source IS NULL AND jobs.status <> 'queued'"
+        return f"{has_begun} AND jobs.data NOT LIKE ? AND jobs.data NOT LIKE ?", list(ORIGIN_PATTERNS.values())
+    was_served = "jobs.source IS NOT NULL OR" if origin == "reused" else ""
+    return f"NOT {IS_SUBFLOW} AND ({was_served} jobs.data LIKE ?)", [ORIGIN_PATTERNS[origin]]
+
+
+def _events_in(commit: tuple[int, Any], types: Sequence[str]) -> list[StoredEvent]:
+    return [event for event in unpack_events(*commit) if not types or event.type in types]
 
 
 def _limit(rows: int | None) -> str:

@@ -124,6 +124,7 @@ const SHAPES = {
   skipped: "M3.5 4l4 4-4 4M8.5 4l4 4-4 4",
   answered: "M3 8.5l3.2 3.2L13 4.6",
   again: "M13 8a5 5 0 1 1-1.6-3.7M12 1.8v3h-3",
+  new: "M3.5 8h9M8 3.5v9",
   removed: "M3.5 8h9",
   unknown: "M5.5 6a2.5 2.5 0 1 1 3.6 2.2C8.4 8.6 8 9 8 10M8 13v.1",
   fold: "M6 4l4 4-4 4",

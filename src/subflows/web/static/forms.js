@@ -1,11 +1,13 @@
 // A form from a JSON Schema. What it sends is what it shows: a default is filled in, and never applied unseen.
 // The server validates. Whatever has no field of its own is typed as JSON.
-import { el, textBlock } from "./dom.js";
+import { el, fill, textBlock } from "./dom.js";
 import { parseExactly, pretty } from "./words.js";
 
 const JSON_NUMBER = /^-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$/;
 const FORMAT_HINTS = { date: "YYYY-MM-DD", "date-time": "YYYY-MM-DDThh:mm:ssZ", time: "hh:mm:ssZ" };
 const DEEPEST_GROUP = 5;
+
+const LEFT_OUT = Symbol("left out");
 
 let groupsMade = 0;
 
@@ -44,38 +46,39 @@ function spelledOut(schema, root, depth = 0) {
 }
 
 // Each kind of field gives its node, and a function that reads it. That gives undefined while the field is blank.
+// A draft is read as far as it goes, and nothing in it is refused.
 
-function choiceField({ schema, initial, group, mayBeLeft }) {
+function choiceField({ schema, initial, group }) {
   const name = `choice-${groupsMade++}`;
-  const values = [...(schema.enum ?? [true, false]), ...(schema.nullable ? [null] : mayBeLeft ? [undefined] : [])];
+  const values = [...(schema.enum ?? [true, false]), ...(schema.nullable ? [null] : [])];
   const word = (value) => (value === true ? "Yes" : value === false ? "No" : pretty(value ?? "None"));
   const isChosen = (value) => JSON.stringify(value ?? null) === JSON.stringify(initial ?? null);
-  const inputs = values.map((value) => el("input", { type: "radio", name, checked: isChosen(value), required: true }));
+  const inputs = values.map((value) => el("input", { type: "radio", name, checked: isChosen(value) }));
   const labels = inputs.map((input, at) => el("label.pick", null, input, word(values[at])));
   const read = () => values[inputs.findIndex((input) => input.checked)] ?? undefined;
   return { node: group(el("div.picks", null, labels)), read };
 }
 
-function choicesField({ initial, group, touch }, values) {
+function choicesField({ initial, group }, values) {
   const chosen = (Array.isArray(initial) ? initial : []).map((value) => JSON.stringify(value));
-  const inputs = values.map((value) => el("input", { type: "checkbox", checked: chosen.includes(JSON.stringify(value)), oninput: touch }));
+  const inputs = values.map((value) => el("input", { type: "checkbox", checked: chosen.includes(JSON.stringify(value)) }));
   const picked = () => values.filter((_, at) => inputs[at].checked);
   const node = group(el("div.picks", null, inputs.map((input, at) => el("label.pick", null, input, pretty(values[at])))));
   return { node, read: () => (picked().length ? picked() : undefined), blank: [] };
 }
 
-function objectField({ schema, root, initial, group, depth, mayBeLeft }) {
+function objectField({ schema, root, initial, group, path }) {
   const parts = Object.entries(schema.properties).map(([key, inner]) => {
-    const isRequired = schema.required?.includes(key) ?? false;
-    return { key, ...field(inner, root, key, isRequired, depth + 1, initial?.[key]) };
+    const given = initial == null ? undefined : Object.hasOwn(initial, key) ? initial[key] : LEFT_OUT;
+    return { key, ...field(inner, root, [...path, key], schema.required?.includes(key) ?? false, given) };
   });
   const fields = el("fieldset", null, el("div.fields", null, parts.map((each) => each.node)));
-  const toggle = () => (fields.hidden = fields.disabled = !wanted.checked);
-  const wanted = el("input", { type: "checkbox", checked: initial != null || !(schema.nullable || mayBeLeft), oninput: toggle });
+  const toggle = () => (fields.hidden = !wanted.checked);
+  const wanted = el("input", { type: "checkbox", checked: initial != null || !schema.nullable, oninput: toggle });
   toggle();
-  const option = (schema.nullable || mayBeLeft) && el("label.pick", null, wanted, "Fill this in");
-  const read = () => (wanted.checked ? Object.fromEntries(parts.map((each) => [each.key, each.read()])) : undefined);
-  return { node: depth || option ? group(option, fields) : fields.firstChild, read };
+  const option = schema.nullable && el("label.pick", null, wanted, "Fill this in");
+  const read = (how) => (wanted.checked ? Object.fromEntries(parts.map((each) => [each.key, each.read(how)])) : undefined);
+  return { node: path.length || option ? group(option, fields) : fields.firstChild, read };
 }
 
 function linesField({ initial, labelled }) {
@@ -95,8 +98,8 @@ function numberField({ schema, initial, labelled, title }) {
   });
 }
 
-function textField({ schema, initial, labelled, depth }) {
-  const input = el("textarea", { rows: depth || schema.format ? 1 : 2, required: !depth && !schema.nullable }, initial);
+function textField({ schema, initial, labelled, path }) {
+  const input = el("textarea", { rows: path.length || schema.format ? 1 : 2, required: !path.length && !schema.nullable }, initial);
   return { ...labelled(input, String, FORMAT_HINTS[schema.format]), blank: "" };
 }
 
@@ -110,48 +113,83 @@ function jsonField({ raw, schema, root, initial, labelled, title }) {
     }
   }, "as JSON");
   const about = el("details", null, el("summary", null, "Schema"), textBlock(pretty(spelledOut(raw, root))));
-  return { node: el("div", null, node, about), read, blank: { array: [], object: {} }[schema.type] };
+  return { node: el("div", null, node, about), read, blank: { array: [], object: {} }[schema.type], isJson: true };
 }
 
+// A value that its field could not show whole, such as an object with a key too many, is shown as JSON.
 function control(context) {
-  const { schema, root, depth, initial } = context;
+  const { schema, root, path, initial } = context;
   const items = schema.type === "array" ? plainSchema(schema.items, root) : {};
-  const fitsLines = (initial ?? []).every?.((each) => typeof each === "string" && each.trim() && !each.includes("\n"));
-  if (schema.enum || schema.type === "boolean") return choiceField(context);
-  if (schema.type === "object" && schema.properties && depth < DEEPEST_GROUP) return objectField(context);
-  if (items.enum && !items.nullable) return choicesField(context, items.enum);
-  if (items.type === "string" && !items.nullable && fitsLines) return linesField(context);
-  if (["integer", "number", "decimal"].includes(schema.type)) return numberField(context);
-  return schema.type === "string" ? textField(context) : jsonField(context);
+  const holds = (fits) => initial == null || fits(initial);
+  const among = (values) => (value) => values.some((each) => JSON.stringify(each) === JSON.stringify(value));
+  const listOf = (fits) => (value) => Array.isArray(value) && value.every(fits);
+  const isText = (value) => typeof value === "string";
+  const isLine = (value) => isText(value) && value.trim() && !value.includes("\n");
+  const isNumeric = (value) => typeof value !== "object" || JSON.isRawJSON(value);
+  const hasFields = (value) => !isNumeric(value) && !Array.isArray(value) && Object.keys(value).every((key) => Object.hasOwn(schema.properties, key));
+  if ((schema.enum || schema.type === "boolean") && holds(among(schema.enum ?? [true, false]))) return choiceField(context);
+  if (schema.type === "object" && schema.properties && path.length < DEEPEST_GROUP && holds(hasFields)) return objectField(context);
+  if (items.enum && !items.nullable && holds(listOf(among(items.enum)))) return choicesField(context, items.enum);
+  if (items.type === "string" && !items.nullable && holds(listOf(isLine))) return linesField(context);
+  if (["integer", "number", "decimal"].includes(schema.type) && holds(isNumeric)) return numberField(context);
+  return schema.type === "string" && holds(isText) ? textField(context) : jsonField(context);
 }
+
+const refusesBlank = (schema) => schema.format || schema.pattern || schema.minLength || schema.minItems || schema.minProperties;
 
 // `given` is what the field starts with, in place of its default.
-export function field(raw, root, name, isRequired, depth, given, makeControl = control) {
+export function field(raw, root, path, isRequired, given, makeControl = control) {
   const schema = plainSchema(raw, root);
-  const initial = given === undefined ? schema.default : given;
-  const title = depth ? (raw.title ?? name) : name;
-  const mayBeLeft = !isRequired && initial === undefined;
-  let isTouched = false;
-  const touch = () => (isTouched = true);
-  const caption = [title, (schema.nullable || mayBeLeft) && el("small", null, " optional")];
-  const hint = depth > 0 && schema.description && el("small", null, schema.description);
-  const group = (...inside) => el("fieldset", null, el("legend", null, caption), hint, inside);
+  const initial = given === undefined || given === LEFT_OUT ? schema.default : given;
+  const title = path.length ? (raw.title ?? path.at(-1)) : "Your answer";
+  const caption = () => [title, schema.nullable && el("small", null, " optional")];
+  const hint = () => path.length > 0 && schema.description && el("small", null, schema.description);
+  const group = (...inside) => el("fieldset", null, el("legend", null, caption()), hint(), inside);
   const labelled = (input, convert, note) => ({
-    node: el("label.field", { oninput: touch }, el("span", null, caption, note && el("small", null, ` ${note}`)), hint, input),
-    read: () => (input.value === "" ? undefined : convert(input.value)),
+    node: el("label.field", null, el("span", null, caption(), note && el("small", null, ` ${note}`)), hint(), input),
+    read(how) {
+      try {
+        return input.value === "" ? undefined : convert(input.value);
+      } catch (error) {
+        if (how?.isDraft) return input.value;
+        throw Object.assign(error, { path });
+      }
+    },
   });
-  const made = makeControl({ raw, schema, root, initial, title, depth, mayBeLeft, touch, group, labelled });
+  const make = (initial) => makeControl({ raw, schema, root, path, initial, title, group, labelled });
+  let made = make(initial);
+  let isTouched = false;
 
-  function read() {
-    const value = made.read();
+  // A schema does not tell what a `default_factory` makes. So a field is left out only while a box says so.
+  const mayBeLeft = !isRequired && (schema.default === undefined || (schema.default === null && !schema.nullable));
+  const hasBlank = schema.nullable || (made.blank !== undefined && !refusesBlank(schema));
+  const isLeftAtFirst = mayBeLeft && (given === LEFT_OUT || (given === undefined && !hasBlank));
+  const leave = el("input", { type: "checkbox", checked: isLeftAtFirst, oninput: () => leave.checked && fill(holder, (made = make()).node) });
+  const holder = el("div", { oninput: () => ([isTouched, leave.checked] = [true, false]) }, made.node);
+  const option = mayBeLeft && el("label.pick.leave", null, leave, "Leave out, so that any default applies");
+
+  function read(how) {
+    if (leave.checked) return undefined;
+    const value = made.read(how);
     if (value !== undefined) return value;
     if (!isTouched && initial != null && JSON.stringify(initial) === JSON.stringify(made.blank)) return initial;
     if (schema.nullable) return null;
-    if (mayBeLeft && !(isTouched && "blank" in made)) return undefined;
-    if (made.blank === undefined) throw new Error(`${title} needs a value.`);
-    return made.blank;
+    if (made.blank !== undefined) return made.blank;
+    if (how?.isDraft) return null;
+    throw Object.assign(new Error(`${title} needs a value.`), { path });
   }
-  return { node: made.node, read };
+  return { node: el("div.entry", { "data-path": path.join(".") }, holder, option), read, isJson: made.isJson };
 }
 
-export const wholeAsJson = (schema, given) => field(schema, schema, "Your answer", true, 0, given, jsonField);
+export const wholeAsJson = (schema, given) => field(schema, schema, [], true, given, jsonField);
+
+// Marks the fields that an error is about, and goes to the first. The server names them by their paths.
+export function markProblem(form, error) {
+  const isSaid = (path) => [":", "["].some((end) => error.message.replaceAll("output.", "answer.").includes(`answer.${path}${end}`));
+  const named = (path) => (error.path ? error.path.join(".") === path : isSaid(path));
+  const entries = [...form.querySelectorAll(".entry")];
+  for (const entry of entries) entry.toggleAttribute("data-wrong", Boolean(error && named(entry.dataset.path)));
+  const first = form.querySelector("[data-wrong] :is(input, textarea)");
+  first?.scrollIntoView({ block: "center" });
+  if (!document.activeElement.matches("input, textarea")) first?.focus({ preventScroll: true });
+}

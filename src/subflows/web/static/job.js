@@ -1,6 +1,7 @@
 // One job: what it was asked, what was said, and how it ended. And what a person can do to it.
+import { actionButton, actionForm } from "./actions.js";
 import { changedFiles } from "./diffs.js";
-import { badge, el, facts, fill, owned, part, textBlock } from "./dom.js";
+import { badge, el, facts, part, textBlock } from "./dom.js";
 import { bytes, costOf, count, duration, hasEnded, indented, moment, plural, pretty, shownJson, stateOf, timeOfDay, tokens } from "./words.js";
 
 const said = (title, text, state, tag = "p") => part(title, text != null && textBlock(text || "(empty)", tag), state);
@@ -103,34 +104,27 @@ export function jobDetails(job, run) {
 
 // One for each job, so that a half-written message waits for its own agent.
 export function jobActions(job, act) {
+  const { path, index } = job;
   const text = el("textarea", { rows: 2, placeholder: "Tell this agent something", "aria-label": "Message" });
-  const outcome = el("p", { role: "alert" });
 
-  async function attempt(action, body, done) {
-    try {
-      await act(action, body);
-      outcome.className = "aside";
-      fill(outcome, done);
-      text.value = "";
-    } catch (error) {
-      outcome.className = "problem";
-      fill(outcome, error.message);
-    }
+  async function send() {
+    if (!text.value.trim()) return;
+    text.readOnly = true;
+    await act("send", { path, text: text.value }).finally(() => (text.readOnly = false));
+    text.value = "";
   }
 
-  function onsubmit(event) {
-    event.preventDefault();
-    const path = job.path;
-    if (text.value.trim()) attempt("send", { path, text: text.value }, "Sent. The agent reads it before its next request.");
-  }
-
-  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.currentTarget.requestSubmit();
-  const sender = el("button.primary", { onclick: (event) => event.detail > 1 && event.preventDefault() }, "Send message");
-  const canceller = el("button", { type: "button", onclick: () => attempt(`jobs/${job.index}/cancel`, {}, "") }, "Cancel job");
-  const node = owned(el("form", { onsubmit, onkeydown }, text, outcome, el("div.actions", null, sender, canceller)));
+  const canceller = actionButton("button", "Cancel job", () => form.attempt(() => act(`jobs/${index}/cancel`, {}, { path })));
+  const form = actionForm({ label: "Send message", send, content: text, buttons: canceller });
   return (latest, run) => {
-    text.hidden = sender.hidden = !latest.takes_messages;
+    text.hidden = form.sender.hidden = !latest.takes_messages;
     canceller.hidden = !run.live || hasEnded(latest.status);
-    return !(sender.hidden && canceller.hidden) && node;
+    return [unreadMessages(latest), !(text.hidden && canceller.hidden) && form.node];
   };
+}
+
+function unreadMessages({ unread, status }) {
+  if (!unread.length) return null;
+  const title = hasEnded(status) ? "Sent, but never read" : "Sent. Waiting until the agent's next request";
+  return el("div.unread", null, part(title, unread.map((text) => textBlock(text, "p")), "waiting"));
 }

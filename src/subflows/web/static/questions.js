@@ -1,22 +1,11 @@
 // A run's questions. A form lasts as long as the page, so what was typed is still there if its answer is refused.
-import { badge, el, fill, owned, part, textBlock, update } from "./dom.js";
-import { field, wholeAsJson } from "./forms.js";
+import { actionForm } from "./actions.js";
+import { badge, el, fill, part, textBlock, update } from "./dom.js";
+import { field, markProblem, wholeAsJson } from "./forms.js";
 import { count, indented, parseExactly, shownJson } from "./words.js";
 
 const QUESTIONS_AT_ONCE = 5;
 const TOOL_CALL = /^(May .*? call \S+) with (\{.*\})\?$/s;
-const DOUBLE_CLICK_MS = 700;
-
-let lastSend = null;
-
-// The second click of a double click may land on the next question's button.
-function refuseSecondClick(event) {
-  const { timeStamp, clientX, clientY, target, detail } = event;
-  const isSameSpot = Math.hypot(clientX - lastSend?.clientX, clientY - lastSend?.clientY) < 6;
-  const isOtherButton = isSameSpot && target !== lastSend.target && timeStamp - lastSend.timeStamp < DOUBLE_CLICK_MS;
-  if (detail > 1 || (detail > 0 && isOtherButton)) event.preventDefault();
-  else lastSend = { timeStamp, clientX, clientY, target };
-}
 
 // A tool call's arguments are shown whole, each as the text that it is.
 function askedText(text) {
@@ -29,53 +18,49 @@ function askedText(text) {
   }
 }
 
-function answerForm(question, refused, send) {
+function answerForm(question, refused, sendAnswer) {
   const schema = question.schema ?? { type: "string" };
-  const asFields = (given) => field(schema, schema, "Your answer", true, 0, given);
-  let shown = asFields(refused && parseExactly(refused.json));
-  let isJson = false;
-  let isSending = false;
-  const holder = el("div", null, shown.node);
-  const problem = el("p.problem", { role: "alert" });
+  const asFields = (given) => field(schema, schema, [], true, given);
+  let fields = asFields(refused && parseExactly(refused.json));
+  let json = null; // while it is shown in their place
+  let refusal = null;
+  const holder = el("div", null, fields.node);
   const reason = /\/approve-\d+$/.test(question.name) && el("input", { type: "text" });
 
-  function switchView({ target }) {
-    let value;
-    try {
-      value = shown.read();
-    } catch (error) {
-      if (isJson && holder.querySelector("textarea").value.trim()) return fill(problem, error.message);
-    }
-    isJson = !isJson;
-    shown = isJson ? wholeAsJson(schema, value) : asFields(value);
-    fill(holder, shown.node);
-    fill(target, isJson ? "Use the form" : "Edit as JSON");
+  function toFields() {
+    const isChanged = json.node.querySelector("textarea").value !== json.node.querySelector("textarea").defaultValue;
+    if (!isChanged) return fields;
+    const made = asFields(json.read());
+    if (made.isJson) throw new Error("The form has no fields for all of this. Send it as JSON, or take out what is extra.");
+    return made;
   }
 
-  async function onsubmit(event) {
-    event.preventDefault();
-    if (isSending) return;
-    isSending = true;
-    fill(problem);
-    try {
-      const value = shown.read();
-      await send({ name: question.name, value, reason: value === false && reason ? reason.value : undefined });
-    } catch (error) {
-      fill(problem, error.message);
-    }
-    isSending = false;
+  async function switchView() {
+    if (json) [fields, json] = [toFields(), null];
+    else json = wholeAsJson(schema, fields.read({ isDraft: true }));
+    fill(holder, (json ?? fields).node);
+    fill(switcher, json ? "Use the form" : "Edit as JSON");
   }
 
-  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.currentTarget.requestSubmit();
-  return owned(el("form", { onsubmit, onkeydown },
-    holder,
-    reason && el("label.field", null, el("span", null, "Reason", el("small", null, " if you say no; the agent is told")), reason),
-    problem,
-    el("div.actions", null,
-      el("button.primary", { onclick: refuseSecondClick }, "Send answer"),
-      schema.properties && el("button.quiet", { type: "button", onclick: switchView }, "Edit as JSON"),
-    ),
-  ));
+  async function send() {
+    const value = (json ?? fields).read();
+    await sendAnswer({ name: question.name, text: question.text, value, reason: value === false && reason ? reason.value : undefined });
+    if (form.node.isConnected && refusal) throw new Error(refusal.why);
+  }
+
+  const switcher = schema.properties && el("button.quiet", { type: "button", onclick: () => form.attempt(switchView) }, "Edit as JSON");
+  const form = actionForm({
+    label: "Send answer", send, buttons: switcher, onProblem: (error) => markProblem(holder, error),
+    content: [holder, reason && el("label.field", null, el("span", null, "Reason", el("small", null, " if you say no; the agent is told")), reason)],
+  });
+
+  // The run's own validators refuse an answer some time after the server has taken it.
+  return (latest) => {
+    const isNews = latest && (!form.node.isConnected || JSON.stringify(latest) !== JSON.stringify(refusal));
+    refusal = latest;
+    if (isNews) queueMicrotask(() => form.tell(new Error(latest.why))); // once it is back in the page
+    return form.node;
+  };
 }
 
 export function questionList(send) {
@@ -98,9 +83,9 @@ export function questionList(send) {
       el("div", null,
         el("h2", null, badge(state), el("bdi", null, name)),
         el("div.asked", null, askedText(text)),
-        refused && el("p.problem", { role: "alert" }, refused.why),
+        refused && !send && el("p.problem", null, refused.why),
       ),
-      answer || forms.get(key),
+      answer || forms.get(key)?.(refused),
     );
   }
 

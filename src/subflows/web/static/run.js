@@ -1,4 +1,5 @@
 // One run: its totals, what it waits for, its tabs and the side panel.
+import { actionButton } from "./actions.js";
 import { compareTab } from "./compare.js";
 import { costTab } from "./costs.js";
 import { badge, el, empty, every, fill, isPressed, owned, progress, textBlock, unpressed, update } from "./dom.js";
@@ -8,6 +9,7 @@ import { logsTab } from "./logs.js";
 import { closePanel, go, link, place } from "./place.js";
 import { questionList } from "./questions.js";
 import { evaluationTab } from "./scores.js";
+import { LOST } from "./sources.js";
 import { artifactsTab, valuesTab, workflowTab } from "./tabs.js";
 import { timeline } from "./timeline.js";
 import { costOf, count, duration, hasEnded, moment, money, settled, tokens } from "./words.js";
@@ -20,7 +22,6 @@ const PACES = {
   rate_limit: "the provider's rate limit", server: "how much the model's server takes at once", open_files: "open files (ulimit -n)",
   max_concurrency: "max_concurrency", budget: "the budget", confirm_cost: "confirm_cost", window: "a map's window",
 };
-const LOST = "The server does not answer, so what is shown may be out of date. If subflows ui was started again, open its new address.";
 
 function totals(run, seconds) {
   const { progress: jobs, usage, limits, forecast } = run;
@@ -51,9 +52,12 @@ function notices(run, isServed, isCancelling) {
     paused: "No process is driving this run, so it goes on only when it is resumed.",
     completed: run.jobs.failed && "A resume retries its failed jobs, and those whose input then changes.",
   }[run.status];
-  const how = isServed && (run.resumable
-    ? [" If it is resumed here, it runs inside ", code("subflows ui"), " and stops with it."]
-    : [" Python code is not stored. To resume, run ", code(`subflows resume ${run.id} FILE`), " or pass it to ", code("session.resume"), "."]);
+  const how = isServed && {
+    here: [" If it is resumed here, it runs inside ", code("subflows ui"), " and stops with it."],
+    code: [" Python code is not stored. To resume, run ", code(`subflows resume ${run.id} FILE`), " or pass it to ", code("session.resume"), "."],
+    command: [" It reads its table from a file. To resume, run ", code(`subflows resume ${run.id}`), "."],
+    evaluate: [" An evaluation's cases are not stored. To resume, call ", code(`session.evaluate(..., resume="${run.id}")`), "."],
+  }[run.resumed_with ?? "here"];
   const card = (state, title, ...content) => el("section.card", { "data-state": state, "data-key": title }, el("h2", null, title), content);
   return [
     run.status === "failed" && el("section.card.error", { tabindex: 0, "data-state": "failed", "data-key": "error" },
@@ -106,7 +110,7 @@ export function runView({ source, signal, report, loader }, id) {
     el("p", null, "Jobs in flight are stopped. Finished ones are kept, and the run can be resumed."),
     el("div.actions", null,
       el("button", { onclick: () => dialog.close() }, "Keep it"),
-      el("button.danger", { onclick: () => (dialog.close(), act("cancel")) }, "Yes, cancel it"),
+      actionButton("button.danger", "Yes, cancel it", () => (dialog.close(), act("cancel"))),
     ),
   );
   const heading = el("header", null, el("div", null, el("div.title", null, title, status), about), actions);
@@ -133,7 +137,8 @@ export function runView({ source, signal, report, loader }, id) {
 
   async function answer(given) {
     await show(await source.act(id, "answer", given));
-    (questions.node.querySelector("input, textarea") ?? title).focus({ preventScroll: true });
+    // Never to the next question, where a key that is pressed twice would answer it unread.
+    if (document.activeElement === document.body) title.focus({ preventScroll: true });
   }
 
   async function readPanel() {
@@ -154,7 +159,7 @@ export function runView({ source, signal, report, loader }, id) {
     if (key == null || key !== (place().job ?? place().node)) return;
     if (panelBody.firstChild?.dataset.key !== String(key)) panelBody.scrollTop = 0;
     shownJob = job;
-    if (job && !actionsOf.has(job.path + job.index)) actionsOf.set(job.path + job.index, jobActions(job, (...call) => source.act(id, ...call)));
+    if (job && !actionsOf.has(job.path + job.index)) actionsOf.set(job.path + job.index, jobActions(job, (...call) => source.act(id, ...call).finally(loadPanel)));
     const content = job ? jobDetails(job, page.run) : drawn ? nodeDetails(drawn) : empty("Can't show this", missing);
     update(panelTitle, job && jobHeading(job), drawn && [el("h2", null, el("bdi", null, drawn.id)), badge(drawn.status)]);
     update(panelBody, el("div", { "data-key": key }, content));
@@ -171,11 +176,12 @@ export function runView({ source, signal, report, loader }, id) {
     const isUnknown = page.isLost && !hasEnded(run.status);
     const isCancelling = !hasEnded(run.status) && (acting === "cancel" || run.cancelling);
     const resumed = run.attempt > 1 && `resumed ${run.attempt === 2 ? "once" : `${run.attempt - 1} times`}`;
+    node.toggleAttribute("data-lost", isUnknown);
     document.title = `${run.name} · ${isUnknown ? "unknown" : run.status} · subflows`;
     update(title, el("bdi", null, run.name));
     update(status, isUnknown ? badge("unknown", `status unknown; it was ${run.status}`) : badge(run.status));
     update(about, [run.model, `started ${moment(run.started_at)}`, resumed].filter(Boolean).join("  ·  "));
-    const button = (selector, label, onclick) => el(selector, { "data-key": label, disabled: acting !== null || page.isLost, onclick }, label);
+    const button = (selector, label, onclick) => actionButton(selector, label, onclick, { "data-key": label, disabled: acting !== null || page.isLost });
     update(actions, source.live && [
       run.resumable && button("button.primary", "Resume", () => act("resume")),
       !hasEnded(run.status) && !isCancelling && button("button", "Cancel run", () => dialog.showModal()),
@@ -223,6 +229,7 @@ export function runView({ source, signal, report, loader }, id) {
   function lose() {
     lostAt ??= page.now();
     report("connection", LOST);
+    if (shownJob && !hasEnded(shownJob.status)) update(panelTitle, jobHeading({ path: shownJob.path, state: "unknown" }));
     drawSummary();
   }
 

@@ -1,7 +1,7 @@
 // The list of runs.
 import { badge, chips, el, empty, every, progress, update } from "./dom.js";
 import { go, place, scroller } from "./place.js";
-import { age, costOf, count, moment, plural, settled, tokens } from "./words.js";
+import { age, costOf, count, hasEnded, moment, plural, settled, tokens } from "./words.js";
 
 const RUN_STATUSES = ["running", "paused", "failed", "interrupted", "completed", "cancelled"];
 
@@ -13,12 +13,12 @@ function runNote(run) {
   return run.status === "failed" && el("span.note", null, run.error?.slice(0, 300));
 }
 
-function runRow(run, now) {
+function runRow(run, now, isLost) {
   const jobs = run.progress;
   const name = el("a", { href: `#/${run.id}` }, el("bdi", null, run.name), el("small", null, run.id));
   const failures = jobs.failures > 0 && el("span", { "data-state": "failed" }, `${count(jobs.failures)} failed`);
   return el("tr", { "data-key": run.id },
-    el("td.status", null, badge(run.status)),
+    el("td.status", null, badge(isLost && !hasEnded(run.status) ? "unknown" : run.status)),
     el("td.name", null, el("div", null, name, runNote(run))),
     el("td.jobs", null, el("div", null, progress(jobs), `${count(settled(jobs))}/${count(jobs.all)}`, failures)),
     el("td.number.tokens", null, count(tokens(run.usage))),
@@ -27,7 +27,7 @@ function runRow(run, now) {
   );
 }
 
-function runTable({ runs, now }, isFiltered) {
+function runTable({ runs, now, isFiltered }, isLost) {
   if (!runs.length) {
     return isFiltered
       ? empty("No run matches", "Change the filter to see more.")
@@ -36,7 +36,7 @@ function runTable({ runs, now }, isFiltered) {
   const heads = [["status", "Status"], ["name", "Run"], ["jobs", "Jobs"], ["number.tokens", "Tokens"], ["number.cost", "Cost"], ["number.age", "Started"]];
   return el("table.runs", null,
     el("thead", null, el("tr", null, heads.map(([classes, title]) => el(`th.${classes}`, null, title)))),
-    el("tbody", null, runs.map((run) => runRow(run, now))),
+    el("tbody", null, runs.map((run) => runRow(run, now, isLost))),
   );
 }
 
@@ -63,16 +63,23 @@ export function runsView({ source, signal, loader }) {
     scroll.toTop();
   }
 
+  let shown = null;
+
+  function lose(error) {
+    if (shown && !error.isLasting) update(list, runTable(shown, true));
+    throw error;
+  }
+
   async function read() {
     const { status, name, pages = "" } = place();
     const address = location.hash;
     const before = pages.split(",").filter(Boolean);
-    return { address, before, isFiltered: status || name || pages, ...(await source.runs({ status, name, before: before.at(-1) })) };
+    return { address, before, isFiltered: status || name || pages, ...(await source.runs({ status, name, before: before.at(-1) }).catch(lose)) };
   }
 
-  const load = loader("runs", read, ({ address, before, isFiltered, ...found }) => {
+  const load = loader("runs", read, ({ address, before, ...found }) => {
     if (address !== location.hash) return;
-    update(list, runTable(found, isFiltered));
+    update(list, runTable((shown = found), false));
     const turn = (label, to) => el("button", { disabled: !to, onclick: () => change({ pages: to.join(",") }) }, label);
     update(pager, (before.length > 0 || found.next) && [
       turn("Newer", before.length > 0 && before.slice(0, -1)),

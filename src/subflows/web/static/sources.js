@@ -1,14 +1,23 @@
 // Where the views get their data: the server, or the snapshot in an exported file.
-import { parse } from "./words.js";
+import { caseless, parse } from "./words.js";
 
 export const ROWS_ON_A_PAGE = 50; // of costs and of wrong cases, as the server gives them
+export const LOST = "The server does not answer, so what is shown may be out of date. If subflows ui was started again, open its new address.";
+const SILENCE_MS = 10_000;
 
-async function request(path, query = {}, options = {}) {
+// Reads are given up when the server falls silent. An action never is, since trying it again might do it twice.
+let reads = new AbortController();
+const inTime = () => ({ signal: AbortSignal.timeout(SILENCE_MS) });
+
+async function request(path, query = {}, options = { signal: reads.signal }) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
-  const response = await fetch(`api/runs${path}?${new URLSearchParams(given)}`, options).catch(() => {
-    throw new Error("The server does not answer. If subflows ui was started again, open the address that it printed.");
-  });
-  const text = await response.text();
+  let response, text;
+  try {
+    response = await fetch(`api/runs${path}?${new URLSearchParams(given)}`, options);
+    text = await response.text();
+  } catch {
+    throw new Error(LOST);
+  }
   if (response.ok) return parse(text);
   const said = text.startsWith("{") ? parse(text).error : `The server answered with status ${response.status}.`;
   throw Object.assign(new Error(said), { isLasting: response.status === 400 || response.status === 404 });
@@ -16,11 +25,11 @@ async function request(path, query = {}, options = {}) {
 
 export const server = {
   live: true,
-  runs: (query) => request("", query),
+  runs: (query) => request("", query, inTime()),
   run: (id) => request(`/${id}`),
   rows: (id, query) => request(`/${id}/rows`, query),
   job: (id, index) => request(`/${id}/jobs/${index}`),
-  logs: (id, after, limit) => request(`/${id}/events`, { type: "log,emit,run.started", after, limit }),
+  logs: (id, query) => request(`/${id}/logs`, query),
   costs: (id, under, offset) => request(`/${id}/costs`, { under, offset }),
   changes: (id, query) => request(`/${id}/changes`, query),
   evaluation: (id) => request(`/${id}/evaluation`),
@@ -29,21 +38,32 @@ export const server = {
   workflow: (id) => request(`/${id}/workflow`),
   values: (id) => request(`/${id}/values`, { text: 1 }),
   artifact: (id, sha256) => `api/runs/${id}/artifacts/${sha256}`,
-  act: (id, action, body) => request(`/${id}/${action}`, {}, { method: "POST", body: JSON.stringify(body) }),
+  act: (id, action, body, query) => request(`/${id}/${action}`, query, { method: "POST", body: JSON.stringify(body) }),
 
   // A browser allows six connections to a server, so a hidden tab gives its own up.
   follow(id, signal, changed, lost) {
-    let stream;
+    let stream, timer;
+    const next = (work, delay) => (clearTimeout(timer), (timer = setTimeout(work, delay)));
+    const giveUp = () => {
+      stream.close();
+      lost();
+      next(connect, 1000);
+    };
+    const onSilence = () => {
+      reads.abort();
+      reads = new AbortController();
+      giveUp();
+    };
+    const heard = () => next(onSilence, SILENCE_MS);
     const connect = () => {
       stream?.close();
+      clearTimeout(timer);
       if (document.hidden || signal.aborted) return;
       stream = new EventSource(`api/runs/${id}/stream`);
-      stream.onmessage = (message) => changed(parse(message.data));
-      stream.onerror = () => {
-        stream.close();
-        lost();
-        setTimeout(connect, 1000);
-      };
+      stream.onmessage = (message) => (heard(), changed(parse(message.data)));
+      stream.addEventListener("beat", heard);
+      stream.onerror = giveUp;
+      heard();
     };
     document.addEventListener("visibilitychange", connect, { signal });
     signal.addEventListener("abort", connect);
@@ -72,8 +92,8 @@ export function fromSnapshot(snapshot) {
     },
 
     async rows(id, { offset, limit, status, path = "", fold }) {
-      const fits = (job) => ({ reused: job.reused, again: job.reason })[status] ?? job.state === status;
-      const wanted = (job) => (!status || fits(job)) && job.path.toLowerCase().includes(path.toLowerCase());
+      const fits = (job) => ({ reused: job.reused, again: job.reason, new: !(job.reused || job.reason || job.has_jobs || job.state === "queued") })[status] ?? job.state === status;
+      const wanted = (job) => (!status || fits(job)) && caseless(job.path).includes(caseless(path));
       const toggled = (fold ?? "").split(",").filter(Boolean).map(Number);
       const isFolded = (job) => toggled.includes(job.index) !== (!status && !path && job.items?.started > 50);
       const matches = []; // with the subflows above them, last first
@@ -94,9 +114,11 @@ export function fromSnapshot(snapshot) {
       return job;
     },
 
-    async logs(id, after, limit) {
-      const events = snapshot.logs.filter((event) => event.number > after).slice(0, limit);
-      return { events, next: events.at(-1)?.number ?? after };
+    async logs(id, { after = 0, before = Infinity, find, limit }) {
+      const fits = ({ number, path, text }) => number > after && number < before && caseless(`${path ?? ""} ${text}`).includes(caseless(find));
+      const found = snapshot.logs.filter(fits);
+      const lines = before === Infinity ? found.slice(0, limit) : found.slice(-limit);
+      return { lines, more: found.length > limit, next: lines.at(-1)?.number ?? after };
     },
 
     artifact(id, sha256) {

@@ -5,7 +5,7 @@ import { count, duration, money, plural, settled, stateOf, tokens } from "./word
 
 const ROW = 28;
 const MARGIN = 30;
-const JOB_STATES = ["running", "waiting", "answered", "queued", "failed", "interrupted", "cancelled", "completed", "reused", "again"];
+const JOB_STATES = ["running", "waiting", "answered", "queued", "failed", "interrupted", "cancelled", "completed", "reused", "again", "new"];
 
 function mapNote({ total, started, failed, failed_jobs: failedJobs, ...ended }) {
   const failures = failed ? `${count(failed)} failed` : failedJobs > 0 && `${plural(failedJobs, "job")} failed`;

@@ -11,6 +11,7 @@ export function costOf(usage) {
 export const moment = (time) => new Date(time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 export const timeOfDay = (time) => new Date(time * 1000).toLocaleTimeString([], { hourCycle: "h23" });
 export const settled = (jobs) => jobs.completed + jobs.failed + jobs.cancelled;
+export const caseless = (text) => text.toLowerCase().toUpperCase().normalize();
 export const hasEnded = (status) => ["completed", "failed", "cancelled"].includes(status);
 
 export function stateOf(job) {
