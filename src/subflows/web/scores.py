@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from subflows.core.counts import own_error
 from subflows.core.errors import unknown
 from subflows.evaluations.reports import remarks, standing, verdict
 from subflows.store.reading.snapshots import RunSnapshot
@@ -35,7 +36,9 @@ def wrong_cases(run: RunSnapshot, variant: str, offset: int = 0, limit: int = CA
     for path in paths:
         case = {"path": path, "index": None, "output": None, "error": None}
         if (row := rows.get(f"{path}/case")) is not None:
-            case.update(output=row.output and row.output[:_PREVIEW], error=row.error and row.error[:_PREVIEW])
+            case.update(
+                output=row.output and row.output[:_PREVIEW], error=row.error and own_error(row.error)[:_PREVIEW]
+            )
             if row.position >= 0:  # or else it is an earlier attempt's
                 case["index"] = row.position
         cases.append(case)

@@ -93,14 +93,16 @@ async def test_a_long_comparison_says_how_far_it_is_and_is_made_once(page, addre
     assert len(compared) == 200
 
 
-async def test_a_comparison_follows_a_live_run(page, address, session, model):
+async def test_a_comparison_follows_a_live_run(page, address, session, model, monkeypatch):
     async def flow(ctx, name):
         await ctx.agent(name, "p")
         await ctx.agent("last", name)
 
+    monkeypatch.setattr(changes, "STEP_SECONDS", 60)  # so that it counts as quick on any machine
     old, new = await finished(session, flow, "first"), await session.start(flow, "held")
     await page.goto(f"{address}#/{new}/compare?with={old}")
     await expect(page.locator(".change h2")).to_have_text(["added", "removed"])
+    await expect(page.get_by_text("has not ended, so jobs")).to_be_visible()
     model.release("held")
     await expect(page.locator("[data-line=added]").first).to_have_text("+ re: held")
 

@@ -3,7 +3,7 @@ import { diffBlock } from "./diffs.js";
 import { badge, chips, el, empty, facts, owned, part, update } from "./dom.js";
 import { go, link, place } from "./place.js";
 import { orRefusal, pageTurner, sheet } from "./tabs.js";
-import { costOf, count, duration, plural, stateOf } from "./words.js";
+import { costOf, count, duration, hasEnded, plural, stateOf } from "./words.js";
 
 const CHANGES_ON_A_PAGE = 20;
 const JOBS_ON_A_PAGE = 100;
@@ -81,6 +81,7 @@ export function compareTab(page) {
       !whole && atWork(counts.added + counts.changed + counts.same, found.after.jobs.all),
       whole && found.behind && el("p.picker", null, "A run has gone on since this was compared.", again),
       comparedRuns(found),
+      counts.removed > 0 && !hasEnded(found.after.status) && el("p.aside", null, "This run has not ended, so jobs that it has yet to start count as removed."),
       el("div.toolbar", { "data-key": "toolbar" },
         el("div.chips", { role: "group", "aria-label": "What changed" }, chips(choices, group ? null : chosen, (part) => narrow({ part }))),
         search,
