@@ -11,7 +11,7 @@ from typing import Any
 
 from subflows.exports.comparisons import Comparison, Group, JobChange, PathFilter
 from subflows.exports.differences import shortened
-from subflows.store.reading.snapshots import RunSnapshot
+from subflows.store.reading.snapshots import RunSnapshot, caseless
 from subflows.store.store import Store
 from subflows.web.reports import Json, brief, summary
 
@@ -38,8 +38,8 @@ class Query:
     def wanted(self) -> PathFilter | None:
         if not self.path:
             return None
-        folded = self.path.casefold()
-        return lambda path: folded in path.casefold()
+        folded = caseless(self.path)
+        return lambda path: folded in caseless(path)
 
 
 class _Kept:
