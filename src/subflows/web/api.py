@@ -23,7 +23,7 @@ from subflows.exports import tables
 from subflows.exports.jobs import matching
 from subflows.exports.recordings import as_recording
 from subflows.session import Session, parts_of
-from subflows.store.reading.snapshots import ORIGINS, RunSnapshot, questions_in
+from subflows.store.reading.snapshots import ORIGINS, RunSnapshot
 from subflows.web import bills, changes, logs, reports, rows, scores
 from subflows.web.outline import STATES, STATUSES
 from subflows.web.page import assemble
@@ -211,8 +211,8 @@ class Api:
         run, body = await self._find(request), await _body(request)
         if not isinstance(body, dict) or not isinstance(body.get("name"), str) or "value" not in body:
             raise UsageError('an answer is a JSON object such as {"name": "approve", "value": true}.')
-        asked = questions_in((await self.read(run.questions_named, [body["name"]])).values()).get(body["name"])
-        if asked is not None and body.get("text", asked.text) != asked.text:
+        asked = (await self.read(run.questions_named, [body["name"]])).get(body["name"])
+        if asked is not None and body.get("fingerprint", asked.fingerprint) != asked.fingerprint:
             raise UsageError("the question has changed since it was shown. Read it again, and then answer it.")
         await self.session.answer(run.id, body["name"], body["value"], body.get("reason"))
         return await self._changed_run(request)

@@ -78,6 +78,7 @@ def summary(run: RunSnapshot, most_questions: int | None = None) -> Json:
         "events": stored.events,
         "questions": list(map(dataclasses.asdict, questions_in(rows).values())),
         "open_questions": run.count_questions() if is_cut else len(rows),
+        "fingerprints": {row.path: row.fingerprint for row in rows},
         "refused": {row.path: _refusal(*why) for row in rows if (why := QuestionDetails.of(row).refused)},
         "answered": [
             {"name": row.path, "text": QuestionDetails.of(row).question, "json": answer.json, "reason": answer.reason}

@@ -182,7 +182,7 @@ async def test_a_map_and_an_evaluation_say_how_they_are_resumed(page, address, s
     await session.evaluate(
         subflows.Script("return 1 / int(input)"), ["0", "1"], {"plain": {}}, score=lambda case, output: True
     )
-    for id, how in (("workflow-1", "run subflows resume workflow-1."), ("workflow-2", 'resume="workflow-2"')):
+    for id, how in (("workflow-1", "resume workflow-1 FILE, with"), ("workflow-2", 'resume="workflow-2"')):
         await page.goto(f"{address}#/{id}")
         await expect(page.locator(".summary")).to_contain_text(how)
         await expect(button(page, "Resume")).to_have_count(0)

@@ -175,7 +175,7 @@ async def test_a_key_that_is_pressed_twice_gives_one_answer(page, address, sessi
 async def test_an_action_is_refused_if_what_was_shown_has_changed(page, address, session):
     id = await opened(page, address, session, None)
     await session.wait(id, "paused")
-    stale = {"name": "q", "text": "An older question?", "value": "yes"}
+    stale = {"name": "q", "fingerprint": "of an older question", "value": "yes"}
     answer = await page.request.post(f"{address}api/runs/{id}/answer", data=stale)
     cancel = await page.request.post(f"{address}api/runs/{id}/jobs/0/cancel?path=another")
     assert (answer.status, cancel.status, list((await session.inspect(id)).questions)) == (400, 400, ["q"])

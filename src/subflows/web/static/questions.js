@@ -28,8 +28,8 @@ function answerForm(question, refused, sendAnswer) {
   const reason = /\/approve-\d+$/.test(question.name) && el("input", { type: "text" });
 
   function toFields() {
-    const isChanged = json.node.querySelector("textarea").value !== json.node.querySelector("textarea").defaultValue;
-    if (!isChanged) return fields;
+    const box = json.node.querySelector("textarea");
+    if (box.value === box.defaultValue) return fields;
     const made = asFields(json.read());
     if (made.isJson) throw new Error("The form has no fields for all of this. Send it as JSON, or take out what is extra.");
     return made;
@@ -44,7 +44,7 @@ function answerForm(question, refused, sendAnswer) {
 
   async function send() {
     const value = (json ?? fields).read();
-    await sendAnswer({ name: question.name, text: question.text, value, reason: value === false && reason ? reason.value : undefined });
+    await sendAnswer({ name: question.name, fingerprint: question.fingerprint, value, reason: value === false && reason ? reason.value : undefined });
     if (form.node.isConnected && refusal) throw new Error(refusal.why);
   }
 
@@ -72,8 +72,9 @@ export function questionList(send) {
     const { name, text, json, reason } = question;
     const state = json == null ? "waiting" : "answered";
     const refused = Object.hasOwn(run.refused, name) ? run.refused[name] : undefined;
-    const key = JSON.stringify([name, text, question.schema]);
-    if (state === "waiting" && send && !forms.has(key)) forms.set(key, answerForm(question, refused, send));
+    const fingerprint = run.fingerprints[name]; // the server takes an answer only to the question that was shown
+    const key = JSON.stringify([name, fingerprint]);
+    if (state === "waiting" && send && !forms.has(key)) forms.set(key, answerForm({ ...question, fingerprint }, refused, send));
     const answer = json != null && el("div", null,
       part("Answer", textBlock(shownJson(json), "p"), "answered"),
       reason && part("Reason", textBlock(reason, "p")),

@@ -55,7 +55,7 @@ function notices(run, isServed, isCancelling) {
   const how = isServed && {
     here: [" If it is resumed here, it runs inside ", code("subflows ui"), " and stops with it."],
     code: [" Python code is not stored. To resume, run ", code(`subflows resume ${run.id} FILE`), " or pass it to ", code("session.resume"), "."],
-    command: [" It reads its table from a file. To resume, run ", code(`subflows resume ${run.id}`), "."],
+    command: [" It reads its table from a file. To resume, run ", code(`subflows resume ${run.id} FILE`), ", with the workflow's file."],
     evaluate: [" An evaluation's cases are not stored. To resume, call ", code(`session.evaluate(..., resume="${run.id}")`), "."],
   }[run.resumed_with ?? "here"];
   const card = (state, title, ...content) => el("section.card", { "data-state": state, "data-key": title }, el("h2", null, title), content);
