@@ -254,7 +254,7 @@ class Definition:
 
     @property
     def is_evaluation(self) -> bool:
-        return self.input.startswith('{"evaluation":1,"cases":')
+        return isinstance(self.workflow, StoredFunction) and self.input.startswith('{"evaluation":1,"cases":')
 
     @property
     def is_table_map(self) -> bool:
