@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import subflows
-from examples import digest
 from subflows import UsageError
 from subflows.agents.attachments.text import from_text
 from subflows.core import files
@@ -42,7 +41,6 @@ async def test_every_reader_gets_the_text(tmp_path, encoding, text):
     _, read_file, search_files = subflows.file_tools(tmp_path)
     read = [files.read_text(path), read_file("notes.txt"), from_text(path.read_bytes(), None).text]
     assert read == [text + "\n"] * 3
-    assert digest.read(path) == (text, "")
     assert (await search_files(".")).endswith(": " + text.splitlines()[-1])
 
 

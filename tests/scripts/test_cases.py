@@ -30,6 +30,7 @@ EVERYDAY = sections(Path(__file__).with_name("everyday_scripts.txt").read_text("
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])  # their plain twins import it
 @pytest.mark.parametrize("title", EVERYDAY)
+@pytest.mark.filterwarnings("ignore:'asyncio.iscoroutinefunction' is deprecated")  # models still write it
 async def test_an_everyday_script_does_what_cpython_does_over_the_real_ctx(title, anyio_backend):
     scope = {"__name__": __name__}
     exec(EVERYDAY[title], scope)

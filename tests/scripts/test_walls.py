@@ -194,6 +194,7 @@ subflows.run_sync(
 """
 
 
+@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this build of Python has no os.pidfd_open")
 def test_killing_the_host_leaves_no_child():
     with subprocess.Popen([sys.executable, "-c", HOST], stdout=subprocess.PIPE, text=True) as host:
         try:

@@ -194,6 +194,8 @@ class DescriptorLocks(Locks):
             with contextlib.suppress(OSError):
                 self._lock(self._database, _OPENING_OR_CLOSING, "exclusive")
                 self._database.unlock(_SHARED)
+                for index in self._files[1:]:  # a recent SQLite takes this lock too for a sign of another process
+                    index.unlock(_DEAD_MAN_SWITCH)
             yield
         finally:
             _spares.give_back(self._path, self._files)

@@ -102,8 +102,8 @@ def jail(program: str, mounts: Mounts, folder: Path, variables: Mapping[str, str
         options += [*_mount_options(mounts, nothing), *_SEALED]
         for name, value in variables.items():
             options += ["--setenv", name, value]
-        # In a file, since every user can list a command line.
-        given, report = (stack.enter_context(open(os.memfd_create("bwrap"), "r+b", buffering=0)) for _ in range(2))
+        # In a file with no name, since every user can list a command line.
+        given, report = (stack.enter_context(tempfile.TemporaryFile(buffering=0)) for _ in range(2))
         given.write(b"".join(os.fsencode(option) + b"\0" for option in [*options, "--chdir", str(folder)]))
         given.seek(0)
         argv = [program, "--args", str(given.fileno()), "--json-status-fd", str(report.fileno()), "--"]
