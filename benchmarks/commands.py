@@ -45,6 +45,7 @@ def fill_larger(top: Path) -> None:
 def commit(top: Path) -> int:
     """Gives the number of files."""
     git = ["git", "-C", str(top), "-c", "user.name=benchmark", "-c", "user.email=benchmark@example.invalid"]
+    git += ["-c", "gc.auto=0"]  # or a commit leaves git packing in the background
     for arguments in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Files"]):
         subprocess.run([*git, *arguments], check=True, capture_output=True)
     return subprocess.check_output([*git, "ls-files"]).count(b"\n")
