@@ -34,7 +34,7 @@ function totals(run, seconds) {
   };
   const saved = run.savings.caching + run.savings.batches + run.savings.reuse;
   return [
-    total(run.items ? "Work ended" : "Jobs ended", count(settled(jobs)), `of ${count(jobs.all)}${jobs.failures ? `, ${count(jobs.failures)} failed` : ""}`, progress(jobs)),
+    total(run.items ? "Items and jobs ended" : "Jobs ended", count(settled(jobs)), `of ${count(jobs.all)}${jobs.failures ? `, ${count(jobs.failures)} failed` : ""}`, progress(jobs)),
     against("Agents", run.jobs.agents, limits.max_jobs ?? (run.kind === "script" ? limits.max_script_jobs : null), count),
     against("Tokens", tokens(usage), limits.token_budget, count),
     usage.cost_known === false ? total("Cost", costOf(usage)) : against("Cost", usage.cost, limits.cost_budget, money),
