@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from subflows.agents.conversation.conversations import essence
 from subflows.core.details import CallDetails, QuestionDetails
 from subflows.core.fingerprints import digest, digest_value, parts_of
+from subflows.core.jobs import paths
 from subflows.core.kinds import KINDS
 from subflows.core.records import distinct_failures
 from subflows.core.rows import JobRow
@@ -33,7 +33,7 @@ def rows_at(run: RunSnapshot, positions: Sequence[int], *, conversations: bool =
 
 
 def fits(path: str, glob: str | None) -> bool:
-    return glob is None or path == glob or fnmatchcase(path, glob)
+    return glob is None or paths.fits(path, glob)
 
 
 def failures(run: RunSnapshot, is_wanted: Callable[[str], bool]) -> list[int]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from fnmatch import fnmatchcase
 from typing import Generic, Literal, Protocol, TypeVar
 
 from subflows.core.fingerprints import difference, is_same_request
+from subflows.core.jobs.paths import fits
 from subflows.core.jobs.states import Failure
 from subflows.core.kinds import KINDS, JobKind
 from subflows.core.rows import FORCED, JobRow
@@ -135,7 +135,7 @@ class Replay(Generic[J]):
         """A glob that fits a subflow covers its jobs."""
         each: _Replayed = job
         while self.rerun and each.parent is not None and each.path not in self._redone:
-            if any(glob == each.path or fnmatchcase(each.path, glob) for glob in self.rerun):
+            if any(fits(each.path, glob) for glob in self.rerun):
                 return True
             each = each.parent
         return False
